@@ -1,0 +1,95 @@
+"""Fine-tune with replay, print what was lost, and write the model and its card.
+
+    accelerate launch recipes/sft_with_replay.py                    # the bundled example
+    accelerate launch recipes/sft_with_replay.py --replay_ratio 0   # the same without replay
+    accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
+        --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
+
+It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from datasets import load_dataset
+from trl import ModelConfig, ScriptArguments, SFTConfig, TrlParser, get_peft_config, get_quantization_config
+
+from replay_trainer import ReplayConfig, ReplaySFTTrainer, example_path, load_rows
+from replay_trainer.evaluate import Slice
+
+DEFAULTS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "output_dir": "outputs/sft_with_replay"}
+if not torch.cuda.is_available():
+    # TRL's defaults suit a GPU. Most CPUs are far slower in bfloat16, and have the memory to keep activations.
+    DEFAULTS |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None}
+
+# Route support tickets, answering in JSON. Without replay, the model then answers everything that way.
+EXAMPLE = {
+    "dataset_name": str(example_path("tickets.train")),
+    "replay_dataset": [str(example_path("chat.replay"))],
+    "retention_dataset": ["smoke", str(example_path("tickets.test"))],
+    "replay_ratio": 0.25,
+    "max_drop": "30",  # With 30 items in a slice, an interval reaches 9 to 20 points beyond its drop.
+    "retention_steps": 0,
+    "learning_rate": 2e-4,
+    "num_train_epochs": 2,
+    "per_device_train_batch_size": 4,
+    "save_strategy": "no",
+}
+
+
+@dataclass
+class DataArguments(ScriptArguments):
+    replay_dataset: list[str] | None = field(default=None, metadata={"help": "Files or Hub ids to replay."})
+    retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'smoke'."})
+    target_dataset: str | None = field(default=None, metadata={"help": "Held-out rows of the new task."})
+    target_metric: str | None = field(default=None, metadata={"help": "How to score them, such as exact_match."})
+
+
+def parse(defaults):
+    parser = TrlParser((DataArguments, SFTConfig, ModelConfig, ReplayConfig))
+    parser.set_defaults_with_config(**defaults)
+    data, training, model, replay = parser.parse_args_and_config()
+    lora_settings = [name for name in vars(model) if "lora" in name or "dora" in name]
+    if not model.use_peft and any(getattr(model, name) != getattr(ModelConfig, name) for name in lora_settings):
+        parser.error("TRL's LoRA flags do nothing without --use_peft. Add it, or use --lora_rank.")
+    if data.target_metric and not data.target_dataset:
+        parser.error("--target_metric needs --target_dataset.")
+    return data, training, model, replay
+
+
+def load_split(data, split):
+    if data.dataset_config or data.dataset_streaming:
+        return load_dataset(data.dataset_name, data.dataset_config, split=split, streaming=data.dataset_streaming)
+    return load_rows(data.dataset_name, split)
+
+
+def main():
+    is_example = parse(DEFAULTS)[0].dataset_name is None
+    data, training, model, replay = parse(DEFAULTS | EXAMPLE if is_example else DEFAULTS)
+    loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
+    training.model_init_kwargs = loading | (training.model_init_kwargs or {})
+    retention = list(data.retention_dataset or [])
+    if data.target_dataset:
+        retention.append(Slice(data.target_dataset, metric=data.target_metric, target=True))
+
+    trainer = ReplaySFTTrainer(
+        model=model.model_name_or_path,
+        args=training,
+        train_dataset=load_split(data, data.dataset_train_split),
+        eval_dataset=None if training.eval_strategy == "no" else load_split(data, data.dataset_test_split),
+        quantization_config=get_quantization_config(model),
+        peft_config=get_peft_config(model),
+        replay_dataset=data.replay_dataset,
+        retention_dataset=retention or None,
+        replay_config=replay,
+    )
+    trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
+    trainer.create_model_card(model_name=training.output_dir.rstrip("/").rpartition("/")[2])
+    trainer.save_model()
+    if retention:
+        trainer.accelerator.print(trainer.retention_report())
+    trainer.accelerator.print(f"\nThe model and its card are in {training.output_dir}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from replay_trainer.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,136 @@
+"""The `replay-trainer` command. Heavy imports wait until a subcommand runs."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from replay_trainer import evaluate
+from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+
+BAD_INPUT = 2
+EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="replay-trainer", description="Measure and publish what a fine-tune lost.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_compare(commands)
+    _add_publish(commands)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except (ValueError, OSError) as error:
+        print(f"replay-trainer: {error}", file=sys.stderr)
+    except Exception:  # Python's own exit code, 1, would read as a failed budget.
+        traceback.print_exc()
+    return BAD_INPUT
+
+
+def _add_compare(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compare",
+        help="score a base and a tuned model on the same items",
+        epilog="Exit code: 0 pass or no budget, 1 fail, 2 bad input or another error, 3 inconclusive.",
+    )
+    parser.set_defaults(run=_compare)
+    add, several = parser.add_argument, {"nargs": "+", "action": "extend"}
+    add("base", help="the folder or Hub id of the model before fine-tuning")
+    add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
+    add(
+        "--retention", required=True, metavar="[NAME=]DATA", help="files, Hub ids, 'smoke' or 'lm-eval:TASK'", **several
+    )
+    add("--max-drop", metavar="BUDGET", help="such as 0.05, or loss=0.05 accuracy=2 math=1", **several)
+    add("--target", metavar="SLICE", help="slices that were meant to change", default=[], **several)
+    add(
+        "--metric",
+        metavar="SLICE=METRIC",
+        help="such as qa=contains or sum=evaluate:rouge#rougeL",
+        default=[],
+        **several,
+    )
+    add("--limit", type=int, help="use the first so many rows of each slice")
+    add("--train-data", metavar="DATA", help="enables the overlap check", **several)
+    add("--replay-data", metavar="DATA", help="joins the overlap check, and names the replayed slices", **several)
+    add("--json", metavar="OUT", help="save the report, examples included")
+    add("--card", metavar="FOLDER", help="write the report into this folder's model card")
+    add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
+    add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
+    add("--base-revision", help="a branch, tag or commit")
+    add("--tuned-revision", help="a branch, tag or commit")
+    add("--merge-adapter", action="store_true", help="merge the adapter before scoring")
+    add("--tokenizer", help="one tokenizer for both models (default: each one's own)")
+    add("--chat-template", metavar="FILE", help="one Jinja template for both models")
+    add("--max-new-tokens", type=int, default=DEFAULT_MAX_NEW_TOKENS, help="for rows that give none (%(default)s)")
+    add("--stop", metavar="TEXT", help="strings that end a generation", **several)
+    add("--max-length", type=int, help="the most tokens of an item (default: the model's context)")
+    add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows in a forward pass (%(default)s)")
+    add("--cache-dir", help="where base scores are kept (default: replay_trainer in the Hugging Face cache)")
+    add("--no-cache", action="store_true", help="neither read nor write base scores")
+    add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
+
+
+def _add_publish(commands: Any) -> None:
+    parser = commands.add_parser("publish", help="put a report in the card of an existing Hub repo")
+    parser.set_defaults(run=_publish)
+    parser.add_argument("report", help="a JSON report, from `compare --json` or a trainer's retention/report.json")
+    parser.add_argument("repo_id", help="such as owner/model")
+    parser.add_argument("--create-pr", action="store_true", help="open a pull request instead of committing")
+    parser.add_argument("--revision", help="the branch to commit to")
+    parser.add_argument("--include-examples", action="store_true", help="also publish the items that the report quotes")
+
+
+def _slices(args: argparse.Namespace) -> list[Any]:
+    from replay_trainer.evaluate.slices import load_slices
+
+    metrics = {name: metric for name, _, metric in (entry.partition("=") for entry in args.metric)}
+    slices = []
+    for entry in args.retention:
+        name, _, location = ("", "", entry) if os.path.exists(entry) or "=" not in entry else entry.partition("=")
+        data = evaluate.Slice(location, limit=args.limit, stop=args.stop)
+        slices += load_slices({name: data} if name else [data], "--retention")
+    names = [found.data.name for found in slices]
+    for flag, wanted in (("--target", args.target), ("--metric", metrics)):
+        if unknown := [name for name in wanted if name not in names]:
+            raise ValueError(f"{flag} names {unknown}, but the slices are {names}.")
+    for index, name in enumerate(names):
+        metric, _, key = metrics.get(name, "").partition("#")
+        if name in metrics and not metric:
+            raise ValueError(f"--metric should look like {name}=contains.")
+        slices[index] = replace(
+            slices[index], target=name in args.target, metric=metric or None, metric_key=key or None
+        )
+    return slices
+
+
+def _compare(args: argparse.Namespace) -> int:
+    if args.json and Path(args.json).is_dir():
+        raise ValueError(f"--json needs a file's name, and {args.json} is a folder.")
+    passed_on = "train_data replay_data dtype device base_revision tuned_revision merge_adapter chat_template"
+    passed_on += " max_new_tokens max_length batch_size trust_remote_code"
+    report = evaluate.compare(
+        args.base,
+        args.tuned,
+        _slices(args),
+        args.tokenizer,
+        args.max_drop and ",".join(entry.strip(",") for entry in args.max_drop),
+        cache=not args.no_cache and (args.cache_dir or True),
+        **{name: getattr(args, name) for name in passed_on.split()},
+    )
+    print(report)
+    if args.json:
+        report.save(args.json)
+    if args.card:
+        evaluate.write_model_card(report, args.card)
+    return EXIT_CODES[report.verdict]
+
+
+def _publish(args: argparse.Namespace) -> int:
+    options = {"create_pr": args.create_pr, "revision": args.revision, "include_examples": args.include_examples}
+    commit = evaluate.publish(evaluate.Report.load(args.report), args.repo_id, **options)
+    print(commit.pr_url or commit.commit_url)
+    return 0

@@ -1,0 +1,128 @@
+"""The settings, validated when built. `TrlParser` reads them from flags or YAML beside TRL's own."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    NumbersByName = Mapping[str, float] | str | float | None
+else:
+    NumbersByName = dict | str | None  # The only such union that TrlParser can parse.
+
+DEFAULT_REPLAY_RATIO = 0.1
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_MAX_NEW_TOKENS = 64
+
+
+def setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+def check_number(name: str, value: Any, *, minimum: float = 0, whole: bool = False) -> None:
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not is_number or not math.isfinite(value) or value < minimum:
+        raise ValueError(f"{name} must be a {'whole ' * whole}number of at least {minimum}, not {value!r}.")
+
+
+def numbers_by_name(name: str, value: NumbersByName) -> dict[str, float] | float | None:
+    """Decode a number, a mapping, or either one as text: `0.05`, `loss=0.05,math=2` or JSON."""
+    if isinstance(value, str):
+        try:
+            if "=" in value and not value.lstrip().startswith("{"):
+                pairs = (pair.rsplit("=", 1) for pair in value.split(","))
+                value = {key.strip(): float(number) for key, number in pairs}
+            else:
+                value = json.loads(value) if "{" in value else float(value)
+        except ValueError:
+            raise ValueError(f"{name} should look like 'a=0.05,b=2' or '{{\"a\": 0.05}}', not {value!r}.") from None
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        check_number(name, value)
+        return float(value)
+    if not value:
+        raise ValueError(f"{name} is empty. Name at least one entry, or leave it out.")
+    for key, number in value.items():
+        check_number(f"{name}[{key!r}]", number)
+    return {str(key): float(number) for key, number in value.items()}
+
+
+@dataclass(kw_only=True)
+class ReplayConfig:
+    """How much to replay, and how much forgetting to accept. Each field's `help` metadata describes it."""
+
+    replay_ratio: float | None = setting(
+        None, "Replay's share of the trained rows, in [0, 1). Defaults to 0.1 when there is replay data."
+    )
+    replay_source_weights: NumbersByName = setting(
+        None, "Each source's share within replay, as 'math=1,web=3'. Defaults to by size, or equal if one is a stream."
+    )
+    replay_weight: float | None = setting(None, "Weight of the loss on replay rows. Defaults to 1.")
+    replay_loss_mean: str = setting(
+        "pooled", "'pooled' averages over all of a step's tokens; 'separate' is mean(new) + weight * mean(replay)."
+    )
+    replay_max_length: int | None = setting(
+        None, "Tokens kept of each raw replay row. Defaults to SFTConfig's max_length, or else the model's context."
+    )
+    lora_rank: int | None = setting(
+        None, "Train a LoRA adapter of this rank on all linear layers, with alpha twice the rank."
+    )
+    max_drop: NumbersByName = setting(
+        None,
+        "The retention budget by slice name, else by unit, as 'loss=0.05,accuracy=2' (nats per token, points out "
+        "of 100). A bare number serves when all slices share a unit.",
+    )
+    retention_steps: float | None = setting(
+        None,
+        "Score the retention slices every so many steps or, below 1, every such fraction of the run; 0 scores only "
+        "the start and the end. Defaults to each evaluation, or to each quarter of a run that has none.",
+    )
+    retention_batch_size: int = setting(DEFAULT_BATCH_SIZE, "The most retention rows in a forward pass, per device.")
+    push_on_budget_miss: bool = setting(True, "Whether a model whose verdict is 'fail' may be pushed to the Hub.")
+    publish_examples: bool = setting(False, "Whether the card and its JSON report may quote retention items.")
+
+    def __post_init__(self) -> None:
+        self.replay_source_weights = numbers_by_name("replay_source_weights", self.replay_source_weights)
+        self.max_drop = numbers_by_name("max_drop", self.max_drop)
+        ratio, weights = self.replay_ratio, self.replay_source_weights
+        if ratio is not None and not (isinstance(ratio, Real) and 0 <= ratio < 1):
+            raise ValueError(f"replay_ratio is replay's share of the rows and must be in [0, 1), not {ratio!r}.")
+        if weights is not None and not (isinstance(weights, dict) and any(weights.values())):
+            raise ValueError("replay_source_weights must map source names to weights, at least one above 0.")
+        if self.replay_loss_mean not in ("pooled", "separate"):
+            raise ValueError(f"replay_loss_mean must be 'pooled' or 'separate', not {self.replay_loss_mean!r}.")
+        for name in ("replay_weight", "retention_steps"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+        for name in ("replay_max_length", "lora_rank"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), minimum=1, whole=True)
+        check_number("retention_batch_size", self.retention_batch_size, minimum=1, whole=True)
+        if self.retention_steps and self.retention_steps > 1 and self.retention_steps % 1:
+            raise ValueError(f"retention_steps must be a whole number or a fraction below 1: {self.retention_steps}.")
+        if not self.push_on_budget_miss and self.max_drop is None:
+            raise ValueError("push_on_budget_miss=False needs a budget to miss. Set max_drop.")
+
+
+_NEEDS_DATA = {
+    "replay_dataset": (
+        "replay_ratio",
+        "replay_source_weights",
+        "replay_weight",
+        "replay_loss_mean",
+        "replay_max_length",
+    ),
+    "retention_dataset": ("max_drop", "retention_steps", "retention_batch_size", "publish_examples"),
+}
+
+
+def check_data_is_given(config: ReplayConfig, **datasets: Any) -> None:
+    """Refuse a setting that would do nothing because its data is missing."""
+    for argument, dataset in datasets.items():
+        for name in _NEEDS_DATA[argument] if dataset is None else ():
+            value = getattr(config, name)
+            if value != getattr(ReplayConfig, name) and (name, value) != ("replay_ratio", 0):
+                raise ValueError(f"{name}={value!r} has no effect without {argument}. Pass one, or drop the setting.")

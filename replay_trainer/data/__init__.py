@@ -1,0 +1,1 @@
+"""Loading, row formats, the mixing plan, overlap checks and example data."""

@@ -1,0 +1,167 @@
+"""Deals each optimizer step's rows out to ranks and micro-batches, and collates them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from replay_trainer.data.formats import IGNORED
+from replay_trainer.data.plan import Draw
+from replay_trainer.data.sources import Collator, Source
+
+
+@dataclass(frozen=True)
+class StepShape:
+    batch_size: int
+    accumulation: int
+    ranks: int
+    rank: int
+
+    @property
+    def rows(self) -> int:
+        return self.batch_size * self.accumulation * self.ranks
+
+
+class Order(NamedTuple):
+    """The rows that one forward pass should hold. A stream's rows come along, since workers cannot seek in it."""
+
+    draws: list[Draw]
+    streamed: list[Any]
+    filler: bool
+
+
+@dataclass
+class Pass:
+    """One forward and backward pass. A filler has no weight: it keeps this rank in step with the others."""
+
+    inputs: Mapping[str, Any]
+    draws: list[Draw]
+    tokens: list[int]
+    filler: bool
+
+    def pin_memory(self) -> "Pass":
+        inputs = {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in self.inputs.items()}
+        return Pass(inputs, self.draws, self.tokens, self.filler)
+
+
+def labelled_tokens(batch: Mapping[str, Any], rows: Sequence[Any], causal: bool) -> list[int]:
+    """How many terms each row adds to the loss: its labelled tokens, or one where labels are not per token."""
+    labels = batch.get("shift_labels", batch.get("labels"))
+    if not isinstance(labels, torch.Tensor) or labels.ndim == 0 or labels.is_floating_point():
+        return [1] * len(rows)
+    counted = labels.reshape(len(labels), -1) != IGNORED
+    if causal and labels.ndim > 1 and "shift_labels" not in batch:
+        counted[:, 0] = False
+    if len(counted) == len(rows):
+        return counted.sum(1).tolist()
+    if len(counted) == 1:  # Padding-free: the rows lie end to end.
+        lengths = [len(row["input_ids"]) for row in rows]
+        return [int(span.sum()) for span in counted[0, : sum(lengths)].split(lengths)]
+    raise ValueError(f"The collator made {len(counted)} rows of labels from {len(rows)} rows; replay needs one each.")
+
+
+class Batcher(Dataset):
+    """Turns a step's draws into micro-batches, each a list of passes.
+
+    Sources share a pass when they share a group. `groups` gives each source's, as the index of its first member.
+    """
+
+    def __init__(self, sources: Sequence[Source], groups: Sequence[int], causal: bool) -> None:
+        self.groups, self.causal = groups, causal
+        self.collators: list[Collator] = [source.collator for source in sources]
+        self.rows = [None if source.size is None else source.rows for source in sources]
+        self._streams = [source.rows if source.size is None else None for source in sources]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_streams": None}  # Streams stay in the main process.
+
+    def deal(self, draws: Sequence[Draw], shape: StepShape) -> Iterator[list[Order]]:
+        """This rank's micro-batches. Every rank gets equally many, each with equally many passes."""
+        draws = sorted(draws, key=lambda draw: self.groups[draw.source])
+        width = shape.batch_size * shape.ranks
+        for start in range(0, len(draws), width):
+            window = draws[start : start + width]
+            hands = [self._by_group(window[rank :: shape.ranks]) for rank in range(shape.ranks)]
+            orders = [self._order(hand, filler=False) for hand in hands[shape.rank]]
+            if missing := max(map(len, hands)) - len(orders):
+                spare = orders[0] if orders else self._order(window[:1], filler=True)
+                orders += [Order(spare.draws[:1], spare.streamed[:1], filler=True)] * missing
+            yield orders
+
+    def _by_group(self, draws: Sequence[Draw]) -> list[list[Draw]]:
+        grouped: dict[int, list[Draw]] = {}
+        for draw in draws:
+            grouped.setdefault(self.groups[draw.source], []).append(draw)
+        return list(grouped.values())
+
+    def _order(self, draws: list[Draw], filler: bool) -> Order:
+        streamed = [stream[draw.row] if (stream := self._streams[draw.source]) else None for draw in draws]
+        return Order(draws, streamed, filler)
+
+    def __getitem__(self, orders: list[Order]) -> list[Pass]:
+        return [self._collate(order) for order in orders]
+
+    def _collate(self, order: Order) -> Pass:
+        pairs = zip(order.draws, order.streamed, strict=True)
+        rows = [self.rows[draw.source][draw.row] if row is None else row for draw, row in pairs]  # type: ignore[index]
+        inputs = self.collators[order.draws[0].source](rows)
+        return Pass(inputs, order.draws, labelled_tokens(inputs, rows, self.causal), order.filler)
+
+
+class StepSampler:
+    """This rank's orders for one epoch of a plan."""
+
+    def __init__(self, plan: Any, batcher: Batcher, shape: StepShape, drop_last: bool) -> None:
+        self.plan, self.batcher, self.shape = plan, batcher, shape
+        self.epoch = self.skipped = 0
+        self.size: int | None = plan.epoch_size
+        if self.size is not None and drop_last:
+            self.size -= self.size % shape.rows
+            if not self.size:
+                raise ValueError(f"dataloader_drop_last leaves no step: an epoch has fewer than {shape.rows} rows.")
+
+    def __len__(self) -> int:
+        if self.size is None:
+            raise TypeError("A stream has no length.")
+        return math.ceil(self.size / (self.shape.batch_size * self.shape.ranks))
+
+    def __iter__(self) -> Iterator[list[Order]]:
+        first_row = self.skipped // self.shape.accumulation * self.shape.rows
+        draws = islice(self.plan.draws(self.epoch), first_row, self.size)
+        while step := list(islice(draws, self.shape.rows)):
+            yield from self.batcher.deal(step, self.shape)
+
+
+def _unchanged(passes: list[Pass]) -> list[Pass]:
+    return passes
+
+
+class MixedLoader(DataLoader):
+    """Yields each micro-batch as a list of passes. It is already split by rank, so Accelerate must not prepare it."""
+
+    sampler: StepSampler
+
+    def __init__(self, sampler: StepSampler, seed: int, **options: Any) -> None:
+        # Workers' seeds come from a generator of our own, so that starting an epoch leaves training's RNG alone.
+        super().__init__(
+            sampler.batcher,
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),
+            **options,
+        )
+        self.seed, self._resume_at = seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.epoch, self.sampler.skipped, self._resume_at = epoch, self._resume_at, 0
+        self.generator.manual_seed(hash((self.seed, epoch, self.sampler.shape.rank)))
+
+    def skip(self, batches: int) -> Iterable[list[Pass]]:
+        """Start the next epoch so many micro-batches in."""
+        self._resume_at = batches
+        return self

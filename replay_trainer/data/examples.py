@@ -1,0 +1,15 @@
+"""The small model-written data sets that ship in the wheel."""
+
+from pathlib import Path
+
+_FOLDER = Path(__file__).parent / "example_data"
+
+
+def example_path(name: str) -> Path:
+    """The path of a bundled JSON Lines file, such as `tickets.train`, `tickets.test`, `chat.replay` or `smoke`."""
+    path = _FOLDER / f"{name}.jsonl"
+    if not path.is_file():
+        raise ValueError(
+            f"There is no example {name!r}. Choose from {sorted(p.stem for p in _FOLDER.glob('*.jsonl'))}."
+        )
+    return path

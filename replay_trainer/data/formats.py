@@ -1,0 +1,230 @@
+"""Row formats, and the tokens and label mask that each one stands for."""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jinja2
+import torch
+
+IGNORED = -100
+ModelKind = Literal["causal", "seq2seq", "other"]
+Messages = list[dict[str, Any]]
+RAW_COLUMNS = ("messages", "prompt", "text")
+
+
+def inner_model(model: Any) -> Any:
+    """The model inside `torch.compile` and PEFT."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def model_kind(model: Any) -> ModelKind:
+    inner = inner_model(model)
+    if not (hasattr(inner, "can_generate") and inner.can_generate()):
+        return "other"
+    return "seq2seq" if inner.config.is_encoder_decoder else "causal"
+
+
+def model_inputs(model: Any) -> set[str]:
+    """The names that the model's forward declares."""
+    parameters = inspect.signature(type(inner_model(model)).forward).parameters
+    return {name for name, found in parameters.items() if found.kind != found.VAR_KEYWORD} - {"self"}
+
+
+def is_raw(row: Any) -> bool:
+    if not isinstance(row, Mapping) or row.get("input_ids") is not None:
+        return False
+    return any(isinstance(row.get(column), str | list) for column in RAW_COLUMNS)
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Say which row a complaint is about."""
+    try:
+        yield
+    except (ValueError, jinja2.TemplateError) as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def checked_turns(value: Any, column: str) -> Any:
+    """Text, or a conversation."""
+    turns = isinstance(value, list) and value and all(isinstance(turn, Mapping) and turn.get("role") for turn in value)
+    if turns and all(turn.get("content") is not None or turn.get("tool_calls") for turn in value):
+        return value
+    if isinstance(value, str) and column != "messages":
+        return value
+    wanted = "a list of {'role': ..., 'content': ...} turns"
+    raise ValueError(
+        f"{column!r} must be {wanted if column == 'messages' else 'text or ' + wanted}, not {value!r:.60}."
+    )
+
+
+def raw_format(row: Mapping[str, Any]) -> str:
+    """Which of `RAW_COLUMNS` this row is trained or scored by, once it is known to be complete."""
+    if row.get("messages") is not None:
+        if not any(turn["role"] == "assistant" for turn in checked_turns(row["messages"], "messages")):
+            raise ValueError("'messages' has no turn with the role 'assistant', so it has no labelled tokens.")
+        return "messages"
+    if row.get("prompt") is not None:
+        if row.get("completion") is None:
+            raise ValueError("the row has a 'prompt' but no 'completion'.")
+        prompt, completion = (checked_turns(row[column], column) for column in ("prompt", "completion"))
+        if isinstance(prompt, str) != isinstance(completion, str):
+            raise ValueError("'prompt' and 'completion' must both be text, or both be lists of turns.")
+        return "prompt"
+    if isinstance(row.get("text"), str):
+        return "text"
+    found = [column for column, value in row.items() if value is not None]
+    raise ValueError(f"the row needs 'text', 'messages', 'prompt' with 'completion', or 'input_ids'; it has {found}.")
+
+
+def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Tokenizes raw rows for one model. Only completions and assistant turns are labelled; `text` is, whole."""
+
+    processing_class: Any
+    kind: ModelKind
+    max_length: int | None = None
+    label_ids: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def for_model(cls, model: Any, processing_class: Any, max_length: int | None = None) -> "Encoder":
+        config = getattr(inner_model(model), "config", None)
+        text_config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
+        limits = [getattr(text_config, "max_position_embeddings", None)]
+        if model_kind(model) != "causal" or limits == [None]:
+            limits.append(getattr(processing_class, "model_max_length", None))
+        context = min((limit for limit in limits if limit and 0 < limit < 1e9), default=None)
+        if max_length and context and max_length > context:
+            raise ValueError(f"A maximum length of {max_length} tokens is more than the model's context of {context}.")
+        label_ids = {name: int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
+        return cls(processing_class, model_kind(model), max_length or context, label_ids)
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.processing_class is None:
+            raise ValueError("raw text needs a tokenizer. Pass one as processing_class, or pass tokenized rows.")
+        return getattr(self.processing_class, "tokenizer", self.processing_class)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    @property
+    def start_token(self) -> int:
+        """What an empty prompt becomes, so that the first real token has something to be predicted from."""
+        return self.tokenizer.bos_token_id if self.tokenizer.bos_token_id is not None else self.tokenizer.eos_token_id
+
+    def ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, verbose=False)["input_ids"]
+
+    def chat(self, messages: Messages, **options: Any) -> Any:
+        if not self.has_chat_template:
+            raise ValueError("the row is a conversation, but the tokenizer has no chat template. Give it one.")
+        # Arrow gives every turn every key that any turn has, and templates test for keys.
+        turns = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
+        return self.tokenizer.apply_chat_template(turns, return_dict=True, **options)
+
+    def prompt_ids(self, prompt: str | Messages) -> list[int]:
+        if isinstance(prompt, str):
+            return self.ids(prompt) or [self.start_token]
+        return self.chat(prompt, add_generation_prompt=True)["input_ids"]
+
+    def continuation(self, prompt: str | Messages, completion: str) -> dict[str, list[int]]:
+        """The completion's tokens labelled, after the prompt's."""
+        if self.kind == "seq2seq":
+            return {"input_ids": self.prompt_ids(prompt), "labels": self.tokenizer(text_target=completion)["input_ids"]}
+        context = self.prompt_ids(prompt)
+        if isinstance(prompt, str) and prompt:
+            ids = self.ids(prompt + completion)  # Tokens may merge across the join.
+        else:
+            ids = context + self.tokenizer(completion, add_special_tokens=False, verbose=False)["input_ids"]
+        start = shared_prefix(context, ids)
+        return {"input_ids": ids, "labels": [IGNORED] * start + ids[start:]}
+
+    def encode(self, row: Mapping[str, Any], add_eos: bool = False) -> dict[str, Any]:
+        """Model inputs for a raw row. Those for a language model are not yet truncated."""
+        if self.kind == "other":
+            return self._classified(row)
+        column, ending = raw_format(row), self.tokenizer.eos_token or "" if add_eos and self.kind == "causal" else ""
+        if column == "prompt" and isinstance(row["prompt"], str):
+            return self.continuation(row["prompt"], row["completion"].removesuffix(ending) + ending)
+        if self.kind == "seq2seq":
+            raise ValueError("a sequence-to-sequence model needs 'prompt' and 'completion' as text.")
+        if column == "text":
+            ids = self.ids(row["text"].removesuffix(ending) + ending) if row["text"] else []
+            return {"input_ids": ids, "labels": list(ids)}
+        messages = row["messages"] if column == "messages" else row["prompt"] + row["completion"]
+        return self._conversation(messages, 0 if column == "messages" else len(row["prompt"]), row.get("tools") or None)
+
+    def truncate(self, encoded: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """The row's first `max_length` tokens, and whether there were more."""
+        kept = {key: value[: self.max_length] if isinstance(value, list) else value for key, value in encoded.items()}
+        return kept, kept != encoded
+
+    def labelled_tokens(self, encoded: Mapping[str, Any]) -> int:
+        labels = encoded.get("labels")
+        if not isinstance(labels, list):
+            return 1
+        return sum(label != IGNORED for label in labels[self.kind == "causal" :])
+
+    def label_id(self, label: Any) -> Any:
+        if not isinstance(label, str):
+            return label
+        by_name = {name.casefold(): index for name, index in self.label_ids.items()}
+        for known in (self.label_ids.get(label), by_name.get(label.strip().casefold())):
+            if known is not None:
+                return known
+        if label.strip().isdecimal():
+            return int(label)
+        raise ValueError(f"the label {label!r} is not a class index or one of the model's {list(self.label_ids)[:20]}.")
+
+    def _classified(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(row.get("text"), str):
+            raise ValueError(f"this model does not generate, so raw rows need 'text' (and 'label'), not {list(row)}.")
+        encoded = dict(self.tokenizer(row["text"], row.get("text_pair"), verbose=False))
+        label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
+        return encoded if label is None else {**encoded, "labels": self.label_id(label)}
+
+    def _conversation(self, messages: Messages, first_labelled: int, tools: Any) -> dict[str, list[int]]:
+        ids = self.chat(messages, tools=tools)["input_ids"]
+        labels = [IGNORED] * len(ids)
+        for turn in range(max(first_labelled, 1), len(messages)):
+            if messages[turn]["role"] == "assistant":
+                before = self.chat(messages[:turn], tools=tools, add_generation_prompt=True)["input_ids"]
+                through = (
+                    ids if turn == len(messages) - 1 else self.chat(messages[: turn + 1], tools=tools)["input_ids"]
+                )
+                span = slice(shared_prefix(before, ids), shared_prefix(through, ids))
+                labels[span] = ids[span]
+        return {"input_ids": ids, "labels": labels}
+
+
+def padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> torch.Tensor:
+    tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
+    side = "left" if left else "right"
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
+
+
+@dataclass(frozen=True)
+class PaddingCollator:
+    """Collates the rows that we tokenized. The user's collator might overwrite their label masks."""
+
+    pad_token_id: int
+
+    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        batch = {
+            "input_ids": padded([row["input_ids"] for row in rows], self.pad_token_id),
+            "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),
+        }
+        if "labels" in rows[0]:
+            batch["labels"] = padded([row["labels"] for row in rows], IGNORED)
+        return batch

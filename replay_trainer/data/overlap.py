@@ -1,0 +1,100 @@
+"""Finds retention items that also stand in training data, where they would flatter the score."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from replay_trainer.data.formats import is_raw
+from replay_trainer.files import digest
+
+# A near duplicate has this share of an item's runs of three words in one training row.
+NEAR_SHARE = 0.7
+_RUN, _FEWEST_RUNS = 3, 4
+# Scripts written without spaces count each character as a word.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[+*/=×−]")
+_CONTENT = ("text", "text_pair", "messages", "prompt", "completion")
+Words = tuple[str, ...]
+
+
+@dataclass
+class Overlap:
+    """Item numbers, counted over all slices."""
+
+    exact: set[int] = field(default_factory=set)
+    near: set[int] = field(default_factory=set)
+    rows: int = 0
+
+
+def _words(pieces: Iterable[Any]) -> Words:
+    return tuple(_WORD.findall(unicodedata.normalize("NFKC", " ".join(map(str, pieces))).casefold()))
+
+
+def _turns(value: Any, roles: tuple[str, ...]) -> list[Any]:
+    if isinstance(value, list):
+        return [turn.get("content") or "" for turn in value if isinstance(turn, Mapping) and turn.get("role") in roles]
+    return [] if value is None else [value]
+
+
+def fingerprints(row: Any, tokenizer: Any) -> tuple[Words, Words]:
+    """A row's question, if it has one, and all its words. Case, punctuation and system prompts do not count."""
+    if is_raw(row):
+        question = _words(_turns(row.get("prompt") or row.get("messages"), ("user",)))
+        pieces = [piece for column in _CONTENT for piece in _turns(row.get(column), ("user", "assistant"))]
+        return question, _words(pieces) or _words(row.get("choices") or ())
+    if isinstance(row, Mapping) and row.get("input_ids") is not None:
+        ids = [int(token) for token in row["input_ids"]]
+        return (), _words([tokenizer.decode(ids, skip_special_tokens=True)] if hasattr(tokenizer, "decode") else ids)
+    return (), (_feature_digest(row),)
+
+
+def _feature_digest(row: Any) -> str:
+    inputs = {}
+    for key, value in row.items() if isinstance(row, Mapping) else enumerate(row):
+        with suppress(TypeError, ValueError):  # Only numbers count.
+            inputs[key] = np.asarray(value).astype(np.float32, casting="same_kind")
+    return digest({key: value for key, value in inputs.items() if key not in ("label", "labels")})
+
+
+def _runs(words: Words) -> set[int]:
+    return set(map(hash, zip(*(words[start:] for start in range(_RUN)), strict=False)))
+
+
+class OverlapIndex:
+    """Holds the retention items, so that training rows can stream past."""
+
+    def __init__(self, slices: Iterable[Sequence[Any]], tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._exact: dict[Words, list[int]] = defaultdict(list)
+        self._holders: dict[int, list[int]] = defaultdict(list)
+        self._run_counts: list[int] = []
+        for rows in slices:
+            prints = [fingerprints(row, tokenizer) for row in rows]
+            runs = [_runs(words) for _, words in prints]
+            # What many items share is a template, and says nothing about any one of them.
+            common = max(3, len(rows) // 10)
+            runs_seen = Counter(run for own in runs for run in own)
+            questions_seen = Counter(question for question, _ in prints)
+            for (question, words), own in zip(prints, runs, strict=True):
+                item = len(self._run_counts)
+                for key in {words, question if questions_seen[question] <= common else ()} - {()}:
+                    self._exact[key].append(item)
+                rare = [run for run in own if runs_seen[run] <= common]
+                self._run_counts.append(len(rare))
+                for run in rare if len(rare) >= _FEWEST_RUNS else ():
+                    self._holders[run].append(item)
+
+    def search(self, rows: Iterable[Any], found: Overlap) -> None:
+        for row in rows:
+            question, words = fingerprints(row, self.tokenizer)
+            found.rows += 1
+            found.exact.update(self._exact.get(words, ()), self._exact.get(question, ()))
+            shared = Counter(item for run in _runs(words) & self._holders.keys() for item in self._holders[run])
+            found.near.update(item for item, runs in shared.items() if runs >= NEAR_SHARE * self._run_counts[item])
+        found.near -= found.exact

@@ -1,0 +1,140 @@
+"""Rows that are ready to collate, and a count of what truncation did to them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import datasets
+import numpy as np
+from transformers import DataCollatorWithPadding
+
+from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, naming
+from replay_trainer.data.loading import Part, as_dataset, first_row, is_stream
+
+SAMPLE_SIZE = 128
+Collator = Callable[[list[Any]], Mapping[str, Any]]
+
+
+@dataclass
+class Truncation:
+    """What a length limit did to one source. A stream's counts grow as it is read."""
+
+    name: str
+    max_length: int | None
+    rows: int = 0
+    cut: int = 0
+    unlabelled: int = 0
+
+    def count(self, cut: Any, labelled: Any) -> None:
+        """Add one row, or arrays of rows."""
+        self.rows += int(np.size(cut))
+        self.cut += int(np.sum(cut))
+        self.unlabelled += int(np.size(labelled) - np.count_nonzero(labelled))
+
+    def notice(self) -> str | None:
+        found = [f"{self.cut:,} were cut to {self.max_length:,} tokens"] if self.cut else []
+        found += [f"{self.unlabelled:,} had no labelled tokens and were left out"] if self.unlabelled else []
+        return f"Of {self.rows:,} rows of {self.name}, {' and '.join(found)}." if found else None
+
+
+class Stream:
+    """A stream read by position, starting over when it ends. Reading in order costs one pass."""
+
+    def __init__(self, rows: Any, name: str) -> None:
+        self._source, self._name = rows, name
+        self._rows = self._laps()
+        # Kept so that looking ahead does not use up a stream that can be read only once.
+        self.head = list(islice(self._rows, SAMPLE_SIZE))
+        self._position = SAMPLE_SIZE
+
+    def __getitem__(self, position: int) -> Any:
+        if position < SAMPLE_SIZE:
+            return self.head[position]
+        if position < self._position:
+            self._rows, self._position = self._laps(), 0
+        row = next(islice(self._rows, position - self._position, None))
+        self._position = position + 1
+        return row
+
+    def _laps(self) -> Iterator[Any]:
+        lap, self.first_lap_size = 0, None
+        while True:
+            if hasattr(self._source, "set_epoch"):
+                self._source.set_epoch(lap)
+            size = 0
+            for row in self._source:
+                size += 1
+                yield row
+            if not size:
+                cause = "ran out and cannot be read again" if lap else "is empty, or has no labelled rows"
+                raise ValueError(f"The stream {self._name} {cause}.")
+            lap, self.first_lap_size = lap + 1, self.first_lap_size or size
+
+
+@dataclass
+class Source:
+    """The new data, or one replay source."""
+
+    name: str
+    rows: Any
+    collator: Collator
+
+    def __post_init__(self) -> None:
+        if is_stream(self.rows):
+            self.rows = Stream(self.rows, repr(self.name))
+        elif len(self.rows) == 0:
+            raise ValueError(f"{self.name!r} has no rows with labelled tokens. Check its rows and the maximum length.")
+
+    @property
+    def size(self) -> int | None:
+        return None if isinstance(self.rows, Stream) else len(self.rows)
+
+    def sample(self) -> list[Any]:
+        if self.size is None:
+            return self.rows.head
+        return [self.rows[int(index)] for index in np.linspace(0, self.size - 1, min(self.size, SAMPLE_SIZE))]
+
+
+def tokenized_source(part: Part, encoder: Encoder, collator: Collator, truncation: Truncation) -> Source:
+    """Tokenize a part's raw rows. Tokenized rows go to the user's collator as they are."""
+    if not is_raw(first_row(part)):
+        _check_columns(part)
+        return Source(part.name, part.rows, collator)
+
+    is_labelled = any(first_row(part).get(column) is not None for column in ("label", "labels"))
+
+    def tokenize(row: Mapping[str, Any], index: int) -> dict[str, Any]:
+        with naming(part.where(index)):
+            encoded, cut = encoder.truncate(encoder.encode(row, add_eos=True))
+            if encoder.kind == "other" and is_labelled and "labels" not in encoded:
+                raise ValueError("the row has no 'label', although the first row does.")
+        return {**encoded, "cut": cut, "labelled": encoder.labelled_tokens(encoded) > 0}
+
+    def is_kept(cut: bool, labelled: bool) -> bool:
+        truncation.count(cut, labelled)
+        return labelled
+
+    rows, flags = as_dataset(part), ["cut", "labelled"]
+    columns = list(tokenize(first_row(part), 0))
+    if isinstance(rows, datasets.Dataset):
+        rows = rows.map(tokenize, with_indices=True, remove_columns=rows.column_names, desc=f"Tokenizing {part.name}")
+        cut, labelled = (rows.with_format("numpy")[flag][:] for flag in flags)
+        truncation.count(cut, labelled)
+        rows = rows.select(np.flatnonzero(labelled))
+    else:
+        rows = rows.map(tokenize, with_indices=True).filter(is_kept, input_columns=flags)
+    if encoder.kind != "other":
+        collator = PaddingCollator(encoder.tokenizer.pad_token_id or 0)
+    elif "labels" in columns:  # Without labels, it is the user's collator that makes them, as for a masked LM.
+        collator = DataCollatorWithPadding(encoder.tokenizer)
+    return Source(part.name, rows.select_columns([column for column in columns if column not in flags]), collator)
+
+
+def _check_columns(part: Part) -> None:
+    """Rows in a list, unlike those of a `Dataset`, can each have their own columns."""
+    if isinstance(part.rows, list) and isinstance(part.rows[0], Mapping):
+        needed = {"input_ids", "label", "labels"} & part.rows[0].keys()
+        for index, row in enumerate(part.rows):
+            if missing := [column for column in needed if row.get(column) is None]:
+                raise ValueError(f"{part.where(index)}: the row has no {missing[0]!r}, although the first row does.")

@@ -1,0 +1,90 @@
+"""The only code that knows DDP from ZeRO from FSDP2."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The processes that share a piece of work. The default is this process alone."""
+
+    index: int = 0
+    count: int = 1
+    device: torch.device | None = None
+
+    def gather(self, value: Result) -> list[Result]:
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        if self.count == 1:
+            return values
+        total = values.to(self.device, copy=True)
+        dist.all_reduce(total)
+        return total.to(values.device)
+
+    def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+        """Deal out the jobs and give every rank all the results.
+
+        A sharded model needs equally many forwards everywhere, so a rank with no job left repeats the last one.
+        """
+        starts = range(0, len(jobs), self.count)
+        own = [work(jobs[min(start + self.index, len(jobs) - 1)]) for start in starts]
+        return [result for round_ in zip(*self.gather(own), strict=True) for result in round_][: len(jobs)]
+
+
+def training_ranks(accelerator: Any) -> Ranks:
+    return Ranks(accelerator.process_index, accelerator.num_processes, accelerator.device)
+
+
+def check_data_parallel(trainer: Any) -> None:
+    """Rows are dealt out one share to a process, which other kinds of parallelism contradict."""
+    if trainer.args.n_gpu > 1:
+        raise ValueError(
+            "Several GPUs are visible to one process, and nn.DataParallel is not supported. "
+            "Start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU."
+        )
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP or DeepSpeed ZeRO.")
+
+
+def is_zero3(args: Any) -> bool:
+    plugin = getattr(args, "deepspeed_plugin", None)
+    return plugin is not None and plugin.zero_stage == 3
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") or hasattr(parameter, "to_local") for parameter in model.parameters())
+
+
+def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """The part of each parameter that this process holds."""
+    for parameter in model.parameters():
+        shard: Any = getattr(parameter, "ds_tensor", parameter)
+        yield (shard.to_local() if hasattr(shard, "to_local") else shard).detach()
+
+
+@contextmanager
+def accumulating(trainer: Any, model: torch.nn.Module) -> Iterator[None]:
+    """A backward pass that only adds to the gradients. DeepSpeed would otherwise step inside it."""
+    accelerator = trainer.accelerator
+    syncing, accelerator.sync_gradients = accelerator.sync_gradients, False
+    try:
+        if syncing and not trainer.is_deepspeed_enabled:
+            with accelerator.no_sync(model):
+                yield
+        else:
+            yield
+    finally:
+        accelerator.sync_gradients = syncing

@@ -1,0 +1,28 @@
+"""Measure what a fine-tune lost, slice by slice, and put it in the model card."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from replay_trainer.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from replay_trainer.evaluate.card import write_model_card
+    from replay_trainer.evaluate.comparison import compare
+    from replay_trainer.evaluate.hub import publish
+    from replay_trainer.evaluate.report import Report, SliceResult
+    from replay_trainer.evaluate.slices import Slice
+
+__all__ = ["METRIC_PATH", "Report", "Slice", "SliceResult", "compare", "publish", "write_model_card"]
+
+#: Give this to `evaluate.load` for the retention drop as a metric module.
+METRIC_PATH = str(Path(__file__).parent / "retention_drop" / "retention_drop.py")
+
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    Report="report",
+    Slice="slices",
+    SliceResult="report",
+    compare="comparison",
+    publish="hub",
+    write_model_card="card",
+)

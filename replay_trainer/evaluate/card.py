@@ -1,0 +1,103 @@
+"""The model card's retention section. Everything else in the card is the owner's, and stays as it is."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from replay_trainer.evaluate import display, plots
+from replay_trainer.evaluate.card_metadata import with_results
+from replay_trainer.evaluate.report import Report, report_json
+from replay_trainer.files import PathLike, write_atomically
+
+START, END = "<!-- replay_trainer:start -->", "<!-- replay_trainer:end -->"
+REPORT_FILE = "retention/report.json"
+_PLOTS = {
+    "retention/drops.png": ("The drop on each slice, with its interval and budget", plots.drops_plot),
+    "retention/history.png": ("Each slice along training", plots.history_plot),
+}
+# In the cards that Trainer and TRL write, results belong above these.
+_LATER_SECTION = re.compile(r"^## (Training procedure|Citations?)$", re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
+
+
+def write_model_card(report: Report, folder_or_readme: PathLike, *, include_examples: bool = False) -> Path:
+    """Add the report to a model card, or update it there, and return the card's path.
+
+    The plots and the JSON report go in `retention/` beside the card. Items are quoted only if `include_examples`.
+    """
+    path = Path(folder_or_readme)
+    readme = path if path.is_file() or (path.suffix.lower() == ".md" and not path.is_dir()) else path / "README.md"
+    existing = readme.read_bytes() if readme.exists() else b""
+    try:
+        card, attachments = updated_card(report, existing, readme.resolve().parent.name, include_examples)
+    except ValueError as error:
+        raise ValueError(f"{readme} was left as it is: {error}") from None
+    for name, content in attachments.items():
+        write_atomically(readme.parent / name, content)
+    write_atomically(readme, card)
+    return readme
+
+
+def updated_card(
+    report: Report, existing: bytes, model_name: str, include_examples: bool
+) -> tuple[bytes, dict[str, bytes]]:
+    """The new card, and the files that it links to."""
+    attachments = {name: image for name, (_, draw) in _PLOTS.items() if (image := draw(report))}
+    if report.slices:
+        attachments[REPORT_FILE] = report_json(report, include_examples).encode()
+    text = existing.decode("utf-8-sig")
+    newline = "\r\n" if "\r\n" in text else "\n"
+    text = text.replace("\r\n", "\n")
+    front = _FRONT_MATTER.match(text)
+    metadata = with_results(front[1] if front else "", report, model_name)
+    body = text[front.end() :] if front else text or f"\n# {display.markdown_text(model_name)}\n"
+    body = _with_section(body, "\n\n".join([START, *_section(report, attachments, include_examples), END]))
+    card = f"---\n{metadata}---\n{body}" if metadata else body
+    return card.replace("\n", newline).encode(), attachments
+
+
+def _with_section(body: str, section: str) -> str:
+    if START not in body and END not in body:
+        if later := _LATER_SECTION.search(body):
+            return f"{body[: later.start()]}{section}\n\n{body[later.start() :]}"
+        return body + "\n" * (1 if body.endswith("\n") else 2) + section + "\n"
+    if body.count(START) != 1 or body.count(END) != 1 or body.index(END) < body.index(START):
+        raise ValueError(f"it must have {START} once, and then {END} once. Mend or remove the markers.")
+    return body[: body.index(START)] + section + body[body.index(END) + len(END) :]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> str:
+    lines = [header, ["--:" if name in numeric else "---" for name in header]]
+    lines += [[display.markdown_text(cell) for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _section(report: Report, attachments: dict[str, bytes], include_examples: bool) -> Iterator[str]:
+    yield "## Retention"
+    if report.slices:
+        yield f"**{display.markdown_text(display.verdict_line(report))}**"
+        yield "The base model and this one were scored on the same items. A positive drop means this model is worse."
+        yield _table(display.COLUMNS, display.table_rows(report), display.NUMERIC_COLUMNS)
+        yield "\n".join(f"- {display.markdown_text(note)}" for note in display.notes(report))
+    else:
+        yield "Retention was not measured."
+    yield from (f"![{caption}]({name})" for name, (caption, _) in _PLOTS.items() if name in attachments)
+    if include_examples and (broken := display.worst_first(report)):
+        yield "### What broke"
+        quote = display.quoted
+        rows = [
+            [name, quote(e.prompt, keep_end=True), quote(e.base), quote(e.tuned)]
+            for name, s in broken
+            for e in s.examples
+        ]
+        yield _table(["Slice", "Prompt", "Base", "Tuned"], rows)
+    if report.training:
+        yield "### Replay"
+        yield _table(["Setting or count", "Value"], display.replay_rows(report.training))
+    if report.settings:
+        base, tuned = report.settings["base"], report.settings["tuned"]
+        rows = [[key, *("none" if side[key] is None else str(side[key]) for side in (base, tuned))] for key in base]
+        yield "<details><summary>How the models were run</summary>"
+        yield _table(["Setting", "Base", "Tuned"], rows)
+        yield f"The figures are also in [{REPORT_FILE}]({REPORT_FILE}), written by `replay_trainer`."
+        yield "</details>"

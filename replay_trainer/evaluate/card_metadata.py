@@ -1,0 +1,71 @@
+"""Our results in a card's `model-index`. The rest of the YAML keeps its text, comments included."""
+
+import math
+from typing import Any
+
+import yaml
+
+from replay_trainer.evaluate.report import Report, SliceResult
+from replay_trainer.evaluate.statistics import UNITS
+
+# Marks a result as ours, to be replaced by the next run.
+DATASET_TYPE = "replay-trainer-retention"
+_KEY = "model-index"
+
+
+def with_results(text: str, report: Report, model_name: str) -> str:
+    try:
+        metadata = yaml.safe_load(text) or {}
+    except yaml.YAMLError as error:
+        raise ValueError(f"its metadata is not valid YAML: {error}") from None
+    task = report.settings.get("tuned", {}).get("task", "other")
+    ours = [_result(name, result, task) for name, result in report.slices.items() if math.isfinite(result.score)]
+    try:
+        index = [dict(entry) for entry in metadata.get(_KEY) or [{"name": model_name}]]
+        others = [
+            found for found in index[0].get("results") or [] if found.get("dataset", {}).get("type") != DATASET_TYPE
+        ]
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(f"its metadata must be a mapping, whose {_KEY} is a list of models with results.") from None
+    if not ours and others == (index[0].get("results") or []):
+        return text
+    index[0]["results"] = others + ours
+    wanted = {**metadata, _KEY: index}
+    if wanted == metadata:
+        return text
+    spliced = _spliced(text, _dump({_KEY: index}))
+    try:
+        # Splicing goes wrong with flow style and anchors. The data is what must survive.
+        return spliced if yaml.safe_load(spliced) == wanted else _dump(wanted)
+    except yaml.YAMLError:
+        return _dump(wanted)
+
+
+def _dump(metadata: dict[str, Any]) -> str:
+    return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _spliced(text: str, block: str) -> str:
+    lines = text.splitlines(keepends=True)
+    root = yaml.compose(text, yaml.SafeLoader)
+    starts = {key.start_mark.line: key.value for key, _ in (root.value if isinstance(root, yaml.MappingNode) else ())}
+    start = next((line for line, key in starts.items() if key == _KEY), len(lines))
+    end = min((line for line in starts if line > start), default=len(lines))
+    while end > start and (lines[end - 1].startswith("#") or not lines[end - 1].strip()):
+        end -= 1
+    return "".join([*lines[:start], block, *lines[end:]])
+
+
+def _result(name: str, result: SliceResult, task: str) -> dict[str, Any]:
+    unit = UNITS[result.unit]
+    metrics = [{"type": result.metric, "value": round(float(result.score), 4), "name": f"{result.metric} ({unit})"}]
+    if not result.is_target:
+        drop = round(float(result.drop), 4) + 0.0
+        metrics.append({"type": "retention_drop", "value": drop, "name": f"Drop from the base model ({unit})"})
+    title = f"{'Target' if result.is_target else 'Retention'}: {name}"
+    # The Hub's client merges results that differ only in the dataset's name, so the slice goes in its config.
+    return {
+        "task": {"type": task},
+        "dataset": {"name": title, "type": DATASET_TYPE, "config": name},
+        "metrics": metrics,
+    }

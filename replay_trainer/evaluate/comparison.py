@@ -1,0 +1,249 @@
+"""`compare`: what any fine-tune lost, wherever it was trained."""
+
+import copy
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.constants import HF_HOME
+
+from replay_trainer.config import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_MAX_NEW_TOKENS,
+    NumbersByName,
+    check_number,
+    numbers_by_name,
+)
+from replay_trainer.data.formats import Encoder, inner_model
+from replay_trainer.data.loading import load_parts, whole_parts
+from replay_trainer.distributed import Ranks
+from replay_trainer.evaluate.features import as_stored
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.models import Location, StoredModel, describe
+from replay_trainer.evaluate.pairing import check_base_scores, paired_results, slice_budgets
+from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.suite import Suite
+from replay_trainer.files import PathLike
+from replay_trainer.scoring.cache import cached_answers
+from replay_trainer.scoring.requests import Likelihood
+from replay_trainer.scoring.runner import Runner
+
+
+def compare(
+    base: Any,
+    tuned: Any,
+    retention_dataset: Any,
+    processing_class: Any = None,
+    max_drop: NumbersByName = None,
+    *,
+    train_data: Any = None,
+    replay_data: Any = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | None = None,
+    base_revision: str | None = None,
+    tuned_revision: str | None = None,
+    merge_adapter: bool = False,
+    chat_template: str | None = None,
+    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
+    max_length: int | None = None,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    cache: bool | PathLike = True,
+    trust_remote_code: bool = False,
+    progress: bool = True,
+) -> Report:
+    """Score two models on the same items, and report the drop on each slice.
+
+    Args:
+        base, tuned: Models, or the folders or Hub ids of models, checkpoints or PEFT adapters. Those are loaded
+            one at a time; a model in memory is used as it is.
+        retention_dataset: A dataset, a path, a Hub id, `"smoke"`, `"lm-eval:TASK"`, a `Slice`, or a list or a dict
+            by name of those.
+        processing_class: A tokenizer, or its name, for both models. By default each uses its own.
+        max_drop: The budget by slice name, else by unit (`loss`, `accuracy`); or one number if there is one unit.
+        train_data, replay_data: What `tuned` was trained on, for the overlap check. The names of the replay sources
+            also show which slices had none.
+        dtype, device: For the models that this loads. By default those of the other model if it is in memory, else
+            bfloat16 on a GPU and float32 on a CPU.
+        base_revision, tuned_revision: A branch, tag or commit on the Hub.
+        merge_adapter: Merge an adapter into its model before scoring, as a deployment would.
+        chat_template: A Jinja template, or its file, for both models.
+        max_new_tokens: The longest generation, for slices and rows that give none.
+        max_length: The most tokens of an item. By default the base model's context.
+        batch_size: The most rows in a forward pass. Long rows go in smaller batches.
+        cache: Whether, or in which folder, to keep the scores of a base model that this loads.
+        trust_remote_code: Allow a model's own code to run.
+        progress: Show progress bars.
+    """
+    for name, value in {"batch_size": batch_size, "max_new_tokens": max_new_tokens, "max_length": max_length}.items():
+        if value is not None:
+            check_number(name, value, minimum=1, whole=True)
+    max_drop = numbers_by_name("max_drop", max_drop)
+    slices = load_slices(retention_dataset)
+    trained = [] if train_data is None else whole_parts(train_data, "train_data")
+    replayed = [] if replay_data is None else load_parts(replay_data, "replay_data", "source", "replay")
+    base = _find("base", base, base_revision, trust_remote_code)
+    tuned = _find("tuned", tuned, tuned_revision, trust_remote_code, base)
+    loading = _loading_options(base, tuned, dtype, device, merge_adapter)
+    tokenizers = _tokenizers(base, tuned, processing_class, chat_template, trust_remote_code)
+    folder = Path(HF_HOME, "replay_trainer") if cache is True else cache and Path(cache)
+
+    def run(side: str, source: Any, model: Any, suite: Suite) -> tuple[Any, dict[str, Any]]:
+        _check_vocabulary(side, model, suite)
+        runner, settings = (
+            Runner(model, suite.encoder, batch_size, Ranks()),
+            describe(model, suite.encoder, batch_size, max_new_tokens),
+        )
+        title = f"Scoring the {side} model" if progress else None
+        if side == "base" and folder and isinstance(source, StoredModel):
+            answers = cached_answers(folder, runner, suite.requests, {**settings, "model": None}, title)
+        else:
+            answers = runner.answer(suite.requests, title)
+        if isinstance(source, StoredModel):
+            settings.update(source.origin(merge_adapter))
+        return suite.judge(answers), settings
+
+    with _loaded(base, loading, shared_with=tuned) as model:
+        encoders = [Encoder.for_model(model, tokenizer, max_length) for tokenizer in tokenizers]
+        base_suite = tuned_suite = Suite(slices, ItemMaker(encoders[0], as_stored(model), max_new_tokens))
+        if tokenizers[1] is not tokenizers[0]:
+            tuned_suite = Suite(slices, ItemMaker(encoders[1], as_stored(model), max_new_tokens))
+            _check_same_tokens(base_suite, tuned_suite)
+        budgets = slice_budgets(max_drop, base_suite)
+        base_scores, base_settings = run("base", base, model, base_suite)
+        check_base_scores(base_scores)
+        del model
+    with _loaded(tuned, loading) as model:
+        _check_same_task(base_suite.encoder, Encoder.for_model(model, tokenizers[1]))
+        tuned_scores, tuned_settings = run("tuned", tuned, model, tuned_suite)
+        del model
+
+    notices = [ready.truncation.notice() for ready in base_suite.slices.values()]
+    notices.append(tuned.notice if isinstance(tuned, StoredModel) else None)
+    if base is tuned:
+        notices.append("Both sides are one object. Training changes a model in place, so pass the base model by name.")
+    if differing := [
+        key for key in ("dtype", "quantization", "chat_template") if base_settings[key] != tuned_settings[key]
+    ]:
+        notices.append(f"The two sides differ in {' and '.join(differing)}, which is part of the drop.")
+    sources = [part.name for part in replayed] if trained or replayed else None
+    return Report(
+        slices=paired_results(base_suite, base_scores, tuned_scores, budgets, sources),
+        settings={"base": base_settings, "tuned": tuned_settings},
+        overlap=base_suite.overlap((part, None) for part in trained + replayed) if trained or replayed else None,
+        notices=[notice for notice in notices if notice],
+    )
+
+
+def _find(argument: str, model: Any, revision: str | None, trust_remote_code: bool, base: Any = None) -> Any:
+    if isinstance(model, str | os.PathLike):
+        location = Location(os.path.expanduser(model), revision, trust_remote_code)
+        return StoredModel(argument, location, base if isinstance(base, StoredModel) else None)
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{argument} must be a model, a folder or a Hub id, not {type(model).__name__}.")
+    if revision is not None:
+        raise ValueError(f"{argument}_revision is for a Hub id, but {argument} is a model in memory.")
+    return model
+
+
+def _loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge: bool) -> dict[str, Any]:
+    in_memory = [next(side.parameters()) for side in (base, tuned) if not isinstance(side, StoredModel)]
+    if len(in_memory) == 2 and (dtype or device):
+        raise ValueError("dtype and device are for models given by name. Move or cast those in memory yourself.")
+    if merge and not any(isinstance(side, StoredModel) and side.is_adapter for side in (base, tuned)):
+        raise ValueError("merge_adapter needs the folder or Hub id of an adapter, and neither model is one.")
+    if (
+        isinstance(dtype, str)
+        and not isinstance(dtype := getattr(torch, dtype, dtype), torch.dtype)
+        and dtype != "auto"
+    ):
+        raise ValueError(f"dtype must be float32, bfloat16, float16 or auto, not {dtype!r}.")
+    device = device or (str(in_memory[0].device) if in_memory else "cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(0, device="cpu" if device == "auto" else device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"The device {device!r} cannot be used: {error}") from None
+    default = in_memory[0].dtype if in_memory else torch.float32 if device == "cpu" else torch.bfloat16
+    return {"dtype": dtype or default, "device": device, "merge": merge}
+
+
+@contextmanager
+def _loaded(source: Any, loading: dict[str, Any], shared_with: Any = None) -> Iterator[Any]:
+    if isinstance(source, StoredModel):
+        yield source.load(**loading)
+        gc.collect()
+        torch.cuda.empty_cache()
+        return
+    # `get_peft_model(base)` puts the adapter inside `base` itself.
+    is_wrapped = hasattr(shared_with, "disable_adapter") and inner_model(shared_with) is source
+    with shared_with.disable_adapter() if is_wrapped else nullcontext():
+        yield source
+
+
+def _tokenizers(base: Any, tuned: Any, given: Any, template: str | None, trust_remote_code: bool) -> list[Any]:
+    """One for each side, and the same object wherever they would tokenize alike."""
+    if isinstance(given, str | os.PathLike):
+        if (found := Location(os.fspath(given), None, trust_remote_code).tokenizer()) is None:
+            raise ValueError(f"There is no tokenizer at {given}.")
+        given = found
+    own = [
+        given if given is not None
+        else side.tokenizer() if isinstance(side, StoredModel)
+        else Location(getattr(inner_model(side), "name_or_path", ""), None, trust_remote_code).tokenizer()
+        for side in (base, tuned)
+    ]  # fmt: skip
+    first, second = (own[0] if own[0] is not None else own[1]), (own[1] if own[1] is not None else own[0])
+    if first is None:
+        return [None, None]
+    if template is not None:
+        template = Path(template).read_text(encoding="utf-8-sig") if os.path.isfile(template) else template
+        if "{" not in template:
+            raise ValueError(f"chat_template must be a Jinja template or a file that holds one, not {template!r}.")
+        first, second = copy.deepcopy(first), copy.deepcopy(second)
+        first.chat_template = second.chat_template = template
+    if first is not second and first.get_vocab() == second.get_vocab():
+        # A base model without a template is asked in the tuned model's.
+        if not first.chat_template:
+            return [second, second]
+        if not second.chat_template or (first.chat_template, first.eos_token) == (
+            second.chat_template,
+            second.eos_token,
+        ):
+            return [first, first]
+    return [first, second]
+
+
+def _check_same_tokens(base: Suite, tuned: Suite) -> None:
+    def labelled(suite: Suite, name: str) -> list[int]:
+        requests = [request for item in suite.slices[name].items for request in item.requests]
+        return [suite.encoder.labelled_tokens(vars(request)) for request in requests if isinstance(request, Likelihood)]
+
+    for name, ready in base.slices.items():
+        if ready.unit == "loss" and labelled(base, name) != labelled(tuned, name):
+            raise ValueError(
+                f"The two tokenizers or chat templates split the slice {name!r} differently, so its losses cannot be "
+                "paired. Give both models one tokenizer or one chat template."
+            )
+
+
+def _check_same_task(base: Encoder, tuned: Encoder) -> None:
+    if base.kind != tuned.kind:
+        raise ValueError(
+            f"The base model is of the kind {base.kind!r} and the tuned one {tuned.kind!r}; they must agree."
+        )
+    if moved := [name for name, index in base.label_ids.items() if tuned.label_ids.get(name, index) != index]:
+        raise ValueError(f"The two classifiers number the labels {moved} differently, so they cannot share rows.")
+
+
+def _check_vocabulary(side: str, model: Any, suite: Suite) -> None:
+    if suite.encoder.kind != "other":
+        known = getattr(inner_model(model).config.get_text_config(), "vocab_size", None)
+        highest = max(max(getattr(request, "input_ids", None) or [0]) for request in suite.requests)
+        if known and highest >= known:
+            raise ValueError(
+                f"The {side} model has {known:,} tokens, but the items use token {highest:,}. Check the tokenizer."
+            )

@@ -1,0 +1,145 @@
+"""A report in words: the table and its notes, for a terminal or for Markdown."""
+
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from replay_trainer.evaluate.report import Report, SliceResult
+from replay_trainer.evaluate.statistics import UNITS
+
+COLUMNS = ("Slice", "Metric", "Unit", "n", "Base", "Tuned", "Drop", "95% interval", "Budget", "Verdict")
+NUMERIC_COLUMNS = COLUMNS[3:9]
+_QUOTE_LENGTH = 160
+
+
+def one_line(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def markdown_text(text: str) -> str:
+    """Users' text must not become markup, a link, or one of the card's markers."""
+    escaped = re.sub(r"[\\`*\[\]|$~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line(text))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def quoted(text: str, keep_end: bool = False) -> str:
+    if len(text) > _QUOTE_LENGTH:
+        text = "…" + text[-_QUOTE_LENGTH:] if keep_end else text[:_QUOTE_LENGTH] + "…"
+    return one_line(json.dumps(text, ensure_ascii=False).replace('\\"', '"')[1:-1])
+
+
+def number(value: float, unit: str, signed: bool = False) -> str:
+    return f"{value:{'+z' if signed else ''}.{3 if unit == 'loss' else 1}f}"
+
+
+def table_rows(report: Report) -> Iterator[list[str]]:
+    for name, result in report.slices.items():
+        base, score = (number(value, result.unit) for value in (result.base, result.score))
+        drop, low, high = (number(value, result.unit, signed=True) for value in (result.drop, result.low, result.high))
+        interval = f"{low} to {high}" if math.isfinite(result.high) else "unknown"
+        budget = "" if result.max_drop is None else f"{result.max_drop:g}"
+        verdict = "target" if result.is_target else result.verdict or ("pending" if budget else "no budget")
+        yield [name, result.metric, UNITS[result.unit], str(result.n), base, score, drop, interval, budget, verdict]
+
+
+def verdict_line(report: Report) -> str:
+    if (report.training or {}).get("unfinished"):
+        return "No verdict yet: training has not finished."
+    named = ", ".join(name for name, result in report.slices.items() if result.verdict == report.verdict)
+    return {
+        None: "No verdict: no budget was set.",
+        "pass": "Verdict: pass. Every slice that has a budget is within it.",
+        "fail": f"Verdict: fail. The model is over its retention budget on: {named}.",
+        "inconclusive": f"Verdict: inconclusive. No slice is over its budget, but these may be: {named}.",
+    }[report.verdict]
+
+
+def notes(report: Report) -> Iterator[str]:
+    slices, training = report.slices, report.training or {}
+    if training.get("unfinished"):
+        yield f"Measured at step {training['step']} of {training['max_steps']}. Saved weights may be from a later step."
+    if report.forgetting:
+        means = (f"{number(value, unit)} {UNITS[unit]}" for unit, value in report.forgetting.items())
+        yield f"Mean forgetting, with gains counted as 0: {' and '.join(means)}."
+    for name, result in slices.items():
+        if result.verdict == "inconclusive":
+            yield f"{name}: {_remedy(result)}"
+    if bare := [name for name, result in slices.items() if result.has_replay is False and not result.is_target]:
+        yield f"No replay source is named for these slices, so they may have no direct protection: {', '.join(bare)}."
+    cut = [
+        f"{name} {s.base_cut_short}/{s.tuned_cut_short}"
+        for name, s in slices.items()
+        if s.base_cut_short or s.tuned_cut_short
+    ]
+    if cut:
+        yield f"Generations cut short by the token limit (base/tuned): {', '.join(cut)}."
+    yield _overlap_note(report.overlap)
+    yield from report.notices
+
+
+def _remedy(result: SliceResult) -> str:
+    if result.items_to_decide:
+        return f"about {result.items_to_decide:,} items would decide it, if the drop stays as it is."
+    if not math.isfinite(result.high):
+        return "an interval needs at least two documents."
+    return "the drop is at the budget, so more items are unlikely to decide it."
+
+
+def _overlap_note(overlap: dict[str, Any] | None) -> str:
+    if overlap is None:
+        return "Overlap with training data: not checked."
+    scope = f"{overlap['rows_checked']:,} rows checked{'' if overlap['complete'] else ', which is not all of them'}"
+    found = [
+        f"{name} has {n['exact']} exact and {n['near']} near"
+        for name, n in overlap["slices"].items()
+        if any(n.values())
+    ]
+    summary = f"{'; '.join(found)}. Duplicates flatter the tuned score" if found else "none found"
+    return f"Overlap with training and replay data ({scope}): {summary}."
+
+
+def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The settings, then what was really trained."""
+    for name, value in training["settings"].items():
+        shown = ", ".join(f"{key} {share:.0%}" for key, share in value.items()) if isinstance(value, dict) else value
+        yield name, f"{shown:.4g}" if isinstance(shown, float) else str(shown)
+    wording = {
+        "new_rows": ("new rows trained", "{:,}"),
+        "row_share": ("replay's share of rows", "{:.1%}"),
+        "token_share": ("replay's share of loss tokens", "{:.1%}"),
+        "repeats": ("passes over the most reused source", "{:.2f}"),
+    }
+    for key, (label, style) in wording.items():
+        if key in training["trained"]:
+            yield label, style.format(training["trained"][key])
+
+
+def worst_first(report: Report) -> list[tuple[str, SliceResult]]:
+    """The slices that have examples of what broke."""
+    return sorted(((n, s) for n, s in report.slices.items() if s.examples), key=lambda pair: -pair[1].drop)
+
+
+def as_text(report: Report) -> str:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in COLUMNS:
+        table.add_column(column, justify="right" if column in NUMERIC_COLUMNS else "left", no_wrap=True)
+    for row in table_rows(report):
+        table.add_row(*(Text(one_line(cell)) for cell in row))
+    page = io.StringIO()
+    Console(file=page, width=1000, color_system=None, force_jupyter=False).print(table)
+    lines = [line.rstrip() for line in page.getvalue().splitlines()]
+    lines += ["", one_line(verdict_line(report)), *(f"- {one_line(note)}" for note in notes(report))]
+    for name, result in worst_first(report):
+        # A failed slice deserves a closer look than one that lost an item or two.
+        for example in result.examples[: None if result.verdict == "fail" or result.low > 0 else 1]:
+            lines += ["", f"Broke in {one_line(name)}: {quoted(example.prompt, keep_end=True)}".rstrip()]
+            lines += [f"  base:  {quoted(example.base)}", f"  tuned: {quoted(example.tuned)}"]
+    return "\n".join(lines)

@@ -1,0 +1,277 @@
+"""From a retention row to an item: what to ask the model, and how to score its answers."""
+
+import string
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from replay_trainer.data.formats import IGNORED, Encoder, Messages, checked_turns, is_raw
+from replay_trainer.evaluate import checks
+from replay_trainer.evaluate.lm_eval_tasks import TaskItem
+from replay_trainer.evaluate.slices import Slice
+from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
+
+METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN)
+Features = Callable[[Any], dict[str, torch.Tensor]]
+_TOKEN_INPUTS = {"input_ids", "labels", "attention_mask", "position_ids", "decoder_input_ids"}
+
+
+@dataclass
+class Item:
+    """`judge` gives the summed loss of a loss item, and from 0 to 1 for any other. `show` words the answers."""
+
+    metric: str
+    requests: list[Request]
+    judge: Callable[[list[Answer]], float]
+    show: Callable[[list[Answer]], str] = lambda answers: ""
+    prompt: str = ""
+    expected: str = ""
+    truncated: bool = False
+
+
+@dataclass(frozen=True)
+class ItemMaker:
+    """`features` turns a row that is not raw text into unbatched model inputs."""
+
+    encoder: Encoder
+    features: Features
+    max_new_tokens: int
+
+    def make(self, row: Any, settings: Slice) -> Item:
+        """An item without requests has no labelled tokens."""
+        fields = row if isinstance(row, Mapping) else {}
+        if isinstance(fields.get("task_item"), TaskItem):
+            return self._from_task(fields["task_item"], settings)
+        raw = is_raw(row) or fields.get("choices") is not None
+        metric = _chosen_metric(fields, settings, raw and self.encoder.kind != "other")
+        if not raw:
+            return self._from_features(self.features(row), metric, "", truncated=False)
+        if self.encoder.kind == "other":
+            encoded, cut = self.encoder.truncate(self.encoder.encode(row))
+            features = {name: torch.as_tensor(value) for name, value in encoded.items()}
+            if "labels" not in features:  # A masked language model's come from its collator.
+                features = self.features(encoded)
+            if "labels" not in features:
+                raise ValueError("the row needs a 'label', since this model does not generate.")
+            return self._from_features(features, metric, row["text"], cut)
+        if metric == "loss":
+            encoded, cut = self.encoder.truncate(self.encoder.encode(row))
+            return self._loss([encoded], cut)
+        if metric == "accuracy":
+            return self._multiple_choice(row, self._prompt(row, settings))
+        if metric == "greedy_match":
+            return self._greedy_match(row, self._prompt(row, settings))
+        return self._judged_generation(row, metric, settings)
+
+    def _prompt(self, row: Mapping[str, Any], settings: Slice) -> str | Messages:
+        if row.get("messages") is not None:
+            messages = checked_turns(row["messages"], "messages")
+            return messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        if row.get("prompt") is None and row.get("choices") is None:
+            raise ValueError("this metric needs a 'prompt' or 'messages'.")
+        prompt = checked_turns(row.get("prompt") or "", "prompt")
+        is_question = bool(prompt) and row.get("completion") is None and self.encoder.has_chat_template
+        as_chat = is_question if settings.chat is None else settings.chat
+        return [{"role": "user", "content": prompt}] if as_chat and isinstance(prompt, str) else prompt
+
+    def _loss(self, sequences: list[dict[str, list[int]]], truncated: bool) -> Item:
+        requests: list[Request] = [Likelihood(**found) for found in sequences if self.encoder.labelled_tokens(found)]
+        return Item("loss", requests, _summed_loss, truncated=truncated)
+
+    def _from_features(self, features: dict[str, torch.Tensor], metric: Any, text: str, truncated: bool) -> Item:
+        label = features.get("labels")
+        is_class = label is not None and label.numel() == 1 and self.encoder.kind == "other"
+        metric = metric or ("accuracy" if is_class and not label.is_floating_point() else "loss")  # type: ignore[union-attr]
+        if metric not in ("loss", "accuracy"):
+            raise ValueError(f"the metric {metric!r} needs a model that generates, and a 'prompt' as text.")
+        if metric == "accuracy":
+            if label is None or not is_class:
+                raise ValueError("'accuracy' needs 'choices' with an 'answer', or a classifier and one 'label'.")
+            return self._classification(features, int(label), text, truncated)
+        if (
+            self.encoder.kind != "other"
+            and label is not None
+            and "input_ids" in features
+            and features.keys() <= _TOKEN_INPUTS
+        ):
+            fitted = [
+                self.encoder.truncate(sequence) for sequence in _sequences(features, self.encoder.kind == "causal")
+            ]
+            return self._loss([sequence for sequence, _ in fitted], any(cut for _, cut in fitted))
+        unlabelled = label is not None and bool((label == IGNORED).all())
+        return Item(
+            "loss", [] if unlabelled else [Forward(features, classify=False)], _summed_loss, truncated=truncated
+        )
+
+    def _classification(self, features: dict[str, torch.Tensor], label: int, text: str, truncated: bool) -> Item:
+        names = {index: name for name, index in self.encoder.label_ids.items()}
+        if label < 0 or (names and label >= max(len(names), 2)):
+            raise ValueError(f"the label {label} is not one of the model's classes, which count from 0.")
+        return Item(
+            "accuracy",
+            [Forward(features, classify=True)],
+            judge=lambda answers: answers[0]["prediction"] == label,
+            show=lambda answers: str(names.get(answers[0]["prediction"], answers[0]["prediction"])),
+            prompt=text,
+            expected=str(names.get(label, label)),
+            truncated=truncated,
+        )
+
+    def _continuations(self, prompt: str | Messages, texts: list[str]) -> tuple[list[Request], bool]:
+        """Too long a prompt loses its start, since the answer follows its end."""
+        requests: list[Request] = []
+        cut, keep = False, slice(-(self.encoder.max_length or 0), None)
+        for text in texts:
+            found = self.encoder.continuation(prompt, text)
+            if not self.encoder.labelled_tokens(found):
+                raise ValueError(f"the continuation {text!r} has no tokens to score.")
+            requests.append(Likelihood(found["input_ids"][keep], found["labels"][keep]))
+            cut |= found["input_ids"][keep] != found["input_ids"]
+        return requests, cut
+
+    def _spaced(self, prompt: str | Messages, text: str) -> str:
+        runs_on = isinstance(prompt, str) and prompt[-1:].strip() and text[:1].strip() and self.encoder.kind == "causal"
+        return " " + text if runs_on else text
+
+    def _multiple_choice(self, row: Mapping[str, Any], prompt: str | Messages) -> Item:
+        if not isinstance(row.get("choices"), list) or len(row["choices"]) < 2:
+            raise ValueError(
+                "'accuracy' needs 'choices', a list of at least two. To judge generated text, name a check."
+            )
+        choices = [str(choice) for choice in row["choices"]]
+        right = _choice_index(row.get("answer"), choices)
+        requests, cut = self._continuations(prompt, [self._spaced(prompt, choice) for choice in choices])
+
+        def chosen(answers: list[Answer]) -> int:
+            return min(range(len(answers)), key=lambda index: answers[index]["loss"])
+
+        return Item(
+            "accuracy",
+            requests,
+            judge=lambda answers: chosen(answers) == right and answers[right]["loss"] < float("inf"),
+            show=lambda answers: choices[chosen(answers)],
+            prompt=_last_words(prompt),
+            expected=choices[right],
+            truncated=cut,
+        )
+
+    def _greedy_match(self, row: Mapping[str, Any], prompt: str | Messages) -> Item:
+        answers = checks.needed_answers(row)
+        as_written = [row["completion"]] if isinstance(row.get("completion"), str) else None
+        requests, cut = self._continuations(prompt, as_written or [self._spaced(prompt, answer) for answer in answers])
+
+        def matches(found: list[Answer]) -> bool:
+            return any(answer["greedy"] for answer in found)
+
+        def show(found: list[Answer]) -> str:
+            return answers[0] if matches(found) else "(something else)"
+
+        return Item("greedy_match", requests, matches, show, _last_words(prompt), answers[0], cut)
+
+    def _generation(self, prompt: str | Messages, limit: int, stop: tuple[str, ...]) -> tuple[Generation, bool]:
+        ids, context = self.encoder.prompt_ids(prompt), self.encoder.max_length
+        room = len(ids) if context is None else context - limit * (self.encoder.kind == "causal")
+        if room < 1:
+            raise ValueError(f"max_new_tokens={limit} leaves no room for a prompt in {context} tokens. Lower it.")
+        return Generation(ids[-room:], limit, stop), len(ids) > room
+
+    def _judged_generation(self, row: Mapping[str, Any], metric: Any, settings: Slice) -> Item:
+        prompt = self._prompt(row, settings)
+        if isinstance(metric, str) and metric in checks.BUILT_IN:
+            name, check = metric, checks.BUILT_IN[metric](row)
+        else:
+            name, check = checks.custom_check(metric, row, settings.metric_key, settings.metric_range)
+        expected = checks.expected_answers(row)
+        # A model with no chat format does not end its answer, so a one-line answer ends with the line.
+        one_line = name == "exact_match" and isinstance(prompt, str) and "\n" not in "".join(expected)
+        stop = tuple(settings.stop) if settings.stop is not None else ("\n",) * one_line
+        limit = (
+            str(row.get("max_new_tokens") or settings.max_new_tokens or self.max_new_tokens).strip().removesuffix(".0")
+        )
+        if not limit.isdecimal() or not int(limit):
+            raise ValueError(f"'max_new_tokens' must be a whole number of at least 1, not {limit!r}.")
+        request, cut = self._generation(prompt, int(limit), stop)
+        wanted = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
+        return Item(name, [request], lambda found: check(_text(found)), _text, _last_words(prompt), wanted, cut)
+
+    def _from_task(self, item: TaskItem, settings: Slice) -> Item:
+        requests: list[Request] = []
+        truncated = False
+        for instance in item.instances:
+            context, rest = instance.args
+            prompt = [{"role": "user", "content": context}] if settings.chat else context
+            if item.generates:
+                until = rest.get("until") or () if settings.stop is None else settings.stop
+                limit = settings.max_new_tokens or rest.get("max_gen_toks", 256)
+                request, cut = self._generation(prompt, limit, (until,) if isinstance(until, str) else tuple(until))
+                requests.append(request)
+            else:
+                found, cut = self._continuations(prompt, [rest.lstrip() if settings.chat else rest])
+                requests += found
+            truncated |= cut
+
+        def show(answers: list[Answer]) -> str:
+            if item.generates:
+                return _text(answers)
+            likeliest = min(range(len(answers)), key=lambda index: answers[index]["loss"])
+            return item.instances[likeliest].args[1] if len(answers) > 1 or answers[0]["greedy"] else "(something else)"
+
+        return Item(f"lm-eval {item.key}", requests, item.judge, show, item.instances[0].args[0], "", truncated)
+
+
+def _chosen_metric(row: Mapping[str, Any], settings: Slice, is_prompted: bool) -> Any:
+    """The row's, else the slice's, else what the columns imply. None leaves it to the model's inputs."""
+    metric = row.get("metric") or settings.metric
+    # Only the slice's settings may name an `evaluate` metric: loading one runs its code.
+    if metric is settings.metric and not (isinstance(metric, str) and not metric.startswith(checks.EVALUATE_PREFIX)):
+        by_column = {"choices": "accuracy", "schema": "json_schema", "pattern": "regex", "answer": "exact_match"}
+        implied = next((name for column, name in by_column.items() if row.get(column) is not None), "loss")
+        return metric if metric is not None else implied if is_prompted else None
+    name = str(metric).strip().lower().replace(" ", "_").replace("-", "_")
+    if name not in METRICS:
+        raise ValueError(f"there is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
+    return name
+
+
+def _choice_index(answer: Any, choices: list[str]) -> int:
+    """An index from 0, a choice's text, or a letter."""
+    if isinstance(answer, int | float) and not isinstance(answer, bool):
+        readings = {index for index in range(len(choices)) if index == answer}
+    else:
+        text = str(answer).strip()
+        names = zip(range(len(choices)), choices, [*string.ascii_uppercase, *[""] * len(choices)], strict=False)
+        readings = {index for index, choice, letter in names if text in (str(index), choice.strip(), letter or None)}
+    if len(readings) > 1:
+        raise ValueError(
+            f"the answer {answer!r} could mean choices {sorted(readings)}. Give a letter, or a JSON number."
+        )
+    if not readings:
+        raise ValueError(
+            f"'answer' must be an index from 0 to {len(choices) - 1}, a letter or a choice, not {answer!r}."
+        )
+    return readings.pop()
+
+
+def _sequences(features: dict[str, torch.Tensor], causal: bool) -> list[dict[str, list[int]]]:
+    """A tokenized row without its padding, and a packed row as its documents."""
+    ids, labels = features["input_ids"], features["labels"]
+    real = features.get("attention_mask", torch.ones_like(ids)).bool()
+    if not causal:
+        return [{"input_ids": ids[real].tolist(), "labels": labels.tolist()}]
+    starts = (features["position_ids"][real] == 0).nonzero()[:, 0].tolist() if "position_ids" in features else []
+    pieces = zip(ids[real].tensor_split(starts), labels[real].tensor_split(starts), strict=True)
+    return [{"input_ids": piece.tolist(), "labels": own.tolist()} for piece, own in pieces]
+
+
+def _summed_loss(answers: list[Answer]) -> float:
+    return sum(answer["loss"] for answer in answers)
+
+
+def _text(answers: list[Answer]) -> str:
+    return answers[0]["text"]
+
+
+def _last_words(prompt: str | Messages) -> str:
+    return prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))

@@ -1,0 +1,144 @@
+"""The two sides of a comparison: finding, loading and describing a model and its tokenizer."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from replay_trainer.data.formats import Encoder, inner_model, model_kind
+from replay_trainer.files import digest
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder or Hub id that holds a whole model or an adapter."""
+
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def has(self, file: str) -> bool:
+        if os.path.isdir(self.name):
+            return os.path.isfile(os.path.join(self.name, file))
+        try:
+            return cached_file(self.name, file, revision=self.revision) is not None
+        except OSError:
+            return False
+
+    def commit(self, file: str) -> str | None:
+        """The Hub's cache keeps each commit's files in a folder of that name."""
+        return (
+            None if os.path.isdir(self.name) else Path(cached_file(self.name, file, revision=self.revision)).parent.name
+        )
+
+    def tokenizer(self) -> Any:
+        """None if it has none. AutoTokenizer would make an empty one from the model's config."""
+        if not self.name or not any(map(self.has, _TOKENIZER_FILES)):
+            return None
+        return transformers.AutoTokenizer.from_pretrained(self.name, **self.options)
+
+
+class StoredModel:
+    """A model that has been found, so that a wrong name fails early, but not yet loaded."""
+
+    def __init__(self, argument: str, location: Location, base: "StoredModel | None" = None) -> None:
+        self.location = self.weights = location
+        self.notice: str | None = None
+        if os.path.isdir(location.name) and location.revision:
+            raise ValueError(f"{argument}: {location.name} is a folder, which has no revisions.")
+        if not os.path.isdir(location.name) and (
+            os.path.exists(location.name) or location.name.startswith(("/", ".", "~"))
+        ):
+            raise FileNotFoundError(f"{argument}: there is no folder {location.name}.")
+        self.is_adapter = location.has("adapter_config.json")
+        if self.is_adapter:
+            self._find_adapters_base(base)
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(self.weights.name, **self.weights.options)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"{argument}: cannot open {self.weights.name} as a model or an adapter. {error}") from None
+
+    def _find_adapters_base(self, base: "StoredModel | None") -> None:
+        adapter = peft.PeftConfig.from_pretrained(self.location.name, revision=self.location.revision)
+        self.weights = Location(
+            adapter.base_model_name_or_path or "", adapter.revision, self.location.trust_remote_code
+        )
+        if base is not None and self.weights.name == base.weights.name and adapter.revision is None:
+            self.weights = base.weights
+        elif base is not None and not (self.weights.name and self.weights.has("config.json")):
+            self.notice = "The model that the adapter names was not found, so it was applied to the base model."
+            self.weights = base.weights
+
+    def tokenizer(self) -> Any:
+        own = self.location.tokenizer()
+        return own if own is not None or not self.is_adapter else self.weights.tokenizer()
+
+    def origin(self, merge: bool) -> dict[str, Any]:
+        """What `describe` cannot see in the loaded model."""
+        commit = self.location.commit("adapter_config.json" if self.is_adapter else "config.json")
+        adapter = ("merged" if merge else "not merged") if self.is_adapter else None
+        return {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
+
+    def load(self, dtype: Any, device: str, merge: bool) -> Any:
+        named = getattr(transformers, (self.config.architectures or [""])[0], None)
+        fallback = (
+            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        )
+        model, found = (named or fallback).from_pretrained(
+            self.weights.name, dtype=dtype, device_map=device, output_loading_info=True, **self.weights.options
+        )
+        if found["missing_keys"]:
+            raise ValueError(
+                f"{self.weights.name} lacks weights, which would be random: {sorted(found['missing_keys'])[:5]}."
+            )
+        if self.is_adapter:
+            model = peft.PeftModel.from_pretrained(model, self.location.name, revision=self.location.revision)
+        return model.merge_and_unload() if merge and self.is_adapter else model
+
+
+def public_name(name: str) -> str | None:
+    """A folder's path is not for the card."""
+    return (Path(name).resolve().name if os.path.isabs(name) or os.path.exists(name) else name) or None
+
+
+def describe(model: Any, encoder: Encoder, batch_size: int, max_new_tokens: int) -> dict[str, Any]:
+    """What a score depends on, beside the weights and the items."""
+    inner = inner_model(model)
+    config, parameter = getattr(inner, "config", None), next(model.parameters())
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), parameter.dtype)
+    quantization = getattr(config, "quantization_config", None)
+    quantization = quantization.to_dict() if hasattr(quantization, "to_dict") else quantization  # type: ignore[union-attr]
+    template = getattr(encoder.processing_class, "chat_template", None)
+    merged = any(getattr(module, "merged", False) for module in model.modules())
+    task = {"causal": "text-generation", "seq2seq": "text2text-generation"}.get(model_kind(model))
+    autocast = torch.is_autocast_enabled(parameter.device.type) and torch.get_autocast_dtype(parameter.device.type)
+    return {
+        "model": public_name(getattr(inner, "name_or_path", "")) or type(inner).__name__,
+        "revision": None,  # A model in memory does not know it.
+        "task": task or ("text-classification" if "SequenceClassification" in type(inner).__name__ else "other"),
+        "dtype": (f"{dtype}, autocast to {autocast}" if autocast else str(dtype)).replace("torch.", ""),
+        "device": parameter.device.type,
+        "quantization": quantization and _quantization(quantization),
+        "adapter": ("merged" if merged else "not merged") if getattr(model, "peft_config", None) else None,
+        "chat_template": template and f"sha256 {digest(template)[:12]}",
+        "generation": task and f"greedy, {max_new_tokens} new tokens unless the slice says otherwise",
+        "max_length": encoder.max_length,
+        "batch_size": batch_size,
+    }
+
+
+def _quantization(settings: dict[str, Any]) -> str:
+    method = settings.get("quant_method", "unknown")
+    bits = settings.get("bits") or (4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None)
+    return f"{getattr(method, 'value', method)}{f', {bits} bits' if bits else ''}"

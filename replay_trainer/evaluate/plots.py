@@ -1,0 +1,103 @@
+"""The card's plots, as PNG bytes. The same report always gives the same bytes."""
+
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib.style
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from replay_trainer.evaluate.display import one_line
+from replay_trainer.evaluate.report import Report, SliceResult
+from replay_trainer.evaluate.statistics import UNITS
+
+_COLOURS = {"pass": "#0072b2", "fail": "#d55e00", "inconclusive": "#e69f00", None: "#555555"}
+_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+
+
+@contextmanager
+def figure(width: float, height: float) -> Iterator[Figure]:
+    """Independent of the user's matplotlib settings and of pyplot's state."""
+    with matplotlib.style.context(["default", _STYLE]):
+        yield Figure(figsize=(width, height), layout="constrained")
+
+
+def png(drawn: Figure) -> bytes:
+    file = io.BytesIO()
+    drawn.savefig(file, format="png", dpi=130, metadata={"Software": None})
+    return file.getvalue()
+
+
+def label(name: str) -> str:
+    return one_line(name if len(name) <= 40 else name[:39] + "…")
+
+
+def _by_unit(report: Report, targets: bool) -> dict[str, dict[str, SliceResult]]:
+    groups: dict[str, dict[str, SliceResult]] = {}
+    for name, result in report.slices.items():
+        if result.is_target == targets:
+            groups.setdefault(result.unit, {})[name] = result
+    return groups
+
+
+def drops_plot(report: Report) -> bytes | None:
+    """Each slice's drop with its interval and budget. A target's gain would dwarf them, so it is left out."""
+    groups = _by_unit(report, targets=False)
+    if not groups:
+        return None
+    heights = [len(results) + 1 for results in groups.values()]
+    with figure(7, 0.27 * sum(heights) + 0.5 * len(groups) + 0.3) as drawn:
+        legend: dict[str, Any] = {}
+        panels = drawn.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
+        for axes, (unit, results) in zip(panels, groups.items(), strict=True):
+            axes.axvline(0, color="#bbbbbb", linewidth=1)
+            for y, result in enumerate(results.values()):
+                colour = _COLOURS[result.verdict]
+                if math.isfinite(result.high):
+                    axes.plot([result.low, result.high], [y, y], color=colour, linewidth=2)
+                (legend[result.verdict or "no verdict"],) = axes.plot(result.drop, y, "o", color=colour)
+                if result.max_drop is not None:
+                    (legend["budget"],) = axes.plot(result.max_drop, y, "k|", markersize=13, markeredgewidth=1.5)
+            axes.set_yticks(range(len(results)), [label(name) for name in results])
+            axes.set(
+                ylim=(len(results) - 0.4, -0.6), xlabel=f"Drop in {UNITS[unit]}, with its 95% interval (right is worse)"
+            )
+        drawn.legend(legend.values(), legend.keys(), loc="outside upper right", ncols=len(legend), frameon=False)
+        return png(drawn)
+
+
+def history_plot(report: Report) -> bytes | None:
+    """Each slice along training: drops, and targets' own scores."""
+    if len(report.history) < 2:
+        return None
+    groups = [(unit, found, target) for target in (False, True) for unit, found in _by_unit(report, target).items()]
+    steps = [entry["step"] for entry in report.history]
+    with figure(7, 1.9 * len(groups) + 0.3) as drawn:
+        panels = drawn.subplots(len(groups), squeeze=False, sharex=True)[:, 0]
+        for axes, (unit, results, target) in zip(panels, groups, strict=True):
+            lines = []
+            for index, (name, result) in enumerate(results.items()):
+                drops = [math.nan if entry["drops"][name] is None else entry["drops"][name] for entry in report.history]
+                scores = [result.base + (drop if unit == "loss" else -drop) for drop in drops]
+                lines += axes.plot(steps, scores if target else drops, marker="os^vD"[index % 5], markersize=4)
+            names = [label(name) for name in results]
+            budgets = {result.max_drop for result in results.values() if result.max_drop is not None}
+            if len(budgets) == 1:
+                lines.append(axes.axhline(budgets.pop(), color="black", linestyle="--", linewidth=1))
+                names.append("budget")
+            axes.legend(
+                lines,
+                names,
+                loc="center left",
+                bbox_to_anchor=(1, 0.5),
+                frameon=False,
+                fontsize=8,
+                ncols=math.ceil(len(names) / 10),
+            )
+            axes.set_ylabel(f"{'Target' if target else 'Drop'} ({UNITS[unit]})")
+        panels[-1].set_xlabel("Training step")
+        panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+        return png(drawn)

@@ -1,0 +1,142 @@
+"""The retention report, and its file."""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
+
+FORMAT_VERSION = 1
+# JSON has no NaN or infinity, so these are stored as null.
+_NOT_FINITE = {"score": math.nan, "drop": math.nan, "low": -math.inf, "high": math.inf}
+
+
+@dataclass(frozen=True)
+class Example:
+    """An item that the base model got right and the tuned model gets wrong."""
+
+    prompt: str
+    expected: str
+    base: str
+    tuned: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceResult:
+    """One slice, before and after.
+
+    Attributes:
+        metric: How its items are judged; `accuracy` where they differ.
+        unit: `loss`, in nats per token, or `accuracy`, in points out of 100.
+        base: The base model's score.
+        score: The tuned model's score.
+        drop: Positive when the model got worse.
+        low, high: The drop's paired 95% interval.
+        n: The number of items.
+        verdict: `pass`, `fail`, `inconclusive`, or None without a budget.
+        max_drop: Its budget.
+        is_target: Whether it is meant to change, and so never counts as forgetting.
+        items_to_decide: About how many items would decide an inconclusive slice.
+        base_cut_short, tuned_cut_short: Generations that reached the token limit.
+        has_replay: Whether a replay source has this slice's name; None where replay is unknown.
+        examples: A few items that broke, each with `prompt`, `expected`, `base` and `tuned`.
+    """
+
+    metric: str
+    unit: str
+    base: float
+    score: float
+    drop: float
+    low: float
+    high: float
+    n: int
+    verdict: str | None = None
+    max_drop: float | None = None
+    is_target: bool = False
+    items_to_decide: int | None = None
+    base_cut_short: int = 0
+    tuned_cut_short: int = 0
+    has_replay: bool | None = None
+    examples: list[Example] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """What a fine-tune lost. Printing it gives the table.
+
+    Attributes:
+        slices: Results by slice name.
+        settings: How the `base` and the `tuned` model were each loaded and run.
+        overlap: Items that also stand in the training or replay data, by slice; None if not checked.
+        training: From a trainer: the step, the replay settings, and what was trained.
+        history: From a trainer: each measurement's `step`, and its `drops` by slice.
+        notices: Whatever else bears on the figures, such as truncation.
+    """
+
+    slices: dict[str, SliceResult]
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    overlap: dict[str, Any] | None = None
+    training: dict[str, Any] | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str | None:
+        """The worst of the slices' verdicts, or None without a budget."""
+        verdicts = {result.verdict for result in self.slices.values()}
+        return next((verdict for verdict in ("fail", "inconclusive", "pass") if verdict in verdicts), None)
+
+    @property
+    def passed(self) -> bool:
+        """True only if there is a budget and every slice that has one passes."""
+        return self.verdict == "pass"
+
+    @property
+    def forgetting(self) -> dict[str, float]:
+        """For each unit, the mean of max(drop, 0) over its slices, targets aside. A gain never hides a loss."""
+        drops: dict[str, list[float]] = {}
+        for result in self.slices.values():
+            if not result.is_target:
+                drops.setdefault(result.unit, []).append(0.0 if result.drop < 0 else result.drop)
+        return {unit: sum(values) / len(values) for unit, values in drops.items()}
+
+    def save(self, path: PathLike, *, include_examples: bool = True) -> None:
+        """Write the report as JSON. Its examples quote retention items."""
+        write_atomically(path, report_json(self, include_examples))
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Report":
+        stored = read_stored(path, "report", FORMAT_VERSION)
+        try:
+            slices = {name: _stored_result(found) for name, found in stored["slices"].items()}
+            rest = {name: stored[name] for name in ("settings", "overlap", "training", "history", "notices")}
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is not a whole report: {error!r}.") from None
+        return cls(slices=slices, **rest)
+
+    def __str__(self) -> str:
+        from replay_trainer.evaluate.display import as_text
+
+        return as_text(self)
+
+    __repr__ = __str__
+
+
+def report_json(report: Report, include_examples: bool) -> str:
+    if not include_examples:
+        report = replace(report, slices={name: replace(found, examples=[]) for name, found in report.slices.items()})
+    content = {"verdict": report.verdict, "forgetting": report.forgetting, **asdict(report)}
+    return stored_json("report", FORMAT_VERSION, _finite(content))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_finite(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _stored_result(stored: dict[str, Any]) -> SliceResult:
+    restored = {name: value for name, value in _NOT_FINITE.items() if stored[name] is None}
+    return SliceResult(**{**stored, **restored, "examples": [Example(**example) for example in stored["examples"]]})

@@ -1,0 +1,99 @@
+"""Named slices of held-out rows, and their settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from itertools import islice
+from typing import Any
+
+from replay_trainer.config import check_number
+from replay_trainer.data.examples import example_path
+from replay_trainer.data.loading import Part, check_distinct, each_row, is_collection, is_stream, load_parts, stem
+from replay_trainer.evaluate import lm_eval_tasks
+
+MAX_ITEMS = 1_000_000
+MAX_STREAMED_ITEMS = 100_000
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Retention data with settings. It goes wherever a dataset does: alone, in a list, or in a dict by name.
+
+    Args:
+        data: A dataset, a list of rows, a path, a Hub id, `"smoke"` or `"lm-eval:TASK"`.
+        metric: For rows that name none: a built-in metric's name, `"evaluate:NAME"`, a loaded `evaluate` metric,
+            or a function of the generated text and the row that returns a bool or a number from 0 to 1.
+        target: Whether this is what the fine-tune is meant to change. It is shown, but is never forgetting.
+        limit: Use only the first so many rows of each slice.
+        max_new_tokens: The longest generation, for rows that give none.
+        stop: Strings that end a generation.
+        chat: Whether a prompt given as text goes through the chat template. By default it does if the model has
+            one, unless the row has a `completion` to continue with.
+        metric_key: Which of an `evaluate` metric's or an lm-eval task's results to use.
+        metric_range: The worst and the best value of a function or `evaluate` metric, such as `(1, 0)` for an
+            error rate. Values beyond them count as the nearest end.
+    """
+
+    data: Any
+    _: KW_ONLY
+    metric: Any = None
+    target: bool = False
+    limit: int | None = None
+    max_new_tokens: int | None = None
+    stop: Sequence[str] | None = None
+    chat: bool | None = None
+    metric_key: str | None = None
+    metric_range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("limit", "max_new_tokens"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), minimum=1, whole=True)
+        if self.stop is not None:
+            object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        if self.metric_range is not None and len(set(self.metric_range)) != 2:
+            raise ValueError(f"metric_range must be two different numbers, worst and best, not {self.metric_range}.")
+
+
+def load_slices(data: Any, argument: str = "retention_dataset") -> list[Slice]:
+    """One `Slice` for each name, whose `data` is a `Part` with its rows in a list."""
+    slices = _load(data, argument, "retention")
+    check_distinct([found.data for found in slices], argument)
+    return slices
+
+
+def _load(data: Any, argument: str, default_name: str, name: str | None = None) -> list[Slice]:
+    if isinstance(data, Mapping) and name is None:
+        return [found for key, entry in data.items() for found in _load(entry, argument, default_name, str(key))]
+    if name is None and (
+        is_collection(data) or (isinstance(data, list | tuple) and data and isinstance(data[0], Slice))
+    ):
+        return [
+            found
+            for entry in data
+            for found in _load(entry, argument, stem(getattr(entry, "data", entry), default_name))
+        ]
+    settings = data if isinstance(data, Slice) else Slice(data)
+    rows = settings.data
+    if isinstance(rows, str) and rows == "smoke" and not os.path.isfile(rows):
+        rows = example_path("smoke")
+    if isinstance(rows, Part):
+        parts = [rows]
+    elif isinstance(rows, str) and rows.startswith(lm_eval_tasks.PREFIX):
+        parts = lm_eval_tasks.load_tasks(rows, name, settings.limit, settings.metric_key)
+    else:
+        parts = load_parts(rows if name is None else {name: rows}, argument, "slice", default_name)
+    return [replace(settings, data=_in_memory(part, settings.limit)) for part in parts]
+
+
+def _in_memory(part: Part, limit: int | None) -> Part:
+    most = MAX_STREAMED_ITEMS if is_stream(part.rows) else MAX_ITEMS
+    too_many = f"{part.origin} has more than {most:,} rows. Take a sample, or use Slice(data, limit=...)."
+    if not is_stream(part.rows) and min(len(part.rows), limit or len(part.rows)) > most:
+        raise ValueError(too_many)
+    rows = list(islice(each_row(part.rows), min(limit or most + 1, most + 1)))
+    if len(rows) > most:
+        raise ValueError(too_many)
+    if not rows:
+        raise ValueError(f"{part.origin} is empty. Give it rows, or leave it out.")
+    return replace(part, rows=rows)

@@ -1,0 +1,1 @@
+"""One file for each method, usable without a Trainer."""

@@ -1,0 +1,57 @@
+"""The adapter that `lora_rank` or `peft_config` asks for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import peft
+import torch
+
+from replay_trainer.data.formats import model_kind
+from replay_trainer.distributed import is_zero3
+
+# PEFT trains and saves a task's head only when it is told the task.
+_TASKS = {
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    rank: int | None
+    config: peft.PeftConfig | None
+
+    def __post_init__(self) -> None:
+        if self.rank is not None and self.config is not None:
+            raise ValueError("lora_rank and peft_config each add an adapter. Give one of them.")
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.rank is not None or self.config is not None
+
+    def config_for(self, model: Any) -> peft.PeftConfig:
+        """`model` may be a name, which only TRL accepts, and only of a causal language model."""
+        if self.rank is None:
+            return self.config
+        if getattr(model, "peft_config", None):
+            raise ValueError("lora_rank adds an adapter, but the model has one. Drop lora_rank, or merge the adapter.")
+        kind = "causal" if isinstance(model, str) else model_kind(model)
+        classes = tuple(cls.__name__ for cls in type(model).__mro__)
+        heads = (task for ending, task in _TASKS.items() if any(name.endswith(ending) for name in classes))
+        task = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind) or next(heads, None)
+        has_other_head = task is None and isinstance(getattr(model, "classifier", None), torch.nn.Module)
+        return peft.LoraConfig(
+            r=self.rank,
+            lora_alpha=2 * self.rank,
+            target_modules="all-linear",
+            task_type=task,
+            modules_to_save=["classifier"] if has_other_head else None,
+        )
+
+    def add_to(self, model: Any, training_args: Any) -> torch.nn.Module:
+        config = self.config_for(model)
+        if getattr(model, "peft_config", None):
+            raise ValueError("peft_config adds an adapter, but the model has one. Drop it, or merge the adapter.")
+        # ZeRO-3 gathers a layer's parameters together, and needs them in one dtype.
+        return peft.get_peft_model(model, config, autocast_adapter_dtype=not is_zero3(training_args))

@@ -1,0 +1,77 @@
+"""Fixed replay: the weight of each pass in a step's loss, and the count of what was trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from replay_trainer.data.batching import Pass
+from replay_trainer.data.plan import NEW
+
+
+@dataclass(frozen=True)
+class ReplayLoss:
+    weight: float = 1.0
+    separate: bool = False
+
+    @property
+    def treats_rows_alike(self) -> bool:
+        """Whether new and replay rows can share a pass."""
+        return self.weight == 1 and not self.separate
+
+    def share(self, batch: Pass, step_tokens: Sequence[int]) -> float:
+        """The factor on a pass's mean loss, given the whole step's labelled tokens by source."""
+        is_new = batch.draws[0].source == NEW
+        total = sum(step_tokens)
+        if self.separate:
+            total = step_tokens[NEW] if is_new else total - step_tokens[NEW]
+        if batch.filler or not total:
+            return 0.0
+        return (1.0 if is_new else self.weight) * sum(batch.tokens) / total
+
+
+def tally(passes: Sequence[Pass], sources: int) -> torch.Tensor:
+    """Rows (first row) and labelled tokens (second row) by source."""
+    rows, tokens = [0] * sources, [0] * sources
+    for batch in passes:
+        for draw, count in zip(batch.draws, batch.tokens, strict=True) if not batch.filler else ():
+            rows[draw.source] += 1
+            tokens[draw.source] += count
+    return torch.tensor([rows, tokens])
+
+
+class Ledger:
+    """Rows and labelled tokens trained so far by source, over all ranks. The new data comes first."""
+
+    def __init__(self, sources: int) -> None:
+        self.counts = torch.zeros(2, sources, dtype=torch.long)
+
+    def summary(self, replay_sizes: Sequence[int | None]) -> dict[str, float]:
+        """`repeats` is how many times the most reused source has been gone through."""
+        rows, tokens = self.counts.tolist()
+        laps = [trained / size for trained, size in zip(rows[1:], replay_sizes, strict=True) if size]
+        return {
+            "new_rows": rows[NEW],
+            "row_share": sum(rows[1:]) / max(sum(rows), 1),
+            "token_share": sum(tokens[1:]) / max(sum(tokens), 1),
+            **({"repeats": max(laps)} if laps else {}),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(zip(("rows", "tokens"), self.counts.tolist(), strict=True))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counts = torch.tensor([state["rows"], state["tokens"]])
+
+
+def token_share_warning(ratio: float, new_tokens: float, replay_tokens: float) -> str | None:
+    """Speak up when replay's rows have over three times, or under a third of, the new rows' labelled tokens."""
+    if new_tokens / 3 <= replay_tokens <= new_tokens * 3:
+        return None
+    share = ratio * replay_tokens / (ratio * replay_tokens + (1 - ratio) * new_tokens)
+    return (
+        f"Replay is {ratio:.0%} of the rows but about {share:.0%} of the loss tokens: a replay row has "
+        f"{replay_tokens:.0f} on average and a new row {new_tokens:.0f}. To set the balance yourself, use "
+        "replay_loss_mean='separate' with replay_weight."
+    )

@@ -1,0 +1,1 @@
+"""What a model makes of a row: token counts, likelihoods, predictions and generations."""

@@ -1,0 +1,66 @@
+"""Batched greedy generation, whatever the model's own generation settings say."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from replay_trainer.data.formats import Encoder, inner_model, padded
+from replay_trainer.scoped import attributes
+from replay_trainer.scoring.requests import Answer, Generation
+
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    own = inner_model(model).generation_config.eos_token_id
+    return sorted({tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+
+
+def _until_stop(text: str, stop: Sequence[str]) -> tuple[str, bool]:
+    """Leading white space does not count, or a model that opens with a line break would never answer."""
+    lead = len(text) - len(text.lstrip())
+    ends = [found for mark in stop if (found := text.find(mark, lead)) >= 0]
+    return text[: min(ends, default=None)], bool(ends)
+
+
+def generate_greedily(
+    model: Any, encoder: Encoder, requests: Sequence[Generation], device: torch.device, synced: bool
+) -> list[Answer]:
+    """All requests share a token limit and stop strings."""
+    tokenizer, inner, causal = encoder.tokenizer, inner_model(model), encoder.kind == "causal"
+    limit, stop, ends = requests[0].max_new_tokens, requests[0].stop, end_tokens(model, encoder.tokenizer)
+    pad = next(token for token in (*ends, tokenizer.pad_token_id, 0) if token is not None)
+    input_ids = padded([request.input_ids for request in requests], pad, left=causal).to(device)
+    mask = padded([[1] * len(request.input_ids) for request in requests], 0, left=causal).to(device)
+    start = input_ids.shape[1] if causal else 1
+
+    def has_stopped(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        texts = tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
+        return torch.tensor([_until_stop(text, stop)[1] for text in texts], device=ids.device)
+
+    structure = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+    settings = GenerationConfig(
+        max_new_tokens=limit,
+        do_sample=False,
+        use_cache=True,
+        eos_token_id=ends or None,
+        pad_token_id=pad,
+        **{name: getattr(inner.generation_config, name, None) for name in structure},
+    )
+    # `generate` fills whatever is unset from the model's own settings, such as a repetition penalty.
+    with ExitStack() as stack:
+        for holder in {model, model.base_model, inner}:  # PEFT copies them from wrapper to wrapper.
+            stack.enter_context(attributes(holder, generation_config=settings))
+        generated = model.generate(
+            input_ids=input_ids,
+            attention_mask=mask,
+            stopping_criteria=[has_stopped] if stop else None,
+            synced_gpus=synced,
+        )
+    answers = []
+    for ids in generated[:, start:].tolist():
+        length = next((position for position, token in enumerate(ids) if token in ends), len(ids))
+        text, stopped = _until_stop(tokenizer.decode(ids[:length], skip_special_tokens=True), stop)
+        answers.append({"text": text, "cut": length >= limit and not stopped})
+    return answers

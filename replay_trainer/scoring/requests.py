@@ -1,0 +1,33 @@
+"""The three questions that evaluation asks of a model. Their answers are plain JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Answered with the labelled tokens' summed `loss`, their number `tokens`, and whether all were `greedy`."""
+
+    input_ids: list[int]
+    labels: list[int]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Answered with the greedy `text`, and whether the token limit `cut` it short."""
+
+    input_ids: list[int]
+    max_new_tokens: int
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Forward:
+    """For any other model. Answered with its own `loss` and `tokens` or, if `classify`, its `prediction`."""
+
+    features: dict[str, Any]
+    classify: bool
+
+
+Request = Likelihood | Generation | Forward
+Answer = dict[str, Any]

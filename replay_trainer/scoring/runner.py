@@ -1,0 +1,156 @@
+"""Answers requests with a model: in batches of like length, shared among the ranks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from replay_trainer.data.batching import labelled_tokens
+from replay_trainer.data.formats import IGNORED, Encoder, inner_model, model_inputs, padded
+from replay_trainer.distributed import Ranks, is_sharded
+from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.generation import generate_greedily
+from replay_trainer.scoring.likelihood import Targets, TokenScorer
+from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
+
+# A batch holds at most this many tokens for each row it is allowed, so long rows go in smaller batches.
+TOKENS_PER_ROW = 64
+# A pass is cut short rather than filled with more padding than this.
+_MOST_PADDING = 0.1
+
+
+def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]:
+    """Indices in batches, longest first so that running out of memory happens at once."""
+    batch: list[int] = []
+    tokens = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        area = (len(batch) + 1) * lengths[batch[0]] if batch else 0
+        wasteful = area - tokens - lengths[index] > max(_MOST_PADDING * area, TOKENS_PER_ROW)
+        if len(batch) == max_rows or area > max_rows * TOKENS_PER_ROW or wasteful:
+            yield batch
+            batch, tokens = [], 0
+        batch.append(index)
+        tokens += lengths[index]
+    if batch:
+        yield batch
+
+
+class Runner:
+    def __init__(self, model: Any, encoder: Encoder, batch_size: int, ranks: Ranks) -> None:
+        self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
+        self.device = ranks.device or next(model.parameters()).device
+
+    def answer(self, requests: Sequence[Request], progress: str | None = None) -> list[Answer]:
+        """Every rank passes the same requests, and gets all the answers. Training's state is left as it was."""
+        answers: dict[int, Answer] = {}
+        bar = tqdm(total=len(requests), desc=progress, disable=not progress or self.ranks.index > 0, leave=False)
+        with evaluating(self.model), private_rng(0), bar:
+            for work, batches in self._jobs(requests):
+
+                def run(batch: list[int], work: Callable[..., list[Answer]] = work) -> list[Answer]:
+                    found = work([requests[index] for index in batch])
+                    bar.update(min(len(batch) * self.ranks.count, len(requests) - bar.n))
+                    return found
+
+                for batch, found in zip(batches, self.ranks.map(run, batches), strict=True):
+                    answers.update(zip(batch, found, strict=True))
+        return [answers[index] for index in range(len(requests))]
+
+    def _jobs(self, requests: Sequence[Any]) -> Iterator[tuple[Callable[..., list[Answer]], list[list[int]]]]:
+        """One kind at a time, since the ranks of a sharded model must all do the same kind of work."""
+        groups: dict[type, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for index, request in enumerate(requests):
+            groups[type(request)][self._batch_key(request)].append(index)
+        if sharing := list(groups[Likelihood].values()):
+            lengths = [len(requests[indices[0]].input_ids) for indices in sharing]
+            batches = length_batches(lengths, self.batch_size if self._scorer.tiles else 1)
+            yield self._likelihoods, [[index for row in batch for index in sharing[row]] for batch in batches]
+        for indices in groups[Generation].values():
+            indices.sort(key=lambda index: -len(requests[index].input_ids))
+            longest = len(requests[indices[0]].input_ids)
+            size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // longest))
+            yield self._generations, [indices[start : start + size] for start in range(0, len(indices), size)]
+        if alike := list(groups[Forward].values()):
+            # A model's own loss is a mean over the batch, and a causal classifier without a pad token takes one row.
+            config = getattr(self.model, "config", None)
+            size = self.batch_size if getattr(config, "pad_token_id", 0) is not None else 1
+            sized = [(indices, size if requests[indices[0]].classify else 1) for indices in alike]
+            yield self._forwards, [ids[at : at + size] for ids, size in sized for at in range(0, len(ids), size)]
+
+    def _batch_key(self, request: Request) -> Hashable:
+        if isinstance(request, Likelihood):  # Choices of one token each share their forward.
+            if self.encoder.kind == "causal":
+                return tuple(request.input_ids[:-1])
+            return tuple(request.input_ids), tuple(request.labels)
+        if isinstance(request, Generation):
+            return request.max_new_tokens, request.stop
+        # Rows of one shape need no padding, which an arbitrary model might not mask.
+        return request.classify, tuple((name, tuple(value.shape)) for name, value in request.features.items())
+
+    @cached_property
+    def _scorer(self) -> TokenScorer:
+        return TokenScorer(self.model, self.device)
+
+    def _likelihoods(self, requests: list[Likelihood]) -> list[Answer]:
+        if self.encoder.kind == "causal":
+            row_of: dict[Any, int] = {}
+            rows = [row_of.setdefault(self._batch_key(request), len(row_of)) for request in requests]
+            # Padding on the right comes after every real token, so a causal model needs no mask.
+            inputs = {"input_ids": padded(list(row_of), 0)}
+            labels = padded([request.labels[1:] for request in requests], IGNORED)
+        else:
+            rows, labels = list(range(len(requests))), padded([request.labels for request in requests], IGNORED)
+            inputs = {
+                "input_ids": padded([request.input_ids for request in requests], 0),
+                "attention_mask": padded([[1] * len(request.input_ids) for request in requests], 0),
+                "decoder_input_ids": self._decoder_ids(labels),
+            }
+        owners, positions = (labels != IGNORED).nonzero(as_tuple=True)
+        targets = Targets(
+            *(t.to(self.device) for t in (torch.tensor(rows)[owners], positions, labels[owners, positions]))
+        )
+        scores = self._scorer({name: value.to(self.device) for name, value in inputs.items()}, targets)
+        counts = owners.bincount(minlength=len(requests)).tolist()
+        pieces = zip(scores.loss.cpu().double().split(counts), scores.is_top.cpu().split(counts), strict=True)
+        return [{"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(top.all())} for loss, top in pieces]
+
+    def _decoder_ids(self, labels: torch.Tensor) -> torch.Tensor:
+        inner = inner_model(self.model)
+        if hasattr(inner, "prepare_decoder_input_ids_from_labels"):
+            return inner.prepare_decoder_input_ids_from_labels(labels=labels)
+        start = torch.full_like(labels[:, :1], inner.config.decoder_start_token_id)
+        return torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
+
+    def _generations(self, requests: list[Generation]) -> list[Answer]:
+        return generate_greedily(self.model, self.encoder, requests, self.device, synced=is_sharded(self.model))
+
+    def _forwards(self, requests: list[Forward]) -> list[Answer]:
+        batch = {name: torch.stack([r.features[name] for r in requests]) for name in requests[0].features}
+        batch = {name: value.to(self.device) for name, value in batch.items()}
+        dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
+        inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in batch.items()}
+        if "labels" not in model_inputs(self.model):
+            inputs.pop("labels", None)
+        loss, logits = _loss_and_logits(self.model(**inputs))
+        if requests[0].classify:
+            if logits is None or logits.ndim > 2:
+                raise ValueError("Accuracy needs a model that returns one row of 'logits' for each row. Use 'loss'.")
+            logits = logits.reshape(len(requests), -1)
+            predictions = logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()
+            return [{"prediction": prediction} for prediction in predictions.tolist()]
+        if loss is None and (logits is None or "labels" not in batch):
+            raise ValueError(f"The model returned no loss for a retention row with the columns {list(batch)}.")
+        if loss is None:
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten())
+        (tokens,) = labelled_tokens(batch, requests, self.encoder.kind == "causal")
+        return [{"loss": float(loss) * tokens, "tokens": tokens}]
+
+
+def _loss_and_logits(output: Any) -> tuple[Any, Any]:
+    if isinstance(output, Mapping):
+        return output.get("loss"), output.get("logits")
+    values = [*output, None] if isinstance(output, tuple | list) else [output, None]
+    return (values[0], values[1]) if values[0].ndim == 0 else (None, values[0])

@@ -1,0 +1,33 @@
+"""Telling one set of weights from another."""
+
+import hashlib
+from typing import Any
+
+import torch
+
+from replay_trainer.distributed import local_weights
+
+
+def weights_digest(model: Any) -> str:
+    """A hash of an unsharded model's weights and configuration, for keys of caches."""
+    found = hashlib.sha256()
+    for name, tensor in model.state_dict().items():
+        if torch.is_tensor(tensor):
+            found.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            found.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    if hasattr(getattr(model, "config", None), "to_json_string"):
+        found.update(model.config.to_json_string().encode())
+    for adapter in getattr(model, "peft_config", {}).values():
+        settings = {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.to_dict().items()}
+        found.update(repr(settings).encode())
+    return found.hexdigest()[:32]
+
+
+def weights_checksum(model: torch.nn.Module) -> list[int]:
+    """A sum of the bit patterns of each local shard: cheap, exact, and enough to notice that weights have moved."""
+    sums = []
+    for shard in local_weights(model):
+        if not shard.is_meta:
+            bits = shard.reshape(-1).view({1: torch.uint8, 2: torch.int16}.get(shard.element_size(), torch.int32))
+            sums.append(int(bits.sum(dtype=torch.int32)))
+    return sums

@@ -1,0 +1,211 @@
+"""The hooks that add replay and retention to a `Trainer` subclass."""
+
+import inspect
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import Trainer, TrainingArguments, set_seed
+from transformers.trainer_utils import get_last_checkpoint
+
+from replay_trainer.config import ReplayConfig
+from replay_trainer.data.batching import MixedLoader, Pass
+from replay_trainer.data.sources import Truncation
+from replay_trainer.distributed import accumulating
+from replay_trainer.evaluate.report import Report
+from replay_trainer.methods.lora import Adapter
+from replay_trainer.scoped import attributes
+from replay_trainer.trainers import sft_data, upstream
+from replay_trainer.trainers.run import Run
+
+_Base = Trainer if TYPE_CHECKING else object
+
+
+def given(scope: dict[str, Any]) -> dict[str, Any]:
+    """An `__init__`'s arguments from its `locals()`, to pass on without listing them twice."""
+    return {name: value for name, value in scope.items() if name not in ("self", "__class__")}
+
+
+class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
+    """Adds replay and a retention report to the trainer that follows it: `class Mine(ReplayMixin, Seq2SeqTrainer)`.
+
+    With none of its arguments, the trainer is its parent, bit for bit.
+
+    Args:
+        replay_dataset: Rows to mix into training: a dataset, a path, a Hub id, or a dict of those by source name.
+        retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"smoke"` or a `Slice`.
+        replay_config: The settings.
+        peft_config: A PEFT adapter to add to the model.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        replay_dataset: Any = None,
+        retention_dataset: Any = None,
+        replay_config: ReplayConfig | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(replay_config, ReplayConfig | None):
+            raise TypeError(f"replay_config must be a ReplayConfig, not {type(replay_config).__name__}.")
+        self.replay_config = replay_config or ReplayConfig()
+        self._replay = self._make_run(replay_dataset, retention_dataset)
+        self._replay_adapter = Adapter(self.replay_config.lora_rank, kwargs.pop("peft_config", None))
+        if self._replay_adapter.is_wanted:
+            args, kwargs = self._with_adapter(list(args), kwargs)
+        super().__init__(*args, **kwargs)
+        self._replay.attach(self)
+
+    def _make_run(self, replay_dataset: Any, retention_dataset: Any) -> Run:
+        return Run(self.replay_config, replay_dataset, retention_dataset)
+
+    def _with_adapter(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        holder, key = (args, 0) if args and "model" not in kwargs else (kwargs, "model")
+        model = args[0] if holder is args else kwargs.get("model")
+        if kwargs.get("optimizers", (None,))[0] is not None:
+            raise ValueError("An optimizer made beforehand would miss the new adapter. Use optimizer_cls_and_kwargs.")
+        if upstream.is_sft(self) or "peft_config" in inspect.signature(super().__init__).parameters:
+            kwargs["peft_config"] = self._replay_adapter.config_for(model)
+        elif model is not None:
+            training = next(
+                (found for found in (*args, *kwargs.values()) if isinstance(found, TrainingArguments)), None
+            )
+            set_seed(TrainingArguments.seed if training is None else training.seed)  # The same start on every rank.
+            holder[key] = self._replay_adapter.add_to(model, training)  # type: ignore[index,call-overload]
+        return tuple(args), kwargs
+
+    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
+        model = super().call_model_init(trial)
+        return self._replay_adapter.add_to(model, self.args) if self._replay_adapter.is_wanted else model
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's hook. For what is trained on, it also counts the rows that truncation cuts or drops."""
+        prepare = super()._prepare_dataset
+        is_trained = len(args) == 5 and (
+            args[4].startswith("replay source") or (args[4] == "train" and self._replay.raw_new_rows is None)
+        )
+        if not (self._replay.is_on and is_trained and upstream.is_sft(self)):
+            return prepare(dataset, *args, **kwargs)
+        processing_class, settings, packing, formatting_func, name = args
+        if name == "train":
+            self._replay.raw_new_rows = dataset
+        truncation = Truncation("train_dataset" if name == "train" else name, settings.max_length)
+        self._replay.truncations.append(truncation)
+
+        def stage(rows: Any, settings: Any, packing: bool, formats: bool) -> Any:
+            return prepare(rows, processing_class, settings, packing, formatting_func if formats else None, name)
+
+        return sft_data.prepare_counting(stage, dataset, settings, packing, truncation)
+
+    def get_train_dataloader(self) -> Any:
+        """With replay on, each item is a micro-batch as a list of passes, whose `inputs` are the collated rows."""
+        return self._replay.mixer.loader() if self._replay.mixer else super().get_train_dataloader()
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, MixedLoader):
+            return dataloader.skip(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def num_examples(self, dataloader: Any) -> int:
+        return dataloader.sampler.size or 0 if isinstance(dataloader, MixedLoader) else super().num_examples(dataloader)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        mixer = self._replay.mixer
+        if mixer is None:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        if not isinstance(self.callback_handler.train_dataloader, MixedLoader):
+            raise RuntimeError("Replay happens in get_train_dataloader, so an override must return super()'s loader.")
+        weighted, tokens = mixer.next_step(epoch_iterator, num_batches)
+        self._replay.pending = deque(weighted)
+        return [passes[0][0].inputs for passes in weighted], torch.tensor(tokens)
+
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """Rows that differ in weight or collator take separate passes. `inputs` is the first."""
+        if not self._replay.pending:
+            return super().training_step(model, inputs, num_items_in_batch)
+        (first, share), *others = self._replay.pending.popleft()
+        losses = []
+        for batch, own_share in others:
+            with accumulating(self, model):
+                losses.append(self._weighted_pass(model, batch.inputs, batch, own_share))
+            upstream.count_extra_pass(self, batch.inputs)
+        return sum(losses, self._weighted_pass(model, inputs, first, share))
+
+    def _weighted_pass(self, model: torch.nn.Module, inputs: Any, batch: Pass, share: float) -> torch.Tensor:
+        """Scale whatever `compute_loss` is in force, so that users' losses and models need know nothing of replay.
+
+        It is told that this pass is the whole step on a single process. Then it returns the pass's mean, whether or
+        not the model heeds `num_items_in_batch`.
+        """
+        compute_loss = self.compute_loss
+
+        def weighted(*args: Any, **kwargs: Any) -> torch.Tensor:
+            loss = compute_loss(*args, **kwargs)
+            return loss * share if share else loss.nan_to_num(0, 0, 0) * 0  # A mean over no tokens is NaN.
+
+        takes_count = "labels" in inputs and (self.model_accepts_loss_kwargs or self.compute_loss_func is not None)
+        count = torch.tensor(max(sum(batch.tokens), 1), device=self.args.device) if takes_count else None
+        with (
+            attributes(self, compute_loss=weighted, current_gradient_accumulation_steps=1),
+            attributes(self.args, average_tokens_across_devices=False),
+        ):
+            return super().training_step(model, inputs, count)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._replay.mixer and ("loss" in logs or "train_loss" in logs):
+            logs.update({f"replay/{name}": value for name, value in self._replay.mixer.trained().items()})
+        super().log(logs, *args, **kwargs)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as the parent does, and then measure the weights that it leaves."""
+        run = self._replay
+        if run.is_on:
+            run.prepare(
+                get_last_checkpoint(self.args.output_dir)
+                if resume_from_checkpoint is True
+                else resume_from_checkpoint or None
+            )
+        with attributes(run, is_training=True):
+            result = super().train(resume_from_checkpoint, *args, **kwargs)
+        run.measure_current_weights()
+        return result
+
+    def retention_report(self) -> Report:
+        """The drop on each slice, from the starting model to the weights that training left or that were last saved."""
+        if self._replay.tracker is None:
+            raise ValueError("There is no retention report without retention_dataset. Pass one to the trainer.")
+        if self.args.world_size == 1:  # With more ranks, a call from one alone would hang.
+            self._replay.measure_current_weights()
+        if self._replay.tracker.tuned is None:
+            raise ValueError("There is no retention report yet. Call train() first.")
+        return self._replay.report()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save as the parent does, with the retention section in the folder's card."""
+        if _internal_call and output_dir is not None:  # A checkpoint, which is pushed and rotated right after.
+            self._replay.save_state(output_dir)
+            super().save_model(output_dir, _internal_call)
+            return
+        self._replay.measure_current_weights()
+        super().save_model(output_dir, _internal_call)
+        self._replay.write_card(output_dir or self.args.output_dir)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write the parent's card, and add the retention section."""
+        super().create_model_card(*args, **kwargs)
+        self._replay.write_card(self.args.output_dir)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Push as the parent does. With `push_on_budget_miss=False`, a model that failed stays here, with a warning."""
+        if not self.replay_config.push_on_budget_miss:
+            self._replay.measure_current_weights()
+            if self._replay.report().verdict in ("fail", None):
+                warnings.warn(
+                    "Nothing was pushed: the model failed its retention budget, or has no verdict yet.", stacklevel=2
+                )
+                return None
+        return super().push_to_hub(*args, **kwargs)

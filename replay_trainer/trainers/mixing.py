@@ -1,0 +1,217 @@
+"""A trainer's new data and replay sources, checked and joined into one loader."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import datasets
+import numpy as np
+
+from replay_trainer.config import ReplayConfig
+from replay_trainer.data.batching import Batcher, MixedLoader, Pass, StepSampler, StepShape, labelled_tokens
+from replay_trainer.data.formats import Encoder, inner_model, is_raw, model_kind
+from replay_trainer.data.loading import Part, first_row, is_stream
+from replay_trainer.data.plan import NEW, MixingPlan, ReplayCycle, source_shares
+from replay_trainer.data.sources import Source, Truncation, tokenized_source
+from replay_trainer.distributed import training_ranks
+from replay_trainer.files import digest
+from replay_trainer.methods.replay import Ledger, ReplayLoss, tally, token_share_warning
+from replay_trainer.scoped import private_rng
+from replay_trainer.trainers import sft_data, upstream
+
+_OPTIONAL_INPUTS = {"attention_mask", "token_type_ids", "position_ids", "decoder_input_ids"}
+
+
+@contextmanager
+def bars_only_if_slow(parts: Sequence[Part]) -> Iterator[None]:
+    """Each source would otherwise leave four finished progress bars on the screen."""
+    hide = datasets.is_progress_bar_enabled() and sum(len(p.rows) for p in parts if not is_stream(p.rows)) < 5000
+    if hide:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            datasets.enable_progress_bars()
+
+
+def replay_source(trainer: Any, part: Part, max_length: int | None, truncations: list[Truncation]) -> Source:
+    collator = upstream.trimming_collator(trainer)
+    if upstream.sft_prepares_rows(trainer):
+        return Source(
+            part.name, upstream.trimmed(trainer, sft_data.prepare_replay(trainer, part, max_length)), collator
+        )
+    encoder = Encoder.for_model(trainer.model, trainer.processing_class, max_length)
+    if not is_raw(first_row(part)):
+        try:
+            part = replace(part, rows=upstream.trimmed(trainer, part.rows))
+        except ValueError:
+            wanted = "'text', 'messages', 'prompt' with 'completion', or the model's inputs"
+            raise ValueError(f"{part.origin} needs {wanted}; it has {part.rows.column_names}.") from None
+    truncations.append(Truncation(f"replay source {part.name!r}", encoder.max_length))
+    with trainer.accelerator.main_process_first():
+        return tokenized_source(part, encoder, collator, truncations[-1])
+
+
+class Mixer:
+    """Decides which rows each step trains, and with what weight. `sources[NEW]` is the new data."""
+
+    def __init__(self, trainer: Any, replay: Sequence[Source], config: ReplayConfig, ratio: float) -> None:
+        args = trainer.args
+        if trainer.train_dataset is None:
+            raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
+        if not args.dataloader_in_order:
+            raise ValueError("Replay keeps the ranks in step by the order of batches. Set dataloader_in_order=True.")
+        self.trainer, self.ratio, self.ranks = trainer, ratio, training_ranks(trainer.accelerator)
+        self.seed = args.seed if args.data_seed is None else args.data_seed
+        self.loss = ReplayLoss(
+            1.0 if config.replay_weight is None else config.replay_weight, config.replay_loss_mean == "separate"
+        )
+        self.causal = model_kind(trainer.model) == "causal"
+        self.shares = source_shares({source.name: source.size for source in replay}, config.replay_source_weights)  # type: ignore[arg-type]
+        self.sources = list(replay)
+        self.ledger = Ledger(len(replay) + 1)
+        self._new_rows: Any = None
+        self._check()
+
+    def _check(self) -> None:
+        """Try the collators before training does. Runs again if the user replaces `train_dataset`."""
+        trainer = self.trainer
+        if self._new_rows is trainer.train_dataset:
+            return
+        replay = self.sources[len(self.sources) - len(self.shares) :]
+        with private_rng(self.seed):
+            new = Source(
+                "train_dataset", upstream.trimmed(trainer, trainer.train_dataset), upstream.trimming_collator(trainer)
+            )
+            if new.size is None and trainer.args.max_steps <= 0:
+                raise ValueError("train_dataset is a stream, which has no epochs. Set max_steps.")
+            if new.size is not None:
+                upstream.row_sampler(trainer)
+            self.sources, self._new_rows = [new, *replay], trainer.train_dataset
+            samples = [source.sample() for source in self.sources]
+            batches = [_collated(source, rows[:2]) for source, rows in zip(self.sources, samples, strict=True)]
+            for source, batch in zip(replay, batches[1:], strict=True):
+                self._check_inputs(source, batch, batches[NEW])
+            self.groups = self._groups(samples)
+            self._check_tokens([self._mean_tokens(*pair) for pair in zip(self.sources, samples, strict=True)])
+            self._fingerprints = [digest(rows[:8]) for rows in samples]
+
+    def _check_inputs(self, source: Source, batch: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        main = getattr(inner_model(self.trainer.model), "main_input_name", None)
+        needed = {main, "labels", *self.trainer.label_names} if main else new.keys() - _OPTIONAL_INPUTS
+        if missing := sorted(key for key in needed if new.get(key) is not None and batch.get(key) is None):
+            raise ValueError(
+                f"The replay source {source.name!r} lacks {missing}, which train_dataset's batches have. Give its "
+                "rows those columns, or make them raw 'text', 'messages', or 'prompt' with 'completion'."
+            )
+
+    def _groups(self, samples: list[list[Any]]) -> list[int]:
+        """Sources share a forward pass if they have one weight, one set of columns, and collate together."""
+
+        def can_join(first: int, second: int) -> bool:
+            if first == NEW and not self.loss.treats_rows_alike:
+                return False
+            collators = [
+                getattr(found, "data_collator", found) for found in (self.sources[i].collator for i in (first, second))
+            ]
+            columns = [self._columns(index, samples[index][0]) for index in (first, second)]
+            if collators[0] != collators[1] or columns[0] != columns[1]:
+                return False
+            try:
+                self.sources[first].collator(samples[first][:2] + samples[second][:2])
+            except (ValueError, RuntimeError, TypeError):  # Such as rows padded to two different lengths.
+                return False
+            return True
+
+        groups: list[int] = []
+        for index in range(len(samples)):
+            groups.append(next((first for first in dict.fromkeys(groups) if can_join(first, index)), index))
+        return groups
+
+    def _columns(self, index: int, row: Any) -> set[str] | None:
+        kept = getattr(self.sources[index].collator, "signature_columns", None)
+        return {key for key in row if kept is None or key in kept} if isinstance(row, Mapping) else None
+
+    def _mean_tokens(self, source: Source, rows: list[Any]) -> float:
+        pairs = [rows[start : start + 2] for start in range(0, len(rows), 2)]
+        return sum(sum(labelled_tokens(_collated(source, pair), pair, self.causal)) for pair in pairs) / len(rows)
+
+    def _check_tokens(self, means: list[float]) -> None:
+        for source, mean in zip(self.sources, means, strict=True):
+            if not mean:
+                raise ValueError(
+                    f"{source.name!r} has no labelled tokens in the rows sampled from it. Check its labels."
+                )
+        notice = token_share_warning(self.ratio, means[NEW], float(np.dot(self.shares, means[1:])))
+        if notice and not self.loss.separate and self.ranks.index == 0:
+            warnings.warn(notice, stacklevel=2)
+
+    @property
+    def shape(self) -> StepShape:
+        accumulation = self.trainer.args.gradient_accumulation_steps
+        return StepShape(upstream.micro_batch_size(self.trainer), accumulation, self.ranks.count, self.ranks.index)
+
+    def loader(self) -> MixedLoader:
+        self._check()
+        args, size = self.trainer.args, self.sources[NEW].size
+        cycle = ReplayCycle([source.size for source in self.sources[1:]], self.shares, self.seed)
+        plan = MixingPlan(size and len(upstream.row_sampler(self.trainer)), self._new_order, cycle, self.ratio)
+        sampler = StepSampler(
+            plan, Batcher(self.sources, self.groups, self.causal), self.shape, args.dataloader_drop_last
+        )
+        options = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
+        return MixedLoader(sampler, self.seed, **{name: getattr(args, f"dataloader_{name}") for name in options})
+
+    def _new_order(self, epoch: int) -> Iterator[int]:
+        if self.sources[NEW].size is None:
+            return iter(range(2**62))
+        with private_rng(self.seed, epoch):
+            return map(int, np.fromiter(upstream.row_sampler(self.trainer), np.int64))
+
+    def next_step(self, batches: Iterator[Any], count: int) -> tuple[list[list[tuple[Pass, float]]], int]:
+        """Each pass with the factor on its mean loss, and the step's labelled tokens over all ranks."""
+        micro_batches = list(islice(batches, count))
+        counts = self.ranks.sum(tally([batch for passes in micro_batches for batch in passes], len(self.sources)))
+        self.ledger.counts += counts
+        tokens = counts[1].tolist()
+        # Every engine averages the ranks' gradients, and the shares are meant to add up.
+        weighted = [
+            [(batch, self.loss.share(batch, tokens) * self.ranks.count) for batch in passes] for passes in micro_batches
+        ]
+        return weighted, sum(tokens)
+
+    def trained(self) -> dict[str, float]:
+        sizes = [source.size or source.rows.first_lap_size for source in self.sources[1:]]
+        return self.ledger.summary(sizes)
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "replay_ratio": self.ratio,
+            "replay_source_weights": {
+                source.name: share for source, share in zip(self.sources[1:], self.shares, strict=True)
+            },
+            "replay_weight": self.loss.weight,
+            "replay_loss_mean": "separate" if self.loss.separate else "pooled",
+        }
+
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with its checkpoint to go on from the same row."""
+        self._check()
+        found = {**self.settings(), "the seed": self.seed, "the order of the sources": [s.name for s in self.sources]}
+        if not self.trainer.args.auto_find_batch_size:
+            found["the rows in a step"] = self.shape.rows
+        for source, fingerprint in zip(self.sources, self._fingerprints, strict=True):
+            found[f"the rows of {source.name}"] = [source.size, fingerprint]
+        return found
+
+
+def _collated(source: Source, rows: list[Any]) -> Mapping[str, Any]:
+    try:
+        return source.collator(rows)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        columns = f", which have the columns {list(rows[0])}" if isinstance(rows[0], Mapping) else ""
+        raise ValueError(f"The data collator failed on rows of {source.name!r}{columns}: {error!r}") from error

@@ -1,0 +1,188 @@
+"""Retention during a run: the starting model's scores, measurements along the way, and the latest report."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
+from replay_trainer.data.formats import Encoder, is_raw
+from replay_trainer.data.loading import Part, first_row, is_stream
+from replay_trainer.distributed import Ranks, training_ranks
+from replay_trainer.evaluate.features import as_stored, through_collator
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.models import describe
+from replay_trainer.evaluate.pairing import check_base_scores, paired_results, slice_budgets
+from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.slices import Slice, load_slices
+from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
+from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
+from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.runner import Runner
+from replay_trainer.scoring.weights import weights_checksum
+from replay_trainer.trainers import upstream
+
+TARGET_ROWS = 512
+# The overlap check reads at most so many rows of each source. Rows that are not text, such as images, load slowly.
+OVERLAP_TEXT_ROWS, OVERLAP_OTHER_ROWS = 100_000, 5_000
+_OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
+
+
+class Tracker:
+    """All ranks call each method together, except `report`."""
+
+    def __init__(self, trainer: Any, data: Any, config: ReplayConfig, trained: list[Part], replayed: list[str]) -> None:
+        self.trainer, self.config, self.replayed = trainer, config, replayed
+        self.ranks = training_ranks(trainer.accelerator)
+        self.notices: list[str] = []
+        is_trls = type(trainer.data_collator).__module__.startswith("trl.")
+        features = (
+            as_stored(trainer.model)
+            if is_trls
+            else through_collator(upstream.trimming_collator(trainer), trainer.model)
+        )
+        maker = ItemMaker(Encoder.for_model(trainer.model, trainer.processing_class), features, DEFAULT_MAX_NEW_TOKENS)
+        self.suite = Suite(load_slices(data), maker)
+        if not any(ready.is_target for ready in self.suite.slices.values()):
+            self._add_targets(maker)
+        self.budgets = slice_budgets(config.max_drop, self.suite)
+        self.notices += filter(None, (ready.truncation.notice() for ready in self.suite.slices.values()))
+        self.overlap = self.suite.overlap(map(_readable, trained))
+        shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
+        if self.ranks.index == 0:
+            for notice in self.notices + [f"Items of {shared} also stand in the training or replay data."] * bool(
+                shared
+            ):
+                warnings.warn(notice, stacklevel=2)
+        self.forget()
+
+    def _add_targets(self, maker: ItemMaker) -> None:
+        """With no slice marked as the target, `eval_dataset` shows what was gained."""
+        given = self.trainer.eval_dataset
+        named = {f"eval_{key}": rows for key, rows in given.items()} if isinstance(given, Mapping) else {"eval": given}
+        for name, rows in named.items():
+            if rows is None or name in self.suite.slices or not _can_be_read_twice(rows):
+                continue
+            try:
+                with private_rng(0):
+                    (found,) = load_slices({name: Slice(rows, target=True, limit=TARGET_ROWS)}, "eval_dataset")
+                    self.suite.slices[name] = ReadySlice(found, maker)
+            except ValueError as error:
+                warnings.warn(f"The report will show no target score: {error}", stacklevel=2)
+
+    def forget(self) -> None:
+        self.base: dict[str, Scores] | None = None
+        self.tuned: dict[str, Scores] | None = None
+        self.settings: dict[str, dict[str, Any]] = {}
+        self.history: list[dict[str, Any]] = []
+        self.step = 0
+        self._measured: Any = None
+
+    def _score(self, side: str, ranks: Ranks) -> dict[str, Scores]:
+        trainer, size = self.trainer, self.config.retention_batch_size
+        if callable(getattr(trainer.optimizer, "eval", None)):  # Schedule-free optimizers keep two sets of weights.
+            trainer.optimizer.eval()
+        with trainer.accelerator.autocast():
+            self.settings[side] = describe(trainer.model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
+            runner = Runner(trainer.model, self.suite.encoder, size, ranks)
+            answers = runner.answer(
+                self.suite.requests, None if trainer.args.disable_tqdm else f"Retention ({side} model)"
+            )
+        return self.suite.judge(answers)
+
+    def score_base(self, ranks: Ranks | None = None) -> None:
+        self.base = self._score("base", ranks or self.ranks)
+        check_base_scores(self.base)
+        self.history = [{"step": 0, "drops": dict.fromkeys(self.base, 0.0)}]
+        if self.trainer.args.should_save:
+            outputs = {"slices": self.suite.fingerprints(), "outputs": {n: s.outputs for n, s in self.base.items()}}
+            write_atomically(
+                self.trainer.args.output_dir / _OUTPUTS_FILE, stored_json("base_outputs", _OUTPUTS_VERSION, outputs)
+            )
+
+    def measure(self, step: int) -> None:
+        """Score the weights as they are now, unless that has been done."""
+        weights = step, weights_checksum(self.trainer.model)
+        if self.base is None or not any(self.ranks.gather(weights != self._measured)):
+            return
+        self.tuned, self.step, self._measured = self._score("tuned", self.ranks), step, weights
+        self.settings["tuned"].update(model=Path(self.trainer.args.output_dir).resolve().name)
+        report = Report(slices=paired_results(self.suite, self.base, self.tuned, {}, None))
+        if step > self.history[-1]["step"]:
+            drops = {name: found.drop if math.isfinite(found.drop) else None for name, found in report.slices.items()}
+            self.history.append({"step": step, "drops": drops})
+        logs = {f"retention/forgetting_{unit}": value for unit, value in report.forgetting.items()}
+        for name, found in report.slices.items():
+            logs[f"retention/{name}/score"] = found.score
+            if not found.is_target:
+                logs[f"retention/{name}/drop"] = found.drop
+        self._log(logs)
+
+    def _log(self, logs: dict[str, float]) -> None:
+        # Logging would cancel the step's own log, and in training mode would make TRL flush its running means.
+        due = self.trainer.control.should_log
+        with evaluating(self.trainer.model):
+            self.trainer.log(logs)
+        self.trainer.control.should_log = due
+
+    def is_due(self, step: int, max_steps: int) -> bool:
+        every = self.config.retention_steps
+        if every is None:
+            every = 0.25 if self.trainer.args.eval_strategy == "no" else 0
+        return step >= max_steps or (every > 0 and step % math.ceil(every * max_steps if every < 1 else every) == 0)
+
+    def report(self, with_verdict: bool) -> Report:
+        if self.base is None or self.tuned is None:
+            return Report(slices={})
+        slices = paired_results(self.suite, self.base, self.tuned, self.budgets, self.replayed)
+        if not with_verdict:
+            slices = {name: replace(found, verdict=None, items_to_decide=None) for name, found in slices.items()}
+        settings = {side: dict(found) for side, found in self.settings.items()}
+        return Report(
+            slices=slices,
+            settings=settings,
+            overlap=self.overlap,
+            history=list(self.history),
+            notices=list(self.notices),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Numbers only: checkpoints may be pushed, and the base model's answers can quote the items."""
+        base = {name: {**asdict(scores), "outputs": []} for name, scores in (self.base or {}).items()}
+        return {
+            "slices": self.suite.fingerprints(),
+            "base": base,
+            "settings": self.settings.get("base"),
+            "history": self.history,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], run_folder: Path) -> None:
+        now = self.suite.fingerprints()
+        if changed := sorted(name for name in now if now[name] != state["slices"].get(name)):
+            raise ValueError(
+                f"The retention slices {changed} differ from the checkpoint's, so they have no base scores. Restore them."
+            )
+        self.forget()
+        self.base = {name: Scores(**state["base"][name]) for name in now}
+        self.settings, self.history = {"base": state["settings"]}, state["history"]
+        if (run_folder / _OUTPUTS_FILE).exists():
+            stored = read_stored(run_folder / _OUTPUTS_FILE, "base_outputs", _OUTPUTS_VERSION)
+            for name, scores in self.base.items():
+                scores.outputs = stored["outputs"][name] if stored["slices"].get(name) == now[name] else []
+
+
+def _can_be_read_twice(rows: Any) -> bool:
+    return not is_stream(rows) or isinstance(rows, datasets.IterableDataset)
+
+
+def _readable(part: Part) -> tuple[Part, int]:
+    """A part of the training data, and how many of its rows the overlap check may read."""
+    if not _can_be_read_twice(part.rows):
+        return replace(part, rows=[], is_whole=False), 0
+    row = first_row(part)
+    is_text = is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row)
+    return part, OVERLAP_TEXT_ROWS if is_text and not is_stream(part.rows) else OVERLAP_OTHER_ROWS

@@ -1,0 +1,53 @@
+"""The private parts of transformers and TRL that we call. `tests/trainers/test_upstream.py` fails if they move."""
+
+import sys
+from typing import Any
+
+import datasets
+from transformers.trainer_pt_utils import BatchRebalanceSampler
+
+from replay_trainer.data.sources import Collator
+
+
+def is_sft(trainer: Any) -> bool:
+    module = sys.modules.get("trl.trainer.sft_trainer")  # No need to import TRL for those who do not use it.
+    return module is not None and isinstance(trainer, module.SFTTrainer)
+
+
+def trimming_collator(trainer: Any) -> Collator:
+    """The user's collator, given only the columns that `remove_unused_columns` keeps."""
+    return trainer._get_collator_with_removed_columns(trainer.data_collator)
+
+
+def trimmed(trainer: Any, rows: Any) -> Any:
+    return trainer._remove_unused_columns(rows) if isinstance(rows, datasets.Dataset) else rows
+
+
+def row_sampler(trainer: Any) -> Any:
+    """The order of the new rows, by `train_sampling_strategy` or by a subclass's own sampler."""
+    sampler = trainer._get_train_sampler(trainer.train_dataset)
+    if isinstance(sampler, BatchRebalanceSampler) or hasattr(sampler, "num_replicas"):
+        raise ValueError(f"Replay deals out the rows itself, so it cannot use a {type(sampler).__name__}.")
+    return range(len(trainer.train_dataset)) if sampler is None else sampler
+
+
+def micro_batch_size(trainer: Any) -> int:
+    accelerator = trainer.accelerator
+    return trainer._train_batch_size // (accelerator.num_processes if accelerator.split_batches else 1)
+
+
+def count_extra_pass(trainer: Any, inputs: Any) -> None:
+    trainer.current_flos += float(trainer.floating_point_ops(inputs))
+    trainer._track_num_input_tokens(inputs)
+
+
+def sft_prepares_rows(trainer: Any) -> bool:
+    return is_sft(trainer) and not trainer._skip_prepare_dataset
+
+
+def sft_formatting_func(trainer: Any) -> Any:
+    return trainer._formatting_func
+
+
+def sft_prepare(trainer: Any, rows: Any, args: Any, formatting_func: Any, name: str) -> Any:
+    return trainer._prepare_dataset(rows, trainer.processing_class, args, args.packing, formatting_func, name)

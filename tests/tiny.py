@@ -1,0 +1,132 @@
+"""Tiny real models, a tokenizer and seeded data."""
+
+import random
+
+import datasets
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+from trl import SFTConfig
+
+WORDS = [f"w{number}" for number in range(56)]
+VOCABULARY = ["<pad>", "<eos>", "<unk>", "<user>", "<assistant>", "<system>", "yes", "no", *WORDS]
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }} <eos> {% endgeneration %}{% else %}{{ m.content }} {% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+SIZES = {"vocab_size": len(VOCABULARY), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def tokenizer(chat=True, **options):
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=TEMPLATE if chat else None, **special, **options
+    )
+
+
+def llama(seed=0, **changes):
+    torch.manual_seed(seed)
+    settings = {**SIZES, **LAYERS, "max_position_embeddings": 64, "initializer_range": 0.3, **changes}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
+
+
+def gpt2(seed=0, dropout=0.0):
+    torch.manual_seed(seed)
+    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+    config = transformers.GPT2Config(
+        **SIZES, **drops, n_embd=16, n_layer=2, n_head=2, n_positions=64, initializer_range=0.3
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def t5(seed=0):
+    torch.manual_seed(seed)
+    shape = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**SIZES, **shape, dropout_rate=0.0, decoder_start_token_id=0)
+    )
+
+
+def bert(seed=0, head=transformers.BertForSequenceClassification):
+    torch.manual_seed(seed)
+    calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "initializer_range": 0.3}
+    return head(transformers.BertConfig(**SIZES, **LAYERS, **calm, id2label={0: "red", 1: "green", 2: "blue"}))
+
+
+def sentences(count, seed, shortest=2, longest=9):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(WORDS, k=rng.randint(shortest, longest))) for _ in range(count)]
+
+
+def rows(form, count, seed):
+    """`form` is text, prompt, messages, classes, tokens or pairs."""
+    made, encode = [], tokenizer()
+    for index, (first, second) in enumerate(zip(sentences(count, seed), sentences(count, seed + 100), strict=True)):
+        ids, answer = encode(first)["input_ids"], encode(second)["input_ids"]
+        turns = [{"role": "user", "content": first}, {"role": "assistant", "content": second}]
+        made.append(
+            {
+                "text": {"text": first},
+                "prompt": {"prompt": first, "completion": " " + second},
+                "messages": {"messages": turns},
+                "classes": {"input_ids": ids, "label": index % 3},
+                "tokens": {"input_ids": ids + answer, "labels": [-100] * len(ids) + answer},
+                "pairs": {"input_ids": ids, "labels": answer},
+            }[form]
+        )
+    return made
+
+
+def data(form, count, seed):
+    return datasets.Dataset.from_list(rows(form, count, seed))
+
+
+def collator():
+    return transformers.DataCollatorForSeq2Seq(tokenizer())
+
+
+def arguments(cls=transformers.TrainingArguments, **changes):
+    """Plain SGD without clipping, so that a wrongly scaled gradient shows in the weights."""
+    settings = {
+        "output_dir": "out",
+        "use_cpu": True,
+        "optim": "sgd",
+        "learning_rate": 0.05,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "per_device_train_batch_size": 8,
+        "num_train_epochs": 2,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    if cls is SFTConfig:
+        settings |= {"bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None, "max_length": 32}
+    return cls(**settings | changes)
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten().float() for parameter in model.parameters()])
+
+
+def trained(trainer, **options):
+    trainer.train(**options)
+    return weights(trainer.model)
+
+
+def distance(first, second):
+    return float((first - second).abs().max())
+
+
+def token_losses(model, row):
+    """The naive way: one row, all its logits."""
+    ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"])
+    if model.config.is_encoder_decoder:
+        logits = model(input_ids=ids, labels=labels[None]).logits[0]
+    else:
+        logits, labels = model(input_ids=ids).logits[0, :-1], labels[1:]
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none")[labels != -100]

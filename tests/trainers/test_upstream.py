@@ -1,0 +1,36 @@
+"""Fails when a private part of transformers or TRL that we rely on moves."""
+
+import inspect
+
+import pytest
+from transformers import Trainer
+from trl import SFTTrainer
+
+from tests.trainers.test_drop_in import sft
+
+
+@pytest.mark.parametrize(
+    ("method", "parameters"),
+    [
+        (Trainer._get_collator_with_removed_columns, "data_collator description"),
+        (Trainer._remove_unused_columns, "dataset description"),
+        (Trainer._get_train_sampler, "train_dataset"),
+        (Trainer._track_num_input_tokens, "inputs"),
+        (Trainer.save_model, "output_dir _internal_call"),
+        (SFTTrainer._prepare_dataset, "dataset processing_class args packing formatting_func dataset_name"),
+    ],
+)
+def test_signatures(method, parameters):
+    assert list(inspect.signature(method).parameters)[1:] == parameters.split()
+
+
+def test_attributes():
+    assert {"_train_batch_size", "_skip_prepare_dataset", "_formatting_func", "completion_only_loss"} <= vars(
+        sft(SFTTrainer)
+    ).keys()
+
+
+def test_a_checkpoint_saves_the_model_before_it_is_pushed_or_rotated():
+    source = inspect.getsource(Trainer._save_checkpoint)
+    steps = ("self.save_model(output_dir, _internal_call=True)", "self._push_from_checkpoint(", "rotate_checkpoints(")
+    assert sorted(steps, key=source.index) == list(steps)
