@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ class Draw(NamedTuple):
     row: int  # An index or, for a stream, how many rows came before.
 
 
-def source_shares(sizes: dict[str, int | None], weights: dict[str, float] | None) -> list[float]:
+def source_shares(sizes: dict[str, int | None], weights: Any) -> list[float]:
     """Each source's share of the replay rows. A stream's size is None."""
     if weights is None:
         known = [size for size in sizes.values() if size is not None]

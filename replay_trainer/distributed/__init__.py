@@ -75,6 +75,18 @@ def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
         yield (shard.to_local() if hasattr(shard, "to_local") else shard).detach()
 
 
+def declare_direct_use(model: torch.nn.Module, layer: torch.nn.Module) -> None:
+    """Tell ZeRO-3 that the model's forward reads a layer's weights without calling it, as TRL's loss does.
+
+    ZeRO-3 finds that out by itself only if the weights are absent when first read. After scoring it prefetches them.
+    """
+    for parameter in layer.parameters():
+        if hasattr(parameter, "ds_id"):
+            import deepspeed
+
+            deepspeed.zero.register_external_parameter(model, parameter)
+
+
 @contextmanager
 def accumulating(trainer: Any, model: torch.nn.Module) -> Iterator[None]:
     """A backward pass that only adds to the gradients. DeepSpeed would otherwise step inside it."""

@@ -90,7 +90,7 @@ def compare(
     tuned = _find("tuned", tuned, tuned_revision, trust_remote_code, base)
     loading = _loading_options(base, tuned, dtype, device, merge_adapter)
     tokenizers = _tokenizers(base, tuned, processing_class, chat_template, trust_remote_code)
-    folder = Path(HF_HOME, "replay_trainer") if cache is True else cache and Path(cache)
+    folder = Path(HF_HOME, "replay_trainer") if cache is True else Path(cache) if cache else None
 
     def run(side: str, source: Any, model: Any, suite: Suite) -> tuple[Any, dict[str, Any]]:
         _check_vocabulary(side, model, suite)

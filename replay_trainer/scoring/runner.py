@@ -152,5 +152,5 @@ class Runner:
 def _loss_and_logits(output: Any) -> tuple[Any, Any]:
     if isinstance(output, Mapping):
         return output.get("loss"), output.get("logits")
-    values = [*output, None] if isinstance(output, tuple | list) else [output, None]
+    values: list[Any] = [*output, None] if isinstance(output, tuple | list) else [output, None]
     return (values[0], values[1]) if values[0].ndim == 0 else (None, values[0])

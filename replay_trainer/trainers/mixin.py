@@ -73,7 +73,7 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
                 (found for found in (*args, *kwargs.values()) if isinstance(found, TrainingArguments)), None
             )
             set_seed(TrainingArguments.seed if training is None else training.seed)  # The same start on every rank.
-            holder[key] = self._replay_adapter.add_to(model, training)  # type: ignore[index,call-overload]
+            holder[key] = self._replay_adapter.add_to(model, training)  # type: ignore[index]
         return tuple(args), kwargs
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:

@@ -71,7 +71,7 @@ class Mixer:
             1.0 if config.replay_weight is None else config.replay_weight, config.replay_loss_mean == "separate"
         )
         self.causal = model_kind(trainer.model) == "causal"
-        self.shares = source_shares({source.name: source.size for source in replay}, config.replay_source_weights)  # type: ignore[arg-type]
+        self.shares = source_shares({source.name: source.size for source in replay}, config.replay_source_weights)
         self.sources = list(replay)
         self.ledger = Ledger(len(replay) + 1)
         self._new_rows: Any = None

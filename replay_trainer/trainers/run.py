@@ -14,12 +14,13 @@ from replay_trainer.data.formats import inner_model
 from replay_trainer.data.loading import Part, is_stream, load_parts
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.sources import Truncation
-from replay_trainer.distributed import Ranks, check_data_parallel, is_sharded
+from replay_trainer.distributed import Ranks, check_data_parallel, declare_direct_use, is_sharded
 from replay_trainer.evaluate.card import write_model_card
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.methods.replay import Ledger
 from replay_trainer.scoped import private_rng
+from replay_trainer.trainers import upstream
 from replay_trainer.trainers.mixing import Mixer, bars_only_if_slow, replay_source
 from replay_trainer.trainers.tracking import Tracker
 
@@ -37,7 +38,7 @@ class Run(TrainerCallback):
         self.parts = [] if replay_dataset is None else load_parts(replay_dataset, "replay_dataset", "source", "replay")
         self.shares = source_shares(
             {p.name: None if is_stream(p.rows) else len(p.rows) for p in self.parts}, config.replay_source_weights
-        )  # type: ignore[arg-type]
+        )
         if not (self.parts and self.ratio):
             self.parts, self.shares, self.ratio = [], [], 0.0
         self.mixer: Mixer | None = None
@@ -84,6 +85,8 @@ class Run(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.pending.clear()
+        if upstream.is_sft(self.trainer):
+            declare_direct_use(self.trainer.model, self.trainer.model.get_output_embeddings())
         if self.mixer:
             self.mixer.ledger = Ledger(len(self.mixer.sources))
             if self._resumed_ledger:

@@ -164,7 +164,7 @@ class Tracker:
         now = self.suite.fingerprints()
         if changed := sorted(name for name in now if now[name] != state["slices"].get(name)):
             raise ValueError(
-                f"The retention slices {changed} differ from the checkpoint's, so they have no base scores. Restore them."
+                f"The retention slices {changed} are not the checkpoint's, so they have no base scores. Restore them."
             )
         self.forget()
         self.base = {name: Scores(**state["base"][name]) for name in now}

@@ -79,7 +79,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
 
 
 def test_a_source_column_of_addresses_is_refused_with_the_remedy():
-    with pytest.raises(ValueError, match="300 values.*pass it in a dict"):
+    with pytest.raises(ValueError, match=r"300 values.*pass it in a dict"):
         parts([{"text": "a", "source": f"page {number}"} for number in range(300)])
 
 

@@ -1,0 +1,101 @@
+"""The recipes and the README's example, with a tiny model in place of the pretrained one."""
+
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from replay_trainer.evaluate import Report
+from tests import tiny
+from tests.distributed.test_engines import ROOT, free_port, launch
+from tests.evaluate.test_compare import save
+
+SFT = ROOT / "recipes/sft_with_replay.py"
+OWN_DATA = "--dataset_name new.jsonl --replay_dataset old.jsonl --retention_dataset kept.jsonl"
+
+
+@pytest.fixture(autouse=True)
+def inputs(in_scratch_folder):
+    save(tiny.llama(max_position_embeddings=256), "tiny")
+    for seed, name in enumerate(("new", "old", "kept", "goal")):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, tiny.rows("messages", 12, seed))))
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def script(path, flags):
+        monkeypatch.setattr(
+            sys, "argv", [str(path), "--model_name_or_path", "tiny", "--output_dir", "out", *flags.split()]
+        )
+        runpy.run_path(str(path), run_name="__main__")
+        return Report.load("out/retention/report.json")
+
+    return script
+
+
+@pytest.mark.parametrize(("flags", "has_replay"), [("", True), ("--replay_ratio 0", False)])
+def test_the_example_prints_the_table_and_writes_the_model(run, capsys, flags, has_replay):
+    report = run(SFT, f"--max_steps 2 {flags}")
+    assert report.slices["general"].has_replay == has_replay and report.slices["tickets"].is_target and report.verdict
+    assert "95% interval" in capsys.readouterr().out and Path("out/model.safetensors").exists()
+
+
+def test_own_data_takes_none_of_the_examples_settings(run):
+    Path("run.yaml").write_text(
+        "lora_rank: 2\nmax_drop: {loss: 9}\ntarget_dataset: goal.jsonl\ntarget_metric: contains\n"
+    )
+    report = run(SFT, f"{OWN_DATA} --config run.yaml")
+    assert {name: (found.metric, found.verdict) for name, found in report.slices.items()} == {
+        "kept": ("loss", "pass"),
+        "goal": ("contains", None),
+    }
+    assert report.training["settings"]["replay_ratio"] == 0.1 and Path("out/adapter_model.safetensors").exists()
+
+
+def test_lora_flags_without_use_peft_are_refused(run, capsys):
+    with pytest.raises(SystemExit):
+        run(SFT, "--lora_r 4")
+    assert "without --use_peft" in capsys.readouterr().err
+
+
+def test_the_zero3_config_runs_the_recipe_on_two_ranks():
+    config = yaml.safe_load((ROOT / "recipes/accelerate/zero3.yaml").read_text())
+    Path("zero3.yaml").write_text(yaml.safe_dump(config | {"mixed_precision": "no"}))
+    Path("recipe.py").write_text(
+        "import deepspeed, runpy\n"
+        "deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
+        f"runpy.run_path({str(SFT)!r}, run_name='__main__')\n"
+    )
+    flags = (
+        f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} recipe.py --model_name_or_path tiny {OWN_DATA}"
+    )
+    output = launch("accelerate.commands.launch", "--config_file", "zero3.yaml", *flags.split(), "--output_dir", "out")
+    assert output.count("95% interval") == 1 and list(Path("out").glob("checkpoint-*/global_step*/zero_pp_rank_1*"))
+    assert Report.load("out/retention/report.json").slices["kept"].drop != 0
+
+
+def test_the_readme_example_runs_from_a_wheel_outside_the_checkout():
+    shutil.copytree(ROOT / "replay_trainer", "source/replay_trainer")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, "source")
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "source"], check=True, capture_output=True
+    )
+    (wheel,) = Path("source/dist").iterdir()
+    zipfile.ZipFile(wheel).extractall()
+    assert Path("replay_trainer/py.typed").exists()
+
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = (
+        example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny") + "import replay_trainer as r; print(r.__file__)"
+    )
+    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Verdict" in done.stdout and str(Path("replay_trainer").resolve()) in done.stdout
