@@ -30,7 +30,7 @@ EXAMPLE = {
     "replay_ratio": 0.25,
     "max_drop": "30",  # With 30 items in a slice, an interval reaches 9 to 20 points beyond its drop.
     "retention_steps": 0,
-    "learning_rate": 2e-4,
+    "learning_rate": 6e-5,
     "num_train_epochs": 2,
     "per_device_train_batch_size": 4,
     "save_strategy": "no",

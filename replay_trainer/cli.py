@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_compare(commands)
     _add_publish(commands)
+    _add_interpolate(commands)
     args = parser.parse_args(argv)
     try:
         return args.run(args)
@@ -84,6 +85,16 @@ def _add_publish(commands: Any) -> None:
     parser.add_argument("--include-examples", action="store_true", help="also publish the items that the report quotes")
 
 
+def _add_interpolate(commands: Any) -> None:
+    parser = commands.add_parser("interpolate", help="move a tuned model or adapter part of the way back to its base")
+    parser.set_defaults(run=_interpolate)
+    parser.add_argument("base", help="the folder or Hub id of the model before fine-tuning")
+    parser.add_argument("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
+    parser.add_argument("--weight", type=float, required=True, help="from 0, the base model, to 1, the tuned one")
+    parser.add_argument("--output", required=True, metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument("--trust-remote-code", action="store_true", help="allow a model's own code to run")
+
+
 def _slices(args: argparse.Namespace) -> list[Any]:
     from replay_trainer.evaluate.slices import load_slices
 
@@ -127,6 +138,14 @@ def _compare(args: argparse.Namespace) -> int:
     if args.card:
         evaluate.write_model_card(report, args.card)
     return EXIT_CODES[report.verdict]
+
+
+def _interpolate(args: argparse.Namespace) -> int:
+    from replay_trainer import interpolate
+
+    interpolate(args.base, args.tuned, args.weight, args.output, trust_remote_code=args.trust_remote_code)
+    print(f"Saved to {args.output}.")
+    return 0
 
 
 def _publish(args: argparse.Namespace) -> int:

@@ -126,3 +126,63 @@ def check_data_is_given(config: ReplayConfig, **datasets: Any) -> None:
             value = getattr(config, name)
             if value != getattr(ReplayConfig, name) and (name, value) != ("replay_ratio", 0):
                 raise ValueError(f"{name}={value!r} has no effect without {argument}. Pass one, or drop the setting.")
+
+
+@dataclass(kw_only=True)
+class RoDConfig(ReplayConfig):
+    """Replay on Demand's settings, beside `ReplayConfig`'s. Here `replay_ratio` is for the ablations only."""
+
+    candidate_multiplier: float = setting(2.0, "Candidates scored for each row trained, half new and half replay.")
+    replay_preference: float = setting(1.0, "A factor on replay rows' scores. Above 1 forgets less and learns less.")
+    score_fraction: float = setting(1.0, "The share of each row's labelled tokens that is scored. Less is cheaper.")
+    selection: str = setting(
+        "joint",
+        "'joint' is RoD. The ablations fix the share at replay_ratio, and fill it 'uniform'ly, by score "
+        "'within_replay', or by score on 'each_side'.",
+    )
+    selection_trace: str | None = setting(None, "Train the rows that another run chose, in order, with no scoring.")
+    specialist_max_steps: int | None = setting(
+        None, "The most steps for the specialist, if one is trained. Defaults to three times the run's."
+    )
+    reference_cache_dir: str | None = setting(
+        None, "Where reference losses and the specialist are kept. Defaults to _replay in output_dir."
+    )
+    scoring_batch_size: int = setting(DEFAULT_BATCH_SIZE, "The most candidates in a forward pass, per device.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("candidate_multiplier", "replay_preference", "score_fraction"):
+            check_number(name, getattr(self, name))
+        check_number("scoring_batch_size", self.scoring_batch_size, minimum=1, whole=True)
+        if self.specialist_max_steps is not None:
+            check_number("specialist_max_steps", self.specialist_max_steps, minimum=1, whole=True)
+        if self.candidate_multiplier <= 1:
+            raise ValueError(f"candidate_multiplier must be above 1 to leave a choice: {self.candidate_multiplier}.")
+        if not 0 < self.score_fraction <= 1:
+            raise ValueError(f"score_fraction must be above 0 and at most 1, not {self.score_fraction}.")
+        if self.selection not in RANKED_SIDES:
+            raise ValueError(f"selection must be one of {list(RANKED_SIDES)}, not {self.selection!r}.")
+        if self.selection != "joint" and not self.replay_ratio:
+            raise ValueError(f"selection={self.selection!r} fills a fixed share. Set replay_ratio above 0.")
+        cause = "with a selection_trace" if self.selection_trace else f"with selection={self.selection!r}"
+        for name in _UNUSED["trace" if self.selection_trace else self.selection]:
+            if getattr(self, name) != getattr(RoDConfig, name):
+                hint = " The share emerges; replay_preference moves it." * (name == "replay_ratio")
+                raise ValueError(f"{name} has no effect {cause}. Drop it.{hint}")
+
+
+# For each selection rule, whether it ranks the new and the replay candidates by their scores.
+RANKED_SIDES = {
+    "joint": (True, True),
+    "each_side": (True, True),
+    "within_replay": (False, True),
+    "uniform": (False, False),
+}
+_UNSCORED = ("replay_preference", "specialist_max_steps", "score_fraction", "reference_cache_dir", "scoring_batch_size")
+_UNUSED = {
+    "joint": ("replay_ratio",),
+    "each_side": _UNSCORED[:1],
+    "within_replay": _UNSCORED[:2],
+    "uniform": _UNSCORED,
+    "trace": (*_UNSCORED, "selection", "replay_ratio", "candidate_multiplier", "replay_source_weights"),
+}

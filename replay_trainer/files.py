@@ -3,7 +3,10 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,15 @@ PathLike = str | os.PathLike[str]
 PRIVATE_FOLDER = "_replay"
 
 
+def _partial(target: Path) -> Path:
+    return target.with_name(f"_{target.name}.{uuid.uuid4().hex}.partial")
+
+
 def write_atomically(path: PathLike, content: str | bytes) -> None:
     """Leave either the old file or the whole new one, whenever the process dies."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"_{target.name}.{uuid.uuid4().hex}.partial")
+    partial = _partial(target)
     try:
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
@@ -35,8 +42,12 @@ def stored_json(kind: str, version: int, content: dict[str, Any]) -> str:
 
 def read_stored(path: PathLike, kind: str, version: int) -> dict[str, Any]:
     """Read what `stored_json` made, refusing other files and formats newer than `version`."""
+    return _parse_stored(Path(path).read_bytes(), path, kind, version)
+
+
+def _parse_stored(text: str | bytes, path: PathLike, kind: str, version: int) -> dict[str, Any]:
     try:
-        stored = json.loads(Path(path).read_text(encoding="utf-8-sig"))
+        stored = json.loads(text)
     except ValueError as error:
         raise ValueError(f"{path} is damaged or is not JSON: {error}") from None
     if not isinstance(stored, dict) or stored.pop("format", None) != f"replay_trainer.{kind}":
@@ -55,3 +66,38 @@ def digest(value: Any) -> str:
 def _array_digest(value: Any) -> str:
     value = value.detach().cpu().double().numpy() if hasattr(value, "detach") else value
     return hashlib.sha256(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
+
+
+@contextmanager
+def whole_folder(path: PathLike) -> Iterator[Path]:
+    """A folder to fill, which gets its name only once it is complete."""
+    target = Path(path).resolve()
+    partial = _partial(target)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_arrays(path: PathLike, kind: str, version: int, arrays: dict[str, Any], about: dict[str, Any]) -> None:
+    """NumPy arrays as safetensors, with a checksum."""
+    from safetensors.numpy import save
+
+    header = stored_json(kind, version, {**about, "checksum": digest(arrays)})
+    write_atomically(path, save(arrays, {"replay_trainer": header}))
+
+
+def read_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            about = _parse_stored((file.metadata() or {}).get("replay_trainer", "{}"), path, kind, version)
+            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a replay_trainer {kind} file: {error}") from None
+    if about.pop("checksum", None) != digest(arrays):
+        raise ValueError(f"{path} is damaged: its checksum does not match.")
+    return arrays, about

@@ -3,7 +3,7 @@ from dataclasses import fields
 import pytest
 from trl import ModelConfig, ScriptArguments, SFTConfig, TrlParser
 
-from replay_trainer import ReplayConfig
+from replay_trainer import ReplayConfig, RoDConfig
 
 
 @pytest.mark.parametrize(
@@ -52,4 +52,4 @@ def test_flags_and_yaml_give_the_same_config(tmp_path):
 
 def test_no_field_collides_with_trls():
     theirs = {field.name for cls in (ScriptArguments, SFTConfig, ModelConfig) for field in fields(cls)}
-    assert not theirs & {field.name for field in fields(ReplayConfig)}
+    assert not theirs & {field.name for field in fields(RoDConfig)}

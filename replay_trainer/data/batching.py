@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from replay_trainer.data.formats import IGNORED
-from replay_trainer.data.plan import Draw
+from replay_trainer.data.plan import Draw, MixingPlan
 from replay_trainer.data.sources import Collator, Source
 
 
@@ -30,7 +30,7 @@ class Order(NamedTuple):
     """The rows that one forward pass should hold. A stream's rows come along, since workers cannot seek in it."""
 
     draws: list[Draw]
-    streamed: list[Any]
+    streamed: dict[Draw, Any]
     filler: bool
 
 
@@ -79,18 +79,24 @@ class Batcher(Dataset):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_streams": None}  # Streams stay in the main process.
 
-    def deal(self, draws: Sequence[Draw], shape: StepShape) -> Iterator[list[Order]]:
+    def streamed(self, draws: Sequence[Draw]) -> dict[Draw, Any]:
+        """Read the rows that come from streams. Going back in a stream means reading it again."""
+        return {draw: stream[draw.row] for draw in draws if (stream := self._streams[draw.source])}
+
+    def row(self, draw: Draw, streamed: dict[Draw, Any]) -> Any:
+        rows = self.rows[draw.source]
+        return streamed[draw] if rows is None else rows[draw.row]
+
+    def deal(self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Any]) -> Iterator[list[Order]]:
         """This rank's micro-batches. Every rank gets equally many, each with equally many passes."""
         draws = sorted(draws, key=lambda draw: self.groups[draw.source])
         width = shape.batch_size * shape.ranks
         for start in range(0, len(draws), width):
             window = draws[start : start + width]
             hands = [self._by_group(window[rank :: shape.ranks]) for rank in range(shape.ranks)]
-            orders = [self._order(hand, filler=False) for hand in hands[shape.rank]]
-            if missing := max(map(len, hands)) - len(orders):
-                spare = orders[0] if orders else self._order(window[:1], filler=True)
-                orders += [Order(spare.draws[:1], spare.streamed[:1], filler=True)] * missing
-            yield orders
+            own = hands[shape.rank]
+            passes = [(hand, False) for hand in own] + [(window[:1], True)] * (max(map(len, hands)) - len(own))
+            yield [Order(hand, {d: streamed[d] for d in hand if d in streamed}, filler) for hand, filler in passes]
 
     def _by_group(self, draws: Sequence[Draw]) -> list[list[Draw]]:
         grouped: dict[int, list[Draw]] = {}
@@ -98,16 +104,11 @@ class Batcher(Dataset):
             grouped.setdefault(self.groups[draw.source], []).append(draw)
         return list(grouped.values())
 
-    def _order(self, draws: list[Draw], filler: bool) -> Order:
-        streamed = [stream[draw.row] if (stream := self._streams[draw.source]) else None for draw in draws]
-        return Order(draws, streamed, filler)
-
     def __getitem__(self, orders: list[Order]) -> list[Pass]:
         return [self._collate(order) for order in orders]
 
     def _collate(self, order: Order) -> Pass:
-        pairs = zip(order.draws, order.streamed, strict=True)
-        rows = [self.rows[draw.source][draw.row] if row is None else row for draw, row in pairs]  # type: ignore[index]
+        rows = [self.row(draw, order.streamed) for draw in order.draws]
         inputs = self.collators[order.draws[0].source](rows)
         return Pass(inputs, order.draws, labelled_tokens(inputs, rows, self.causal), order.filler)
 
@@ -115,7 +116,7 @@ class Batcher(Dataset):
 class StepSampler:
     """This rank's orders for one epoch of a plan."""
 
-    def __init__(self, plan: Any, batcher: Batcher, shape: StepShape, drop_last: bool) -> None:
+    def __init__(self, plan: MixingPlan, batcher: Batcher, shape: StepShape, drop_last: bool) -> None:
         self.plan, self.batcher, self.shape = plan, batcher, shape
         self.epoch = self.skipped = 0
         self.size: int | None = plan.epoch_size
@@ -133,22 +134,22 @@ class StepSampler:
         first_row = self.skipped // self.shape.accumulation * self.shape.rows
         draws = islice(self.plan.draws(self.epoch), first_row, self.size)
         while step := list(islice(draws, self.shape.rows)):
-            yield from self.batcher.deal(step, self.shape)
+            yield from self.batcher.deal(step, self.shape, self.batcher.streamed(step))
 
 
-def _unchanged(passes: list[Pass]) -> list[Pass]:
-    return passes
+def _unchanged(item: Any) -> Any:
+    return item
 
 
 class MixedLoader(DataLoader):
-    """Yields each micro-batch as a list of passes. It is already split by rank, so Accelerate must not prepare it."""
+    """What `reader` makes of a sampler's orders. It is already split by rank, so Accelerate must not prepare it."""
 
-    sampler: StepSampler
+    sampler: Any
 
-    def __init__(self, sampler: StepSampler, seed: int, **options: Any) -> None:
+    def __init__(self, reader: Dataset, sampler: Any, seed: int, **options: Any) -> None:
         # Workers' seeds come from a generator of our own, so that starting an epoch leaves training's RNG alone.
         super().__init__(
-            sampler.batcher,
+            reader,
             batch_size=None,
             sampler=sampler,
             collate_fn=_unchanged,
@@ -161,7 +162,7 @@ class MixedLoader(DataLoader):
         self.sampler.epoch, self.sampler.skipped, self._resume_at = epoch, self._resume_at, 0
         self.generator.manual_seed(hash((self.seed, epoch, self.sampler.shape.rank)))
 
-    def skip(self, batches: int) -> Iterable[list[Pass]]:
+    def skip(self, batches: int) -> Iterable[Any]:
         """Start the next epoch so many micro-batches in."""
         self._resume_at = batches
         return self

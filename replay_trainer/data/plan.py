@@ -71,7 +71,7 @@ class MixingPlan:
         if new_size is None:
             self._replay_rows, self._rows = Fraction(ratio).limit_denominator().as_integer_ratio()
         else:
-            self._replay_rows = max(1, round(new_size * ratio / (1 - ratio)))
+            self._replay_rows = max(int(ratio > 0), round(new_size * ratio / (1 - ratio)))
             self._rows = new_size + self._replay_rows
         self.epoch_size = None if new_size is None else self._rows
 

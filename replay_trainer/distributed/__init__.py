@@ -41,7 +41,17 @@ class Ranks:
         """
         starts = range(0, len(jobs), self.count)
         own = [work(jobs[min(start + self.index, len(jobs) - 1)]) for start in starts]
-        return [result for round_ in zip(*self.gather(own), strict=True) for result in round_][: len(jobs)]
+        return self.interleave(own)[: len(jobs)]
+
+    def map_own(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+        """Do this rank's own jobs, and repeat the last for as long as another rank is still working."""
+        rounds = range(max(self.gather(len(jobs))))
+        return [work(jobs[min(index, len(jobs) - 1)]) for index in rounds][: len(jobs)]
+
+    def interleave(self, own: Sequence[Result]) -> list[Result]:
+        """The whole list, from each rank's `whole[index::count]`."""
+        parts = self.gather(own)
+        return [parts[index % self.count][index // self.count] for index in range(sum(map(len, parts)))]
 
 
 def training_ranks(accelerator: Any) -> Ranks:
@@ -100,3 +110,7 @@ def accumulating(trainer: Any, model: torch.nn.Module) -> Iterator[None]:
             yield
     finally:
         accelerator.sync_gradients = syncing
+
+
+def parameter_count(model: torch.nn.Module) -> int:
+    return sum(getattr(parameter, "ds_numel", None) or parameter.numel() for parameter in model.parameters())

@@ -14,6 +14,7 @@ REPORT_FILE = "retention/report.json"
 _PLOTS = {
     "retention/drops.png": ("The drop on each slice, with its interval and budget", plots.drops_plot),
     "retention/history.png": ("Each slice along training", plots.history_plot),
+    "retention/selection.png": ("What Replay on Demand chose", plots.selection_plot),
 }
 # In the cards that Trainer and TRL write, results belong above these.
 _LATER_SECTION = re.compile(r"^## (Training procedure|Citations?)$", re.MULTILINE)
@@ -43,7 +44,7 @@ def updated_card(
 ) -> tuple[bytes, dict[str, bytes]]:
     """The new card, and the files that it links to."""
     attachments = {name: image for name, (_, draw) in _PLOTS.items() if (image := draw(report))}
-    if report.slices:
+    if report.slices or attachments:
         attachments[REPORT_FILE] = report_json(report, include_examples).encode()
     text = existing.decode("utf-8-sig")
     newline = "\r\n" if "\r\n" in text else "\n"

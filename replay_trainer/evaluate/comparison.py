@@ -1,7 +1,6 @@
 """`compare`: what any fine-tune lost, wherever it was trained."""
 
 import copy
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,15 +20,16 @@ from replay_trainer.config import (
 from replay_trainer.data.formats import Encoder, inner_model
 from replay_trainer.data.loading import load_parts, whole_parts
 from replay_trainer.distributed import Ranks
-from replay_trainer.evaluate.features import as_stored
+from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.items import ItemMaker
-from replay_trainer.evaluate.models import Location, StoredModel, describe
+from replay_trainer.evaluate.models import Location, StoredModel, describe, find_model
 from replay_trainer.evaluate.pairing import check_base_scores, paired_results, slice_budgets
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import PathLike
 from replay_trainer.scoring.cache import cached_answers
+from replay_trainer.scoring.features import AsStored
 from replay_trainer.scoring.requests import Likelihood
 from replay_trainer.scoring.runner import Runner
 
@@ -86,8 +86,8 @@ def compare(
     slices = load_slices(retention_dataset)
     trained = [] if train_data is None else whole_parts(train_data, "train_data")
     replayed = [] if replay_data is None else load_parts(replay_data, "replay_data", "source", "replay")
-    base = _find("base", base, base_revision, trust_remote_code)
-    tuned = _find("tuned", tuned, tuned_revision, trust_remote_code, base)
+    base = find_model("base", base, base_revision, trust_remote_code)
+    tuned = find_model("tuned", tuned, tuned_revision, trust_remote_code, base)
     loading = _loading_options(base, tuned, dtype, device, merge_adapter)
     tokenizers = _tokenizers(base, tuned, processing_class, chat_template, trust_remote_code)
     folder = Path(HF_HOME, "replay_trainer") if cache is True else Path(cache) if cache else None
@@ -109,9 +109,9 @@ def compare(
 
     with _loaded(base, loading, shared_with=tuned) as model:
         encoders = [Encoder.for_model(model, tokenizer, max_length) for tokenizer in tokenizers]
-        base_suite = tuned_suite = Suite(slices, ItemMaker(encoders[0], as_stored(model), max_new_tokens))
+        base_suite = tuned_suite = Suite(slices, ItemMaker(encoders[0], AsStored(model), max_new_tokens))
         if tokenizers[1] is not tokenizers[0]:
-            tuned_suite = Suite(slices, ItemMaker(encoders[1], as_stored(model), max_new_tokens))
+            tuned_suite = Suite(slices, ItemMaker(encoders[1], AsStored(model), max_new_tokens))
             _check_same_tokens(base_suite, tuned_suite)
         budgets = slice_budgets(max_drop, base_suite)
         base_scores, base_settings = run("base", base, model, base_suite)
@@ -139,17 +139,6 @@ def compare(
     )
 
 
-def _find(argument: str, model: Any, revision: str | None, trust_remote_code: bool, base: Any = None) -> Any:
-    if isinstance(model, str | os.PathLike):
-        location = Location(os.path.expanduser(model), revision, trust_remote_code)
-        return StoredModel(argument, location, base if isinstance(base, StoredModel) else None)
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"{argument} must be a model, a folder or a Hub id, not {type(model).__name__}.")
-    if revision is not None:
-        raise ValueError(f"{argument}_revision is for a Hub id, but {argument} is a model in memory.")
-    return model
-
-
 def _loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge: bool) -> dict[str, Any]:
     in_memory = [next(side.parameters()) for side in (base, tuned) if not isinstance(side, StoredModel)]
     if len(in_memory) == 2 and (dtype or device):
@@ -175,8 +164,7 @@ def _loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merg
 def _loaded(source: Any, loading: dict[str, Any], shared_with: Any = None) -> Iterator[Any]:
     if isinstance(source, StoredModel):
         yield source.load(**loading)
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
         return
     # `get_peft_model(base)` puts the adapter inside `base` itself.
     is_wrapped = hasattr(shared_with, "disable_adapter") and inner_model(shared_with) is source

@@ -113,6 +113,8 @@ def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield name, f"{shown:.4g}" if isinstance(shown, float) else str(shown)
     wording = {
         "new_rows": ("new rows trained", "{:,}"),
+        "new_rows_offered": ("new rows offered as candidates", "{:,}"),
+        "not_finite": ("candidates whose score was not finite", "{:,}"),
         "row_share": ("replay's share of rows", "{:.1%}"),
         "token_share": ("replay's share of loss tokens", "{:.1%}"),
         "repeats": ("passes over the most reused source", "{:.2f}"),

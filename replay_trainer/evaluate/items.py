@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from replay_trainer.data.formats import IGNORED, Encoder, Messages, checked_turns, is_raw
+from replay_trainer.data.formats import Encoder, Messages, checked_turns, is_raw
 from replay_trainer.evaluate import checks
 from replay_trainer.evaluate.lm_eval_tasks import TaskItem
 from replay_trainer.evaluate.slices import Slice
+from replay_trainer.scoring.features import FeatureMaker, Features, likelihoods, loss_requests
 from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
 
 METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN)
-Features = Callable[[Any], dict[str, torch.Tensor]]
-_TOKEN_INPUTS = {"input_ids", "labels", "attention_mask", "position_ids", "decoder_input_ids"}
 
 
 @dataclass
@@ -36,7 +35,7 @@ class ItemMaker:
     """`features` turns a row that is not raw text into unbatched model inputs."""
 
     encoder: Encoder
-    features: Features
+    features: FeatureMaker
     max_new_tokens: int
 
     def make(self, row: Any, settings: Slice) -> Item:
@@ -57,8 +56,8 @@ class ItemMaker:
                 raise ValueError("the row needs a 'label', since this model does not generate.")
             return self._from_features(features, metric, row["text"], cut)
         if metric == "loss":
-            encoded, cut = self.encoder.truncate(self.encoder.encode(row))
-            return self._loss([encoded], cut)
+            requests, cut = likelihoods([self.encoder.encode(row)], self.encoder)
+            return Item("loss", requests, _summed_loss, truncated=cut)
         if metric == "accuracy":
             return self._multiple_choice(row, self._prompt(row, settings))
         if metric == "greedy_match":
@@ -76,11 +75,7 @@ class ItemMaker:
         as_chat = is_question if settings.chat is None else settings.chat
         return [{"role": "user", "content": prompt}] if as_chat and isinstance(prompt, str) else prompt
 
-    def _loss(self, sequences: list[dict[str, list[int]]], truncated: bool) -> Item:
-        requests: list[Request] = [Likelihood(**found) for found in sequences if self.encoder.labelled_tokens(found)]
-        return Item("loss", requests, _summed_loss, truncated=truncated)
-
-    def _from_features(self, features: dict[str, torch.Tensor], metric: Any, text: str, truncated: bool) -> Item:
+    def _from_features(self, features: Features, metric: Any, text: str, truncated: bool) -> Item:
         label = features.get("labels")
         is_class = label is not None and label.numel() == 1 and self.encoder.kind == "other"
         metric = metric or ("accuracy" if is_class and not label.is_floating_point() else "loss")  # type: ignore[union-attr]
@@ -90,22 +85,10 @@ class ItemMaker:
             if label is None or not is_class:
                 raise ValueError("'accuracy' needs 'choices' with an 'answer', or a classifier and one 'label'.")
             return self._classification(features, int(label), text, truncated)
-        if (
-            self.encoder.kind != "other"
-            and label is not None
-            and "input_ids" in features
-            and features.keys() <= _TOKEN_INPUTS
-        ):
-            fitted = [
-                self.encoder.truncate(sequence) for sequence in _sequences(features, self.encoder.kind == "causal")
-            ]
-            return self._loss([sequence for sequence, _ in fitted], any(cut for _, cut in fitted))
-        unlabelled = label is not None and bool((label == IGNORED).all())
-        return Item(
-            "loss", [] if unlabelled else [Forward(features, classify=False)], _summed_loss, truncated=truncated
-        )
+        requests, cut = loss_requests(features, self.encoder)
+        return Item("loss", requests, _summed_loss, truncated=truncated or cut)
 
-    def _classification(self, features: dict[str, torch.Tensor], label: int, text: str, truncated: bool) -> Item:
+    def _classification(self, features: Features, label: int, text: str, truncated: bool) -> Item:
         names = {index: name for name, index in self.encoder.label_ids.items()}
         if label < 0 or (names and label >= max(len(names), 2)):
             raise ValueError(f"the label {label} is not one of the model's classes, which count from 0.")
@@ -252,17 +235,6 @@ def _choice_index(answer: Any, choices: list[str]) -> int:
             f"'answer' must be an index from 0 to {len(choices) - 1}, a letter or a choice, not {answer!r}."
         )
     return readings.pop()
-
-
-def _sequences(features: dict[str, torch.Tensor], causal: bool) -> list[dict[str, list[int]]]:
-    """A tokenized row without its padding, and a packed row as its documents."""
-    ids, labels = features["input_ids"], features["labels"]
-    real = features.get("attention_mask", torch.ones_like(ids)).bool()
-    if not causal:
-        return [{"input_ids": ids[real].tolist(), "labels": labels.tolist()}]
-    starts = (features["position_ids"][real] == 0).nonzero()[:, 0].tolist() if "position_ids" in features else []
-    pieces = zip(ids[real].tensor_split(starts), labels[real].tensor_split(starts), strict=True)
-    return [{"input_ids": piece.tolist(), "labels": own.tolist()} for piece, own in pieces]
 
 
 def _summed_loss(answers: list[Answer]) -> float:

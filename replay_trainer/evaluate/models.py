@@ -90,7 +90,7 @@ class StoredModel:
         adapter = ("merged" if merge else "not merged") if self.is_adapter else None
         return {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
-    def load(self, dtype: Any, device: str, merge: bool) -> Any:
+    def load(self, dtype: Any, device: str | None, merge: bool) -> Any:
         named = getattr(transformers, (self.config.architectures or [""])[0], None)
         fallback = (
             transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM
@@ -105,6 +105,18 @@ class StoredModel:
         if self.is_adapter:
             model = peft.PeftModel.from_pretrained(model, self.location.name, revision=self.location.revision)
         return model.merge_and_unload() if merge and self.is_adapter else model
+
+
+def find_model(argument: str, model: Any, revision: str | None, trust_remote_code: bool, base: Any = None) -> Any:
+    """A model in memory as it is, and a name as a `StoredModel`."""
+    if isinstance(model, str | os.PathLike):
+        location = Location(os.path.expanduser(model), revision, trust_remote_code)
+        return StoredModel(argument, location, base if isinstance(base, StoredModel) else None)
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"{argument} must be a model, a folder or a Hub id, not {type(model).__name__}.")
+    if revision is not None:
+        raise ValueError(f"{argument}_revision is for a Hub id, but {argument} is a model in memory.")
+    return model
 
 
 def public_name(name: str) -> str | None:

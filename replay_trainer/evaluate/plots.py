@@ -8,7 +8,7 @@ from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from replay_trainer.evaluate.display import one_line
 from replay_trainer.evaluate.report import Report, SliceResult
@@ -100,4 +100,44 @@ def history_plot(report: Report) -> bytes | None:
             axes.set_ylabel(f"{'Target' if target else 'Drop'} ({UNITS[unit]})")
         panels[-1].set_xlabel("Training step")
         panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+        return png(drawn)
+
+
+def selection_plot(report: Report) -> bytes | None:
+    """Replay's share along training by source, the mean score on each side, and each source's share by its need."""
+    selection = (report.training or {}).get("selection")
+    if not selection or not selection["windows"]:
+        return None
+    windows, allocation, vulnerability = (selection[key] for key in ("windows", "allocation", "vulnerability"))
+    steps, colours = [window["step"] for window in windows], [f"C{index % 10}" for index in range(len(allocation))]
+    sides = [side for side in ("new", "replay") if any(window[f"rho_{side}"] is not None for window in windows)]
+    lower = ["scores"] * bool(sides) + ["need"] * bool(vulnerability)
+    with figure(7, 5.2 if lower else 2.8) as drawn:
+        panels = drawn.subplot_mosaic([["share"] * len(lower), lower] if lower else [["share"]])  # type: ignore[arg-type]
+        axes, edges = panels["share"], [0, *steps]
+        shares = [[window["shares"][name] for window in (*windows, windows[-1])] for name in allocation]
+        areas = axes.stackplot(edges, shares, colors=colours, step="post")
+        axes.legend(
+            areas[::-1],
+            [label(name) for name in allocation][::-1],
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+            frameon=False,
+            fontsize=8,
+        )
+        axes.set(xlabel="Training step", ylabel="Replay's share of trained rows", xlim=(0, steps[-1]))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if sides:
+            axes = panels["scores"]
+            axes.axhline(0, color="#bbbbbb", linewidth=1)
+            for side, style in zip(sides[::-1], ("k--", "k-"), strict=False):
+                axes.plot(steps, [window[f"rho_{side}"] for window in windows], style, label=f"{side} candidates")
+            axes.set(xlabel="Training step", ylabel="Mean ρ (nats/token)")
+            axes.legend(frameon=False)
+        if vulnerability:
+            axes = panels["need"]
+            for (name, share), colour in zip(allocation.items(), colours, strict=True):
+                axes.plot(vulnerability.get(name), share, "o", color=colour)
+            axes.set(xlabel="Drop without replay (nats/token)", ylabel="Share of trained rows", ylim=(0, None))
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
         return png(drawn)

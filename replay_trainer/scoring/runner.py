@@ -42,9 +42,22 @@ class Runner:
     def __init__(self, model: Any, encoder: Encoder, batch_size: int, ranks: Ranks) -> None:
         self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
         self.device = ranks.device or next(model.parameters()).device
+        self._is_sharded = is_sharded(model)
 
     def answer(self, requests: Sequence[Request], progress: str | None = None) -> list[Answer]:
         """Every rank passes the same requests, and gets all the answers. Training's state is left as it was."""
+        return self._answer(requests, self.ranks.map, progress)
+
+    def answer_own(self, requests: Sequence[Request]) -> list[Answer]:
+        """Each rank passes its own requests, all of one kind, and gets their answers."""
+        if not self._is_sharded:
+            return self._answer(requests, Ranks().map) if requests else []
+        anyones = [request for first in self.ranks.gather(requests[:1]) for request in first]
+        return self._answer(requests or anyones[:1], self.ranks.map_own)[: len(requests)]
+
+    def _answer(
+        self, requests: Sequence[Request], share: Callable[..., Any], progress: str | None = None
+    ) -> list[Answer]:
         answers: dict[int, Answer] = {}
         bar = tqdm(total=len(requests), desc=progress, disable=not progress or self.ranks.index > 0, leave=False)
         with evaluating(self.model), private_rng(0), bar:
@@ -55,7 +68,7 @@ class Runner:
                     bar.update(min(len(batch) * self.ranks.count, len(requests) - bar.n))
                     return found
 
-                for batch, found in zip(batches, self.ranks.map(run, batches), strict=True):
+                for batch, found in zip(batches, share(run, batches), strict=True):
                     answers.update(zip(batch, found, strict=True))
         return [answers[index] for index in range(len(requests))]
 
@@ -125,7 +138,7 @@ class Runner:
         return torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
 
     def _generations(self, requests: list[Generation]) -> list[Answer]:
-        return generate_greedily(self.model, self.encoder, requests, self.device, synced=is_sharded(self.model))
+        return generate_greedily(self.model, self.encoder, requests, self.device, synced=self._is_sharded)
 
     def _forwards(self, requests: list[Forward]) -> list[Answer]:
         batch = {name: torch.stack([r.features[name] for r in requests]) for name in requests[0].features}

@@ -1,20 +1,24 @@
 """Telling one set of weights from another."""
 
 import hashlib
+from itertools import chain
 from typing import Any
 
 import torch
 
 from replay_trainer.distributed import local_weights
+from replay_trainer.distributed.copies import whole_weights
 
 
 def weights_digest(model: Any) -> str:
-    """A hash of an unsharded model's weights and configuration, for keys of caches."""
+    """A hash of a model's weights and configuration, for keys of caches. Under ZeRO-3 all ranks must call this."""
     found = hashlib.sha256()
-    for name, tensor in model.state_dict().items():
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    others = ((name, value) for name, value in model.state_dict().items() if name not in parameters)
+    for name, tensor in chain(((name, whole) for name, _, whole in whole_weights(model)), others):
         if torch.is_tensor(tensor):
             found.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            found.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            found.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     if hasattr(getattr(model, "config", None), "to_json_string"):
         found.update(model.config.to_json_string().encode())
     for adapter in getattr(model, "peft_config", {}).values():

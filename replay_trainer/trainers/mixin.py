@@ -10,7 +10,7 @@ import torch
 from transformers import Trainer, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
-from replay_trainer.config import ReplayConfig
+from replay_trainer.config import ReplayConfig, RoDConfig
 from replay_trainer.data.batching import MixedLoader, Pass
 from replay_trainer.data.sources import Truncation
 from replay_trainer.distributed import accumulating
@@ -40,6 +40,8 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         peft_config: A PEFT adapter to add to the model.
     """
 
+    _config_class: type[ReplayConfig] = ReplayConfig
+
     def __init__(
         self,
         *args: Any,
@@ -48,17 +50,23 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         replay_config: ReplayConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(replay_config, ReplayConfig | None):
-            raise TypeError(f"replay_config must be a ReplayConfig, not {type(replay_config).__name__}.")
-        self.replay_config = replay_config or ReplayConfig()
-        self._replay = self._make_run(replay_dataset, retention_dataset)
+        wanted = self._config_class
+        # A subclass's further settings would be ignored.
+        if replay_config is not None and (
+            not isinstance(replay_config, wanted) or isinstance(replay_config, RoDConfig) != (wanted is RoDConfig)
+        ):
+            raise TypeError(
+                f"This trainer's replay_config is a {wanted.__name__}, not a {type(replay_config).__name__}."
+            )
+        self.replay_config = replay_config or wanted()
+        self._replay = self._make_run(replay_dataset, retention_dataset, kwargs)
         self._replay_adapter = Adapter(self.replay_config.lora_rank, kwargs.pop("peft_config", None))
         if self._replay_adapter.is_wanted:
             args, kwargs = self._with_adapter(list(args), kwargs)
         super().__init__(*args, **kwargs)
         self._replay.attach(self)
 
-    def _make_run(self, replay_dataset: Any, retention_dataset: Any) -> Run:
+    def _make_run(self, replay_dataset: Any, retention_dataset: Any, kwargs: dict[str, Any]) -> Run:
         return Run(self.replay_config, replay_dataset, retention_dataset)
 
     def _with_adapter(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -156,8 +164,8 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
             return super().training_step(model, inputs, count)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._replay.mixer and ("loss" in logs or "train_loss" in logs):
-            logs.update({f"replay/{name}": value for name, value in self._replay.mixer.trained().items()})
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._replay.logs())
         super().log(logs, *args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -59,7 +59,7 @@ def replay_source(trainer: Any, part: Part, max_length: int | None, truncations:
 class Mixer:
     """Decides which rows each step trains, and with what weight. `sources[NEW]` is the new data."""
 
-    def __init__(self, trainer: Any, replay: Sequence[Source], config: ReplayConfig, ratio: float) -> None:
+    def __init__(self, trainer: Any, replay: Sequence[Source], config: ReplayConfig, ratio: float | None) -> None:
         args = trainer.args
         if trainer.train_dataset is None:
             raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
@@ -75,9 +75,9 @@ class Mixer:
         self.sources = list(replay)
         self.ledger = Ledger(len(replay) + 1)
         self._new_rows: Any = None
-        self._check()
+        self.check()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """Try the collators before training does. Runs again if the user replaces `train_dataset`."""
         trainer = self.trainer
         if self._new_rows is trainer.train_dataset:
@@ -98,7 +98,7 @@ class Mixer:
                 self._check_inputs(source, batch, batches[NEW])
             self.groups = self._groups(samples)
             self._check_tokens([self._mean_tokens(*pair) for pair in zip(self.sources, samples, strict=True)])
-            self._fingerprints = [digest(rows[:8]) for rows in samples]
+            self._fingerprints = [digest(rows) for rows in samples]
 
     def _check_inputs(self, source: Source, batch: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         main = getattr(inner_model(self.trainer.model), "main_input_name", None)
@@ -146,7 +146,7 @@ class Mixer:
                 raise ValueError(
                     f"{source.name!r} has no labelled tokens in the rows sampled from it. Check its labels."
                 )
-        notice = token_share_warning(self.ratio, means[NEW], float(np.dot(self.shares, means[1:])))
+        notice = self.ratio and token_share_warning(self.ratio, means[NEW], float(np.dot(self.shares, means[1:])))
         if notice and not self.loss.separate and self.ranks.index == 0:
             warnings.warn(notice, stacklevel=2)
 
@@ -156,25 +156,36 @@ class Mixer:
         return StepShape(upstream.micro_batch_size(self.trainer), accumulation, self.ranks.count, self.ranks.index)
 
     def loader(self) -> MixedLoader:
-        self._check()
-        args, size = self.trainer.args, self.sources[NEW].size
-        cycle = ReplayCycle([source.size for source in self.sources[1:]], self.shares, self.seed)
-        plan = MixingPlan(size and len(upstream.row_sampler(self.trainer)), self._new_order, cycle, self.ratio)
-        sampler = StepSampler(
-            plan, Batcher(self.sources, self.groups, self.causal), self.shape, args.dataloader_drop_last
-        )
-        options = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
-        return MixedLoader(sampler, self.seed, **{name: getattr(args, f"dataloader_{name}") for name in options})
+        self.check()
+        plan, batcher = MixingPlan(self.new_size(), self.new_order, self.cycle(), self.ratio or 0), self.batcher()
+        sampler = StepSampler(plan, batcher, self.shape, self.trainer.args.dataloader_drop_last)
+        return MixedLoader(batcher, sampler, self.seed, **self.loader_options())
 
-    def _new_order(self, epoch: int) -> Iterator[int]:
+    def loader_options(self) -> dict[str, Any]:
+        names = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
+        return {name: getattr(self.trainer.args, f"dataloader_{name}") for name in names}
+
+    def batcher(self) -> Batcher:
+        return Batcher(self.sources, self.groups, self.causal)
+
+    def cycle(self) -> ReplayCycle:
+        return ReplayCycle([source.size for source in self.sources[1:]], self.shares, self.seed)
+
+    def new_size(self) -> int | None:
+        return self.sources[NEW].size and len(upstream.row_sampler(self.trainer))
+
+    def new_order(self, epoch: int) -> Iterator[int]:
         if self.sources[NEW].size is None:
             return iter(range(2**62))
         with private_rng(self.seed, epoch):
             return map(int, np.fromiter(upstream.row_sampler(self.trainer), np.int64))
 
+    def micro_batches(self, batches: Iterator[Any], count: int) -> list[list[Pass]]:
+        return list(islice(batches, count))
+
     def next_step(self, batches: Iterator[Any], count: int) -> tuple[list[list[tuple[Pass, float]]], int]:
         """Each pass with the factor on its mean loss, and the step's labelled tokens over all ranks."""
-        micro_batches = list(islice(batches, count))
+        micro_batches = self.micro_batches(batches, count)
         counts = self.ranks.sum(tally([batch for passes in micro_batches for batch in passes], len(self.sources)))
         self.ledger.counts += counts
         tokens = counts[1].tolist()
@@ -200,7 +211,7 @@ class Mixer:
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint to go on from the same row."""
-        self._check()
+        self.check()
         found = {**self.settings(), "the seed": self.seed, "the order of the sources": [s.name for s in self.sources]}
         if not self.trainer.args.auto_find_batch_size:
             found["the rows in a step"] = self.shape.rows

@@ -136,8 +136,14 @@ class Run(TrainerCallback):
             if report.slices:
                 report.save(Path(self.trainer.args.output_dir, PRIVATE_FOLDER, "report.json"))
 
+    def logs(self) -> dict[str, float]:
+        return {f"replay/{name}": value for name, value in self.mixer.trained().items()} if self.mixer else {}
+
+    def identity(self) -> dict[str, Any]:
+        return self.mixer.identity() if self.mixer else {"replay_ratio": 0.0}
+
     def state_dict(self) -> dict[str, Any]:
-        mixing = self.mixer and {"identity": self.mixer.identity(), "ledger": self.mixer.ledger.state_dict()}
+        mixing = self.mixer and {"identity": self.identity(), "ledger": self.mixer.ledger.state_dict()}
         return {"mixing": mixing, "retention": self.tracker and self.tracker.state_dict()}
 
     def save_state(self, checkpoint: str) -> None:
@@ -177,8 +183,8 @@ class Run(TrainerCallback):
                     f"{checkpoint} was trained without replay, so this epoch may repeat or skip new rows.", stacklevel=2
                 )
             return
-        before, now = stored["identity"], self.mixer.identity() if self.mixer else {"replay_ratio": 0.0}
-        changed = [name for name in now if before.get(name) != now[name]]
+        before, now = stored["identity"], self.identity()
+        changed = [name for name in (now | before if self.mixer else now) if before.get(name) != now.get(name)]
         if changed and not self.trainer.args.ignore_data_skip:
             raise ValueError(
                 f"Cannot resume from {checkpoint}, because these changed: {', '.join(changed)}. Restore them, or set "

@@ -13,7 +13,6 @@ from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
 from replay_trainer.data.formats import Encoder, is_raw
 from replay_trainer.data.loading import Part, first_row, is_stream
 from replay_trainer.distributed import Ranks, training_ranks
-from replay_trainer.evaluate.features import as_stored, through_collator
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import describe
 from replay_trainer.evaluate.pairing import check_base_scores, paired_results, slice_budgets
@@ -22,6 +21,7 @@ from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.features import AsStored, ThroughCollator
 from replay_trainer.scoring.runner import Runner
 from replay_trainer.scoring.weights import weights_checksum
 from replay_trainer.trainers import upstream
@@ -41,9 +41,7 @@ class Tracker:
         self.notices: list[str] = []
         is_trls = type(trainer.data_collator).__module__.startswith("trl.")
         features = (
-            as_stored(trainer.model)
-            if is_trls
-            else through_collator(upstream.trimming_collator(trainer), trainer.model)
+            AsStored(trainer.model) if is_trls else ThroughCollator(upstream.trimming_collator(trainer), trainer.model)
         )
         maker = ItemMaker(Encoder.for_model(trainer.model, trainer.processing_class), features, DEFAULT_MAX_NEW_TOKENS)
         self.suite = Suite(load_slices(data), maker)

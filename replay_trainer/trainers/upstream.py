@@ -1,11 +1,15 @@
 """The private parts of transformers and TRL that we call. `tests/trainers/test_upstream.py` fails if they move."""
 
+import copy
 import sys
 from typing import Any
 
 import datasets
+from transformers import DefaultFlowCallback, ProgressCallback, TrainerControl
+from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
+from replay_trainer.data.formats import inner_model
 from replay_trainer.data.sources import Collator
 
 
@@ -51,3 +55,25 @@ def sft_formatting_func(trainer: Any) -> Any:
 
 def sft_prepare(trainer: Any, rows: Any, args: Any, formatting_func: Any, name: str) -> Any:
     return trainer._prepare_dataset(rows, trainer.processing_class, args, args.packing, formatting_func, name)
+
+
+def twin_trainer(trainer: Any, model: Any, args: Any) -> Any:
+    """The same trainer, overrides and accelerator included, for another model and without the user's callbacks."""
+    twin = copy.copy(trainer)
+    twin.model = twin.model_wrapped = model
+    twin.args, twin.control = args, TrainerControl()
+    twin.optimizer = twin.lr_scheduler = twin.model_init = twin.deepspeed = twin.eval_dataset = None
+    callbacks = [DefaultFlowCallback] + [ProgressCallback] * (not args.disable_tqdm)
+    twin.callback_handler = CallbackHandler(callbacks, model, trainer.processing_class, None, None)
+    if is_sft(trainer):
+        from trl.trainer import add_fused_lm_head
+
+        add_fused_lm_head(inner_model(model), outputs=("log_probs", "entropy", "is_top1"))
+        twin._metrics = copy.deepcopy(trainer._metrics)
+    return twin
+
+
+def release(twin: Any) -> None:
+    if twin.deepspeed is not None:
+        twin.deepspeed.destroy()
+    twin.accelerator.free_memory()

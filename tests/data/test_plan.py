@@ -53,7 +53,7 @@ def test_epochs_hold_each_new_row_once_and_replay_cycles_by_share(sources, size,
 def test_ranks_share_a_step_exactly_and_stay_in_step(origins, batch_size, ranks):
     draws = [Draw(source, row) for row, source in enumerate(origins)]
     batcher = Batcher([Source(name, [None], list) for name in "abc"], groups=[0, 1, 1], causal=True)
-    hands = [list(batcher.deal(draws, StepShape(batch_size, 24, ranks, rank))) for rank in range(ranks)]
+    hands = [list(batcher.deal(draws, StepShape(batch_size, 24, ranks, rank), {})) for rank in range(ranks)]
     orders = [order for hand in hands for micro_batch in hand for order in micro_batch]
     assert Counter(draw for order in orders if not order.filler for draw in order.draws) == Counter(draws)
     assert len({tuple(map(len, hand)) for hand in hands}) == 1

@@ -10,12 +10,24 @@ from safetensors.torch import save_file
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl import SFTConfig
 
-from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer
+from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer, RoDConfig, RoDSFTTrainer, RoDTrainer
 from tests import tiny
 from tests.tiny import data
 
 ENGINES = ("ddp", "zero1", "zero2", "zero3")
-CASES = ("causal", "weighted", "resumed", "sft", "lora", "bert", "best")
+CASES = (
+    "causal",
+    "weighted",
+    "resumed",
+    "sft",
+    "lora",
+    "bert",
+    "best",
+    "rod resumed",
+    "rod sft",
+    "rod specialist",
+    "rod lora",
+)
 RETENTION = {
     "text": tiny.rows("text", 11, 4),
     "chosen": [{"prompt": text, "choices": ["w1 w2", "w3", "w4"], "answer": 0} for text in tiny.sentences(9, 5)],
@@ -44,13 +56,15 @@ def build(case, engine, folder):
         settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     if engine.startswith("zero"):
         settings["deepspeed"] = deepspeed_config(engine)
-    if case in ("resumed", "best"):
+    if case in ("resumed", "rod resumed", "best"):
         settings |= {"save_strategy": "steps", "save_steps": 3}
     if case == "resumed":
         settings |= {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 1.0}
     if case == "best":
         settings |= {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
         settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    if case.startswith("rod"):
+        return build_rod(case, settings, folder)
     weighting = {"replay_weight": 0.5, "replay_loss_mean": "separate"} if case in ("weighted", "resumed") else {}
     config = ReplayConfig(
         replay_ratio=0.28,
@@ -80,6 +94,24 @@ def build(case, engine, folder):
     )
 
 
+def build_rod(case, settings, folder):
+    """An epoch's last pool has one new row and one replay row, and trains one of them."""
+    options = {"processing_class": tiny.tokenizer(), "retention_dataset": {"text": RETENTION["text"]}}
+    options["replay_dataset"] = {"raw": data("messages", 5, 2), "tokenized": data("tokens", 14, 3)}
+    if case == "rod sft":
+        args, new = tiny.arguments(SFTConfig, packing=True, **settings), data("prompt", 50, 1)
+        config = RoDConfig(specialist_max_steps=4, retention_steps=0)
+        return RoDSFTTrainer(tiny.llama(), args, train_dataset=new, replay_config=config, **options)
+    args = tiny.arguments(**settings)
+    given = case == "rod resumed"
+    config = RoDConfig(
+        lora_rank=2 if case == "rod lora" else None, specialist_max_steps=None if given else 4, retention_steps=0
+    )
+    options |= {"replay_config": config, "reference_model": folder / "reference" if given else None}
+    model = tiny.llama() if case == "rod lora" else type(tiny.llama()).from_pretrained(folder / "start")
+    return RoDTrainer(model, args, tiny.collator(), data("tokens", 25, 1), **options)
+
+
 def whole_weights(trainer, engine):
     if engine == "ddp":
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
@@ -97,7 +129,7 @@ def whole_weights(trainer, engine):
 def run(case, engine, folder):
     trainer = build(case, engine, folder)
     trainer.train()
-    if case == "resumed" and engine != "single":
+    if case.endswith("resumed") and engine != "single":
         trainer.accelerator.wait_for_everyone()
         trainer = build(case, engine, folder)
         trainer.train(str(folder / engine / case / "checkpoint-6"))

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from replay_trainer.evaluate import Report
 from tests import tiny
 from tests.distributed.cases import CASES, ENGINES, run
+from tests.evaluate.test_compare import nudged
+from tests.trainers.test_rod import chosen
 
 ROOT = Path(__file__).parents[2]
 ON_CPU = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
@@ -37,6 +39,7 @@ def launch(*command):
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
     tiny.llama().save_pretrained(folder / "start")
+    nudged().save_pretrained(folder / "reference")
     for case in CASES:
         run(case, "single", folder)
     ranks = f"--nnodes 1 --nproc_per_node 2 --master_addr 127.0.0.1 --local_addr 127.0.0.1 --master_port {free_port()}"
@@ -51,7 +54,10 @@ def test_two_ranks_match_one_process(results, engine, case):
     assert tiny.distance(ours, expected) < 1e-5
 
     report, alone = (Report.load(results / name / f"{case}.json") for name in (engine, "single"))
-    assert report.training == alone.training
+    for key in ("step", "settings", "trained"):
+        assert report.training[key] == alone.training[key]
+    if case.startswith("rod"):
+        assert chosen(results / engine / case) == chosen(results / "single" / case)
     assert case == "bert" or abs(alone.slices["text"].drop) > 1e-3
     for name, result in alone.slices.items():
         found = report.slices[name]

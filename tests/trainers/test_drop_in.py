@@ -8,7 +8,7 @@ import transformers
 from transformers import Trainer
 from trl import SFTConfig, SFTTrainer
 
-from replay_trainer import ReplayConfig, ReplayMixin, ReplaySFTTrainer, ReplayTrainer
+from replay_trainer import ReplayConfig, ReplayMixin, ReplaySFTTrainer, ReplayTrainer, RoDSFTTrainer, RoDTrainer
 from tests import tiny
 from tests.tiny import arguments, data, distance, trained
 
@@ -41,7 +41,10 @@ def test_without_replay_the_weights_are_the_parents_exactly(options):
         assert torch.equal(trained(sft(ReplaySFTTrainer, tiny.gpt2(dropout=0.1), settings=settings, **options)), stock)
 
 
-@pytest.mark.parametrize(("ours", "parent"), [(ReplayTrainer, Trainer), (ReplaySFTTrainer, SFTTrainer)])
+@pytest.mark.parametrize(
+    ("ours", "parent"),
+    [(ReplayTrainer, Trainer), (ReplaySFTTrainer, SFTTrainer), (RoDTrainer, Trainer), (RoDSFTTrainer, SFTTrainer)],
+)
 def test_signature_starts_with_the_parents(ours, parent):
     own, inherited = ([(p.name, p.default) for p in inspect.signature(c).parameters.values()] for c in (ours, parent))
     assert issubclass(ours, parent)

@@ -25,9 +25,13 @@ def test_signatures(method, parameters):
 
 
 def test_attributes():
-    assert {"_train_batch_size", "_skip_prepare_dataset", "_formatting_func", "completion_only_loss"} <= vars(
-        sft(SFTTrainer)
-    ).keys()
+    assert {
+        "_train_batch_size",
+        "_skip_prepare_dataset",
+        "_formatting_func",
+        "_metrics",
+        "completion_only_loss",
+    } <= vars(sft(SFTTrainer)).keys()
 
 
 def test_a_checkpoint_saves_the_model_before_it_is_pushed_or_rotated():

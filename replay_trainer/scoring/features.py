@@ -1,0 +1,88 @@
+"""Tokenized and numeric rows as unbatched model inputs, and the requests that find their loss."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from replay_trainer.data.formats import IGNORED, Encoder, model_inputs, model_kind
+from replay_trainer.data.sources import Collator
+from replay_trainer.scoring.requests import Forward, Likelihood, Request
+
+Features = dict[str, torch.Tensor]
+FeatureMaker = Callable[[Any], Features]
+_OUR_COLUMNS = ("slice", "metric", "document", "is_target")
+_TOKEN_INPUTS = {"input_ids", "labels", "attention_mask", "position_ids", "decoder_input_ids"}
+
+
+class AsStored:
+    """Takes the columns that the model declares, and the labels that TRL's mask columns stand for."""
+
+    def __init__(self, model: Any) -> None:
+        self.wanted, self.causal = model_inputs(model) | {"labels"}, model_kind(model) == "causal"
+
+    def __call__(self, row: Any) -> Features:
+        if not isinstance(row, Mapping):
+            raise ValueError(f"a row must be a dict of columns, not {type(row).__name__}.")
+        named = {"labels" if name == "label" else name: value for name, value in row.items() if value is not None}
+        found = {name: _tensor(name, value) for name, value in named.items() if name in self.wanted}
+        if not found.keys() - {"labels"}:
+            raise ValueError(f"the row needs 'text', 'messages', 'prompt' or the model's inputs; it has {list(named)}.")
+        if self.causal and "input_ids" in found and "labels" not in found:
+            found["labels"] = found["input_ids"].clone()
+            for mask in {"completion_mask", "assistant_masks"} & named.keys():
+                found["labels"][torch.as_tensor(named[mask]) == 0] = IGNORED
+        if self.causal and "seq_lengths" in named:
+            found["position_ids"] = torch.cat([torch.arange(int(length)) for length in named["seq_lengths"]])
+        return found
+
+
+class ThroughCollator:
+    """Lets the user's collator make each row's inputs and labels, as it does in training."""
+
+    def __init__(self, collator: Collator, model: Any) -> None:
+        self.collator, self.declared = collator, model_inputs(model)
+
+    def __call__(self, row: Any) -> Features:
+        own = {key: row[key] for key in row if key not in _OUR_COLUMNS} if isinstance(row, Mapping) else row
+        try:
+            batch = self.collator([own])
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            raise ValueError(f"the data collator failed on this row ({error!r}). Check its columns.") from error
+        tensors = {name: value[0] for name, value in batch.items() if torch.is_tensor(value) and value.ndim}
+        wanted = self.declared | {"labels"} if self.declared else tensors.keys()  # Else it takes only **kwargs.
+        found = {name: value for name, value in tensors.items() if name in wanted}
+        if not found.keys() - {"labels"}:
+            raise ValueError("the row has no 'text', 'messages' or 'prompt', and none of the model's inputs.")
+        return found
+
+
+def _tensor(name: str, value: Any) -> torch.Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"the column {name!r} must hold numbers, not {value!r:.60}.") from None
+
+
+def loss_requests(features: Features, encoder: Encoder) -> tuple[list[Request], bool]:
+    """What to ask for a row's loss, which is nothing if it has no labelled tokens, and whether the row was cut."""
+    if encoder.kind != "other" and {"input_ids", "labels"} <= features.keys() <= _TOKEN_INPUTS:
+        return likelihoods(_sequences(features, encoder.kind == "causal"), encoder)
+    unlabelled = "labels" in features and bool((features["labels"] == IGNORED).all())
+    return [] if unlabelled else [Forward(features, classify=False)], False
+
+
+def likelihoods(sequences: list[dict[str, list[int]]], encoder: Encoder) -> tuple[list[Request], bool]:
+    fitted = [encoder.truncate(sequence) for sequence in sequences]
+    return [Likelihood(**kept) for kept, _ in fitted if encoder.labelled_tokens(kept)], any(cut for _, cut in fitted)
+
+
+def _sequences(features: Features, causal: bool) -> list[dict[str, list[int]]]:
+    """A tokenized row without its padding, and a packed row as its documents."""
+    ids, labels = features["input_ids"], features["labels"]
+    real = features.get("attention_mask", torch.ones_like(ids)).bool()
+    if not causal:
+        return [{"input_ids": ids[real].tolist(), "labels": labels.tolist()}]
+    starts = (features["position_ids"][real] == 0).nonzero()[:, 0].tolist() if "position_ids" in features else []
+    pieces = zip(ids[real].tensor_split(starts), labels[real].tensor_split(starts), strict=True)
+    return [{"input_ids": piece.tolist(), "labels": own.tolist()} for piece, own in pieces]

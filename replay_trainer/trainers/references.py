@@ -1,0 +1,124 @@
+"""Reference losses for the rows that a run will draw: the specialist's on new rows, the starting model's on replay."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tqdm.auto import tqdm
+
+from replay_trainer.data.formats import inner_model, model_kind
+from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.pools import first_pools
+from replay_trainer.distributed.copies import deepspeed_dtype, ready_to_score
+from replay_trainer.evaluate.models import Location, StoredModel
+from replay_trainer.files import digest
+from replay_trainer.scoring.loss_cache import LossCache
+from replay_trainer.scoring.rows import Candidate, mean_losses
+from replay_trainer.scoring.runner import Runner
+from replay_trainer.trainers.selecting import Selector
+
+# Rows scored on each rank between two writes, and so the most that an interruption loses.
+CHUNK_ROWS = 256
+_SAMPLED_ROWS = 32
+
+
+class ReferenceScorer:
+    """One model's losses, from the cache where they are in it. The model is readied only if some are missing."""
+
+    def __init__(self, selector: Selector, model: Any, weights: str, folder: Path, stack: ExitStack) -> None:
+        self.selector, self.model, self.stack = selector, model, stack
+        trainer = selector.trainer
+        precision = [
+            trainer.accelerator.mixed_precision,
+            trainer.is_deepspeed_enabled and str(deepspeed_dtype(trainer)),
+        ]
+        self.cache = LossCache(folder, digest([weights, precision, torch.__version__, transformers.__version__]))
+        self._cached, self._runner = self.cache.read(), None
+
+    def losses(self, draws: Iterator[Draw], title: str, total: int | None = None) -> Iterator[tuple[Draw, int, float]]:
+        """Each labelled row's key and loss, on every rank."""
+        selector, ranks = self.selector, self.selector.ranks
+        batcher, make = selector.batcher(), selector.candidate_maker()
+        hidden = ranks.index > 0 or selector.trainer.args.disable_tqdm
+        with tqdm(desc=title, total=total, unit=" rows", disable=hidden, leave=False) as bar:
+            while chunk := list(islice(draws, CHUNK_ROWS * ranks.count)):
+                streamed = batcher.streamed(chunk)
+                own = [make(draw, batcher.row(draw, streamed)) for draw in chunk[ranks.index :: ranks.count]]
+                self._score([found for found in own if found.requests and found.key not in self._cached])
+                found = ranks.interleave([(one.key, self._cached[one.key] if one.requests else None) for one in own])
+                yield from (
+                    (draw, key, loss) for draw, (key, loss) in zip(chunk, found, strict=True) if loss is not None
+                )
+                bar.update(len(chunk))
+
+    def _score(self, missing: list[Candidate]) -> None:
+        selector, trainer = self.selector, self.selector.trainer
+        if not any(selector.ranks.gather(bool(missing))):
+            return
+        if self._runner is None:
+            model = self.stack.enter_context(ready_to_score(self.model, trainer))
+            self._runner = Runner(model, selector.encoder, selector.config.scoring_batch_size, selector.ranks)
+        with trainer.accelerator.autocast():
+            own = dict(zip((found.key for found in missing), mean_losses(self._runner, missing), strict=True))
+        scored: dict[int, Any] = {key: loss for part in selector.ranks.gather(own) for key, loss in part.items()}
+        self._cached.update(scored)
+        if trainer.args.should_save:
+            self.cache.add(scored)
+
+    def table(self, side: int, title: str) -> dict[int, float]:
+        draws = drawn_rows(self.selector, side)
+        return {key: loss for _, key, loss in self.losses(iter(draws), title, len(draws))}
+
+    def source_means(self) -> dict[str, float]:
+        """The mean loss on a sample of each replay source."""
+        sources, losses = self.selector.sources, {}
+        draws = [
+            Draw(index, row * (source.size or _SAMPLED_ROWS) // count)
+            for index, source in enumerate(sources)
+            if index != NEW
+            for count in [min(source.size or _SAMPLED_ROWS, _SAMPLED_ROWS)]
+            for row in range(count)
+        ]
+        for draw, _, loss in self.losses(iter(draws), "Sampling the replay sources", len(draws)):
+            losses.setdefault(sources[draw.source].name, []).append(loss)
+        return {name: sum(found) / len(found) for name, found in losses.items()}
+
+
+def drawn_rows(selector: Selector, side: int) -> list[Draw]:
+    """Each new (side 0) or replay (side 1) row that the run will offer, once, in the order that streams give them."""
+    pools = first_pools(selector.plan(), selector.total_steps())
+    return list(dict.fromkeys(draw for pool in pools for draw in pool.draws if (draw.source != NEW) == side))
+
+
+def check_reference(reference: Any, selector: Selector) -> None:
+    """Its losses are compared token by token with the model's, so it must read the same tokens."""
+    model, tokenizer = selector.trainer.model, selector.trainer.processing_class
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if isinstance(reference, StoredModel):
+        config, theirs = reference.config, reference.tokenizer()
+    else:
+        name, config = getattr(inner_model(reference), "name_or_path", ""), getattr(reference, "config", None)
+        theirs = Location(os.fspath(name), None, False).tokenizer() if hasattr(tokenizer, "get_vocab") else None
+        if model_kind(reference) != model_kind(model):
+            raise ValueError(
+                f"reference_model is of the kind {model_kind(reference)!r}, and the model {model_kind(model)!r}."
+            )
+    if theirs is not None and hasattr(tokenizer, "get_vocab"):
+        matches = theirs.get_vocab() == tokenizer.get_vocab()
+    else:
+        own = getattr(inner_model(model), "config", None)
+        sizes = [
+            getattr(found.get_text_config(), "vocab_size", None) if hasattr(found, "get_text_config") else None
+            for found in (config, own)
+        ]
+        matches = sizes[0] == sizes[1]
+    if not matches:
+        raise ValueError(
+            "reference_model has another tokenizer than the model, so their losses cannot be compared. "
+            "Use a reference from the same family, saved with its tokenizer."
+        )
