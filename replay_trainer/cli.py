@@ -104,6 +104,7 @@ def _slices(args: argparse.Namespace) -> list[Any]:
         name, _, location = ("", "", entry) if os.path.exists(entry) or "=" not in entry else entry.partition("=")
         data = evaluate.Slice(location, limit=args.limit, stop=args.stop)
         slices += load_slices({name: data} if name else [data], "--retention")
+    slices = load_slices(slices, "--retention")  # Together, for the names to be distinct.
     names = [found.data.name for found in slices]
     for flag, wanted in (("--target", args.target), ("--metric", metrics)):
         if unknown := [name for name in wanted if name not in names]:

@@ -113,7 +113,7 @@ def selection_plot(report: Report) -> bytes | None:
     sides = [side for side in ("new", "replay") if any(window[f"rho_{side}"] is not None for window in windows)]
     lower = ["scores"] * bool(sides) + ["need"] * bool(vulnerability)
     with figure(7, 5.2 if lower else 2.8) as drawn:
-        panels = drawn.subplot_mosaic([["share"] * len(lower), lower] if lower else [["share"]])  # type: ignore[arg-type]
+        panels = drawn.subplot_mosaic([["share"] * len(lower), lower] if lower else [["share"]])  # type: ignore[list-item]
         axes, edges = panels["share"], [0, *steps]
         shares = [[window["shares"][name] for window in (*windows, windows[-1])] for name in allocation]
         areas = axes.stackplot(edges, shares, colors=colours, step="post")

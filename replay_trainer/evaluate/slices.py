@@ -58,6 +58,11 @@ class Slice:
 def load_slices(data: Any, argument: str = "retention_dataset") -> list[Slice]:
     """One `Slice` for each name, whose `data` is a `Part` with its rows in a list."""
     slices = _load(data, argument, "retention")
+    smoke = str(example_path("smoke"))
+    taken = {found.data.name for found in slices if found.data.origin != smoke}
+    for index, found in enumerate(slices):
+        if found.data.origin == smoke and found.data.name in taken:  # Its names are common ones.
+            slices[index] = replace(found, data=replace(found.data, name=f"smoke/{found.data.name}"))
     check_distinct([found.data for found in slices], argument)
     return slices
 

@@ -34,7 +34,7 @@ class CandidateMaker:
             whole, _ = loss_requests(self.features[draw.source](row), self.encoder)
         if self.fraction == 1:
             return Candidate(key := _key(whole), key, whole)
-        part = [self._opening(request) for request in whole]
+        part: list[Request] = [self._opening(request) for request in whole]
         return Candidate(_key(part), _key(whole), part)
 
     def _opening(self, request: Request) -> Likelihood:

@@ -38,7 +38,8 @@ class ReferenceScorer:
             trainer.is_deepspeed_enabled and str(deepspeed_dtype(trainer)),
         ]
         self.cache = LossCache(folder, digest([weights, precision, torch.__version__, transformers.__version__]))
-        self._cached, self._runner = self.cache.read(), None
+        self._cached = self.cache.read()
+        self._runner: Runner | None = None
 
     def losses(self, draws: Iterator[Draw], title: str, total: int | None = None) -> Iterator[tuple[Draw, int, float]]:
         """Each labelled row's key and loss, on every rank."""
@@ -76,7 +77,8 @@ class ReferenceScorer:
 
     def source_means(self) -> dict[str, float]:
         """The mean loss on a sample of each replay source."""
-        sources, losses = self.selector.sources, {}
+        sources = self.selector.sources
+        losses: dict[str, list[float]] = {}
         draws = [
             Draw(index, row * (source.size or _SAMPLED_ROWS) // count)
             for index, source in enumerate(sources)
@@ -111,14 +113,13 @@ def check_reference(reference: Any, selector: Selector) -> None:
     if theirs is not None and hasattr(tokenizer, "get_vocab"):
         matches = theirs.get_vocab() == tokenizer.get_vocab()
     else:
-        own = getattr(inner_model(model), "config", None)
-        sizes = [
-            getattr(found.get_text_config(), "vocab_size", None) if hasattr(found, "get_text_config") else None
-            for found in (config, own)
-        ]
-        matches = sizes[0] == sizes[1]
+        matches = _vocabulary_size(config) == _vocabulary_size(getattr(inner_model(model), "config", None))
     if not matches:
         raise ValueError(
             "reference_model has another tokenizer than the model, so their losses cannot be compared. "
             "Use a reference from the same family, saved with its tokenizer."
         )
+
+
+def _vocabulary_size(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None) if hasattr(config, "get_text_config") else None

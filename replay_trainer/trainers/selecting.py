@@ -117,7 +117,7 @@ class Selector(Mixer):
                 if candidate.key not in self.references[side]:
                     raise RuntimeError(
                         f"Row {draw.row} of {self.sources[draw.source].name!r} has no reference loss: it changed since "
-                        "they were computed. RoD needs rows that read the same each time, and a new trainer for each run."
+                        "they were computed. RoD needs rows that read the same each time, and one trainer a run."
                     )
                 score -= self.references[side][candidate.key]
             found.append((candidate.row_key, score))

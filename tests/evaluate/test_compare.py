@@ -13,6 +13,7 @@ import torch
 
 from replay_trainer.evaluate import Report, Slice, compare
 from replay_trainer.evaluate.models import StoredModel
+from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.scoring.runner import Runner
 from tests import tiny
 from tests.scoring.test_runner import greedy
@@ -354,3 +355,5 @@ def test_the_smoke_suite_is_well_formed():
     report = run("smoke", tiny.llama(max_position_embeddings=128), tiny.llama(1, max_position_embeddings=128))
     names = ["general", "instructions", "formats", "arithmetic", "languages", "refusals", "over_refusals"]
     assert {name: found.n for name, found in report.slices.items()} == dict.fromkeys(names, 30)
+    mine = Slice([{"text": "w1 w2", "slice": "general"}])
+    assert [found.data.name for found in load_slices(["smoke", mine])] == ["smoke/general", *names[1:], "general"]
