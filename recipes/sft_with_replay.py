@@ -9,6 +9,7 @@ It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defa
 """
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from datasets import load_dataset
@@ -84,7 +85,7 @@ def main():
         replay_config=replay,
     )
     trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
-    trainer.create_model_card(model_name=training.output_dir.rstrip("/").rpartition("/")[2])
+    trainer.create_model_card(model_name=Path(training.output_dir).name)
     trainer.save_model()
     if retention:
         trainer.accelerator.print(trainer.retention_report())

@@ -59,6 +59,13 @@ def test_own_data_takes_none_of_the_examples_settings(run):
     assert report.training["settings"]["replay_ratio"] == 0.1 and Path("out/adapter_model.safetensors").exists()
 
 
+@pytest.mark.parametrize("flags", ["--specialist_max_steps 2", f"{OWN_DATA} --max_length 8 --reference_model tiny"])
+def test_the_rod_recipe(run, flags):
+    report = run(ROOT / "recipes/cpt_with_rod.py", f"--max_steps 2 {flags}")
+    assert list(report.slices) == (["kept"] if OWN_DATA in flags else ["prose", "code", "logs"])
+    assert report.training["trained"]["new_rows_offered"] == 16 and Path("out/retention/selection.png").exists()
+
+
 def test_lora_flags_without_use_peft_are_refused(run, capsys):
     with pytest.raises(SystemExit):
         run(SFT, "--lora_r 4")

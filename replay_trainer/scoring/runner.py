@@ -42,7 +42,6 @@ class Runner:
     def __init__(self, model: Any, encoder: Encoder, batch_size: int, ranks: Ranks) -> None:
         self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
         self.device = ranks.device or next(model.parameters()).device
-        self._is_sharded = is_sharded(model)
 
     def answer(self, requests: Sequence[Request], progress: str | None = None) -> list[Answer]:
         """Every rank passes the same requests, and gets all the answers. Training's state is left as it was."""
@@ -102,6 +101,11 @@ class Runner:
             return request.max_new_tokens, request.stop
         # Rows of one shape need no padding, which an arbitrary model might not mask.
         return request.classify, tuple((name, tuple(value.shape)) for name, value in request.features.items())
+
+    @cached_property
+    def _is_sharded(self) -> bool:
+        """Found at first use: a trainer's runner is made before the engine shards its model."""
+        return is_sharded(self.model)
 
     @cached_property
     def _scorer(self) -> TokenScorer:

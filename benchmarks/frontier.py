@@ -1,0 +1,180 @@
+"""Target loss against forgetting for each method, at equal trained tokens: pythia-14m on German law.
+
+    python -m benchmarks.frontier DATA [ARM ...]
+
+Each arm's result is saved as it ends, and an arm that has one is skipped. The table and the plot cover the saved arms.
+Choose settings with `--split validation`.
+"""
+
+import json
+import sysconfig
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer, PrinterCallback, TrainingArguments, default_data_collator
+
+from benchmarks.common import blocks, by_name, hardware, load, parser, read
+from benchmarks.frontier_report import plot, table
+from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
+from replay_trainer import ReplayConfig, RoDConfig, interpolate
+from replay_trainer.evaluate import compare
+from replay_trainer.files import write_atomically
+
+SMALL, LARGE = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
+STEPS, ROWS, LEARNING_RATE, CHEAP_FRACTION = 200, 16, 4e-5, 0.2
+NEW_BLOCKS, SOURCE_BLOCKS, SLICE_BLOCKS = 1600, 800, 64
+
+ARMS = {
+    "no_replay": {},
+    "rod": {"rod": {}},
+    "fixed_12.5": {"ratio": 0.125},
+    "fixed_25": {"ratio": 0.25},
+    "cheap_rod": {"rod": {"score_fraction": CHEAP_FRACTION}},
+    "fixed_6.25": {"ratio": 0.0625},
+    **{f"merge_{weight}": {"merge": weight} for weight in (0.2, 0.4, 0.6, 0.8)},
+    "lower_rate": {"learning_rate": LEARNING_RATE / 4},
+    "fewer_steps": {"steps": STEPS // 4},
+    **{
+        f"ablation_{rule}": {"rod": {"selection": rule, "replay_ratio": 0.125}}
+        for rule in ("uniform", "within_replay", "each_side")
+    },
+    "70m_curriculum": {"model": LARGE, "follows": "rod"},
+    "70m_fixed_12.5": {"model": LARGE, "ratio": 0.125},
+}
+ARMS |= {f"{name}@1": {**ARMS[name], "seed": 1} for name in ("rod", "fixed_12.5", "cheap_rod")}
+
+
+def sample(rows, count):
+    return rows.shuffle(seed=0).select(range(min(count, len(rows))))
+
+
+def training_data(folder, tokenizer):
+    new = blocks((row["text"] for row in read(folder / "german_law.train.jsonl")), tokenizer)
+    replay = by_name(read(folder / "replay.jsonl"), "source", tokenizer)
+    return sample(new, NEW_BLOCKS), {name: sample(rows, SOURCE_BLOCKS) for name, rows in replay.items()}
+
+
+def held_out(folder, tokenizer):
+    """Slices named `split/name`. Python source, which no replay source covers, comes from the standard library."""
+    modules, slices = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), {}
+    for start, (split, file) in enumerate({"validation": "retention.validation", "test": "retention"}.items()):
+        found = by_name(read(folder / f"{file}.jsonl"), "slice", tokenizer)
+        found["uncovered"] = blocks((path.read_text("utf-8")[:8000] for path in modules[start::6]), tokenizer)
+        slices |= {f"{split}/{name}": sample(rows, SLICE_BLOCKS) for name, rows in found.items()}
+        target = blocks((row["text"] for row in read(folder / f"german_law.{split}.jsonl")), tokenizer)
+        slices[f"{split}/target"] = sample(target, 2 * SLICE_BLOCKS)
+    return slices
+
+
+class Frontier:
+    """The no-replay arm is also RoD's specialist and the merges' tuned model."""
+
+    def __init__(self, data, work):
+        self.work, self.tokenizer = work, AutoTokenizer.from_pretrained(SMALL)
+        self.new, self.replay = training_data(data / "cpt", self.tokenizer)
+        self.slices = held_out(data / "cpt", self.tokenizer)
+
+    def trainer(self, name, arm):
+        steps = arm.get("steps", STEPS)
+        args = TrainingArguments(
+            self.work / name,
+            max_steps=steps,
+            per_device_train_batch_size=ROWS,
+            learning_rate=arm.get("learning_rate", LEARNING_RATE),
+            lr_scheduler_type="warmup_stable_decay",
+            lr_scheduler_kwargs={"num_decay_steps": steps // 5},
+            seed=arm.get("seed", 0),
+            use_cpu=not torch.cuda.is_available(),
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        shared = (load(arm.get("model", SMALL)), args, default_data_collator, self.new, None, self.tokenizer)
+        if "follows" in arm:
+            trace = self.trained(arm["follows"]) / "_replay/selection_trace.safetensors"
+            return TiledRoDTrainer(
+                *shared, replay_dataset=self.replay, replay_config=RoDConfig(selection_trace=str(trace))
+            )
+        if "rod" not in arm:
+            config = ReplayConfig(replay_ratio=arm.get("ratio", 0))
+            return TiledReplayTrainer(*shared, replay_dataset=self.replay, replay_config=config)
+        rule = arm["rod"].get("selection", "joint")
+        config = RoDConfig(**arm["rod"], reference_cache_dir=None if rule == "uniform" else str(self.work / "cache"))
+        reference = self.trained("no_replay") if rule in ("joint", "each_side") else None
+        return TiledRoDTrainer(*shared, replay_dataset=self.replay, replay_config=config, reference_model=reference)
+
+    def trained(self, name):
+        """The folder of an arm's model, which is trained now unless it is there."""
+        folder = self.work / name
+        if not (folder / "trained.json").exists():
+            trainer = self.trainer(name, ARMS[name])
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+            trainer.save_model()
+            training = trainer._replay.report().training
+            write_atomically(folder / "trained.json", json.dumps({**training, "compute": compute(trainer, ARMS[name])}))
+        return folder
+
+    def result(self, name):
+        arm = ARMS[name]
+        folder = self.trained("no_replay" if "merge" in arm else name)
+        tuned = interpolate(SMALL, folder, arm["merge"]) if "merge" in arm else folder
+        options = {"dtype": "float32", "cache": self.work / "cache", "progress": False}
+        report = compare(arm.get("model", SMALL), tuned, self.slices, self.tokenizer, **options)
+        scores = {key: {"loss": round(s.score, 4), "drop": round(s.drop, 4)} for key, s in report.slices.items()}
+        training = json.loads((folder / "trained.json").read_text())
+        if "follows" in arm:  # The small run's cost, in the large model's terms.
+            sizes = [
+                load(model).num_parameters() - load(model).get_input_embeddings().weight.numel()
+                for model in (SMALL, LARGE)
+            ]
+            small = json.loads((self.trained(arm["follows"]) / "trained.json").read_text())
+            training["compute"] += small["compute"] * sizes[0] / sizes[1]
+        shares = [round(sum(w["shares"].values()), 4) for w in training.get("selection", {}).get("windows", [])]
+        share = training["trained"].get("row_share", 0)
+        return {
+            "arm": arm,
+            "hardware": hardware(),
+            "compute": training["compute"],
+            "share": share,
+            "shares": shares,
+            "slices": scores,
+        }
+
+
+def compute(trainer, arm):
+    """Rows through the model, a forward pass counting a third of a trained row, over the plain arm's.
+
+    It counts the specialist, and reference losses as if none were cached.
+    """
+    rows = trainer.state.global_step * ROWS
+    if "rod" in arm:
+        selector = trainer._replay.mixer
+        scored = sum(selector.is_scored) * sum(step.offered for step in selector.trace.steps)
+        scored += sum(map(len, selector.references))
+        rows += scored * selector.config.score_fraction / 3 + selector.is_scored[0] * STEPS * ROWS
+    return rows / (STEPS * ROWS)
+
+
+def main():
+    flags = parser(__doc__)
+    flags.add_argument("arms", nargs="*", default=list(ARMS), help=f"by default all: {', '.join(ARMS)}")
+    flags.add_argument("--work", type=Path, default=Path("outputs/frontier"), help="for models and caches")
+    flags.add_argument("--results", type=Path, default=Path(__file__).parent / "frontier_results")
+    flags.add_argument("--split", choices=["validation", "test"], default="test")
+    settings = flags.parse_args()
+    if unknown := set(settings.arms) - ARMS.keys():
+        flags.error(f"There is no arm {unknown.pop()}.")
+    paths, frontier = {name: settings.results / f"{name}.json" for name in ARMS}, None
+    for name in settings.arms:
+        if not paths[name].exists():
+            frontier, start = frontier or Frontier(settings.data, settings.work), time.perf_counter()
+            write_atomically(paths[name], json.dumps(frontier.result(name)) + "\n")
+            print(f"{name} took {time.perf_counter() - start:.0f} s", flush=True)
+    results = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+    print(table(results, settings.split))
+    write_atomically(settings.results / f"{settings.split}.png", plot(results, settings.split))
+
+
+if __name__ == "__main__":
+    main()
