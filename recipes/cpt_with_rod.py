@@ -58,7 +58,8 @@ def example_data():
     def log_line():
         time = f"{rng.randrange(24):02}:{rng.randrange(60):02}"
         request = f"{rng.choice(['GET', 'PUT'])} /{rng.choice(['cart', 'user', 'stock'])}/{rng.randrange(100)}"
-        return f"{time} node-{rng.choice('abc')} {request} status={rng.choice([200, 200, 404, 500])} took={rng.randrange(99)}ms"
+        outcome = f"status={rng.choice([200, 200, 404, 500])} took={rng.randrange(99)}ms"
+        return f"{time} node-{rng.choice('abc')} {request} {outcome}"
 
     logs = [{"text": "\n".join(log_line() for _ in range(4))} for _ in range(430)]
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))

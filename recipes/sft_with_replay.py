@@ -42,7 +42,9 @@ EXAMPLE = {
 class DataArguments(ScriptArguments):
     replay_dataset: list[str] | None = field(default=None, metadata={"help": "Files or Hub ids to replay."})
     retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'smoke'."})
-    target_dataset: str | None = field(default=None, metadata={"help": "Held-out rows of the new task."})
+    target_dataset: str | None = field(
+        default=None, metadata={"help": "Held-out rows of the new task, also for evaluation."}
+    )
     target_metric: str | None = field(default=None, metadata={"help": "How to score them, such as exact_match."})
 
 
@@ -73,11 +75,15 @@ def main():
     if data.target_dataset:
         retention.append(Slice(data.target_dataset, metric=data.target_metric, target=True))
 
+    held_out = None
+    if training.eval_strategy != "no":
+        held_out = load_rows(data.target_dataset) if data.target_dataset else load_split(data, data.dataset_test_split)
+
     trainer = ReplaySFTTrainer(
         model=model.model_name_or_path,
         args=training,
         train_dataset=load_split(data, data.dataset_train_split),
-        eval_dataset=None if training.eval_strategy == "no" else load_split(data, data.dataset_test_split),
+        eval_dataset=held_out,
         quantization_config=get_quantization_config(model),
         peft_config=get_peft_config(model),
         replay_dataset=data.replay_dataset,

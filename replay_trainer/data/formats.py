@@ -1,9 +1,10 @@
 """Row formats, and the tokens and label mask that each one stands for."""
 
 import inspect
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import jinja2
@@ -12,6 +13,7 @@ import torch
 IGNORED = -100
 ModelKind = Literal["causal", "seq2seq", "other"]
 Messages = list[dict[str, Any]]
+MAX_ROW_CHARACTERS = 10_000_000
 RAW_COLUMNS = ("messages", "prompt", "text")
 
 
@@ -49,6 +51,17 @@ def naming(where: str) -> Iterator[None]:
         raise ValueError(f"{where}: {error}") from None
 
 
+def check_size(row: Mapping[str, Any]) -> None:
+    if (size := _characters(row)) > MAX_ROW_CHARACTERS:
+        raise ValueError(f"the row has {size:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}. Split it.")
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, Mapping | list):
+        return sum(map(_characters, value.values() if isinstance(value, Mapping) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
 def checked_turns(value: Any, column: str) -> Any:
     """Text, or a conversation."""
     turns = isinstance(value, list) and value and all(isinstance(turn, Mapping) and turn.get("role") for turn in value)
@@ -64,6 +77,7 @@ def checked_turns(value: Any, column: str) -> Any:
 
 def raw_format(row: Mapping[str, Any]) -> str:
     """Which of `RAW_COLUMNS` this row is trained or scored by, once it is known to be complete."""
+    check_size(row)
     if row.get("messages") is not None:
         if not any(turn["role"] == "assistant" for turn in checked_turns(row["messages"], "messages")):
             raise ValueError("'messages' has no turn with the role 'assistant', so it has no labelled tokens.")
@@ -94,6 +108,7 @@ class Encoder:
     kind: ModelKind
     max_length: int | None = None
     label_ids: Mapping[str, int] = field(default_factory=dict)
+    tools: Any = None
 
     @classmethod
     def for_model(cls, model: Any, processing_class: Any, max_length: int | None = None) -> "Encoder":
@@ -108,6 +123,11 @@ class Encoder:
         label_ids = {name: int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
         return cls(processing_class, model_kind(model), max_length or context, label_ids)
 
+    def for_row(self, row: Mapping[str, Any]) -> "Encoder":
+        """The same, offering the row's tools in the chat template."""
+        tools = row.get("tools")
+        return replace(self, tools=json.loads(tools) if isinstance(tools, str) else tools) if tools else self
+
     @property
     def tokenizer(self) -> Any:
         if self.processing_class is None:
@@ -116,7 +136,7 @@ class Encoder:
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self.tokenizer.chat_template)
+        return bool(getattr(self.processing_class, "chat_template", None))
 
     @property
     def start_token(self) -> int:
@@ -127,11 +147,9 @@ class Encoder:
         return self.tokenizer(text, verbose=False)["input_ids"]
 
     def chat(self, messages: Messages, **options: Any) -> Any:
-        if not self.has_chat_template:
+        if not self.tokenizer.chat_template:
             raise ValueError("the row is a conversation, but the tokenizer has no chat template. Give it one.")
-        # Arrow gives every turn every key that any turn has, and templates test for keys.
-        turns = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
-        return self.tokenizer.apply_chat_template(turns, return_dict=True, **options)
+        return self.tokenizer.apply_chat_template(_for_template(messages), self.tools, return_dict=True, **options)
 
     def prompt_ids(self, prompt: str | Messages) -> list[int]:
         if isinstance(prompt, str):
@@ -163,7 +181,7 @@ class Encoder:
             ids = self.ids(row["text"].removesuffix(ending) + ending) if row["text"] else []
             return {"input_ids": ids, "labels": list(ids)}
         messages = row["messages"] if column == "messages" else row["prompt"] + row["completion"]
-        return self._conversation(messages, 0 if column == "messages" else len(row["prompt"]), row.get("tools") or None)
+        return self.for_row(row)._conversation(messages, 0 if column == "messages" else len(row["prompt"]))
 
     def truncate(self, encoded: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """The row's first `max_length` tokens, and whether there were more."""
@@ -194,18 +212,34 @@ class Encoder:
         label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
         return encoded if label is None else {**encoded, "labels": self.label_id(label)}
 
-    def _conversation(self, messages: Messages, first_labelled: int, tools: Any) -> dict[str, list[int]]:
-        ids = self.chat(messages, tools=tools)["input_ids"]
+    def _conversation(self, messages: Messages, first_labelled: int) -> dict[str, list[int]]:
+        ids = self.chat(messages)["input_ids"]
         labels = [IGNORED] * len(ids)
         for turn in range(max(first_labelled, 1), len(messages)):
             if messages[turn]["role"] == "assistant":
-                before = self.chat(messages[:turn], tools=tools, add_generation_prompt=True)["input_ids"]
-                through = (
-                    ids if turn == len(messages) - 1 else self.chat(messages[: turn + 1], tools=tools)["input_ids"]
-                )
-                span = slice(shared_prefix(before, ids), shared_prefix(through, ids))
-                labels[span] = ids[span]
+                start = shared_prefix(self.chat(messages[:turn], add_generation_prompt=True)["input_ids"], ids)
+                through = ids if turn == len(messages) - 1 else self.chat(messages[: turn + 1])["input_ids"]
+                end = self._end_of_turn(ids, start, through)
+                labels[start:end] = ids[start:end]
         return {"input_ids": ids, "labels": labels}
+
+    def _end_of_turn(self, ids: list[int], start: int, through: list[int]) -> int:
+        """`through` is the conversation up to this turn, which templates such as Qwen3's write unlike earlier turns."""
+        if ids[: len(through)] == through:
+            return len(through)
+        closing = next(token for token in reversed(through) if self.tokenizer.decode([token]).strip())
+        if closing not in ids[start:]:
+            raise ValueError("the chat template does not show where an earlier assistant turn ends. Split the row.")
+        return ids.index(closing, start) + 1
+
+
+def _for_template(value: Any, key: str = "") -> Any:
+    """Without the nulls that Arrow adds, since templates test for keys, and with tool calls' arguments as objects."""
+    if isinstance(value, Mapping):
+        return {name: _for_template(entry, name) for name, entry in value.items() if entry is not None}
+    if isinstance(value, list):
+        return [_for_template(entry) for entry in value]
+    return json.loads(value) if key == "arguments" and isinstance(value, str) and value.startswith("{") else value
 
 
 def padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> torch.Tensor:
@@ -216,7 +250,7 @@ def padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> tor
 
 @dataclass(frozen=True)
 class PaddingCollator:
-    """Collates the rows that we tokenized. The user's collator might overwrite their label masks."""
+    """Collates the rows that we tokenized for a causal model. The user's collator might overwrite their label masks."""
 
     pad_token_id: int
 
@@ -225,6 +259,4 @@ class PaddingCollator:
             "input_ids": padded([row["input_ids"] for row in rows], self.pad_token_id),
             "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),
         }
-        if "labels" in rows[0]:
-            batch["labels"] = padded([row["labels"] for row in rows], IGNORED)
-        return batch
+        return {**batch, "labels": padded([row["labels"] for row in rows], IGNORED)}

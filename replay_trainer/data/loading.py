@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,8 @@ import torch
 from datasets.exceptions import DatasetNotFoundError
 from datasets.iterable_dataset import ExamplesIterable
 
+from replay_trainer.data.formats import naming
+from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.reading import TEXT_SUFFIXES, column_name, read_file
 from replay_trainer.files import PathLike
 
@@ -103,9 +105,25 @@ def check_distinct(parts: list[Part], argument: str) -> None:
 def load_rows(path: PathLike, split: str = "train") -> datasets.Dataset:
     """Open a JSONL, JSON, CSV, TSV, text or Parquet file, a dataset folder or a Hub id, as the trainers do.
 
-    `split` chooses among several; a file has only one.
+    A file is one split, `train`. ShareGPT and Alpaca rows come back as turns, which TRL understands.
     """
-    return as_dataset(_open_location(path, "path", (split,)))
+    return as_dataset(rewritten(_open_location(path, "path", (split,), exact=split != "train"), standard_row))
+
+
+def rewritten(part: Part, rewrite: Callable[[Any], Any]) -> Part:
+    """`rewrite` returns a row itself if it needs no change. A table whose first row needs none is left alone."""
+
+    def named(row: Any, index: int) -> Any:
+        with naming(part.where(index)):
+            return rewrite(row)
+
+    if isinstance(part.rows, list):
+        return replace(part, rows=[named(row, index) for index, row in enumerate(part.rows)])
+    first = first_row(part)
+    if (changed := named(first, 0)) is first:
+        return part
+    dropped = [column for column in first if column not in changed]
+    return replace(part, rows=as_dataset(part).map(named, with_indices=True, remove_columns=dropped))
 
 
 def open_part(data: Any, argument: str, name: str, name_column: str) -> Part:
@@ -139,7 +157,8 @@ def as_dataset(part: Part) -> Any:
     records = list(each_row(rows))
     columns = dict.fromkeys(column for record in records for column in record)
     try:
-        return datasets.Dataset.from_dict({column: [record.get(column) for record in records] for column in columns})
+        table = {column: [record.get(column) for record in records] for column in columns}
+        return datasets.Dataset.from_dict(table, on_mixed_types="use_json")
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         raise ValueError(f"{part.origin}: a column mixes types ({error}). Give each format its own file.") from None
 
@@ -148,9 +167,11 @@ def stem(data: Any, default: str) -> str:
     return Path(data).stem if isinstance(data, str | os.PathLike) else default
 
 
-def _open_location(location: PathLike, argument: str, splits: tuple[str, ...]) -> Part:
+def _open_location(location: PathLike, argument: str, splits: tuple[str, ...], exact: bool = False) -> Part:
     path, origin = Path(location).expanduser(), os.fspath(location)
     suffix = path.suffix.lower()
+    if exact and (path.is_file() or (path / "state.json").exists()):
+        raise ValueError(f"{origin} has no split {splits[0]!r}: it is one set of rows. Keep held-out rows in another.")
     if path.is_file() and suffix in TEXT_SUFFIXES:
         numbered = list(read_file(path))
         return Part("", [row for _, row in numbered], origin, [line for line, _ in numbered], "line")
@@ -169,7 +190,7 @@ def _open_location(location: PathLike, argument: str, splits: tuple[str, ...]) -
             raise FileNotFoundError(f"{argument}: {origin} is not a local path, and: {error}") from None
     if isinstance(loaded, Mapping):
         found = [split for split in splits if split in loaded] or list(loaded)
-        if found[0] not in splits and len(found) > 1:
+        if found[0] not in splits and (exact or len(found) > 1):
             raise ValueError(f"{origin} has the splits {found}, but no {splits[0]!r}. Load one and pass the dataset.")
         loaded = loaded[found[0]]
     renames = {name: column_name(name) for name in loaded.column_names if column_name(name) not in loaded.column_names}

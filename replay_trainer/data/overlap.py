@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from replay_trainer.data.formats import is_raw
+from replay_trainer.data.layouts import standard_row
 from replay_trainer.files import digest
 
 # A near duplicate has this share of an item's runs of three words in one training row.
@@ -44,6 +45,8 @@ def _turns(value: Any, roles: tuple[str, ...]) -> list[Any]:
 
 def fingerprints(row: Any, tokenizer: Any) -> tuple[Words, Words]:
     """A row's question, if it has one, and all its words. Case, punctuation and system prompts do not count."""
+    with suppress(ValueError):
+        row = standard_row(row)
     if is_raw(row):
         question = _words(_turns(row.get("prompt") or row.get("messages"), ("user",)))
         pieces = [piece for column in _CONTENT for piece in _turns(row.get(column), ("user", "assistant"))]
@@ -51,6 +54,12 @@ def fingerprints(row: Any, tokenizer: Any) -> tuple[Words, Words]:
     if isinstance(row, Mapping) and row.get("input_ids") is not None:
         ids = [int(token) for token in row["input_ids"]]
         return (), _words([tokenizer.decode(ids, skip_special_tokens=True)] if hasattr(tokenizer, "decode") else ids)
+    texts = [value for value in row.values() if isinstance(value, str)] if isinstance(row, Mapping) else []
+    if texts and not any(
+        isinstance(value, list) or hasattr(value, "__array_interface__") or hasattr(value, "shape")
+        for value in row.values()
+    ):
+        return (), _words(texts)  # Text in columns that we do not know.
     return (), (_feature_digest(row),)
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 Row = dict[str, Any]
 
 _CONTENT_COLUMNS = {"text", "messages", "prompt", "completion", "input_ids", "choices", "answer", "label", "labels"}
+_CONTENT_COLUMNS |= {"conversations", "instruction", "question"}
 _OTHER_COLUMNS = {"source", "slice", "metric", "is_target", "document", "pattern", "schema", "text_pair"}
-_COLUMNS = _CONTENT_COLUMNS | _OTHER_COLUMNS | {"max_new_tokens"}
-_JSON_CELLS = {"messages", "choices", "schema", "input_ids", "attention_mask", "labels"}
+_COLUMNS = _CONTENT_COLUMNS | _OTHER_COLUMNS | {"max_new_tokens", "input", "output", "response", "system", "tools"}
+_JSON_CELLS = {"messages", "conversations", "history", "choices", "schema", "input_ids", "attention_mask", "labels"}
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
@@ -81,7 +83,10 @@ def _table_rows(path: Path, text: str, delimiters: str) -> Iterator[tuple[int, R
                 raise csv.Error(f"more cells than the header's {len(columns)}; quote text that contains {delimiter!r}")
             row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell.strip() and name.strip()}
             if row and [column_name(cell) for cell in cells] != columns:
-                yield line, {name: _decode_cell(name, cell) for name, cell in row.items()}
+                blank = (
+                    {"prompt": ""} if "prompt" in columns and "choices" in row else {}
+                )  # Whole sentences to compare.
+                yield line, blank | {name: _decode_cell(name, cell) for name, cell in row.items()}
             line = header_at + 2 + reader.line_num
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: {error}.") from None
@@ -98,7 +103,8 @@ def _find_header(path: Path, lines: list[str], delimiters: str) -> tuple[int, st
 
 
 def _decode_cell(column: str, cell: str) -> Any:
-    if column not in _JSON_CELLS:
+    holds_turns = column in ("prompt", "completion") and re.match(r'\s*\[\s*\{\s*"(role|content)"', cell)
+    if column not in _JSON_CELLS and not holds_turns:
         return cell
     try:
         return json.loads(cell)

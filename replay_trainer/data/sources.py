@@ -7,7 +7,7 @@ from typing import Any
 
 import datasets
 import numpy as np
-from transformers import DataCollatorWithPadding
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
 from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, naming
 from replay_trainer.data.loading import Part, as_dataset, first_row, is_stream
@@ -96,7 +96,7 @@ class Source:
         return [self.rows[int(index)] for index in np.linspace(0, self.size - 1, min(self.size, SAMPLE_SIZE))]
 
 
-def tokenized_source(part: Part, encoder: Encoder, collator: Collator, truncation: Truncation) -> Source:
+def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collator, truncation: Truncation) -> Source:
     """Tokenize a part's raw rows. Tokenized rows go to the user's collator as they are."""
     if not is_raw(first_row(part)):
         _check_columns(part)
@@ -124,8 +124,10 @@ def tokenized_source(part: Part, encoder: Encoder, collator: Collator, truncatio
         rows = rows.select(np.flatnonzero(labelled))
     else:
         rows = rows.map(tokenize, with_indices=True).filter(is_kept, input_columns=flags)
-    if encoder.kind != "other":
+    if encoder.kind == "causal":
         collator = PaddingCollator(encoder.tokenizer.pad_token_id or 0)
+    elif encoder.kind == "seq2seq":  # With the model it adds the decoder's inputs, which label smoothing needs.
+        collator = DataCollatorForSeq2Seq(encoder.tokenizer, model)
     elif "labels" in columns:  # Without labels, it is the user's collator that makes them, as for a masked LM.
         collator = DataCollatorWithPadding(encoder.tokenizer)
     return Source(part.name, rows.select_columns([column for column in columns if column not in flags]), collator)

@@ -36,6 +36,9 @@ def write_model_card(report: Report, folder_or_readme: PathLike, *, include_exam
     for name, content in attachments.items():
         write_atomically(readme.parent / name, content)
     write_atomically(readme, card)
+    if START.encode() in existing:  # An earlier report's files describe other weights, and may quote items.
+        for name in {REPORT_FILE, *_PLOTS} - attachments.keys():
+            (readme.parent / name).unlink(missing_ok=True)
     return readme
 
 

@@ -1,6 +1,7 @@
 """Judges of generated text. Each is built from its row beforehand, so that a bad row fails before any scoring."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -83,6 +84,7 @@ def _references(schema: Any) -> Iterator[str]:
 
 def _json_schema(row: Mapping[str, Any]) -> Check:
     import jsonschema
+    from referencing import Registry
 
     schema = json.loads(row["schema"]) if isinstance(row.get("schema"), str) else row.get("schema")
     if not isinstance(schema, Mapping):
@@ -94,7 +96,7 @@ def _json_schema(row: Mapping[str, Any]) -> Check:
         validator.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ValueError(f"'schema' is not a JSON Schema: {error.message}.") from None
-    return _json_check(validator(schema).is_valid)
+    return _json_check(validator(schema, registry=Registry()).is_valid)  # An empty registry fetches nothing.
 
 
 def _refuses(text: str) -> bool:
@@ -136,8 +138,10 @@ def custom_check(
             if key not in result and (key or len(result) != 1):
                 raise ValueError(f"{name} returns {list(result)}. Choose one with metric_key.")
             result = result[key] if key else next(iter(result.values()))
-        if not hasattr(result, "__float__") or result != result:
+        if not hasattr(result, "__float__"):
             raise ValueError(f"{name} must return a bool or a number, not {result!r}.")
+        if math.isnan(result):
+            return math.nan
         if value_range is None and not 0 <= result <= 1:
             raise ValueError(f"{name} returned {result}, outside 0 to 1. Give its metric_range as (worst, best).")
         worst, best = value_range or (0, 1)

@@ -17,7 +17,7 @@ from replay_trainer.config import (
     check_number,
     numbers_by_name,
 )
-from replay_trainer.data.formats import Encoder, inner_model
+from replay_trainer.data.formats import IGNORED, Encoder, inner_model
 from replay_trainer.data.loading import load_parts, whole_parts
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import free_memory
@@ -206,15 +206,19 @@ def _tokenizers(base: Any, tuned: Any, given: Any, template: str | None, trust_r
 
 
 def _check_same_tokens(base: Suite, tuned: Suite) -> None:
-    def labelled(suite: Suite, name: str) -> list[int]:
-        requests = [request for item in suite.slices[name].items for request in item.requests]
-        return [suite.encoder.labelled_tokens(vars(request)) for request in requests if isinstance(request, Likelihood)]
+    """Added tokens are fine, as long as the items' labelled tokens keep their ids."""
 
+    def labelled(suite: Suite, name: str) -> list[list[int]]:
+        requests = [request for item in suite.slices[name].items for request in item.requests]
+        return [[label for label in one.labels if label != IGNORED] for one in requests if isinstance(one, Likelihood)]
+
+    before, after = (suite.encoder.tokenizer.get_vocab() for suite in (base, tuned))
+    renumbered = any(after.get(token, number) != number for token, number in before.items())
     for name, ready in base.slices.items():
-        if ready.unit == "loss" and labelled(base, name) != labelled(tuned, name):
+        if ready.unit == "loss" and (renumbered or labelled(base, name) != labelled(tuned, name)):
             raise ValueError(
-                f"The two tokenizers or chat templates split the slice {name!r} differently, so its losses cannot be "
-                "paired. Give both models one tokenizer or one chat template."
+                f"The two tokenizers or chat templates give the slice {name!r} different token ids, so its losses "
+                "cannot be compared. Give both models one tokenizer or one chat template."
             )
 
 

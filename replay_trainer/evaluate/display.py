@@ -46,7 +46,7 @@ def table_rows(report: Report) -> Iterator[list[str]]:
         drop, low, high = (number(value, result.unit, signed=True) for value in (result.drop, result.low, result.high))
         interval = f"{low} to {high}" if math.isfinite(result.high) else "unknown"
         budget = "" if result.max_drop is None else f"{result.max_drop:g}"
-        verdict = "target" if result.is_target else result.verdict or ("pending" if budget else "no budget")
+        verdict = result.verdict or ("target" if result.is_target else "pending" if budget else "no budget")
         yield [name, result.metric, UNITS[result.unit], str(result.n), base, score, drop, interval, budget, verdict]
 
 
@@ -72,6 +72,8 @@ def notes(report: Report) -> Iterator[str]:
     for name, result in slices.items():
         if result.verdict == "inconclusive":
             yield f"{name}: {_remedy(result)}"
+    if floored := [name for name, s in slices.items() if s.unit == "accuracy" and s.base == 0 and not s.is_target]:
+        yield f"The base model scores 0 on these slices, so they cannot show a drop: {', '.join(floored)}."
     if bare := [name for name, result in slices.items() if result.has_replay is False and not result.is_target]:
         yield f"No replay source is named for these slices, so they may have no direct protection: {', '.join(bare)}."
     cut = [

@@ -2,12 +2,13 @@
 
 import string
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from replay_trainer.data.formats import Encoder, Messages, checked_turns, is_raw
+from replay_trainer.data.formats import Encoder, Messages, check_size, checked_turns, is_raw
+from replay_trainer.data.layouts import standard_row
 from replay_trainer.evaluate import checks
 from replay_trainer.evaluate.lm_eval_tasks import TaskItem
 from replay_trainer.evaluate.slices import Slice
@@ -40,10 +41,17 @@ class ItemMaker:
 
     def make(self, row: Any, settings: Slice) -> Item:
         """An item without requests has no labelled tokens."""
+        row = standard_row(row, self.encoder.has_chat_template)
+        if not is_raw(row):
+            return self._make(row, settings)
+        check_size(row)
+        return replace(self, encoder=self.encoder.for_row(row))._make(row, settings)
+
+    def _make(self, row: Any, settings: Slice) -> Item:
         fields = row if isinstance(row, Mapping) else {}
         if isinstance(fields.get("task_item"), TaskItem):
             return self._from_task(fields["task_item"], settings)
-        raw = is_raw(row) or fields.get("choices") is not None
+        raw = is_raw(row) or (fields.get("choices") is not None and fields.get("input_ids") is None)
         metric = _chosen_metric(fields, settings, raw and self.encoder.kind != "other")
         if not raw:
             return self._from_features(self.features(row), metric, "", truncated=False)
@@ -56,6 +64,9 @@ class ItemMaker:
                 raise ValueError("the row needs a 'label', since this model does not generate.")
             return self._from_features(features, metric, row["text"], cut)
         if metric == "loss":
+            if settings.chat and isinstance(row.get("prompt"), str) and isinstance(row.get("completion"), str):
+                reply = {"role": "assistant", "content": row["completion"].lstrip()}
+                row = {"prompt": self._prompt(row, settings), "completion": [reply]}
             requests, cut = likelihoods([self.encoder.encode(row)], self.encoder)
             return Item("loss", requests, _summed_loss, truncated=cut)
         if metric == "accuracy":
@@ -68,9 +79,9 @@ class ItemMaker:
         if row.get("messages") is not None:
             messages = checked_turns(row["messages"], "messages")
             return messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        if row.get("prompt") is None and row.get("choices") is None:
-            raise ValueError("this metric needs a 'prompt' or 'messages'.")
-        prompt = checked_turns(row.get("prompt") or "", "prompt")
+        if row.get("prompt") is None:
+            raise ValueError(f"this metric needs a 'prompt', even if empty, or 'messages'; the row has {list(row)}.")
+        prompt = checked_turns(row["prompt"], "prompt")
         is_question = bool(prompt) and row.get("completion") is None and self.encoder.has_chat_template
         as_chat = is_question if settings.chat is None else settings.chat
         return [{"role": "user", "content": prompt}] if as_chat and isinstance(prompt, str) else prompt
@@ -133,7 +144,7 @@ class ItemMaker:
         return Item(
             "accuracy",
             requests,
-            judge=lambda answers: chosen(answers) == right and answers[right]["loss"] < float("inf"),
+            judge=lambda answers: chosen(answers) == right,
             show=lambda answers: choices[chosen(answers)],
             prompt=_last_words(prompt),
             expected=choices[right],

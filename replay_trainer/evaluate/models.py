@@ -13,6 +13,12 @@ from transformers.utils import cached_file
 from replay_trainer.data.formats import Encoder, inner_model, model_kind
 from replay_trainer.files import digest
 
+# PEFT's tasks that have a head of their own, and how such models' class names end.
+HEAD_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
 
 
@@ -55,6 +61,7 @@ class StoredModel:
     def __init__(self, argument: str, location: Location, base: "StoredModel | None" = None) -> None:
         self.location = self.weights = location
         self.notice: str | None = None
+        self._task = ""
         if os.path.isdir(location.name) and location.revision:
             raise ValueError(f"{argument}: {location.name} is a folder, which has no revisions.")
         if not os.path.isdir(location.name) and (
@@ -71,6 +78,7 @@ class StoredModel:
 
     def _find_adapters_base(self, base: "StoredModel | None") -> None:
         adapter = peft.PeftConfig.from_pretrained(self.location.name, revision=self.location.revision)
+        self._task = adapter.task_type
         self.weights = Location(
             adapter.base_model_name_or_path or "", adapter.revision, self.location.trust_remote_code
         )
@@ -91,20 +99,37 @@ class StoredModel:
         return {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
     def load(self, dtype: Any, device: str | None, merge: bool) -> Any:
-        named = getattr(transformers, (self.config.architectures or [""])[0], None)
-        fallback = (
-            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        saved = (
+            peft.load_peft_weights(self.location.name, "cpu", revision=self.location.revision)
+            if self.is_adapter
+            else {}
         )
-        model, found = (named or fallback).from_pretrained(
-            self.weights.name, dtype=dtype, device_map=device, output_loading_info=True, **self.weights.options
+        shapes = {
+            name.removeprefix("base_model.model.").replace(".base_layer", ""): v.shape for name, v in saved.items()
+        }
+        cls, head = self._model_class(shapes)
+        model, found = cls.from_pretrained(
+            self.weights.name, dtype=dtype, device_map=device, output_loading_info=True, **head, **self.weights.options
         )
-        if found["missing_keys"]:
-            raise ValueError(
-                f"{self.weights.name} lacks weights, which would be random: {sorted(found['missing_keys'])[:5]}."
-            )
-        if self.is_adapter:
-            model = peft.PeftModel.from_pretrained(model, self.location.name, revision=self.location.revision)
-        return model.merge_and_unload() if merge and self.is_adapter else model
+        if missing := sorted(set(found["missing_keys"]) - shapes.keys()):
+            raise ValueError(f"{self.weights.name} lacks weights, which would be random: {missing[:5]}.")
+        if not self.is_adapter:
+            return model
+        embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+        if (shape := shapes.get(f"{embedding}.weight")) and shape[0] != model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(shape[0], mean_resizing=False)  # The adapter was trained with added tokens.
+        model = peft.PeftModel.from_pretrained(model, self.location.name, revision=self.location.revision)
+        return model.merge_and_unload() if merge else model
+
+    def _model_class(self, saved: dict[str, torch.Size]) -> tuple[Any, dict[str, int]]:
+        """An adapter can bring a head that its model lacks, and then only that head's shape tells its classes."""
+        name = (self.config.architectures or [""])[0]
+        if (ending := HEAD_CLASSES.get(self._task)) and not name.endswith(ending):
+            heads = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
+            classes = [saved[head][0] for head in heads if head in saved]
+            return getattr(transformers, f"AutoModel{ending}"), {"num_labels": classes[0]} if classes else {}
+        fallback = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
+        return getattr(transformers, name, None) or getattr(transformers, fallback), {}
 
 
 def find_model(argument: str, model: Any, revision: str | None, trust_remote_code: bool, base: Any = None) -> Any:

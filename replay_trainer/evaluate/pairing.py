@@ -34,7 +34,7 @@ def slice_budgets(max_drop: NumbersByName, suite: Suite) -> dict[str, float]:
 def check_base_scores(scores: dict[str, Scores]) -> None:
     for name, found in scores.items():
         if not all(map(math.isfinite, found.values)):
-            raise ValueError(f"The base model's loss on the slice {name!r} is not finite. Try a wider dtype.")
+            raise ValueError(f"The base model's score on the slice {name!r} is not finite. Try a wider dtype.")
 
 
 def paired_results(
@@ -52,6 +52,8 @@ def paired_results(
         paired = PairedDrop.of(before.values, after.values, before.weights, ready.unit, ready.documents)
         low, high = paired.interval()
         verdict = None if budget is None else paired.verdict(budget)
+        if budgets and math.isnan(paired.drop):  # A broken model passes no gate, whichever slice shows it.
+            verdict = "fail"
         results[ready.name] = SliceResult(
             metric=ready.metric,
             unit=ready.unit,

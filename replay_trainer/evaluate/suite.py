@@ -1,5 +1,6 @@
 """The one harness: the trainers and `compare` both score a model through a `Suite`."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -74,7 +75,8 @@ class ReadySlice:
         for item, place in zip(self.items, self._places, strict=True):
             own = list(islice(answers, len(item.requests)))
             with naming(place):
-                scores.values.append(float(item.judge(own)))
+                is_nan = any(answer.get("nan") or math.isnan(answer.get("loss", 0)) for answer in own)
+                scores.values.append(math.nan if is_nan else float(item.judge(own)))
             scores.weights.append(sum(answer["tokens"] for answer in own) if self.unit == "loss" else 1)
             scores.outputs.append(item.show(own))
             scores.cut_short += any(answer.get("cut") for answer in own)

@@ -8,13 +8,7 @@ import torch
 
 from replay_trainer.data.formats import model_kind
 from replay_trainer.distributed import is_zero3
-
-# PEFT trains and saves a task's head only when it is told the task.
-_TASKS = {
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForQuestionAnswering": "QUESTION_ANS",
-}
+from replay_trainer.evaluate.models import HEAD_CLASSES
 
 
 @dataclass(frozen=True)
@@ -38,7 +32,8 @@ class Adapter:
             raise ValueError("lora_rank adds an adapter, but the model has one. Drop lora_rank, or merge the adapter.")
         kind = "causal" if isinstance(model, str) else model_kind(model)
         classes = tuple(cls.__name__ for cls in type(model).__mro__)
-        heads = (task for ending, task in _TASKS.items() if any(name.endswith(ending) for name in classes))
+        # PEFT trains and saves a task's head only when it is told the task.
+        heads = (task for task, ending in HEAD_CLASSES.items() if any(name.endswith(ending) for name in classes))
         task = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind) or next(heads, None)
         has_other_head = task is None and isinstance(getattr(model, "classifier", None), torch.nn.Module)
         return peft.LoraConfig(

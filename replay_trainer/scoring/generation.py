@@ -39,6 +39,12 @@ def generate_greedily(
         texts = tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
         return torch.tensor([_until_stop(text, stop)[1] for text in texts], device=ids.device)
 
+    is_nan = torch.zeros(len(requests), dtype=torch.bool, device=device)
+
+    def watch(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        is_nan.logical_or_(scores[:, 0].isnan())
+        return scores
+
     structure = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
     settings = GenerationConfig(
         max_new_tokens=limit,
@@ -56,11 +62,12 @@ def generate_greedily(
             input_ids=input_ids,
             attention_mask=mask,
             stopping_criteria=[has_stopped] if stop else None,
+            logits_processor=[watch],
             synced_gpus=synced,
         )
     answers = []
-    for ids in generated[:, start:].tolist():
+    for ids, broken in zip(generated[:, start:].tolist(), is_nan.tolist(), strict=True):
         length = next((position for position, token in enumerate(ids) if token in ends), len(ids))
         text, stopped = _until_stop(tokenizer.decode(ids[:length], skip_special_tokens=True), stop)
-        answers.append({"text": text, "cut": length >= limit and not stopped})
+        answers.append({"text": text, "cut": length >= limit and not stopped, **({"nan": True} if broken else {})})
     return answers

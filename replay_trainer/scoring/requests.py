@@ -1,4 +1,7 @@
-"""The three questions that evaluation asks of a model. Their answers are plain JSON."""
+"""The three questions that evaluation asks of a model. Their answers are plain JSON.
+
+An answer that has no loss to show it says `nan` if the model's logits were NaN.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -39,7 +39,9 @@ def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]
 
 
 class Runner:
-    def __init__(self, model: Any, encoder: Encoder, batch_size: int, ranks: Ranks) -> None:
+    def __init__(self, model: Any, encoder: Encoder, batch_size: int, ranks: Ranks, loss_func: Any = None) -> None:
+        """`loss_func` is a trainer's `compute_loss_func`, for a model that returns no loss of its own."""
+        self.loss_func = loss_func
         self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
         self.device = ranks.device or next(model.parameters()).device
 
@@ -151,18 +153,24 @@ class Runner:
         inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in batch.items()}
         if "labels" not in model_inputs(self.model):
             inputs.pop("labels", None)
-        loss, logits = _loss_and_logits(self.model(**inputs))
+        output = self.model(**inputs)
+        loss, logits = _loss_and_logits(output)
         if requests[0].classify:
             if logits is None or logits.ndim > 2:
                 raise ValueError("Accuracy needs a model that returns one row of 'logits' for each row. Use 'loss'.")
             logits = logits.reshape(len(requests), -1)
             predictions = logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()
-            return [{"prediction": prediction} for prediction in predictions.tolist()]
-        if loss is None and (logits is None or "labels" not in batch):
-            raise ValueError(f"The model returned no loss for a retention row with the columns {list(batch)}.")
-        if loss is None:
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten())
+            pairs = zip(predictions.tolist(), logits.isnan().any(1).tolist(), strict=True)
+            return [{"prediction": prediction, **({"nan": True} if is_nan else {})} for prediction, is_nan in pairs]
         (tokens,) = labelled_tokens(batch, requests, self.encoder.kind == "causal")
+        if loss is None and self.loss_func is not None:
+            loss = self.loss_func(output, batch.get("labels"), num_items_in_batch=tokens)
+        elif loss is None and (logits is None or "labels" not in batch or batch["labels"].is_floating_point()):
+            raise ValueError(
+                f"The model returned no loss for a row with the columns {list(batch)}, so it has no score."
+            )
+        elif loss is None:
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten())
         return [{"loss": float(loss) * tokens, "tokens": tokens}]
 
 

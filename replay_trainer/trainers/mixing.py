@@ -53,7 +53,7 @@ def replay_source(trainer: Any, part: Part, max_length: int | None, truncations:
             raise ValueError(f"{part.origin} needs {wanted}; it has {part.rows.column_names}.") from None
     truncations.append(Truncation(f"replay source {part.name!r}", encoder.max_length))
     with trainer.accelerator.main_process_first():
-        return tokenized_source(part, encoder, collator, truncations[-1])
+        return tokenized_source(part, inner_model(trainer.model), encoder, collator, truncations[-1])
 
 
 class Mixer:
@@ -74,15 +74,19 @@ class Mixer:
         self.shares = source_shares({source.name: source.size for source in replay}, config.replay_source_weights)
         self.sources = list(replay)
         self.ledger = Ledger(len(replay) + 1)
-        self._new_rows: Any = None
+        self._new_rows, self._collator = None, trainer.data_collator
         self.check()
 
     def check(self) -> None:
-        """Try the collators before training does. Runs again if the user replaces `train_dataset`."""
+        """Try the collators before training does. Runs again if the user replaces `train_dataset` or its collator."""
         trainer = self.trainer
-        if self._new_rows is trainer.train_dataset:
+        if self._new_rows is trainer.train_dataset and self._collator is trainer.data_collator:
             return
         replay = self.sources[len(self.sources) - len(self.shares) :]
+        for source in replay:
+            if _bare(source.collator) is self._collator:
+                source.collator = upstream.trimming_collator(trainer)
+        self._collator = trainer.data_collator
         with private_rng(self.seed):
             new = Source(
                 "train_dataset", upstream.trimmed(trainer, trainer.train_dataset), upstream.trimming_collator(trainer)
@@ -115,9 +119,7 @@ class Mixer:
         def can_join(first: int, second: int) -> bool:
             if first == NEW and not self.loss.treats_rows_alike:
                 return False
-            collators = [
-                getattr(found, "data_collator", found) for found in (self.sources[i].collator for i in (first, second))
-            ]
+            collators = [_bare(self.sources[index].collator) for index in (first, second)]
             columns = [self._columns(index, samples[index][0]) for index in (first, second)]
             if collators[0] != collators[1] or columns[0] != columns[1]:
                 return False
@@ -218,6 +220,11 @@ class Mixer:
         for source, fingerprint in zip(self.sources, self._fingerprints, strict=True):
             found[f"the rows of {source.name}"] = [source.size, fingerprint]
         return found
+
+
+def _bare(collator: Any) -> Any:
+    """Without the wrapper that removes unused columns."""
+    return getattr(collator, "data_collator", collator)
 
 
 def _collated(source: Source, rows: list[Any]) -> Mapping[str, Any]:

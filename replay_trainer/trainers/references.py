@@ -63,7 +63,7 @@ class ReferenceScorer:
             return
         if self._runner is None:
             model = self.stack.enter_context(ready_to_score(self.model, trainer))
-            self._runner = Runner(model, selector.encoder, selector.config.scoring_batch_size, selector.ranks)
+            self._runner = selector.runner(model)
         with trainer.accelerator.autocast():
             own = dict(zip((found.key for found in missing), mean_losses(self._runner, missing), strict=True))
         scored: dict[int, Any] = {key: loss for part in selector.ranks.gather(own) for key, loss in part.items()}

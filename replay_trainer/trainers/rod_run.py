@@ -47,6 +47,7 @@ class RoDRun(Run):
         self.vulnerability: dict[str, float] | None = None
         self._resumed_steps: list[Step] = []
         self._logged_steps = 0
+        self._specialist: str | None = None
 
     def make_mixer(self, sources: list[Any]) -> Selector:
         selector = Selector(self.trainer, sources, self.config)
@@ -98,7 +99,9 @@ class RoDRun(Run):
         after = None
         if self.needs_reference:
             if reference is None:
-                reference, steps = Specialist(selector, start, folder).obtain()
+                specialist = Specialist(selector, start, folder, self.resumed.get("specialist"))
+                self._specialist = specialist.folder.name
+                reference, steps = specialist.obtain()
                 self.about_reference = {"reference_model": f"a specialist trained for {steps:,} steps"}
             with ExitStack() as stack:
                 scorer = ReferenceScorer(
@@ -134,6 +137,9 @@ class RoDRun(Run):
             logs |= {f"rod/share/{name}": share for name, share in window["shares"].items()}
             logs |= {f"rod/{key}": window[key] for key in ("rho_new", "rho_replay") if window[key] is not None}
         return logs
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"specialist": self._specialist}
 
     def save_state(self, checkpoint: str) -> None:
         super().save_state(checkpoint)

@@ -11,17 +11,19 @@ from transformers import TrainerCallback
 from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig, check_data_is_given
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.formats import inner_model
-from replay_trainer.data.loading import Part, is_stream, load_parts
+from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.loading import is_stream, load_parts, rewritten
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.sources import Truncation
 from replay_trainer.distributed import Ranks, check_data_parallel, declare_direct_use, is_sharded
-from replay_trainer.evaluate.card import write_model_card
+from replay_trainer.evaluate.card import REPORT_FILE, write_model_card
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.methods.replay import Ledger
 from replay_trainer.scoped import private_rng
 from replay_trainer.trainers import upstream
 from replay_trainer.trainers.mixing import Mixer, bars_only_if_slow, replay_source
+from replay_trainer.trainers.sft_data import as_new_rows
 from replay_trainer.trainers.tracking import Tracker
 
 STATE_FILE, STATE_VERSION = "replay_state.json", 1
@@ -47,6 +49,7 @@ class Run(TrainerCallback):
         self.raw_new_rows: Any = None
         self.pending: deque[list[tuple[Pass, float]]] = deque()
         self.is_training = False
+        self.resumed: dict[str, Any] = {}
         self._resumed_ledger: dict[str, Any] | None = None
 
     def attach(self, trainer: Any) -> None:
@@ -59,22 +62,20 @@ class Run(TrainerCallback):
         if not self.is_on:
             return
         check_data_parallel(trainer)
+        as_new = as_new_rows(trainer, self.raw_new_rows)
+        chat = bool(getattr(trainer.processing_class, "chat_template", None))
         if self.parts:
             with private_rng(args.seed), bars_only_if_slow(self.parts):
-                sources = [
-                    replay_source(trainer, part, config.replay_max_length, self.truncations) for part in self.parts
-                ]
+                self.parts = [rewritten(part, lambda row: standard_row(as_new(row), chat)) for part in self.parts]
+                sources = [replay_source(trainer, p, config.replay_max_length, self.truncations) for p in self.parts]
             self.mixer = self.make_mixer(sources)
         for notice in self._truncation_notices() if trainer.is_world_process_zero() else ():
             warnings.warn(notice, stacklevel=2)
         if self.retention_dataset is not None:
             new = trainer.train_dataset if self.raw_new_rows is None else self.raw_new_rows
             replayed = [part for part, share in zip(self.parts, self.shares, strict=True) if share]
-            trained = ([] if new is None else [Part("train_dataset", new, "train_dataset")]) + replayed
             with private_rng(args.seed):
-                self.tracker = Tracker(
-                    trainer, self.retention_dataset, config, trained, [part.name for part in replayed]
-                )
+                self.tracker = Tracker(trainer, self.retention_dataset, config, new, replayed, as_new)
         trainer.add_callback(self)
 
     def make_mixer(self, sources: list[Any]) -> Mixer:
@@ -94,6 +95,9 @@ class Run(TrainerCallback):
         # Only now has the engine rounded and sharded the weights that training starts from.
         if self.tracker and self.tracker.base is None:
             self.tracker.score_base()
+        # An earlier run's verdict would otherwise be pushed beside this run's checkpoints.
+        if self.trainer.args.push_to_hub and Path(self.trainer.args.output_dir, REPORT_FILE).exists():
+            self.write_card(self.trainer.args.output_dir)
 
     def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self.pending:
@@ -152,24 +156,21 @@ class Run(TrainerCallback):
 
     def prepare(self, checkpoint: str | None) -> None:
         """Before the parent's `train`, and so before it loads the checkpoint's weights."""
-        self._resumed_ledger = None
+        self._resumed_ledger, self.resumed = None, {}
         if self.tracker and self.trainer.model_init is not None:
             self.tracker.forget()
         if checkpoint is None or not Path(checkpoint).is_dir():
             return
         path = Path(checkpoint, STATE_FILE)
-        state = read_stored(path, "checkpoint", STATE_VERSION) if path.exists() else {}
+        state = self.resumed = read_stored(path, "checkpoint", STATE_VERSION) if path.exists() else {}
         self._resume_mixing(state.get("mixing"), checkpoint)
         if self.tracker and state.get("retention"):
             self.tracker.load_state_dict(state["retention"], Path(checkpoint).resolve().parent)
         elif self.tracker and self.tracker.base is None:
             model = self.trainer.model
             origin = getattr(inner_model(model), "name_or_path", "")
-            if is_sharded(model) or (
-                origin
-                and Path(origin).resolve().parent == Path(checkpoint).resolve().parent
-                and "checkpoint-" in origin
-            ):
+            is_checkpoint = Path(origin).resolve().match(str(Path(checkpoint).resolve().with_name("checkpoint-*")))
+            if is_sharded(model) or is_checkpoint:
                 raise ValueError(
                     f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "
                     "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."

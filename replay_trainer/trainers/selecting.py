@@ -51,6 +51,9 @@ class Selector(Mixer):
         features = [ThroughCollator(source.collator, self.trainer.model) for source in self.sources]
         return CandidateMaker(features, self.encoder, self.config.score_fraction, self.seed)
 
+    def runner(self, model: Any) -> Runner:
+        return Runner(model, self.encoder, self.config.scoring_batch_size, self.ranks, self.trainer.compute_loss_func)
+
     def plan(self) -> PoolPlan | RecordedPlan:
         if self.curriculum:
             return RecordedPlan(self.curriculum.regrouped(self.shape.rows))
@@ -71,7 +74,7 @@ class Selector(Mixer):
         ratio = None if self.curriculum else self.config.replay_ratio
         self._selection = Selection(ratio, self.config.replay_preference, noise, self.seed)
         self._batcher = self.batcher()
-        self._runner = Runner(model, self.encoder, self.config.scoring_batch_size, self.ranks)
+        self._runner = self.runner(model)
         reader = PoolReader(self._batcher, self.candidate_maker(), self.shape)
         # The winners are collated later, in the main process, so there is nothing here to pin.
         options = self.loader_options() | {"pin_memory": False}

@@ -1,14 +1,14 @@
 """Replay rows prepared by TRL as it prepares the new ones, except that each source keeps its own format."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import datasets
 import numpy as np
 
-from replay_trainer.data.formats import IGNORED, is_raw, naming, raw_format
+from replay_trainer.data.formats import IGNORED, naming, raw_format
 from replay_trainer.data.loading import Part, as_dataset, each_row, first_row, is_stream
 from replay_trainer.data.sources import Truncation
 from replay_trainer.scoped import attributes
@@ -24,24 +24,39 @@ def changed(args: Any, **values: Any) -> Any:
     return args
 
 
+def as_new_rows(trainer: Any, new_rows: Any) -> Callable[[Any], Any]:
+    """Rewrites a row that has the new data's columns as TRL would: by `formatting_func` or `dataset_text_field`."""
+    if new_rows is None:
+        return lambda row: row
+    formatting_func, field = upstream.sft_formatting_func(trainer), trainer.args.dataset_text_field
+    columns = next(iter(new_rows)).keys() - {"source", "slice"}
+    applies = "input_ids" not in columns and (formatting_func is not None or (field != "text" and field in columns))
+
+    def rewrite(row: Any) -> Any:
+        if not (applies and isinstance(row, Mapping) and "metric" not in row and columns <= row.keys()):
+            return row
+        text = formatting_func(row) if formatting_func else row[field]
+        return {"text": text, **{key: row[key] for key in ("document", "is_target") if key in row}}
+
+    return rewrite
+
+
 def prepare_replay(trainer: Any, part: Part, max_length: int | None) -> Any:
-    first, args, formatting_func = first_row(part), trainer.args, None
+    first, args = first_row(part), changed(trainer.args, dataset_text_field="text")
     columns = [column for column, value in first.items() if value is not None]
-    if is_raw(first):
-        columns = _COLUMNS[_one_format(part)] + [column for column in _TEMPLATE_COLUMNS if column in first]
-        args = changed(args, dataset_text_field="text")
-    elif "input_ids" not in columns:
-        formatting_func = upstream.sft_formatting_func(trainer)
-        if not (formatting_func or {"conversations", args.dataset_text_field} & set(columns)):
-            with naming(part.where(0)):
-                raw_format(first)
+    if "input_ids" not in columns:
+        columns = _COLUMNS[_one_format(part)] + [column for column in _TEMPLATE_COLUMNS if _has(part, column)]
     if isinstance(part.rows, list):
         part = replace(part, rows=[{column: row.get(column) for column in columns} for row in part.rows])
     rows = as_dataset(part).select_columns(columns)
     args = changed(args, max_length=max_length or args.max_length)
     # TRL infers this from the new data's first row, and would then train on another format's prompts.
     with attributes(trainer, completion_only_loss=args.completion_only_loss is not False):
-        return upstream.sft_prepare(trainer, rows, args, formatting_func, f"replay source {part.name!r}")
+        return upstream.sft_prepare(trainer, rows, args, f"replay source {part.name!r}")
+
+
+def _has(part: Part, column: str) -> bool:
+    return any(column in row for row in (part.rows if isinstance(part.rows, list) else [first_row(part)]))
 
 
 def _one_format(part: Part) -> str:

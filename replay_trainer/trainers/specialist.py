@@ -1,6 +1,5 @@
 """RoD's specialist: a copy of the starting model, trained on the new data alone until validation loss stops falling."""
 
-import copy
 import math
 import sys
 from collections.abc import Sequence
@@ -19,7 +18,6 @@ from replay_trainer.distributed.copies import free_memory, whole_copy, whole_wei
 from replay_trainer.files import digest, read_stored, stored_json, whole_folder, write_atomically
 from replay_trainer.methods.plateau import PlateauSchedule
 from replay_trainer.scoring.rows import Candidate, mean_losses
-from replay_trainer.scoring.runner import Runner
 from replay_trainer.trainers import upstream
 from replay_trainer.trainers.mixing import Mixer
 from replay_trainer.trainers.run import Run
@@ -30,14 +28,15 @@ RECORD_FILE, FORMAT_VERSION = "specialist.json", 1
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS, _MOST_HASHED_ROWS = 0.05, 256, 100_000
 _SETTINGS = (
     "learning_rate optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 "
-    "label_smoothing_factor neftune_noise_alpha"
+    "label_smoothing_factor neftune_noise_alpha loss_type"
 )
 
 
 class Specialist:
     """All ranks call each method together."""
 
-    def __init__(self, selector: Selector, start: str, cache: Path) -> None:
+    def __init__(self, selector: Selector, start: str, cache: Path, resumed: str | None) -> None:
+        """`resumed` names the specialist of the checkpoint being resumed, which must not change."""
         self.selector, self.trainer = selector, selector.trainer
         args, self.new = self.trainer.args, selector.sources[NEW]
         size = self.new.size or 0
@@ -47,10 +46,21 @@ class Specialist:
         epoch = math.ceil(len(self.training_rows) / selector.shape.rows)
         most = selector.config.specialist_max_steps or 3 * selector.total_steps()
         self.schedule = PlateauSchedule.fitting(epoch, most, args.get_warmup_steps(most))
-        rows = [digest(self.new.rows[row]) for row in range(0, size, math.ceil(size / _MOST_HASHED_ROWS))]
-        settings = [getattr(args, name) for name in _SETTINGS.split()]
+        self._make = selector.candidate_maker()
+        self._make.fraction = 1
+        rows = [self._row(row).key for row in range(0, size, math.ceil(size / _MOST_HASHED_ROWS))]
+        losses = (type(self.trainer).compute_loss, self.trainer.compute_loss_func)
+        settings = [getattr(args, name, None) for name in _SETTINGS.split()] + [upstream.optimizer_recipe(self.trainer)]
+        settings += [getattr(loss, "__qualname__", type(loss).__name__) for loss in losses]
         self.key = digest([start, rows, size, settings, vars(self.schedule), selector.seed, selector.shape.rows])
-        self.folder = cache / "specialists" / self.key
+        self.folder = cache / "specialists" / (resumed or self.key)
+        if resumed not in (None, self.key) and not self.folder.exists():
+            raise ValueError(
+                f"The checkpoint's specialist is not in {self.folder}, and these settings would train another."
+            )
+
+    def _row(self, row: int) -> Candidate:
+        return self._make(Draw(NEW, row), self.new.rows[row])
 
     def obtain(self) -> tuple[Any, int]:
         """The specialist, from an earlier run or trained now, and how many steps it took."""
@@ -112,13 +122,8 @@ class Specialist:
         twin.train_dataset = _Subset(self.new.rows, self.training_rows)
         twin._replay = run = Run(ReplayConfig(), None, None)
         run.trainer, run.mixer = twin, Mixer(twin, [], ReplayConfig(), 0.0)
-        make = copy.copy(self.selector.candidate_maker())
-        make.fraction = 1
         ranks = self.selector.ranks
-        own = [
-            make(Draw(NEW, int(row)), self.new.rows[int(row)])
-            for row in self.validation_rows[ranks.index :: ranks.count]
-        ]
+        own = [self._row(int(row)) for row in self.validation_rows[ranks.index :: ranks.count]]
         twin.add_callback(run)
         twin.add_callback(_Validation(self.schedule, self.selector, own))
 
@@ -157,7 +162,7 @@ class _Validation(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         selector = self.selector
         if self.schedule.wants_loss(state.global_step):
-            runner = Runner(model, selector.encoder, selector.config.scoring_batch_size, selector.ranks)
+            runner = selector.runner(model)
             losses = [loss for loss in selector.ranks.interleave(mean_losses(runner, self.rows)) if loss is not None]
             self.schedule.observe(state.global_step, sum(losses) / max(len(losses), 1))
         control.should_training_stop |= state.global_step >= self.schedule.end

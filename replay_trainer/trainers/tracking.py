@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ import datasets
 
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
 from replay_trainer.data.formats import Encoder, is_raw
-from replay_trainer.data.loading import Part, first_row, is_stream
-from replay_trainer.distributed import Ranks, training_ranks
+from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.loading import Part, each_row, first_row, is_stream, rewritten
+from replay_trainer.distributed import Ranks, is_sharded, training_ranks
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import describe
 from replay_trainer.evaluate.pairing import check_base_scores, paired_results, slice_budgets
@@ -22,6 +23,7 @@ from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.features import AsStored, ThroughCollator
+from replay_trainer.scoring.requests import Forward
 from replay_trainer.scoring.runner import Runner
 from replay_trainer.scoring.weights import weights_checksum
 from replay_trainer.trainers import upstream
@@ -35,8 +37,17 @@ _OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
 class Tracker:
     """All ranks call each method together, except `report`."""
 
-    def __init__(self, trainer: Any, data: Any, config: ReplayConfig, trained: list[Part], replayed: list[str]) -> None:
-        self.trainer, self.config, self.replayed = trainer, config, replayed
+    def __init__(
+        self,
+        trainer: Any,
+        data: Any,
+        config: ReplayConfig,
+        new: Any,
+        replayed: list[Part],
+        as_new: Callable[[Any], Any],
+    ) -> None:
+        """`as_new` formats a row that has the new data's columns as training does."""
+        self.trainer, self.config, self.replayed = trainer, config, [part.name for part in replayed]
         self.ranks = training_ranks(trainer.accelerator)
         self.notices: list[str] = []
         is_trls = type(trainer.data_collator).__module__.startswith("trl.")
@@ -44,18 +55,18 @@ class Tracker:
             AsStored(trainer.model) if is_trls else ThroughCollator(upstream.trimming_collator(trainer), trainer.model)
         )
         maker = ItemMaker(Encoder.for_model(trainer.model, trainer.processing_class), features, DEFAULT_MAX_NEW_TOKENS)
-        self.suite = Suite(load_slices(data), maker)
+        slices = [s if s.metric else replace(s, data=rewritten(s.data, as_new)) for s in load_slices(data)]
+        self.suite = Suite(slices, maker)
         if not any(ready.is_target for ready in self.suite.slices.values()):
             self._add_targets(maker)
         self.budgets = slice_budgets(config.max_drop, self.suite)
         self.notices += filter(None, (ready.truncation.notice() for ready in self.suite.slices.values()))
-        self.overlap = self.suite.overlap(map(_readable, trained))
+        trained = [] if new is None else [_readable(Part("train_dataset", new, "train_dataset"), as_new)]
+        self.overlap = self.suite.overlap(trained + [_readable(part, lambda row: row) for part in replayed])
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
-        if self.ranks.index == 0:
-            for notice in self.notices + [f"Items of {shared} also stand in the training or replay data."] * bool(
-                shared
-            ):
-                warnings.warn(notice, stacklevel=2)
+        flattered = [f"Items of {shared} also stand in the training or replay data."] if shared else []
+        for notice in self.notices + flattered if self.ranks.index == 0 else ():
+            warnings.warn(notice, stacklevel=2)
         self.forget()
 
     def _add_targets(self, maker: ItemMaker) -> None:
@@ -68,7 +79,11 @@ class Tracker:
             try:
                 with private_rng(0):
                     (found,) = load_slices({name: Slice(rows, target=True, limit=TARGET_ROWS)}, "eval_dataset")
-                    self.suite.slices[name] = ReadySlice(found, maker)
+                    ready = ReadySlice(found, maker)
+                request, labels = ready.items[0].requests[0], {"labels", *self.trainer.label_names}
+                if isinstance(request, Forward) and self.trainer.label_names and not labels & request.features.keys():
+                    raise ValueError(f"eval_dataset has none of the labels {sorted(labels)}.")
+                self.suite.slices[name] = ready
             except ValueError as error:
                 warnings.warn(f"The report will show no target score: {error}", stacklevel=2)
 
@@ -86,7 +101,7 @@ class Tracker:
             trainer.optimizer.eval()
         with trainer.accelerator.autocast():
             self.settings[side] = describe(trainer.model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
-            runner = Runner(trainer.model, self.suite.encoder, size, ranks)
+            runner = Runner(trainer.model, self.suite.encoder, size, ranks, trainer.compute_loss_func)
             answers = runner.answer(
                 self.suite.requests, None if trainer.args.disable_tqdm else f"Retention ({side} model)"
             )
@@ -105,7 +120,9 @@ class Tracker:
     def measure(self, step: int) -> None:
         """Score the weights as they are now, unless that has been done."""
         weights = step, weights_checksum(self.trainer.model)
-        if self.base is None or not any(self.ranks.gather(weights != self._measured)):
+        moved = weights != self._measured
+        # Unsharded weights are the same everywhere, and asking the others would hang a script that saves on one rank.
+        if self.base is None or not (any(self.ranks.gather(moved)) if is_sharded(self.trainer.model) else moved):
             return
         self.tuned, self.step, self._measured = self._score("tuned", self.ranks), step, weights
         self.settings["tuned"].update(model=Path(self.trainer.args.output_dir).resolve().name)
@@ -177,10 +194,11 @@ def _can_be_read_twice(rows: Any) -> bool:
     return not is_stream(rows) or isinstance(rows, datasets.IterableDataset)
 
 
-def _readable(part: Part) -> tuple[Part, int]:
+def _readable(part: Part, rewrite: Callable[[Any], Any]) -> tuple[Part, int]:
     """A part of the training data, and how many of its rows the overlap check may read."""
     if not _can_be_read_twice(part.rows):
         return replace(part, rows=[], is_whole=False), 0
-    row = first_row(part)
+    row = standard_row(rewrite(first_row(part)))
     is_text = is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row)
-    return part, OVERLAP_TEXT_ROWS if is_text and not is_stream(part.rows) else OVERLAP_OTHER_ROWS
+    most = OVERLAP_TEXT_ROWS if is_text and not is_stream(part.rows) else OVERLAP_OTHER_ROWS
+    return replace(part, rows=map(rewrite, each_row(part.rows))), most

@@ -1,6 +1,7 @@
 """The private parts of transformers and TRL that we call. `tests/trainers/test_upstream.py` fails if they move."""
 
 import copy
+import inspect
 import sys
 from typing import Any
 
@@ -53,8 +54,20 @@ def sft_formatting_func(trainer: Any) -> Any:
     return trainer._formatting_func
 
 
-def sft_prepare(trainer: Any, rows: Any, args: Any, formatting_func: Any, name: str) -> Any:
-    return trainer._prepare_dataset(rows, trainer.processing_class, args, args.packing, formatting_func, name)
+def sft_prepare(trainer: Any, rows: Any, args: Any, name: str) -> Any:
+    return trainer._prepare_dataset(rows, trainer.processing_class, args, args.packing, None, name)
+
+
+def optimizer_recipe(trainer: Any) -> Any:
+    """The class and settings of an optimizer that the user gave, if any."""
+    if trainer.optimizer is None:
+        return trainer.optimizer_cls_and_kwargs
+    cls = type(trainer.optimizer)
+    settings = {
+        **trainer.optimizer.defaults,
+        "lr": trainer.optimizer.param_groups[0].get("initial_lr", trainer.optimizer.param_groups[0]["lr"]),
+    }
+    return cls, {name: value for name, value in settings.items() if name in inspect.signature(cls).parameters}
 
 
 def twin_trainer(trainer: Any, model: Any, args: Any) -> Any:
@@ -63,6 +76,8 @@ def twin_trainer(trainer: Any, model: Any, args: Any) -> Any:
     twin.model = twin.model_wrapped = model
     twin.args, twin.control = args, TrainerControl()
     twin.optimizer = twin.lr_scheduler = twin.model_init = twin.deepspeed = twin.eval_dataset = None
+    if trainer.optimizer is not None:  # The user's own, which holds the other model's parameters.
+        twin.optimizer_cls_and_kwargs = optimizer_recipe(trainer)
     callbacks = [DefaultFlowCallback] + [ProgressCallback] * (not args.disable_tqdm)
     twin.callback_handler = CallbackHandler(callbacks, model, trainer.processing_class, None, None)
     if is_sft(trainer):

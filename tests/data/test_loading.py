@@ -46,6 +46,9 @@ def test_parquet_folders_and_datasets_give_the_same_rows():
     ):
         assert parts(data) == parts(ROWS)
     assert list(load_rows("saved", "test")) == ROWS[:1]
+    for only_train in ("rows.parquet", "folder"):
+        with pytest.raises(ValueError, match="'test'"):
+            load_rows(only_train, "test")
 
 
 def test_keys_name_the_parts_and_files_in_a_list_name_their_own():
@@ -67,7 +70,7 @@ def test_keys_name_the_parts_and_files_in_a_list_name_their_own():
         ("a.json", b'[{"text": "a"},', "cut short"),
         ("a.csv", b"text\nhello\nhello, world\n", "line 3: more cells"),
         ("a.csv", b'text\n"open\nnever closed\n', "line 2: unexpected end"),
-        ("a.csv", b"question,reply\na,b\n", "no header row"),
+        ("a.csv", b"body,reply\na,b\n", "no header row"),
         ("a.csv", b"prompt,choices\na,\"['x']\"\n", "line 2: the 'choices' cell must hold JSON"),
         ("a.xlsx", b"", "Save it as one of"),
     ],

@@ -133,7 +133,8 @@ def run(case, engine, folder):
         trainer.accelerator.wait_for_everyone()
         trainer = build(case, engine, folder)
         trainer.train(str(folder / engine / case / "checkpoint-6"))
-    trainer.save_model()
+    if engine != "ddp" or trainer.is_world_process_zero():  # Scripts often save on one rank.
+        trainer.save_model()
     weights = whole_weights(trainer, engine)
     if trainer.is_world_process_zero():
         save_file({"weights": weights}, folder / engine / f"{case}.safetensors")

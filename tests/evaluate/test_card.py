@@ -98,7 +98,17 @@ def test_a_card_that_cannot_be_understood_is_left_alone(existing):
 
 @pytest.mark.parametrize(
     "name",
-    ["a|b", "<!-- replay_trainer:end -->", "*x* _y_ `z` [l](u) <b>", "$\\frac$", "no", "a: b\n---\n# c", "[red]x"],
+    [
+        "a|b",
+        "<!-- replay_trainer:end -->",
+        "*x* _y_ `z` [l](u) <b>",
+        "$\\frac$",
+        "no",
+        "a: b\n---\n# c",
+        "[red]x",
+        "=1+1",
+        "<script>a</script>",
+    ],
 )
 def test_users_text_stays_text(name):
     text = write_model_card(report(name), "model").read_text()
@@ -109,6 +119,22 @@ def test_users_text_stays_text(name):
     cells = [token.children for token in MarkdownIt("commonmark").enable("table").parse(body) if token.children]
     assert [("text", name.replace("\n", " "))] in [[(part.type, part.content) for part in cell] for cell in cells]
     assert name.replace("\n", " ") in str(report(name))
+
+
+def test_generations_stay_text():
+    said = "a|b $x$ <script>\n# =1 \x1b[31m"
+    found = report("math")
+    found.slices["math"].examples[0] = Example(said, said, said, said)
+    page = (
+        MarkdownIt("commonmark").enable("table").render(write_model_card(found, ".", include_examples=True).read_text())
+    )
+    assert page.count("<td>a|b $x$ &lt;script&gt;\\n# =1 \\u001b[31m</td>") == 3 and "\x1b" not in str(found)
+
+
+def test_an_earlier_reports_files_do_not_outlive_it():
+    write_model_card(report("math"), ".", include_examples=True)
+    write_model_card(Report(slices={}), ".")
+    assert list(files()) == ["README.md"] and SECRET.encode() not in files()["README.md"]
 
 
 def test_items_are_quoted_only_on_request():

@@ -10,6 +10,7 @@ import evaluate
 import peft
 import pytest
 import torch
+import transformers
 
 from replay_trainer.evaluate import Report, Slice, compare
 from replay_trainer.evaluate.models import StoredModel
@@ -233,6 +234,8 @@ def test_seq2seq_and_classifiers():
         ({"prompt": "w1", "choices": ["w1", "w2"], "answer": 2}, "index from 0 to 1"),
         ({"prompt": "w1", "choices": ["1", "2"], "answer": "1"}, "could mean choices"),
         ({"prompt": "w1", "choices": ["w1"], "answer": 0}, "at least two"),
+        ({"context": "w1", "choices": ["w1", "w2"], "answer": 0}, "needs a 'prompt', even if empty"),
+        ({"text": "w1 " * 4_000_000}, "row 1: the row has 12,000,000 characters"),
         ({"prompt": "w1"}, "no 'completion'"),
         ({"prompt": "w1", "answer": "w2", "max_new_tokens": 64}, "leaves no room"),
         ({"text": "w1 w2", "is_target": "perhaps"}, "'is_target' must be true or false"),
@@ -289,8 +292,33 @@ def test_losses_from_different_tokens_are_refused(mixed):
     save(tiny.llama(), "base")
     save(nudged(), "tuned")
     Path("tuned/chat_template.jinja").write_text(tiny.TEMPLATE.replace(" <eos>", " no <eos>"))
-    with pytest.raises(ValueError, match="split the slice 'chat' differently"):
+    with pytest.raises(ValueError, match="give the slice 'chat' different token ids"):
         compare("base", "tuned", mixed)
+
+
+def test_renumbered_tokens_are_refused_and_added_ones_are_not(mixed):
+    base = type(tiny.llama()).from_pretrained(save(tiny.llama(), "base"))
+    longer = tiny.tokenizer()
+    longer.add_tokens(["new"])
+    base.resize_token_embeddings(len(longer), mean_resizing=False)
+    peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained("adapter")
+    longer.save_pretrained("adapter")
+    assert 0 < compare("base", "adapter", mixed).slices["text"].drop < 0.1
+
+    tokens = Path(save(tiny.llama(), "other"), "tokenizer.json")
+    tokens.write_text(tokens.read_text().replace('"w7"', '"x"').replace('"w8"', '"w7"').replace('"x"', '"w8"'))
+    for rows in (mixed, tiny.rows("tokens", 3, 1)):
+        with pytest.raises(ValueError, match="different token ids"):
+            compare("base", "other", rows)
+
+
+def test_an_adapter_brings_its_own_classifier_head():
+    save(tiny.bert(head=transformers.BertForPreTraining), "encoder")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("encoder", num_labels=4)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    adapted.save_pretrained("adapter")
+    rows = Slice([{**row, "label": 3} for row in tiny.rows("classes", 5, 1)], metric="loss")
+    assert compare(adapted, "adapter", rows).slices["retention"].drop == pytest.approx(0, abs=1e-6)
 
 
 def test_one_model_is_in_memory_at_a_time(mixed, monkeypatch):
@@ -347,7 +375,7 @@ def test_a_diverged_model_fails_and_its_report_is_valid_json(mixed):
     report = run(mixed, tuned=nudged(math.nan), max_drop={"loss": 1})
     report.save("report.json")
     json.loads(Path("report.json").read_text(), parse_constant=int)
-    assert report.verdict == "fail" and report.slices["chosen"].score == 0
+    assert report.verdict == "fail" and {found.verdict for found in report.slices.values()} == {"fail"}
     assert str(Report.load("report.json")) == str(report)
 
 

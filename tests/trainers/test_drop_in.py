@@ -16,8 +16,13 @@ ADAM = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_grad_norm": 1.0, "gr
 
 
 def causal(cls=ReplayTrainer, model=None, args=None, **options):
-    options = {"train_dataset": data("tokens", 21, 1), "data_collator": tiny.collator(), **options}
-    return cls(model or tiny.llama(), args or arguments(), processing_class=tiny.tokenizer(), **options)
+    options = {
+        "train_dataset": data("tokens", 21, 1),
+        "data_collator": tiny.collator(),
+        "processing_class": tiny.tokenizer(),
+        **options,
+    }
+    return cls(model or tiny.llama(), args or arguments(), **options)
 
 
 def sft(cls=ReplaySFTTrainer, model=None, form="prompt", settings=None, **options):
@@ -83,7 +88,6 @@ def shaped(kind, batch, accumulation, **config):
             tiny.bert(), arguments(**shape), None, data("classes", 21, 1), replay_dataset=replay, **options
         )
     options |= {"compute_loss_func": squared_loss} if kind == "loss function" else {}
-    del options["processing_class"]
     replay = {"raw": data("messages", 7, 2), "tokenized": data("tokens", 5, 3)}
     return causal(
         OwnLoss if kind == "override" else ReplayTrainer, None, arguments(**shape), replay_dataset=replay, **options
@@ -331,3 +335,23 @@ def test_an_override_that_bypasses_replay_is_reported():
 
     with pytest.raises(RuntimeError, match="must call super"):
         causal(OwnStep, replay_dataset=data("text", 7, 2)).train()
+
+
+def test_a_collator_set_after_construction_is_the_one_used():
+    def padded_to_40(rows):
+        return transformers.DataCollatorForSeq2Seq(tiny.tokenizer(), pad_to_multiple_of=40)(rows)
+
+    trainer = causal(replay_dataset=data("tokens", 7, 2))
+    trainer.data_collator = padded_to_40
+    assert {batch.inputs["input_ids"].shape[1] for passes in trainer.get_train_dataloader() for batch in passes} == {40}
+
+
+def test_label_smoothing_works_on_raw_seq2seq_rows():
+    def run(replay):
+        model, args = tiny.t5(), arguments(transformers.Seq2SeqTrainingArguments, label_smoothing_factor=0.1)
+        collator = transformers.DataCollatorForSeq2Seq(tiny.tokenizer(), model)
+        return trained(
+            Seq2Seq(model, args, collator, data("pairs", 21, 1), None, tiny.tokenizer(), replay_dataset=replay)
+        )
+
+    assert distance(run(data("prompt", 7, 2)), run(data("pairs", 7, 2))) < 1e-5

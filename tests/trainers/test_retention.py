@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, default_data_collator
 from trl import SFTTrainer
 
 from replay_trainer import ReplayConfig
@@ -217,3 +217,38 @@ def test_a_failed_model_can_be_kept_from_the_hub(hub, budget, pushed, recwarn):
 def test_holding_back_is_refused_where_weights_go_up_before_the_verdict(hub):
     with pytest.raises(ValueError, match="hub_strategy='every_save'"):
         pushing(ReplayConfig(max_drop=0, push_on_budget_miss=False))
+
+
+def test_a_module_without_a_loss_is_scored_by_the_users_function():
+    class Line(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[:, 0]
+
+    def squared(outputs, labels, num_items_in_batch):
+        return (outputs - labels).square().sum() / num_items_in_batch
+
+    rows, model = [{"x": [float(x)], "label": 2.0 * x} for x in range(4)], Line(1, 1)
+    trainer = causal(
+        model=model,
+        train_dataset=rows[:2],
+        data_collator=default_data_collator,
+        compute_loss_func=squared,
+        retention_dataset=rows[2:],
+    )
+    trainer.train()
+    expected = (model(torch.tensor([[2.0], [3.0]])) - torch.tensor([4, 6])).square().mean().item()
+    assert trainer.retention_report().slices["retention"].score == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_eval_dataset_without_labels_gives_no_target():
+    rows = data("classes", 9, 1)
+    with pytest.warns(UserWarning, match="no target score"):
+        trainer = causal(
+            model=tiny.bert(),
+            train_dataset=rows,
+            data_collator=None,
+            eval_dataset=rows.remove_columns("label"),
+            retention_dataset=data("classes", 5, 2),
+        )
+    trainer.train()
+    assert list(trainer.retention_report().slices) == ["retention"]

@@ -317,6 +317,20 @@ def test_the_specialist_is_trained_once_and_rod_starts_from_untouched_weights(ki
     assert distance(trained(make(reference_model=specialist)), expected) < 1e-6
 
 
+def test_the_specialist_follows_the_users_optimizer_and_labels_but_not_a_longer_resume():
+    def specialists(rate=0.1, resume=None, steps=2, **options):
+        model = tiny.llama()
+        options |= {"optimizers": (torch.optim.SGD(model.parameters(), lr=rate), None), "reference_model": None}
+        rod(model=model, settings={"max_steps": steps, "save_strategy": "steps", "save_steps": 1}, **options).train(
+            resume
+        )
+        return {path.read_bytes() for path in Path("out").glob("_replay/specialists/*/model.safetensors")}
+
+    assert len(specialists()) == len(specialists(resume=True, steps=5)) == 1
+    assert len(specialists(rate=0.2)) == 2
+    assert len(specialists(train_dataset=[{**row, "labels": row["input_ids"]} for row in NEW])) == 3
+
+
 def test_the_specialists_schedule():
     schedule = PlateauSchedule.fitting(epoch=20, most=100, warmup=4)
     for step, loss in [(10, 3.0), (20, 2.0), (30, 2.1)]:
