@@ -201,8 +201,8 @@ class Encoder:
         for known in (self.label_ids.get(label), by_name.get(label.strip().casefold())):
             if known is not None:
                 return known
-        if label.strip().isdecimal():
-            return int(label)
+        if (digits := label.strip().removesuffix(".0")).isdecimal():
+            return int(digits)
         raise ValueError(f"the label {label!r} is not a class index or one of the model's {list(self.label_ids)[:20]}.")
 
     def _classified(self, row: Mapping[str, Any]) -> dict[str, Any]:

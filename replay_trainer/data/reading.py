@@ -73,9 +73,11 @@ def _distinct(path: Path, line: int, names: list[str]) -> list[str]:
 
 def _table_rows(path: Path, text: str, delimiters: str) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = io.StringIO(text).readlines()
+    lines = io.StringIO(text.rstrip().removesuffix("\n```") if text.startswith("```") else text).readlines()
     header_at, delimiter, columns = _find_header(path, lines, delimiters)
-    reader = csv.reader(lines[header_at + 1 :], delimiter=delimiter, strict=True)
+    # A completion's leading space matters, so spaces after separators go only if the header has them too.
+    is_spaced = f"{delimiter} " in lines[header_at].rstrip()
+    reader = csv.reader(lines[header_at + 1 :], delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     line = header_at + 2
     try:
         for cells in reader:

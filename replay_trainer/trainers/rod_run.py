@@ -13,6 +13,7 @@ from replay_trainer.evaluate.models import StoredModel, find_model, public_name
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER
 from replay_trainer.methods.trace import Step, Trace
+from replay_trainer.scoped import private_rng
 from replay_trainer.scoring.weights import weights_digest
 from replay_trainer.trainers.references import ReferenceScorer, check_reference
 from replay_trainer.trainers.run import Run
@@ -42,7 +43,8 @@ class RoDRun(Run):
         self.reference = (
             reference_model if reference_model is None else find_model("reference_model", reference_model, None, False)
         )
-        self.digests: dict[str, str] | None = None
+        self.digests: dict[str, str | None] = {}
+        self._has_references = False
         self.about_reference: dict[str, Any] = {}
         self.vulnerability: dict[str, float] | None = None
         self._resumed_steps: list[Step] = []
@@ -58,26 +60,28 @@ class RoDRun(Run):
         return selector
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | (self.digests or {})
+        return super().identity() | self.digests
 
     def prepare(self, checkpoint: str | None) -> None:
         """The model in hand is the starting model, even on a resume: the checkpoint has not been loaded yet."""
-        is_first = self.digests is None and any(self.mixer.is_scored)
-        if is_first:
-            reference = self._reference()
-            digests = {"the starting model": weights_digest(self.trainer.model)}
-            self.digests = digests | ({} if reference is None else {"the reference model": weights_digest(reference)})
-        try:
-            super().prepare(checkpoint)
-            if is_first:
-                self._score_references(reference, *self.digests.values())  # type: ignore[union-attr]
-        except BaseException:
-            self.digests = None if is_first else self.digests
-            raise
-        reference = self.reference = None
+        # Whether the specialist is trained or reused must not change the run's dropout.
+        with private_rng(self.mixer.seed):
+            if any(self.mixer.is_scored) and not self._has_references:
+                self._prepare_with_references(checkpoint)
+            else:
+                super().prepare(checkpoint)
         free_memory()
         path = Path(checkpoint or "", TRACE_FILE)
         self._resumed_steps = Trace.load(path).steps if self._resumed_ledger and path.exists() else []
+
+    def _prepare_with_references(self, checkpoint: str | None) -> None:
+        """The checkpoint is checked first, since scoring takes time."""
+        reference, start = self._reference(), weights_digest(self.trainer.model)
+        given = None if reference is None else weights_digest(reference)
+        self.digests = {"the starting model": start, "the reference model": given}
+        super().prepare(checkpoint)
+        self._score_references(reference, start, given)
+        self.reference, self._has_references = None, True
 
     def _reference(self) -> Any:
         if isinstance(self.reference, StoredModel):
@@ -89,7 +93,7 @@ class RoDRun(Run):
             }
         return self.reference
 
-    def _score_references(self, reference: Any, start: str, reference_digest: str = "") -> None:
+    def _score_references(self, reference: Any, start: str, reference_digest: str | None) -> None:
         selector, model = self.mixer, self.trainer.model
         folder = Path(
             self.config.reference_cache_dir or Path(self.trainer.args.output_dir, PRIVATE_FOLDER)

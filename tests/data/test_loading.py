@@ -17,6 +17,7 @@ SAME = {
     "lines.json": "\n".join(LINES),
     "plain.csv": 'text,source\n"één, twee",a\n"say ""hi"";\nbye",b\n',
     "sheet.csv": '\ufeffReplay data, 2026;\r\n;\r\nText;Source;\r\néén, twee;a;\r\n;;\r\n"say ""hi"";\nbye";b ;\r\n',
+    "typed.csv": '```csv\nsource, text\na, "één, twee"\nb, "say ""hi"";\nbye"\n```\n',
     "tabs.tsv": 'source\ttext\na\téén, twee\nb\t"say ""hi"";\nbye"\n',
 }
 

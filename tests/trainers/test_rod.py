@@ -304,9 +304,10 @@ def test_the_specialist_is_trained_once_and_rod_starts_from_untouched_weights(ki
             **options,
         )
 
-    expected = trained(make())
+    expected, after = trained(make()), torch.get_rng_state()
     assert "first trains a specialist on the new data: up to 18 plain steps" in capsys.readouterr().err
     assert torch.equal(trained(make()), expected) and "Reusing the specialist" in capsys.readouterr().err
+    assert torch.equal(torch.get_rng_state(), after)
     (folder,) = Path("cache/specialists").iterdir()
     specialist = (
         peft.PeftModel.from_pretrained(tiny.llama(), folder)
