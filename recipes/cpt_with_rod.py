@@ -63,9 +63,11 @@ def example_data():
 
     logs = [{"text": "\n".join(log_line() for _ in range(4))} for _ in range(430)]
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    general = {"prose": sorted(set(topics.values())), "code": [path.read_text("utf-8") for path in modules[:80]]}
-    replay = {name: [{"text": text[:2000]} for text in texts[::2]] for name, texts in general.items()}
-    retention = {name: [{"text": text[-400:]} for text in texts[1::2]] for name, texts in general.items()}
+    paragraphs = {part[:400] for topic in topics.values() for part in topic.split("\n\n") if len(part) > 300}
+    code = [text[len(text) // 2 :][:400] for path in modules if len(text := path.read_text("utf-8")) > 2000]
+    general = {"prose": rng.sample(sorted(paragraphs), len(paragraphs)), "code": code}
+    replay = {name: [{"text": text} for text in texts[30:]] for name, texts in general.items()}
+    retention = {name: [{"text": text} for text in texts[:30]] for name, texts in general.items()}
     return Dataset.from_list(logs[30:]), replay, retention | {"logs": Slice(logs[:30], target=True)}
 
 
