@@ -138,6 +138,7 @@ def selection_plot(report: Report) -> bytes | None:
             axes = panels["need"]
             for (name, share), colour in zip(allocation.items(), colours, strict=True):
                 axes.plot(vulnerability.get(name), share, "o", color=colour)
-            axes.set(xlabel="Drop without replay (nats/token)", ylabel="Share of trained rows", ylim=(0, None))
+            axes.set(xlabel="Drop without replay (nats/token)", ylabel="Share of trained rows")
+            axes.set_ylim(0, 1.15 * max(*allocation.values(), 0.01))
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         return png(drawn)
