@@ -3,9 +3,10 @@
 import argparse
 import json
 import platform
+import queue
 import statistics
+import threading
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import datasets
@@ -49,28 +50,44 @@ def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-class StepTimer(transformers.TrainerCallback):
-    """From the end of one step to the end of the next, so that loading the rows counts."""
+class _Turn(transformers.TrainerCallback):
+    """Times a trainer from taking its turn to the end of its next step, so that loading the rows counts."""
 
     def __init__(self):
-        self.ends = []
+        self.go, self.times = threading.Semaphore(0), queue.Queue()
+
+    def wait(self):
+        self.go.acquire()
+        self.start = time.perf_counter()
+
+    def on_train_begin(self, *args, **kwargs):
+        self.times.put(None)
+        self.wait()
 
     def on_step_end(self, *args, **kwargs):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
-
-    @property
-    def median(self):
-        return statistics.median(later - earlier for earlier, later in pairwise(self.ends))
+        self.times.put(time.perf_counter() - self.start)
+        self.wait()
 
 
-def step_time(trainer):
-    timer = StepTimer()
+def stepper(trainer):
+    """A function that lets the trainer take one step, and returns its time.
+
+    The trainer waits in a thread between calls. Two can then alternate step by step, so the machine's drift cancels.
+    """
+    turn = _Turn()
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.add_callback(timer)
-    trainer.train()
-    return timer.median
+    trainer.add_callback(turn)
+    threading.Thread(target=trainer.train, daemon=True).start()
+    turn.times.get(timeout=3600)
+
+    def step():
+        turn.go.release()
+        return turn.times.get(timeout=600)
+
+    step()  # The first allocates the optimizer's state.
+    return step
 
 
 def timed(work):

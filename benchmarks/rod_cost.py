@@ -7,19 +7,16 @@ The floor is 1 + m × (forward time / step time), with a bare forward pass throu
 
 import multiprocessing
 import resource
-import statistics
 import tempfile
 
 import torch
 from transformers import AutoTokenizer, TrainingArguments, default_data_collator
 
-from benchmarks.common import alternate, blocks, by_name, hardware, load, parser, read, step_time, timed
+from benchmarks.common import alternate, blocks, by_name, hardware, load, parser, read, stepper, timed
 from benchmarks.frontier import CHEAP_FRACTION, ROWS, SMALL
 from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
 from replay_trainer import RoDConfig
 from replay_trainer.scoring.likelihood import tiled_scores
-
-STEPS = 4
 
 
 def rows(data):
@@ -28,37 +25,42 @@ def rows(data):
     return new, by_name(read(data / "cpt/replay.jsonl")[::40], "source", tokenizer)
 
 
-def step(new, replay, folder, fraction=None):
+def steps(new, replay, folder, count, fraction=None):
     args = TrainingArguments(
-        folder, use_cpu=True, max_steps=STEPS, per_device_train_batch_size=ROWS, save_strategy="no", disable_tqdm=True
+        folder,
+        use_cpu=True,
+        max_steps=count + 1,
+        per_device_train_batch_size=ROWS,
+        save_strategy="no",
+        disable_tqdm=True,
     )
     shared = (load(SMALL), args, default_data_collator, new)
     if fraction is None:
-        return step_time(TiledReplayTrainer(*shared))
+        return stepper(TiledReplayTrainer(*shared))
     config = RoDConfig(score_fraction=fraction)
-    return step_time(TiledRoDTrainer(*shared, replay_dataset=replay, replay_config=config, reference_model=SMALL))
+    return stepper(TiledRoDTrainer(*shared, replay_dataset=replay, replay_config=config, reference_model=SMALL))
 
 
-@torch.no_grad()
-def forward(new):
+def forwards(new):
     model, ids = load(SMALL), torch.tensor(new[:ROWS]["input_ids"])
 
+    @torch.no_grad()
     def once():
         hidden = model.base_model(ids[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
         tiled_scores(hidden, model.get_output_embeddings().weight, None, ids[:, 1:].flatten())
 
-    return statistics.median(timed(once) for _ in range(STEPS - 1))
+    return lambda: timed(once)
 
 
 def peak_megabytes(data, fraction):
     with tempfile.TemporaryDirectory() as folder:
-        step(*rows(data), folder, fraction)
+        steps(*rows(data), folder, 1, fraction)()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def main():
     flags = parser(__doc__)
-    flags.add_argument("--pairs", type=int, default=6)
+    flags.add_argument("--pairs", type=int, default=12)
     settings = flags.parse_args()
     print(f"{SMALL}, {ROWS} rows of 128 tokens; {hardware()}")
     # Each in a new process. These come first, since a process starts with its parent's peak.
@@ -67,20 +69,12 @@ def main():
     print(f"Peak memory, RoD / plain: {rod / plain:.3f}x ({rod:.0f} MB and {plain:.0f} MB)")
     with tempfile.TemporaryDirectory() as folder:
         new, replay = rows(settings.data)
-        plain_times = []
-
-        def plain():
-            plain_times.append(step(new, replay, folder))
-            return plain_times[-1]
-
-        alternate(
-            "Exact RoD / its floor",
-            lambda: step(new, replay, folder, 1.0),
-            lambda: plain() + 2 * forward(new),
-            settings.pairs,
-        )
-        print(f"  of which a plain step is {statistics.median(plain_times):.3f} s")
-        alternate("Cheap RoD / plain", lambda: step(new, replay, folder, CHEAP_FRACTION), plain, settings.pairs)
+        pairs = settings.pairs
+        plain, forward = steps(new, replay, folder, 3 * pairs), forwards(new)
+        exact, cheap = (steps(new, replay, folder, 2 * pairs, fraction) for fraction in (1.0, CHEAP_FRACTION))
+        alternate("Exact RoD / plain", exact, plain, pairs)
+        alternate("Exact RoD / its floor", exact, lambda: plain() + forward() + forward(), pairs)
+        alternate("Cheap RoD / plain", cheap, plain, pairs)
 
 
 if __name__ == "__main__":
