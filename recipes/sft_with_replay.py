@@ -29,7 +29,7 @@ EXAMPLE = {
     "replay_dataset": [str(example_path("chat.replay"))],
     "retention_dataset": ["smoke", str(example_path("tickets.test"))],
     "replay_ratio": 0.25,
-    "max_drop": "30",  # With 30 items in a slice, an interval reaches 9 to 20 points beyond its drop.
+    "max_drop": "30",  # With 30 items in a slice, an interval reaches 9 to 25 points beyond its drop.
     "retention_steps": 0,
     "learning_rate": 6e-5,
     "num_train_epochs": 2,
