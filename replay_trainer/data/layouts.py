@@ -13,7 +13,9 @@ def standard_row(row: Any, chat: bool = True) -> Any:
     """The row itself if it needs no change. Alpaca rows become turns, or plain text where `chat` is false."""
     if not isinstance(row, Mapping) or row.get("input_ids") is not None:
         return row
-    given, changes, used = {key: value for key, value in row.items() if value is not None}, {}, ()
+    given = {key: value for key, value in row.items() if value is not None}
+    changes: dict[str, Any]
+    used: tuple[str, ...] = ()
     if "conversations" in given and "messages" not in given:
         changes, used = {"messages": _system(given) + _turns(given["conversations"])}, ("conversations", "system")
     elif "instruction" in given and not given.keys() & {"messages", "prompt"}:
