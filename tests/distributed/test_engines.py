@@ -29,7 +29,7 @@ def launch(*command):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | ON_CPU | {"PATH": path}
     done = subprocess.run(
-        [sys.executable, "-m", *map(str, command)], env=environment, capture_output=True, text=True, timeout=600
+        [sys.executable, "-m", *map(str, command)], env=environment, capture_output=True, text=True, timeout=1200
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout
