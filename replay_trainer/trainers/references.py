@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +40,15 @@ class ReferenceScorer:
         self._cached = self.cache.read()
         self._runner: Runner | None = None
 
-    def losses(self, draws: Iterator[Draw], title: str, total: int | None = None) -> Iterator[tuple[Draw, int, float]]:
+    def losses(self, draws: list[Draw], title: str) -> Iterator[tuple[Draw, int, float]]:
         """Each labelled row's key and loss, on every rank."""
         selector, ranks = self.selector, self.selector.ranks
         batcher, make = selector.batcher(), selector.candidate_maker()
+        width = CHUNK_ROWS * ranks.count
         hidden = ranks.index > 0 or selector.trainer.args.disable_tqdm
-        with tqdm(desc=title, total=total, unit=" rows", disable=hidden, leave=False) as bar:
-            while chunk := list(islice(draws, CHUNK_ROWS * ranks.count)):
+        with tqdm(desc=title, total=len(draws), unit=" rows", disable=hidden, leave=False) as bar:
+            for start in range(0, len(draws), width):
+                chunk = draws[start : start + width]
                 streamed = batcher.streamed(chunk)
                 own = [make(draw, batcher.row(draw, streamed)) for draw in chunk[ranks.index :: ranks.count]]
                 self._score([found for found in own if found.requests and found.key not in self._cached])
@@ -72,8 +73,7 @@ class ReferenceScorer:
             self.cache.add(scored)
 
     def table(self, side: int, title: str) -> dict[int, float]:
-        draws = drawn_rows(self.selector, side)
-        return {key: loss for _, key, loss in self.losses(iter(draws), title, len(draws))}
+        return {key: loss for _, key, loss in self.losses(drawn_rows(self.selector, side), title)}
 
     def source_means(self) -> dict[str, float]:
         """The mean loss on a sample of each replay source."""
@@ -86,7 +86,7 @@ class ReferenceScorer:
             for count in [min(source.size or _SAMPLED_ROWS, _SAMPLED_ROWS)]
             for row in range(count)
         ]
-        for draw, _, loss in self.losses(iter(draws), "Sampling the replay sources", len(draws)):
+        for draw, _, loss in self.losses(draws, "Sampling the replay sources"):
             losses.setdefault(sources[draw.source].name, []).append(loss)
         return {name: sum(found) / len(found) for name, found in losses.items()}
 

@@ -168,8 +168,8 @@ class Run(TrainerCallback):
             self.tracker.load_state_dict(state["retention"], Path(checkpoint).resolve().parent)
         elif self.tracker and self.tracker.base is None:
             model = self.trainer.model
-            origin = getattr(inner_model(model), "name_or_path", "")
-            is_checkpoint = Path(origin).resolve().match(str(Path(checkpoint).resolve().with_name("checkpoint-*")))
+            origin = Path(getattr(inner_model(model), "name_or_path", "")).resolve()
+            is_checkpoint = origin.parent == Path(checkpoint).resolve().parent and origin.name.startswith("checkpoint-")
             if is_sharded(model) or is_checkpoint:
                 raise ValueError(
                     f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "

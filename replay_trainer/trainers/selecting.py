@@ -36,6 +36,7 @@ class Selector(Mixer):
         self.is_scored = (False, False) if self.curriculum else RANKED_SIDES[config.selection]
         self.references: tuple[dict[int, float], dict[int, float]] = ({}, {})
         self.trace = Trace([source.name for source in self.sources], self.shape.rows, self.seed)
+        # A row that cannot be scored should fail now, not after the specialist has trained.
         self.candidate_maker()(Draw(NEW, 0), self.sources[NEW].rows[0])
         if self.curriculum:
             self._check_curriculum(self.curriculum)
@@ -71,8 +72,7 @@ class Selector(Mixer):
         model, args = self.trainer.model, self.trainer.args
         is_half = args.bf16 or args.fp16 or any(p.dtype in (torch.bfloat16, torch.float16) for p in model.parameters())
         noise = _HALF_PRECISION_NOISE if is_half else _FULL_PRECISION_NOISE
-        ratio = None if self.curriculum else self.config.replay_ratio
-        self._selection = Selection(ratio, self.config.replay_preference, noise, self.seed)
+        self._selection = Selection(self.ratio, self.config.replay_preference, noise, self.seed)
         self._batcher = self.batcher()
         self._runner = self.runner(model)
         reader = PoolReader(self._batcher, self.candidate_maker(), self.shape)

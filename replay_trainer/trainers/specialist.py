@@ -109,15 +109,18 @@ class Specialist:
 
     def _train(self) -> tuple[dict[str, torch.Tensor], int]:
         """By a twin of the user's trainer, so that its loss and optimizer are the user's too."""
-        quiet = {
-            "eval_strategy": IntervalStrategy.NO,
-            "save_strategy": SaveStrategy.NO,
-            "logging_strategy": IntervalStrategy.NO,
-        }
         args = changed(
-            self.trainer.args, **quiet, max_steps=self.schedule.end, eval_on_start=False, load_best_model_at_end=False
+            self.trainer.args,
+            max_steps=self.schedule.end,
+            eval_strategy=IntervalStrategy.NO,
+            save_strategy=SaveStrategy.NO,
+            logging_strategy=IntervalStrategy.NO,
+            eval_on_start=False,
+            load_best_model_at_end=False,
+            push_to_hub=False,
+            dataloader_drop_last=False,
+            train_sampling_strategy="random",
         )
-        vars(args).update(push_to_hub=False, dataloader_drop_last=False, train_sampling_strategy="random")
         twin = upstream.twin_trainer(self.trainer, self._copy(), args)
         twin.train_dataset = _Subset(self.new.rows, self.training_rows)
         twin._replay = run = Run(ReplayConfig(), None, None)
