@@ -42,7 +42,25 @@ ARMS = {
     "70m_curriculum": {"model": LARGE, "follows": "rod"},
     "70m_fixed_12.5": {"model": LARGE, "ratio": 0.125},
 }
-ARMS |= {f"{name}@1": {**ARMS[name], "seed": 1} for name in ("rod", "fixed_12.5", "cheap_rod")}
+
+
+def distilled(kind, ratio, kl, own):
+    config = {"replay_kl_weight": kl, "replay_weight": own}
+    return {f"{kind}_{100 * ratio:g}_{kl:g}_{own:g}": {"ratio": ratio, "config": config, "self": kind == "self"}}
+
+
+for kind, *setting in [
+    *[
+        ("kl", r, k, o)
+        for r in (0.0625, 0.125, 0.1875, 0.25)
+        for k in (0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20)
+        for o in (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3)
+    ],
+    *[("self", r, k, o) for r in (0.125, 0.1875, 0.25) for k in (2, 3, 4, 5, 6, 8) for o in (0, 0.5)],
+]:
+    ARMS |= distilled(kind, *setting)
+ARMS |= {f"budget_{budget}": {"ratio": 0.125, "budget": budget} for budget in (0.05, 0.1, 0.2)}
+ARMS |= {f"{name}@1": {**ARMS[name], "seed": 1} for name in list(ARMS)}
 
 
 def sample(rows, count):
@@ -96,8 +114,16 @@ class Frontier:
                 *shared, replay_dataset=self.replay, replay_config=RoDConfig(selection_trace=str(trace))
             )
         if "rod" not in arm:
-            config = ReplayConfig(replay_ratio=arm.get("ratio", 0))
-            return TiledReplayTrainer(*shared, replay_dataset=self.replay, replay_config=config)
+            settings, retention = arm.get("config", {}), None
+            if "budget" in arm:
+                settings = {"max_drop": arm["budget"], "keep_budget": True, "retention_steps": 0}
+                retention = {name: self.slices[f"test/{name}"] for name in self.replay}
+            return TiledReplayTrainer(
+                *shared,
+                replay_dataset="self" if arm.get("self") else self.replay,
+                retention_dataset=retention,
+                replay_config=ReplayConfig(replay_ratio=arm.get("ratio", 0), **settings),
+            )
         rule = arm["rod"].get("selection", "joint")
         config = RoDConfig(**arm["rod"], reference_cache_dir=None if rule == "uniform" else str(self.work / "cache"))
         reference = self.trained("no_replay") if rule in ("joint", "each_side") else None
@@ -111,6 +137,7 @@ class Frontier:
             trainer.remove_callback(PrinterCallback)
             trainer.train()
             trainer.save_model()
+            trainer.state.save_to_json(folder / "trainer_state.json")
             training = trainer._replay.report().training
             write_atomically(folder / "trained.json", json.dumps({**training, "compute": compute(trainer, ARMS[name])}))
         return folder
@@ -121,7 +148,10 @@ class Frontier:
         tuned = interpolate(SMALL, folder, arm["merge"]) if "merge" in arm else folder
         options = {"dtype": "float32", "cache": self.work / "cache", "progress": False}
         report = compare(arm.get("model", SMALL), tuned, self.slices, self.tokenizer, **options)
-        scores = {key: {"loss": round(s.score, 4), "drop": round(s.drop, 4)} for key, s in report.slices.items()}
+        scores = {
+            key: {"loss": round(found.score, 4), "drop": round(found.drop, 4), "high": round(found.high, 4)}
+            for key, found in report.slices.items()
+        }
         training = json.loads((folder / "trained.json").read_text())
         if "follows" in arm:  # The small run's cost, in the large model's terms.
             sizes = [
@@ -139,20 +169,27 @@ class Frontier:
             "share": share,
             "shares": shares,
             "slices": scores,
+            **({"fallback": training["steering"]["fallback"]} if "budget" in arm else {}),
         }
 
 
 def compute(trainer, arm):
     """Rows through the model, a forward pass counting a third of a trained row, over the plain arm's.
 
-    It counts the specialist, and reference losses as if none were cached.
+    It counts the specialist, reference losses as if none were cached, the teacher, writing rows, and steering.
     """
-    rows = trainer.state.global_step * ROWS
+    rows, run = trainer.state.global_step * ROWS, trainer._replay
     if "rod" in arm:
-        selector = trainer._replay.mixer
+        selector = run.mixer
         scored = sum(selector.is_scored) * sum(step.offered for step in selector.trace.steps)
         scored += sum(map(len, selector.references))
         rows += scored * selector.config.score_fraction / 3 + selector.is_scored[0] * STEPS * ROWS
+    if run.distiller:
+        rows += run.mixer.ledger.counts[0, 1:].sum().item() / 3
+    if run.own_source:
+        rows += len(run.parts[-1].rows) / 3
+    if run.steering:
+        rows += (1 + len(run.steering.history)) * len(run.steering.suite.requests) / 3
     return rows / (STEPS * ROWS)
 
 

@@ -46,14 +46,14 @@ class TiledLoss(torch.autograd.Function):
 
 
 class Tiled:
-    """For one process, in float32, on rows that are labelled throughout."""
+    """For one process, in float32, on rows that are padded on the right if at all."""
 
     loss_is_scaled_for_ga = False
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        ids, tiles = inputs["input_ids"], vars(self).setdefault("tiles", {})
-        hidden = model.base_model(ids[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
-        return TiledLoss.apply(hidden, model.get_output_embeddings().weight, ids[:, 1:].flatten(), tiles) / len(hidden)
+        labels, tiles = inputs["labels"][:, 1:], vars(self).setdefault("tiles", {})
+        hidden = model.base_model(inputs["input_ids"][:, :-1], use_cache=False).last_hidden_state[labels >= 0]
+        return TiledLoss.apply(hidden, model.get_output_embeddings().weight, labels[labels >= 0], tiles) / len(hidden)
 
 
 class TiledReplayTrainer(Tiled, ReplayTrainer):

@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from replay_trainer import evaluate
-from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from replay_trainer.config import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_MAX_NEW_TOKENS,
+    SELF_REPLAY_WEIGHTS,
+    ReplayConfig,
+    check_number,
+)
+from replay_trainer.files import json_lines, write_atomically
 
 BAD_INPUT = 2
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
@@ -22,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_compare(commands)
     _add_publish(commands)
     _add_interpolate(commands)
+    _add_self_replay(commands)
     args = parser.parse_args(argv)
     try:
         return args.run(args)
@@ -95,6 +103,25 @@ def _add_interpolate(commands: Any) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
+def _add_self_replay(commands: Any) -> None:
+    parser = commands.add_parser("self-replay", help="have a model write replay rows, to read and to reuse")
+    parser.set_defaults(run=_self_replay)
+    add = parser.add_argument
+    add("model", help="the folder or Hub id of the model before fine-tuning")
+    add("--output", required=True, metavar="FILE", help="a new .jsonl file")
+    add("--rows", type=int, default=1000, help="how many to write (%(default)s)")
+    add("--length", type=int, default=ReplayConfig.self_replay_length, help="the most new tokens (%(default)s)")
+    add("--temperature", type=float, default=ReplayConfig.self_replay_temperature, help="0 is greedy (%(default)s)")
+    add("--prompts", metavar="DATA", help="a file or Hub id of prompts to answer")
+    add("--format", choices=["chat", "text"], help="default: chat, if the tokenizer has a chat template")
+    add("--retention", metavar="DATA", nargs="+", action="extend", help="drop rows that resemble these items")
+    add("--seed", type=int, default=42, help="default: %(default)s, as in TrainingArguments")
+    add("--batch-size", type=int, default=ReplayConfig.self_replay_batch_size, help="rows at once (%(default)s)")
+    add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
+    add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
+    add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
+
+
 def _slices(args: argparse.Namespace) -> list[Any]:
     from replay_trainer.evaluate.slices import load_slices
 
@@ -146,6 +173,36 @@ def _interpolate(args: argparse.Namespace) -> int:
 
     interpolate(args.base, args.tuned, args.weight, args.output, trust_remote_code=args.trust_remote_code)
     print(f"Saved to {args.output}.")
+    return 0
+
+
+def _self_replay(args: argparse.Namespace) -> int:
+    if os.path.exists(args.output) or Path(args.output).suffix.lower() != ".jsonl":
+        raise ValueError(f"--output must name a .jsonl file that does not exist yet, not {args.output}.")
+    check_number("--seed", args.seed, whole=True)
+    names = ("rows", "length", "temperature", "prompts", "format", "batch_size")
+    config = ReplayConfig(**{f"self_replay_{name}": getattr(args, name) for name in names})
+
+    from replay_trainer.data.formats import Encoder
+    from replay_trainer.data.overlap import OverlapIndex
+    from replay_trainer.distributed import Ranks
+    from replay_trainer.evaluate.comparison import loading_options
+    from replay_trainer.evaluate.models import find_model
+    from replay_trainer.evaluate.slices import load_slices
+    from replay_trainer.methods.self_replay import Writer, load_prompts
+    from replay_trainer.scoring.sampling import Sampler
+
+    stored = find_model("model", args.model, None, args.trust_remote_code)
+    tokenizer, prompts = stored.tokenizer(), None if args.prompts is None else load_prompts(args.prompts)
+    slices = load_slices(args.retention, "--retention") if args.retention else []
+    model = stored.load(**loading_options(stored, stored, args.dtype, args.device, merge=False))
+    writer = Writer(Encoder.for_model(model, tokenizer), config, prompts, args.seed)
+    sampler = Sampler(lambda: model, writer.encoder, config, Ranks(), None)
+    rows = writer.write(args.rows, sampler, OverlapIndex((found.data.rows for found in slices), tokenizer), True)
+    write_atomically(args.output, json_lines(rows))
+    dropped = ", ".join(f"{count} {fault}" for fault, count in writer.dropped.items()) or "none"
+    weights = "replay_weight={:g} and replay_kl_weight={:g}".format(*SELF_REPLAY_WEIGHTS)
+    print(f"Wrote {len(rows):,} rows to {args.output}. Dropped: {dropped}. Replay them with {weights}.")
     return 0
 
 

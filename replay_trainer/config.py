@@ -3,16 +3,20 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     NumbersByName = Mapping[str, float] | str | float | None
+    Prompts = Any
 else:
     NumbersByName = dict | str | None  # The only such union that TrlParser can parse.
+    Prompts = str | None  # From Python, also a dataset or a list.
 
 DEFAULT_REPLAY_RATIO = 0.1
+# `replay_weight` and `replay_kl_weight` where they are not given: the best pairs in benchmarks/frontier.py.
+SELF_REPLAY_WEIGHTS, STEERED_WEIGHTS = (0.0, 3.0), (0.5, 2.0)
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_MAX_NEW_TOKENS = 64
 
@@ -60,13 +64,32 @@ class ReplayConfig:
     replay_source_weights: NumbersByName = setting(
         None, "Each source's share within replay, as 'math=1,web=3'. Defaults to by size, or equal if one is a stream."
     )
-    replay_weight: float | None = setting(None, "Weight of the loss on replay rows. Defaults to 1.")
+    replay_weight: float | None = setting(
+        None, "Weight of the ordinary loss on replay rows. Defaults to 1, but less with self-replay or keep_budget."
+    )
+    replay_kl_weight: float | None = setting(
+        None, "Weight of the KL to the starting model on replay rows. Off, except with self-replay or keep_budget."
+    )
+    lwf_weight: float = setting(0.0, "Weight of that KL on new rows: Learning without Forgetting.")
+    teacher_top_k: int | None = setting(
+        None, "Store the starting model's so many likeliest tokens beforehand, and keep no copy of it."
+    )
     replay_loss_mean: str = setting(
         "pooled", "'pooled' averages over all of a step's tokens; 'separate' is mean(new) + weight * mean(replay)."
     )
     replay_max_length: int | None = setting(
         None, "Tokens kept of each raw replay row. Defaults to SFTConfig's max_length, or else the model's context."
     )
+    self_replay_rows: int | None = setting(
+        None, "Rows that the model writes. Defaults to as many as the run will draw, from 64 to 4,096."
+    )
+    self_replay_length: int = setting(128, "The most tokens that the model writes for a document or an answer.")
+    self_replay_temperature: float = setting(1.0, "The temperature that it samples at. 0 is greedy.")
+    self_replay_prompts: Prompts = setting(None, "A file or Hub id of prompts to answer, instead of writing its own.")
+    self_replay_format: str | None = setting(
+        None, "'chat' writes turns, and 'text' documents. Defaults to 'chat' if the tokenizer has a chat template."
+    )
+    self_replay_batch_size: int = setting(64, "Rows written at once, per device.")
     lora_rank: int | None = setting(
         None, "Train a LoRA adapter of this rank on all linear layers, with alpha twice the rank."
     )
@@ -75,6 +98,11 @@ class ReplayConfig:
         "The retention budget by slice name, else by unit, as 'loss=0.05,accuracy=2' (nats per token, points out "
         "of 100). A bare number serves when all slices share a unit.",
     )
+    keep_budget: bool = setting(False, "Steer the KL weights so that every slice ends within max_drop.")
+    on_budget_miss: str = setting(
+        "repair", "Under keep_budget, 'repair' falls back to weights that hold, and 'report' keeps the trained ones."
+    )
+    steering_steps: float = setting(0.1, "Steer every so many steps or, below 1, every such fraction of the run.")
     retention_steps: float | None = setting(
         None,
         "Score the retention slices every so many steps or, below 1, every such fraction of the run; 0 scores only "
@@ -94,27 +122,60 @@ class ReplayConfig:
             raise ValueError("replay_source_weights must map source names to weights, at least one above 0.")
         if self.replay_loss_mean not in ("pooled", "separate"):
             raise ValueError(f"replay_loss_mean must be 'pooled' or 'separate', not {self.replay_loss_mean!r}.")
-        for name in ("replay_weight", "retention_steps"):
+        for name in ("replay_weight", "replay_kl_weight", "retention_steps"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))
-        for name in ("replay_max_length", "lora_rank"):
+        for name in ("replay_max_length", "lora_rank", "teacher_top_k", "self_replay_rows"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), minimum=1, whole=True)
-        check_number("retention_batch_size", self.retention_batch_size, minimum=1, whole=True)
-        if self.retention_steps and self.retention_steps > 1 and self.retention_steps % 1:
-            raise ValueError(f"retention_steps must be a whole number or a fraction below 1: {self.retention_steps}.")
+        for name in ("lwf_weight", "self_replay_temperature", "steering_steps"):
+            check_number(name, getattr(self, name))
+        for name in ("retention_batch_size", "self_replay_length", "self_replay_batch_size"):
+            check_number(name, getattr(self, name), minimum=1, whole=True)
+        for name in ("retention_steps", "steering_steps"):
+            if (every := getattr(self, name) or 0) > 1 and every % 1:
+                raise ValueError(f"{name} must be a whole number or a fraction below 1: {every}.")
+        if self.self_replay_format not in (None, "chat", "text"):
+            raise ValueError(f"self_replay_format must be 'chat' or 'text', not {self.self_replay_format!r}.")
         if not self.push_on_budget_miss and self.max_drop is None:
             raise ValueError("push_on_budget_miss=False needs a budget to miss. Set max_drop.")
+        self._check_steering()
+
+    def _check_steering(self) -> None:
+        if self.on_budget_miss not in ("repair", "report"):
+            raise ValueError(f"on_budget_miss must be 'repair' or 'report', not {self.on_budget_miss!r}.")
+        for name in () if self.keep_budget else ("on_budget_miss", "steering_steps"):
+            if getattr(self, name) != getattr(ReplayConfig, name):
+                raise ValueError(f"{name} has no effect without keep_budget=True. Set that, or drop it.")
+        if self.keep_budget and self.max_drop is None:
+            raise ValueError("keep_budget needs a budget to keep. Set max_drop, such as {'loss': 0.05, 'accuracy': 2}.")
+        for name in ("replay_ratio", "replay_kl_weight", "steering_steps") if self.keep_budget else ():
+            if getattr(self, name) == 0:
+                raise ValueError(f"keep_budget steers the KL weight on replay rows, so {name} cannot be 0.")
 
 
+def with_default_weights(config: ReplayConfig, writes_its_own: bool) -> ReplayConfig:
+    """Fill in the weights on replay rows. Without any KL, the ordinary loss keeps its full weight."""
+    own, kl = SELF_REPLAY_WEIGHTS if writes_its_own else STEERED_WEIGHTS if config.keep_budget else (1.0, 0.0)
+    kl = kl if config.replay_kl_weight is None else config.replay_kl_weight
+    own = config.replay_weight if config.replay_weight is not None else own if kl else 1.0
+    if config.teacher_top_k and not (kl or config.lwf_weight):
+        raise ValueError("teacher_top_k has no effect without distillation. Set replay_kl_weight or lwf_weight.")
+    return replace(config, replay_weight=own, replay_kl_weight=kl)
+
+
+SELF_REPLAY = 'replay_dataset="self"'
 _NEEDS_DATA = {
     "replay_dataset": (
         "replay_ratio",
         "replay_source_weights",
         "replay_weight",
+        "replay_kl_weight",
         "replay_loss_mean",
         "replay_max_length",
+        "keep_budget",
     ),
+    SELF_REPLAY: tuple(name for name in vars(ReplayConfig) if name.startswith("self_replay_")),
     "retention_dataset": ("max_drop", "retention_steps", "retention_batch_size", "publish_examples"),
 }
 
@@ -125,7 +186,10 @@ def check_data_is_given(config: ReplayConfig, **datasets: Any) -> None:
         for name in _NEEDS_DATA[argument] if dataset is None else ():
             value = getattr(config, name)
             if value != getattr(ReplayConfig, name) and (name, value) != ("replay_ratio", 0):
-                raise ValueError(f"{name}={value!r} has no effect without {argument}. Pass one, or drop the setting.")
+                remedy = 'Pass one, or "self" if you have none' if name == "keep_budget" else "Pass one"
+                raise ValueError(
+                    f"{name}={value!r:.60} has no effect without {argument}. {remedy}, or drop the setting."
+                )
 
 
 @dataclass(kw_only=True)

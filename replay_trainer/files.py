@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,10 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
 def stored_json(kind: str, version: int, content: dict[str, Any]) -> str:
     stored = {"format": f"replay_trainer.{kind}", "version": version, **content}
     return json.dumps(stored, indent=1, ensure_ascii=False) + "\n"
+
+
+def json_lines(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def read_stored(path: PathLike, kind: str, version: int) -> dict[str, Any]:

@@ -48,6 +48,17 @@ class Pass:
         return Pass(inputs, self.draws, self.tokens, self.filler)
 
 
+def labelled_positions(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
+    """A mask of the outputs that have a label: by row and position, or by row where labels are not per token."""
+    labels = batch.get("shift_labels", batch["labels"])
+    if labels.is_floating_point():
+        return torch.ones(len(labels), dtype=torch.bool)
+    labelled = labels != IGNORED
+    if causal and labels.ndim > 1 and "shift_labels" not in batch:
+        return torch.nn.functional.pad(labelled[:, 1:], (0, 1))
+    return labelled
+
+
 def labelled_tokens(batch: Mapping[str, Any], rows: Sequence[Any], causal: bool) -> list[int]:
     """How many terms each row adds to the loss: its labelled tokens, or one where labels are not per token."""
     labels = batch.get("shift_labels", batch.get("labels"))

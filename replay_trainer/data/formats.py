@@ -36,6 +36,14 @@ def model_inputs(model: Any) -> set[str]:
     return {name for name, found in parameters.items() if found.kind != found.VAR_KEYWORD} - {"self"}
 
 
+def decoder_ids(model: Any, labels: torch.Tensor) -> torch.Tensor:
+    inner = inner_model(model)
+    if hasattr(inner, "prepare_decoder_input_ids_from_labels"):
+        return inner.prepare_decoder_input_ids_from_labels(labels=labels)
+    start = torch.full_like(labels[:, :1], inner.config.decoder_start_token_id)
+    return torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
+
+
 def is_raw(row: Any) -> bool:
     if not isinstance(row, Mapping) or row.get("input_ids") is not None:
         return False

@@ -99,6 +99,11 @@ class OverlapIndex:
                 for run in rare if len(rare) >= _FEWEST_RUNS else ():
                     self._holders[run].append(item)
 
+    def resembles(self, row: Any) -> bool:
+        found = Overlap()
+        self.search([row], found)
+        return bool(found.exact or found.near)
+
     def search(self, rows: Iterable[Any], found: Overlap) -> None:
         for row in rows:
             question, words = fingerprints(row, self.tokenizer)

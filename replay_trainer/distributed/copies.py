@@ -3,21 +3,22 @@
 import copy
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
 
-from replay_trainer.distributed import is_zero3
+from replay_trainer.distributed import Ranks, is_zero3
 
 
-def whole_weights(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
+def whole_weights(model: torch.nn.Module, trained_only: bool = False) -> Iterator[tuple[str, Any, torch.Tensor]]:
     """Each parameter's name, itself, and its whole value, one at a time. Under ZeRO-3 all ranks must call this."""
     for name, parameter in model.named_parameters():
+        if trained_only and not parameter.requires_grad:
+            continue
         if hasattr(parameter, "ds_id"):
-            import deepspeed
-
-            with deepspeed.zero.GatheredParameters([parameter]):
+            with _gathered(parameter):
                 whole = parameter.detach().to("cpu", copy=True)
             yield name, parameter, whole
         else:
@@ -38,6 +39,42 @@ def whole_copy(model: torch.nn.Module, share_frozen: bool = False) -> Any:
         if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
             del module.forward
     return copied
+
+
+class Snapshot:
+    """A model's trainable weights and its buffers, on the first rank's CPU. All ranks call each method together."""
+
+    def __init__(self, model: torch.nn.Module, ranks: Ranks) -> None:
+        self.ranks = ranks
+        tensors = chain(((name, whole) for name, _, whole in whole_weights(model, True)), model.named_buffers())
+        self.values = {name: value.to("cpu", copy=True) for name, value in tensors if ranks.index == 0}
+
+    @torch.no_grad()
+    def restore(self, trainer: Any, start: "Snapshot", weight: float) -> None:
+        """Give the model (1 - weight) * start + weight * these. What `start` lacks is restored as it is here."""
+        trainable = ((name, found) for name, found in trainer.model.named_parameters() if found.requires_grad)
+        for name, tensor in chain(trainable, trainer.model.named_buffers()):
+            with _gathered(tensor, modifier_rank=0):
+                if self.ranks.index == 0:
+                    tensor.copy_(_between(start.values.get(name), self.values[name], weight))
+                if self.ranks.count > 1 and not hasattr(tensor, "ds_id"):
+                    torch.distributed.broadcast(tensor.data, 0)
+        if trainer.is_deepspeed_enabled and hasattr(trainer.model_wrapped.optimizer, "refresh_fp32_params"):
+            trainer.model_wrapped.optimizer.refresh_fp32_params()  # DeepSpeed saves from its own copy.
+
+
+def _between(start: torch.Tensor | None, end: torch.Tensor, weight: float) -> torch.Tensor:
+    if start is None or weight == 1 or not end.is_floating_point() or start.shape != end.shape:
+        return end
+    return start if weight == 0 or torch.equal(start, end) else torch.lerp(start.float(), end.float(), weight)
+
+
+def _gathered(tensor: torch.Tensor, modifier_rank: int | None = None) -> AbstractContextManager[Any]:
+    if not hasattr(tensor, "ds_id"):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters([tensor], modifier_rank)
 
 
 @contextmanager
@@ -64,12 +101,19 @@ def ready_to_score(model: Any, trainer: Any) -> Iterator[Any]:
     precision = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}, **precision}
     engine, *_ = deepspeed.initialize(model=helper, config=config)
-    yield helper
-    engine.destroy()
+    try:
+        yield helper
+    finally:
+        engine.destroy()
 
 
 def deepspeed_dtype(trainer: Any) -> torch.dtype:
     return trainer.accelerator.state.deepspeed_plugin.hf_ds_config.dtype()
+
+
+def precision(trainer: Any) -> list[Any]:
+    """What a model's outputs in `ready_to_score` depend on, beside its weights."""
+    return [trainer.accelerator.mixed_precision, trainer.is_deepspeed_enabled and str(deepspeed_dtype(trainer))]
 
 
 def free_memory() -> None:

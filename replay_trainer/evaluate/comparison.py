@@ -88,7 +88,7 @@ def compare(
     replayed = [] if replay_data is None else load_parts(replay_data, "replay_data", "source", "replay")
     base = find_model("base", base, base_revision, trust_remote_code)
     tuned = find_model("tuned", tuned, tuned_revision, trust_remote_code, base)
-    loading = _loading_options(base, tuned, dtype, device, merge_adapter)
+    loading = loading_options(base, tuned, dtype, device, merge_adapter)
     tokenizers = _tokenizers(base, tuned, processing_class, chat_template, trust_remote_code)
     folder = Path(HF_HOME, "replay_trainer") if cache is True else Path(cache) if cache else None
 
@@ -139,7 +139,7 @@ def compare(
     )
 
 
-def _loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge: bool) -> dict[str, Any]:
+def loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge: bool) -> dict[str, Any]:
     in_memory = [next(side.parameters()) for side in (base, tuned) if not isinstance(side, StoredModel)]
     if len(in_memory) == 2 and (dtype or device):
         raise ValueError("dtype and device are for models given by name. Move or cast those in memory yourself.")

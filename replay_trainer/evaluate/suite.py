@@ -1,5 +1,6 @@
 """The one harness: the trainers and `compare` both score a model through a `Suite`."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -58,6 +59,12 @@ class ReadySlice:
         self.is_target = settings.target or self._is_marked_target()
         self.documents = self._column("document")
 
+    def only(self, indices: list[int]) -> "ReadySlice":
+        part = copy.copy(self)
+        for name in ("items", "rows", "documents", "_places"):
+            setattr(part, name, [getattr(self, name)[index] for index in indices])
+        return part
+
     def _column(self, name: str) -> list[Any]:
         return [row.get(name) if isinstance(row, Mapping) else None for row in self.rows]
 
@@ -105,11 +112,13 @@ class Suite:
             for name, ready in self.slices.items()
         }
 
+    def index(self) -> OverlapIndex:
+        tokenizer = getattr(self.encoder.processing_class, "tokenizer", self.encoder.processing_class)
+        return OverlapIndex((ready.rows for ready in self.slices.values()), tokenizer)
+
     def overlap(self, parts: Iterable[tuple[Part, int | None]]) -> dict[str, Any]:
         """How many of each slice's items stand in `parts`, each given with the most rows to read of it."""
-        tokenizer = getattr(self.encoder.processing_class, "tokenizer", self.encoder.processing_class)
-        index, found = OverlapIndex((ready.rows for ready in self.slices.values()), tokenizer), Overlap()
-        complete = True
+        index, found, complete = self.index(), Overlap(), True
         for part, most_rows in parts:
             rows = iter(each_row(part.rows))
             with private_rng(0):

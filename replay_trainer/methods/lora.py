@@ -1,5 +1,7 @@
-"""The adapter that `lora_rank` or `peft_config` asks for."""
+"""The adapter that `lora_rank` or `peft_config` asks for, and the model beneath it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,9 @@ import torch
 
 from replay_trainer.data.formats import model_kind
 from replay_trainer.distributed import is_zero3
+from replay_trainer.distributed.copies import whole_weights
 from replay_trainer.evaluate.models import HEAD_CLASSES
+from replay_trainer.scoring.weights import is_random_factor
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,28 @@ class Adapter:
             raise ValueError("peft_config adds an adapter, but the model has one. Drop it, or merge the adapter.")
         # ZeRO-3 gathers a layer's parameters together, and needs them in one dtype.
         return peft.get_peft_model(model, config, autocast_adapter_dtype=not is_zero3(training_args))
+
+
+def has_fresh_adapter(model: Any) -> bool:
+    """Whether the model without its adapter is the model as it is now, and will stay so in training."""
+    if not isinstance(model, peft.PeftModel) or len(model.peft_config) != 1:
+        return False
+    config = model.active_peft_config
+    if not isinstance(config, peft.LoraConfig) or config.init_lora_weights not in (True, "gaussian"):
+        return False
+    return all(
+        not value.any() if "lora_B" in name or "lora_embedding_A" in name else is_random_factor(name)
+        for name, _, value in whole_weights(model, trained_only=True)
+    )
+
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    """PEFT would afterwards unfreeze whatever part of the adapter the user had frozen."""
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        with model.disable_adapter():
+            yield
+    finally:
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)

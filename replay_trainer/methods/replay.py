@@ -14,21 +14,33 @@ from replay_trainer.data.plan import NEW
 class ReplayLoss:
     weight: float = 1.0
     separate: bool = False
+    replay_kl: float = 0.0
+    new_kl: float = 0.0
 
     @property
     def treats_rows_alike(self) -> bool:
         """Whether new and replay rows can share a pass."""
-        return self.weight == 1 and not self.separate
+        return self.weight == 1 and not self.separate and self.replay_kl == self.new_kl
 
     def share(self, batch: Pass, step_tokens: Sequence[int]) -> float:
         """The factor on a pass's mean loss, given the whole step's labelled tokens by source."""
-        is_new = batch.draws[0].source == NEW
-        total = sum(step_tokens)
-        if self.separate:
-            total = step_tokens[NEW] if is_new else total - step_tokens[NEW]
+        source = batch.draws[0].source
+        total = self._divisor(source, step_tokens)
         if batch.filler or not total:
             return 0.0
-        return (1.0 if is_new else self.weight) * sum(batch.tokens) / total
+        return (1.0 if source == NEW else self.weight) * sum(batch.tokens) / total
+
+    def kl_weight(self, source: int) -> float:
+        return self.new_kl if source == NEW else self.replay_kl
+
+    def kl_factor(self, source: int, step_tokens: Sequence[int]) -> float:
+        """The factor on one token's KL."""
+        return self.kl_weight(source) / max(self._divisor(source, step_tokens), 1)
+
+    def _divisor(self, source: int, step_tokens: Sequence[int]) -> int:
+        if not self.separate:
+            return sum(step_tokens)
+        return step_tokens[NEW] if source == NEW else sum(step_tokens) - step_tokens[NEW]
 
 
 def tally(passes: Sequence[Pass], sources: int) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -28,12 +29,9 @@ def generate_greedily(
     model: Any, encoder: Encoder, requests: Sequence[Generation], device: torch.device, synced: bool
 ) -> list[Answer]:
     """All requests share a token limit and stop strings."""
-    tokenizer, inner, causal = encoder.tokenizer, inner_model(model), encoder.kind == "causal"
-    limit, stop, ends = requests[0].max_new_tokens, requests[0].stop, end_tokens(model, encoder.tokenizer)
-    pad = next(token for token in (*ends, tokenizer.pad_token_id, 0) if token is not None)
-    input_ids = padded([request.input_ids for request in requests], pad, left=causal).to(device)
-    mask = padded([[1] * len(request.input_ids) for request in requests], 0, left=causal).to(device)
-    start = input_ids.shape[1] if causal else 1
+    tokenizer, limit, stop = encoder.tokenizer, requests[0].max_new_tokens, requests[0].stop
+    contexts = [request.input_ids for request in requests]
+    start = max(map(len, contexts)) if encoder.kind == "causal" else 1
 
     def has_stopped(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         texts = tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
@@ -45,6 +43,29 @@ def generate_greedily(
         is_nan.logical_or_(scores[:, 0].isnan())
         return scores
 
+    hooks = {"stopping_criteria": [has_stopped] if stop else None, "logits_processor": [watch], "synced_gpus": synced}
+    generated = new_tokens(model, encoder, contexts, limit, end_tokens(model, tokenizer), device, **hooks)
+    answers = []
+    for ids, broken in zip(generated, is_nan.tolist(), strict=True):
+        text, stopped = _until_stop(tokenizer.decode(ids, skip_special_tokens=True), stop)
+        answers.append({"text": text, "cut": len(ids) >= limit and not stopped, **({"nan": True} if broken else {})})
+    return answers
+
+
+def new_tokens(
+    model: Any,
+    encoder: Encoder,
+    contexts: Sequence[list[int]],
+    limit: int,
+    ends: list[int],
+    device: torch.device,
+    **hooks: Any,
+) -> list[list[int]]:
+    """What follows each context, up to an end token. `hooks` go to `generate`."""
+    inner, causal = inner_model(model), encoder.kind == "causal"
+    pad = next(token for token in (*ends, encoder.tokenizer.pad_token_id, 0) if token is not None)
+    input_ids = padded(contexts, pad, left=causal).to(device)
+    mask = padded([[1] * len(context) for context in contexts], 0, left=causal).to(device)
     structure = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
     settings = GenerationConfig(
         max_new_tokens=limit,
@@ -58,16 +79,6 @@ def generate_greedily(
     with ExitStack() as stack:
         for holder in {model, model.base_model, inner}:  # PEFT copies them from wrapper to wrapper.
             stack.enter_context(attributes(holder, generation_config=settings))
-        generated = model.generate(
-            input_ids=input_ids,
-            attention_mask=mask,
-            stopping_criteria=[has_stopped] if stop else None,
-            logits_processor=[watch],
-            synced_gpus=synced,
-        )
-    answers = []
-    for ids, broken in zip(generated[:, start:].tolist(), is_nan.tolist(), strict=True):
-        length = next((position for position, token in enumerate(ids) if token in ends), len(ids))
-        text, stopped = _until_stop(tokenizer.decode(ids[:length], skip_special_tokens=True), stop)
-        answers.append({"text": text, "cut": length >= limit and not stopped, **({"nan": True} if broken else {})})
-    return answers
+        generated = model.generate(input_ids=input_ids, attention_mask=mask, **hooks)
+    rows = generated[:, input_ids.shape[1] if causal else 1 :].tolist()
+    return [list(takewhile(lambda token: token not in ends, ids)) for ids in rows]

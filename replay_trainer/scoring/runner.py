@@ -9,7 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import labelled_tokens
-from replay_trainer.data.formats import IGNORED, Encoder, inner_model, model_inputs, padded
+from replay_trainer.data.formats import IGNORED, Encoder, decoder_ids, model_inputs, padded
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.generation import generate_greedily
@@ -125,7 +125,7 @@ class Runner:
             inputs = {
                 "input_ids": padded([request.input_ids for request in requests], 0),
                 "attention_mask": padded([[1] * len(request.input_ids) for request in requests], 0),
-                "decoder_input_ids": self._decoder_ids(labels),
+                "decoder_input_ids": decoder_ids(self.model, labels),
             }
         owners, positions = (labels != IGNORED).nonzero(as_tuple=True)
         targets = Targets(
@@ -135,13 +135,6 @@ class Runner:
         counts = owners.bincount(minlength=len(requests)).tolist()
         pieces = zip(scores.loss.cpu().double().split(counts), scores.is_top.cpu().split(counts), strict=True)
         return [{"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(top.all())} for loss, top in pieces]
-
-    def _decoder_ids(self, labels: torch.Tensor) -> torch.Tensor:
-        inner = inner_model(self.model)
-        if hasattr(inner, "prepare_decoder_input_ids_from_labels"):
-            return inner.prepare_decoder_input_ids_from_labels(labels=labels)
-        start = torch.full_like(labels[:, :1], inner.config.decoder_start_token_id)
-        return torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
 
     def _generations(self, requests: list[Generation]) -> list[Answer]:
         return generate_greedily(self.model, self.encoder, requests, self.device, synced=self._is_sharded)
@@ -154,7 +147,7 @@ class Runner:
         if "labels" not in model_inputs(self.model):
             inputs.pop("labels", None)
         output = self.model(**inputs)
-        loss, logits = _loss_and_logits(output)
+        loss, logits = loss_and_logits(output)
         if requests[0].classify:
             if logits is None or logits.ndim > 2:
                 raise ValueError("Accuracy needs a model that returns one row of 'logits' for each row. Use 'loss'.")
@@ -174,7 +167,7 @@ class Runner:
         return [{"loss": float(loss) * tokens, "tokens": tokens}]
 
 
-def _loss_and_logits(output: Any) -> tuple[Any, Any]:
+def loss_and_logits(output: Any) -> tuple[Any, Any]:
     if isinstance(output, Mapping):
         return output.get("loss"), output.get("logits")
     values: list[Any] = [*output, None] if isinstance(output, tuple | list) else [output, None]

@@ -17,14 +17,32 @@ def weights_digest(model: Any) -> str:
     others = ((name, value) for name, value in model.state_dict().items() if name not in parameters)
     for name, tensor in chain(((name, whole) for name, _, whole in whole_weights(model)), others):
         if torch.is_tensor(tensor):
-            found.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            found.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            _add_tensor(found, name, tensor)
     if hasattr(getattr(model, "config", None), "to_json_string"):
         found.update(model.config.to_json_string().encode())
     for adapter in getattr(model, "peft_config", {}).values():
         settings = {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.to_dict().items()}
         found.update(repr(settings).encode())
     return found.hexdigest()[:32]
+
+
+def start_digest(model: Any) -> str:
+    """A hash of the parameters alone, which a resumed run can match after an upgrade or with its adapter made anew."""
+    found = hashlib.sha256()
+    for name, _, whole in whole_weights(model):
+        if not is_random_factor(name):
+            _add_tensor(found, name, whole)
+    return found.hexdigest()[:32]
+
+
+def is_random_factor(name: str) -> bool:
+    """Whether this is the factor of a LoRA product that starts at random. The other starts at zero."""
+    return "lora_A" in name or "lora_embedding_B" in name
+
+
+def _add_tensor(found: Any, name: str, tensor: torch.Tensor) -> None:
+    found.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+    found.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def weights_checksum(model: torch.nn.Module) -> list[int]:

@@ -86,7 +86,10 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         model = super().call_model_init(trial)
-        return self._replay_adapter.add_to(model, self.args) if self._replay_adapter.is_wanted else model
+        model = self._replay_adapter.add_to(model, self.args) if self._replay_adapter.is_wanted else model
+        if self._replay.is_training:
+            self._replay.start_from(model)
+        return model
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's hook. For what is trained on, it also counts the rows that truncation cuts or drops."""
@@ -149,11 +152,14 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         It is told that this pass is the whole step on a single process. Then it returns the pass's mean, whether or
         not the model heeds `num_items_in_batch`.
         """
-        compute_loss = self.compute_loss
+        compute_loss, distiller = self.compute_loss, self._replay.distiller
 
-        def weighted(*args: Any, **kwargs: Any) -> torch.Tensor:
-            loss = compute_loss(*args, **kwargs)
-            return loss * share if share else loss.nan_to_num(0, 0, 0) * 0  # A mean over no tokens is NaN.
+        def weighted(model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+            def own() -> torch.Tensor:
+                loss = compute_loss(model, inputs, *args, **kwargs)
+                return loss * share if share else loss.nan_to_num(0, 0, 0) * 0  # A mean over no tokens is NaN.
+
+            return distiller.with_kl(batch, inputs, own) if distiller else own()
 
         takes_count = "labels" in inputs and (self.model_accepts_loss_kwargs or self.compute_loss_func is not None)
         count = torch.tensor(max(sum(batch.tokens), 1), device=self.args.device) if takes_count else None
@@ -177,9 +183,9 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
                 if resume_from_checkpoint is True
                 else resume_from_checkpoint or None
             )
-        with attributes(run, is_training=True):
+        with run.training():
             result = super().train(resume_from_checkpoint, *args, **kwargs)
-        run.measure_current_weights()
+        run.finish()
         return result
 
     def retention_report(self) -> Report:

@@ -1,5 +1,6 @@
 """A trainer's new data and replay sources, checked and joined into one loader."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,12 +10,13 @@ from typing import Any
 
 import datasets
 import numpy as np
+import torch
 
 from replay_trainer.config import ReplayConfig
 from replay_trainer.data.batching import Batcher, MixedLoader, Pass, StepSampler, StepShape, labelled_tokens
 from replay_trainer.data.formats import Encoder, inner_model, is_raw, model_kind
 from replay_trainer.data.loading import Part, first_row, is_stream
-from replay_trainer.data.plan import NEW, MixingPlan, ReplayCycle, source_shares
+from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
 from replay_trainer.data.sources import Source, Truncation, tokenized_source
 from replay_trainer.distributed import training_ranks
 from replay_trainer.files import digest
@@ -68,8 +70,12 @@ class Mixer:
         self.trainer, self.ratio, self.ranks = trainer, ratio, training_ranks(trainer.accelerator)
         self.seed = args.seed if args.data_seed is None else args.data_seed
         self.loss = ReplayLoss(
-            1.0 if config.replay_weight is None else config.replay_weight, config.replay_loss_mean == "separate"
+            weight=1.0 if config.replay_weight is None else config.replay_weight,
+            separate=config.replay_loss_mean == "separate",
+            replay_kl=config.replay_kl_weight or 0.0 if replay else 0.0,
+            new_kl=config.lwf_weight,
         )
+        self.step_tokens: list[int] = []
         self.causal = model_kind(trainer.model) == "causal"
         self.shares = source_shares({source.name: source.size for source in replay}, config.replay_source_weights)
         self.sources = list(replay)
@@ -157,11 +163,30 @@ class Mixer:
         accumulation = self.trainer.args.gradient_accumulation_steps
         return StepShape(upstream.micro_batch_size(self.trainer), accumulation, self.ranks.count, self.ranks.index)
 
-    def loader(self) -> MixedLoader:
+    @property
+    def is_half_precision(self) -> bool:
+        args, halves = self.trainer.args, (torch.bfloat16, torch.float16)
+        return args.bf16 or args.fp16 or any(found.dtype in halves for found in self.trainer.model.parameters())
+
+    def _sampler(self) -> StepSampler:
         self.check()
-        plan, batcher = MixingPlan(self.new_size(), self.new_order, self.cycle(), self.ratio or 0), self.batcher()
-        sampler = StepSampler(plan, batcher, self.shape, self.trainer.args.dataloader_drop_last)
-        return MixedLoader(batcher, sampler, self.seed, **self.loader_options())
+        plan = MixingPlan(self.new_size(), self.new_order, self.cycle(), self.ratio or 0)
+        return StepSampler(plan, self.batcher(), self.shape, self.trainer.args.dataloader_drop_last)
+
+    def loader(self) -> MixedLoader:
+        sampler = self._sampler()
+        return MixedLoader(sampler.batcher, sampler, self.seed, **self.loader_options())
+
+    def drawn_rows(self) -> list[Draw]:
+        """Each row that the run will draw, once, in the order that streams give them."""
+        sampler, args, rows = self._sampler(), self.trainer.args, self.shape.rows
+        in_an_epoch = args.max_steps if sampler.size is None else math.ceil(sampler.size / rows)
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_an_epoch)
+        draws: dict[Draw, None] = {}
+        for epoch, done in enumerate(range(0, steps, in_an_epoch)):
+            most = min((steps - done) * rows, sampler.size or steps * rows)
+            draws |= dict.fromkeys(islice(sampler.plan.draws(epoch), most))
+        return list(draws)
 
     def loader_options(self) -> dict[str, Any]:
         names = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
@@ -190,7 +215,7 @@ class Mixer:
         micro_batches = self.micro_batches(batches, count)
         counts = self.ranks.sum(tally([batch for passes in micro_batches for batch in passes], len(self.sources)))
         self.ledger.counts += counts
-        tokens = counts[1].tolist()
+        tokens = self.step_tokens = counts[1].tolist()
         # Every engine averages the ranks' gradients, and the shares are meant to add up.
         weighted = [
             [(batch, self.loss.share(batch, tokens) * self.ranks.count) for batch in passes] for passes in micro_batches
@@ -209,6 +234,8 @@ class Mixer:
             },
             "replay_weight": self.loss.weight,
             "replay_loss_mean": "separate" if self.loss.separate else "pooled",
+            **({"replay_kl_weight": self.loss.replay_kl} if self.loss.replay_kl else {}),
+            **({"lwf_weight": self.loss.new_kl} if self.loss.new_kl else {}),
         }
 
     def identity(self) -> dict[str, Any]:

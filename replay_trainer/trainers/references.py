@@ -12,8 +12,7 @@ from tqdm.auto import tqdm
 
 from replay_trainer.data.formats import inner_model, model_kind
 from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.data.pools import first_pools
-from replay_trainer.distributed.copies import deepspeed_dtype, ready_to_score
+from replay_trainer.distributed.copies import precision, ready_to_score
 from replay_trainer.evaluate.models import Location, StoredModel
 from replay_trainer.files import digest
 from replay_trainer.scoring.loss_cache import LossCache
@@ -31,12 +30,8 @@ class ReferenceScorer:
 
     def __init__(self, selector: Selector, model: Any, weights: str, folder: Path, stack: ExitStack) -> None:
         self.selector, self.model, self.stack = selector, model, stack
-        trainer = selector.trainer
-        precision = [
-            trainer.accelerator.mixed_precision,
-            trainer.is_deepspeed_enabled and str(deepspeed_dtype(trainer)),
-        ]
-        self.cache = LossCache(folder, digest([weights, precision, torch.__version__, transformers.__version__]))
+        software = [precision(selector.trainer), torch.__version__, transformers.__version__]
+        self.cache = LossCache(folder, digest([weights, *software]))
         self._cached = self.cache.read()
         self._runner: Runner | None = None
 
@@ -73,7 +68,9 @@ class ReferenceScorer:
             self.cache.add(scored)
 
     def table(self, side: int, title: str) -> dict[int, float]:
-        return {key: loss for _, key, loss in self.losses(drawn_rows(self.selector, side), title)}
+        """Side 0 is the new rows, and 1 replay."""
+        draws = [draw for draw in self.selector.drawn_rows() if (draw.source != NEW) == side]
+        return {key: loss for _, key, loss in self.losses(draws, title)}
 
     def source_means(self) -> dict[str, float]:
         """The mean loss on a sample of each replay source."""
@@ -89,12 +86,6 @@ class ReferenceScorer:
         for draw, _, loss in self.losses(draws, "Sampling the replay sources"):
             losses.setdefault(sources[draw.source].name, []).append(loss)
         return {name: sum(found) / len(found) for name, found in losses.items()}
-
-
-def drawn_rows(selector: Selector, side: int) -> list[Draw]:
-    """Each new (side 0) or replay (side 1) row that the run will offer, once, in the order that streams give them."""
-    pools = first_pools(selector.plan(), selector.total_steps())
-    return list(dict.fromkeys(draw for pool in pools for draw in pool.draws if (draw.source != NEW) == side))
 
 
 def check_reference(reference: Any, selector: Selector) -> None:

@@ -2,17 +2,25 @@
 
 import warnings
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
-from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig, check_data_is_given
+from replay_trainer.config import (
+    DEFAULT_REPLAY_RATIO,
+    SELF_REPLAY,
+    ReplayConfig,
+    check_data_is_given,
+    with_default_weights,
+)
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.loading import is_stream, load_parts, rewritten
+from replay_trainer.data.loading import Part, check_distinct, is_stream, load_parts, rewritten
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.sources import Truncation
 from replay_trainer.distributed import Ranks, check_data_parallel, declare_direct_use, is_sharded
@@ -20,11 +28,16 @@ from replay_trainer.evaluate.card import REPORT_FILE, write_model_card
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.methods.replay import Ledger
-from replay_trainer.scoped import private_rng
+from replay_trainer.methods.self_replay import load_prompts
+from replay_trainer.scoped import attributes, private_rng
 from replay_trainer.trainers import upstream
+from replay_trainer.trainers.distilling import Distiller
 from replay_trainer.trainers.mixing import Mixer, bars_only_if_slow, replay_source
+from replay_trainer.trainers.own_rows import rows_to_write, without_self, written_part
+from replay_trainer.trainers.repair import Repair
 from replay_trainer.trainers.sft_data import as_new_rows
-from replay_trainer.trainers.tracking import Tracker
+from replay_trainer.trainers.steering import Steering
+from replay_trainer.trainers.tracking import Tracker, is_multiple
 
 STATE_FILE, STATE_VERSION = "replay_state.json", 1
 
@@ -33,18 +46,30 @@ class Run(TrainerCallback):
     """Made before the parent trainer is, so that bad input fails before a model loads; `attach` completes it."""
 
     def __init__(self, config: ReplayConfig, replay_dataset: Any, retention_dataset: Any) -> None:
-        check_data_is_given(config, replay_dataset=replay_dataset, retention_dataset=retention_dataset)
-        self.config, self.retention_dataset = config, retention_dataset
-        self.is_on = replay_dataset is not None or retention_dataset is not None
+        rest, self.own_source = without_self(replay_dataset)
+        given = {"replay_dataset": replay_dataset, "retention_dataset": retention_dataset, SELF_REPLAY: self.own_source}
+        check_data_is_given(config, **given)
+        self.config = config = with_default_weights(config, self.own_source is not None)
+        self.retention_dataset = retention_dataset
+        self.is_on = replay_dataset is not None or retention_dataset is not None or config.lwf_weight > 0
         self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
-        self.parts = [] if replay_dataset is None else load_parts(replay_dataset, "replay_dataset", "source", "replay")
-        self.shares = source_shares(
-            {p.name: None if is_stream(p.rows) else len(p.rows) for p in self.parts}, config.replay_source_weights
-        )
+        self.parts = [] if rest is None else load_parts(rest, "replay_dataset", "source", "replay")
+        if self.own_source:  # Its rows are written once there is a model.
+            self.parts.append(Part(self.own_source, [{}], "the model's own rows"))
+            check_distinct(self.parts, "replay_dataset")
+        self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
+        sizes = {part.name: None if is_stream(part.rows) else len(part.rows) for part in self.parts}
+        shares = source_shares(sizes, config.replay_source_weights)
+        self.replayed = [part.name for part, share in zip(self.parts, shares, strict=True) if share]
         if not (self.parts and self.ratio):
-            self.parts, self.shares, self.ratio = [], [], 0.0
+            self.parts, self.replayed, self.ratio, self.own_source = [], [], 0.0, None
         self.mixer: Mixer | None = None
         self.tracker: Tracker | None = None
+        self.distiller: Distiller | None = None
+        self.steering: Steering | None = None
+        self._repair: Repair | None = None
+        self._checkpoints: list[Path] = []
+        self.fallback: dict[str, Any] | None = None
         self.truncations: list[Truncation] = []
         self.raw_new_rows: Any = None
         self.pending: deque[list[tuple[Pass, float]]] = deque()
@@ -63,20 +88,37 @@ class Run(TrainerCallback):
             return
         check_data_parallel(trainer)
         as_new = as_new_rows(trainer, self.raw_new_rows)
-        chat = bool(getattr(trainer.processing_class, "chat_template", None))
-        if self.parts:
-            with private_rng(args.seed), bars_only_if_slow(self.parts):
-                self.parts = [rewritten(part, lambda row: standard_row(as_new(row), chat)) for part in self.parts]
+        with private_rng(args.seed):
+            if self.retention_dataset is not None:
+                self.tracker = Tracker(trainer, self.retention_dataset, config, as_new)
+            with bars_only_if_slow(self.parts):
+                self._ready_parts(as_new)
                 sources = [replay_source(trainer, p, config.replay_max_length, self.truncations) for p in self.parts]
+        if sources or config.lwf_weight:
             self.mixer = self.make_mixer(sources)
+            if self.mixer.loss.replay_kl or self.mixer.loss.new_kl:
+                self.distiller = Distiller(self.mixer, config.teacher_top_k)
         for notice in self._truncation_notices() if trainer.is_world_process_zero() else ():
             warnings.warn(notice, stacklevel=2)
-        if self.retention_dataset is not None:
+        if self.tracker:
             new = trainer.train_dataset if self.raw_new_rows is None else self.raw_new_rows
-            replayed = [part for part, share in zip(self.parts, self.shares, strict=True) if share]
             with private_rng(args.seed):
-                self.tracker = Tracker(trainer, self.retention_dataset, config, new, replayed, as_new)
+                self.tracker.check_overlap(new, [part for part in self.parts if part.name in self.replayed])
         trainer.add_callback(self)
+
+    def _ready_parts(self, as_new: Callable[[Any], Any]) -> None:
+        """Steering takes its items before the model writes, so that a slice too small to split fails at once."""
+        trainer, config = self.trainer, self.config
+        chat = bool(getattr(trainer.processing_class, "chat_template", None))
+        held_out = self.tracker.suite.index() if self.tracker and self.own_source else None
+        given = self.parts[: -1 if self.own_source else None]
+        self.parts = [rewritten(part, lambda row: standard_row(as_new(row), chat)) for part in given]
+        if self.tracker and config.keep_budget:
+            self.steering = Steering(self.tracker, self.parts)
+            self.parts = self.steering.parts
+        if self.own_source:
+            wanted = config.self_replay_rows or rows_to_write(trainer, self.ratio)
+            self.parts.append(written_part(trainer, self.own_source, config, self._prompts, wanted, held_out))
 
     def make_mixer(self, sources: list[Any]) -> Mixer:
         return Mixer(self.trainer, sources, self.config, self.ratio)
@@ -84,7 +126,33 @@ class Run(TrainerCallback):
     def _truncation_notices(self) -> list[str]:
         return [notice for truncation in self.truncations if (notice := truncation.notice())]
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around the parent's `train`, which with a `model_init` makes its own starting model."""
+        with ExitStack() as self._helpers, attributes(self, is_training=True):
+            if self.trainer.model_init is None:
+                self.start_from(self.trainer.model)
+            yield
+
+    def start_from(self, model: Any) -> None:
+        """Keep what is needed of the starting model, before a checkpoint is loaded into it."""
+        if self.distiller:
+            with private_rng(0):
+                self.distiller.take_teacher(model, self.resumed.get("start"))
+                self.distiller.open(self._helpers)
+        wants_repair = self.config.on_budget_miss == "repair" and (self._repair is None or self.trainer.model_init)
+        if self.mixer and self.steering and wants_repair:
+            self._repair = Repair(model, self.mixer, self.steering)
+
+    def finish(self) -> None:
+        """Measure the weights that training left, and fall back from them if they do not keep the budget."""
+        self.measure_current_weights()
+        if self._repair and self.tracker and not self.report().passed:
+            self.fallback = self._repair.run(self.tracker.step, self._checkpoints)
+            if self.trainer.is_world_process_zero():
+                warnings.warn(self.fallback["notice"], stacklevel=3)
+
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self.pending.clear()
         if upstream.is_sft(self.trainer):
             declare_direct_use(self.trainer.model, self.trainer.model.get_output_embeddings())
@@ -92,18 +160,39 @@ class Run(TrainerCallback):
             self.mixer.ledger = Ledger(len(self.mixer.sources))
             if self._resumed_ledger:
                 self.mixer.ledger.load_state_dict(self._resumed_ledger)
+        if self.distiller:
+            self.distiller.begin(is_resumed=state.global_step > 0)
         # Only now has the engine rounded and sharded the weights that training starts from.
-        if self.tracker and self.tracker.base is None:
-            self.tracker.score_base()
+        self._score_base()
+        self._apply_boosts()
         # An earlier run's verdict would otherwise be pushed beside this run's checkpoints.
         if self.trainer.args.push_to_hub and Path(self.trainer.args.output_dir, REPORT_FILE).exists():
             self.write_card(self.trainer.args.output_dir)
 
-    def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+    def _score_base(self, ranks: Ranks | None = None) -> None:
+        for scorer in (self.tracker, self.steering):
+            if scorer and scorer.base is None:
+                scorer.score_base(ranks)
+
+    def _apply_boosts(self) -> None:
+        if self.steering and self.distiller:
+            self.distiller.boosts[1:] = self.steering.boosts([part.name for part in self.parts])
+
+    def on_save(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+        """Only this run's checkpoints are fallen back to. The folder may hold an earlier run's."""
+        self._checkpoints.append(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, *_: Any, **__: Any) -> None:
         if self.pending:
             raise RuntimeError("Replay weighs rows in training_step, so an override must call super().training_step.")
-        if self.tracker and self.tracker.is_due(state.global_step, state.max_steps):
-            self.tracker.measure(state.global_step)
+        step, last = state.global_step, state.max_steps
+        if self.steering and step < last and is_multiple(step, self.config.steering_steps, last):
+            self.steering.steer(step, self.replayed, self.config.replay_kl_weight or 0)
+            self._apply_boosts()
+        if self.distiller and (control.should_log or step >= last):
+            self.distiller.gather_means()
+        if self.tracker and self.tracker.is_due(step, last):
+            self.tracker.measure(step)
 
     def on_evaluate(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self.tracker and self.is_training and self.config.retention_steps is None and state.global_step:
@@ -121,6 +210,10 @@ class Run(TrainerCallback):
         unfinished = self.is_training and (step < state.max_steps or self.trainer.args.load_best_model_at_end)
         report = self.tracker.report(with_verdict=not unfinished) if self.tracker else Report(slices={})
         settings = self.mixer.settings() if self.mixer else {"replay_ratio": 0.0}
+        if self.distiller and self.distiller.teacher:
+            settings["teacher"] = self.distiller.teacher.name
+        if self.own_source:
+            settings["self_replay_rows"] = len(self.parts[-1].rows)
         training = {
             "step": step,
             "max_steps": state.max_steps,
@@ -129,6 +222,9 @@ class Run(TrainerCallback):
             "trained": self.mixer.trained() if self.mixer else {},
         }
         notices = self._truncation_notices() + report.notices
+        if self.steering:
+            training["steering"] = {"history": list(self.steering.history), "fallback": self.fallback}
+            notices += [self.steering.notice(), *([self.fallback["notice"]] if self.fallback else [])]
         if step != state.global_step and not self.is_training:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
         return replace(report, training=training, notices=notices)
@@ -141,14 +237,22 @@ class Run(TrainerCallback):
                 report.save(Path(self.trainer.args.output_dir, PRIVATE_FOLDER, "report.json"))
 
     def logs(self) -> dict[str, float]:
-        return {f"replay/{name}": value for name, value in self.mixer.trained().items()} if self.mixer else {}
+        found = (self.mixer.trained() if self.mixer else {}) | (self.distiller.means if self.distiller else {})
+        return {f"replay/{name}": value for name, value in found.items()}
 
     def identity(self) -> dict[str, Any]:
-        return self.mixer.identity() if self.mixer else {"replay_ratio": 0.0}
+        found = self.mixer.identity() if self.mixer else {"replay_ratio": 0.0}
+        options = {"keep_budget": self.config.keep_budget, "teacher_top_k": self.config.teacher_top_k}
+        return found | {name: value for name, value in options.items() if value}
 
     def state_dict(self) -> dict[str, Any]:
         mixing = self.mixer and {"identity": self.identity(), "ledger": self.mixer.ledger.state_dict()}
-        return {"mixing": mixing, "retention": self.tracker and self.tracker.state_dict()}
+        return {
+            "mixing": mixing,
+            "retention": self.tracker and self.tracker.state_dict(),
+            "start": self.distiller and self.distiller.start,
+            "steering": self.steering and self.steering.state_dict(),
+        }
 
     def save_state(self, checkpoint: str) -> None:
         if self.is_on and self.trainer.args.should_save:
@@ -156,26 +260,31 @@ class Run(TrainerCallback):
 
     def prepare(self, checkpoint: str | None) -> None:
         """Before the parent's `train`, and so before it loads the checkpoint's weights."""
-        self._resumed_ledger, self.resumed = None, {}
-        if self.tracker and self.trainer.model_init is not None:
-            self.tracker.forget()
+        self._resumed_ledger, self.resumed, self.fallback, self._checkpoints = None, {}, None, []
+        for scorer in (self.tracker, self.steering):
+            if scorer and self.trainer.model_init is not None:
+                scorer.forget()
         if checkpoint is None or not Path(checkpoint).is_dir():
             return
-        path = Path(checkpoint, STATE_FILE)
+        path, self._checkpoints = Path(checkpoint, STATE_FILE), [Path(checkpoint)]
         state = self.resumed = read_stored(path, "checkpoint", STATE_VERSION) if path.exists() else {}
         self._resume_mixing(state.get("mixing"), checkpoint)
+        model, folder = self.trainer.model, Path(checkpoint).resolve().parent
+        origin = Path(getattr(inner_model(model), "name_or_path", "")).resolve()
+        is_checkpoint = origin.parent == folder and origin.name.startswith("checkpoint-")
+        if self.distiller and is_checkpoint and not state.get("start"):
+            raise ValueError("The teacher must be the starting model, but this one is itself a checkpoint. Pass that.")
         if self.tracker and state.get("retention"):
-            self.tracker.load_state_dict(state["retention"], Path(checkpoint).resolve().parent)
+            if self.steering:
+                self.steering.load_state_dict(state.get("steering"))
+            self.tracker.load_state_dict(state["retention"], folder)
         elif self.tracker and self.tracker.base is None:
-            model = self.trainer.model
-            origin = Path(getattr(inner_model(model), "name_or_path", "")).resolve()
-            is_checkpoint = origin.parent == Path(checkpoint).resolve().parent and origin.name.startswith("checkpoint-")
             if is_sharded(model) or is_checkpoint:
                 raise ValueError(
                     f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "
                     "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."
                 )
-            self.tracker.score_base(Ranks())
+            self._score_base(Ranks())
 
     def _resume_mixing(self, stored: dict[str, Any] | None, checkpoint: str) -> None:
         if stored is None:

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from replay_trainer.config import RANKED_SIDES, RoDConfig
 from replay_trainer.data.batching import MixedLoader, Order, Pass
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.data.pools import PoolPlan, PoolReader, PoolSampler, RecordedPlan
+from replay_trainer.data.pools import PoolPlan, PoolReader, PoolSampler, RecordedPlan, first_pools
 from replay_trainer.data.sources import Source
 from replay_trainer.methods.selection import Selection
 from replay_trainer.methods.trace import Step, Trace
@@ -67,14 +66,15 @@ class Selector(Mixer):
             return args.max_steps
         return steps if self.curriculum else math.ceil(args.num_train_epochs * steps)
 
+    def drawn_rows(self) -> list[Draw]:
+        return list(dict.fromkeys(draw for pool in first_pools(self.plan(), self.total_steps()) for draw in pool.draws))
+
     def loader(self) -> MixedLoader:
         self.check()
-        model, args = self.trainer.model, self.trainer.args
-        is_half = args.bf16 or args.fp16 or any(p.dtype in (torch.bfloat16, torch.float16) for p in model.parameters())
-        noise = _HALF_PRECISION_NOISE if is_half else _FULL_PRECISION_NOISE
+        noise = _HALF_PRECISION_NOISE if self.is_half_precision else _FULL_PRECISION_NOISE
         self._selection = Selection(self.ratio, self.config.replay_preference, noise, self.seed)
         self._batcher = self.batcher()
-        self._runner = self.runner(model)
+        self._runner = self.runner(self.trainer.model)
         reader = PoolReader(self._batcher, self.candidate_maker(), self.shape)
         # The winners are collated later, in the main process, so there is nothing here to pin.
         options = self.loader_options() | {"pin_memory": False}

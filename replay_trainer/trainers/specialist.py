@@ -139,9 +139,7 @@ class Specialist:
 
         twin.create_scheduler = create_scheduler
         twin.train()
-        weights = {
-            name: value.to("cpu", copy=True) for name, found, value in whole_weights(twin.model) if found.requires_grad
-        }
+        weights = {name: value.to("cpu", copy=True) for name, _, value in whole_weights(twin.model, trained_only=True)}
         weights |= {name: value.cpu() for name, value in twin.model.named_buffers()}
         upstream.release(twin)
         return weights, twin.state.global_step

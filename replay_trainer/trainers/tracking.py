@@ -37,37 +37,33 @@ _OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
 class Tracker:
     """All ranks call each method together, except `report`."""
 
-    def __init__(
-        self,
-        trainer: Any,
-        data: Any,
-        config: ReplayConfig,
-        new: Any,
-        replayed: list[Part],
-        as_new: Callable[[Any], Any],
-    ) -> None:
+    def __init__(self, trainer: Any, data: Any, config: ReplayConfig, as_new: Callable[[Any], Any]) -> None:
         """`as_new` formats a row that has the new data's columns as training does."""
-        self.trainer, self.config, self.replayed = trainer, config, [part.name for part in replayed]
+        self.trainer, self.config, self._as_new = trainer, config, as_new
         self.ranks = training_ranks(trainer.accelerator)
         self.notices: list[str] = []
         is_trls = type(trainer.data_collator).__module__.startswith("trl.")
         features = (
             AsStored(trainer.model) if is_trls else ThroughCollator(upstream.trimming_collator(trainer), trainer.model)
         )
-        maker = ItemMaker(Encoder.for_model(trainer.model, trainer.processing_class), features, DEFAULT_MAX_NEW_TOKENS)
+        encoder = Encoder.for_model(trainer.model, trainer.processing_class)
+        self.maker = maker = ItemMaker(encoder, features, DEFAULT_MAX_NEW_TOKENS)
         slices = [s if s.metric else replace(s, data=rewritten(s.data, as_new)) for s in load_slices(data)]
         self.suite = Suite(slices, maker)
         if not any(ready.is_target for ready in self.suite.slices.values()):
             self._add_targets(maker)
         self.budgets = slice_budgets(config.max_drop, self.suite)
         self.notices += filter(None, (ready.truncation.notice() for ready in self.suite.slices.values()))
-        trained = [] if new is None else [_readable(Part("train_dataset", new, "train_dataset"), as_new)]
+        self.forget()
+
+    def check_overlap(self, new: Any, replayed: list[Part]) -> None:
+        self.replayed = [part.name for part in replayed]
+        trained = [] if new is None else [_readable(Part("train_dataset", new, "train_dataset"), self._as_new)]
         self.overlap = self.suite.overlap(trained + [_readable(part, lambda row: row) for part in replayed])
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
         flattered = [f"Items of {shared} also stand in the training or replay data."] if shared else []
         for notice in self.notices + flattered if self.ranks.index == 0 else ():
             warnings.warn(notice, stacklevel=2)
-        self.forget()
 
     def _add_targets(self, maker: ItemMaker) -> None:
         """With no slice marked as the target, `eval_dataset` shows what was gained."""
@@ -95,17 +91,20 @@ class Tracker:
         self.step = 0
         self._measured: Any = None
 
-    def _score(self, side: str, ranks: Ranks) -> dict[str, Scores]:
+    def score(self, suite: Suite, title: str, ranks: Ranks | None = None) -> dict[str, Scores]:
         trainer, size = self.trainer, self.config.retention_batch_size
         if callable(getattr(trainer.optimizer, "eval", None)):  # Schedule-free optimizers keep two sets of weights.
             trainer.optimizer.eval()
         with trainer.accelerator.autocast():
-            self.settings[side] = describe(trainer.model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
-            runner = Runner(trainer.model, self.suite.encoder, size, ranks, trainer.compute_loss_func)
-            answers = runner.answer(
-                self.suite.requests, None if trainer.args.disable_tqdm else f"Retention ({side} model)"
-            )
-        return self.suite.judge(answers)
+            runner = Runner(trainer.model, suite.encoder, size, ranks or self.ranks, trainer.compute_loss_func)
+            answers = runner.answer(suite.requests, None if trainer.args.disable_tqdm else title)
+        return suite.judge(answers)
+
+    def _score(self, side: str, ranks: Ranks) -> dict[str, Scores]:
+        size = self.config.retention_batch_size
+        with self.trainer.accelerator.autocast():
+            self.settings[side] = describe(self.trainer.model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
+        return self.score(self.suite, f"Retention ({side} model)", ranks)
 
     def score_base(self, ranks: Ranks | None = None) -> None:
         self.base = self._score("base", ranks or self.ranks)
@@ -135,9 +134,9 @@ class Tracker:
             logs[f"retention/{name}/score"] = found.score
             if not found.is_target:
                 logs[f"retention/{name}/drop"] = found.drop
-        self._log(logs)
+        self.log(logs)
 
-    def _log(self, logs: dict[str, float]) -> None:
+    def log(self, logs: dict[str, float]) -> None:
         # Logging would cancel the step's own log, and in training mode would make TRL flush its running means.
         due = self.trainer.control.should_log
         with evaluating(self.trainer.model):
@@ -148,7 +147,7 @@ class Tracker:
         every = self.config.retention_steps
         if every is None:
             every = 0.25 if self.trainer.args.eval_strategy == "no" else 0
-        return step >= max_steps or (every > 0 and step % math.ceil(every * max_steps if every < 1 else every) == 0)
+        return step >= max_steps or is_multiple(step, every, max_steps)
 
     def report(self, with_verdict: bool) -> Report:
         if self.base is None or self.tuned is None:
@@ -188,6 +187,11 @@ class Tracker:
             stored = read_stored(run_folder / _OUTPUTS_FILE, "base_outputs", _OUTPUTS_VERSION)
             for name, scores in self.base.items():
                 scores.outputs = stored["outputs"][name] if stored["slices"].get(name) == now[name] else []
+
+
+def is_multiple(step: int, every: float, max_steps: int) -> bool:
+    """`every` counts steps or, below 1, is a fraction of the run."""
+    return every > 0 and step % math.ceil(every * max_steps if every < 1 else every) == 0
 
 
 def _can_be_read_twice(rows: Any) -> bool:

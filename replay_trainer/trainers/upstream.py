@@ -12,6 +12,7 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.sources import Collator
+from replay_trainer.scoped import attributes
 
 
 def is_sft(trainer: Any) -> bool:
@@ -44,6 +45,21 @@ def micro_batch_size(trainer: Any) -> int:
 def count_extra_pass(trainer: Any, inputs: Any) -> None:
     trainer.current_flos += float(trainer.floating_point_ops(inputs))
     trainer._track_num_input_tokens(inputs)
+
+
+def on_device(trainer: Any, inputs: Any) -> Any:
+    return trainer._prepare_inputs(dict(inputs))
+
+
+def load_checkpoint_weights(trainer: Any, checkpoint: str) -> None:
+    """As `load_best_model_at_end` does, which knows every engine's checkpoints."""
+    with attributes(trainer.state, best_model_checkpoint=checkpoint):
+        trainer._load_best_model()
+
+
+def save_weights(trainer: Any, folder: str) -> None:
+    """As a checkpoint does: with no card, and no push."""
+    trainer.save_model(folder, _internal_call=True)
 
 
 def sft_prepares_rows(trainer: Any) -> bool:

@@ -13,6 +13,7 @@ from trl import SFTConfig
 from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer, RoDConfig, RoDSFTTrainer, RoDTrainer
 from tests import tiny
 from tests.tiny import data
+from tests.trainers.test_budget import OLD
 
 ENGINES = ("ddp", "zero1", "zero2", "zero3")
 CASES = (
@@ -27,6 +28,10 @@ CASES = (
     "rod sft",
     "rod specialist",
     "rod lora",
+    "kl self resumed",
+    "kl sft lora",
+    "kl stored",
+    "kl budget",
 )
 RETENTION = {
     "text": tiny.rows("text", 11, 4),
@@ -56,7 +61,7 @@ def build(case, engine, folder):
         settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     if engine.startswith("zero"):
         settings["deepspeed"] = deepspeed_config(engine)
-    if case in ("resumed", "rod resumed", "best"):
+    if case.endswith("resumed") or case in ("best", "kl budget"):
         settings |= {"save_strategy": "steps", "save_steps": 3}
     if case == "resumed":
         settings |= {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 1.0}
@@ -65,6 +70,8 @@ def build(case, engine, folder):
         settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
     if case.startswith("rod"):
         return build_rod(case, settings, folder)
+    if case.startswith("kl"):
+        return build_distilled(case, settings, folder)
     weighting = {"replay_weight": 0.5, "replay_loss_mean": "separate"} if case in ("weighted", "resumed") else {}
     config = ReplayConfig(
         replay_ratio=0.28,
@@ -112,6 +119,28 @@ def build_rod(case, settings, folder):
     return RoDTrainer(model, args, tiny.collator(), data("tokens", 25, 1), **options)
 
 
+def build_distilled(case, settings, folder):
+    """Some passes have replay rows on one rank only. The budget is one that only the fallback can keep."""
+    config = {
+        "kl self resumed": {"self_replay_rows": 7, "self_replay_length": 4, "self_replay_batch_size": 3},
+        "kl sft lora": {"replay_kl_weight": 2, "lwf_weight": 0.5, "lora_rank": 2},
+        "kl stored": {"replay_kl_weight": 2, "teacher_top_k": 4},
+        "kl budget": {"keep_budget": True, "max_drop": 0.17, "steering_steps": 3, "replay_kl_weight": 0.1},
+    }[case]
+    options = {
+        "processing_class": tiny.tokenizer(),
+        "replay_config": ReplayConfig(replay_ratio=0.28, retention_steps=0, **config),
+        "replay_dataset": "self" if "self" in case else data("tokens", 9, 3),
+        "retention_dataset": {"text": OLD[:24] if case == "kl budget" else RETENTION["text"]},
+    }
+    if "sft" in case:
+        args = tiny.arguments(SFTConfig, **settings)
+        return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
+    args = tiny.arguments(**settings)
+    model = tiny.gpt2() if case == "kl stored" else type(tiny.llama()).from_pretrained(folder / "start")
+    return ReplayTrainer(model, args, tiny.collator(), data("tokens", 18, 1), **options)
+
+
 def whole_weights(trainer, engine):
     if engine == "ddp":
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
@@ -146,7 +175,7 @@ if __name__ == "__main__":
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Skips a long build.
     for engine in sys.argv[2:]:
-        for case in CASES:
+        for case in os.environ.get("ONLY", ",".join(CASES)).split(","):
             print("Running", engine, case, flush=True)
             run(case, engine, Path(sys.argv[1]))
             unset_hf_deepspeed_config()

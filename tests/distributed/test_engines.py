@@ -58,6 +58,9 @@ def test_two_ranks_match_one_process(results, engine, case):
         assert report.training[key] == alone.training[key]
     if case.startswith("rod"):
         assert chosen(results / engine / case) == chosen(results / "single" / case)
+    if case == "kl budget":
+        fallbacks = [found.training["steering"]["fallback"]["weights"] for found in (report, alone)]
+        assert report.passed and fallbacks[0] == fallbacks[1] is not None
     assert case == "bert" or abs(alone.slices["text"].drop) > 1e-3
     for name, result in alone.slices.items():
         found = report.slices[name]

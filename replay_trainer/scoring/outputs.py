@@ -1,0 +1,148 @@
+"""A model's outputs at a batch's labelled positions. Where it can, it stops short of the output layer."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from replay_trainer.data.batching import labelled_positions
+from replay_trainer.data.formats import decoder_ids, inner_model, model_inputs, model_kind
+from replay_trainer.distributed import is_sharded
+from replay_trainer.methods.distillation import Logits
+from replay_trainer.scoped import attributes, evaluating
+from replay_trainer.scoring.runner import loss_and_logits
+
+Batch = Mapping[str, Any]
+
+
+class OutputReader:
+    """Tries the model on `sample` to learn how its logits come about. Under ZeRO-3 all ranks call it together."""
+
+    def __init__(self, model: Any, sample: Batch) -> None:
+        self.model, self.inner, self.kind = model, inner_model(model), model_kind(model)
+        head = self.inner.get_output_embeddings() if hasattr(self.inner, "get_output_embeddings") else None
+        self.head = head if type(head) is torch.nn.Linear and "forward" not in vars(head) else None
+        self.trunk = getattr(self.inner, "base_model", None) if self.kind == "causal" else None
+        parameters = inspect.signature(type(self.inner).forward).parameters.values()
+        self._takes_any = any(found.kind == found.VAR_KEYWORD for found in parameters)
+        self._declared = model_inputs(model)
+        self.scale, self.cap = 1.0, None
+        with evaluating(model):
+            if self.head is not None and not self._probe(self.head, sample):
+                self.head = self.trunk = None
+
+    def _probe(self, head: torch.nn.Linear, sample: Batch) -> bool:
+        """Whether the logits are the layer's output, at most scaled and capped."""
+        ramp, seen, trunks = torch.linspace(-8, 8, head.out_features), [], []
+
+        def probe(hidden: torch.Tensor) -> torch.Tensor:
+            seen.append(hidden)
+            return ramp.to(hidden).expand(len(hidden), 1, -1).clone()
+
+        with attributes(head, forward=probe), ExitStack() as stack:
+            if self.trunk is not None:
+                stack.enter_context(self.trunk.register_forward_hook(lambda _, __, output: trunks.append(output[0])))
+            logits = loss_and_logits(self.model(**self._inputs(sample)))[1]
+        if len(seen) != 1 or logits is None or logits.shape != (len(seen[0]), 1, len(ramp)):
+            return False
+        if not (trunks and torch.equal(trunks[0], seen[0])):
+            self.trunk = None
+        given, logits = ramp.to(seen[0].dtype).float(), logits[0, 0].float().cpu()
+        self.cap = getattr(self.inner.config.get_text_config(), "final_logit_softcapping", None)
+        uncapped = logits if self.cap is None else (logits / self.cap).atanh() * self.cap
+        self.scale = float(uncapped[-1] / given[-1])
+        return torch.allclose(uncapped, given * self.scale, rtol=max(4 * torch.finfo(seen[0].dtype).eps, 1e-4))
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = {name: value for name, value in batch.items() if self._takes_any or name in self._declared}
+        if self.kind == "other" and self.head is None:  # Its forward may insist on labels.
+            return inputs
+        if self.kind == "seq2seq" and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = decoder_ids(self.model, batch["labels"])
+        inputs = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
+        return inputs if self.kind == "other" else inputs | {"use_cache": False}
+
+    def read(self, batch: Batch) -> Logits:
+        """By a forward pass of its own, for use without a gradient."""
+        logits = self._at_labels(self._forward(batch), batch)
+        if self.head is None:
+            return logits
+        if not is_sharded(self.head):
+            return replace(logits, weight=self.head.weight, bias=self.head.bias)
+        found = []
+
+        def keep(whole: Logits) -> torch.Tensor:
+            weight, bias = (None if value is None else value.detach().clone() for value in (whole.weight, whole.bias))
+            found.append(replace(whole, weight=weight, bias=bias))
+            return whole.hidden
+
+        self.through_head(logits, keep)
+        return found[0]
+
+    def through_head(self, logits: Logits, work: Callable[[Logits], Any]) -> Any:
+        """Give `work` the layer's weights from within its call, which is when ZeRO-3 has them gathered."""
+        head = self.head
+        if head is None:
+            return work(logits)
+
+        def forward(hidden: torch.Tensor) -> Any:
+            return work(replace(logits, hidden=hidden, weight=head.weight, bias=head.bias))
+
+        with attributes(head, forward=forward):
+            return head(logits.hidden.to(head.weight.device))
+
+    def _forward(self, batch: Batch) -> torch.Tensor:
+        if self.head is None:
+            logits = loss_and_logits(self.model(**self._inputs(batch)))[1]
+            if logits is None:
+                raise ValueError("Distillation needs a model that returns 'logits'. Use replay without KL weights.")
+            return logits
+        seen, width = [], self.head.out_features
+
+        def skip(hidden: torch.Tensor) -> torch.Tensor:
+            seen.append(hidden)
+            return hidden.new_zeros(len(hidden), 1, width)
+
+        with attributes(self.head, forward=skip):
+            self.model(**self._inputs(batch))
+        return seen[0]
+
+    @contextmanager
+    def watching(self) -> Iterator[list[Any]]:
+        """Collects what `reuse` needs from someone else's forward pass. TRL's never calls the output layer."""
+        seen: list[Any] = []
+        with ExitStack() as stack:
+            if self.head is None:
+                hook = self.model.register_forward_hook(lambda _, __, out: seen.append(loss_and_logits(out)[1]))
+            elif self.trunk is None:
+                hook = self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+            else:
+                hook = self.trunk.register_forward_hook(lambda _, __, output: seen.append(output[0]))
+            stack.enter_context(hook)
+            yield seen
+
+    def reuse(self, seen: Sequence[Any], batch: Batch) -> Logits:
+        """For `through_head`. If the watched pass was not one on this batch, it takes a pass of its own."""
+        rows = len(labelled_positions(batch, self.kind == "causal"))
+        usable = (found for found in seen if found is not None and found.requires_grad and len(found) == rows)
+        states = next(usable, None)
+        return self._at_labels(self._forward(batch) if states is None else states, batch)
+
+    def _at_labels(self, states: torch.Tensor, batch: Batch) -> Logits:
+        labelled = labelled_positions(batch, self.kind == "causal").to(states.device)
+        if states.ndim == 3 and labelled.ndim == 2:
+            rows, positions = labelled.nonzero(as_tuple=True)
+            # Prompt tuning puts positions in front. A causal loss may have left out the last, which predicts nothing.
+            states = states[rows, positions + max(states.shape[1] - labelled.shape[1], 0)]
+        elif states.ndim <= 2 and labelled.numel() == len(states):
+            states = states.reshape(len(states), -1)[labelled.flatten()]
+        else:
+            raise ValueError(f"Distillation cannot match logits of shape {list(states.shape)} with their labels.")
+        if self.head is not None:
+            return Logits(states, scale=self.scale, cap=self.cap)
+        if states.shape[1] == 1 or batch["labels"].is_floating_point():  # Each logit is a choice of yes or no.
+            states = torch.stack([states.flatten(), torch.zeros_like(states).flatten()], 1)
+        return Logits(states)

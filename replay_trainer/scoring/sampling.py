@@ -1,0 +1,103 @@
+"""Sampling in batches, shared among the ranks and kept on disk. Each row has random numbers of its own."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from replay_trainer.config import ReplayConfig
+from replay_trainer.data.formats import Encoder
+from replay_trainer.distributed import Ranks, is_sharded
+from replay_trainer.files import digest, read_stored, stored_json, write_atomically
+from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.generation import end_tokens, new_tokens
+
+FORMAT_VERSION = 1
+Seeds = Sequence[tuple[int, ...]]
+
+
+class Sample(NamedTuple):
+    text: str
+    is_cut: bool
+
+
+class SampleCache(NamedTuple):
+    """`model_key` must change with the model's weights and precision."""
+
+    folder: Path
+    model_key: Any
+    may_write: bool
+
+
+class Sampler:
+    """All ranks call it together. `ready` gives the model, and is called only if the cache lacks a sample."""
+
+    def __init__(
+        self, ready: Callable[[], Any], encoder: Encoder, config: ReplayConfig, ranks: Ranks, cache: SampleCache | None
+    ) -> None:
+        self._ready, self.encoder, self.ranks, self.cache = ready, encoder, ranks, cache
+        self.temperature, self.batch_size = config.self_replay_temperature, config.self_replay_batch_size
+        self.rows_at_once = self.batch_size * ranks.count
+        self._known: dict[str, list[Any]] = {}
+        for path in sorted(self._folder(cache).glob("*.json")) if cache else ():
+            with suppress(OSError, ValueError, KeyError):  # A damaged file's rows are written again.
+                stored = read_stored(path, "samples", FORMAT_VERSION)
+                self._known |= stored["samples"] if digest(stored["samples"]) == path.stem else {}
+        self._known = ranks.gather(self._known if ranks.index == 0 else {})[0]
+
+    @staticmethod
+    def _folder(cache: SampleCache) -> Path:
+        return cache.folder / "samples" / digest(cache.model_key)
+
+    @cached_property
+    def _model(self) -> Any:
+        return self._ready()
+
+    def sample(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int] = ()) -> list[Sample]:
+        """`ends` are tokens that end a sample, beside the model's own."""
+        keys = [digest([*request, limit, ends, self.temperature]) for request in zip(contexts, seeds, strict=True)]
+        missing = [index for index, key in enumerate(keys) if key not in self._known]
+        batches = [missing[start : start + self.batch_size] for start in range(0, len(missing), self.batch_size)]
+
+        def draw(batch: list[int]) -> dict[str, list[Any]]:
+            found = self._draw([contexts[i] for i in batch], [seeds[i] for i in batch], limit, ends)
+            return {keys[index]: list(sample) for index, sample in zip(batch, found, strict=True)}
+
+        drawn = (
+            {key: found for batch in self.ranks.map(draw, batches) for key, found in batch.items()} if missing else {}
+        )
+        self._known |= drawn
+        if drawn and self.cache and self.cache.may_write:
+            path = self._folder(self.cache) / f"{digest(drawn)}.json"
+            write_atomically(path, stored_json("samples", FORMAT_VERSION, {"samples": drawn}))
+        return [Sample(*self._known[key]) for key in keys]
+
+    def _draw(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int]) -> list[Sample]:
+        model, tokenizer = self._model, self.encoder.tokenizer
+        device = self.ranks.device or next(model.parameters()).device
+        uniforms = np.array([np.random.default_rng(seed).random(limit, np.float32) for seed in seeds])
+        steps = iter(torch.from_numpy(uniforms).to(device).T)
+
+        def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            """Invert the distribution function at each row's next number, and leave no other token to choose."""
+            totals = (scores[:, : len(tokenizer)].float() / self.temperature).softmax(1).cumsum(1)
+            if totals[:, -1].isnan().any():
+                raise ValueError("The model's outputs are not finite, so it cannot write rows. Try a wider dtype.")
+            chosen = torch.searchsorted(totals, next(steps)[:, None] * totals[:, -1:], right=True)
+            return torch.full_like(scores, -torch.inf).scatter_(1, chosen.clamp(max=totals.shape[1] - 1), 0)
+
+        hooks = {"logits_processor": [choose] if self.temperature else None, "synced_gpus": is_sharded(model)}
+        with evaluating(model), private_rng(0):
+            all_ends = [*end_tokens(model, tokenizer), *ends]
+            generated = new_tokens(model, self.encoder, contexts, limit, all_ends, device, **hooks)
+        samples = []
+        for context, ids in zip(contexts, generated, strict=True):
+            # Alone, the new tokens would lose their leading space under some tokenizers.
+            lead = context[-4:] if self.encoder.kind == "causal" else []
+            before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (lead, lead + ids))
+            samples.append(Sample(whole[len(before) :].rstrip("\ufffd"), len(ids) >= limit))
+        return samples

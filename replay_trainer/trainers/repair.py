@@ -1,0 +1,119 @@
+"""When steering was not enough: the best checkpoint or interpolation towards the start that holds the budget."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from replay_trainer.data.formats import Encoder
+from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.distributed.copies import Snapshot
+from replay_trainer.evaluate.display import number
+from replay_trainer.evaluate.report import Report
+from replay_trainer.files import PRIVATE_FOLDER
+from replay_trainer.methods.lora import has_fresh_adapter
+from replay_trainer.scoring.features import ThroughCollator
+from replay_trainer.scoring.rows import CandidateMaker, mean_losses
+from replay_trainer.scoring.runner import Runner
+from replay_trainer.scoring.weights import is_random_factor
+from replay_trainer.trainers import upstream
+from replay_trainer.trainers.mixing import Mixer
+from replay_trainer.trainers.steering import Steering
+
+TRAINED_FOLDER = f"{PRIVATE_FOLDER}/trained"
+_INTERPOLATIONS = (0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+_MOST_CHECKPOINTS = 5
+# Weights that keep less than this share of the fall in the new rows' loss are not worth having.
+_LEAST_KEPT = 0.25
+
+
+class Candidate(NamedTuple):
+    """`loss` is on a sample of the new rows."""
+
+    name: str
+    load: Callable[[], None]
+    loss: float
+
+
+class Repair:
+    """Made from the starting model. All ranks call each method together."""
+
+    def __init__(self, model: Any, mixer: Mixer, steering: Steering) -> None:
+        self.mixer, self.trainer, self.steering, self.tracker = mixer, mixer.trainer, steering, steering.tracker
+        # With one factor held, a LoRA product moves in a straight line, as whole weights do.
+        is_held = is_random_factor if has_fresh_adapter(model) else lambda name: False
+        self.start = Snapshot(model, mixer.ranks)
+        self.start.values = {name: value for name, value in self.start.values.items() if not is_held(name)}
+
+    def run(self, step: int, checkpoints: list[Path]) -> dict[str, Any]:
+        """Leave the best weights that pass in the model, or else the trained ones. Returns what the report says."""
+        model, before = self.trainer.model, self.tracker.report(with_verdict=True)
+        upstream.save_weights(self.trainer, str(Path(self.trainer.args.output_dir, TRAINED_FOLDER)))
+        self.trainer.accelerator.wait_for_everyone()
+        trained, trained_loss = Snapshot(model, self.mixer.ranks), self._new_loss()
+        blend = partial(trained.restore, self.trainer, self.start)
+        blend(0.0)
+        start_loss = self._new_loss()
+
+        def kept(loss: float) -> float:
+            gain = start_loss - (trained_loss if math.isfinite(trained_loss) else loss)
+            return (start_loss - loss) / gain if gain > 0 else 0.0
+
+        offers = [
+            (f"{w:.0%} of the way from the start to the trained weights", partial(blend, w)) for w in _INTERPOLATIONS
+        ]
+        saved = self.mixer.ranks.gather([path for path in checkpoints if path.is_dir()])[0]  # Some were rotated out.
+        for path in saved[-_MOST_CHECKPOINTS:]:
+            offers.append((f"those of {path.name}", partial(upstream.load_checkpoint_weights, self.trainer, str(path))))
+        candidates = []
+        for name, load in offers:
+            load()
+            candidates.append(Candidate(name, load, self._new_loss()))
+        looks = 0
+        for found in sorted((one for one in candidates if kept(one.loss) >= _LEAST_KEPT), key=lambda one: one.loss):
+            found.load()
+            if not self.steering.holds():
+                continue
+            looks += 1
+            self.tracker.measure(step)
+            if (after := self.tracker.report(with_verdict=True)).passed:
+                costs = [f"the loss on new rows {trained_loss:.3f} to {found.loss:.3f}", *_target_costs(before, after)]
+                notice = (
+                    f"{_miss(before)} These weights are {found.name}. That took {' and '.join(costs)}, keeping "
+                    f"{kept(found.loss):.0%} of the fall in that loss. The steering items chose them, and they are "
+                    f"candidate {looks} to be scored on the table's items. The trained weights are in {TRAINED_FOLDER}."
+                )
+                return {"weights": found.name, "kept": kept(found.loss), "looks": looks, "notice": notice}
+        blend(1.0)
+        self.tracker.measure(step)
+        notice = (
+            f"{_miss(before)} No checkpoint or interpolation both passes and keeps {_LEAST_KEPT:.0%} of what was "
+            "learned, so these are the trained weights. Raise replay_ratio or max_drop, or add retention items."
+        )
+        return {"weights": None, "kept": 1.0, "looks": looks, "notice": notice}
+
+    def _new_loss(self) -> float:
+        trainer, ranks, new = self.trainer, self.mixer.ranks, self.mixer.sources[NEW]
+        encoder = Encoder.for_model(trainer.model, trainer.processing_class)
+        make = CandidateMaker([ThroughCollator(new.collator, trainer.model)], encoder, 1, self.mixer.seed)
+        own = [make(Draw(NEW, at), row) for at, row in list(enumerate(new.sample()))[ranks.index :: ranks.count]]
+        size = self.tracker.config.retention_batch_size
+        with trainer.accelerator.autocast():
+            found = mean_losses(Runner(trainer.model, encoder, size, ranks, trainer.compute_loss_func), own)
+        losses = [loss for loss in ranks.interleave(found) if loss is not None]
+        return sum(losses) / len(losses)
+
+
+def _miss(report: Report) -> str:
+    missed = [
+        f"{name} {number(found.drop, found.unit, signed=True)} ({found.verdict})"
+        for name, found in report.slices.items()
+        if found.verdict not in (None, "pass")
+    ]
+    return f"Training ended without passing: {', '.join(missed)}."
+
+
+def _target_costs(before: Report, after: Report) -> list[str]:
+    targets = [(name, found, after.slices[name]) for name, found in before.slices.items() if found.is_target]
+    return [f"{name} {number(old.score, old.unit)} to {number(new.score, new.unit)}" for name, old, new in targets]

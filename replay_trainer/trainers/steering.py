@@ -1,0 +1,90 @@
+"""`keep_budget` during a run: scores items that the report does not use, and moves the KL weights."""
+
+import copy
+from dataclasses import asdict
+from typing import Any
+
+from replay_trainer.data.loading import Part
+from replay_trainer.distributed import Ranks
+from replay_trainer.evaluate.pairing import check_base_scores
+from replay_trainer.evaluate.slices import Slice
+from replay_trainer.evaluate.splitting import documents_of, held_out_rows, split_slice
+from replay_trainer.evaluate.statistics import PairedDrop
+from replay_trainer.evaluate.suite import ReadySlice, Scores
+from replay_trainer.methods.budget import expected_top, pressure, steered
+from replay_trainer.scoped import private_rng
+from replay_trainer.trainers.tracking import Tracker
+
+
+class Steering:
+    """Takes its items out of the tracker's slices, or out of `parts`. All ranks call each method together."""
+
+    def __init__(self, tracker: Tracker, parts: list[Part]) -> None:
+        self.tracker, self.parts = tracker, list(parts)
+        self.suite = copy.copy(tracker.suite)
+        self.suite.slices = {}
+        self.origins: dict[str, str] = {}
+        places = {part.name.casefold(): index for index, part in enumerate(parts)}
+        for name, budget in tracker.budgets.items():
+            ready, place = tracker.suite.slices[name], places.get(name.casefold())
+            if ready.unit == "loss" and place is not None and (found := held_out_rows(self.parts[place])):
+                with private_rng(0):
+                    self.suite.slices[name] = ReadySlice(Slice(found[0], metric="loss"), tracker.maker)
+                self.suite.slices[name].name, self.parts[place] = name, found[1]
+                self.origins[name] = "held-out replay rows"
+            else:
+                self.suite.slices[name], tracker.suite.slices[name] = split_slice(ready, budget)
+                self.origins[name] = "items taken out of the slice"
+        self._reported = {name: len(documents_of(tracker.suite.slices[name])) for name in tracker.budgets}
+        self.forget()
+
+    def forget(self) -> None:
+        self.base: dict[str, Scores] | None = None
+        self.history: list[dict[str, Any]] = []
+
+    def score_base(self, ranks: Ranks | None = None) -> None:
+        self.base = self.tracker.score(self.suite, "Steering (base model)", ranks)
+        check_base_scores(self.base)
+
+    def _drops(self) -> dict[str, PairedDrop]:
+        assert self.base is not None
+        now, drops = self.tracker.score(self.suite, "Steering"), {}
+        for name, ready in self.suite.slices.items():
+            base = self.base[name]
+            drops[name] = PairedDrop.of(base.values, now[name].values, base.weights, ready.unit, ready.documents)
+        return drops
+
+    def holds(self) -> bool:
+        """Whether these items say that the report would pass."""
+        budgets = self.tracker.budgets
+        return all(expected_top(found, self._reported[name]) <= budgets[name] for name, found in self._drops().items())
+
+    def boosts(self, sources: list[str]) -> list[float]:
+        return [self.history[-1]["boosts"].get(name, 1.0) if self.history else 1.0 for name in sources]
+
+    def steer(self, step: int, sources: list[str], kl_weight: float) -> None:
+        drops, budgets = self._drops(), self.tracker.budgets
+        pressures = {name: pressure(found, self._reported[name], budgets[name]) for name, found in drops.items()}
+        boosts = dict(zip(sources, steered(self.boosts(sources), pressures, sources), strict=True))
+        self.history.append({"step": step, "boosts": boosts})
+        logs = {f"budget/{name}/drop": found.drop for name, found in drops.items()}
+        self.tracker.log(logs | {f"budget/kl_weight/{name}": kl_weight * boost for name, boost in boosts.items()})
+
+    def notice(self) -> str:
+        counts: dict[str, list[str]] = {}
+        for name, origin in self.origins.items():
+            counts.setdefault(origin, []).append(f"{name} {len(self.suite.slices[name].items)}")
+        used = "; and ".join(f"{origin} ({', '.join(found)})" for origin, found in counts.items())
+        return f"Training was steered on items that the table does not use: {used}."
+
+    def state_dict(self) -> dict[str, Any]:
+        base = {name: {**asdict(scores), "outputs": []} for name, scores in (self.base or {}).items()}
+        return {"slices": self.suite.fingerprints(), "base": base, "history": self.history}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is None or state["slices"] != self.suite.fingerprints():
+            raise ValueError(
+                "keep_budget cannot resume: the checkpoint was not steered on these items, so they have no base "
+                "scores. Restore keep_budget, max_drop and the data as they were."
+            )
+        self.base, self.history = {name: Scores(**found) for name, found in state["base"].items()}, state["history"]

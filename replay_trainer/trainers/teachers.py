@@ -1,0 +1,145 @@
+"""The starting model, for distillation: with its adapter off, as a frozen copy, or as stored outputs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from tqdm.auto import tqdm
+
+from replay_trainer.data.batching import Order, Pass
+from replay_trainer.data.plan import Draw
+from replay_trainer.distributed.copies import precision, ready_to_score, whole_copy
+from replay_trainer.files import PRIVATE_FOLDER, digest, read_arrays, write_arrays
+from replay_trainer.methods.distillation import Logits, TopTokens
+from replay_trainer.methods.lora import adapter_off
+from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.outputs import Batch, OutputReader
+from replay_trainer.trainers import upstream
+from replay_trainer.trainers.mixing import Mixer
+
+FORMAT_VERSION = 1
+_ROWS_IN_A_FILE = 128
+
+
+class AdapterOff:
+    name = "the model with its adapter off"
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def open(self, stack: ExitStack) -> None:
+        self._reader: OutputReader | None = None
+
+    @contextmanager
+    def _as_at_the_start(self) -> Iterator[None]:
+        with adapter_off(self.model):
+            yield
+
+    def outputs(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
+        with evaluating(self.model), self._as_at_the_start():
+            self._reader = self._reader or OutputReader(self.model, inputs)
+            return self._reader.read(inputs)
+
+
+class FrozenCopy(AdapterOff):
+    name = "a frozen copy"
+
+    def __init__(self, model: Any, trainer: Any) -> None:
+        self.trainer = trainer
+        self.copy = whole_copy(model, share_frozen=not trainer.is_deepspeed_enabled).requires_grad_(False)
+
+    def open(self, stack: ExitStack) -> None:
+        super().open(stack)
+        self.model = stack.enter_context(ready_to_score(self.copy, self.trainer))
+
+    @contextmanager
+    def _as_at_the_start(self) -> Iterator[None]:
+        yield
+
+
+class StoredOutputs:
+    """The likeliest tokens for every row that the run will draw, in files that are named for what they depend on."""
+
+    def __init__(self, model: Any, mixer: Mixer, draws: list[Draw], count: int, weights: str) -> None:
+        self.name, self.mixer, self.count = f"its top {count} outputs, stored", mixer, count
+        self._places: dict[Draw, tuple[Path, slice, int]] = {}
+        self._reader: OutputReader | None = None
+        trainer, ranks, batcher = mixer.trainer, mixer.ranks, mixer.batcher()
+        folder = Path(trainer.args.output_dir, PRIVATE_FOLDER, "teacher")
+        hidden = ranks.index > 0 or trainer.args.disable_tqdm
+        bar = tqdm(desc="Storing the teacher's outputs", total=len(draws), unit=" rows", disable=hidden, leave=False)
+        with ExitStack() as stack, bar:
+            for start in range(0, len(draws), _ROWS_IN_A_FILE):
+                chunk = draws[start : start + _ROWS_IN_A_FILE]
+                streamed = batcher.streamed(chunk)
+                # One row to a pass, so that what is stored does not depend on the batch's shape.
+                rows = batcher[[Order([draw], streamed, False) for draw in chunk]]
+                key = digest([weights, precision(trainer), count, [dict(row.inputs) for row in rows]])
+                path = folder / f"{key}.safetensors"
+                ends = self._stored_ends(path)
+                if any(ranks.gather(ends is None)):
+                    ends = self._store(path, rows, model, stack)
+                for row, first, end in zip(rows, ends, ends[1:], strict=False):  # type: ignore[arg-type,index]
+                    self._places[row.draws[0]] = path, slice(first, end), row.tokens[0]
+                bar.update(len(chunk))
+        self._reader = None
+
+    @staticmethod
+    def _stored_ends(path: Path) -> list[int] | None:
+        with suppress(OSError, ValueError):
+            return read_arrays(path, "teacher", FORMAT_VERSION)[0]["ends"].tolist()
+        return None
+
+    def _store(self, path: Path, rows: list[Pass], model: Any, stack: ExitStack) -> list[int]:
+        trainer, ranks = self.mixer.trainer, self.mixer.ranks
+        if self._reader is None:
+            ready = stack.enter_context(ready_to_score(model, trainer))
+            self._reader = OutputReader(ready, upstream.on_device(trainer, rows[0].inputs))
+        reader = self._reader
+
+        def top(row: Pass) -> list[np.ndarray]:
+            found = TopTokens.of(reader.read(upstream.on_device(trainer, row.inputs)), self.count)
+            return [value.cpu().numpy() for value in found._replace(ids=found.ids.int())]
+
+        with evaluating(reader.model), trainer.accelerator.autocast():
+            tops = ranks.map(top, rows)
+        arrays = dict(zip(TopTokens._fields, map(np.concatenate, zip(*tops, strict=True)), strict=True))
+        ends = np.cumsum([0, *(len(ids) for ids, *_ in tops)])
+        if trainer.args.local_process_index == 0:
+            write_arrays(path, "teacher", FORMAT_VERSION, arrays | {"ends": ends}, {})
+        trainer.accelerator.wait_for_everyone()
+        return ends.tolist()
+
+    def open(self, stack: ExitStack) -> None:
+        """There is nothing to make ready."""
+
+    def outputs(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
+        rows = []
+        for draw, tokens in zip(batch.draws, batch.tokens, strict=True):
+            path, span, stored = self._places.get(draw, (Path(), None, None))
+            if stored != tokens:
+                raise RuntimeError(
+                    f"Row {draw.row} of {self.mixer.sources[draw.source].name!r} has no stored outputs: the rows or "
+                    "the length of the run have changed. Make a new trainer, or drop teacher_top_k."
+                )
+            with safe_open(path, "pt") as file:
+                rows.append([file.get_slice(name)[span] for name in TopTokens._fields])
+        return TopTokens(*(torch.cat(column).to(self.mixer.trainer.args.device) for column in zip(*rows, strict=True)))
+
+
+def check_rows_repeat(mixer: Mixer, sources: list[int]) -> None:
+    """Stored outputs belong to one reading of a row."""
+    for source in (mixer.sources[index] for index in sources):
+        readings: list[Mapping[str, Any]] = []
+        for seed in range(2):
+            with private_rng(seed):
+                readings.append(dict(source.collator(source.sample()[:8])))
+        if digest(readings[0]) != digest(readings[1]):
+            raise ValueError(
+                f"teacher_top_k stores each row's outputs once, but the rows of {source.name!r} are masked or "
+                "augmented at random. Drop teacher_top_k."
+            )
