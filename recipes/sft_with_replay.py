@@ -5,10 +5,11 @@
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
-It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's.
+It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's. Without
+`--replay_dataset` the model writes its own.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -22,6 +23,9 @@ DEFAULTS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "output
 if not torch.cuda.is_available():
     # TRL's defaults suit a GPU. Most CPUs are far slower in bfloat16, and have the memory to keep activations.
     DEFAULTS |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None}
+
+# For replay data of your own, unless you set either weight. Self-replay has defaults of its own.
+BEST_WEIGHTS = {"replay_weight": 0.5, "replay_kl_weight": 3.0}
 
 # Route support tickets, answering in JSON. Without replay, the model then answers everything that way.
 EXAMPLE = {
@@ -40,7 +44,7 @@ EXAMPLE = {
 
 @dataclass
 class DataArguments(ScriptArguments):
-    replay_dataset: list[str] | None = field(default=None, metadata={"help": "Files or Hub ids to replay."})
+    replay_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids, or the default: 'self'."})
     retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'smoke'."})
     target_dataset: str | None = field(
         default=None, metadata={"help": "Held-out rows of the new task, also for evaluation."}
@@ -69,6 +73,9 @@ def load_split(data, split):
 def main():
     is_example = parse(DEFAULTS)[0].dataset_name is None
     data, training, model, replay = parse(DEFAULTS | EXAMPLE if is_example else DEFAULTS)
+    data.replay_dataset = data.replay_dataset or ["self"]
+    if "self" not in data.replay_dataset and replay.replay_weight is None and replay.replay_kl_weight is None:
+        replay = replace(replay, **BEST_WEIGHTS)
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     training.model_init_kwargs = loading | (training.model_init_kwargs or {})
     retention = list(data.retention_dataset or [])

@@ -16,7 +16,7 @@ else:
 
 DEFAULT_REPLAY_RATIO = 0.1
 # `replay_weight` and `replay_kl_weight` where they are not given: the best pairs in benchmarks/frontier.py.
-SELF_REPLAY_WEIGHTS, STEERED_WEIGHTS = (0.0, 3.0), (0.5, 2.0)
+SELF_REPLAY_WEIGHTS, STEERED_WEIGHTS = (0.0, 3.0), (0.5, 3.0)
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_MAX_NEW_TOKENS = 64
 

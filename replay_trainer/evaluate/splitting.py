@@ -24,7 +24,7 @@ def held_out_rows(part: Part) -> tuple[Part, Part] | None:
         return None
     order = np.random.default_rng(0).permutation(len(rows))
 
-    def selected(indices: np.ndarray, chosen: Any) -> Part:
+    def selected(indices: Any, chosen: Any) -> Part:
         return replace(part, rows=chosen, lines=indices if part.lines is None else np.asarray(part.lines)[indices])
 
     steering, kept = np.sort(order[:held]), np.sort(order[held:])

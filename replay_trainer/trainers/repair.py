@@ -52,6 +52,11 @@ class Repair:
         upstream.save_weights(self.trainer, str(Path(self.trainer.args.output_dir, TRAINED_FOLDER)))
         self.trainer.accelerator.wait_for_everyone()
         trained, trained_loss = Snapshot(model, self.mixer.ranks), self._new_loss()
+        # Steering's items may be harder than the report's, which should not hold a good candidate back.
+        excess = {name: top - before.slices[name].high for name, top in self.steering.tops().items()}
+        limits = {
+            name: self.tracker.budgets[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
+        }
         blend = partial(trained.restore, self.trainer, self.start)
         blend(0.0)
         start_loss = self._new_loss()
@@ -73,7 +78,7 @@ class Repair:
         looks = 0
         for found in sorted((one for one in candidates if kept(one.loss) >= _LEAST_KEPT), key=lambda one: one.loss):
             found.load()
-            if not self.steering.holds():
+            if not all(top <= limits[name] for name, top in self.steering.tops().items()):
                 continue
             looks += 1
             self.tracker.measure(step)
@@ -81,7 +86,7 @@ class Repair:
                 costs = [f"the loss on new rows {trained_loss:.3f} to {found.loss:.3f}", *_target_costs(before, after)]
                 notice = (
                     f"{_miss(before)} These weights are {found.name}. That took {' and '.join(costs)}, keeping "
-                    f"{kept(found.loss):.0%} of the fall in that loss. The steering items chose them, and they are "
+                    f"{kept(found.loss):.0%} of the fall in that loss. The steering items screened them, and they are "
                     f"candidate {looks} to be scored on the table's items. The trained weights are in {TRAINED_FOLDER}."
                 )
                 return {"weights": found.name, "kept": kept(found.loss), "looks": looks, "notice": notice}

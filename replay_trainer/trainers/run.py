@@ -209,7 +209,7 @@ class Run(TrainerCallback):
         step = self.tracker.step if self.tracker else state.global_step
         unfinished = self.is_training and (step < state.max_steps or self.trainer.args.load_best_model_at_end)
         report = self.tracker.report(with_verdict=not unfinished) if self.tracker else Report(slices={})
-        settings = self.mixer.settings() if self.mixer else {"replay_ratio": 0.0}
+        settings: dict[str, Any] = self.mixer.settings() if self.mixer else {"replay_ratio": 0.0}
         if self.distiller and self.distiller.teacher:
             settings["teacher"] = self.distiller.teacher.name
         if self.own_source:

@@ -54,10 +54,9 @@ class Steering:
             drops[name] = PairedDrop.of(base.values, now[name].values, base.weights, ready.unit, ready.documents)
         return drops
 
-    def holds(self) -> bool:
-        """Whether these items say that the report would pass."""
-        budgets = self.tracker.budgets
-        return all(expected_top(found, self._reported[name]) <= budgets[name] for name, found in self._drops().items())
+    def tops(self) -> dict[str, float]:
+        """For each slice, the top of the report's interval as these items foretell it."""
+        return {name: expected_top(found, self._reported[name]) for name, found in self._drops().items()}
 
     def boosts(self, sources: list[str]) -> list[float]:
         return [self.history[-1]["boosts"].get(name, 1.0) if self.history else 1.0 for name in sources]

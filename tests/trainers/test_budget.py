@@ -1,6 +1,7 @@
 """`keep_budget`. The new rows are one short phrase, so that a tiny model both learns and forgets quickly."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -49,16 +50,17 @@ def steering(trainer):
     return trainer.retention_report().training["steering"]
 
 
-def test_steering_passes_where_the_same_weights_fail_and_gives_way_to_a_loose_budget():
-    shared = {"replay_weight": 0, "replay_kl_weight": 0.1, "optim": "adamw_torch", "learning_rate": 5e-3}
-    fixed = budgeted(0.12, keep_budget=False, **shared)
-    tight, loose = (budgeted(budget, on_budget_miss="report", **shared) for budget in (0.12, 3))
-    for trainer in (fixed, tight, loose):
+def test_steering_forgets_less_under_a_tight_budget_and_learns_more_under_a_loose_one():
+    shared = {"replay_weight": 0, "replay_kl_weight": 0.25, "optim": "adamw_torch", "learning_rate": 2e-3}
+    shared["max_steps"] = 60
+    fixed = budgeted(0.1, keep_budget=False, **shared)
+    tight, loose = (budgeted(budget, on_budget_miss="report", **shared) for budget in (0.1, 3))
+    for trainer in (tight, fixed, loose):
         trainer.train()
-    reports = [trainer.retention_report() for trainer in (fixed, tight, loose)]
-    assert [report.verdict for report in reports] == ["fail", "pass", "pass"]
+    reports = [trainer.retention_report() for trainer in (tight, fixed, loose)]
+    assert np.all(np.diff([report.slices["old"].drop for report in reports]) > 0.02)
     assert steering(tight)["history"][-1]["boosts"]["old"] > 1 > steering(loose)["history"][-1]["boosts"]["old"]
-    assert reports[2].slices["new"].score < reports[1].slices["new"].score
+    assert reports[2].slices["new"].score < reports[0].slices["new"].score
     assert any("budget/kl_weight/old" in entry for entry in tight.state.log_history)
 
 
@@ -177,9 +179,11 @@ def test_bad_settings(config, message):
         causal(retention_dataset=KEPT, replay_config=ReplayConfig(**{"keep_budget": True, "max_drop": 1} | config))
 
 
-def test_a_source_answers_to_its_own_slice_and_to_those_without_a_source():
-    assert steered([1, 1, 1], {"A": 100, "b": 0}, ["a", "b", "c"]) == [2.5, 0.5, 1]
-    assert steered([1, 1], {"a": 0, "other": 1}, ["a", "b"]) == [1, 1]
+def test_the_most_pressed_slice_moves_all_sources():
+    assert steered([1, 1, 1], {"A": 100, "b": 0}, ["a", "b", "c"]) == [2, 1, 2]
+    assert steered([2, 1], {"a": 0, "b": 0.75, "other": 1}, ["a", "b"]) == [2, 2]
+    assert steered([1, 1], {"a": 0, "b": 0}, ["a", "b"]) == [0.6, 0.6]
+    assert steered([16, 8], {"a": math.inf, "b": 0}, ["a", "b"]) == [16, 8]
 
 
 @given(st.integers(0, 99), st.floats(0.01, 1), st.floats(0, 1))

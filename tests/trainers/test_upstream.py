@@ -16,6 +16,8 @@ from tests.trainers.test_drop_in import sft
         (Trainer._remove_unused_columns, "dataset description"),
         (Trainer._get_train_sampler, "train_dataset"),
         (Trainer._track_num_input_tokens, "inputs"),
+        (Trainer._prepare_inputs, "inputs"),
+        (Trainer._load_best_model, ""),
         (Trainer.save_model, "output_dir _internal_call"),
         (SFTTrainer._prepare_dataset, "dataset processing_class args packing formatting_func dataset_name"),
     ],

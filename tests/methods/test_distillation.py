@@ -1,0 +1,68 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from replay_trainer.methods import distillation
+from replay_trainer.methods.distillation import Logits, TopTokens, weighted_kl
+
+
+def random_logits(tokens, width=11, **shape):
+    hidden, weight, bias = (torch.randn(size, requires_grad=True) for size in ((tokens, 5), (width, 5), (width,)))
+    return Logits(hidden, weight, bias, **shape)
+
+
+def whole(side):
+    logits = (side.hidden @ side.weight.T + side.bias).double() * side.scale
+    return logits if side.cap is None else side.cap * torch.tanh(logits / side.cap)
+
+
+@given(
+    seed=st.integers(0, 999),
+    tokens=st.integers(1, 20),
+    tile=st.integers(1, 80),
+    top=st.none() | st.integers(1, 12),
+    shape=st.fixed_dictionaries({"scale": st.sampled_from([1.0, 0.3]), "cap": st.sampled_from([None, 2.0])}),
+)
+def test_the_kl_and_its_gradient_match_full_logits(seed, tokens, tile, top, shape):
+    torch.manual_seed(seed)
+    student, teacher, factors = random_logits(tokens, **shape), random_logits(tokens, **shape), torch.rand(tokens)
+    p, q = whole(teacher).detach().softmax(1), whole(student).softmax(1)
+    if top and top < 11:
+        kept = torch.zeros_like(p).scatter(1, p.topk(top).indices, 1).bool()
+        p, q = (torch.cat([side[kept].view(tokens, -1), (side * ~kept).sum(1, True)], 1) for side in (p, q))
+    expected = (p * (p / q).log()).sum(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distillation, "CPU_TILE", tile)
+        with torch.no_grad():
+            cut = TopTokens.of(teacher, top) if top else teacher
+        total, each = weighted_kl(student, cut, factors)
+    torch.testing.assert_close(each, expected.float(), atol=1e-5, rtol=1e-4)
+    inputs = student.hidden, student.weight, student.bias
+    gradients = (torch.autograd.grad(3 * loss, inputs) for loss in (total, (expected * factors).sum()))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_a_token_that_both_rule_out_adds_nothing():
+    logits = torch.tensor([[0.0, 1.0, -torch.inf]], requires_grad=True)
+    total, _ = weighted_kl(Logits(logits), Logits(torch.tensor([[1.0, 0.0, -torch.inf]])), torch.ones(1))
+    assert total.item() == pytest.approx(torch.tensor(0.5).tanh().item())
+    assert torch.autograd.grad(total, logits)[0].isfinite().all()
+
+
+class Largest(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+        return result
+
+
+def test_no_tensor_grows_with_tokens_times_vocabulary(monkeypatch):
+    monkeypatch.setattr(distillation, "CPU_TILE", 10_000)
+    student, teacher = random_logits(500, 1000), random_logits(500, 1000)
+    with Largest() as largest:
+        weighted_kl(student, teacher, torch.ones(500))[0].backward()
+    assert largest.size == 10_000
