@@ -1,6 +1,7 @@
 """The starting model writes its own replay rows: documents, or prompts and their answers."""
 
 import json
+import os
 import re
 import zlib
 from collections import Counter
@@ -38,7 +39,7 @@ class Seed(NamedTuple):
 def load_prompts(data: Any) -> list[str | Messages]:
     """Texts, or rows with a `prompt`, `messages` or `text`. Their answers are left out."""
     if isinstance(data, list | tuple) and data and all(isinstance(entry, str) for entry in data):
-        data = [{"prompt": text} for text in data]
+        data = data if all(map(os.path.exists, data)) else [{"prompt": text} for text in data]
     prompts = []
     for part in whole_parts(data, "self_replay_prompts"):
         for index, row in enumerate(islice(each_row(part.rows), _MOST_PROMPTS if is_stream(part.rows) else None)):
@@ -55,7 +56,8 @@ def _prompt_of(row: Any) -> str | Messages:
     prompt = prompt[:-1] if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else prompt
     if not prompt:
         raise ValueError("'messages' has only the assistant's turn, so there is nothing to answer.")
-    return prompt
+    is_one_question = isinstance(prompt, list) and [turn["role"] for turn in prompt] == ["user"]
+    return prompt[0]["content"] if is_one_question else prompt
 
 
 class Writer:

@@ -11,8 +11,8 @@ import torch
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.formats import decoder_ids, inner_model, model_inputs, model_kind
 from replay_trainer.distributed import is_sharded
-from replay_trainer.methods.distillation import Logits
 from replay_trainer.scoped import attributes, evaluating
+from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.runner import loss_and_logits
 
 Batch = Mapping[str, Any]

@@ -10,14 +10,14 @@ from replay_trainer.data.batching import Order, Pass
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.distributed import is_sharded
-from replay_trainer.methods.distillation import Logits, TopTokens, weighted_kl
-from replay_trainer.methods.lora import has_fresh_adapter
+from replay_trainer.methods.distillation import TopTokens, weighted_kl
 from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.outputs import Batch, OutputReader
 from replay_trainer.scoring.weights import start_digest
 from replay_trainer.trainers import upstream
 from replay_trainer.trainers.mixing import Mixer
-from replay_trainer.trainers.teachers import AdapterOff, FrozenCopy, StoredOutputs, check_rows_repeat
+from replay_trainer.trainers.teachers import LiveTeacher, StoredOutputs, check_rows_repeat
 
 # The most KL at step 0 that rounding explains, in nats per token.
 _FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 2e-2
@@ -32,7 +32,7 @@ class Distiller:
             raise ValueError("Distillation does not run under FSDP. Use DDP or DeepSpeed ZeRO.")
         self.taught = [index for index in range(len(mixer.sources)) if mixer.loss.kl_weight(index)]
         self.boosts = [1.0] * len(mixer.sources)
-        self.teacher: AdapterOff | StoredOutputs | None = None
+        self.teacher: LiveTeacher | StoredOutputs | None = None
         self.start: str | None = None
         self._sums = torch.zeros(2, 2)
         self.means: dict[str, float] = {}
@@ -57,7 +57,7 @@ class Distiller:
             if is_real or getattr(config, "problem_type", "") == "regression" or getattr(config, "num_labels", 0) == 1:
                 raise ValueError("Distillation compares probabilities, which regression lacks. Drop the KL weights.")
 
-    def take_teacher(self, model: Any, expected: str | None) -> None:
+    def take_teacher(self, model: Any, expected: str | None, stack: ExitStack) -> None:
         """From the starting model, before any checkpoint is loaded into it. `expected` is a checkpoint's `start`."""
         is_new = self.teacher is None or self.trainer.model_init is not None
         start = start_digest(model) if is_new else self.start
@@ -72,11 +72,9 @@ class Distiller:
             self._checked_row = draws[0] if draws else self._checked_row
             self.teacher = StoredOutputs(model, self.mixer, draws or [self._checked_row], self.top_k, str(start))
         elif is_new:
-            self.teacher = AdapterOff(model) if has_fresh_adapter(model) else FrozenCopy(model, self.trainer)
-
-    def open(self, stack: ExitStack) -> None:
-        assert self.teacher is not None
-        self.teacher.open(stack)
+            self.teacher = LiveTeacher(model, self.trainer)
+        if isinstance(self.teacher, LiveTeacher):
+            stack.enter_context(self.teacher.ready())
 
     def begin(self, is_resumed: bool) -> None:
         """Once the engine holds the model, check that the teacher reproduces it."""
@@ -88,6 +86,7 @@ class Distiller:
             self.student = OutputReader(model, inputs)
             if is_resumed or self._is_checked:
                 return
+            self._is_checked = True  # `auto_find_batch_size` begins again, with weights that may have moved.
             teacher, ours = self._teach(batch, inputs), self.student.read(inputs)
             gap = float(weighted_kl(ours, teacher, ours.hidden.new_ones(len(ours.hidden)))[0]) / max(batch.tokens[0], 1)
         if not gap <= (_HALF_PRECISION_NOISE if self.mixer.is_half_precision else _FULL_PRECISION_NOISE):

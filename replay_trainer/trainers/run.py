@@ -138,8 +138,7 @@ class Run(TrainerCallback):
         """Keep what is needed of the starting model, before a checkpoint is loaded into it."""
         if self.distiller:
             with private_rng(0):
-                self.distiller.take_teacher(model, self.resumed.get("start"))
-                self.distiller.open(self._helpers)
+                self.distiller.take_teacher(model, self.resumed.get("start"), self._helpers)
         wants_repair = self.config.on_budget_miss == "repair" and (self._repair is None or self.trainer.model_init)
         if self.mixer and self.steering and wants_repair:
             self._repair = Repair(model, self.mixer, self.steering)
@@ -224,7 +223,8 @@ class Run(TrainerCallback):
         notices = self._truncation_notices() + report.notices
         if self.steering:
             training["steering"] = {"history": list(self.steering.history), "fallback": self.fallback}
-            notices += [self.steering.notice(), *([self.fallback["notice"]] if self.fallback else [])]
+            notices.append(self.steering.notice(config.replay_kl_weight or 0))
+            notices += [self.fallback["notice"]] if self.fallback else []
         if step != state.global_step and not self.is_training:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
         return replace(report, training=training, notices=notices)

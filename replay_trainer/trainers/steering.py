@@ -69,12 +69,14 @@ class Steering:
         logs = {f"budget/{name}/drop": found.drop for name, found in drops.items()}
         self.tracker.log(logs | {f"budget/kl_weight/{name}": kl_weight * boost for name, boost in boosts.items()})
 
-    def notice(self) -> str:
+    def notice(self, kl_weight: float) -> str:
         counts: dict[str, list[str]] = {}
         for name, origin in self.origins.items():
             counts.setdefault(origin, []).append(f"{name} {len(self.suite.slices[name].items)}")
         used = "; and ".join(f"{origin} ({', '.join(found)})" for origin, found in counts.items())
-        return f"Training was steered on items that the table does not use: {used}."
+        boosts = self.history[-1]["boosts"].values() if self.history else [1]
+        ended = " to ".join(dict.fromkeys(f"{kl_weight * end(boosts):.3g}" for end in (min, max)))
+        return f"The KL weight was steered, and ended at {ended}, by items that the table does not use: {used}."
 
     def state_dict(self) -> dict[str, Any]:
         base = {name: {**asdict(scores), "outputs": []} for name, scores in (self.base or {}).items()}

@@ -1,7 +1,7 @@
 """The starting model, for distillation: with its adapter off, as a frozen copy, or as stored outputs."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from replay_trainer.data.batching import Order, Pass
 from replay_trainer.data.plan import Draw
 from replay_trainer.distributed.copies import precision, ready_to_score, whole_copy
 from replay_trainer.files import PRIVATE_FOLDER, digest, read_arrays, write_arrays
-from replay_trainer.methods.distillation import Logits, TopTokens
-from replay_trainer.methods.lora import adapter_off
+from replay_trainer.methods.distillation import TopTokens
+from replay_trainer.methods.lora import adapter_off, has_fresh_adapter
 from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.outputs import Batch, OutputReader
 from replay_trainer.trainers import upstream
 from replay_trainer.trainers.mixing import Mixer
@@ -25,40 +26,27 @@ FORMAT_VERSION = 1
 _ROWS_IN_A_FILE = 128
 
 
-class AdapterOff:
-    name = "the model with its adapter off"
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-
-    def open(self, stack: ExitStack) -> None:
-        self._reader: OutputReader | None = None
-
-    @contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
-        with adapter_off(self.model):
-            yield
-
-    def outputs(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
-        with evaluating(self.model), self._as_at_the_start():
-            self._reader = self._reader or OutputReader(self.model, inputs)
-            return self._reader.read(inputs)
-
-
-class FrozenCopy(AdapterOff):
-    name = "a frozen copy"
+class LiveTeacher:
+    """A fresh adapter is switched off to teach. Any other model is copied, sharing the weights that are frozen."""
 
     def __init__(self, model: Any, trainer: Any) -> None:
-        self.trainer = trainer
-        self.copy = whole_copy(model, share_frozen=not trainer.is_deepspeed_enabled).requires_grad_(False)
-
-    def open(self, stack: ExitStack) -> None:
-        super().open(stack)
-        self.model = stack.enter_context(ready_to_score(self.copy, self.trainer))
+        self.trainer, self._is_copy = trainer, not has_fresh_adapter(model)
+        self.name = "a frozen copy" if self._is_copy else "the model with its adapter off"
+        shares = not trainer.is_deepspeed_enabled
+        self._kept = whole_copy(model, share_frozen=shares).requires_grad_(False) if self._is_copy else model
 
     @contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
-        yield
+    def ready(self) -> Iterator[None]:
+        """For one run of training."""
+        self._reader: OutputReader | None = None
+        with ready_to_score(self._kept, self.trainer) if self._is_copy else nullcontext(self._kept) as self._model:
+            yield
+        self._model = self._reader = None
+
+    def outputs(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
+        with evaluating(self._model), nullcontext() if self._is_copy else adapter_off(self._model):
+            self._reader = self._reader or OutputReader(self._model, inputs)
+            return self._reader.read(inputs)
 
 
 class StoredOutputs:
@@ -113,9 +101,6 @@ class StoredOutputs:
             write_arrays(path, "teacher", FORMAT_VERSION, arrays | {"ends": ends}, {})
         trainer.accelerator.wait_for_everyone()
         return ends.tolist()
-
-    def open(self, stack: ExitStack) -> None:
-        """There is nothing to make ready."""
 
     def outputs(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
         rows = []

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from replay_trainer.methods import distillation
-from replay_trainer.methods.distillation import Logits, TopTokens, weighted_kl
+from replay_trainer.methods.distillation import TopTokens, weighted_kl
+from replay_trainer.scoring.logits import Logits
 
 
 def random_logits(tokens, width=11, **shape):
@@ -34,7 +34,7 @@ def test_the_kl_and_its_gradient_match_full_logits(seed, tokens, tile, top, shap
         p, q = (torch.cat([side[kept].view(tokens, -1), (side * ~kept).sum(1, True)], 1) for side in (p, q))
     expected = (p * (p / q).log()).sum(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(distillation, "CPU_TILE", tile)
+        patch.setattr("replay_trainer.scoring.logits.CPU_TILE", tile)
         with torch.no_grad():
             cut = TopTokens.of(teacher, top) if top else teacher
         total, each = weighted_kl(student, cut, factors)
@@ -61,7 +61,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_no_tensor_grows_with_tokens_times_vocabulary(monkeypatch):
-    monkeypatch.setattr(distillation, "CPU_TILE", 10_000)
+    monkeypatch.setattr("replay_trainer.scoring.logits.CPU_TILE", 10_000)
     student, teacher = random_logits(500, 1000), random_logits(500, 1000)
     with Largest() as largest:
         weighted_kl(student, teacher, torch.ones(500))[0].backward()

@@ -134,7 +134,7 @@ def test_a_fresh_adapter_is_switched_off_and_teaches_as_a_copy_would(monkeypatch
     trainer = distilled(adapted())
     weights = trained(trainer)
     assert trainer._replay.report().training["settings"]["teacher"] == "the model with its adapter off"
-    monkeypatch.setattr("replay_trainer.trainers.distilling.has_fresh_adapter", lambda model: False)
+    monkeypatch.setattr("replay_trainer.trainers.teachers.has_fresh_adapter", lambda model: False)
     assert distance(trained(distilled(adapted())), weights) < 1e-6
 
 
