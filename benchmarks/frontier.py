@@ -15,7 +15,7 @@ import torch
 from transformers import AutoTokenizer, PrinterCallback, TrainingArguments, default_data_collator
 
 from benchmarks.common import blocks, by_name, hardware, load, parser, read
-from benchmarks.frontier_report import plot, table
+from benchmarks.frontier_report import budget_table, plot, table
 from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
 from replay_trainer import ReplayConfig, RoDConfig, interpolate
 from replay_trainer.evaluate import compare
@@ -25,44 +25,37 @@ SMALL, LARGE = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 STEPS, ROWS, LEARNING_RATE, CHEAP_FRACTION = 200, 16, 4e-5, 0.2
 NEW_BLOCKS, SOURCE_BLOCKS, SLICE_BLOCKS = 1600, 800, 64
 
-ARMS = {
-    "no_replay": {},
-    "rod": {"rod": {}},
-    "fixed_12.5": {"ratio": 0.125},
-    "fixed_25": {"ratio": 0.25},
-    "cheap_rod": {"rod": {"score_fraction": CHEAP_FRACTION}},
-    "rod_preference_1.25": {"rod": {"replay_preference": 1.25}},
-    "rod_m3": {"rod": {"candidate_multiplier": 3}},
-    "rod_kl": {"rod": {"replay_kl_weight": 2, "replay_weight": 0.5}},
-    "fixed_6.25": {"ratio": 0.0625},
-    **{f"merge_{weight}": {"merge": weight} for weight in (0.2, 0.4, 0.6, 0.8)},
-    "lower_rate": {"learning_rate": LEARNING_RATE / 4},
-    "fewer_steps": {"steps": STEPS // 4},
-    **{
-        f"ablation_{rule}": {"rod": {"selection": rule, "replay_ratio": 0.125}}
-        for rule in ("uniform", "within_replay", "each_side")
-    },
-    "70m_curriculum": {"model": LARGE, "follows": "rod"},
-    "70m_fixed_12.5": {"model": LARGE, "ratio": 0.125},
-}
-
 
 def distilled(kind, ratio, kl, own):
+    """An arm named by its replay percentage, its KL weight and the weight of the replay rows' own loss."""
     config = {"replay_kl_weight": kl, "replay_weight": own}
     return {f"{kind}_{100 * ratio:g}_{kl:g}_{own:g}": {"ratio": ratio, "config": config, "self": kind == "self"}}
 
 
-for kind, *setting in [
-    *[
-        ("kl", r, k, o)
-        for r in (0.0625, 0.125, 0.1875, 0.25)
-        for k in (0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20)
-        for o in (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 3)
-    ],
-    *[("self", r, k, o) for r in (0.125, 0.1875, 0.25) for k in (2, 3, 4, 5, 6, 8) for o in (0, 0.5)],
-]:
-    ARMS |= distilled(kind, *setting)
-ARMS |= {f"budget_{budget}": {"ratio": 0.125, "budget": budget} for budget in (0.05, 0.1, 0.2)}
+ARMS = {
+    "no_replay": {},
+    "lower_rate": {"learning_rate": LEARNING_RATE / 4},
+    "fewer_steps": {"steps": STEPS // 4},
+    **{f"merge_{weight}": {"merge": weight} for weight in (0.2, 0.4, 0.6, 0.8)},
+    **{f"fixed_{100 * ratio:g}": {"ratio": ratio} for ratio in (0.0625, 0.125, 0.25)},
+    "rod": {"rod": {}},
+    "cheap_rod": {"rod": {"score_fraction": CHEAP_FRACTION}},
+    "rod_preference_1.25": {"rod": {"replay_preference": 1.25}},
+    "rod_m3": {"rod": {"candidate_multiplier": 3}},
+    **{
+        f"ablation_{rule}": {"rod": {"selection": rule, "replay_ratio": 0.125}}
+        for rule in ("uniform", "within_replay", "each_side")
+    },
+    **{
+        name: arm
+        for kl in (1, 2, 2.5, 3, 4, 6, 12, 16, 20, 24)
+        for name, arm in distilled("kl", 0.125, kl, 0.5).items()
+    },
+    **distilled("self", 0.125, 3, 0),
+    **{f"budget_{budget}": {"ratio": 0.125, "budget": budget} for budget in (0.05, 0.1, 0.2)},
+    "70m_fixed_12.5": {"model": LARGE, "ratio": 0.125},
+    "70m_curriculum": {"model": LARGE, "follows": "rod"},
+}
 ARMS |= {f"{name}@1": {**ARMS[name], "seed": 1} for name in list(ARMS)}
 
 
@@ -212,7 +205,7 @@ def main():
             write_atomically(paths[name], json.dumps(frontier.result(name)) + "\n")
             print(f"{name} took {time.perf_counter() - start:.0f} s", flush=True)
     results = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
-    print(table(results, settings.split))
+    print(table(results, settings.split), budget_table(results), sep="\n\n")
     write_atomically(settings.results / f"{settings.split}.png", plot(results, settings.split))
 
 

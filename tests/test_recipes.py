@@ -56,7 +56,16 @@ def test_own_data_takes_none_of_the_examples_settings(run):
         "kept": ("loss", "pass"),
         "goal": ("contains", None),
     }
-    assert report.training["settings"]["replay_ratio"] == 0.1 and Path("out/adapter_model.safetensors").exists()
+    settings = report.training["settings"]
+    assert (settings["replay_ratio"], settings["replay_weight"], settings["replay_kl_weight"]) == (0.1, 0.5, 3)
+    assert Path("out/adapter_model.safetensors").exists()
+
+
+def test_without_replay_data_the_model_writes_its_own(run):
+    report = run(SFT, "--dataset_name new.jsonl --retention_dataset kept.jsonl --self_replay_length 4")
+    settings = report.training["settings"]
+    assert (settings["replay_weight"], settings["replay_kl_weight"]) == (0, 3)
+    assert report.training["trained"]["row_share"] > 0 and Path("out/_replay/self_replay.jsonl").exists()
 
 
 @pytest.mark.parametrize("flags", ["--specialist_max_steps 2", f"{OWN_DATA} --max_length 8 --reference_model tiny"])

@@ -175,7 +175,7 @@ if __name__ == "__main__":
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Skips a long build.
     for engine in sys.argv[2:]:
-        for case in os.environ.get("ONLY", ",".join(CASES)).split(","):
+        for case in CASES:
             print("Running", engine, case, flush=True)
             run(case, engine, Path(sys.argv[1]))
             unset_hf_deepspeed_config()
