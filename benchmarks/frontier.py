@@ -48,9 +48,10 @@ ARMS = {
     },
     **{
         name: arm
-        for kl in (1, 2, 2.5, 3, 4, 6, 12, 16, 20, 24)
+        for kl in (1, 2, 2.5, 3, 4, 6, 12, 16, 20, 28)
         for name, arm in distilled("kl", 0.125, kl, 0.5).items()
     },
+    **distilled("kl", 0.25, 10, 0.5),
     **distilled("self", 0.125, 3, 0),
     **{f"budget_{budget}": {"ratio": 0.125, "budget": budget} for budget in (0.05, 0.1, 0.2)},
     "70m_fixed_12.5": {"model": LARGE, "ratio": 0.125},
