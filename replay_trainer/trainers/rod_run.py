@@ -14,7 +14,7 @@ from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER
 from replay_trainer.methods.trace import Step, Trace
 from replay_trainer.scoped import private_rng
-from replay_trainer.scoring.weights import weights_digest
+from replay_trainer.scoring.weights import start_digest, weights_digest
 from replay_trainer.trainers.references import ReferenceScorer, check_reference
 from replay_trainer.trainers.run import Run
 from replay_trainer.trainers.selecting import Selector
@@ -76,11 +76,11 @@ class RoDRun(Run):
 
     def _prepare_with_references(self, checkpoint: str | None) -> None:
         """The checkpoint is checked first, since scoring takes time."""
-        reference, start = self._reference(), weights_digest(self.trainer.model)
-        given = None if reference is None else weights_digest(reference)
-        self.digests = {"the starting model": start, "the reference model": given}
+        reference = self._reference()
+        given = None if reference is None else start_digest(reference)
+        self.digests = {"the starting model": start_digest(self.trainer.model), "the reference model": given}
         super().prepare(checkpoint)
-        self._score_references(reference, start, given)
+        self._score_references(reference)
         self.reference, self._has_references = None, True
 
     def _reference(self) -> Any:
@@ -93,8 +93,9 @@ class RoDRun(Run):
             }
         return self.reference
 
-    def _score_references(self, reference: Any, start: str, reference_digest: str | None) -> None:
+    def _score_references(self, reference: Any) -> None:
         selector, model = self.mixer, self.trainer.model
+        start = weights_digest(model)
         folder = Path(
             self.config.reference_cache_dir or Path(self.trainer.args.output_dir, PRIVATE_FOLDER)
         ).expanduser()
@@ -108,9 +109,7 @@ class RoDRun(Run):
                 reference, steps = specialist.obtain()
                 self.about_reference = {"reference_model": f"a specialist trained for {steps:,} steps"}
             with ExitStack() as stack:
-                scorer = ReferenceScorer(
-                    selector, reference, reference_digest or weights_digest(reference), folder, stack
-                )
+                scorer = ReferenceScorer(selector, reference, weights_digest(reference), folder, stack)
                 new = scorer.table(0, "Reference losses of new rows")
                 # Another architecture's loss on a source says nothing of what this model would forget there.
                 after = scorer.source_means() if parameter_count(reference) == parameter_count(model) else None

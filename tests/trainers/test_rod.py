@@ -355,6 +355,18 @@ def test_the_card_shows_the_share_that_emerged_and_each_sources_vulnerability():
     assert training["selection"]["vulnerability"] == pytest.approx(drops, abs=1e-5)
 
 
+def test_a_resume_survives_an_adapter_made_anew_and_another_library_version():
+    def make(seed):
+        model = tiny.llama()
+        model.config.added_by_a_later_version = seed
+        torch.manual_seed(seed)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+        return rod(model=adapted, settings={"save_strategy": "steps", "save_steps": 2})
+
+    expected = trained(make(1))
+    assert torch.equal(trained(make(2), resume_from_checkpoint="out/checkpoint-2"), expected)
+
+
 def test_resuming_from_other_weights_is_refused():
     saving = {"save_strategy": "steps", "save_steps": 2}
     rod(settings=saving).train()
