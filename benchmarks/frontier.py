@@ -24,6 +24,8 @@ from replay_trainer.files import write_atomically
 SMALL, LARGE = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 STEPS, ROWS, LEARNING_RATE, CHEAP_FRACTION = 200, 16, 4e-5, 0.2
 NEW_BLOCKS, SOURCE_BLOCKS, SLICE_BLOCKS = 1600, 800, 64
+# The same two epochs over a quarter of the data, since a step of the larger model costs five times as much.
+SHORT = {"steps": STEPS // 4, "blocks": NEW_BLOCKS // 4}
 
 
 def distilled(kind, ratio, kl, own):
@@ -41,7 +43,6 @@ ARMS = {
     "rod": {"rod": {}},
     "cheap_rod": {"rod": {"score_fraction": CHEAP_FRACTION}},
     "rod_preference_1.25": {"rod": {"replay_preference": 1.25}},
-    "rod_m3": {"rod": {"candidate_multiplier": 3}},
     **{
         f"ablation_{rule}": {"rod": {"selection": rule, "replay_ratio": 0.125}}
         for rule in ("uniform", "within_replay", "each_side")
@@ -54,8 +55,10 @@ ARMS = {
     **distilled("kl", 0.25, 10, 0.5),
     **distilled("self", 0.125, 3, 0),
     **{f"budget_{budget}": {"ratio": 0.125, "budget": budget} for budget in (0.05, 0.1, 0.2)},
-    "70m_fixed_12.5": {"model": LARGE, "ratio": 0.125},
-    "70m_curriculum": {"model": LARGE, "follows": "rod"},
+    "short_no_replay": SHORT,
+    "short_rod": {**SHORT, "rod": {}, "specialist": "short_no_replay"},
+    "70m_curriculum": {**SHORT, "model": LARGE, "follows": "short_rod"},
+    "70m_fixed_12.5": {**SHORT, "model": LARGE, "ratio": 0.125},
 }
 ARMS |= {f"{name}@1": {**ARMS[name], "seed": 1} for name in list(ARMS)}
 
@@ -104,7 +107,8 @@ class Frontier:
             save_strategy="no",
             disable_tqdm=True,
         )
-        shared = (load(arm.get("model", SMALL)), args, default_data_collator, self.new, None, self.tokenizer)
+        new = self.new.select(range(arm["blocks"])) if "blocks" in arm else self.new
+        shared = (load(arm.get("model", SMALL)), args, default_data_collator, new, None, self.tokenizer)
         if "follows" in arm:
             trace = self.trained(arm["follows"]) / "_replay/selection_trace.safetensors"
             return TiledRoDTrainer(
@@ -123,7 +127,7 @@ class Frontier:
             )
         rule = arm["rod"].get("selection", "joint")
         config = RoDConfig(**arm["rod"], reference_cache_dir=None if rule == "uniform" else str(self.work / "cache"))
-        reference = self.trained("no_replay") if rule in ("joint", "each_side") else None
+        reference = self.trained(arm.get("specialist", "no_replay")) if rule in ("joint", "each_side") else None
         return TiledRoDTrainer(*shared, replay_dataset=self.replay, replay_config=config, reference_model=reference)
 
     def trained(self, name):
@@ -176,18 +180,19 @@ def compute(trainer, arm):
     It counts the specialist, reference losses as if none were cached, the teacher, writing rows, and steering.
     """
     rows, run = trainer.state.global_step * ROWS, trainer._replay
+    plain = (SHORT["steps"] if "blocks" in arm else STEPS) * ROWS
     if "rod" in arm:
         selector = run.mixer
         scored = sum(selector.is_scored) * sum(step.offered for step in selector.trace.steps)
         scored += sum(map(len, selector.references))
-        rows += scored * selector.config.score_fraction / 3 + selector.is_scored[0] * STEPS * ROWS
+        rows += scored * selector.config.score_fraction / 3 + selector.is_scored[0] * plain
     if run.distiller:
         rows += run.mixer.ledger.counts[0, 1:].sum().item() / 3
     if run.own_source:
         rows += len(run.parts[-1].rows) / 3
     if run.steering:
         rows += (1 + len(run.steering.history)) * len(run.steering.suite.requests) / 3
-    return rows / (STEPS * ROWS)
+    return rows / plain
 
 
 def main():
