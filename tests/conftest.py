@@ -1,6 +1,7 @@
 """The tests reach nothing outside this machine: the Hub is a stand-in, and the caches are temporary."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -40,3 +41,10 @@ def hub():
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def with_quick_collections():
+    """Every `train()` collects garbage, which takes longer than a tiny run if it walks all the imported modules."""
+    gc.collect()
+    gc.freeze()

@@ -156,6 +156,8 @@ def whole_weights(trainer, engine):
 
 
 def run(case, engine, folder):
+    gc.collect()
+    gc.freeze()  # See `with_quick_collections`.
     trainer = build(case, engine, folder)
     trainer.train()
     if case.endswith("resumed") and engine != "single":
@@ -180,4 +182,3 @@ if __name__ == "__main__":
             run(case, engine, Path(sys.argv[1]))
             unset_hf_deepspeed_config()
             os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-            gc.collect()
