@@ -47,11 +47,7 @@ ARMS = {
         f"ablation_{rule}": {"rod": {"selection": rule, "replay_ratio": 0.125}}
         for rule in ("uniform", "within_replay", "each_side")
     },
-    **{
-        name: arm
-        for kl in (1, 2, 2.5, 3, 4, 6, 12, 16, 20, 28)
-        for name, arm in distilled("kl", 0.125, kl, 0.5).items()
-    },
+    **{name: arm for kl in (1, 2, 3, 4, 20, 28) for name, arm in distilled("kl", 0.125, kl, 0.5).items()},
     **distilled("kl", 0.25, 10, 0.5),
     **distilled("self", 0.125, 3, 0),
     **{f"budget_{budget}": {"ratio": 0.125, "budget": budget} for budget in (0.05, 0.1, 0.2)},
@@ -60,7 +56,12 @@ ARMS = {
     "70m_curriculum": {**SHORT, "model": LARGE, "follows": "short_rod"},
     "70m_fixed_12.5": {**SHORT, "model": LARGE, "ratio": 0.125},
 }
-ARMS |= {f"{name}@1": {**ARMS[name], "seed": 1} for name in list(ARMS)}
+HEADLINE = ("fixed_12.5", "rod", "kl_12.5_3_0.5", "self_12.5_3_0", "budget_0.05", "budget_0.1", "budget_0.2")
+ARMS = {
+    name + suffix: arm | seed
+    for name, arm in ARMS.items()
+    for suffix, seed in [("", {}), ("@1", {"seed": 1})][: 1 + (name in HEADLINE)]
+}
 
 
 def sample(rows, count):
@@ -211,7 +212,9 @@ def main():
             write_atomically(paths[name], json.dumps(frontier.result(name)) + "\n")
             print(f"{name} took {time.perf_counter() - start:.0f} s", flush=True)
     results = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
-    print(table(results, settings.split), budget_table(results), sep="\n\n")
+    print(table(results, settings.split))
+    if any("fallback" in result for result in results.values()):
+        print(f"\n{budget_table(results)}")
     write_atomically(settings.results / f"{settings.split}.png", plot(results, settings.split))
 
 
