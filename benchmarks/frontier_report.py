@@ -2,6 +2,8 @@
 
 from statistics import mean
 
+from matplotlib.ticker import LogLocator, NullLocator
+
 from replay_trainer.evaluate.plots import figure, png
 
 MEASURES = {"forgetting": "Mean forgetting", "worst": "Worst slice", "uncovered": "Uncovered slice"}
@@ -64,6 +66,9 @@ def budget_table(results):
 
 
 def plot(results, split):
+    """Arms that give up more than 0.3 nats of the target lie beyond the right edge."""
+    best = summary(results["no_replay"], split)["target"] if "no_replay" in results else None
+    limits = (None, None) if best is None else (best - 0.02, best + 0.3)
     with figure(11, 3.8) as drawn:
         for axes, (measure, title) in zip(drawn.subplots(1, 3), MEASURES.items(), strict=True):
             for family, (label, colour, marker, is_joined) in FAMILIES.items():
@@ -75,5 +80,8 @@ def plot(results, split):
                 if points:
                     axes.scatter(*zip(*(point[:2] for point in points), strict=True), 24, colour, marker, label=label)
             axes.set(xlabel="Target loss (nats/token)", ylabel=f"{title} (nats/token)", yscale="log")
+            axes.set_xlim(*limits)
+            axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
+            axes.yaxis.set_major_formatter("{x:g}")
         drawn.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
         return png(drawn)
