@@ -66,9 +66,9 @@ def budget_table(results):
 
 
 def plot(results, split):
-    """Arms that give up more than 0.3 nats of the target lie beyond the right edge."""
+    """Arms that give up more than 0.5 nats of the target lie beyond the right edge."""
     best = summary(results["no_replay"], split)["target"] if "no_replay" in results else None
-    limits = (None, None) if best is None else (best - 0.02, best + 0.3)
+    limits = (None, None) if best is None else (best - 0.02, best + 0.5)
     with figure(11, 3.8) as drawn:
         for axes, (measure, title) in zip(drawn.subplots(1, 3), MEASURES.items(), strict=True):
             for family, (label, colour, marker, is_joined) in FAMILIES.items():
