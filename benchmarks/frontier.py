@@ -60,7 +60,8 @@ HEADLINE = ("fixed_12.5", "rod", "kl_12.5_3_0.5", "self_12.5_3_0", "budget_0.05"
 ARMS = {
     name + suffix: arm | seed
     for name, arm in ARMS.items()
-    for suffix, seed in [("", {}), ("@1", {"seed": 1})][: 1 + (name in HEADLINE)]
+    for suffix, seed in [("", {}), ("@1", {"seed": 1})]
+    if not seed or name in HEADLINE
 }
 
 
