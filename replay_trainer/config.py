@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     NumbersByName = Mapping[str, float] | str | float | None
-    Prompts = Any
+    Data = Any
 else:
     NumbersByName = dict | str | None  # The only such union that TrlParser can parse.
-    Prompts = str | None  # From Python, also a dataset or a list.
+    Data = str | None  # From Python, also a dataset or a list.
 
 DEFAULT_REPLAY_RATIO = 0.1
 # `replay_weight` and `replay_kl_weight` where they are not given: the best pairs in benchmarks/frontier.py.
@@ -85,11 +85,26 @@ class ReplayConfig:
     )
     self_replay_length: int = setting(128, "The most tokens that the model writes for a document or an answer.")
     self_replay_temperature: float = setting(1.0, "The temperature that it samples at. 0 is greedy.")
-    self_replay_prompts: Prompts = setting(None, "A file or Hub id of prompts to answer, instead of writing its own.")
+    self_replay_prompts: Data = setting(None, "A file or Hub id of prompts to answer, instead of writing its own.")
     self_replay_format: str | None = setting(
         None, "'chat' writes turns, and 'text' documents. Defaults to 'chat' if the tokenizer has a chat template."
     )
     self_replay_batch_size: int = setting(64, "Rows written at once, per device.")
+    ewc_lambda: float = setting(0.0, "The strength of a penalty on moving important weights.")
+    ewc_pull: float | None = setting(
+        None, "Instead of ewc_lambda: set it, a tenth into the run, so that its gradient is this share of the task's."
+    )
+    ewc_importance: str = setting("fisher", "How weights are ranked: 'fisher', 'mas', 'si' or 'uniform'.")
+    ewc_dataset: Data = setting(
+        None, "Rows to estimate importance from, which are not trained on; or 'self'. Defaults to the replay data."
+    )
+    ewc_importance_file: str | None = setting(None, "Importance from save_importance, instead of estimating it.")
+    ewc_rows: int = setting(256, "The most rows that an estimate uses.")
+    ewc_labels: str = setting("sampled", "Fisher's labels: 'sampled' from the model, or those of the 'data'.")
+    ewc_gamma: float | None = setting(
+        None, "Online EWC: after training, record this times the earlier importance plus the new rows' own."
+    )
+    ewc_si_damping: float = setting(1e-3, "SI's xi, which is added to each weight's squared change.")
     lora_rank: int | None = setting(
         None, "Train a LoRA adapter of this rank on all linear layers, with alpha twice the rank."
     )
@@ -140,6 +155,33 @@ class ReplayConfig:
         if not self.push_on_budget_miss and self.max_drop is None:
             raise ValueError("push_on_budget_miss=False needs a budget to miss. Set max_drop.")
         self._check_steering()
+        self._check_penalty()
+
+    def _check_penalty(self) -> None:
+        kind, file = self.ewc_importance, self.ewc_importance_file
+        if kind not in _UNUSED_BY_IMPORTANCE:
+            raise ValueError(f"ewc_importance must be one of {list(_UNUSED_BY_IMPORTANCE)}, not {kind!r}.")
+        if self.ewc_labels not in ("sampled", "data"):
+            raise ValueError(f"ewc_labels must be 'sampled' or 'data', not {self.ewc_labels!r}.")
+        check_number("ewc_lambda", self.ewc_lambda)
+        check_number("ewc_rows", self.ewc_rows, minimum=1, whole=True)
+        for name in ("ewc_pull", "ewc_si_damping"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, Real) and 0 < value < math.inf):
+                raise ValueError(f"{name} must be a number above 0, not {value!r}.")
+        if self.ewc_gamma is not None and not (isinstance(self.ewc_gamma, Real) and 0 <= self.ewc_gamma <= 1):
+            raise ValueError(f"ewc_gamma must be from 0 to 1, not {self.ewc_gamma!r}.")
+        if self.ewc_lambda and self.ewc_pull:
+            raise ValueError("ewc_lambda and ewc_pull each set the penalty's strength. Give one of them.")
+        unused = dict.fromkeys(_UNUSED_BY_IMPORTANCE[kind], f"with ewc_importance={kind!r}")
+        if file is not None:
+            estimating = ("ewc_dataset",) if self.ewc_gamma is not None else _ESTIMATING
+            unused |= dict.fromkeys(estimating, "with ewc_importance_file")
+        if not (has_penalty(self) or records_importance(self)):
+            unused |= {name: "without ewc_lambda or ewc_pull" for name in vars(self) if name.startswith("ewc_")}
+        for name, cause in unused.items():
+            value, default = getattr(self, name), getattr(ReplayConfig, name)
+            if value is not None if default is None else value != default:
+                raise ValueError(f"{name} has no effect {cause}. Drop it.")
 
     def _check_steering(self) -> None:
         if self.on_budget_miss not in ("repair", "report"):
@@ -154,6 +196,24 @@ class ReplayConfig:
                 raise ValueError(f"keep_budget steers the KL weight on replay rows, so {name} cannot be 0.")
 
 
+_ESTIMATING = ("ewc_dataset", "ewc_rows", "ewc_labels")
+_UNUSED_BY_IMPORTANCE = {
+    "fisher": ("ewc_si_damping",),
+    "mas": ("ewc_si_damping", "ewc_labels"),
+    "si": _ESTIMATING,
+    "uniform": (*_ESTIMATING, "ewc_si_damping", "ewc_gamma", "ewc_importance_file"),
+}
+
+
+def has_penalty(config: ReplayConfig) -> bool:
+    return bool(config.ewc_lambda or config.ewc_pull)
+
+
+def records_importance(config: ReplayConfig) -> bool:
+    """Whether the run leaves importance for the tasks that follow."""
+    return config.ewc_importance == "si" or config.ewc_gamma is not None
+
+
 def with_default_weights(config: ReplayConfig, writes_its_own: bool) -> ReplayConfig:
     """Fill in the weights on replay rows. Without any KL, the ordinary loss keeps its full weight."""
     own, kl = SELF_REPLAY_WEIGHTS if writes_its_own else STEERED_WEIGHTS if config.keep_budget else (1.0, 0.0)
@@ -164,7 +224,7 @@ def with_default_weights(config: ReplayConfig, writes_its_own: bool) -> ReplayCo
     return replace(config, replay_weight=own, replay_kl_weight=kl)
 
 
-SELF_REPLAY = 'replay_dataset="self"'
+SELF_REPLAY, OLD_ROWS = 'replay_dataset="self"', "replay_dataset or ewc_dataset"
 _NEEDS_DATA = {
     "replay_dataset": (
         "replay_ratio",
@@ -172,9 +232,9 @@ _NEEDS_DATA = {
         "replay_weight",
         "replay_kl_weight",
         "replay_loss_mean",
-        "replay_max_length",
         "keep_budget",
     ),
+    OLD_ROWS: ("replay_max_length",),
     SELF_REPLAY: tuple(name for name in vars(ReplayConfig) if name.startswith("self_replay_")),
     "retention_dataset": ("max_drop", "retention_steps", "retention_batch_size", "publish_examples"),
 }

@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,12 @@ def whole_folder(path: PathLike) -> Iterator[Path]:
         partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Its name goes at once, so that nothing half deleted is left under it."""
+    with suppress(FileNotFoundError):  # Another node may have been first.
+        shutil.rmtree(path.replace(_partial(path)), ignore_errors=True)
 
 
 def write_arrays(path: PathLike, kind: str, version: int, arrays: dict[str, Any], about: dict[str, Any]) -> None:

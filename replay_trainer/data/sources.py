@@ -1,18 +1,24 @@
 """Rows that are ready to collate, and a count of what truncation did to them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
 from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, naming
 from replay_trainer.data.loading import Part, as_dataset, first_row, is_stream
+from replay_trainer.files import digest
+from replay_trainer.scoped import private_rng
 
-SAMPLE_SIZE = 128
+SAMPLE_SIZE, _MOST_HASHED_ROWS = 128, 100_000
 Collator = Callable[[list[Any]], Mapping[str, Any]]
 
 
@@ -94,6 +100,33 @@ class Source:
         if self.size is None:
             return self.rows.head
         return [self.rows[int(index)] for index in np.linspace(0, self.size - 1, min(self.size, SAMPLE_SIZE))]
+
+    @cached_property
+    def fingerprint(self) -> list[Any]:
+        """The size and a hash. Rows that are made as they are read, which may be slow, are only sampled."""
+        if isinstance(self.rows, datasets.Dataset | list):
+            chosen = range(0, len(self.rows), math.ceil(len(self.rows) / _MOST_HASHED_ROWS))
+            is_list = isinstance(self.rows, list)
+            return [
+                self.size,
+                digest(self.rows[:: chosen.step]) if is_list else _table_digest(self.rows.select(chosen)),
+            ]
+        with private_rng(0):
+            return [self.size, digest(self.sample())]
+
+
+def _table_digest(rows: datasets.Dataset) -> str:
+    """Of the values, however Arrow has laid them out."""
+    parts = []
+    for table in rows.with_format("arrow").iter(1000):
+        for name in sorted(table.column_names):
+            values, lengths = table[name], []
+            while hasattr(values.type, "value_field"):
+                lengths.append(pc.list_value_length(values).to_numpy().astype(float))
+                values = pc.list_flatten(values)
+            is_numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+            parts.append(digest([name, lengths, values.to_numpy().astype(float) if is_numeric else values.to_pylist()]))
+    return digest(parts)
 
 
 def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collator, truncation: Truncation) -> Source:

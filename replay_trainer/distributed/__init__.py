@@ -1,5 +1,6 @@
 """The only code that knows DDP from ZeRO from FSDP2."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from replay_trainer.scoped import attributes
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -33,6 +36,18 @@ class Ranks:
         total = values.to(self.device, copy=True)
         dist.all_reduce(total)
         return total.to(values.device)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on one rank is raised on all, so that none waits for it. The block must hold no collective."""
+        try:
+            yield
+        except Exception as error:
+            self.gather((isinstance(error, ValueError), f"Rank {self.index} failed: {type(error).__name__}: {error}"))
+            raise
+        failures: list[Any] = self.gather(None)
+        for is_bad_input, message in filter(None, failures):
+            raise (ValueError if is_bad_input else RuntimeError)(message)
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
         """Deal out the jobs and give every rank all the results.
@@ -66,7 +81,18 @@ def check_data_parallel(trainer: Any) -> None:
             "Start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU."
         )
     if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
-        raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP or DeepSpeed ZeRO.")
+        raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
+    if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+        raise ValueError("FSDP version 1 is not supported. Set fsdp_version to 2.")
+
+
+def check_start_is_readable(trainer: Any) -> None:
+    """For options that run or copy the starting model on every rank, before the engine takes it."""
+    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+        raise ValueError(
+            "With FSDP's cpu_ram_efficient_loading only the first rank has the starting model, which these options "
+            "need on every rank. Set fsdp_cpu_ram_efficient_loading to false."
+        )
 
 
 def is_zero3(args: Any) -> bool:
@@ -75,14 +101,53 @@ def is_zero3(args: Any) -> bool:
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_id") or hasattr(parameter, "to_local") for parameter in model.parameters())
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters()) or bool(_fsdp_modules(model))
+
+
+def _fsdp_modules(model: torch.nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)] if fsdp else []
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """FSDP2 keeps the last layers gathered for a backward pass. Without one, they would hide the shards."""
+    for module in _fsdp_modules(model):
+        module.reshard()
+
+
+def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """The parameters as the optimizer holds them, by the names that they had before FSDP2 wrapped any layer."""
+    reshard(model)
+    for name, parameter in model.named_parameters():
+        yield name.replace("._checkpoint_wrapped_module", "").replace("._orig_mod", ""), parameter
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part of a tensor that this process holds, sharing its memory."""
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
 
 
 def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     """The part of each parameter that this process holds."""
-    for parameter in model.parameters():
-        shard: Any = getattr(parameter, "ds_tensor", parameter)
-        yield (shard.to_local() if hasattr(shard, "to_local") else shard).detach()
+    return (local(getattr(parameter, "ds_tensor", parameter)) for _, parameter in named_weights(model))
+
+
+def with_gathered(layer: Any, work: Callable[[Any, Any, Any], Result], hidden: torch.Tensor) -> Result:
+    """Call `work` with `hidden` and the output layer's whole weight and bias, just after the model's forward pass."""
+    hidden = hidden.to(layer.weight.device)
+    if hasattr(layer.weight, "ds_id"):  # ZeRO-3 has them gathered only within the layer's call.
+        with attributes(layer, forward=lambda states: work(states, layer.weight, layer.bias)):
+            return layer(hidden)
+    # FSDP2 keeps the last layers gathered, and calling one of them alone would upset its bookkeeping.
+    return work(hidden, *(_whole(tensor, hidden.dtype) for tensor in (layer.weight, layer.bias)))
+
+
+def _whole(tensor: Any, dtype: torch.dtype) -> Any:
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    from torch.distributed.tensor import Partial
+
+    return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim).to(dtype)
 
 
 def declare_direct_use(model: torch.nn.Module, layer: torch.nn.Module) -> None:

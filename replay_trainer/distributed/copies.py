@@ -9,24 +9,28 @@ from typing import Any
 
 import torch
 
-from replay_trainer.distributed import Ranks, is_zero3
+from replay_trainer.distributed import Ranks, is_sharded, is_zero3, local, named_weights
 
 
 def whole_weights(model: torch.nn.Module, trained_only: bool = False) -> Iterator[tuple[str, Any, torch.Tensor]]:
-    """Each parameter's name, itself, and its whole value, one at a time. Under ZeRO-3 all ranks must call this."""
-    for name, parameter in model.named_parameters():
+    """Each parameter's name, itself, and its whole value, one at a time. If sharded, all ranks must call this."""
+    for name, parameter in named_weights(model):
         if trained_only and not parameter.requires_grad:
             continue
         if hasattr(parameter, "ds_id"):
             with _gathered(parameter):
                 whole = parameter.detach().to("cpu", copy=True)
             yield name, parameter, whole
+        elif hasattr(parameter, "full_tensor"):
+            yield name, parameter, parameter.detach().full_tensor()
         else:
             yield name, parameter, parameter.detach()
 
 
 def whole_copy(model: torch.nn.Module, share_frozen: bool = False) -> Any:
     """A copy to change freely. That of a ZeRO-3 model, which must not have started training, is on the CPU."""
+    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
+        raise ValueError("A model that FSDP2 has already sharded cannot be copied. Load it anew, for a new trainer.")
     copies: dict[int, Any] = {}
     for _, parameter, whole in whole_weights(model):
         if hasattr(parameter, "ds_id"):
@@ -41,6 +45,42 @@ def whole_copy(model: torch.nn.Module, share_frozen: bool = False) -> Any:
     return copied
 
 
+class Replica:
+    """Gives a whole model to take gradients of, on this rank's device. Made before an engine holds the model."""
+
+    def __init__(self, model: torch.nn.Module, trainer: Any) -> None:
+        self.trainer, model = trainer, getattr(model, "_orig_mod", model)
+        self._shell = whole_copy(model) if has_engine(trainer) or is_sharded(model) else None
+        self._empty()
+
+    def _empty(self) -> None:
+        for parameter in self._shell.parameters() if self._shell else ():
+            parameter.data = parameter.data.new_empty(0)
+
+    @contextmanager
+    def of(self, model: torch.nn.Module) -> Iterator[Any]:
+        """With the model's present weights. All ranks call it together."""
+        model, trainer = getattr(model, "_orig_mod", model), self.trainer
+        if self._shell is None:
+            with ready_to_score(model, trainer) as ready:
+                yield ready
+            return
+        dtype = deepspeed_dtype(trainer) if trainer.is_deepspeed_enabled else None
+        try:
+            for own, (_, _, whole) in zip(self._shell.parameters(), whole_weights(model), strict=True):
+                own.data = whole.to(trainer.args.device, dtype if whole.is_floating_point() else None, copy=True)
+            for own, buffer in zip(self._shell.buffers(), model.buffers(), strict=True):
+                own.data = buffer.to(trainer.args.device, copy=True)
+            yield self._shell
+        finally:
+            self._empty()
+
+
+def has_engine(trainer: Any) -> bool:
+    """Whether DeepSpeed or FSDP2 takes over the model's parameters, which then cannot be shared with a copy."""
+    return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+
+
 class Snapshot:
     """A model's trainable weights and its buffers, on the first rank's CPU. All ranks call each method together."""
 
@@ -52,8 +92,13 @@ class Snapshot:
     @torch.no_grad()
     def restore(self, trainer: Any, start: "Snapshot", weight: float) -> None:
         """Give the model (1 - weight) * start + weight * these. What `start` lacks is restored as it is here."""
-        trainable = ((name, found) for name, found in trainer.model.named_parameters() if found.requires_grad)
+        trainable = ((name, found) for name, found in named_weights(trainer.model) if found.requires_grad)
         for name, tensor in chain(trainable, trainer.model.named_buffers()):
+            if hasattr(tensor, "device_mesh"):
+                is_first = self.ranks.index == 0
+                whole = _between(start.values.get(name), self.values[name], weight) if is_first else None
+                _fill_shards(tensor, whole, self.ranks)
+                continue
             with _gathered(tensor, modifier_rank=0):
                 if self.ranks.index == 0:
                     tensor.copy_(_between(start.values.get(name), self.values[name], weight))
@@ -61,6 +106,14 @@ class Snapshot:
                     torch.distributed.broadcast(tensor.data, 0)
         if trainer.is_deepspeed_enabled and hasattr(trainer.model_wrapped.optimizer, "refresh_fp32_params"):
             trainer.model_wrapped.optimizer.refresh_fp32_params()  # DeepSpeed saves from its own copy.
+
+
+def _fill_shards(tensor: Any, whole: torch.Tensor | None, ranks: Ranks) -> None:
+    """Of an FSDP2 parameter, from the first rank's `whole`."""
+    from torch.distributed.tensor import distribute_tensor
+
+    whole = (torch.empty(tensor.shape) if whole is None else whole).to(ranks.device, tensor.dtype)
+    local(tensor).copy_(distribute_tensor(whole, tensor.device_mesh, tensor.placements).to_local())
 
 
 def _between(start: torch.Tensor | None, end: torch.Tensor, weight: float) -> torch.Tensor:
@@ -79,7 +132,10 @@ def _gathered(tensor: torch.Tensor, modifier_rank: int | None = None) -> Abstrac
 
 @contextmanager
 def ready_to_score(model: Any, trainer: Any) -> Iterator[Any]:
-    """The model on training's device and in its precision; under ZeRO-3, sharded too. The original stays as it is."""
+    """The model on training's device and in its precision; under ZeRO-3 and FSDP2, sharded too. The original stays."""
+    if trainer.is_fsdp_enabled:
+        yield _fully_sharded(whole_copy(model).requires_grad_(False), trainer)
+        return
     if not trainer.is_deepspeed_enabled:
         home = next(model.parameters()).device
         is_placed = len(getattr(model, "hf_device_map", None) or ()) > 1 or getattr(model, "is_quantized", False)
@@ -105,6 +161,20 @@ def ready_to_score(model: Any, trainer: Any) -> Iterator[Any]:
         yield helper
     finally:
         engine.destroy()
+
+
+def _fully_sharded(helper: Any, trainer: Any) -> Any:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    policy = trainer.accelerator.state.fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
+    blocks = {name for module in helper.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    for module in reversed(list(helper.modules())[1:]):
+        if type(module).__name__ in blocks:
+            fully_shard(module, mp_policy=policy)
+    fully_shard(helper, mp_policy=policy, reshard_after_forward=False)
+    if hasattr(helper, "generate"):  # PEFT's goes round the outermost forward.
+        torch.distributed.fsdp.register_fsdp_forward_method(helper, "generate")
+    return helper
 
 
 def deepspeed_dtype(trainer: Any) -> torch.dtype:

@@ -69,6 +69,16 @@ def has_fresh_adapter(model: Any) -> bool:
     )
 
 
+def fresh_factors(model: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """By the name of each trainable random factor of a whole model: it, and its partner if that is still zero."""
+    parameters, pairs = dict(model.named_parameters()), {}
+    for name, random in parameters.items():
+        partner = parameters.get(name.replace("lora_A", "lora_B").replace("lora_embedding_B", "lora_embedding_A"))
+        if is_random_factor(name) and random.requires_grad and partner is not None and not partner.any():
+            pairs[name] = random, partner
+    return pairs
+
+
 @contextmanager
 def adapter_off(model: Any) -> Iterator[None]:
     """PEFT would afterwards unfreeze whatever part of the adapter the user had frozen."""

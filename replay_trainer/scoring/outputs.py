@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.formats import decoder_ids, inner_model, model_inputs, model_kind
-from replay_trainer.distributed import is_sharded
+from replay_trainer.distributed import is_sharded, with_gathered
 from replay_trainer.scoped import attributes, evaluating
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.runner import loss_and_logits
@@ -29,7 +28,7 @@ class OutputReader:
         parameters = inspect.signature(type(self.inner).forward).parameters.values()
         self._takes_any = any(found.kind == found.VAR_KEYWORD for found in parameters)
         self._declared = model_inputs(model)
-        self.scale, self.cap = 1.0, None
+        self.scale, self.cap, self._is_sharded = 1.0, None, is_sharded(model)
         with evaluating(model):
             if self.head is not None and not self._probe(self.head, sample):
                 self.head = self.trunk = None
@@ -66,33 +65,28 @@ class OutputReader:
         return inputs if self.kind == "other" else inputs | {"use_cache": False}
 
     def read(self, batch: Batch) -> Logits:
-        """By a forward pass of its own, for use without a gradient."""
+        """By a forward pass of its own. A sharded model's give no gradient."""
         logits = self._at_labels(self._forward(batch), batch)
         if self.head is None:
             return logits
-        if not is_sharded(self.head):
-            return replace(logits, weight=self.head.weight, bias=self.head.bias)
-        found = []
 
         def keep(whole: Logits) -> torch.Tensor:
-            weight, bias = (None if value is None else value.detach().clone() for value in (whole.weight, whole.bias))
-            found.append(replace(whole, weight=weight, bias=bias))
+            weights = (
+                value.detach().clone() if self._is_sharded and value is not None else value
+                for value in (whole.weight, whole.bias)
+            )
+            found.append(Logits(whole.hidden, *weights, whole.scale, whole.cap))
             return whole.hidden
 
+        found: list[Logits] = []
         self.through_head(logits, keep)
         return found[0]
 
     def through_head(self, logits: Logits, work: Callable[[Logits], Any]) -> Any:
-        """Give `work` the layer's weights from within its call, which is when ZeRO-3 has them gathered."""
-        head = self.head
-        if head is None:
+        """Give `work` the layer's weights while an engine has them gathered."""
+        if self.head is None:
             return work(logits)
-
-        def forward(hidden: torch.Tensor) -> Any:
-            return work(replace(logits, hidden=hidden, weight=head.weight, bias=head.bias))
-
-        with attributes(head, forward=forward):
-            return head(logits.hidden.to(head.weight.device))
+        return with_gathered(self.head, lambda *parts: work(Logits(*parts, logits.scale, logits.cap)), logits.hidden)
 
     def _forward(self, batch: Batch) -> torch.Tensor:
         if self.head is None:

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import labelled_tokens
 from replay_trainer.data.formats import IGNORED, Encoder, decoder_ids, model_inputs, padded
-from replay_trainer.distributed import Ranks, is_sharded
+from replay_trainer.distributed import Ranks, is_sharded, reshard
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.generation import generate_greedily
 from replay_trainer.scoring.likelihood import Targets, TokenScorer
@@ -71,6 +71,7 @@ class Runner:
 
                 for batch, found in zip(batches, share(run, batches), strict=True):
                     answers.update(zip(batch, found, strict=True))
+        reshard(self.model)
         return [answers[index] for index in range(len(requests))]
 
     def _jobs(self, requests: Sequence[Any]) -> Iterator[tuple[Callable[..., list[Answer]], list[list[int]]]]:

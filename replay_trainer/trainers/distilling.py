@@ -28,8 +28,6 @@ class Distiller:
 
     def __init__(self, mixer: Mixer, top_k: int | None) -> None:
         self.mixer, self.trainer, self.top_k = mixer, mixer.trainer, top_k
-        if self.trainer.is_fsdp_enabled:
-            raise ValueError("Distillation does not run under FSDP. Use DDP or DeepSpeed ZeRO.")
         self.taught = [index for index in range(len(mixer.sources)) if mixer.loss.kl_weight(index)]
         self.boosts = [1.0] * len(mixer.sources)
         self.teacher: LiveTeacher | StoredOutputs | None = None
@@ -84,10 +82,11 @@ class Distiller:
         self._sums = torch.zeros(2, 2, device=self.trainer.args.device)
         with private_rng(0), evaluating(model), self.trainer.accelerator.autocast():
             self.student = OutputReader(model, inputs)
+            ours = self.student.read(inputs)  # FSDP2 learns from its first pass which weights train.
             if is_resumed or self._is_checked:
                 return
             self._is_checked = True  # `auto_find_batch_size` begins again, with weights that may have moved.
-            teacher, ours = self._teach(batch, inputs), self.student.read(inputs)
+            teacher = self._teach(batch, inputs)
             gap = float(weighted_kl(ours, teacher, ours.hidden.new_ones(len(ours.hidden)))[0]) / max(batch.tokens[0], 1)
         if not gap <= (_HALF_PRECISION_NOISE if self.mixer.is_half_precision else _FULL_PRECISION_NOISE):
             raise RuntimeError(

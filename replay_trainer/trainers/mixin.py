@@ -4,20 +4,21 @@ import inspect
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Trainer, TrainingArguments, set_seed
-from transformers.trainer_utils import get_last_checkpoint
 
 from replay_trainer.config import ReplayConfig, RoDConfig
 from replay_trainer.data.batching import MixedLoader, Pass
 from replay_trainer.data.sources import Truncation
 from replay_trainer.distributed import accumulating
 from replay_trainer.evaluate.report import Report
+from replay_trainer.files import PathLike
 from replay_trainer.methods.lora import Adapter
 from replay_trainer.scoped import attributes
-from replay_trainer.trainers import sft_data, upstream
+from replay_trainer.trainers import checkpoints, sft_data, upstream
 from replay_trainer.trainers.run import Run
 
 _Base = Trainer if TYPE_CHECKING else object
@@ -178,11 +179,8 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         """Train as the parent does, and then measure the weights that it leaves."""
         run = self._replay
         if run.is_on:
-            run.prepare(
-                get_last_checkpoint(self.args.output_dir)
-                if resume_from_checkpoint is True
-                else resume_from_checkpoint or None
-            )
+            resume_from_checkpoint = checkpoints.to_resume(self, resume_from_checkpoint)
+            run.prepare(resume_from_checkpoint)
         with run.training():
             result = super().train(resume_from_checkpoint, *args, **kwargs)
         run.finish()
@@ -198,9 +196,22 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
             raise ValueError("There is no retention report yet. Call train() first.")
         return self._replay.report()
 
+    def save_importance(self, path: PathLike) -> None:
+        """Write the penalty's importance to a file, for `ewc_importance_file`. All ranks must call this.
+
+        Before `train` it is estimated now. After it, SI's and online EWC's include the task that was just trained.
+        """
+        if self._replay.penalizer is None:
+            raise ValueError("There is no importance without a penalty. Set ewc_lambda, ewc_pull or ewc_gamma.")
+        self._replay.penalizer.save_importance(path)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        with checkpoints.writing(self, trial) if self._replay.is_on else nullcontext():
+            super()._save_checkpoint(model, trial)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as the parent does, with the retention section in the folder's card."""
-        if _internal_call and output_dir is not None:  # A checkpoint, which is pushed and rotated right after.
+        if _internal_call and output_dir is not None:  # A checkpoint.
             self._replay.save_state(output_dir)
             super().save_model(output_dir, _internal_call)
             return

@@ -19,7 +19,6 @@ from replay_trainer.data.loading import Part, first_row, is_stream
 from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
 from replay_trainer.data.sources import Source, Truncation, tokenized_source
 from replay_trainer.distributed import training_ranks
-from replay_trainer.files import digest
 from replay_trainer.methods.replay import Ledger, ReplayLoss, tally, token_share_warning
 from replay_trainer.scoped import private_rng
 from replay_trainer.trainers import sft_data, upstream
@@ -108,7 +107,6 @@ class Mixer:
                 self._check_inputs(source, batch, batches[NEW])
             self.groups = self._groups(samples)
             self._check_tokens([self._mean_tokens(*pair) for pair in zip(self.sources, samples, strict=True)])
-            self._fingerprints = [digest(rows) for rows in samples]
 
     def _check_inputs(self, source: Source, batch: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         main = getattr(inner_model(self.trainer.model), "main_input_name", None)
@@ -244,9 +242,7 @@ class Mixer:
         found = {**self.settings(), "the seed": self.seed, "the order of the sources": [s.name for s in self.sources]}
         if not self.trainer.args.auto_find_batch_size:
             found["the rows in a step"] = self.shape.rows
-        for source, fingerprint in zip(self.sources, self._fingerprints, strict=True):
-            found[f"the rows of {source.name}"] = [source.size, fingerprint]
-        return found
+        return found | {f"the rows of {source.name}": source.fingerprint for source in self.sources}
 
 
 def _bare(collator: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from replay_trainer.config import RANKED_SIDES, RoDConfig
 from replay_trainer.data.plan import NEW
-from replay_trainer.distributed import parameter_count
+from replay_trainer.distributed import check_start_is_readable, parameter_count
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.models import StoredModel, find_model, public_name
 from replay_trainer.evaluate.report import Report
@@ -52,6 +52,7 @@ class RoDRun(Run):
         self._specialist: str | None = None
 
     def make_mixer(self, sources: list[Any]) -> Selector:
+        check_start_is_readable(self.trainer)
         selector = Selector(self.trainer, sources, self.config)
         if self.reference is not None:
             check_reference(self.reference, selector)
@@ -146,8 +147,9 @@ class RoDRun(Run):
 
     def save_state(self, checkpoint: str) -> None:
         super().save_state(checkpoint)
-        if self.trainer.args.should_save:
-            self.mixer.trace.save(Path(checkpoint, TRACE_FILE))
+        with self.mixer.ranks.together():
+            if self.trainer.args.should_save:
+                self.mixer.trace.save(Path(checkpoint, TRACE_FILE))
 
     def report(self) -> Report:
         report, trace = super().report(), self.mixer.trace

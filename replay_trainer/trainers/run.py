@@ -12,28 +12,38 @@ from transformers import TrainerCallback
 
 from replay_trainer.config import (
     DEFAULT_REPLAY_RATIO,
+    OLD_ROWS,
     SELF_REPLAY,
     ReplayConfig,
     check_data_is_given,
+    has_penalty,
+    records_importance,
     with_default_weights,
 )
 from replay_trainer.data.batching import Pass
-from replay_trainer.data.formats import inner_model
-from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.loading import Part, check_distinct, is_stream, load_parts, rewritten
+from replay_trainer.data.loading import Part
 from replay_trainer.data.plan import source_shares
-from replay_trainer.data.sources import Truncation
-from replay_trainer.distributed import Ranks, check_data_parallel, declare_direct_use, is_sharded
+from replay_trainer.data.sources import Source, Truncation
+from replay_trainer.distributed import (
+    Ranks,
+    check_data_parallel,
+    check_start_is_readable,
+    declare_direct_use,
+    is_sharded,
+    training_ranks,
+)
 from replay_trainer.evaluate.card import REPORT_FILE, write_model_card
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.methods.replay import Ledger
 from replay_trainer.methods.self_replay import load_prompts
 from replay_trainer.scoped import attributes, private_rng
-from replay_trainer.trainers import upstream
+from replay_trainer.trainers import resuming, upstream
 from replay_trainer.trainers.distilling import Distiller
 from replay_trainer.trainers.mixing import Mixer, bars_only_if_slow, replay_source
+from replay_trainer.trainers.old_rows import OldRows, needs_estimate
 from replay_trainer.trainers.own_rows import rows_to_write, without_self, written_part
+from replay_trainer.trainers.penalizing import ONLY_RECORDS, Penalizer
 from replay_trainer.trainers.repair import Repair
 from replay_trainer.trainers.sft_data import as_new_rows
 from replay_trainer.trainers.steering import Steering
@@ -46,23 +56,25 @@ class Run(TrainerCallback):
     """Made before the parent trainer is, so that bad input fails before a model loads; `attach` completes it."""
 
     def __init__(self, config: ReplayConfig, replay_dataset: Any, retention_dataset: Any) -> None:
-        rest, self.own_source = without_self(replay_dataset)
-        given = {"replay_dataset": replay_dataset, "retention_dataset": retention_dataset, SELF_REPLAY: self.own_source}
-        check_data_is_given(config, **given)
-        self.config = config = with_default_weights(config, self.own_source is not None)
+        old_rows = config.ewc_dataset if replay_dataset is None else replay_dataset
+        writes, also_writes = (without_self(data)[1] for data in (replay_dataset, config.ewc_dataset))
+        given = {"replay_dataset": replay_dataset, "retention_dataset": retention_dataset}
+        check_data_is_given(config, **given, **{OLD_ROWS: old_rows, SELF_REPLAY: writes or also_writes})
+        self.config = config = with_default_weights(config, writes is not None)
         self.retention_dataset = retention_dataset
-        self.is_on = replay_dataset is not None or retention_dataset is not None or config.lwf_weight > 0
-        self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
-        self.parts = [] if rest is None else load_parts(rest, "replay_dataset", "source", "replay")
-        if self.own_source:  # Its rows are written once there is a model.
-            self.parts.append(Part(self.own_source, [{}], "the model's own rows"))
-            check_distinct(self.parts, "replay_dataset")
+        self._is_anchored = has_penalty(config) or records_importance(config)
+        self.is_on = any(data is not None for data in given.values()) or config.lwf_weight > 0 or self._is_anchored
+        self._estimates = needs_estimate(config, old_rows is not None)
+        self._replay_rows = OldRows(replay_dataset, "replay_dataset", config.replay_source_weights)
+        self._separate_rows = None if config.ewc_dataset is None else OldRows(config.ewc_dataset, "ewc_dataset", None)
         self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
-        sizes = {part.name: None if is_stream(part.rows) else len(part.rows) for part in self.parts}
-        shares = source_shares(sizes, config.replay_source_weights)
-        self.replayed = [part.name for part, share in zip(self.parts, shares, strict=True) if share]
-        if not (self.parts and self.ratio):
-            self.parts, self.replayed, self.ratio, self.own_source = [], [], 0.0, None
+        self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
+        if not (self._replay_rows.used and self.ratio):  # At a ratio of 0 the rows may still give importance.
+            self._separate_rows = self._separate_rows or (self._replay_rows if self._estimates else None)
+            self._replay_rows, self.ratio = OldRows(None, "replay_dataset", None), 0.0
+        self.parts: list[Part] = []
+        self.replayed, self.own_source = self._replay_rows.used, self._replay_rows.own_source
+        self.penalizer: Penalizer | None = None
         self.mixer: Mixer | None = None
         self.tracker: Tracker | None = None
         self.distiller: Distiller | None = None
@@ -74,6 +86,7 @@ class Run(TrainerCallback):
         self.raw_new_rows: Any = None
         self.pending: deque[list[tuple[Pass, float]]] = deque()
         self.is_training = False
+        self._checkpoint: str | None = None
         self.resumed: dict[str, Any] = {}
         self._resumed_ledger: dict[str, Any] | None = None
 
@@ -87,17 +100,25 @@ class Run(TrainerCallback):
         if not self.is_on:
             return
         check_data_parallel(trainer)
+        if self._is_anchored or self.own_source or config.replay_kl_weight or config.lwf_weight:
+            check_start_is_readable(trainer)
         as_new = as_new_rows(trainer, self.raw_new_rows)
         with private_rng(args.seed):
             if self.retention_dataset is not None:
                 self.tracker = Tracker(trainer, self.retention_dataset, config, as_new)
-            with bars_only_if_slow(self.parts):
-                self._ready_parts(as_new)
-                sources = [replay_source(trainer, p, config.replay_max_length, self.truncations) for p in self.parts]
-        if sources or config.lwf_weight:
+            self.parts = self._replay_rows.standardized(trainer, as_new)
+            # Steering takes its items before the model writes, so that a slice too small to split fails at once.
+            if self.tracker and config.keep_budget:
+                self.steering = Steering(self.tracker, self.parts)
+                self.parts = self.steering.parts
+            self.parts += self._own_part(self.own_source, rows_to_write(trainer, self.ratio))
+            sources = self._sources(self.parts)
+        if sources or config.lwf_weight or self._is_anchored:
             self.mixer = self.make_mixer(sources)
             if self.mixer.loss.replay_kl or self.mixer.loss.new_kl:
                 self.distiller = Distiller(self.mixer, config.teacher_top_k)
+            if self._is_anchored:
+                self.penalizer = Penalizer(self.mixer, config, *self._importance_sources(sources, as_new))
         for notice in self._truncation_notices() if trainer.is_world_process_zero() else ():
             warnings.warn(notice, stacklevel=2)
         if self.tracker:
@@ -106,19 +127,28 @@ class Run(TrainerCallback):
                 self.tracker.check_overlap(new, [part for part in self.parts if part.name in self.replayed])
         trainer.add_callback(self)
 
-    def _ready_parts(self, as_new: Callable[[Any], Any]) -> None:
-        """Steering takes its items before the model writes, so that a slice too small to split fails at once."""
-        trainer, config = self.trainer, self.config
-        chat = bool(getattr(trainer.processing_class, "chat_template", None))
-        held_out = self.tracker.suite.index() if self.tracker and self.own_source else None
-        given = self.parts[: -1 if self.own_source else None]
-        self.parts = [rewritten(part, lambda row: standard_row(as_new(row), chat)) for part in given]
-        if self.tracker and config.keep_budget:
-            self.steering = Steering(self.tracker, self.parts)
-            self.parts = self.steering.parts
-        if self.own_source:
-            wanted = config.self_replay_rows or rows_to_write(trainer, self.ratio)
-            self.parts.append(written_part(trainer, self.own_source, config, self._prompts, wanted, held_out))
+    def _own_part(self, name: str | None, drawn: int) -> list[Part]:
+        if name is None:
+            return []
+        held_out, wanted = self.tracker.suite.index() if self.tracker else None, self.config.self_replay_rows or drawn
+        return [written_part(self.trainer, name, self.config, self._prompts, wanted, held_out)]
+
+    def _sources(self, parts: list[Part]) -> list[Source]:
+        with bars_only_if_slow(parts):
+            return [
+                replay_source(self.trainer, part, self.config.replay_max_length, self.truncations) for part in parts
+            ]
+
+    def _importance_sources(
+        self, replay: list[Source], as_new: Callable[[Any], Any]
+    ) -> tuple[list[Source], list[float]]:
+        """And their shares."""
+        rows, sources = self._separate_rows or self._replay_rows, replay if self._estimates else []
+        if self._separate_rows:
+            with private_rng(self.trainer.args.seed):
+                own = self._own_part(rows.own_source, self.config.ewc_rows)
+                sources = self._sources(rows.standardized(self.trainer, as_new) + own)
+        return sources, source_shares({source.name: source.size for source in sources}, rows.weights) if sources else []
 
     def make_mixer(self, sources: list[Any]) -> Mixer:
         return Mixer(self.trainer, sources, self.config, self.ratio)
@@ -142,6 +172,8 @@ class Run(TrainerCallback):
         wants_repair = self.config.on_budget_miss == "repair" and (self._repair is None or self.trainer.model_init)
         if self.mixer and self.steering and wants_repair:
             self._repair = Repair(model, self.mixer, self.steering)
+        if self.penalizer:
+            self.penalizer.start_from(model, self._checkpoint, self.resumed.get("penalty"))
 
     def finish(self) -> None:
         """Measure the weights that training left, and fall back from them if they do not keep the budget."""
@@ -150,6 +182,8 @@ class Run(TrainerCallback):
             self.fallback = self._repair.run(self.tracker.step, self._checkpoints)
             if self.trainer.is_world_process_zero():
                 warnings.warn(self.fallback["notice"], stacklevel=3)
+        if self.penalizer:
+            self.penalizer.finish()
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self.pending.clear()
@@ -159,6 +193,8 @@ class Run(TrainerCallback):
             self.mixer.ledger = Ledger(len(self.mixer.sources))
             if self._resumed_ledger:
                 self.mixer.ledger.load_state_dict(self._resumed_ledger)
+        if self.penalizer:
+            self.penalizer.begin(self._helpers)
         if self.distiller:
             self.distiller.begin(is_resumed=state.global_step > 0)
         # Only now has the engine rounded and sharded the weights that training starts from.
@@ -181,10 +217,16 @@ class Run(TrainerCallback):
         """Only this run's checkpoints are fallen back to. The folder may hold an earlier run's."""
         self._checkpoints.append(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if self.penalizer:
+            self.penalizer.begin_step()
+
     def on_step_end(self, args: Any, state: Any, control: Any, *_: Any, **__: Any) -> None:
         if self.pending:
             raise RuntimeError("Replay weighs rows in training_step, so an override must call super().training_step.")
         step, last = state.global_step, state.max_steps
+        if self.penalizer:
+            self.penalizer.end_step()
         if self.steering and step < last and is_multiple(step, self.config.steering_steps, last):
             self.steering.steer(step, self.replayed, self.config.replay_kl_weight or 0)
             self._apply_boosts()
@@ -211,6 +253,8 @@ class Run(TrainerCallback):
         settings: dict[str, Any] = self.mixer.settings() if self.mixer else {"replay_ratio": 0.0}
         if self.distiller and self.distiller.teacher:
             settings["teacher"] = self.distiller.teacher.name
+        if self.penalizer:
+            settings |= self.penalizer.settings()
         if self.own_source:
             settings["self_replay_rows"] = len(self.parts[-1].rows)
         training = {
@@ -221,6 +265,8 @@ class Run(TrainerCallback):
             "trained": self.mixer.trained() if self.mixer else {},
         }
         notices = self._truncation_notices() + report.notices
+        if self.penalizer and not self.penalizer.has_importance:
+            notices.append(ONLY_RECORDS)
         if self.steering:
             training["steering"] = {"history": list(self.steering.history), "fallback": self.fallback}
             notices.append(self.steering.notice(config.replay_kl_weight or 0))
@@ -238,11 +284,13 @@ class Run(TrainerCallback):
 
     def logs(self) -> dict[str, float]:
         found = (self.mixer.trained() if self.mixer else {}) | (self.distiller.means if self.distiller else {})
-        return {f"replay/{name}": value for name, value in found.items()}
+        penalty = {f"ewc/{name}": value for name, value in self.penalizer.logs.items()} if self.penalizer else {}
+        return {f"replay/{name}": value for name, value in found.items()} | penalty
 
     def identity(self) -> dict[str, Any]:
         found = self.mixer.identity() if self.mixer else {"replay_ratio": 0.0}
         options = {"keep_budget": self.config.keep_budget, "teacher_top_k": self.config.teacher_top_k}
+        options["max_drop"] = self.config.keep_budget and self.config.max_drop
         return found | {name: value for name, value in options.items() if value}
 
     def state_dict(self) -> dict[str, Any]:
@@ -252,11 +300,18 @@ class Run(TrainerCallback):
             "retention": self.tracker and self.tracker.state_dict(),
             "start": self.distiller and self.distiller.start,
             "steering": self.steering and self.steering.state_dict(),
+            "penalty": self.penalizer and self.penalizer.state_dict(),
         }
 
     def save_state(self, checkpoint: str) -> None:
-        if self.is_on and self.trainer.args.should_save:
-            write_atomically(Path(checkpoint, STATE_FILE), stored_json("checkpoint", STATE_VERSION, self.state_dict()))
+        if not self.is_on:
+            return
+        with training_ranks(self.trainer.accelerator).together():
+            if self.trainer.args.should_save:
+                stored = stored_json("checkpoint", STATE_VERSION, self.state_dict())
+                write_atomically(Path(checkpoint, STATE_FILE), stored)
+        if self.penalizer:
+            self.penalizer.save_state(checkpoint)
 
     def prepare(self, checkpoint: str | None) -> None:
         """Before the parent's `train`, and so before it loads the checkpoint's weights."""
@@ -264,16 +319,24 @@ class Run(TrainerCallback):
         for scorer in (self.tracker, self.steering):
             if scorer and self.trainer.model_init is not None:
                 scorer.forget()
-        if checkpoint is None or not Path(checkpoint).is_dir():
+        self._checkpoint = checkpoint
+        if checkpoint is None:
             return
         path, self._checkpoints = Path(checkpoint, STATE_FILE), [Path(checkpoint)]
         state = self.resumed = read_stored(path, "checkpoint", STATE_VERSION) if path.exists() else {}
-        self._resume_mixing(state.get("mixing"), checkpoint)
+        resuming.check_penalty(state, self.penalizer.identity() if self.penalizer else {}, checkpoint)
+        may_change = self.trainer.args.ignore_data_skip
+        self._resumed_ledger = resuming.ledger(state, self.identity(), bool(self.mixer), may_change, checkpoint)
         model, folder = self.trainer.model, Path(checkpoint).resolve().parent
-        origin = Path(getattr(inner_model(model), "name_or_path", "")).resolve()
-        is_checkpoint = origin.parent == folder and origin.name.startswith("checkpoint-")
-        if self.distiller and is_checkpoint and not state.get("start"):
-            raise ValueError("The teacher must be the starting model, but this one is itself a checkpoint. Pass that.")
+        is_checkpoint = resuming.was_loaded_from(model, folder)
+        for role, is_lacking in (
+            ("teacher", self.distiller and not state.get("start")),
+            ("anchor", self.penalizer and not state.get("penalty")),
+        ):
+            if is_lacking and is_checkpoint:
+                raise ValueError(
+                    f"The {role} must be the starting model, but this one is itself a checkpoint. Pass that."
+                )
         if self.tracker and state.get("retention"):
             if self.steering:
                 self.steering.load_state_dict(state.get("steering"))
@@ -285,19 +348,3 @@ class Run(TrainerCallback):
                     "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."
                 )
             self._score_base(Ranks())
-
-    def _resume_mixing(self, stored: dict[str, Any] | None, checkpoint: str) -> None:
-        if stored is None:
-            if self.mixer:
-                warnings.warn(
-                    f"{checkpoint} was trained without replay, so this epoch may repeat or skip new rows.", stacklevel=2
-                )
-            return
-        before, now = stored["identity"], self.identity()
-        changed = [name for name in (now | before if self.mixer else now) if before.get(name) != now.get(name)]
-        if changed and not self.trainer.args.ignore_data_skip:
-            raise ValueError(
-                f"Cannot resume from {checkpoint}, because these changed: {', '.join(changed)}. Restore them, or set "
-                "ignore_data_skip=True to start the epoch afresh."
-            )
-        self._resumed_ledger = None if changed else stored["ledger"]

@@ -14,7 +14,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from replay_trainer.config import ReplayConfig
 from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.distributed.copies import free_memory, whole_copy, whole_weights
+from replay_trainer.distributed.copies import free_memory, has_engine, whole_copy, whole_weights
 from replay_trainer.files import digest, read_stored, stored_json, whole_folder, write_atomically
 from replay_trainer.methods.plateau import PlateauSchedule
 from replay_trainer.scoring.rows import Candidate, mean_losses
@@ -78,23 +78,31 @@ class Specialist:
         free_memory()
         model = self._copy()
         model.load_state_dict(weights, strict=False)
-        if self.trainer.args.should_save and not self.folder.exists():
-            with whole_folder(self.folder) as folder:
-                if hasattr(model, "save_pretrained"):
-                    model.save_pretrained(folder)
-                else:
-                    save_model(model, str(folder / "model.safetensors"))
-                if self.trainer.processing_class is not None:
-                    self.trainer.processing_class.save_pretrained(folder)
-                write_atomically(folder / RECORD_FILE, stored_json("specialist", FORMAT_VERSION, {"steps": steps}))
+        with self.selector.ranks.together():
+            try:
+                if self.trainer.args.should_save and not self.folder.exists():
+                    self._save(model, steps)
+            except OSError:
+                if not (self.folder / RECORD_FILE).exists():  # Or else a run that shares the cache was first.
+                    raise
         return model, steps
+
+    def _save(self, model: Any, steps: int) -> None:
+        with whole_folder(self.folder) as folder:
+            if hasattr(model, "save_pretrained"):
+                model.save_pretrained(folder)
+            else:
+                save_model(model, str(folder / "model.safetensors"))
+            if self.trainer.processing_class is not None:
+                self.trainer.processing_class.save_pretrained(folder)
+            write_atomically(folder / RECORD_FILE, stored_json("specialist", FORMAT_VERSION, {"steps": steps}))
 
     def _say(self, message: str) -> None:
         if self.selector.ranks.index == 0:
             print(message, file=sys.stderr)
 
     def _copy(self) -> Any:
-        return whole_copy(self.trainer.model, share_frozen=not self.trainer.is_deepspeed_enabled)
+        return whole_copy(self.trainer.model, share_frozen=not has_engine(self.trainer))
 
     def _load(self) -> Any:
         model = self._copy()

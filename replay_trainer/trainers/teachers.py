@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import Order, Pass
 from replay_trainer.data.plan import Draw
-from replay_trainer.distributed.copies import precision, ready_to_score, whole_copy
+from replay_trainer.distributed.copies import has_engine, precision, ready_to_score, whole_copy
 from replay_trainer.files import PRIVATE_FOLDER, digest, read_arrays, write_arrays
 from replay_trainer.methods.distillation import TopTokens
 from replay_trainer.methods.lora import adapter_off, has_fresh_adapter
@@ -32,7 +32,7 @@ class LiveTeacher:
     def __init__(self, model: Any, trainer: Any) -> None:
         self.trainer, self._is_copy = trainer, not has_fresh_adapter(model)
         self.name = "a frozen copy" if self._is_copy else "the model with its adapter off"
-        shares = not trainer.is_deepspeed_enabled
+        shares = not has_engine(trainer)
         self._kept = whole_copy(model, share_frozen=shares).requires_grad_(False) if self._is_copy else model
 
     @contextmanager

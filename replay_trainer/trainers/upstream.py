@@ -62,6 +62,14 @@ def save_weights(trainer: Any, folder: str) -> None:
     trainer.save_model(folder, _internal_call=True)
 
 
+def run_folder(trainer: Any, trial: Any) -> str:
+    return trainer._get_output_dir(trial)
+
+
+def push_checkpoint(trainer: Any, folder: str) -> None:
+    trainer._push_from_checkpoint(folder)
+
+
 def sft_prepares_rows(trainer: Any) -> bool:
     return is_sft(trainer) and not trainer._skip_prepare_dataset
 

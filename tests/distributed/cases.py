@@ -1,21 +1,27 @@
 """Runs every case on the engines named, and saves what each ends with. `test_engines.py` starts this."""
 
 import gc
+import json
 import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers import Trainer
 from trl import SFTConfig
 
 from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer, RoDConfig, RoDSFTTrainer, RoDTrainer
+from replay_trainer.methods.importance import Importance, weight_samples
 from tests import tiny
+from tests.distributed import engines
+from tests.distributed.engines import EXACT, HALF, arguments, forget_the_engine, whole_weights
+from tests.evaluate.test_compare import nudged
 from tests.tiny import data
 from tests.trainers.test_budget import OLD
+from tests.trainers.test_importance import penalized
 
-ENGINES = ("ddp", "zero1", "zero2", "zero3")
 CASES = (
     "causal",
     "weighted",
@@ -32,7 +38,28 @@ CASES = (
     "kl sft lora",
     "kl stored",
     "kl budget",
+    "ewc kl resumed",
+    "ewc sft lora",
+    "ewc online",
+    "ewc si resumed",
+    "ewc rod",
+    "ewc stock",
 )
+ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
+# Each case and each engine at least once, and the engines that shard the model most often.
+_QUICK = {
+    "ddp": ("resumed", "rod specialist", "ewc online"),
+    "zero1": ("weighted", "ewc rod"),
+    "zero2": ("bert", "best", "ewc si resumed"),
+    "zero3": ("causal", "rod sft", "rod lora", "kl self resumed", "kl budget", "ewc sft lora", "ewc online"),
+    "fsdp2": ("sft", "rod resumed", "kl sft lora", "kl stored", "kl budget", "ewc kl resumed", "ewc online"),
+    "zero2 offload": ("lora", "ewc stock"),
+    "zero3 offload": ("ewc kl resumed",),
+    "zero2 bf16": ("ewc stock",),
+    "zero3 bf16": ("ewc si resumed",),
+    "fsdp2 bf16": ("ewc sft lora",),
+}
+QUICK = [(engine, case) for engine, cases in _QUICK.items() for case in cases]
 RETENTION = {
     "text": tiny.rows("text", 11, 4),
     "chosen": [{"prompt": text, "choices": ["w1 w2", "w3", "w4"], "answer": 0} for text in tiny.sentences(9, 5)],
@@ -40,30 +67,12 @@ RETENTION = {
 }
 
 
-def deepspeed_config(engine):
-    sharding = {"stage": int(engine[-1]), "reduce_bucket_size": 1000}
-    if engine == "zero3":
-        sharding |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 500}
-        sharding |= {"stage3_gather_16bit_weights_on_model_save": True}
-    automatic = (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    )
-    return {"zero_optimization": sharding, "zero_allow_untested_optimizer": True, **dict.fromkeys(automatic, "auto")}
-
-
-def build(case, engine, folder):
+def build(case, engine, folder, variant=None):
     """Steps of 8 rows. An epoch is 25, so its last step leaves one rank with nothing to train."""
-    settings = {"output_dir": str(folder / engine / case)}
-    if engine != "single":
-        settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    if engine.startswith("zero"):
-        settings["deepspeed"] = deepspeed_config(engine)
-    if case.endswith("resumed") or case in ("best", "kl budget"):
+    settings = engines.settings(engine) | {"output_dir": str(folder / engine / case)}
+    if case.endswith("resumed") or case in ("best", "kl budget", "ewc stock"):
         settings |= {"save_strategy": "steps", "save_steps": 3}
-    if case == "resumed":
+    if case in ("resumed", "ewc kl resumed"):
         settings |= {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 1.0}
     if case == "best":
         settings |= {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
@@ -72,6 +81,8 @@ def build(case, engine, folder):
         return build_rod(case, settings, folder)
     if case.startswith("kl"):
         return build_distilled(case, settings, folder)
+    if case.startswith("ewc"):
+        return build_penalized(case, settings, folder, variant)
     weighting = {"replay_weight": 0.5, "replay_loss_mean": "separate"} if case in ("weighted", "resumed") else {}
     config = ReplayConfig(
         replay_ratio=0.28,
@@ -83,9 +94,9 @@ def build(case, engine, folder):
     options = {"processing_class": tiny.tokenizer(), "replay_config": config, "retention_dataset": RETENTION}
     options["replay_dataset"] = {"raw": data("messages", 5, 2), "tokenized": data("tokens", 4, 3)}
     if case == "sft":
-        args = tiny.arguments(SFTConfig, padding_free=True, **settings)
+        args = arguments(SFTConfig, padding_free=True, **settings)
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
-    args = tiny.arguments(**settings)
+    args = arguments(**settings)
     if case == "bert":
         options |= {"replay_dataset": data("classes", 5, 2), "retention_dataset": data("classes", 13, 3)}
         return ReplayTrainer(tiny.bert(), args, None, data("classes", 18, 1), **options)
@@ -106,10 +117,10 @@ def build_rod(case, settings, folder):
     options = {"processing_class": tiny.tokenizer(), "retention_dataset": {"text": RETENTION["text"]}}
     options["replay_dataset"] = {"raw": data("messages", 5, 2), "tokenized": data("tokens", 14, 3)}
     if case == "rod sft":
-        args, new = tiny.arguments(SFTConfig, packing=True, **settings), data("prompt", 50, 1)
+        args, new = arguments(SFTConfig, packing=True, **settings), data("prompt", 50, 1)
         config = RoDConfig(specialist_max_steps=4, retention_steps=0)
         return RoDSFTTrainer(tiny.llama(), args, train_dataset=new, replay_config=config, **options)
-    args = tiny.arguments(**settings)
+    args = arguments(**settings)
     given = case == "rod resumed"
     config = RoDConfig(
         lora_rank=2 if case == "rod lora" else None, specialist_max_steps=None if given else 4, retention_steps=0
@@ -134,51 +145,104 @@ def build_distilled(case, settings, folder):
         "retention_dataset": {"text": OLD[:24] if case == "kl budget" else RETENTION["text"]},
     }
     if "sft" in case:
-        args = tiny.arguments(SFTConfig, **settings)
+        args = arguments(SFTConfig, **settings)
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
-    args = tiny.arguments(**settings)
+    args = arguments(**settings)
     model = tiny.gpt2() if case == "kl stored" else type(tiny.llama()).from_pretrained(folder / "start")
     return ReplayTrainer(model, args, tiny.collator(), data("tokens", 18, 1), **options)
 
 
-def whole_weights(trainer, engine):
-    if engine == "ddp":
-        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-    elif engine != "single":
-        assert trainer.model_wrapped.zero_optimization_stage() == int(engine[-1])
-    if engine != "zero3":
-        return tiny.weights(trainer.model)
-    import deepspeed
+def build_penalized(case, settings, folder, variant):
+    """The variant "free" has next to no penalty, and "stock" is the parent trainer. One step is a whole epoch there."""
+    config = {
+        "ewc kl resumed": {"ewc_lambda": 300, "replay_kl_weight": 1},
+        "ewc sft lora": {"ewc_lambda": 0.06, "ewc_importance": "mas", "ewc_dataset": "self", "lora_rank": 2},
+        "ewc online": {"ewc_pull": 0.01, "ewc_gamma": 0.5, "ewc_labels": "data", "replay_ratio": 0},
+        "ewc si resumed": {"ewc_lambda": 0.5, "ewc_importance": "si", "ewc_importance_file": str(folder / "si")},
+        "ewc rod": {"ewc_lambda": 1, "ewc_labels": "data"},
+        "ewc stock": {"ewc_lambda": 3, "ewc_importance": "uniform"},
+    }[case]
+    if variant == "free":
+        config |= {name: 1e-9 for name in ("ewc_lambda", "ewc_pull") if name in config}
+    options = {"processing_class": tiny.tokenizer(), "retention_dataset": {"text": RETENTION["text"]}}
+    options["replay_dataset"] = None if case in ("ewc sft lora", "ewc stock") else data("tokens", 9, 3)
+    if case == "ewc sft lora":
+        options["replay_config"] = ReplayConfig(retention_steps=0, ewc_rows=5, self_replay_length=4, **config)
+        args = arguments(SFTConfig, **settings)
+        return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
+    if case == "ewc stock":
+        settings["num_train_epochs"] = 7
+    args = arguments(weight_decay=0.01, **settings)  # Which gives the optimizer two groups.
+    is_loaded = case not in ("ewc online", "ewc stock")
+    model = type(tiny.llama()).from_pretrained(folder / "start") if is_loaded else tiny.gpt2()
+    if case == "ewc rod":
+        options |= {"replay_config": RoDConfig(retention_steps=0, **config), "reference_model": folder / "reference"}
+        return RoDTrainer(model, args, tiny.collator(), data("tokens", 25, 1), **options)
+    new = data("tokens", 8 if case == "ewc stock" else 27, 1)
+    if variant == "stock":
+        return Trainer(model, args, tiny.collator(), new)
+    return ReplayTrainer(
+        model, args, tiny.collator(), new, replay_config=ReplayConfig(retention_steps=0, **config), **options
+    )
 
-    assert any(parameter.numel() == 0 and hasattr(parameter, "ds_id") for parameter in trainer.model.parameters())
-    with deepspeed.zero.GatheredParameters(list(trainer.model.parameters())):
-        return tiny.weights(trainer.model)
+
+def prepare(folder):
+    """What the cases load."""
+    tiny.llama().save_pretrained(folder / "start")
+    nudged().save_pretrained(folder / "reference")
+    values = {name: torch.rand(found.shape) * 4 for name, found in tiny.llama().named_parameters()}
+    Importance("si", values, weight_samples(tiny.llama())).save(folder / "si")
 
 
-def run(case, engine, folder):
+def held_values(trainer):
+    """What the penalty keeps on this rank, for each trainable parameter."""
+    anchoring = trainer._replay.penalizer._anchoring
+    held = sum(tensor.numel() for tensors in anchoring.state.values() for tensor in tensors)
+    return held / sum(shape.numel() for shape in anchoring.shards.shapes.values())
+
+
+def run(case, engine, folder, variant=None):
     gc.collect()
     gc.freeze()  # See `with_quick_collections`.
-    trainer = build(case, engine, folder)
+    trainer = build(case, engine, folder, "stock" if case == "ewc stock" else variant)
     trainer.train()
-    if case.endswith("resumed") and engine != "single":
+    if case == "ewc stock" or (case.endswith("resumed") and engine != "single"):
         trainer.accelerator.wait_for_everyone()
-        trainer = build(case, engine, folder)
-        trainer.train(str(folder / engine / case / "checkpoint-6"))
+        trainer = build(case, engine, folder, variant)
+        trainer.train(str(folder / engine / case / f"checkpoint-{3 if case == 'ewc stock' else 6}"))
     if engine != "ddp" or trainer.is_world_process_zero():  # Scripts often save on one rank.
         trainer.save_model()
-    weights = whole_weights(trainer, engine)
+    found, name = {"weights": whole_weights(trainer, engine)}, f"{case} {variant}" if variant else case
+    if case.startswith("ewc"):
+        found["held"] = torch.tensor(held_values(trainer))
+        if case != "ewc stock":
+            trainer.save_importance(folder / engine / f"{name}.importance")
     if trainer.is_world_process_zero():
-        save_file({"weights": weights}, folder / engine / f"{case}.safetensors")
-        trainer.retention_report().save(folder / engine / f"{case}.json")
+        save_file(found, folder / engine / f"{name}.safetensors")
+        trainer.retention_report().save(folder / engine / f"{name}.json")
+
+
+def fail_on_one_rank(folder):
+    """Both ranks get the error of a file that only the first reads or writes. Then the second fails alone."""
+    rank, folder = os.environ["RANK"], folder / "failing"
+    folder.mkdir(exist_ok=True)
+    (folder / "checkpoint-1").touch()
+    args = arguments(output_dir=str(folder), save_strategy="steps", save_steps=1)
+    with pytest.raises(ValueError, match="there is no file"):
+        penalized(None, args, ewc_importance_file="absent")
+    with pytest.raises((OSError, RuntimeError), match="File exists"):
+        penalized(None, args, ewc_importance="uniform").train()
+    (folder / f"rank {rank} was told").touch()
+    trainer = penalized(None, arguments(output_dir=str(folder)), ewc_importance="uniform")
+    if rank == "1":
+        trainer.compute_loss = lambda *_, **__: sys.exit("The second rank fails.")
+    trainer.train()
 
 
 if __name__ == "__main__":
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Skips a long build.
-    for engine in sys.argv[2:]:
-        for case in CASES:
-            print("Running", engine, case, flush=True)
-            run(case, engine, Path(sys.argv[1]))
-            unset_hf_deepspeed_config()
-            os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+    engines.skip_the_long_build()
+    for engine, case in json.loads(sys.argv[2]):
+        print("Running", engine, case, flush=True)
+        run(case, engine, Path(sys.argv[1]))
+        forget_the_engine()
+    fail_on_one_rank(Path(sys.argv[1]))

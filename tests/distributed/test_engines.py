@@ -1,7 +1,7 @@
 """Two real ranks on each engine, against one process."""
 
+import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,52 +11,87 @@ from safetensors.torch import load_file
 
 from replay_trainer.evaluate import Report
 from tests import tiny
-from tests.distributed.cases import CASES, ENGINES, run
-from tests.evaluate.test_compare import nudged
+from tests.distributed.cases import ALL, CASES, QUICK, prepare, run
+from tests.distributed.engines import EXACT, HALF, ON_CPU, free_port
+from tests.trainers.test_importance import assert_same
 from tests.trainers.test_rod import chosen
 
 ROOT = Path(__file__).parents[2]
-ON_CPU = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+PAIRS = ALL if os.environ.get("ALL_ENGINES") else QUICK
+PENALIZED = [case for case in CASES if case.startswith("ewc")]
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+def attempt(*command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | ON_CPU | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    return subprocess.run(
+        [sys.executable, "-m", *map(str, command)], env=environment, capture_output=True, text=True, timeout=3600
+    )
 
 
 def launch(*command):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | ON_CPU | {"PATH": path}
-    done = subprocess.run(
-        [sys.executable, "-m", *map(str, command)], env=environment, capture_output=True, text=True, timeout=1200
-    )
+    done = attempt(*command)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
+    """One launch serves every test, and ends with a failure on one rank."""
     folder = tmp_path_factory.mktemp("engines")
-    tiny.llama().save_pretrained(folder / "start")
-    nudged().save_pretrained(folder / "reference")
+    prepare(folder)
     for case in CASES:
         run(case, "single", folder)
     ranks = f"--nnodes 1 --nproc_per_node 2 --master_addr 127.0.0.1 --local_addr 127.0.0.1 --master_port {free_port()}"
-    launch("torch.distributed.run", *ranks.split(), "-m", "tests.distributed.cases", folder, *ENGINES)
+    done = attempt("torch.distributed.run", *ranks.split(), "-m", "tests.distributed.cases", folder, json.dumps(PAIRS))
+    assert done.returncode and "The second rank fails." in done.stderr, done.stdout[-2000:] + done.stderr[-6000:]
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("engine", ENGINES)
+def stored(results, engine, case, suffix="safetensors"):
+    return load_file(results / engine / f"{case}.{suffix}")
+
+
+def test_the_quick_pairs_have_every_case_and_engine():
+    assert [set(column) for column in zip(*QUICK, strict=True)] == [{*EXACT, *HALF}, set(CASES)]
+
+
+def test_an_error_on_the_first_rank_is_raised_on_both(results):
+    assert len(list(results.glob("failing/* was told"))) == 2
+
+
+@pytest.mark.parametrize("case", PENALIZED)
+def test_the_penalty_itself_moves_the_weights(results, case):
+    run(case, "single", results, "free")
+    assert 1e-3 < tiny.distance(*(stored(results, "single", name)["weights"] for name in (case, f"{case} free"))) < 1
+
+
+@pytest.mark.parametrize(("engine", "case"), [pair for pair in PAIRS if pair[1] in PENALIZED])
+def test_the_penalty_keeps_two_values_a_weight_divided_among_the_ranks(results, engine, case):
+    values = {"ewc si resumed": 3, "ewc stock": 1}.get(case, 2)
+    assert stored(results, engine, case)["held"] == pytest.approx(values / (1 if engine == "ddp" else 2), rel=0.02)
+
+
+@pytest.mark.parametrize(("engine", "case"), [pair for pair in PAIRS if pair[0] in HALF])
+def test_bfloat16_follows_float32(results, engine, case):
+    ours, expected = (stored(results, name, case)["weights"] for name in (engine, "single"))
+    assert (ours - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(("engine", "case"), [pair for pair in PAIRS if pair[0] in EXACT])
 def test_two_ranks_match_one_process(results, engine, case):
-    ours, expected = (load_file(results / name / f"{case}.safetensors")["weights"] for name in (engine, "single"))
+    ours, expected = (stored(results, name, case)["weights"] for name in (engine, "single"))
     assert tiny.distance(ours, expected) < 1e-5
+    if case in PENALIZED and case != "ewc stock":
+        assert_same(*(stored(results, name, case, "importance") for name in (engine, "single")), rtol=1e-2)
 
     report, alone = (Report.load(results / name / f"{case}.json") for name in (engine, "single"))
     for key in ("step", "settings", "trained"):
-        assert report.training[key] == alone.training[key]
-    if case.startswith("rod"):
+        found, wanted = report.training[key], alone.training[key]
+        if key == "settings" and "ewc_pull" in found:
+            assert found.pop("ewc_lambda") == pytest.approx(wanted.pop("ewc_lambda"), rel=1e-4)
+        assert found == wanted
+    if "rod" in case:
         assert chosen(results / engine / case) == chosen(results / "single" / case)
     if case == "kl budget":
         fallbacks = [found.training["steering"]["fallback"]["weights"] for found in (report, alone)]

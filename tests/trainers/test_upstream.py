@@ -18,6 +18,9 @@ from tests.trainers.test_drop_in import sft
         (Trainer._track_num_input_tokens, "inputs"),
         (Trainer._prepare_inputs, "inputs"),
         (Trainer._load_best_model, ""),
+        (Trainer._save_checkpoint, "model trial"),
+        (Trainer._get_output_dir, "trial"),
+        (Trainer._push_from_checkpoint, "checkpoint_folder"),
         (Trainer.save_model, "output_dir _internal_call"),
         (SFTTrainer._prepare_dataset, "dataset processing_class args packing formatting_func dataset_name"),
     ],
@@ -38,5 +41,6 @@ def test_attributes():
 
 def test_a_checkpoint_saves_the_model_before_it_is_pushed_or_rotated():
     source = inspect.getsource(Trainer._save_checkpoint)
-    steps = ("self.save_model(output_dir, _internal_call=True)", "self._push_from_checkpoint(", "rotate_checkpoints(")
+    saving = ("self.save_model(output_dir, _internal_call=True)", "_save_rng_state", "TRAINER_STATE_NAME")
+    steps = (*saving, "if self.args.push_to_hub:", "save_total_limit=self.args.save_total_limit")
     assert sorted(steps, key=source.index) == list(steps)

@@ -1,0 +1,74 @@
+"""Importance for each weight, as a file that knows which model it belongs to."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from replay_trainer.distributed.copies import whole_weights
+from replay_trainer.files import PathLike, read_arrays, write_arrays
+from replay_trainer.scoring.weights import is_random_factor
+
+FORMAT_VERSION = 1
+_SAMPLED_VALUES = 32
+# Twice the rounding of bfloat16, so that a model is still itself in another dtype.
+_SAME_WEIGHTS = 2**-7
+
+
+def weight_samples(model: Any) -> dict[str, list[float]]:
+    """A few values of each parameter. All ranks call it together."""
+    samples = {}
+    for name, _, whole in whole_weights(getattr(model, "_orig_mod", model)):
+        if whole.is_floating_point() and whole.numel() and not (whole.is_meta or is_random_factor(name)):
+            flat = whole.reshape(-1)
+            samples[name] = flat[:: -(-len(flat) // _SAMPLED_VALUES)].float().nan_to_num().tolist()
+    return samples
+
+
+@dataclass
+class Importance:
+    """`samples` are `weight_samples` of the model that it was measured at."""
+
+    kind: str
+    values: dict[str, torch.Tensor]
+    samples: dict[str, list[float]]
+
+    def check_values(self, origin: str, remedy: str) -> None:
+        for name, values in self.values.items():
+            if not (values.isfinite().all() and (values >= 0).all()):
+                raise ValueError(f"{origin} is negative or not finite for {name}. {remedy}")
+
+    def save(self, path: PathLike) -> None:
+        arrays = {name: values.numpy() for name, values in self.values.items()}
+        write_arrays(path, "importance", FORMAT_VERSION, arrays, {"kind": self.kind, "samples": self.samples})
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Importance":
+        if not os.path.isfile(path):
+            raise ValueError(f"ewc_importance_file: there is no file {path}. trainer.save_importance(path) writes one.")
+        arrays, about = read_arrays(path, "importance", FORMAT_VERSION)
+        found = cls(about["kind"], {name: torch.from_numpy(array) for name, array in arrays.items()}, about["samples"])
+        found.check_values(f"The importance in {path}", "Estimate it again.")
+        return found
+
+    def check_fits(
+        self, path: PathLike, kind: str, shapes: Mapping[str, Sequence[int]], samples: Mapping[str, list[float]]
+    ) -> None:
+        """`shapes` are those of the trainable parameters."""
+        if self.kind != kind:
+            raise ValueError(f"{path} holds {self.kind!r} importance. Set ewc_importance={self.kind!r}.")
+        other = f"{path} holds importance for another model"
+        for name, shape in shapes.items():
+            if name not in self.values or tuple(self.values[name].shape) != tuple(shape):
+                raise ValueError(
+                    f"{other}, or another adapter: it has no {name} of shape {list(shape)}. Estimate it for this one."
+                )
+        for name in (name for name in samples if name in self.samples):
+            ours, theirs = torch.tensor(samples[name]), torch.tensor(self.samples[name])
+            if ours.shape != theirs.shape or (ours - theirs).norm() > _SAME_WEIGHTS * theirs.norm() + 1e-6:
+                raise ValueError(
+                    f"{other}: the weights of {name} differ. Start from the model that it was measured at, or estimate "
+                    "it for this one."
+                )

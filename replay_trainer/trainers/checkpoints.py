@@ -1,0 +1,109 @@
+"""Tells a whole checkpoint from one that was cut short, and keeps the earlier ones until the new one is whole."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import sort_checkpoints
+
+from replay_trainer.distributed import training_ranks
+from replay_trainer.files import read_stored, remove_folder, stored_json, write_atomically
+from replay_trainer.scoped import attributes
+from replay_trainer.trainers import upstream
+
+MANIFEST_FILE, FORMAT_VERSION = "replay_manifest.json", 1
+# Trainer writes the first last of all. The second is there while it saves on a signal.
+_TRAINER_STATE, _TRAINER_UNFINISHED = "trainer_state.json", "checkpoint-is-incomplete.txt"
+
+
+def _write_manifest(folder: Path, files: dict[str, int] | None) -> None:
+    write_atomically(folder / MANIFEST_FILE, stored_json("manifest", FORMAT_VERSION, {"files": files}))
+
+
+def fault(folder: Path) -> str | None:
+    """Why a checkpoint is not whole. One from the stock Trainer has no manifest, and is judged by its last file."""
+    has_manifest = (folder / MANIFEST_FILE).exists()
+    files = read_stored(folder / MANIFEST_FILE, "manifest", FORMAT_VERSION)["files"] if has_manifest else {}
+    if files is None or (folder / _TRAINER_UNFINISHED).exists():
+        return "writing it was interrupted"
+    for name, size in files.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if not name.endswith((".json", ".md")) and (folder / name).stat().st_size != size:  # People edit those.
+            return f"{name} has another size than it was saved with"
+    try:
+        json.loads((folder / _TRAINER_STATE).read_bytes())
+    except (OSError, ValueError):
+        return f"{_TRAINER_STATE} is missing or cut short"
+    return None
+
+
+def to_resume(trainer: Any, wanted: Any) -> str | None:
+    """`resume_from_checkpoint` as a whole checkpoint. True means the last that every node has whole."""
+    if not wanted:
+        return None
+    ranks, root = training_ranks(trainer.accelerator), Path(trainer.args.output_dir)
+    numbered = (path for path in root.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+    folders = sorted(numbered, key=lambda path: -int(path.name.split("-")[1])) if wanted is True else [Path(wanted)]
+    for folder in ranks.gather(folders)[0]:
+        with ranks.together():
+            own = (
+                (fault(folder) if folder.is_dir() else "there is no such folder") if trainer.args.should_save else None
+            )
+        cause = next(filter(None, ranks.gather(own)), None)
+        if cause is None:
+            return str(folder)
+        if wanted is not True:
+            raise ValueError(
+                f"Cannot resume from {folder}: {cause}. Pass resume_from_checkpoint=True for the last whole checkpoint."
+            )
+        if ranks.index == 0:
+            warnings.warn(f"{folder} is not whole, and is passed over: {cause}.", stacklevel=3)
+    raise ValueError(f"No valid checkpoint found in {root}. Train without resume_from_checkpoint to start afresh.")
+
+
+@contextmanager
+def writing(trainer: Any, trial: Any) -> Iterator[None]:
+    """Around Trainer's own saving, whose first rank would push and delete while the others are still writing."""
+    args, ranks, save_model = trainer.args, training_ranks(trainer.accelerator), trainer.save_model
+    folder = Path(upstream.run_folder(trainer, trial), f"checkpoint-{trainer.state.global_step}")
+    with ranks.together():
+        if args.should_save:
+            _write_manifest(folder, None)
+    with ExitStack() as stack:
+
+        def save_and_hold(*given: Any, **named: Any) -> None:
+            save_model(*given, **named)  # It stores the arguments, so they change only after it.
+            stack.enter_context(attributes(args, push_to_hub=False, save_total_limit=None))
+
+        stack.enter_context(attributes(trainer, save_model=save_and_hold))
+        yield
+    trainer.accelerator.wait_for_everyone()
+    with ranks.together():
+        if args.should_save:
+            _write_manifest(folder, _sizes(folder))
+    if args.push_to_hub:
+        upstream.push_checkpoint(trainer, str(folder))
+    if args.should_save and (args.save_total_limit or 0) > 0:
+        _rotate(folder, trainer.state.best_model_checkpoint, args.save_total_limit)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.suffix != ".partial")
+    kept = (path for path in paths if path.name not in (MANIFEST_FILE, _TRAINER_UNFINISHED))
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in kept}
+
+
+def _rotate(latest: Path, best: str | None, limit: int) -> None:
+    """As Trainer does, but broken checkpoints go first, and none is ever left half deleted under its name."""
+    protected = {latest, Path(best or latest)}
+    others = [
+        Path(path) for path in sort_checkpoints(str(latest.parent), use_mtime=True) if Path(path) not in protected
+    ]
+    others.sort(key=lambda path: fault(path) is None)
+    for path in others[: max(len(others) - max(limit - len(protected), 0), 0)]:
+        remove_folder(path)

@@ -1,0 +1,45 @@
+"""Whether a checkpoint's state fits the run that resumes from it."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from replay_trainer.data.formats import inner_model
+
+
+def _refusal(checkpoint: str, changed: Iterable[str], alternative: str = "") -> ValueError:
+    return ValueError(
+        f"Cannot resume from {checkpoint}, because these changed: {', '.join(changed)}. Restore them{alternative}."
+    )
+
+
+def check_penalty(state: dict[str, Any], now: dict[str, Any], checkpoint: str) -> None:
+    """A stock checkpoint has no state at all. A penalty then starts from the model that was passed."""
+    before = (state.get("penalty") or {}).get("identity", {})
+    if state and (changed := [name for name in now | before if before.get(name) != now.get(name)]):
+        raise _refusal(checkpoint, changed if now and before else ["whether there is a penalty"])
+
+
+def ledger(
+    state: dict[str, Any], now: dict[str, Any], mixes: bool, may_change: bool, checkpoint: str
+) -> dict[str, Any] | None:
+    """The counts to go on from, if the run goes on from the same row. `now` is its identity."""
+    if (stored := state.get("mixing")) is None:
+        if mixes:
+            warnings.warn(
+                f"{checkpoint} was trained without these options, so this epoch may repeat or skip new rows.",
+                stacklevel=2,
+            )
+        return None
+    before = stored["identity"]
+    changed = [name for name in (now | before if mixes else now) if before.get(name) != now.get(name)]
+    if changed and not may_change:
+        raise _refusal(checkpoint, changed, ", or set ignore_data_skip=True to start the epoch afresh")
+    return None if changed else stored["ledger"]
+
+
+def was_loaded_from(model: Any, run_folder: Path) -> bool:
+    """Whether the model is itself one of that run's checkpoints, and so not where the run started."""
+    origin = Path(getattr(inner_model(model), "name_or_path", "")).resolve()
+    return origin.parent == run_folder and origin.name.startswith("checkpoint-")

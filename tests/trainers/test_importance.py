@@ -1,0 +1,196 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from replay_trainer import ReplayConfig, ReplayTrainer, load_rows
+from replay_trainer.methods.importance import Importance
+from tests import tiny
+from tests.tiny import arguments, data, trained
+from tests.trainers.test_drop_in import causal, sft
+
+
+def saved(trainer, path="importance"):
+    trainer.save_importance(path)
+    return load_file(path)
+
+
+def penalized(model=None, args=None, **config):
+    return causal(model=model, args=args, replay_config=ReplayConfig(**{"ewc_lambda": 1, **config}))
+
+
+def labelled_logits(model, row):
+    ids = torch.tensor([row["input_ids"]])
+    if "label" in row:
+        return model(input_ids=ids).logits, torch.tensor([row["label"]])
+    labels = torch.tensor(row["labels"])
+    if model.config.is_encoder_decoder:
+        return model(input_ids=ids, labels=labels[None]).logits[0], labels
+    keep = labels[1:] != -100
+    return model(input_ids=ids).logits[0, :-1][keep], labels[1:][keep]
+
+
+def naive(model, rows, kind="fisher", likelihood=None):
+    sums = {name: torch.zeros_like(found) for name, found in model.named_parameters() if found.requires_grad}
+    for row in rows:
+        model.zero_grad()
+        logits, labels = labelled_logits(model, row)
+        if kind == "mas":
+            logits.square().sum().backward()
+        elif likelihood:
+            likelihood(logits, labels).sum().backward()
+        else:
+            torch.distributions.Categorical(logits=logits).log_prob(labels).sum().backward()
+        for name, total in sums.items():
+            gradient = model.get_parameter(name).grad
+            total += (gradient.abs() if kind == "mas" else gradient.square()) / len(logits) / len(rows)
+    return sums
+
+
+def assert_same(ours, expected, rtol=1e-3):
+    assert ours.keys() == expected.keys()
+    largest = max(float(values.max()) for values in expected.values())
+    assert largest > 0
+    for name, values in expected.items():
+        torch.testing.assert_close(ours[name], values, rtol=rtol, atol=1e-6 * largest, msg=name)
+
+
+def capped():
+    torch.manual_seed(0)
+    settings = {**tiny.SIZES, **tiny.LAYERS, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3}
+    return transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**settings, final_logit_softcapping=2.0))
+
+
+@pytest.mark.parametrize("kind", ["fisher", "mas"])
+@pytest.mark.parametrize(
+    ("make", "form"), [(tiny.gpt2, "tokens"), (capped, "tokens"), (tiny.t5, "pairs"), (tiny.bert, "classes")]
+)
+def test_it_matches_autograd_row_by_row(kind, make, form):
+    rows = tiny.rows(form, 5, 2)
+    labels = {"ewc_labels": "data"} if kind == "fisher" else {}
+    config = ReplayConfig(ewc_lambda=1, ewc_importance=kind, ewc_dataset=rows, **labels)
+    collator = None if form == "classes" else tiny.collator()
+    trainer = ReplayTrainer(
+        make(), arguments(), collator, data(form, 8, 1), None, tiny.tokenizer(), replay_config=config
+    )
+    assert_same(saved(trainer), naive(make(), rows, kind))
+
+
+def test_trl_prepares_the_rows_and_gives_the_same():
+    config = ReplayConfig(ewc_lambda=1, ewc_labels="data", ewc_dataset=tiny.rows("tokens", 5, 2))
+    trainer = sft(settings={"padding_free": True}, replay_config=config)
+    assert_same(saved(trainer), naive(tiny.llama(), tiny.rows("tokens", 5, 2)))
+
+
+@pytest.mark.parametrize("problem", ["regression", "multi_label_classification"])
+def test_other_heads_use_their_own_likelihood(problem):
+    def make():
+        model = tiny.bert()
+        model.config.problem_type = problem
+        return model
+
+    def likelihood(logits, labels):
+        if problem == "regression":
+            return torch.distributions.Normal(logits, 1).log_prob(labels)
+        return torch.distributions.Bernoulli(logits=logits).log_prob(labels)
+
+    rows = [{**row, "label": [1.0, 0.0, index % 2 * 1.0]} for index, row in enumerate(tiny.rows("classes", 4, 2))]
+    config = ReplayConfig(ewc_lambda=1, ewc_labels="data", ewc_dataset=rows)
+    trainer = ReplayTrainer(make(), arguments(), None, rows, None, tiny.tokenizer(), replay_config=config)
+    assert_same(saved(trainer), naive(make(), rows, likelihood=likelihood))
+
+
+def test_sampled_labels_tend_to_the_expectation_and_need_no_labels():
+    """For a classifier's bias, the true Fisher is p(1 - p)."""
+    ids = tiny.rows("classes", 1, 2)[0]["input_ids"]
+    chances = tiny.bert()(input_ids=torch.tensor([ids])).logits.softmax(1)[0].detach()
+    config = ReplayConfig(ewc_lambda=1, ewc_dataset=[{"input_ids": ids}] * 400, ewc_rows=400)
+    model = tiny.bert()
+    model.bert.requires_grad_(False)
+    trainer = ReplayTrainer(
+        model, arguments(), None, data("classes", 8, 1), None, tiny.tokenizer(), replay_config=config
+    )
+    found = saved(trainer)
+    assert found.keys() == {"classifier.weight", "classifier.bias"}
+    torch.testing.assert_close(found["classifier.bias"], chances * (1 - chances), atol=0.03, rtol=0)
+
+
+def test_every_way_to_give_the_rows_gives_the_same():
+    rows = tiny.rows("text", 6, 2)
+    Path("old.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    expected = saved(penalized(ewc_dataset=rows))
+    for trainer in (
+        penalized(ewc_dataset="old.jsonl"),
+        penalized(ewc_dataset=data("text", 6, 2).to_iterable_dataset()),
+        causal(replay_dataset=rows, replay_config=ReplayConfig(ewc_lambda=1)),
+        causal(replay_dataset=rows, replay_config=ReplayConfig(ewc_lambda=1, replay_ratio=0)),
+        causal(replay_dataset=tiny.rows("text", 6, 9), replay_config=ReplayConfig(ewc_lambda=1, ewc_dataset=rows)),
+    ):
+        assert_same(saved(trainer), expected, rtol=0)
+    own = saved(penalized(ewc_dataset="self", ewc_rows=4, self_replay_length=4))
+    assert_same(own, saved(penalized(ewc_dataset=load_rows("out/_replay/self_replay.jsonl"))), rtol=0)
+
+
+def test_a_file_trains_as_the_estimate_does_and_fits_the_model_in_another_dtype():
+    first = penalized(ewc_dataset=tiny.rows("text", 6, 2))
+    before, expected = saved(first), trained(first)
+    assert_same(saved(first, "after"), before, rtol=0)
+    assert torch.equal(trained(penalized(ewc_importance_file="after")), expected)
+    assert_same(saved(penalized(tiny.llama().bfloat16(), ewc_importance_file="after")), before, rtol=0)
+
+
+def test_a_file_for_something_else_is_refused():
+    saved(penalized(ewc_dataset=tiny.rows("text", 3, 2)))
+    Path("cut").write_bytes(Path("importance").read_bytes()[:-9])
+    broken = Importance.load("importance")
+    broken.values["lm_head.weight"][0, 0] = torch.nan
+    broken.save("nan")
+    for model, config, message in [
+        (tiny.llama(seed=1), {}, "another model: the weights of"),
+        (tiny.llama(intermediate_size=8), {}, r"another model.*shape \[8, 16\]"),
+        (None, {"lora_rank": 2}, "another adapter"),
+        (None, {"ewc_importance": "mas"}, "Set ewc_importance='fisher'"),
+        (None, {"ewc_importance_file": "nan"}, "not finite for lm_head.weight"),
+        (None, {"ewc_importance_file": "cut"}, "damaged"),
+        (None, {"ewc_importance_file": "absent"}, "there is no file absent"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            penalized(model, **{"ewc_importance_file": "importance", **config})
+
+
+def test_an_estimate_that_is_not_finite_stops_before_training():
+    model = tiny.llama()
+    model.model.norm.weight.data[0] = torch.inf
+    trainer = penalized(model, ewc_dataset=tiny.rows("text", 3, 2))
+    with pytest.raises(ValueError, match="estimated importance is negative or not finite"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_online_ewc_adds_each_task_at_the_weights_that_it_left():
+    first = causal(train_dataset=data("tokens", 6, 1), replay_config=ReplayConfig(ewc_gamma=0.5, ewc_labels="data"))
+    with pytest.raises(ValueError, match="recorded by train"):
+        first.save_importance("early")
+    first.train()
+    earlier = naive(first.model, tiny.rows("tokens", 6, 1))
+    assert_same(saved(first, "first"), earlier)
+    config = ReplayConfig(ewc_lambda=1, ewc_gamma=0.5, ewc_labels="data", ewc_importance_file="first")
+    second = causal(model=first.model, train_dataset=data("tokens", 5, 7), replay_config=config)
+    second.train()
+    own = naive(second.model, tiny.rows("tokens", 5, 7))
+    assert_same(load_file("out/_replay/importance.safetensors"), {n: own[n] + 0.5 * earlier[n] for n in own})
+
+
+def test_a_fresh_adapters_b_has_its_true_fisher_and_its_a_has_some():
+    rows = tiny.rows("tokens", 5, 2)
+    trainer = penalized(lora_rank=2, ewc_labels="data", ewc_dataset=rows)
+    before, found = tiny.weights(trainer.model), saved(trainer)
+    assert torch.equal(tiny.weights(trainer.model), before)
+    expected = naive(trainer.model, rows)
+    assert_same(*({n: v for n, v in values.items() if "lora_B" in n} for values in (found, expected)))
+    for name in (name for name in found if "lora_A" in name):
+        assert not expected[name].any()
+        assert 0.01 < found[name].mean() / found[name.replace("lora_A", "lora_B")].mean() < 100
