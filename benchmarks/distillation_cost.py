@@ -21,10 +21,14 @@ from replay_trainer.config import STEERED_WEIGHTS
 LOSSES = {"stock": (Trainer, ReplayTrainer), "tiled": (TiledReplayTrainer, TiledReplayTrainer)}
 
 
+def arguments(folder, timed_steps, rows, **changes):
+    settings = {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True, **changes}
+    return TrainingArguments(folder, max_steps=timed_steps + 1, per_device_train_batch_size=rows, **settings)
+
+
 def steps(data, folder, count, loss, distils):
     new, replay = rows(data)
-    settings = {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True}
-    args = TrainingArguments(folder, max_steps=count + 1, per_device_train_batch_size=ROWS, **settings)
+    args = arguments(folder, count, ROWS)
     config = ReplayConfig(replay_ratio=0.125, replay_weight=STEERED_WEIGHTS[0], replay_kl_weight=STEERED_WEIGHTS[1])
     options = {"replay_dataset": replay, "replay_config": config} if distils else {}
     return stepper(LOSSES[loss][distils](load(SMALL), args, default_data_collator, new, **options))

@@ -51,6 +51,13 @@ ARMS = {
     **distilled("kl", 0.25, 10, 0.5),
     **distilled("self", 0.125, 3, 0),
     **{f"budget_{budget}": {"ratio": 0.125, "budget": budget} for budget in (0.05, 0.1, 0.2)},
+    **{
+        f"{name}_{pull:g}": {"penalty": {"ewc_importance": kind, "ewc_pull": pull}}
+        for name, kind, pulls in [("ewc", "fisher", (0.1, 0.5)), ("mas", "mas", (0.1, 0.5))]
+        for pull in pulls
+    },
+    # Adapters are usually trained at ten times the rate of whole weights.
+    **{f"lora_{rank}": {"config": {"lora_rank": rank}, "learning_rate": 10 * LEARNING_RATE} for rank in (2, 8, 32)},
     "short_no_replay": SHORT,
     "short_rod": {**SHORT, "rod": {}, "specialist": "short_no_replay"},
     "70m_curriculum": {**SHORT, "model": LARGE, "follows": "short_rod"},
@@ -117,7 +124,7 @@ class Frontier:
                 *shared, replay_dataset=self.replay, replay_config=RoDConfig(selection_trace=str(trace))
             )
         if "rod" not in arm:
-            settings, retention = arm.get("config", {}), None
+            settings, retention = arm.get("config", {}) | arm.get("penalty", {}), None
             if "budget" in arm:
                 settings = {"max_drop": arm["budget"], "keep_budget": True, "retention_steps": 0}
                 retention = {name: self.slices[f"test/{name}"] for name in self.replay}
@@ -172,6 +179,7 @@ class Frontier:
             "share": share,
             "shares": shares,
             "slices": scores,
+            **({"lambda": training["settings"]["ewc_lambda"]} if "penalty" in arm else {}),
             **({"fallback": training["steering"]["fallback"]} if "budget" in arm else {}),
         }
 
@@ -179,7 +187,8 @@ class Frontier:
 def compute(trainer, arm):
     """Rows through the model, a forward pass counting a third of a trained row, over the plain arm's.
 
-    It counts the specialist, reference losses as if none were cached, the teacher, writing rows, and steering.
+    It counts the specialist, reference losses as if none were cached, the teacher, writing rows, importance and
+    steering.
     """
     rows, run = trainer.state.global_step * ROWS, trainer._replay
     plain = (SHORT["steps"] if "blocks" in arm else STEPS) * ROWS
@@ -192,6 +201,10 @@ def compute(trainer, arm):
         rows += run.mixer.ledger.counts[0, 1:].sum().item() / 3
     if run.own_source:
         rows += len(run.parts[-1].rows) / 3
+    if run.penalizer:
+        rows += run.config.ewc_rows
+    if run.config.lora_rank:  # Frozen weights get no gradient.
+        rows *= 2 / 3
     if run.steering:
         rows += (1 + len(run.steering.history)) * len(run.steering.suite.requests) / 3
     return rows / plain

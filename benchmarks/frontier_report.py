@@ -19,6 +19,9 @@ FAMILIES = {
     "cheap_rod": ("Cheap RoD", "tab:red", "x", False),
     "self": ("Self-replay", "tab:purple", "*", False),
     "kl": ("Replay with KL", "tab:green", "o", True),
+    "ewc": ("EWC", "tab:pink", "<", True),
+    "mas": ("MAS", "tab:cyan", ">", True),
+    "lora": ("LoRA", "navy", "1", True),
     "budget": ("keep_budget", "tab:olive", "P", False),
 }
 

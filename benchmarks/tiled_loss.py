@@ -7,6 +7,7 @@ training than it is.
 import torch
 
 from replay_trainer import ReplayTrainer, RoDTrainer
+from replay_trainer.data.formats import inner_model
 
 HEIGHT, WIDTH = 512, 1024
 
@@ -41,7 +42,8 @@ class TiledLoss(torch.autograd.Function):
             for column, (part, to_part) in enumerate(zip(weight.split(WIDTH), to_weight.split(WIDTH), strict=True)):
                 chances = ctx.tiles[row, column][: len(states)].mul_(scale[:, column, None])
                 to_states.addmm_(chances, part)
-                to_part.addmm_(chances.T, states)
+                if ctx.needs_input_grad[1]:
+                    to_part.addmm_(chances.T, states)
         return to_hidden.mul_(grad), to_weight.mul_(grad), None, None
 
 
@@ -52,6 +54,7 @@ class Tiled:
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels, tiles = inputs["labels"][:, 1:], vars(self).setdefault("tiles", {})
+        model = inner_model(model)
         hidden = model.base_model(inputs["input_ids"][:, :-1], use_cache=False).last_hidden_state[labels >= 0]
         return TiledLoss.apply(hidden, model.get_output_embeddings().weight, labels[labels >= 0], tiles) / len(hidden)
 

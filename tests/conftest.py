@@ -15,6 +15,7 @@ _HUB, _HOME = Hub(), tempfile.mkdtemp()
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
 for _name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
+os.environ.setdefault("HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ.update(
     HF_ENDPOINT=_HUB.url,
     HF_HOME=_HOME,

@@ -45,6 +45,7 @@ CASES = (
     "ewc rod",
     "ewc stock",
 )
+SAVED = ("causal", "resumed", "sft", "best", "kl budget")  # Drawing a card takes as long as the rest of a case.
 ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
 # Each case and each engine at least once, and the engines that shard the model most often.
 _QUICK = {
@@ -210,7 +211,7 @@ def run(case, engine, folder, variant=None):
         trainer.accelerator.wait_for_everyone()
         trainer = build(case, engine, folder, variant)
         trainer.train(str(folder / engine / case / f"checkpoint-{3 if case == 'ewc stock' else 6}"))
-    if engine != "ddp" or trainer.is_world_process_zero():  # Scripts often save on one rank.
+    if case in SAVED and (engine != "ddp" or trainer.is_world_process_zero()):  # Scripts often save on one rank.
         trainer.save_model()
     found, name = {"weights": whole_weights(trainer, engine)}, f"{case} {variant}" if variant else case
     if case.startswith("ewc"):

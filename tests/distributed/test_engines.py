@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from replay_trainer.evaluate import Report
 from tests import tiny
-from tests.distributed.cases import ALL, CASES, QUICK, prepare, run
+from tests.distributed.cases import ALL, CASES, QUICK, SAVED, prepare, run
 from tests.distributed.engines import EXACT, HALF, ON_CPU, free_port
 from tests.trainers.test_importance import assert_same
 from tests.trainers.test_rod import chosen
@@ -103,4 +103,4 @@ def test_two_ranks_match_one_process(results, engine, case):
             (result.base, result.score, result.high), abs=1e-4
         )
         assert (found.n, found.examples, found.tuned_cut_short) == (result.n, result.examples, result.tuned_cut_short)
-    assert "## Retention" in (results / engine / case / "README.md").read_text()
+    assert case not in SAVED or "## Retention" in (results / engine / case / "README.md").read_text()
