@@ -73,6 +73,9 @@ def build(case, engine, folder, variant=None):
     settings = engines.settings(engine) | {"output_dir": str(folder / engine / case)}
     if case.endswith("resumed") or case in ("best", "kl budget", "ewc stock"):
         settings |= {"save_strategy": "steps", "save_steps": 3}
+    if case in ("rod resumed", "kl self resumed", "ewc si resumed", "ewc stock"):
+        # FSDP2 cannot resume an optimizer that has no state.
+        settings |= {"optim_args": "momentum=0.3", "learning_rate": 0.03}
     if case in ("resumed", "ewc kl resumed"):
         settings |= {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 1.0}
     if case == "best":

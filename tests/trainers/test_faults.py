@@ -74,7 +74,7 @@ def test_the_same_checkpoints_are_kept_as_by_the_stock_trainer(limit):
     for folder, options in (("stock", {}), ("ours", {"retention_dataset": tiny.rows("text", 3, 4)})):
         causal(args=arguments(output_dir=folder, **saving), train_dataset=new, eval_dataset=new, **options).train()
     kept = [sorted(path.name for path in Path(folder).glob("checkpoint-*")) for folder in ("stock", "ours")]
-    assert kept[0] == kept[1] and "checkpoint-5" in kept[0]
+    assert kept[0] == kept[1] and len(kept[0]) == limit
     assert torch.load("ours/checkpoint-5/training_args.bin", weights_only=False).save_total_limit == limit
 
 
