@@ -100,6 +100,8 @@ def build(case, engine, folder, variant=None):
     if case == "sft":
         args = arguments(SFTConfig, padding_free=True, **settings)
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
+    if case == "bert" and "fsdp" in settings:  # By default Accelerate shards BERT's embeddings twice, and fails.
+        settings["fsdp_config"]["transformer_layer_cls_to_wrap"] = "BertLayer"
     args = arguments(**settings)
     if case == "bert":
         options |= {"replay_dataset": data("classes", 5, 2), "retention_dataset": data("classes", 13, 3)}
@@ -219,6 +221,10 @@ def run(case, engine, folder, variant=None):
     found, name = {"weights": whole_weights(trainer, engine)}, f"{case} {variant}" if variant else case
     if case.startswith("ewc"):
         found["held"] = torch.tensor(held_values(trainer))
+        anchoring = trainer._replay.penalizer._anchoring
+        found["anchor"] = torch.cat(
+            [torch.zeros(0), *(one.flatten() for one in anchoring.shards.gather(anchoring.state["anchor"]).values())]
+        )
         if case != "ewc stock":
             trainer.save_importance(folder / engine / f"{name}.importance")
     if trainer.is_world_process_zero():

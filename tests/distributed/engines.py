@@ -69,6 +69,10 @@ def arguments(cls=TrainingArguments, **settings):
     args = tiny.arguments(cls, **settings)
     if "fsdp" in settings:  # On a CPU, Accelerate would otherwise run DDP in its place.
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+    if "deepspeed" in settings:  # Accelerate leaves that out if another engine has started the ranks.
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")
     return args
 
 
@@ -86,7 +90,7 @@ def whole_weights(trainer, engine):
         return tiny.weights(model)
     import deepspeed
 
-    assert any(parameter.numel() == 0 and hasattr(parameter, "ds_id") for parameter in model.parameters())
+    assert any(parameter.ds_tensor.numel() < parameter.ds_numel for parameter in model.parameters())
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         return tiny.weights(model)
 

@@ -72,6 +72,13 @@ def test_the_penalty_keeps_two_values_a_weight_divided_among_the_ranks(results, 
     assert stored(results, engine, case)["held"] == pytest.approx(values / (1 if engine == "ddp" else 2), rel=0.02)
 
 
+@pytest.mark.parametrize(("engine", "case"), [pair for pair in PAIRS if pair[1] in PENALIZED])
+def test_the_anchor_is_the_start_as_the_engine_rounded_it(results, engine, case):
+    ours, start = (stored(results, name, case)["anchor"] for name in (engine, "single"))
+    if case != "ewc sft lora" or engine not in ("zero2 bf16", "zero3 bf16"):  # There A is drawn in bfloat16.
+        assert ours.equal(start.bfloat16().float() if engine in HALF and engine.startswith("zero") else start)
+
+
 @pytest.mark.parametrize(("engine", "case"), [pair for pair in PAIRS if pair[0] in HALF])
 def test_bfloat16_follows_float32(results, engine, case):
     ours, expected = (stored(results, name, case)["weights"] for name in (engine, "single"))
