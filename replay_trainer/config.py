@@ -166,7 +166,9 @@ class ReplayConfig:
         check_number("ewc_lambda", self.ewc_lambda)
         check_number("ewc_rows", self.ewc_rows, minimum=1, whole=True)
         for name in ("ewc_pull", "ewc_si_damping"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, Real) and 0 < value < math.inf):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, Real) and 0 < float(value) < math.inf
+            ):
                 raise ValueError(f"{name} must be a number above 0, not {value!r}.")
         if self.ewc_gamma is not None and not (isinstance(self.ewc_gamma, Real) and 0 <= self.ewc_gamma <= 1):
             raise ValueError(f"ewc_gamma must be from 0 to 1, not {self.ewc_gamma!r}.")

@@ -104,13 +104,11 @@ class Source:
     @cached_property
     def fingerprint(self) -> list[Any]:
         """The size and a hash. Rows that are made as they are read, which may be slow, are only sampled."""
-        if isinstance(self.rows, datasets.Dataset | list):
-            chosen = range(0, len(self.rows), math.ceil(len(self.rows) / _MOST_HASHED_ROWS))
-            is_list = isinstance(self.rows, list)
-            return [
-                self.size,
-                digest(self.rows[:: chosen.step]) if is_list else _table_digest(self.rows.select(chosen)),
-            ]
+        step = math.ceil((self.size or 1) / _MOST_HASHED_ROWS)
+        if isinstance(self.rows, list):
+            return [self.size, digest(self.rows[::step])]
+        if isinstance(self.rows, datasets.Dataset):
+            return [self.size, _table_digest(self.rows.select(range(0, len(self.rows), step)))]
         with private_rng(0):
             return [self.size, digest(self.sample())]
 

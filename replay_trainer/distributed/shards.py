@@ -46,11 +46,11 @@ class OptimizerShards:
                 continue
             self.shapes[name] = torch.Size(getattr(parameter, "ds_shape", parameter.shape))
             if found := _place(parameter, engine, innermost, held, ranks):
-                tensor, *span = found
+                tensor, offset, start, size, is_duplicate = found
                 if id(tensor) not in self.index:
                     self.index[id(tensor)] = len(self.tensors)
                     self.tensors.append(tensor)
-                self._pieces[name] = Piece(self.index[id(tensor)], *span)
+                self._pieces[name] = Piece(self.index[id(tensor)], offset, start, size, is_duplicate)
         self._check_cover()
 
     def _check_cover(self) -> None:

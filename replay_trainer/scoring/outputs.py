@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,24 +70,25 @@ class OutputReader:
         logits = self._at_labels(self._forward(batch), batch)
         if self.head is None:
             return logits
+        if not self._is_sharded:
+            return replace(logits, weight=self.head.weight, bias=self.head.bias)
+        found = []
 
         def keep(whole: Logits) -> torch.Tensor:
-            weights = (
-                value.detach().clone() if self._is_sharded and value is not None else value
-                for value in (whole.weight, whole.bias)
-            )
-            found.append(Logits(whole.hidden, *weights, whole.scale, whole.cap))
+            weight, bias = (None if value is None else value.detach().clone() for value in (whole.weight, whole.bias))
+            found.append(replace(whole, weight=weight, bias=bias))
             return whole.hidden
 
-        found: list[Logits] = []
         self.through_head(logits, keep)
         return found[0]
 
     def through_head(self, logits: Logits, work: Callable[[Logits], Any]) -> Any:
         """Give `work` the layer's weights while an engine has them gathered."""
-        if self.head is None:
-            return work(logits)
-        return with_gathered(self.head, lambda *parts: work(Logits(*parts, logits.scale, logits.cap)), logits.hidden)
+
+        def with_weights(hidden: torch.Tensor, weight: Any, bias: Any) -> Any:
+            return work(replace(logits, hidden=hidden, weight=weight, bias=bias))
+
+        return work(logits) if self.head is None else with_gathered(self.head, with_weights, logits.hidden)
 
     def _forward(self, batch: Batch) -> torch.Tensor:
         if self.head is None:

@@ -289,8 +289,12 @@ class Run(TrainerCallback):
 
     def identity(self) -> dict[str, Any]:
         found = self.mixer.identity() if self.mixer else {"replay_ratio": 0.0}
-        options = {"keep_budget": self.config.keep_budget, "teacher_top_k": self.config.teacher_top_k}
-        options["max_drop"] = self.config.keep_budget and self.config.max_drop
+        steered = self.config.keep_budget
+        options = {
+            "keep_budget": steered,
+            "max_drop": steered and self.config.max_drop,
+            "teacher_top_k": self.config.teacher_top_k,
+        }
         return found | {name: value for name, value in options.items() if value}
 
     def state_dict(self) -> dict[str, Any]:

@@ -79,6 +79,13 @@ def test_it_matches_autograd_row_by_row(kind, make, form):
     assert_same(saved(trainer), naive(make(), rows, kind))
 
 
+def test_under_autocast_the_first_row_counts_for_every_weight():
+    rows = tiny.rows("tokens", 1, 2)
+    found = saved(penalized(args=arguments(bf16=True), ewc_labels="data", ewc_dataset=rows))
+    for name, expected in naive(tiny.llama(), rows).items():
+        assert 0 < (found[name] - expected).norm() < 0.3 * expected.norm()
+
+
 def test_trl_prepares_the_rows_and_gives_the_same():
     config = ReplayConfig(ewc_lambda=1, ewc_labels="data", ewc_dataset=tiny.rows("tokens", 5, 2))
     trainer = sft(settings={"padding_free": True}, replay_config=config)
