@@ -204,7 +204,8 @@ def test_resuming_with_another_starting_model_is_refused():
     shutil.copytree("out/checkpoint-3", "moved")
     with pytest.raises(ValueError, match="Pass the starting model"):
         distilled(type(tiny.llama()).from_pretrained("moved"), arguments(ignore_data_skip=True)).train("moved")
-    Path("out/checkpoint-3/replay_state.json").unlink()
+    for path in Path("out/checkpoint-3").glob("replay_*.json"):  # Which leaves a stock checkpoint.
+        path.unlink()
     with pytest.raises(ValueError, match="itself a checkpoint"):
         distilled(type(tiny.llama()).from_pretrained("out/checkpoint-3")).train("out/checkpoint-3")
 

@@ -183,7 +183,8 @@ def test_exactly_what_a_push_uploads(hub):
     trainer.push_to_hub()
     model = {"config.json", "generation_config.json", "model.safetensors", "training_args.bin"}
     model |= {"chat_template.jinja", "tokenizer.json", "tokenizer_config.json"}
-    state = {"optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json", "replay_state.json"}
+    state = {"optimizer.pt", "scheduler.pt", "rng_state.pth", "trainer_state.json"}
+    state |= {"replay_state.json", "replay_manifest.json"}
     ours = {"README.md", "retention/report.json", "retention/drops.png", "retention/history.png"}
     files = hub.repos["me/tuned"]
     assert files.keys() == model | ours | {f"last-checkpoint/{name}" for name in model | state}
