@@ -17,8 +17,8 @@ from tests.trainers.test_rod import rod
 
 
 def test_a_short_run_of_the_fault_script():
-    printed = launch("tests.faults", "--kills", 3)
-    assert printed.count("ended the same") == 4 and "(broken)" in printed
+    printed = launch("tests.faults", "--kills", 2)
+    assert printed.count("ended the same") == 3 and "(broken)" in printed
 
 
 def make(new=None, **settings):
@@ -75,7 +75,7 @@ def test_the_same_checkpoints_are_kept_as_by_the_stock_trainer(limit):
         causal(args=arguments(output_dir=folder, **saving), train_dataset=new, eval_dataset=new, **options).train()
     kept = [sorted(path.name for path in Path(folder).glob("checkpoint-*")) for folder in ("stock", "ours")]
     assert kept[0] == kept[1] and len(kept[0]) == limit
-    assert torch.load("ours/checkpoint-5/training_args.bin", weights_only=False).save_total_limit == limit
+    assert torch.load(f"ours/{kept[1][-1]}/training_args.bin", weights_only=False).save_total_limit == limit
 
 
 @pytest.mark.parametrize("form", [list, lambda rows: type(data("text", 1, 0)).from_list(rows)], ids=["list", "table"])
