@@ -24,15 +24,15 @@ def main():
     print(f"{SMALL}, {settings.rows} rows of 128 tokens; {hardware()}")
     new, replay = rows(settings.data)
     with tempfile.TemporaryDirectory() as folder:
-        args = arguments(folder, settings.pairs + 1, settings.rows)
+        still = arguments(folder, 0, 1, learning_rate=0)
+        timed = arguments(folder, settings.pairs + 1, settings.rows)
 
-        def make(cls=ReplayTrainer, **config):
+        def make(cls=ReplayTrainer, args=timed, **config):
             options = {"replay_config": ReplayConfig(ewc_lambda=1, **config)} if config else {}
             return cls(load(SMALL), args, default_data_collator, new, **options)
 
         # SI needs an earlier task to have a penalty. One step at a rate of 0 leaves the model that the file is for.
-        first = make(ewc_importance="si")
-        first.args = arguments(folder, 0, 1, learning_rate=0)
+        first = make(args=still, ewc_importance="si")
         first.train()
         first.save_importance(f"{folder}/si")
         for name, trainer in {
