@@ -199,7 +199,7 @@ def compute(trainer, arm):
         rows += scored * selector.config.score_fraction / 3 + selector.is_scored[0] * plain
     if run.distiller:
         rows += run.mixer.ledger.counts[0, 1:].sum().item() / 3
-    if run.own_source:
+    if run.old_rows.own_source:
         rows += len(run.parts[-1].rows) / 3
     if run.penalizer:
         rows += run.config.ewc_rows

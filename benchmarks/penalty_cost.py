@@ -5,7 +5,9 @@
 Its cost does not depend on the rows in a step, so a small step shows the most of it. Estimating comes before the steps.
 """
 
+import statistics
 import tempfile
+import time
 
 from transformers import Trainer, default_data_collator
 
@@ -14,6 +16,35 @@ from benchmarks.distillation_cost import arguments
 from benchmarks.frontier import ROWS, SMALL
 from benchmarks.rod_cost import rows
 from replay_trainer import ReplayConfig, ReplayTrainer
+from replay_trainer.trainers.anchoring import Anchoring
+
+HOOKS = Anchoring._before_step, Anchoring._after_step
+
+
+def with_own_time(trainer, shares):
+    """A stepper that also notes the time within the penalty's code, over the rest of that same step."""
+    penalizer, spent = trainer._replay.penalizer, [0.0]
+
+    def clocked(work):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            work(*args, **kwargs)
+            spent[0] += time.perf_counter() - start
+
+        return call
+
+    for name in ("begin_step", "end_step"):
+        setattr(penalizer, name, clocked(getattr(penalizer, name)))
+    Anchoring._before_step, Anchoring._after_step = map(clocked, HOOKS)
+    step = stepper(trainer)
+
+    def measured():
+        spent[0] = 0.0
+        whole = step()
+        shares.append(spent[0] / (whole - spent[0]))
+        return whole
+
+    return measured
 
 
 def main():
@@ -39,7 +70,10 @@ def main():
             "Fisher": make(ewc_dataset=replay, ewc_rows=6),
             "SI": make(ewc_importance="si", ewc_importance_file=f"{folder}/si"),
         }.items():
-            alternate(f"Step time, {name} / stock", stepper(trainer), stepper(make(Trainer)), settings.pairs)
+            shares = []
+            ours, stock = with_own_time(trainer, shares), stepper(make(Trainer))
+            alternate(f"Step time, {name} / stock", ours, stock, settings.pairs)
+            print(f"Its own time over the rest of the step: {statistics.median(shares):.2%}, at most {max(shares):.2%}")
             state = trainer._replay.penalizer._anchoring.state
             held = sum(tensor.numel() for tensors in state.values() for tensor in tensors)
             print(f"Values kept for each trainable parameter, {name}: {held / trainer.model.num_parameters():.2f}")

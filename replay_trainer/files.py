@@ -108,6 +108,6 @@ def read_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any]
             arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is not a replay_trainer {kind} file: {error}") from None
-    if about.pop("checksum", None) != digest(arrays):
+    if about.get("checksum") != digest(arrays):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
     return arrays, about

@@ -10,6 +10,8 @@ from typing import Any, Literal
 import jinja2
 import torch
 
+from replay_trainer.distributed import uncompiled
+
 IGNORED = -100
 ModelKind = Literal["causal", "seq2seq", "other"]
 Messages = list[dict[str, Any]]
@@ -19,7 +21,7 @@ RAW_COLUMNS = ("messages", "prompt", "text")
 
 def inner_model(model: Any) -> Any:
     """The model inside `torch.compile` and PEFT."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 

@@ -115,11 +115,22 @@ def reshard(model: torch.nn.Module) -> None:
         module.reshard()
 
 
+def uncompiled(model: Any) -> Any:
+    """The model inside `torch.compile`."""
+    return getattr(model, "_orig_mod", model)
+
+
 def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     """The parameters as the optimizer holds them, by the names that they had before FSDP2 wrapped any layer."""
     reshard(model)
-    for name, parameter in model.named_parameters():
+    for name, parameter in uncompiled(model).named_parameters():
         yield name.replace("._checkpoint_wrapped_module", "").replace("._orig_mod", ""), parameter
+
+
+def trainable_shapes(model: torch.nn.Module) -> dict[str, torch.Size]:
+    """Of the whole parameters, however they are sharded."""
+    trainable = ((name, found) for name, found in named_weights(model) if found.requires_grad)
+    return {name: torch.Size(getattr(found, "ds_shape", found.shape)) for name, found in trainable}
 
 
 def local(tensor: Any) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from replay_trainer.distributed import Ranks, is_sharded, is_zero3, local, named_weights
+from replay_trainer.distributed import Ranks, is_sharded, is_zero3, local, named_weights, uncompiled
 
 
 def whole_weights(model: torch.nn.Module, trained_only: bool = False) -> Iterator[tuple[str, Any, torch.Tensor]]:
@@ -29,14 +29,19 @@ def whole_weights(model: torch.nn.Module, trained_only: bool = False) -> Iterato
 
 def whole_copy(model: torch.nn.Module, share_frozen: bool = False) -> Any:
     """A copy to change freely. That of a ZeRO-3 model, which must not have started training, is on the CPU."""
-    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
-        raise ValueError("A model that FSDP2 has already sharded cannot be copied. Load it anew, for a new trainer.")
     copies: dict[int, Any] = {}
     for _, parameter, whole in whole_weights(model):
         if hasattr(parameter, "ds_id"):
             copies[id(parameter)] = torch.nn.Parameter(whole, parameter.requires_grad)
         elif share_frozen and not parameter.requires_grad:
             copies[id(parameter)] = parameter
+    return _copy_with(model, copies)
+
+
+def _copy_with(model: torch.nn.Module, copies: dict[int, Any]) -> Any:
+    """`copies` stand in for the parameters that have those ids."""
+    if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
+        raise ValueError("A model that FSDP2 has already sharded cannot be copied. Load it anew, for a new trainer.")
     copied = copy.deepcopy(model, copies)
     for module in copied.modules():
         # TRL and Accelerate replace `forward` with a closure, which would go on running the original's weights.
@@ -49,8 +54,14 @@ class Replica:
     """Gives a whole model to take gradients of, on this rank's device. Made before an engine holds the model."""
 
     def __init__(self, model: torch.nn.Module, trainer: Any) -> None:
-        self.trainer, model = trainer, getattr(model, "_orig_mod", model)
-        self._shell = whole_copy(model) if has_engine(trainer) or is_sharded(model) else None
+        self.trainer, self._shell = trainer, None
+        if has_engine(trainer) or is_sharded(model):
+            # Subclasses of Parameter, as quantized weights are, keep state of their own and are copied.
+            plain = (
+                found for found in model.parameters() if type(found) is torch.nn.Parameter or hasattr(found, "ds_id")
+            )
+            empty = {id(found): torch.nn.Parameter(found.new_empty(0), found.requires_grad) for found in plain}
+            self._shell = _copy_with(uncompiled(model), empty)
         self._empty()
 
     def _empty(self) -> None:
@@ -60,7 +71,7 @@ class Replica:
     @contextmanager
     def of(self, model: torch.nn.Module) -> Iterator[Any]:
         """With the model's present weights. All ranks call it together."""
-        model, trainer = getattr(model, "_orig_mod", model), self.trainer
+        model, trainer = uncompiled(model), self.trainer
         if self._shell is None:
             with ready_to_score(model, trainer) as ready:
                 yield ready

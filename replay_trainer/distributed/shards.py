@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from replay_trainer.distributed import Ranks, local, named_weights
+from replay_trainer.distributed import Ranks, local, named_weights, trainable_shapes
 
 
 class Piece(NamedTuple):
@@ -38,14 +38,11 @@ class OptimizerShards:
         self.optimizers = [found for found in (innermost, getattr(engine, "backup_optimizer", None)) if found]
         self.tensors: list[torch.Tensor] = []
         self.index: dict[int, int] = {}
-        self.shapes: dict[str, torch.Size] = {}
+        self.shapes = trainable_shapes(trainer.model)
         self._pieces: dict[str, Piece] = {}
         held = {id(parameter) for group in innermost.param_groups for parameter in group["params"]}
-        for name, parameter in named_weights(getattr(trainer.model, "_orig_mod", trainer.model)):
-            if not parameter.requires_grad:
-                continue
-            self.shapes[name] = torch.Size(getattr(parameter, "ds_shape", parameter.shape))
-            if found := _place(parameter, engine, innermost, held, ranks):
+        for name, parameter in named_weights(trainer.model):
+            if name in self.shapes and (found := _place(parameter, engine, innermost, held, ranks)):
                 tensor, offset, start, size, is_duplicate = found
                 if id(tensor) not in self.index:
                     self.index[id(tensor)] = len(self.tensors)

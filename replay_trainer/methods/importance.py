@@ -20,7 +20,7 @@ _SAME_WEIGHTS = 2**-7
 def weight_samples(model: Any) -> dict[str, list[float]]:
     """A few values of each parameter. All ranks call it together."""
     samples = {}
-    for name, _, whole in whole_weights(getattr(model, "_orig_mod", model)):
+    for name, _, whole in whole_weights(model):
         if whole.is_floating_point() and whole.numel() and not (whole.is_meta or is_random_factor(name)):
             flat = whole.reshape(-1)
             samples[name] = flat[:: -(-len(flat) // _SAMPLED_VALUES)].float().nan_to_num().tolist()
@@ -34,6 +34,7 @@ class Importance:
     kind: str
     values: dict[str, torch.Tensor]
     samples: dict[str, list[float]]
+    checksum: str | None = None  # Of the file that it was loaded from.
 
     def check_values(self, origin: str, remedy: str) -> None:
         for name, values in self.values.items():
@@ -49,7 +50,8 @@ class Importance:
         if not os.path.isfile(path):
             raise ValueError(f"ewc_importance_file: there is no file {path}. trainer.save_importance(path) writes one.")
         arrays, about = read_arrays(path, "importance", FORMAT_VERSION)
-        found = cls(about["kind"], {name: torch.from_numpy(array) for name, array in arrays.items()}, about["samples"])
+        values = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        found = cls(about["kind"], values, about["samples"], about["checksum"])
         found.check_values(f"The importance in {path}", "Estimate it again.")
         return found
 

@@ -211,8 +211,9 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as the parent does, with the retention section in the folder's card."""
-        if _internal_call and output_dir is not None:  # A checkpoint.
-            self._replay.save_state(output_dir)
+        if _internal_call and output_dir is not None:
+            if self._replay.is_training:  # A checkpoint.
+                self._replay.save_state(output_dir)
             super().save_model(output_dir, _internal_call)
             return
         self._replay.measure_current_weights()

@@ -3,33 +3,93 @@
 from collections.abc import Callable
 from typing import Any
 
-from replay_trainer.config import ReplayConfig, has_penalty, records_importance
+from replay_trainer.config import (
+    DEFAULT_REPLAY_RATIO,
+    OLD_ROWS,
+    SELF_REPLAY,
+    ReplayConfig,
+    check_data_is_given,
+    has_penalty,
+    records_importance,
+)
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.loading import Part, check_distinct, is_stream, load_parts, rewritten
 from replay_trainer.data.plan import source_shares
-from replay_trainer.trainers.own_rows import without_self
+from replay_trainer.data.sources import Source, Truncation
+from replay_trainer.methods.self_replay import load_prompts
+from replay_trainer.trainers.mixing import bars_only_if_slow, replay_source
+from replay_trainer.trainers.own_rows import rows_to_write, without_self, written_part
+from replay_trainer.trainers.tracking import Tracker
 
 
-class OldRows:
-    """Read before any model loads. `own_source` names the part that the model is still to write, which comes last."""
+class _Given:
+    """One argument's parts. `own_source` names the part that the model is still to write, which comes last."""
 
     def __init__(self, data: Any, argument: str, weights: Any) -> None:
         rest, self.own_source = without_self(data)
         name = "replay" if argument == "replay_dataset" else argument
-        self.given = [] if rest is None else load_parts(rest, argument, "source", name)
-        parts = self.given + ([Part(self.own_source, [{}], "the model's own rows")] if self.own_source else [])
+        self.parts = [] if rest is None else load_parts(rest, argument, "source", name)
+        parts = self.parts + ([Part(self.own_source, [{}], "the model's own rows")] if self.own_source else [])
         if data is not None:
             check_distinct(parts, argument)
         shares = source_shares({p.name: None if is_stream(p.rows) else len(p.rows) for p in parts}, weights)
         self.used = [part.name for part, share in zip(parts, shares, strict=True) if share]
         self.weights = weights
 
-    def standardized(self, trainer: Any, as_new: Callable[[Any], Any]) -> list[Part]:
-        chat = bool(getattr(trainer.processing_class, "chat_template", None))
-        return [rewritten(part, lambda row: standard_row(as_new(row), chat)) for part in self.given]
+
+class OldRows:
+    """Read before any model loads. `attach` gives it the trainer that tokenizes them, or writes them."""
+
+    def __init__(self, config: ReplayConfig, replay_dataset: Any) -> None:
+        either = config.ewc_dataset if replay_dataset is None else replay_dataset
+        writes = without_self(replay_dataset)[1] or without_self(config.ewc_dataset)[1]
+        check_data_is_given(config, replay_dataset=replay_dataset, **{OLD_ROWS: either, SELF_REPLAY: writes})
+        self._config, self._estimates = config, _needs_estimate(config, either is not None)
+        self._replay = _Given(replay_dataset, "replay_dataset", config.replay_source_weights)
+        self._separate = None if config.ewc_dataset is None else _Given(config.ewc_dataset, "ewc_dataset", None)
+        self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
+        self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
+        if not (self._replay.used and self.ratio):  # At a ratio of 0 the rows may still give importance.
+            self._separate = self._separate or (self._replay if self._estimates else None)
+            self._replay, self.ratio = _Given(None, "replay_dataset", None), 0.0
+        self.replayed, self.own_source = self._replay.used, self._replay.own_source
+
+    def attach(
+        self, trainer: Any, as_new: Callable[[Any], Any], tracker: Tracker | None, truncations: list[Truncation]
+    ) -> None:
+        """`as_new` formats a row that has the new data's columns as training does."""
+        self._trainer, self._as_new, self._tracker, self._truncations = trainer, as_new, tracker, truncations
+
+    def given_parts(self, given: _Given | None = None) -> list[Part]:
+        chat = bool(getattr(self._trainer.processing_class, "chat_template", None))
+        parts = (given or self._replay).parts
+        return [rewritten(part, lambda row: standard_row(self._as_new(row), chat)) for part in parts]
+
+    def own_parts(self) -> list[Part]:
+        return self._written(self.own_source, rows_to_write(self._trainer, self.ratio))
+
+    def _written(self, name: str | None, drawn: int) -> list[Part]:
+        if name is None:
+            return []
+        held_out, wanted = self._tracker and self._tracker.suite.index(), self._config.self_replay_rows or drawn
+        return [written_part(self._trainer, name, self._config, self._prompts, wanted, held_out)]
+
+    def sources(self, parts: list[Part]) -> list[Source]:
+        with bars_only_if_slow(parts):
+            length = self._config.replay_max_length
+            return [replay_source(self._trainer, part, length, self._truncations) for part in parts]
+
+    def importance_sources(self, replay: list[Source]) -> tuple[list[Source], list[float]]:
+        """And their shares."""
+        given, sources = self._separate or self._replay, replay if self._estimates else []
+        if self._separate:
+            own = self._written(given.own_source, self._config.ewc_rows)
+            sources = self.sources(self.given_parts(given) + own)
+        sizes = {source.name: source.size for source in sources}
+        return sources, source_shares(sizes, given.weights) if sources else []
 
 
-def needs_estimate(config: ReplayConfig, has_rows: bool) -> bool:
+def _needs_estimate(config: ReplayConfig, has_rows: bool) -> bool:
     """Whether importance is estimated before training. Refuses a penalty that has nothing to estimate it from."""
     if config.ewc_importance not in ("fisher", "mas") or config.ewc_importance_file is not None:
         return False

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.trainer_utils import has_length
 
 from replay_trainer.config import ReplayConfig, records_importance
 from replay_trainer.data.sources import Source
-from replay_trainer.distributed import named_weights
+from replay_trainer.distributed import trainable_shapes, uncompiled
 from replay_trainer.distributed.copies import Replica, Snapshot, deepspeed_dtype
 from replay_trainer.distributed.shards import OptimizerShards
-from replay_trainer.files import PRIVATE_FOLDER, PathLike, digest, read_arrays, write_arrays
+from replay_trainer.files import PRIVATE_FOLDER, PathLike, read_arrays, write_arrays
 from replay_trainer.methods.importance import Importance, weight_samples
 from replay_trainer.methods.lora import has_fresh_adapter
 from replay_trainer.scoped import private_rng
@@ -56,18 +57,24 @@ class Penalizer:
         if not self.has_importance and self.kind == "si" and self.ranks.index == 0:
             warnings.warn(ONLY_RECORDS, stacklevel=2)
 
+    @property
+    def _recorded_path(self) -> Path:
+        return Path(self.trainer.args.output_dir, RECORDED_FILE)
+
     def _load_file(self, model: Any) -> None:
         path, samples = Path(self.config.ewc_importance_file or "").expanduser(), weight_samples(model)
-        trainable = named_weights(getattr(model, "_orig_mod", model))
-        shapes = {name: getattr(found, "ds_shape", found.shape) for name, found in trainable if found.requires_grad}
+        if records_importance(self.config) and path.resolve() == self._recorded_path.resolve():
+            raise ValueError(
+                f"ewc_importance_file is {path}, where this run would record its own importance in its place. Use "
+                "another output_dir, or a copy of the file."
+            )
         self._waiting["importance"] = {}
         with self.ranks.together():
             if self.ranks.index == 0:
                 found = Importance.load(path)
-                found.check_fits(path, self.kind, shapes, samples)
-                self._waiting["importance"] = found.values
-        arrays = {name: values.numpy() for name, values in self._waiting["importance"].items()}
-        self._file_digest = self.ranks.gather(digest(arrays))[0]
+                found.check_fits(path, self.kind, trainable_shapes(model), samples)
+                self._waiting["importance"], self._file_digest = found.values, found.checksum
+        self._file_digest = self.ranks.gather(self._file_digest)[0]
 
     def _take_importance(self, model: Any) -> None:
         if self.config.ewc_importance_file and "importance" not in self._waiting:
@@ -106,7 +113,7 @@ class Penalizer:
         """As the engine will round them. A fresh adapter's A is left out: the checkpoint's may be another draw."""
         dtype = deepspeed_dtype(self.trainer) if self.trainer.is_deepspeed_enabled else None
         is_fresh = has_fresh_adapter(model)
-        values = Snapshot(getattr(model, "_orig_mod", model), self.ranks).values.items()
+        values = Snapshot(uncompiled(model), self.ranks).values.items()
         return {
             name: found.to(dtype or found.dtype) for name, found in values if not (is_fresh and is_random_factor(name))
         }
@@ -129,8 +136,10 @@ class Penalizer:
 
     def begin_step(self) -> None:
         assert self._anchoring is not None
-        args, state = self.trainer.args, self.trainer.state
-        step, every = state.global_step + 1, {"steps": state.logging_steps, "no": 0}.get(args.logging_strategy, 1)
+        args, state, loader = self.trainer.args, self.trainer.state, self.trainer.callback_handler.train_dataloader
+        step, every = state.global_step + 1, state.logging_steps if args.logging_strategy == "steps" else 0
+        if args.logging_strategy == "epoch" and has_length(loader):
+            every = math.ceil(len(loader) / args.gradient_accumulation_steps)
         is_logged = (every and step % every == 0) or step >= state.max_steps
         self._anchoring.strength = self.strength if self.has_importance else 0.0
         self._anchoring.is_measuring = self.has_importance and (is_logged or self._is_calibrating(step))
@@ -158,7 +167,7 @@ class Penalizer:
         for name, earlier in shards.gather(anchoring.state["importance"]).items():
             values[name].add_(earlier, alpha=1 if self.config.ewc_gamma is None else self.config.ewc_gamma)
         self._recorded = Importance(self.kind, values, weight_samples(model))
-        self.save_importance(Path(self.trainer.args.output_dir, RECORDED_FILE))
+        self.save_importance(self._recorded_path)
 
     def save_importance(self, path: PathLike) -> None:
         found, model = self._recorded, self.trainer.model

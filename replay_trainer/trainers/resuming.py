@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from replay_trainer.data.formats import inner_model
+from replay_trainer.distributed import Ranks, is_sharded
+from replay_trainer.trainers.steering import Steering
+from replay_trainer.trainers.tracking import Tracker
 
 
 def _refusal(checkpoint: str, changed: Iterable[str], alternative: str = "") -> ValueError:
@@ -39,7 +42,33 @@ def ledger(
     return None if changed else stored["ledger"]
 
 
-def was_loaded_from(model: Any, run_folder: Path) -> bool:
+def check_is_start(model: Any, lacking: list[str], checkpoint: str) -> None:
+    """`lacking` are the roles, such as the teacher's, that the checkpoint leaves to the model in hand."""
+    if lacking and _is_of_the_run(model, checkpoint):
+        raise ValueError(
+            f"The {lacking[0]} must be the starting model, but this one is itself a checkpoint. Pass that."
+        )
+
+
+def restore_scores(tracker: Tracker, steering: Steering | None, state: dict[str, Any], checkpoint: str) -> None:
+    """From the checkpoint or, if it has none, from the model in hand."""
+    model = tracker.trainer.model
+    if state.get("retention"):
+        if steering:
+            steering.load_state_dict(state.get("steering"))
+        tracker.load_state_dict(state["retention"], Path(checkpoint).resolve().parent)
+    elif tracker.base is None:
+        if is_sharded(model) or _is_of_the_run(model, checkpoint):
+            raise ValueError(
+                f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "
+                "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."
+            )
+        for scorer in (tracker, steering):
+            if scorer and scorer.base is None:
+                scorer.score_base(Ranks())
+
+
+def _is_of_the_run(model: Any, checkpoint: str) -> bool:
     """Whether the model is itself one of that run's checkpoints, and so not where the run started."""
     origin = Path(getattr(inner_model(model), "name_or_path", "")).resolve()
-    return origin.parent == run_folder and origin.name.startswith("checkpoint-")
+    return origin.parent == Path(checkpoint).resolve().parent and origin.name.startswith("checkpoint-")

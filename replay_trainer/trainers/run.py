@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,9 +11,6 @@ from typing import Any
 from transformers import TrainerCallback
 
 from replay_trainer.config import (
-    DEFAULT_REPLAY_RATIO,
-    OLD_ROWS,
-    SELF_REPLAY,
     ReplayConfig,
     check_data_is_given,
     has_penalty,
@@ -22,27 +19,23 @@ from replay_trainer.config import (
 )
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.loading import Part
-from replay_trainer.data.plan import source_shares
-from replay_trainer.data.sources import Source, Truncation
+from replay_trainer.data.sources import Truncation
 from replay_trainer.distributed import (
-    Ranks,
     check_data_parallel,
     check_start_is_readable,
     declare_direct_use,
-    is_sharded,
     training_ranks,
 )
 from replay_trainer.evaluate.card import REPORT_FILE, write_model_card
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.methods.replay import Ledger
-from replay_trainer.methods.self_replay import load_prompts
 from replay_trainer.scoped import attributes, private_rng
 from replay_trainer.trainers import resuming, upstream
 from replay_trainer.trainers.distilling import Distiller
-from replay_trainer.trainers.mixing import Mixer, bars_only_if_slow, replay_source
-from replay_trainer.trainers.old_rows import OldRows, needs_estimate
-from replay_trainer.trainers.own_rows import rows_to_write, without_self, written_part
+from replay_trainer.trainers.mixing import Mixer
+from replay_trainer.trainers.old_rows import OldRows
+from replay_trainer.trainers.own_rows import without_self
 from replay_trainer.trainers.penalizing import ONLY_RECORDS, Penalizer
 from replay_trainer.trainers.repair import Repair
 from replay_trainer.trainers.sft_data import as_new_rows
@@ -56,24 +49,13 @@ class Run(TrainerCallback):
     """Made before the parent trainer is, so that bad input fails before a model loads; `attach` completes it."""
 
     def __init__(self, config: ReplayConfig, replay_dataset: Any, retention_dataset: Any) -> None:
-        old_rows = config.ewc_dataset if replay_dataset is None else replay_dataset
-        writes, also_writes = (without_self(data)[1] for data in (replay_dataset, config.ewc_dataset))
-        given = {"replay_dataset": replay_dataset, "retention_dataset": retention_dataset}
-        check_data_is_given(config, **given, **{OLD_ROWS: old_rows, SELF_REPLAY: writes or also_writes})
-        self.config = config = with_default_weights(config, writes is not None)
-        self.retention_dataset = retention_dataset
+        check_data_is_given(config, retention_dataset=retention_dataset)
+        self.old_rows, self.retention_dataset = OldRows(config, replay_dataset), retention_dataset
+        self.config = config = with_default_weights(config, without_self(replay_dataset)[1] is not None)
         self._is_anchored = has_penalty(config) or records_importance(config)
-        self.is_on = any(data is not None for data in given.values()) or config.lwf_weight > 0 or self._is_anchored
-        self._estimates = needs_estimate(config, old_rows is not None)
-        self._replay_rows = OldRows(replay_dataset, "replay_dataset", config.replay_source_weights)
-        self._separate_rows = None if config.ewc_dataset is None else OldRows(config.ewc_dataset, "ewc_dataset", None)
-        self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
-        self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
-        if not (self._replay_rows.used and self.ratio):  # At a ratio of 0 the rows may still give importance.
-            self._separate_rows = self._separate_rows or (self._replay_rows if self._estimates else None)
-            self._replay_rows, self.ratio = OldRows(None, "replay_dataset", None), 0.0
+        has_data = replay_dataset is not None or retention_dataset is not None
+        self.is_on = has_data or config.lwf_weight > 0 or self._is_anchored
         self.parts: list[Part] = []
-        self.replayed, self.own_source = self._replay_rows.used, self._replay_rows.own_source
         self.penalizer: Penalizer | None = None
         self.mixer: Mixer | None = None
         self.tracker: Tracker | None = None
@@ -100,58 +82,38 @@ class Run(TrainerCallback):
         if not self.is_on:
             return
         check_data_parallel(trainer)
-        if self._is_anchored or self.own_source or config.replay_kl_weight or config.lwf_weight:
+        if self._is_anchored or self.old_rows.own_source or config.replay_kl_weight or config.lwf_weight:
             check_start_is_readable(trainer)
         as_new = as_new_rows(trainer, self.raw_new_rows)
         with private_rng(args.seed):
             if self.retention_dataset is not None:
                 self.tracker = Tracker(trainer, self.retention_dataset, config, as_new)
-            self.parts = self._replay_rows.standardized(trainer, as_new)
+            self.old_rows.attach(trainer, as_new, self.tracker, self.truncations)
+            self.parts = self.old_rows.given_parts()
             # Steering takes its items before the model writes, so that a slice too small to split fails at once.
             if self.tracker and config.keep_budget:
                 self.steering = Steering(self.tracker, self.parts)
                 self.parts = self.steering.parts
-            self.parts += self._own_part(self.own_source, rows_to_write(trainer, self.ratio))
-            sources = self._sources(self.parts)
+            self.parts += self.old_rows.own_parts()
+            sources = self.old_rows.sources(self.parts)
+        with private_rng(args.seed):
+            for_importance = self.old_rows.importance_sources(sources)
         if sources or config.lwf_weight or self._is_anchored:
             self.mixer = self.make_mixer(sources)
             if self.mixer.loss.replay_kl or self.mixer.loss.new_kl:
                 self.distiller = Distiller(self.mixer, config.teacher_top_k)
             if self._is_anchored:
-                self.penalizer = Penalizer(self.mixer, config, *self._importance_sources(sources, as_new))
+                self.penalizer = Penalizer(self.mixer, config, *for_importance)
         for notice in self._truncation_notices() if trainer.is_world_process_zero() else ():
             warnings.warn(notice, stacklevel=2)
         if self.tracker:
             new = trainer.train_dataset if self.raw_new_rows is None else self.raw_new_rows
             with private_rng(args.seed):
-                self.tracker.check_overlap(new, [part for part in self.parts if part.name in self.replayed])
+                self.tracker.check_overlap(new, [part for part in self.parts if part.name in self.old_rows.replayed])
         trainer.add_callback(self)
 
-    def _own_part(self, name: str | None, drawn: int) -> list[Part]:
-        if name is None:
-            return []
-        held_out, wanted = self.tracker.suite.index() if self.tracker else None, self.config.self_replay_rows or drawn
-        return [written_part(self.trainer, name, self.config, self._prompts, wanted, held_out)]
-
-    def _sources(self, parts: list[Part]) -> list[Source]:
-        with bars_only_if_slow(parts):
-            return [
-                replay_source(self.trainer, part, self.config.replay_max_length, self.truncations) for part in parts
-            ]
-
-    def _importance_sources(
-        self, replay: list[Source], as_new: Callable[[Any], Any]
-    ) -> tuple[list[Source], list[float]]:
-        """And their shares."""
-        rows, sources = self._separate_rows or self._replay_rows, replay if self._estimates else []
-        if self._separate_rows:
-            with private_rng(self.trainer.args.seed):
-                own = self._own_part(rows.own_source, self.config.ewc_rows)
-                sources = self._sources(rows.standardized(self.trainer, as_new) + own)
-        return sources, source_shares({source.name: source.size for source in sources}, rows.weights) if sources else []
-
     def make_mixer(self, sources: list[Any]) -> Mixer:
-        return Mixer(self.trainer, sources, self.config, self.ratio)
+        return Mixer(self.trainer, sources, self.config, self.old_rows.ratio)
 
     def _truncation_notices(self) -> list[str]:
         return [notice for truncation in self.truncations if (notice := truncation.notice())]
@@ -198,16 +160,13 @@ class Run(TrainerCallback):
         if self.distiller:
             self.distiller.begin(is_resumed=state.global_step > 0)
         # Only now has the engine rounded and sharded the weights that training starts from.
-        self._score_base()
+        for scorer in (self.tracker, self.steering):
+            if scorer and scorer.base is None:
+                scorer.score_base()
         self._apply_boosts()
         # An earlier run's verdict would otherwise be pushed beside this run's checkpoints.
         if self.trainer.args.push_to_hub and Path(self.trainer.args.output_dir, REPORT_FILE).exists():
             self.write_card(self.trainer.args.output_dir)
-
-    def _score_base(self, ranks: Ranks | None = None) -> None:
-        for scorer in (self.tracker, self.steering):
-            if scorer and scorer.base is None:
-                scorer.score_base(ranks)
 
     def _apply_boosts(self) -> None:
         if self.steering and self.distiller:
@@ -228,7 +187,7 @@ class Run(TrainerCallback):
         if self.penalizer:
             self.penalizer.end_step()
         if self.steering and step < last and is_multiple(step, self.config.steering_steps, last):
-            self.steering.steer(step, self.replayed, self.config.replay_kl_weight or 0)
+            self.steering.steer(step, self.old_rows.replayed, self.config.replay_kl_weight or 0)
             self._apply_boosts()
         if self.distiller and (control.should_log or step >= last):
             self.distiller.gather_means()
@@ -255,7 +214,7 @@ class Run(TrainerCallback):
             settings["teacher"] = self.distiller.teacher.name
         if self.penalizer:
             settings |= self.penalizer.settings()
-        if self.own_source:
+        if self.old_rows.own_source:
             settings["self_replay_rows"] = len(self.parts[-1].rows)
         training = {
             "step": step,
@@ -331,24 +290,8 @@ class Run(TrainerCallback):
         resuming.check_penalty(state, self.penalizer.identity() if self.penalizer else {}, checkpoint)
         may_change = self.trainer.args.ignore_data_skip
         self._resumed_ledger = resuming.ledger(state, self.identity(), bool(self.mixer), may_change, checkpoint)
-        model, folder = self.trainer.model, Path(checkpoint).resolve().parent
-        is_checkpoint = resuming.was_loaded_from(model, folder)
-        for role, is_lacking in (
-            ("teacher", self.distiller and not state.get("start")),
-            ("anchor", self.penalizer and not state.get("penalty")),
-        ):
-            if is_lacking and is_checkpoint:
-                raise ValueError(
-                    f"The {role} must be the starting model, but this one is itself a checkpoint. Pass that."
-                )
-        if self.tracker and state.get("retention"):
-            if self.steering:
-                self.steering.load_state_dict(state.get("steering"))
-            self.tracker.load_state_dict(state["retention"], folder)
-        elif self.tracker and self.tracker.base is None:
-            if is_sharded(model) or is_checkpoint:
-                raise ValueError(
-                    f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "
-                    "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."
-                )
-            self._score_base(Ranks())
+        wanted = {"teacher": self.distiller and "start", "anchor": self.penalizer and "penalty"}
+        lacking = [role for role, key in wanted.items() if key and not state.get(key)]
+        resuming.check_is_start(self.trainer.model, lacking, checkpoint)
+        if self.tracker:
+            resuming.restore_scores(self.tracker, self.steering, state, checkpoint)

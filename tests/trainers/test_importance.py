@@ -201,3 +201,10 @@ def test_a_fresh_adapters_b_has_its_true_fisher_and_its_a_has_some():
     for name in (name for name in found if "lora_A" in name):
         assert not expected[name].any()
         assert 0.01 < found[name].mean() / found[name.replace("lora_A", "lora_B")].mean() < 100
+
+
+def test_a_run_does_not_record_over_the_file_that_it_starts_from():
+    first = penalized(ewc_lambda=0, ewc_gamma=1)
+    first.train()
+    with pytest.raises(ValueError, match="Use another output_dir"):
+        penalized(first.model, ewc_gamma=1, ewc_importance_file="./out/_replay/importance.safetensors")

@@ -212,3 +212,14 @@ def test_an_optimizer_that_leaves_weights_out_is_refused():
 def test_bad_input(config, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         causal(replay_config=ReplayConfig(**config))
+
+
+def test_logging_by_epoch_gives_the_penalty_of_each_epochs_last_step():
+    def penalties(**logging):
+        args = arguments(per_device_train_batch_size=4, gradient_accumulation_steps=2, **logging)
+        trainer = penalized(None, args, ewc_importance="uniform")
+        trainer.train()
+        return logged(trainer, "ewc/penalty")
+
+    each = penalties(logging_steps=1)
+    assert penalties(logging_strategy="epoch")[:2] == [each[len(each) // 2 - 1], each[-1]]
