@@ -8,16 +8,22 @@ from typing import TYPE_CHECKING
 from replay_trainer.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from replay_trainer.config import ReplayConfig, RoDConfig
+    from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
+    from replay_trainer.data.buffer import ReplayBuffer
     from replay_trainer.data.examples import example_path
     from replay_trainer.data.loading import load_rows
     from replay_trainer.methods.interpolation import interpolate
+    from replay_trainer.sequence.models import Columns
+    from replay_trainer.sequence.tasks import Task
+    from replay_trainer.sequence.training import train_sequence
     from replay_trainer.trainers.mixin import ReplayMixin
     from replay_trainer.trainers.rod import RoDTrainer
     from replay_trainer.trainers.sft import ReplaySFTTrainer, RoDSFTTrainer
     from replay_trainer.trainers.standard import ReplayTrainer
 
 __all__ = [
+    "Columns",
+    "ReplayBuffer",
     "ReplayConfig",
     "ReplayMixin",
     "ReplaySFTTrainer",
@@ -25,13 +31,18 @@ __all__ = [
     "RoDConfig",
     "RoDSFTTrainer",
     "RoDTrainer",
+    "SequenceConfig",
+    "Task",
     "example_path",
     "interpolate",
     "load_rows",
+    "train_sequence",
 ]
 
 __getattr__, __dir__ = lazy_names(
     __name__,
+    Columns="sequence.models",
+    ReplayBuffer="data.buffer",
     ReplayConfig="config",
     ReplayMixin="trainers.mixin",
     ReplaySFTTrainer="trainers.sft",
@@ -39,7 +50,10 @@ __getattr__, __dir__ = lazy_names(
     RoDConfig="config",
     RoDSFTTrainer="trainers.sft",
     RoDTrainer="trainers.rod",
+    SequenceConfig="config",
+    Task="sequence.tasks",
     example_path="data.examples",
     interpolate="methods.interpolation",
     load_rows="data.loading",
+    train_sequence="sequence.training",
 )

@@ -18,6 +18,7 @@ DEFAULT_REPLAY_RATIO = 0.1
 # `replay_weight` and `replay_kl_weight` where they are not given: the best pairs in benchmarks/frontier.py.
 SELF_REPLAY_WEIGHTS, STEERED_WEIGHTS = (0.0, 3.0), (0.5, 3.0)
 DEFAULT_BATCH_SIZE = 32
+BUFFER_POLICIES = ("reservoir", "balanced", "prioritised")
 DEFAULT_MAX_NEW_TOKENS = 64
 
 
@@ -105,6 +106,10 @@ class ReplayConfig:
         None, "Online EWC: after training, record this times the earlier importance plus the new rows' own."
     )
     ewc_si_damping: float = setting(1e-3, "SI's xi, which is added to each weight's squared change.")
+    gradient_projection: str | None = setting(
+        None, "Keep each step from raising the loss on replay data: 'gem' on each source, or 'agem' on their mix."
+    )
+    projection_rows: int | None = setting(None, "Rows in each of those memory gradients. Defaults to a step's rows.")
     lora_rank: int | None = setting(
         None, "Train a LoRA adapter of this rank on all linear layers, with alpha twice the rank."
     )
@@ -140,7 +145,7 @@ class ReplayConfig:
         for name in ("replay_weight", "replay_kl_weight", "retention_steps"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))
-        for name in ("replay_max_length", "lora_rank", "teacher_top_k", "self_replay_rows"):
+        for name in ("replay_max_length", "lora_rank", "teacher_top_k", "self_replay_rows", "projection_rows"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), minimum=1, whole=True)
         for name in ("lwf_weight", "self_replay_temperature", "steering_steps"):
@@ -152,6 +157,10 @@ class ReplayConfig:
                 raise ValueError(f"{name} must be a whole number or a fraction below 1: {every}.")
         if self.self_replay_format not in (None, "chat", "text"):
             raise ValueError(f"self_replay_format must be 'chat' or 'text', not {self.self_replay_format!r}.")
+        if self.gradient_projection not in (None, "gem", "agem"):
+            raise ValueError(f"gradient_projection must be 'gem' or 'agem', not {self.gradient_projection!r}.")
+        if self.projection_rows and not self.gradient_projection:
+            raise ValueError("projection_rows has no effect without gradient_projection. Set that, or drop it.")
         if not self.push_on_budget_miss and self.max_drop is None:
             raise ValueError("push_on_budget_miss=False needs a budget to miss. Set max_drop.")
         self._check_steering()
@@ -235,6 +244,8 @@ _NEEDS_DATA = {
         "replay_kl_weight",
         "replay_loss_mean",
         "keep_budget",
+        "gradient_projection",
+        "projection_rows",
     ),
     OLD_ROWS: ("replay_max_length",),
     SELF_REPLAY: tuple(name for name in vars(ReplayConfig) if name.startswith("self_replay_")),
@@ -252,6 +263,42 @@ def check_data_is_given(config: ReplayConfig, **datasets: Any) -> None:
                 raise ValueError(
                     f"{name}={value!r:.60} has no effect without {argument}. {remedy}, or drop the setting."
                 )
+
+
+def without_settings_for(config: ReplayConfig, *arguments: str, **changes: Any) -> ReplayConfig:
+    """With the defaults for all that needs those arguments' data."""
+    defaults = {name: getattr(ReplayConfig, name) for argument in arguments for name in _NEEDS_DATA[argument]}
+    if "keep_budget" in defaults:
+        defaults |= {name: getattr(ReplayConfig, name) for name in ("on_budget_miss", "steering_steps")}
+    return replace(config, **defaults | changes)
+
+
+@dataclass(kw_only=True)
+class SequenceConfig:
+    """What a sequence of tasks carries forward, beside what `ReplayConfig` asks for, and what it is compared with."""
+
+    buffer_size: int = setting(0, "Rows kept of the earlier tasks, to replay or to project on.")
+    buffer_policy: str = setting("balanced", "'balanced' by task, 'reservoir', or 'prioritised' by forgetting.")
+    buffer_top_k: int | None = setting(None, "Store so many outputs for each token, for replay_kl_weight: DER.")
+    buffer_share: float = setting(0.5, "The buffer's share of the replayed rows, where there is a replay_dataset too.")
+    column_rank: int | None = setting(None, "Train a new progressive column of this rank for each task.")
+    plain_baseline: bool = setting(False, "Also train the tasks with no protection, and report that beside.")
+    isolated_baseline: bool = setting(False, "Also train each task alone, for FWT against isolation.")
+
+    def __post_init__(self) -> None:
+        check_number("buffer_size", self.buffer_size, whole=True)
+        for name in ("buffer_top_k", "column_rank"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), minimum=1, whole=True)
+        if self.buffer_policy not in BUFFER_POLICIES:
+            raise ValueError(f"buffer_policy must be one of {list(BUFFER_POLICIES)}, not {self.buffer_policy!r}.")
+        if not (isinstance(self.buffer_share, Real) and 0 < self.buffer_share < 1):
+            raise ValueError(f"buffer_share must be above 0 and below 1, not {self.buffer_share!r}.")
+        for name in () if self.buffer_size else ("buffer_policy", "buffer_top_k", "buffer_share"):
+            if getattr(self, name) != getattr(SequenceConfig, name):
+                raise ValueError(f"{name} has no effect without buffer_size. Set that, or drop it.")
+        if self.column_rank and self.buffer_size:
+            raise ValueError("buffer_size has no effect with column_rank, where earlier tasks never change. Drop it.")
 
 
 @dataclass(kw_only=True)

@@ -127,6 +127,8 @@ def rewritten(part: Part, rewrite: Callable[[Any], Any]) -> Part:
 
 
 def open_part(data: Any, argument: str, name: str, name_column: str) -> Part:
+    if isinstance(data, Part):
+        return replace(data, name=name)
     if isinstance(data, str | os.PathLike):
         splits = ("test", "validation") if name_column == "slice" else ("train",)
         part = replace(_open_location(data, argument, splits), name=name)

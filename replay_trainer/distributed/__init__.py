@@ -95,6 +95,17 @@ def check_start_is_readable(trainer: Any) -> None:
         )
 
 
+def check_saves_whole(trainer: Any) -> None:
+    """For a model that is to be loaded again from what `save_model` writes."""
+    if trainer.is_fsdp_enabled and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type):
+        raise ValueError(
+            "Each task starts from the last one's saved model. Set FSDP's state_dict_type to FULL_STATE_DICT."
+        )
+    gathers = "stage3_gather_16bit_weights_on_model_save"
+    if is_zero3(trainer.args) and not trainer.args.deepspeed_plugin.get_value(f"zero_optimization.{gathers}"):
+        raise ValueError(f"Each task starts from the last one's saved model. Set {gathers} to true.")
+
+
 def is_zero3(args: Any) -> bool:
     plugin = getattr(args, "deepspeed_plugin", None)
     return plugin is not None and plugin.zero_stage == 3

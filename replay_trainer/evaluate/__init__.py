@@ -8,21 +8,36 @@ from replay_trainer.lazy import lazy_names
 if TYPE_CHECKING:
     from replay_trainer.evaluate.card import write_model_card
     from replay_trainer.evaluate.comparison import compare
+    from replay_trainer.evaluate.continual import ContinualMetrics, SequenceResult, continual_metrics
     from replay_trainer.evaluate.hub import publish
     from replay_trainer.evaluate.report import Report, SliceResult
     from replay_trainer.evaluate.slices import Slice
 
-__all__ = ["METRIC_PATH", "Report", "Slice", "SliceResult", "compare", "publish", "write_model_card"]
+__all__ = [
+    "METRIC_PATH",
+    "ContinualMetrics",
+    "Report",
+    "SequenceResult",
+    "Slice",
+    "SliceResult",
+    "compare",
+    "continual_metrics",
+    "publish",
+    "write_model_card",
+]
 
 #: Give this to `evaluate.load` for the retention drop as a metric module.
 METRIC_PATH = str(Path(__file__).parent / "retention_drop" / "retention_drop.py")
 
 __getattr__, __dir__ = lazy_names(
     __name__,
+    ContinualMetrics="continual",
     Report="report",
+    SequenceResult="continual",
     Slice="slices",
     SliceResult="report",
     compare="comparison",
+    continual_metrics="continual",
     publish="hub",
     write_model_card="card",
 )

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from replay_trainer.evaluate import display, plots
+from replay_trainer.evaluate import continual_display, display, plots
 from replay_trainer.evaluate.card_metadata import with_results
 from replay_trainer.evaluate.report import Report, report_json
 from replay_trainer.files import PathLike, write_atomically
 
 START, END = "<!-- replay_trainer:start -->", "<!-- replay_trainer:end -->"
 REPORT_FILE = "retention/report.json"
+_HEAT_MAP = "retention/sequence.png"
 _PLOTS = {
     "retention/drops.png": ("The drop on each slice, with its interval and budget", plots.drops_plot),
     "retention/history.png": ("Each slice along training", plots.history_plot),
@@ -37,7 +38,7 @@ def write_model_card(report: Report, folder_or_readme: PathLike, *, include_exam
         write_atomically(readme.parent / name, content)
     write_atomically(readme, card)
     if START.encode() in existing:  # An earlier report's files describe other weights, and may quote items.
-        for name in {REPORT_FILE, *_PLOTS} - attachments.keys():
+        for name in {REPORT_FILE, _HEAT_MAP, *_PLOTS} - attachments.keys():
             (readme.parent / name).unlink(missing_ok=True)
     return readme
 
@@ -47,6 +48,8 @@ def updated_card(
 ) -> tuple[bytes, dict[str, bytes]]:
     """The new card, and the files that it links to."""
     attachments = {name: image for name, (_, draw) in _PLOTS.items() if (image := draw(report))}
+    if report.sequence:
+        attachments[_HEAT_MAP] = continual_display.heat_map(report.sequence)
     if report.slices or attachments:
         attachments[REPORT_FILE] = report_json(report, include_examples).encode()
     text = existing.decode("utf-8-sig")
@@ -76,15 +79,25 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequen
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def _bullets(notes: Iterable[str]) -> str:
+    return "\n".join(f"- {display.markdown_text(note)}" for note in notes)
+
+
 def _section(report: Report, attachments: dict[str, bytes], include_examples: bool) -> Iterator[str]:
+    if report.sequence:
+        header, cells = continual_display.table(report.sequence)
+        yield "## Sequence of tasks"
+        yield _table(header, cells, header[1:])
+        yield _bullets([*continual_display.notes(report.sequence), *(() if report.slices else report.notices)])
+        yield f"![The score on each task after each task]({_HEAT_MAP})"
     yield "## Retention"
     if report.slices:
         yield f"**{display.markdown_text(display.verdict_line(report))}**"
         yield "The base model and this one were scored on the same items. A positive drop means this model is worse."
         yield _table(display.COLUMNS, display.table_rows(report), display.NUMERIC_COLUMNS)
-        yield "\n".join(f"- {display.markdown_text(note)}" for note in display.notes(report))
+        yield _bullets(display.notes(report))
     else:
-        yield "Retention was not measured."
+        yield f"Retention was not measured{' beyond these tasks' * bool(report.sequence)}."
     yield from (f"![{caption}]({name})" for name, (caption, _) in _PLOTS.items() if name in attachments)
     if include_examples and (broken := display.worst_first(report)):
         yield "### What broke"

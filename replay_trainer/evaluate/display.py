@@ -4,7 +4,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from replay_trainer.evaluate import continual_display
 from replay_trainer.evaluate.report import Report, SliceResult
-from replay_trainer.evaluate.statistics import UNITS
+from replay_trainer.evaluate.statistics import UNITS, number
 
 COLUMNS = ("Slice", "Metric", "Unit", "n", "Base", "Tuned", "Drop", "95% interval", "Budget", "Verdict")
 NUMERIC_COLUMNS = COLUMNS[3:9]
@@ -34,10 +35,6 @@ def quoted(text: str, keep_end: bool = False) -> str:
     if len(text) > _QUOTE_LENGTH:
         text = "…" + text[-_QUOTE_LENGTH:] if keep_end else text[:_QUOTE_LENGTH] + "…"
     return one_line(json.dumps(text, ensure_ascii=False).replace('\\"', '"')[1:-1])
-
-
-def number(value: float, unit: str, signed: bool = False) -> str:
-    return f"{value:{'+z' if signed else ''}.{3 if unit == 'loss' else 1}f}"
 
 
 def table_rows(report: Report) -> Iterator[list[str]]:
@@ -117,6 +114,7 @@ def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
         "new_rows": ("new rows trained", "{:,}"),
         "new_rows_offered": ("new rows offered as candidates", "{:,}"),
         "not_finite": ("candidates whose score was not finite", "{:,}"),
+        "projected_steps": ("steps whose gradient was projected", "{:,}"),
         "row_share": ("replay's share of rows", "{:.1%}"),
         "token_share": ("replay's share of loss tokens", "{:.1%}"),
         "repeats": ("passes over the most reused source", "{:.2f}"),
@@ -131,15 +129,27 @@ def worst_first(report: Report) -> list[tuple[str, SliceResult]]:
     return sorted(((n, s) for n, s in report.slices.items() if s.examples), key=lambda pair: -pair[1].drop)
 
 
-def as_text(report: Report) -> str:
+def _table_lines(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str]) -> list[str]:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in COLUMNS:
-        table.add_column(column, justify="right" if column in NUMERIC_COLUMNS else "left", no_wrap=True)
-    for row in table_rows(report):
+    for column in header:
+        table.add_column(column, justify="right" if column in numeric else "left", no_wrap=True)
+    for row in rows:
         table.add_row(*(Text(one_line(cell)) for cell in row))
     page = io.StringIO()
     Console(file=page, width=1000, color_system=None, force_jupyter=False).print(table)
-    lines = [line.rstrip() for line in page.getvalue().splitlines()]
+    return [line.rstrip() for line in page.getvalue().splitlines()]
+
+
+def as_text(report: Report) -> str:
+    lines = []
+    if report.sequence:
+        header, rows = continual_display.table(report.sequence)
+        lines += [*_table_lines(header, rows, header[1:]), ""]
+        lines += [f"- {one_line(note)}" for note in continual_display.notes(report.sequence)]
+        if not report.slices:
+            return "\n".join(lines + [f"- {one_line(notice)}" for notice in report.notices])
+        lines.append("")
+    lines += _table_lines(COLUMNS, table_rows(report), NUMERIC_COLUMNS)
     lines += ["", one_line(verdict_line(report)), *(f"- {one_line(note)}" for note in notes(report))]
     for name, result in worst_first(report):
         # A failed slice deserves a closer look than one that lost an item or two.

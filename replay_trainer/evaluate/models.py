@@ -107,7 +107,7 @@ class StoredModel:
         shapes = {
             name.removeprefix("base_model.model.").replace(".base_layer", ""): v.shape for name, v in saved.items()
         }
-        cls, head = self._model_class(shapes)
+        cls, head = self.model_class(shapes)
         model, found = cls.from_pretrained(
             self.weights.name, dtype=dtype, device_map=device, output_loading_info=True, **head, **self.weights.options
         )
@@ -121,7 +121,7 @@ class StoredModel:
         model = peft.PeftModel.from_pretrained(model, self.location.name, revision=self.location.revision)
         return model.merge_and_unload() if merge else model
 
-    def _model_class(self, saved: dict[str, torch.Size]) -> tuple[Any, dict[str, int]]:
+    def model_class(self, saved: dict[str, torch.Size]) -> tuple[Any, dict[str, int]]:
         """An adapter can bring a head that its model lacks, and then only that head's shape tells its classes."""
         name = (self.config.architectures or [""])[0]
         if (ending := HEAD_CLASSES.get(self._task)) and not name.endswith(ending):

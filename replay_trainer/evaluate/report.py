@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from replay_trainer.evaluate.continual import SequenceResult
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 
 FORMAT_VERSION = 1
@@ -71,6 +72,7 @@ class Report:
         training: From a trainer: the step, the replay settings, and what was trained.
         history: From a trainer: each measurement's `step`, and its `drops` by slice.
         notices: Whatever else bears on the figures, such as truncation.
+        sequence: From `train_sequence`: every task's score after every task.
     """
 
     slices: dict[str, SliceResult]
@@ -79,6 +81,7 @@ class Report:
     training: dict[str, Any] | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    sequence: SequenceResult | None = None
 
     @property
     def verdict(self) -> str | None:
@@ -110,6 +113,7 @@ class Report:
         try:
             slices = {name: _stored_result(found) for name, found in stored["slices"].items()}
             rest = {name: stored[name] for name in ("settings", "overlap", "training", "history", "notices")}
+            rest["sequence"] = stored.get("sequence") and SequenceResult(**stored["sequence"])
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a whole report: {error!r}.") from None
         return cls(slices=slices, **rest)
@@ -126,6 +130,8 @@ def report_json(report: Report, include_examples: bool) -> str:
     if not include_examples:
         report = replace(report, slices={name: replace(found, examples=[]) for name, found in report.slices.items()})
     content = {"verdict": report.verdict, "forgetting": report.forgetting, **asdict(report)}
+    if report.sequence is None:
+        del content["sequence"]
     return stored_json("report", FORMAT_VERSION, _finite(content))
 
 

@@ -8,6 +8,7 @@ import datasets
 import numpy as np
 import torch
 
+from replay_trainer.data.buffer import BufferRows
 from replay_trainer.data.loading import Part, is_stream
 from replay_trainer.evaluate.statistics import PairedDrop
 from replay_trainer.evaluate.suite import ReadySlice
@@ -28,7 +29,7 @@ def held_out_rows(part: Part) -> tuple[Part, Part] | None:
         return replace(part, rows=chosen, lines=indices if part.lines is None else np.asarray(part.lines)[indices])
 
     steering, kept = np.sort(order[:held]), np.sort(order[held:])
-    if isinstance(rows, datasets.Dataset):
+    if isinstance(rows, datasets.Dataset | BufferRows):
         rest = rows.select(kept)
     else:
         rest = [rows[i] for i in kept] if isinstance(rows, list) else torch.utils.data.Subset(rows, kept.tolist())

@@ -11,6 +11,10 @@ UNITS = {"loss": "nats/token", "accuracy": "points"}
 _MOST_ITEMS = 1e9
 
 
+def number(value: float, unit: str, signed: bool = False) -> str:
+    return f"{value:{'+z' if signed else ''}.{3 if unit == 'loss' else 1}f}"
+
+
 @dataclass(frozen=True)
 class PairedDrop:
     """Summed differences and weights for each cluster of items that share a document."""

@@ -23,12 +23,23 @@ class TopTokens(NamedTuple):
             parts.append((ids, top, log_probs.scatter_(1, ids, -torch.inf).logsumexp(1)))
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
+    def arrays(self) -> Any:
+        """For storing."""
+        return tuple(value.cpu().numpy() for value in self._replace(ids=self.ids.int()))
+
     def completed(self, tokens: slice, student: torch.Tensor) -> torch.Tensor:
         """All log-probabilities, sharing out the rest as the student does. That adds nothing to the KL."""
         ids = self.ids[tokens].long()
         others = student.scatter(1, ids, -torch.inf)
         shift = (self.rest[tokens] - others.logsumexp(1)).nan_to_num(0, 0, -torch.inf)
         return others.add_(shift[:, None]).scatter_(1, ids, self.log_probs[tokens])
+
+
+def over_known_classes(student: Logits, teacher: Logits, count: int, is_new: torch.Tensor) -> tuple[Logits, Logits]:
+    """The teacher knows only the first `count` classes. On new rows the student may favour the others at no cost."""
+    unknown = torch.arange(student.hidden.shape[1], device=is_new.device) >= count
+    ours = student.hidden.masked_fill(is_new[:, None] & unknown, -torch.inf)
+    return Logits(ours), Logits(teacher.hidden.masked_fill(unknown, -torch.inf))
 
 
 def weighted_kl(

@@ -147,6 +147,8 @@ class Runner:
         inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in batch.items()}
         if "labels" not in model_inputs(self.model):
             inputs.pop("labels", None)
+        elif requests[0].classify:  # The right class may be one that the model has yet to learn.
+            inputs["labels"] = torch.zeros_like(inputs["labels"])
         output = self.model(**inputs)
         loss, logits = loss_and_logits(output)
         if requests[0].classify:

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 
 from replay_trainer.data.batching import Order, Pass
+from replay_trainer.data.buffer import has_outputs
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.distributed import is_sharded
-from replay_trainer.methods.distillation import TopTokens, weighted_kl
+from replay_trainer.methods.distillation import TopTokens, over_known_classes, weighted_kl
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.outputs import Batch, OutputReader
 from replay_trainer.scoring.weights import start_digest
 from replay_trainer.trainers import upstream
+from replay_trainer.trainers.buffering import stored_outputs
 from replay_trainer.trainers.mixing import Mixer
 from replay_trainer.trainers.teachers import LiveTeacher, StoredOutputs, check_rows_repeat
 
@@ -28,16 +30,21 @@ class Distiller:
 
     def __init__(self, mixer: Mixer, top_k: int | None) -> None:
         self.mixer, self.trainer, self.top_k = mixer, mixer.trainer, top_k
-        self.taught = [index for index in range(len(mixer.sources)) if mixer.loss.kl_weight(index)]
+        self.distilled = [index for index in range(len(mixer.sources)) if mixer.loss.kl_weight(index)]
+        # A buffer's rows may bring their own outputs, and then need no teacher.
+        self.taught = [index for index in self.distilled if index == NEW or not has_outputs(mixer.sources[index].rows)]
+        self.known_classes: int | None = None  # How many the teacher was trained on, if the classifier has grown.
         self.boosts = [1.0] * len(mixer.sources)
         self.teacher: LiveTeacher | StoredOutputs | None = None
         self.start: str | None = None
         self._sums = torch.zeros(2, 2)
         self.means: dict[str, float] = {}
-        self._checked_row = Draw(self.taught[0], 0)
+        self._checked_row = Draw((self.taught or self.distilled)[0], 0)
         self._check_labels()
+        if top_k and not self.taught:
+            raise ValueError("teacher_top_k has no effect where all the replay rows have stored outputs. Drop it.")
         if top_k:
-            check_rows_repeat(mixer, self.taught)
+            check_rows_repeat([mixer.sources[index] for index in self.taught], "teacher_top_k")
 
     def _sample(self, draw: Draw) -> Pass:
         batcher = self.mixer.batcher()
@@ -46,7 +53,7 @@ class Distiller:
 
     def _check_labels(self) -> None:
         config = getattr(inner_model(self.trainer.model), "config", None)
-        for source in self.taught:
+        for source in self.distilled:
             labels = self._sample(Draw(source, 0)).inputs.get("labels")
             if labels is None:
                 name = self.mixer.sources[source].name
@@ -57,6 +64,9 @@ class Distiller:
 
     def take_teacher(self, model: Any, expected: str | None, stack: ExitStack) -> None:
         """From the starting model, before any checkpoint is loaded into it. `expected` is a checkpoint's `start`."""
+        if not self.taught:
+            self._is_checked = True
+            return
         is_new = self.teacher is None or self.trainer.model_init is not None
         start = start_digest(model) if is_new else self.start
         if expected not in (None, start):
@@ -94,6 +104,11 @@ class Distiller:
                 "the weights were changed as training began, or the model's outputs are random in evaluation mode."
             )
 
+    @property
+    def teacher_name(self) -> str:
+        names = [self.teacher.name] if self.teacher else []
+        return ", and ".join(names + ["the buffer's stored outputs"] * (self.taught != self.distilled))
+
     def _teach(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
         assert self.teacher is not None
         return self.teacher.outputs(batch, inputs)
@@ -101,12 +116,16 @@ class Distiller:
     def with_kl(self, batch: Pass, inputs: Batch, own_loss: Callable[[], torch.Tensor]) -> torch.Tensor:
         """`own_loss` runs the model on `inputs`, and the KL shares that forward pass."""
         inputs = dict(inputs)  # A loss may take the labels out of its inputs.
-        is_needed = not batch.filler and any(draw.source in self.taught for draw in batch.draws)
+        is_needed = not batch.filler and any(draw.source in self.distilled for draw in batch.draws)
+        is_taught = is_needed and batch.draws[0].source in self.taught
         # The ranks of a sharded model must all run the same layers.
         if not (self.mixer.ranks.sum(torch.tensor(int(is_needed))) if self._is_sharded else is_needed):
             return own_loss()
         with self.trainer.accelerator.autocast():
-            teacher = self._teach(batch, inputs) if is_needed or not self.top_k else None
+            keeps_step = self._is_sharded and isinstance(self.teacher, LiveTeacher)
+            teacher = self._teach(batch, inputs) if is_taught or keeps_step else None
+        if is_needed and not is_taught:
+            teacher = stored_outputs(batch, self.mixer.sources, self.trainer.args.device)
         with self.student.watching() as seen:
             loss = own_loss()
         with self.trainer.accelerator.autocast():
@@ -114,6 +133,8 @@ class Distiller:
             if teacher is None or not is_needed:
                 student = teacher = Logits(student.hidden[:0])
             factors, sides = self._factors(batch, len(student.hidden)).to(student.hidden.device).T
+            if self.known_classes and is_taught and isinstance(teacher, Logits):
+                student, teacher = over_known_classes(student, teacher, self.known_classes, sides == 0)
             total, divergences = self.student.through_head(student, lambda ours: weighted_kl(ours, teacher, factors))
         counts = torch.stack([divergences, torch.ones_like(divergences)], 1)
         self._sums.index_add_(0, sides.long().to(self._sums.device), counts.to(self._sums.device))

@@ -98,11 +98,11 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         is_trained = len(args) == 5 and (
             args[4].startswith("replay source") or (args[4] == "train" and self._replay.raw_new_rows is None)
         )
+        if is_trained and args[4] == "train" and upstream.is_sft(self):
+            self._replay.raw_new_rows = dataset
         if not (self._replay.is_on and is_trained and upstream.is_sft(self)):
             return prepare(dataset, *args, **kwargs)
         processing_class, settings, packing, formatting_func, name = args
-        if name == "train":
-            self._replay.raw_new_rows = dataset
         truncation = Truncation("train_dataset" if name == "train" else name, settings.max_length)
         self._replay.truncations.append(truncation)
 
@@ -139,13 +139,20 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         """Rows that differ in weight or collator take separate passes. `inputs` is the first."""
         if not self._replay.pending:
             return super().training_step(model, inputs, num_items_in_batch)
+        projector = self._replay.projector
+        if projector:
+            with accumulating(self, model), attributes(self._replay, distiller=None), upstream.unlogged(self):
+                projector.take_memories(lambda batch, share: self._weighted_pass(model, batch.inputs, batch, share))
         (first, share), *others = self._replay.pending.popleft()
         losses = []
         for batch, own_share in others:
             with accumulating(self, model):
                 losses.append(self._weighted_pass(model, batch.inputs, batch, own_share))
             upstream.count_extra_pass(self, batch.inputs)
-        return sum(losses, self._weighted_pass(model, inputs, first, share))
+        loss = sum(losses, self._weighted_pass(model, inputs, first, share))
+        if projector and not self._replay.pending:
+            projector.project()
+        return loss
 
     def _weighted_pass(self, model: torch.nn.Module, inputs: Any, batch: Pass, share: float) -> torch.Tensor:
         """Scale whatever `compute_loss` is in force, so that users' losses and models need know nothing of replay.

@@ -14,6 +14,7 @@ import torch
 
 from replay_trainer.config import ReplayConfig
 from replay_trainer.data.batching import Batcher, MixedLoader, Pass, StepSampler, StepShape, labelled_tokens
+from replay_trainer.data.buffer import BufferRows, has_outputs
 from replay_trainer.data.formats import Encoder, inner_model, is_raw, model_kind
 from replay_trainer.data.loading import Part, first_row, is_stream
 from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
@@ -41,6 +42,8 @@ def bars_only_if_slow(parts: Sequence[Part]) -> Iterator[None]:
 
 def replay_source(trainer: Any, part: Part, max_length: int | None, truncations: list[Truncation]) -> Source:
     collator = upstream.trimming_collator(trainer)
+    if isinstance(part.rows, BufferRows) and not is_raw(first_row(part)):  # A trainer has prepared them before.
+        return Source(part.name, part.rows, collator)
     if upstream.sft_prepares_rows(trainer):
         return Source(
             part.name, upstream.trimmed(trainer, sft_data.prepare_replay(trainer, part, max_length)), collator
@@ -57,13 +60,26 @@ def replay_source(trainer: Any, part: Part, max_length: int | None, truncations:
         return tokenized_source(part, inner_model(trainer.model), encoder, collator, truncations[-1])
 
 
+def new_source(trainer: Any) -> Source:
+    if trainer.train_dataset is None:
+        raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
+    rows = upstream.trimmed(trainer, trainer.train_dataset)
+    return Source("train_dataset", rows, upstream.trimming_collator(trainer))
+
+
 class Mixer:
     """Decides which rows each step trains, and with what weight. `sources[NEW]` is the new data."""
 
-    def __init__(self, trainer: Any, replay: Sequence[Source], config: ReplayConfig, ratio: float | None) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        replay: Sequence[Source],
+        config: ReplayConfig,
+        ratio: float | None,
+        new: Source | None = None,
+    ) -> None:
+        """`new` is the trainer's `new_source`, if that has been made: a stream may be readable only once."""
         args = trainer.args
-        if trainer.train_dataset is None:
-            raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
         if not args.dataloader_in_order:
             raise ValueError("Replay keeps the ranks in step by the order of batches. Set dataloader_in_order=True.")
         self.trainer, self.ratio, self.ranks = trainer, ratio, training_ranks(trainer.accelerator)
@@ -79,10 +95,11 @@ class Mixer:
         self.shares = source_shares({source.name: source.size for source in replay}, config.replay_source_weights)
         self.sources = list(replay)
         self.ledger = Ledger(len(replay) + 1)
-        self._new_rows, self._collator = None, trainer.data_collator
-        self.check()
+        self._new_rows: Any = object()
+        self._collator = trainer.data_collator
+        self.check(new)
 
-    def check(self) -> None:
+    def check(self, new: Source | None = None) -> None:
         """Try the collators before training does. Runs again if the user replaces `train_dataset` or its collator."""
         trainer = self.trainer
         if self._new_rows is trainer.train_dataset and self._collator is trainer.data_collator:
@@ -93,9 +110,7 @@ class Mixer:
                 source.collator = upstream.trimming_collator(trainer)
         self._collator = trainer.data_collator
         with private_rng(self.seed):
-            new = Source(
-                "train_dataset", upstream.trimmed(trainer, trainer.train_dataset), upstream.trimming_collator(trainer)
-            )
+            new = new or new_source(trainer)
             if new.size is None and trainer.args.max_steps <= 0:
                 raise ValueError("train_dataset is a stream, which has no epochs. Set max_steps.")
             if new.size is not None:
@@ -122,6 +137,8 @@ class Mixer:
 
         def can_join(first: int, second: int) -> bool:
             if first == NEW and not self.loss.treats_rows_alike:
+                return False
+            if self.loss.replay_kl and has_outputs(self.sources[first].rows) != has_outputs(self.sources[second].rows):
                 return False
             collators = [_bare(self.sources[index].collator) for index in (first, second)]
             columns = [self._columns(index, samples[index][0]) for index in (first, second)]
@@ -169,7 +186,7 @@ class Mixer:
     def _sampler(self) -> StepSampler:
         self.check()
         plan = MixingPlan(self.new_size(), self.new_order, self.cycle(), self.ratio or 0)
-        return StepSampler(plan, self.batcher(), self.shape, self.trainer.args.dataloader_drop_last)
+        return StepSampler(plan, self.training_batcher(), self.shape, self.trainer.args.dataloader_drop_last)
 
     def loader(self) -> MixedLoader:
         sampler = self._sampler()
@@ -192,6 +209,9 @@ class Mixer:
 
     def batcher(self) -> Batcher:
         return Batcher(self.sources, self.groups, self.causal)
+
+    def training_batcher(self) -> Batcher:
+        return self.batcher()
 
     def cycle(self) -> ReplayCycle:
         return ReplayCycle([source.size for source in self.sources[1:]], self.shares, self.seed)
@@ -219,6 +239,9 @@ class Mixer:
             [(batch, self.loss.share(batch, tokens) * self.ranks.count) for batch in passes] for passes in micro_batches
         ]
         return weighted, sum(tokens)
+
+    def end_step(self) -> None:
+        """For a mixer that changes as it is trained on."""
 
     def trained(self) -> dict[str, float]:
         sizes = [source.size or source.rows.first_lap_size for source in self.sources[1:]]

@@ -8,10 +8,12 @@ from replay_trainer.config import (
     OLD_ROWS,
     SELF_REPLAY,
     ReplayConfig,
+    RoDConfig,
     check_data_is_given,
     has_penalty,
     records_importance,
 )
+from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.loading import Part, check_distinct, is_stream, load_parts, rewritten
 from replay_trainer.data.plan import source_shares
@@ -45,11 +47,16 @@ class OldRows:
         writes = without_self(replay_dataset)[1] or without_self(config.ewc_dataset)[1]
         check_data_is_given(config, replay_dataset=replay_dataset, **{OLD_ROWS: either, SELF_REPLAY: writes})
         self._config, self._estimates = config, _needs_estimate(config, either is not None)
-        self._replay = _Given(replay_dataset, "replay_dataset", config.replay_source_weights)
+        self.buffer = replay_dataset if isinstance(replay_dataset, ReplayBuffer) else None
+        if self.buffer is not None:
+            _check_can_fill(config, self._estimates)
+            replay_dataset = None
+        self._replay = self._memory = _Given(replay_dataset, "replay_dataset", config.replay_source_weights)
         self._separate = None if config.ewc_dataset is None else _Given(config.ewc_dataset, "ewc_dataset", None)
         self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
         self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
-        if not (self._replay.used and self.ratio):  # At a ratio of 0 the rows may still give importance.
+        # At a ratio of 0 the rows may still give importance, or the memory for a projection.
+        if self.buffer is None and not (self._replay.used and self.ratio):
             self._separate = self._separate or (self._replay if self._estimates else None)
             self._replay, self.ratio = _Given(None, "replay_dataset", None), 0.0
         self.replayed, self.own_source = self._replay.used, self._replay.own_source
@@ -79,6 +86,12 @@ class OldRows:
             length = self._config.replay_max_length
             return [replay_source(self._trainer, part, length, self._truncations) for part in parts]
 
+    def memory_sources(self, replay: list[Source]) -> list[Source]:
+        if self._memory is self._replay:
+            return replay
+        own = self._written(self._memory.own_source, rows_to_write(self._trainer, DEFAULT_REPLAY_RATIO))
+        return self.sources(self.given_parts(self._memory) + own)
+
     def importance_sources(self, replay: list[Source]) -> tuple[list[Source], list[float]]:
         """And their shares."""
         given, sources = self._separate or self._replay, replay if self._estimates else []
@@ -87,6 +100,20 @@ class OldRows:
             sources = self.sources(self.given_parts(given) + own)
         sizes = {source.name: source.size for source in sources}
         return sources, source_shares(sizes, given.weights) if sources else []
+
+
+def _check_can_fill(config: ReplayConfig, estimates: bool) -> None:
+    """Refuse what needs to know the replay rows before training."""
+    fixed = {
+        "Replay on Demand": isinstance(config, RoDConfig),
+        "Estimating importance": estimates and config.ewc_dataset is None,
+        **{name: getattr(config, name) for name in ("gradient_projection", "teacher_top_k", "replay_source_weights")},
+        "replay_max_length": config.replay_max_length and config.ewc_dataset is None,
+    }
+    for name in (name for name, is_set in fixed.items() if is_set):
+        raise ValueError(
+            f"{name} needs its rows beforehand, but a ReplayBuffer changes during the run. Pass buffer.by_task()."
+        )
 
 
 def _needs_estimate(config: ReplayConfig, has_rows: bool) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.distributed.copies import Snapshot
-from replay_trainer.evaluate.display import number
 from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.statistics import number
 from replay_trainer.files import PRIVATE_FOLDER
 from replay_trainer.methods.lora import has_fresh_adapter
 from replay_trainer.scoring.features import ThroughCollator

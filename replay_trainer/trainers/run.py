@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -32,11 +32,13 @@ from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write
 from replay_trainer.methods.replay import Ledger
 from replay_trainer.scoped import attributes, private_rng
 from replay_trainer.trainers import resuming, upstream
+from replay_trainer.trainers.buffering import BUFFER_FILE, BufferMixer
 from replay_trainer.trainers.distilling import Distiller
 from replay_trainer.trainers.mixing import Mixer
 from replay_trainer.trainers.old_rows import OldRows
 from replay_trainer.trainers.own_rows import without_self
 from replay_trainer.trainers.penalizing import ONLY_RECORDS, Penalizer
+from replay_trainer.trainers.projecting import Projector, check_can_project
 from replay_trainer.trainers.repair import Repair
 from replay_trainer.trainers.sft_data import as_new_rows
 from replay_trainer.trainers.steering import Steering
@@ -61,6 +63,8 @@ class Run(TrainerCallback):
         self.tracker: Tracker | None = None
         self.distiller: Distiller | None = None
         self.steering: Steering | None = None
+        self.projector: Projector | None = None
+        self.amend: Callable[[Report], Report] = lambda report: report  # A sequence adds its tasks' scores.
         self._repair: Repair | None = None
         self._checkpoints: list[Path] = []
         self.fallback: dict[str, Any] | None = None
@@ -82,6 +86,8 @@ class Run(TrainerCallback):
         if not self.is_on:
             return
         check_data_parallel(trainer)
+        if config.gradient_projection:
+            check_can_project(trainer)
         if self._is_anchored or self.old_rows.own_source or config.replay_kl_weight or config.lwf_weight:
             check_start_is_readable(trainer)
         as_new = as_new_rows(trainer, self.raw_new_rows)
@@ -98,8 +104,11 @@ class Run(TrainerCallback):
             sources = self.old_rows.sources(self.parts)
         with private_rng(args.seed):
             for_importance = self.old_rows.importance_sources(sources)
-        if sources or config.lwf_weight or self._is_anchored:
+            memory = self.old_rows.memory_sources(sources) if config.gradient_projection else []
+        if sources or memory or config.lwf_weight or self._is_anchored or self.old_rows.buffer is not None:
             self.mixer = self.make_mixer(sources)
+            if memory:
+                self.projector = Projector(self.mixer, memory, config)
             if self.mixer.loss.replay_kl or self.mixer.loss.new_kl:
                 self.distiller = Distiller(self.mixer, config.teacher_top_k)
             if self._is_anchored:
@@ -112,7 +121,16 @@ class Run(TrainerCallback):
                 self.tracker.check_overlap(new, [part for part in self.parts if part.name in self.old_rows.replayed])
         trainer.add_callback(self)
 
+    def turn_on(self) -> None:
+        """Order the rows and weigh the loss as with an option on, so that all of a sequence's tasks train alike."""
+        self.mixer = self.mixer or self.make_mixer([])
+        if not self.is_on:
+            self.is_on = True
+            self.trainer.add_callback(self)
+
     def make_mixer(self, sources: list[Any]) -> Mixer:
+        if self.old_rows.buffer is not None:
+            return BufferMixer(self.trainer, self.old_rows.buffer, self.config, self.old_rows.ratio)
         return Mixer(self.trainer, sources, self.config, self.old_rows.ratio)
 
     def _truncation_notices(self) -> list[str]:
@@ -146,6 +164,8 @@ class Run(TrainerCallback):
                 warnings.warn(self.fallback["notice"], stacklevel=3)
         if self.penalizer:
             self.penalizer.finish()
+        if isinstance(self.mixer, BufferMixer):
+            self.mixer.save(Path(self.trainer.args.output_dir, BUFFER_FILE))
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self.pending.clear()
@@ -155,6 +175,8 @@ class Run(TrainerCallback):
             self.mixer.ledger = Ledger(len(self.mixer.sources))
             if self._resumed_ledger:
                 self.mixer.ledger.load_state_dict(self._resumed_ledger)
+        if self.projector:
+            self.projector.begin(self.resumed.get("projected_steps") or 0)
         if self.penalizer:
             self.penalizer.begin(self._helpers)
         if self.distiller:
@@ -170,7 +192,8 @@ class Run(TrainerCallback):
 
     def _apply_boosts(self) -> None:
         if self.steering and self.distiller:
-            self.distiller.boosts[1:] = self.steering.boosts([part.name for part in self.parts])
+            sources = self.distiller.mixer.sources[1:]
+            self.distiller.boosts[1:] = self.steering.boosts([source.name for source in sources])
 
     def on_save(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         """Only this run's checkpoints are fallen back to. The folder may hold an earlier run's."""
@@ -186,6 +209,8 @@ class Run(TrainerCallback):
         step, last = state.global_step, state.max_steps
         if self.penalizer:
             self.penalizer.end_step()
+        if self.mixer:
+            self.mixer.end_step()
         if self.steering and step < last and is_multiple(step, self.config.steering_steps, last):
             self.steering.steer(step, self.old_rows.replayed, self.config.replay_kl_weight or 0)
             self._apply_boosts()
@@ -210,8 +235,10 @@ class Run(TrainerCallback):
         unfinished = self.is_training and (step < state.max_steps or self.trainer.args.load_best_model_at_end)
         report = self.tracker.report(with_verdict=not unfinished) if self.tracker else Report(slices={})
         settings: dict[str, Any] = self.mixer.settings() if self.mixer else {"replay_ratio": 0.0}
-        if self.distiller and self.distiller.teacher:
-            settings["teacher"] = self.distiller.teacher.name
+        if self.distiller and self.distiller.teacher_name:
+            settings["teacher"] = self.distiller.teacher_name
+        if self.projector:
+            settings |= self.projector.settings()
         if self.penalizer:
             settings |= self.penalizer.settings()
         if self.old_rows.own_source:
@@ -221,7 +248,7 @@ class Run(TrainerCallback):
             "max_steps": state.max_steps,
             "unfinished": unfinished,
             "settings": settings | ({"lora_rank": config.lora_rank} if config.lora_rank else {}),
-            "trained": self.mixer.trained() if self.mixer else {},
+            "trained": self._trained(),
         }
         notices = self._truncation_notices() + report.notices
         if self.penalizer and not self.penalizer.has_importance:
@@ -232,22 +259,27 @@ class Run(TrainerCallback):
             notices += [self.fallback["notice"]] if self.fallback else []
         if step != state.global_step and not self.is_training:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
-        return replace(report, training=training, notices=notices)
+        return self.amend(replace(report, training=training, notices=notices))
+
+    def _trained(self) -> dict[str, float]:
+        projected = {"projected_steps": self.projector.projected_steps} if self.projector else {}
+        return (self.mixer.trained() if self.mixer else {}) | projected
 
     def write_card(self, folder: str) -> None:
         if self.is_on and self.trainer.is_world_process_zero():
             report = self.report()
             write_model_card(report, Path(folder, "README.md"), include_examples=self.config.publish_examples)
-            if report.slices:
+            if report.slices or report.sequence:
                 report.save(Path(self.trainer.args.output_dir, PRIVATE_FOLDER, "report.json"))
 
     def logs(self) -> dict[str, float]:
-        found = (self.mixer.trained() if self.mixer else {}) | (self.distiller.means if self.distiller else {})
+        found = self._trained() | (self.distiller.means if self.distiller else {})
         penalty = {f"ewc/{name}": value for name, value in self.penalizer.logs.items()} if self.penalizer else {}
         return {f"replay/{name}": value for name, value in found.items()} | penalty
 
     def identity(self) -> dict[str, Any]:
         found = self.mixer.identity() if self.mixer else {"replay_ratio": 0.0}
+        found |= self.projector.identity() if self.projector else {}
         steered = self.config.keep_budget
         options = {
             "keep_budget": steered,
@@ -264,6 +296,7 @@ class Run(TrainerCallback):
             "start": self.distiller and self.distiller.start,
             "steering": self.steering and self.steering.state_dict(),
             "penalty": self.penalizer and self.penalizer.state_dict(),
+            "projected_steps": self.projector and self.projector.projected_steps,
         }
 
     def save_state(self, checkpoint: str) -> None:
@@ -275,6 +308,8 @@ class Run(TrainerCallback):
                 write_atomically(Path(checkpoint, STATE_FILE), stored)
         if self.penalizer:
             self.penalizer.save_state(checkpoint)
+        if isinstance(self.mixer, BufferMixer):
+            self.mixer.save_state(checkpoint)
 
     def prepare(self, checkpoint: str | None) -> None:
         """Before the parent's `train`, and so before it loads the checkpoint's weights."""
@@ -290,7 +325,12 @@ class Run(TrainerCallback):
         resuming.check_penalty(state, self.penalizer.identity() if self.penalizer else {}, checkpoint)
         may_change = self.trainer.args.ignore_data_skip
         self._resumed_ledger = resuming.ledger(state, self.identity(), bool(self.mixer), may_change, checkpoint)
-        wanted = {"teacher": self.distiller and "start", "anchor": self.penalizer and "penalty"}
+        if isinstance(self.mixer, BufferMixer) and self._resumed_ledger:
+            self.mixer.load_state(checkpoint)
+        wanted = {
+            "teacher": self.distiller and self.distiller.taught and "start",
+            "anchor": self.penalizer and "penalty",
+        }
         lacking = [role for role, key in wanted.items() if key and not state.get(key)]
         resuming.check_is_start(self.trainer.model, lacking, checkpoint)
         if self.tracker:

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import Order, Pass
 from replay_trainer.data.plan import Draw
+from replay_trainer.data.sources import Source
 from replay_trainer.distributed.copies import has_engine, precision, ready_to_score, whole_copy
 from replay_trainer.files import PRIVATE_FOLDER, digest, read_arrays, write_arrays
 from replay_trainer.methods.distillation import TopTokens
@@ -89,9 +90,8 @@ class StoredOutputs:
             self._reader = OutputReader(ready, upstream.on_device(trainer, rows[0].inputs))
         reader = self._reader
 
-        def top(row: Pass) -> list[np.ndarray]:
-            found = TopTokens.of(reader.read(upstream.on_device(trainer, row.inputs)), self.count)
-            return [value.cpu().numpy() for value in found._replace(ids=found.ids.int())]
+        def top(row: Pass) -> Any:
+            return TopTokens.of(reader.read(upstream.on_device(trainer, row.inputs)), self.count).arrays()
 
         with evaluating(reader.model), trainer.accelerator.autocast():
             tops = ranks.map(top, rows)
@@ -116,15 +116,15 @@ class StoredOutputs:
         return TopTokens(*(torch.cat(column).to(self.mixer.trainer.args.device) for column in zip(*rows, strict=True)))
 
 
-def check_rows_repeat(mixer: Mixer, sources: list[int]) -> None:
+def check_rows_repeat(sources: list[Source], setting: str) -> None:
     """Stored outputs belong to one reading of a row."""
-    for source in (mixer.sources[index] for index in sources):
+    for source in sources:
         readings: list[Mapping[str, Any]] = []
         for seed in range(2):
             with private_rng(seed):
                 readings.append(dict(source.collator(source.sample()[:8])))
         if digest(readings[0]) != digest(readings[1]):
             raise ValueError(
-                f"teacher_top_k stores each row's outputs once, but the rows of {source.name!r} are masked or "
-                "augmented at random. Drop teacher_top_k."
+                f"{setting} stores each row's outputs once, but the rows of {source.name!r} are masked or "
+                f"augmented at random. Drop {setting}."
             )

@@ -34,6 +34,27 @@ OVERLAP_TEXT_ROWS, OVERLAP_OTHER_ROWS = 100_000, 5_000
 _OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
 
 
+def item_maker(trainer: Any) -> ItemMaker:
+    is_trls = type(trainer.data_collator).__module__.startswith("trl.")
+    model = trainer.model
+    features = AsStored(model) if is_trls else ThroughCollator(upstream.trimming_collator(trainer), model)
+    return ItemMaker(Encoder.for_model(model, trainer.processing_class), features, DEFAULT_MAX_NEW_TOKENS)
+
+
+def trainers_suite(slices: list[Slice], maker: ItemMaker, as_new: Callable[[Any], Any]) -> Suite:
+    return Suite([s if s.metric else replace(s, data=rewritten(s.data, as_new)) for s in slices], maker)
+
+
+def score(trainer: Any, model: Any, suite: Suite, title: str, ranks: Ranks) -> dict[str, Scores]:
+    if model is trainer.model and callable(getattr(trainer.optimizer, "eval", None)):
+        trainer.optimizer.eval()  # Schedule-free optimizers keep two sets of weights.
+    with trainer.accelerator.autocast():
+        size = trainer.replay_config.retention_batch_size
+        runner = Runner(model, suite.encoder, size, ranks, trainer.compute_loss_func)
+        answers = runner.answer(suite.requests, None if trainer.args.disable_tqdm else title)
+    return suite.judge(answers)
+
+
 class Tracker:
     """All ranks call each method together, except `report`."""
 
@@ -42,14 +63,8 @@ class Tracker:
         self.trainer, self.config, self._as_new = trainer, config, as_new
         self.ranks = training_ranks(trainer.accelerator)
         self.notices: list[str] = []
-        is_trls = type(trainer.data_collator).__module__.startswith("trl.")
-        features = (
-            AsStored(trainer.model) if is_trls else ThroughCollator(upstream.trimming_collator(trainer), trainer.model)
-        )
-        encoder = Encoder.for_model(trainer.model, trainer.processing_class)
-        self.maker = maker = ItemMaker(encoder, features, DEFAULT_MAX_NEW_TOKENS)
-        slices = [s if s.metric else replace(s, data=rewritten(s.data, as_new)) for s in load_slices(data)]
-        self.suite = Suite(slices, maker)
+        self.maker = maker = item_maker(trainer)
+        self.suite = trainers_suite(load_slices(data), maker, as_new)
         if not any(ready.is_target for ready in self.suite.slices.values()):
             self._add_targets(maker)
         self.budgets = slice_budgets(config.max_drop, self.suite)
@@ -92,13 +107,7 @@ class Tracker:
         self._measured: Any = None
 
     def score(self, suite: Suite, title: str, ranks: Ranks | None = None) -> dict[str, Scores]:
-        trainer, size = self.trainer, self.config.retention_batch_size
-        if callable(getattr(trainer.optimizer, "eval", None)):  # Schedule-free optimizers keep two sets of weights.
-            trainer.optimizer.eval()
-        with trainer.accelerator.autocast():
-            runner = Runner(trainer.model, suite.encoder, size, ranks or self.ranks, trainer.compute_loss_func)
-            answers = runner.answer(suite.requests, None if trainer.args.disable_tqdm else title)
-        return suite.judge(answers)
+        return score(self.trainer, self.trainer.model, suite, title, ranks or self.ranks)
 
     def _score(self, side: str, ranks: Ranks) -> dict[str, Scores]:
         size = self.config.retention_batch_size

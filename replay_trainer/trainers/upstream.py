@@ -3,6 +3,8 @@
 import copy
 import inspect
 import sys
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import datasets
@@ -16,8 +18,12 @@ from replay_trainer.scoped import attributes
 
 
 def is_sft(trainer: Any) -> bool:
+    return is_sft_class(type(trainer))
+
+
+def is_sft_class(cls: type) -> bool:
     module = sys.modules.get("trl.trainer.sft_trainer")  # No need to import TRL for those who do not use it.
-    return module is not None and isinstance(trainer, module.SFTTrainer)
+    return module is not None and issubclass(cls, module.SFTTrainer)
 
 
 def trimming_collator(trainer: Any) -> Collator:
@@ -45,6 +51,13 @@ def micro_batch_size(trainer: Any) -> int:
 def count_extra_pass(trainer: Any, inputs: Any) -> None:
     trainer.current_flos += float(trainer.floating_point_ops(inputs))
     trainer._track_num_input_tokens(inputs)
+
+
+def unlogged(trainer: Any) -> AbstractContextManager[None]:
+    """For passes that are not trained on, which TRL would count among its tokens and running means."""
+    if not is_sft(trainer):
+        return nullcontext()
+    return attributes(trainer, _metrics={"train": defaultdict(list)}, _total_train_tokens=0)
 
 
 def on_device(trainer: Any, inputs: Any) -> Any:

@@ -35,6 +35,7 @@ def test_attributes():
         "_skip_prepare_dataset",
         "_formatting_func",
         "_metrics",
+        "_total_train_tokens",
         "completion_only_loss",
     } <= vars(sft(SFTTrainer)).keys()
 

@@ -1,0 +1,203 @@
+"""A bounded sample of the rows that a model was trained on."""
+
+import json
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replay_trainer.config import BUFFER_POLICIES, check_number
+from replay_trainer.files import PathLike, read_arrays, write_arrays
+
+FORMAT_VERSION = 1
+DEFAULT_TASK = "stream"
+# For each labelled token: the likeliest outcomes, their log-probabilities, and that of all the others.
+Outputs = tuple[np.ndarray, np.ndarray, np.ndarray]
+_OUTPUT_NAMES = ("ids", "log_probs", "rest")
+# Losses that are closer than this may be in another order on another batch shape.
+_LOSS_NOISE = 1e-4
+
+
+@dataclass(eq=False)
+class Entry:
+    row: dict[str, Any]
+    task: str
+    lowest_loss: float | None = None
+    forgetting: float | None = None
+    outputs: Outputs | None = None
+
+    def record(self, loss: float | None) -> None:
+        if loss is not None and np.isfinite(loss):
+            self.forgetting = None if self.lowest_loss is None else loss - self.lowest_loss
+            self.lowest_loss = loss if self.lowest_loss is None else min(loss, self.lowest_loss)
+
+    def is_more_forgotten(self, other: "Entry") -> bool:
+        """False unless both have been measured."""
+        if self.forgetting is None or other.forgetting is None:
+            return False
+        return self.forgetting > other.forgetting + _LOSS_NOISE
+
+
+class BufferRows:
+    """Rows that bring along their stored outputs, where all of them have some."""
+
+    def __init__(self, entries: Sequence[Entry], has_outputs: bool) -> None:
+        self.entries, self.has_outputs = entries, has_outputs
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return dict(self.entries[index].row)
+
+    def select(self, indices: Iterable[int]) -> "BufferRows":
+        return BufferRows([self.entries[index] for index in indices], self.has_outputs)
+
+
+def has_outputs(rows: Any) -> bool:
+    return isinstance(rows, BufferRows) and rows.has_outputs
+
+
+class ReplayBuffer:
+    """Keeps at most `size` of the rows that it is offered, without knowing how many will come.
+
+    As a trainer's `replay_dataset` it is replayed and filled during the run. `by_task()` is only replayed.
+
+    Args:
+        size: The most rows kept.
+        policy: `"reservoir"` gives every row the same chance. `"balanced"` gives every task the same room.
+            `"prioritised"` favours the rows whose loss has risen most.
+        top_k: Have the trainer store so many of the model's likeliest outputs for each labelled token, as the row
+            is kept. `replay_kl_weight` then distils from those: Dark Experience Replay.
+        seed: The same seed and rows give the same buffer.
+    """
+
+    def __init__(self, size: int, policy: str = "reservoir", *, top_k: int | None = None, seed: int = 0) -> None:
+        check_number("The buffer's size", size, minimum=1, whole=True)
+        check_number("seed", seed, whole=True)
+        if top_k is not None:
+            check_number("top_k", top_k, minimum=1, whole=True)
+        if policy not in BUFFER_POLICIES:
+            raise ValueError(f"The buffer's policy must be one of {list(BUFFER_POLICIES)}, not {policy!r}.")
+        self.size, self.policy, self.top_k, self.seed = int(size), policy, top_k and int(top_k), int(seed)
+        self._entries: list[Entry] = []
+        self._seen: Counter[str] = Counter()
+        self._slots: dict[str, list[int]] = {}
+        self._random = random.Random(self.seed)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def seen(self) -> int:
+        """How many rows it has been offered."""
+        return self._seen.total()
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return [dict(entry.row) for entry in self._entries]
+
+    def by_task(self) -> dict[str, Any]:
+        """A dataset for each task, to pass as `replay_dataset`. Later changes to the buffer leave them as they are."""
+        tasks = {task: [self._entries[slot] for slot in slots] for task, slots in self._slots.items() if slots}
+        return {task: BufferRows(own, all(entry.outputs for entry in own)) for task, own in tasks.items()}
+
+    def add(self, rows: Iterable[Mapping[str, Any]], task: str | None = None) -> None:
+        """Offer each row of a dataset or a stream. Without `task`, a row's own `task` column names it, if any."""
+        if isinstance(rows, str | Path | Mapping):
+            raise TypeError("add takes a dataset or a list of rows. Open a file with load_rows; put one row in a list.")
+        for row in rows:
+            self._offer(task_of(row, DEFAULT_TASK) if task is None else str(task), [row], 0)
+
+    def record_losses(self, losses: Sequence[float | None]) -> None:
+        """The model's present loss on each of `rows`. A row is as forgotten as that is above its lowest earlier one."""
+        if len(losses) != len(self):
+            raise ValueError(f"Give one loss, or None, for each of the {len(self)} rows, not {len(losses)}.")
+        for entry, loss in zip(self._entries, losses, strict=True):
+            entry.record(None if loss is None else float(loss))
+
+    def _offer(self, task: str, rows: Any, index: int) -> Entry | None:
+        """The row is read only if it is kept."""
+        self._seen[task] += 1
+        slot = len(self) if len(self) < self.size else self._evicted(task)
+        if slot is None:
+            return None
+        entry = Entry(storable(rows[index]), task)
+        if slot < len(self):
+            self._slots[self._entries[slot].task].remove(slot)
+        self._entries[slot : slot + 1] = [entry]
+        self._slots.setdefault(task, []).append(slot)
+        return entry
+
+    def _evicted(self, task: str) -> int | None:
+        draw = self._random.randrange
+        if self.policy == "balanced":
+            own, most = self._slots.get(task, []), max(map(len, self._slots.values()))
+            # Once a task has lost a row it no longer grows, or its later rows would be the likelier ones.
+            if len(own) == self._seen[task] - 1 and len(own) < most:
+                largest = self._random.choice([slots for slots in self._slots.values() if len(slots) == most])
+                return self._random.choice(largest)
+            return own[place] if (place := draw(self._seen[task])) < len(own) else None
+        if (slot := draw(self.seen)) >= self.size:
+            return None
+        if self.policy == "prioritised":
+            rival = draw(self.size)
+            return rival if self._entries[slot].is_more_forgotten(self._entries[rival]) else slot
+        return slot
+
+    def _draw(self, count: int, seed: str) -> list[int]:
+        """Slots to replay. They repeat only if there are too few, or by priority."""
+        rng, entries = random.Random(seed), self._entries
+        slots = rng.sample(range(len(self)), min(count, len(self)))
+        slots = [slots[index % len(slots)] for index in range(count)] if slots else []
+        if self.policy != "prioritised":
+            return slots
+        pairs = [(slot, rng.randrange(len(self))) for slot in slots]
+        return [rival if entries[rival].is_more_forgotten(entries[slot]) else slot for slot, rival in pairs]
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self.size, "policy": self.policy, "top_k": self.top_k, "seed": self.seed}
+
+    def save(self, path: PathLike) -> None:
+        """One file, which holds your rows."""
+        entries = [{**vars(entry), "outputs": None} for entry in self._entries]
+        state = {"entries": entries, "seen": self._seen, "slots": self._slots, "random": self._random.getstate()}
+        arrays = {"state": np.frombuffer(json.dumps(state).encode(), np.uint8)}
+        for slot, entry in enumerate(self._entries):
+            arrays |= {f"{slot}/{name}": part for name, part in zip(_OUTPUT_NAMES, entry.outputs or (), strict=False)}
+        write_arrays(Path(path).expanduser(), "buffer", FORMAT_VERSION, arrays, self._settings())
+
+    @classmethod
+    def load(cls, path: PathLike) -> "ReplayBuffer":
+        """It goes on exactly as the saved one would have."""
+        arrays, about = read_arrays(Path(path).expanduser(), "buffer", FORMAT_VERSION)
+        buffer = cls(about["size"], about["policy"], top_k=about["top_k"], seed=about["seed"])
+        state = json.loads(arrays["state"].tobytes())
+        for slot, stored in enumerate(state["entries"]):
+            outputs = tuple(arrays[f"{slot}/{name}"] for name in _OUTPUT_NAMES) if f"{slot}/ids" in arrays else None
+            buffer._entries.append(Entry(**{**stored, "outputs": outputs}))
+        version, numbers, spare = state["random"]
+        buffer._random.setstate((version, tuple(numbers), spare))
+        buffer._seen, buffer._slots = Counter(state["seen"]), state["slots"]
+        return buffer
+
+
+def task_of(row: Any, default: str) -> str:
+    return str(row["task"]) if isinstance(row, Mapping) and row.get("task") is not None else default
+
+
+def storable(row: Any) -> dict[str, Any]:
+    """The row as it will read after saving: arrays and tensors become lists."""
+
+    def as_list(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise ValueError(f"A stored row may hold text, numbers and arrays, not {type(value).__name__}. Convert it.")
+        return value.tolist()
+
+    if not isinstance(row, Mapping):
+        raise ValueError(f"A stored row must be a dict of columns, not {type(row).__name__}.")
+    return json.loads(json.dumps(dict(row), default=as_list))

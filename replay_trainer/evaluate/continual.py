@@ -1,0 +1,175 @@
+"""ACC, BWT, FWT and forgetting, from the score on each task after each task was trained."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+Row = list[float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinualMetrics:
+    """Each figure by task, and its mean. A negative transfer and a positive forgetting are worse, whatever the metric.
+
+    Attributes:
+        acc_per_task: The score after the last task.
+        bwt_per_task: That, against the score just after the task's own training. The last task has none.
+        forgetting_per_task: The best score from the task's own training until the last task's, against the final one.
+        fwt_per_task: The score just before the task's training, against the starting model's. The first task has none.
+        fwt_isolated_per_task: The score just after its training, against training on it alone.
+    """
+
+    acc_per_task: dict[Any, float]
+    bwt_per_task: dict[Any, float]
+    forgetting_per_task: dict[Any, float]
+    fwt_per_task: dict[Any, float] | None
+    fwt_isolated_per_task: dict[Any, float] | None
+
+    @property
+    def acc(self) -> float:
+        return fmean(self.acc_per_task.values())
+
+    @property
+    def bwt(self) -> float:
+        return fmean(self.bwt_per_task.values())
+
+    @property
+    def forgetting(self) -> float:
+        return fmean(self.forgetting_per_task.values())
+
+    @property
+    def fwt(self) -> float | None:
+        """None without the starting model's scores."""
+        return None if self.fwt_per_task is None else fmean(self.fwt_per_task.values())
+
+    @property
+    def fwt_isolated(self) -> float | None:
+        """None without the scores of training on each task alone."""
+        return None if self.fwt_isolated_per_task is None else fmean(self.fwt_isolated_per_task.values())
+
+
+def continual_metrics(
+    matrix: Any,
+    *,
+    base: Any = None,
+    isolated: Any = None,
+    tasks: Sequence[str] | None = None,
+    lower_is_better: bool = False,
+) -> ContinualMetrics:
+    """The standard measures of a sequence of tasks.
+
+    Args:
+        matrix: Row i has the score on each task after task i was trained. It is square or lower-triangular, and
+            above the diagonal it may hold None or NaN.
+        base: The starting model's score on each task, for zero-shot FWT.
+        isolated: Each task's score when trained alone, for the other FWT. The first is not used, and may be None.
+        tasks: The names for the figures by task. By default they count from 0.
+        lower_is_better: For a loss or an error rate.
+    """
+    rows = _square(matrix)
+    count, sign = len(rows), -1 if lower_is_better else 1
+    names = list(range(count) if tasks is None else tasks)
+    if isinstance(tasks, str) or len(names) != count or len(set(names)) != count:
+        raise ValueError(f"tasks must be {count} different names, one for each row of the matrix, not {tasks!r}.")
+    final, earlier, later = rows[-1], range(count - 1), range(1, count)
+
+    def gain(score: Any, reference: Any) -> float:
+        return sign * (score - reference) + 0.0
+
+    def transfer(argument: str, given: Any, back: int) -> dict[Any, float] | None:
+        if given is None:
+            return None
+        references = _numbers(given, argument)
+        if len(references) != count or None in references[1:]:
+            raise ValueError(f"{argument} must have a score for each of the {count} tasks, not {references}.")
+        if any(rows[j - back][j] is None for j in later):
+            raise ValueError(
+                "Zero-shot FWT needs each task's score just before its training, which lies above the matrix's "
+                "diagonal. Add those, or leave out base."
+            )
+        return {names[j]: gain(rows[j - back][j], references[j]) for j in later}
+
+    return ContinualMetrics(
+        acc_per_task=dict(zip(names, final, strict=True)),  # type: ignore[arg-type]
+        bwt_per_task={names[j]: gain(final[j], rows[j][j]) for j in earlier},
+        forgetting_per_task={names[j]: max(gain(row[j], final[j]) for row in rows[j:-1]) for j in earlier},
+        fwt_per_task=transfer("base", base, 1),
+        fwt_isolated_per_task=transfer("isolated", isolated, 0),
+    )
+
+
+def _entries(values: Any, where: str) -> list[Any]:
+    values = values.to_numpy() if hasattr(values, "to_numpy") else values
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"{where} must be a list or an array, not {values!r:.60}.")
+    return list(values)
+
+
+def _numbers(values: Any, where: str) -> Row:
+    entries = _entries(values, where)
+    for value in entries:
+        if value is not None and (not isinstance(value, Real) or isinstance(value, bool) or math.isinf(value)):
+            raise ValueError(f"{where} holds {value!r:.60}, which is not a finite number.")
+    return [None if value is None or math.isnan(value) else float(value) for value in entries]
+
+
+def _square(matrix: Any) -> list[Row]:
+    rows = [_numbers(row, f"Row {i} of the matrix") for i, row in enumerate(_entries(matrix, "The matrix"))]
+    count = len(rows)
+    for i, row in enumerate(rows):
+        if not i < len(row) <= count:
+            raise ValueError(
+                f"Row {i} of the matrix has {len(row)} scores, and should have from {i + 1} to {count}. Give one row "
+                "for each task trained, and the starting model's scores as base."
+            )
+        if None in row[: i + 1]:
+            raise ValueError(f"Row {i} of the matrix lacks a score on task {row.index(None)}, which had been trained.")
+    if count < 2:
+        raise ValueError(f"BWT compares a task before and after later ones, so it needs two tasks, not {count}.")
+    return [row + [None] * (count - len(row)) for row in rows]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceResult:
+    """A sequence of tasks in a `Report`. A score that was not measured is None.
+
+    Attributes:
+        tasks: The names, in the order of training.
+        unit: `accuracy`, in points out of 100, or `loss`, in nats per token.
+        matrix, base, isolated: As `continual_metrics` takes them.
+        plain: The matrix of plain fine-tuning on the same tasks.
+        items: How many test items each task has.
+        bwt_intervals: The paired 95% interval of each earlier task's BWT.
+        seconds: The time that each task took, without scoring the tasks.
+        settings: What was carried from task to task.
+    """
+
+    tasks: list[str]
+    matrix: list[Row]
+    unit: str = "accuracy"
+    base: Row | None = None
+    isolated: Row | None = None
+    plain: list[Row] | None = None
+    items: dict[str, int] = field(default_factory=dict)
+    bwt_intervals: dict[str, list[float]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> ContinualMetrics:
+        """It takes two tasks."""
+        return self._metrics(self.matrix)
+
+    @property
+    def plain_metrics(self) -> ContinualMetrics | None:
+        return None if self.plain is None else self._metrics(self.plain)
+
+    def _metrics(self, matrix: list[Row]) -> ContinualMetrics:
+        lower = self.unit == "loss"
+        return continual_metrics(
+            matrix, base=self.base, isolated=self.isolated, tasks=self.tasks, lower_is_better=lower
+        )

@@ -1,0 +1,1 @@
+"""Tasks trained one after another, by the same trainers."""

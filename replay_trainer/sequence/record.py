@@ -1,0 +1,47 @@
+"""What a folder holds of a sequence. A task counts as trained once it is written here."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
+
+RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 1
+
+
+@dataclass
+class Trained:
+    """`scores` are this task's model's on every task, and `items` its own task's scores item by item."""
+
+    name: str
+    rows: Any
+    test: str
+    labels: list[str] | None
+    seconds: float
+    scores: dict[str, float]
+    items: list[float]
+
+
+@dataclass
+class Record:
+    """`start` says how to load the starting model, `base` has its scores, and `retention` those on each item."""
+
+    start: dict[str, Any]
+    carried: dict[str, Any]
+    tasks: list[Trained] = field(default_factory=list)
+    base: dict[str, float] = field(default_factory=dict)
+    retention: dict[str, Any] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [task.name for task in self.tasks]
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / RECORD_FILE, stored_json("sequence", FORMAT_VERSION, asdict(self)))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Record | None":
+        if not (folder / RECORD_FILE).exists():
+            return None
+        stored = read_stored(folder / RECORD_FILE, "sequence", FORMAT_VERSION)
+        return cls(**stored | {"tasks": [Trained(**task) for task in stored["tasks"]]})

@@ -1,0 +1,69 @@
+"""A task's report: its trainer's own, with the whole sequence so far."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from replay_trainer.evaluate.continual import Row, SequenceResult
+from replay_trainer.evaluate.pairing import paired_results
+from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.statistics import PairedDrop
+from replay_trainer.evaluate.suite import Scores
+from replay_trainer.sequence.chain import Turn
+from replay_trainer.sequence.record import Record, Trained
+
+
+def sequence_result(turn: Turn, trained: Trained, plain: Record | None, alone: dict[str, float]) -> SequenceResult:
+    record, scorer = turn.chain.record, turn.scorer
+    tasks = [*record.tasks, trained]
+    names, intervals = [task.name for task in tasks], {}
+
+    def row(scores: dict[str, float]) -> Row:
+        return [scores.get(name) for name in names]
+
+    for task in record.tasks:
+        now, documents = turn.scores[task.name], scorer.suite.slices[task.name].documents
+        low, high = PairedDrop.of(task.items, now.values, now.weights, scorer.unit, documents).interval()
+        intervals |= {task.name: [-high, -low]} if high - low < float("inf") else {}
+    return SequenceResult(
+        tasks=names,
+        unit=scorer.unit,
+        matrix=[row(task.scores) for task in tasks],
+        base=row(record.base),
+        isolated=row(alone) if alone else None,
+        plain=plain and [row(task.scores) for task in plain.tasks[: len(tasks)]],  # type: ignore[arg-type]
+        items={name: len(scorer.suite.slices[name].items) for name in names},
+        bwt_intervals=intervals,
+        seconds={task.name: task.seconds for task in tasks},
+        settings={name: value for name, value in record.carried.items() if not name.endswith("_baseline")},
+    )
+
+
+def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
+    """Retention is judged against the first model of all, so that small drops cannot add up unseen."""
+    record, tracker = turn.chain.record, turn.trainer._replay.tracker
+    if tracker and not record.tasks:
+        record.retention = tracker.state_dict()
+    first = record.retention or {"slices": {}}
+    last = record.tasks[-1].name if record.tasks else None
+    overlap = turn.scorer.suite.overlap([(turn.task.train, 100_000)])["slices"]  # type: ignore[list-item]
+    shared = [f"{name} {sum(counts.values())}" for name, counts in overlap.items() if any(counts.values())]
+    notices = [f"Test items that are in or near this task's training rows: {', '.join(shared)}."] * bool(shared)
+    notices += filter(None, (ready.truncation.notice() for ready in turn.scorer.suite.slices.values()))
+    same = (
+        [name for name, own in tracker.suite.fingerprints().items() if first["slices"].get(name) == own]
+        if tracker
+        else []
+    )
+
+    def amend(report: Report) -> Report:
+        report = replace(report, sequence=result, notices=report.notices + notices)
+        if not (last and report.slices):
+            return report
+        base = tracker.base | {name: Scores(**first["base"][name]) for name in same}
+        notice = "Base is the model that the sequence started from"
+        if others := [name for name in report.slices if name not in same]:
+            notice += f", but the one after the task {last} for these, which it was not scored on: {', '.join(others)}"
+        slices = paired_results(tracker.suite, base, tracker.tuned, tracker.budgets, tracker.replayed)
+        return replace(report, slices=slices, history=[], notices=[*report.notices, f"{notice}."])
+
+    return amend

@@ -1,0 +1,163 @@
+"""A task as the user gives it, and as it is once read."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from replay_trainer.data.buffer import storable
+from replay_trainer.data.formats import is_raw, naming, raw_format
+from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.loading import Part, as_dataset, each_row, first_row, is_stream, open_part, rewritten
+from replay_trainer.data.sources import Source
+from replay_trainer.evaluate.slices import Slice, load_slices
+from replay_trainer.files import read_stored, stored_json, write_atomically
+
+TEST_VERSION = 1
+MAX_CLASSES = _CHECKED_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class Task:
+    """One task of a sequence.
+
+    Args:
+        name: Also its folder's name: up to 64 letters, digits, spaces, `-`, `_` and `.`.
+        train: A dataset, a list of rows, a path or a Hub id. It may be None once the task is trained.
+        test: The rows that it is scored on, given likewise, or a `Slice` that names the metric.
+        validation: The trainer's `eval_dataset` for this task.
+    """
+
+    name: str
+    train: Any
+    test: Any
+    _: KW_ONLY
+    validation: Any = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and re.fullmatch(r"[^\W_]([\w .-]{0,62}\w)?", self.name)):
+            raise ValueError(
+                f"A task's name is also its folder's, so {self.name!r:.80} cannot be one. Use up to 64 letters, "
+                "digits, spaces, '-', '_' and '.', with a letter or digit at each end."
+            )
+        if self.test is None:
+            raise ValueError(f"The task {self.name!r} has no test rows, so it cannot be scored. Pass some.")
+
+
+@dataclass(frozen=True)
+class ReadTask:
+    name: str
+    train: Part | None
+    test: Slice
+    validation: Part | None
+
+    @property
+    def fingerprint(self) -> Any:
+        """Of the training rows."""
+        return self.train and Source(self.name, self.train.rows, None).fingerprint  # type: ignore[arg-type]
+
+    def labels(self) -> list[str | int]:
+        """The classes in the training rows, sorted. Digits are a class's index."""
+        assert self.train is not None
+        rows, found = self.train.rows, set()
+        if isinstance(rows, datasets.Dataset):
+            rows = rows.select_columns([name for name in ("label", "labels") if name in rows.column_names])
+        for index, row in enumerate(each_row(rows)):
+            with naming(self.train.where(index)):
+                found.add(_label(row))
+        if len({type(label) for label in found}) > 1:
+            raise ValueError(f"{self.train.origin} has both names and numbers as labels. Use one or the other.")
+        return sorted(found)
+
+
+def _label(row: Any) -> Any:
+    label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
+    label = label.tolist() if hasattr(label, "tolist") else label
+    if isinstance(label, str) and (digits := label.strip().removesuffix(".0")).lstrip("-").isdecimal():
+        label = int(digits)
+    if (isinstance(label, str) and label.strip()) or (isinstance(label, int) and 0 <= label < MAX_CLASSES):
+        return label if isinstance(label, str) else int(label)
+    raise ValueError(f"the 'label' must be a class's name, or its index below {MAX_CLASSES:,}, not {label!r:.40}.")
+
+
+def read_tasks(tasks: Sequence[Task]) -> list[ReadTask]:
+    if not isinstance(tasks, list | tuple) or not all(isinstance(task, Task) for task in tasks):
+        raise TypeError("tasks must be a list of Task(name, train, test).")
+    if not tasks:
+        raise ValueError("tasks is empty. Give at least one Task.")
+    names = [task.name.casefold() for task in tasks]
+    for task in (task for index, task in enumerate(tasks) if names[index] in names[:index]):
+        raise ValueError(f"Two tasks are named {task.name!r}, letter case aside. Give each its own name.")
+    return [ReadTask(task.name, _rows(task, "train"), _test(task), _rows(task, "validation")) for task in tasks]
+
+
+def _rows(task: Task, side: str) -> Part | None:
+    if (data := getattr(task, side)) is None:
+        return None
+    where = f"The {side} data of the task {task.name!r}"
+    part = open_part(data, where, task.name, "source" if side == "train" else "slice")
+    if is_stream(part.rows):
+        raise ValueError(f"{where} is a stream, and a task must end. Take a sample, or see ReplayBuffer for streams.")
+    part = rewritten(_with_label_names(part), standard_row)
+    for index, row in enumerate(islice(each_row(part.rows), _CHECKED_ROWS)) if is_raw(first_row(part)) else ():
+        with naming(part.where(index)):  # Its trainer would find a bad row only after the earlier tasks.
+            raw_format(row)
+    return part
+
+
+def _test(task: Task) -> Slice:
+    settings = task.test if isinstance(task.test, Slice) else Slice(task.test)
+    where = f"The test data of the task {task.name!r}"
+    if not (isinstance(settings.data, str) and settings.data.startswith(("lm-eval:", "smoke"))):
+        settings = replace(settings, data=_with_label_names(open_part(settings.data, where, task.name, "slice")))
+    found = load_slices({task.name: replace(settings, target=True)}, where)
+    if len(found) > 1:
+        raise ValueError(f"{where} has {len(found)} slices, and a task has one score. Pass one of them.")
+    return found[0]
+
+
+def _with_label_names(part: Part) -> Part:
+    """Each dataset numbers its own classes from 0, so only their names tell one task's from another's."""
+    for column, feature in (getattr(part.rows, "features", None) or {}).items():
+        if column in ("label", "labels") and isinstance(feature, datasets.ClassLabel) and not is_stream(part.rows):
+            names = [feature.names[index] if (index or 0) >= 0 else None for index in part.rows[column]]
+            return replace(part, rows=part.rows.remove_columns(column).add_column(column, names))
+    return part
+
+
+def with_label_ids(part: Part, label_id: Any) -> Part:
+    """For rows that go to the user's collator as they are."""
+
+    def numbered(row: Any) -> Any:
+        columns = [key for key in ("label", "labels") if isinstance(row, Mapping) and isinstance(row.get(key), str)]
+        return {**row, columns[0]: label_id(row[columns[0]])} if columns else row
+
+    if isinstance(part.rows, datasets.Dataset):
+        for column in (key for key in ("label", "labels") if isinstance(part.rows[0].get(key), str)):
+            ids = [label_id(name) for name in part.rows[column]]
+            return replace(part, rows=as_dataset(part).remove_columns(column).add_column(column, ids))
+    return rewritten(part, numbered)
+
+
+def save_test(test: Slice, path: Path) -> None:
+    """For later calls, which then need not name the task. One with a metric of the user's own is not kept."""
+    settings = {field.name: getattr(test, field.name) for field in fields(test) if field.name != "data"}
+    try:
+        stored = {"settings": storable(settings), "rows": [storable(row) for row in test.data.rows]}
+    except ValueError:
+        return
+    write_atomically(path, stored_json("task", TEST_VERSION, stored))
+
+
+def load_test(name: str, path: Path) -> Slice:
+    if not path.exists():
+        raise ValueError(
+            f"The test rows of the task {name!r} are not in {path}: rows or a metric that JSON cannot hold are not "
+            f"kept. Put Task({name!r}, None, test) among the tasks."
+        )
+    stored = read_stored(path, "task", TEST_VERSION)
+    return Slice(Part(name, stored["rows"], str(path)), **stored["settings"])

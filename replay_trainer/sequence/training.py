@@ -1,0 +1,179 @@
+"""`train_sequence`: the tasks in order, with the baselines beside them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainingArguments
+
+from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
+from replay_trainer.distributed import Ranks, check_data_parallel, check_saves_whole, check_start_is_readable, is_zero3
+from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.slices import Slice
+from replay_trainer.files import PRIVATE_FOLDER
+from replay_trainer.sequence.carrying import Method
+from replay_trainer.sequence.chain import Chain, Turn
+from replay_trainer.sequence.models import Models, describe_start, keep_start
+from replay_trainer.sequence.record import Record
+from replay_trainer.sequence.reporting import amendment, sequence_result
+from replay_trainer.sequence.tasks import ReadTask, Task, load_test, read_tasks, save_test
+from replay_trainer.trainers.mixin import ReplayMixin
+from replay_trainer.trainers.projecting import check_can_project
+
+_REPORT_FILE, _TEST_FILE = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/test.json"
+
+
+def train_sequence(
+    model: Any,
+    tasks: Sequence[Task],
+    args: TrainingArguments,
+    *,
+    replay_config: ReplayConfig | None = None,
+    sequence_config: SequenceConfig | None = None,
+    trainer_class: type | None = None,
+    replay_dataset: Any = None,
+    model_init_kwargs: dict[str, Any] | None = None,
+    **trainer_kwargs: Any,
+) -> Report:
+    """Train the tasks in order, score all of them after each, and return the last one's report.
+
+    Each task's model and card go in `args.output_dir`, under its name. Tasks that the folder already has are not
+    trained again, so the same call resumes, and a call with another task adds it.
+
+    Args:
+        model: A Hub id, a folder or a `PreTrainedModel`. It may be None once the folder has a sequence.
+        tasks: In order. Those that the folder has may be left out.
+        args: For each task's trainer.
+        replay_config: The method. Its replay settings apply to the buffer.
+        sequence_config: The buffer, the columns and the baselines.
+        trainer_class: By default, the one for these `args` and this `replay_config`.
+        replay_dataset: General rows, to replay in every task beside the buffer.
+        model_init_kwargs: For `from_pretrained`. By default `SFTConfig`'s.
+        trainer_kwargs: For each trainer, such as `processing_class`, `data_collator` or `retention_dataset`.
+    """
+    if not isinstance(args, TrainingArguments):
+        raise TypeError(f"args must be TrainingArguments or an SFTConfig, not {type(args).__name__}.")
+    cls = trainer_class or _default_class(args, replay_config)
+    if not (isinstance(cls, type) and issubclass(cls, ReplayMixin)):
+        raise TypeError("trainer_class must be one of this package's trainers, or a subclass of ReplayMixin.")
+    config, sequence = replay_config or cls._config_class(), sequence_config or SequenceConfig()
+    method = Method(cls, config, sequence, replay_dataset, trainer_kwargs)
+    method.check()
+    if args.resume_from_checkpoint:
+        raise ValueError("A sequence finds its own checkpoints. Drop resume_from_checkpoint, and make the same call.")
+    given = read_tasks(tasks)
+    loading = (getattr(args, "model_init_kwargs", None) or {}) | (model_init_kwargs or {})
+    loading = {name: value for name, value in loading.items() if value is not None}
+    root, ranks = Path(args.output_dir).expanduser(), Ranks(args.process_index, args.world_size, args.device)
+    # Every task pushes to the one repository.
+    changes = {"hub_model_id": args.hub_model_id or root.resolve().name} if args.push_to_hub else {}
+    args = replace(args, **changes, **({"model_init_kwargs": None} if hasattr(args, "model_init_kwargs") else {}))
+    record = _open_record(model, loading, method, root, ranks)
+    waiting, tests = _waiting(given, record, root), _tests(given, record, root)
+    if args.eval_strategy != "no" and (lacking := [task.name for task in waiting if task.validation is None]):
+        raise ValueError(f"eval_strategy needs validation rows, which the tasks {lacking} lack. Give them some.")
+    main = Chain(root, record, method, Models(root, record.start, loading), args, ranks)
+    for index, task in enumerate(waiting):
+        _train_task(main, task, tests, waiting[index:])
+    return Report.load(root / record.names[-1] / _REPORT_FILE)
+
+
+def _default_class(args: TrainingArguments, config: ReplayConfig | None) -> type:
+    import replay_trainer
+
+    is_sft = any(cls.__name__ == "SFTConfig" for cls in type(args).__mro__)
+    return getattr(replay_trainer, f"{'RoD' if isinstance(config, RoDConfig) else 'Replay'}{'SFT' * is_sft}Trainer")
+
+
+def _check_engine(trainer: Any, method: Method) -> None:
+    """For the later tasks too, whose options may not be on yet."""
+    check_data_parallel(trainer)
+    check_saves_whole(trainer)
+    check_start_is_readable(trainer)
+    if method.config.gradient_projection:
+        check_can_project(trainer)
+    if method.sequence.column_rank and (is_zero3(trainer.args) or trainer.is_fsdp_enabled):
+        raise ValueError("column_rank reshapes adapters, which ZeRO-3 and FSDP2 have sharded. Use DDP or ZeRO-2.")
+
+
+def _open_record(model: Any, loading: dict[str, Any], method: Method, root: Path, ranks: Ranks) -> Record:
+    with ranks.together():
+        record = Record.load(root)
+    if model is None and record is None:
+        raise ValueError(f"{root} holds no sequence to go on from. Pass the model to start with.")
+    start, carried = record.start if model is None else describe_start(model, loading), method.carried()  # type: ignore[union-attr]
+    if record and record.tasks:
+        if (start["weights"] or start["name"]) != (record.start["weights"] or record.start["name"]):
+            raise ValueError(f"{root} holds a sequence from another model. Pass model=None, or another output_dir.")
+        if changed := [name for name in carried | record.carried if carried.get(name) != record.carried.get(name)]:
+            before = ", ".join(f"{name}={record.carried.get(name)}" for name in changed)
+            raise ValueError(f"The sequence in {root} has {before}. Restore that, or use another output_dir.")
+        return record
+    if model is not None and start["weights"]:
+        keep_start(model, root, ranks)
+    return Record(start, carried)
+
+
+def _waiting(given: list[ReadTask], record: Record, root: Path) -> list[ReadTask]:
+    """The tasks that are still to be trained."""
+    done, waiting = {task.name.casefold(): task for task in record.tasks}, []
+    for task in given:
+        if (trained := done.get(task.name.casefold())) is None:
+            if task.train is None:
+                raise ValueError(f"The task {task.name!r} has no training rows, and {root} does not have it trained.")
+            waiting.append(task)
+        elif trained.name != task.name or (task.train and task.fingerprint != trained.rows):
+            raise ValueError(f"{root} has the task {trained.name!r}, trained on other rows. Give these another name.")
+    names = [task.name for task in given]
+    if names != [name for name in record.names if name in names] + [task.name for task in waiting]:
+        raise ValueError(f"{root} has the tasks {record.names}, in that order. Put new ones after them.")
+    return waiting
+
+
+def _tests(given: list[ReadTask], record: Record, root: Path) -> dict[str, Slice]:
+    tests = {task.name: task.test for task in given}
+    return {name: tests.get(name) or load_test(name, root / name / _TEST_FILE) for name in record.names} | tests
+
+
+def _train_task(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> None:
+    """The baselines go first, since the task's card shows them. So that they wait for no bad input, it begins twice."""
+    sequence, plain, alone = main.method.sequence, None, {}
+    if sequence.plain_baseline or sequence.isolated_baseline:
+        _begin(main, task, tests, waiting).release()
+    if sequence.plain_baseline:
+        plain = _baseline(main, "plain", task, tests, waiting)
+    for name in [*main.record.names, task.name][1:] if sequence.isolated_baseline else ():
+        own = _baseline(main, f"alone/{name}", task if name == task.name else None, {name: tests[name]}, [])
+        alone[name] = own.tasks[0].scores[name]
+    turn = _begin(main, task, tests, waiting)
+    turn.score_earlier_models(with_start=True)
+    trained, run = turn.train(), turn.trainer._replay
+    run.amend = amendment(turn, sequence_result(turn, trained, plain, alone))
+    with main.ranks.together():
+        if main.ranks.index == 0:
+            save_test(task.test, main.folder / task.name / _TEST_FILE)
+    if not turn.trainer.args.push_to_hub:  # A push makes its own.
+        turn.trainer.create_model_card(model_name=task.name)
+    turn.finish(trained)
+
+
+def _begin(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> Turn:
+    turn = main.begin(task, tests, waiting)
+    _check_engine(turn.trainer, main.method)
+    if changed := [done.name for done in main.record.tasks if done.test != turn.scorer.fingerprints[done.name]]:
+        raise ValueError(f"The test rows or metrics of {changed} have changed, so their scores no longer compare.")
+    return turn
+
+
+def _baseline(
+    main: Chain, name: str, task: ReadTask | None, tests: dict[str, Slice], waiting: list[ReadTask]
+) -> Record:
+    folder = main.folder / PRIVATE_FOLDER / name
+    record = Record.load(folder) or Record(main.record.start, {})
+    if task and task.name not in record.names:
+        args = replace(main.args, push_to_hub=False)
+        turn = Chain(folder, record, main.method.plain(), main.models, args, main.ranks).begin(task, tests, waiting)
+        turn.score_earlier_models(with_start=False)
+        turn.finish(turn.train())
+    return record
