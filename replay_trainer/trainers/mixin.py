@@ -174,6 +174,7 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         with (
             attributes(self, compute_loss=weighted, current_gradient_accumulation_steps=1),
             attributes(self.args, average_tokens_across_devices=False),
+            upstream.only_labelled_positions(self),
         ):
             return super().training_step(model, inputs, count)
 

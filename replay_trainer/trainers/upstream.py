@@ -60,6 +60,13 @@ def unlogged(trainer: Any) -> AbstractContextManager[None]:
     return attributes(trainer, _metrics={"train": defaultdict(list)}, _total_train_tokens=0)
 
 
+def only_labelled_positions(trainer: Any) -> AbstractContextManager[None]:
+    """On a CPU, TRL's loss takes the output layer over prompts and padding too. This has it do as on a GPU."""
+    if not (is_sft(trainer) and trainer.args.device.type == "cpu"):
+        return nullcontext()
+    return attributes(sys.modules["trl.trainer.utils"], _use_triton=lambda device: True)
+
+
 def on_device(trainer: Any, inputs: Any) -> Any:
     return trainer._prepare_inputs(dict(inputs))
 

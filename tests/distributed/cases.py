@@ -4,20 +4,37 @@ import gc
 import json
 import os
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from trl import SFTConfig
 
-from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer, RoDConfig, RoDSFTTrainer, RoDTrainer
+from replay_trainer import (
+    ReplayBuffer,
+    ReplayConfig,
+    ReplaySFTTrainer,
+    ReplayTrainer,
+    RoDConfig,
+    RoDSFTTrainer,
+    RoDTrainer,
+    SequenceConfig,
+    train_sequence,
+)
+from replay_trainer.evaluate import continual_display
 from replay_trainer.methods.importance import Importance, weight_samples
 from tests import tiny
 from tests.distributed import engines
 from tests.distributed.engines import EXACT, HALF, arguments, forget_the_engine, whole_weights
 from tests.evaluate.test_compare import nudged
+from tests.sequence.test_classes import classifier
+from tests.sequence.test_classes import tasks as class_tasks
+from tests.sequence.test_training import saved, task
 from tests.tiny import data
 from tests.trainers.test_budget import OLD
 from tests.trainers.test_importance import penalized
@@ -44,16 +61,41 @@ CASES = (
     "ewc si resumed",
     "ewc rod",
     "ewc stock",
+    "buffer resumed",
+    "gem resumed",
+    "gem sft",
+    "sequence der",
+    "sequence classes",
+    "sequence columns",
 )
 SAVED = ("causal", "resumed", "sft", "best", "kl budget")  # Drawing a card takes as long as the rest of a case.
 ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
 # Each case and each engine at least once, and the engines that shard the model most often.
 _QUICK = {
-    "ddp": ("resumed", "rod specialist", "ewc online"),
-    "zero1": ("weighted", "ewc rod"),
+    "ddp": ("resumed", "rod specialist", "ewc online", "gem resumed", "gem sft", "sequence columns"),
+    "zero1": ("weighted", "ewc rod", "gem sft"),
     "zero2": ("bert", "best", "ewc si resumed"),
-    "zero3": ("causal", "rod sft", "rod lora", "kl self resumed", "kl budget", "ewc sft lora", "ewc online"),
-    "fsdp2": ("sft", "rod resumed", "kl sft lora", "kl stored", "kl budget", "ewc kl resumed", "ewc online"),
+    "zero3": (
+        "causal",
+        "rod sft",
+        "rod lora",
+        "kl self resumed",
+        "kl budget",
+        "ewc sft lora",
+        "ewc online",
+        "sequence classes",
+        "buffer resumed",
+    ),
+    "fsdp2": (
+        "sft",
+        "rod resumed",
+        "kl sft lora",
+        "kl stored",
+        "kl budget",
+        "ewc kl resumed",
+        "ewc online",
+        "sequence der",
+    ),
     "zero2 offload": ("lora", "ewc stock"),
     "zero3 offload": ("ewc kl resumed",),
     "zero2 bf16": ("ewc stock",),
@@ -61,6 +103,13 @@ _QUICK = {
     "fsdp2 bf16": ("ewc sft lora",),
 }
 QUICK = [(engine, case) for engine, cases in _QUICK.items() for case in cases]
+
+
+def is_refused(engine, case):
+    shards_weights = engine.startswith(("zero3", "fsdp"))
+    return engine not in ("single", "ddp") if case.startswith("gem") else case == "sequence columns" and shards_weights
+
+
 RETENTION = {
     "text": tiny.rows("text", 11, 4),
     "chosen": [{"prompt": text, "choices": ["w1 w2", "w3", "w4"], "answer": 0} for text in tiny.sentences(9, 5)],
@@ -73,7 +122,7 @@ def build(case, engine, folder, variant=None):
     settings = engines.settings(engine) | {"output_dir": str(folder / engine / case)}
     if case.endswith("resumed") or case in ("best", "kl budget", "ewc stock"):
         settings |= {"save_strategy": "steps", "save_steps": 3}
-    if case in ("rod resumed", "kl self resumed", "ewc si resumed", "ewc stock"):
+    if case in ("rod resumed", "kl self resumed", "ewc si resumed", "ewc stock", "buffer resumed"):
         # FSDP2 cannot resume an optimizer that has no state.
         settings |= {"optim_args": "momentum=0.3", "learning_rate": 0.03}
     if case in ("resumed", "ewc kl resumed"):
@@ -87,6 +136,8 @@ def build(case, engine, folder, variant=None):
         return build_distilled(case, settings, folder)
     if case.startswith("ewc"):
         return build_penalized(case, settings, folder, variant)
+    if case.startswith(("buffer", "gem")):
+        return build_with_memory(case, settings)
     weighting = {"replay_weight": 0.5, "replay_loss_mean": "separate"} if case in ("weighted", "resumed") else {}
     config = ReplayConfig(
         replay_ratio=0.28,
@@ -192,6 +243,47 @@ def build_penalized(case, settings, folder, variant):
     )
 
 
+def build_with_memory(case, settings):
+    """The buffer starts empty. A memory of three rows leaves one rank with a filler."""
+    config = {
+        "buffer resumed": {"replay_ratio": 0.28, "replay_kl_weight": 1},
+        "gem resumed": {"replay_ratio": 0, "gradient_projection": "gem", "projection_rows": 5},
+        "gem sft": {"replay_ratio": 0.28, "gradient_projection": "agem", "projection_rows": 1, "lora_rank": 2},
+    }[case]
+    memory = {"few": data("tokens", 3, 2), "raw": data("messages", 9, 3)}
+    options = {"processing_class": tiny.tokenizer(), "retention_dataset": {"text": RETENTION["text"]}}
+    options["replay_dataset"] = ReplayBuffer(5, "prioritised", top_k=4) if case == "buffer resumed" else memory
+    options["replay_config"] = ReplayConfig(retention_steps=0, **config)
+    if case == "gem sft":
+        args = arguments(SFTConfig, **settings)
+        return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
+    args = arguments(**settings)
+    return ReplayTrainer(tiny.llama(), args, tiny.collator(), data("tokens", 27, 1), **options)
+
+
+def run_sequence(case, engine, folder):
+    """Two tasks in one call, and a third added by another."""
+    config, sequence = {
+        "sequence der": ({"replay_kl_weight": 1, "lwf_weight": 0.5}, {"buffer_size": 5, "buffer_top_k": 4}),
+        "sequence classes": ({"ewc_lambda": 1, "ewc_labels": "data", "lwf_weight": 1}, {"buffer_size": 5}),
+        "sequence columns": ({}, {"column_rank": 2}),
+    }[case]
+    model, tasks = folder / "start", [task(name, "prompt", 9) for name in "abc"]
+    options = {"processing_class": tiny.tokenizer(), "sequence_config": SequenceConfig(**sequence)}
+    options["replay_config"] = ReplayConfig(**config, **{"replay_ratio": 0.28} if "buffer_size" in sequence else {})
+    settings = engines.settings(engine) | {"output_dir": str(folder / engine / case), "num_train_epochs": 1}
+    if case == "sequence classes":
+        model, tasks = classifier(), [replace(found, train=found.train[:9]) for found in class_tasks()]
+        settings.get("fsdp_config", {})["transformer_layer_cls_to_wrap"] = "BertLayer"
+    args = arguments(SFTConfig if case == "sequence der" else TrainingArguments, **settings)
+    with patch.object(continual_display, "heat_map", lambda result: b""):
+        train_sequence(model, tasks[:2], args, **options)
+        report = train_sequence(None, tasks[2:], args, **options)
+    if args.process_index == 0:
+        save_file({"weights": saved(folder / engine / case / "c")}, folder / engine / f"{case}.safetensors")
+        report.save(folder / engine / f"{case}.json")
+
+
 def prepare(folder):
     """What the cases load."""
     tiny.llama().save_pretrained(folder / "start")
@@ -210,6 +302,8 @@ def held_values(trainer):
 def run(case, engine, folder, variant=None):
     gc.collect()
     gc.freeze()  # See `with_quick_collections`.
+    if case.startswith("sequence"):
+        return run_sequence(case, engine, folder)
     trainer = build(case, engine, folder, "stock" if case == "ewc stock" else variant)
     trainer.train()
     if case == "ewc stock" or (case.endswith("resumed") and engine != "single"):
@@ -253,6 +347,7 @@ if __name__ == "__main__":
     engines.skip_the_long_build()
     for engine, case in json.loads(sys.argv[2]):
         print("Running", engine, case, flush=True)
-        run(case, engine, Path(sys.argv[1]))
+        with pytest.raises(ValueError, match="Use DDP") if is_refused(engine, case) else nullcontext():
+            run(case, engine, Path(sys.argv[1]))
         forget_the_engine()
     fail_on_one_rank(Path(sys.argv[1]))

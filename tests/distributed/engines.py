@@ -8,6 +8,7 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from trl import SFTConfig
 
 from tests import tiny
 
@@ -65,10 +66,27 @@ def deepspeed_config(engine):
     return {"zero_optimization": sharding, "bf16": {"enabled": "auto"}, **optimizer, **dict.fromkeys(automatic, "auto")}
 
 
-def arguments(cls=TrainingArguments, **settings):
-    args = tiny.arguments(cls, **settings)
-    if "fsdp" in settings:  # On a CPU, Accelerate would otherwise run DDP in its place.
+class _KeepingFSDP:
+    """On a CPU, Accelerate would otherwise run DDP in its place."""
+
+    def __post_init__(self):
+        super().__post_init__()
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+
+
+class FSDPArguments(_KeepingFSDP, TrainingArguments):
+    pass
+
+
+class FSDPSFTConfig(_KeepingFSDP, SFTConfig):
+    pass
+
+
+_FOR_FSDP = {TrainingArguments: FSDPArguments, SFTConfig: FSDPSFTConfig}
+
+
+def arguments(cls=TrainingArguments, **settings):
+    args = tiny.arguments(_FOR_FSDP[cls] if "fsdp" in settings else cls, **settings)
     if "deepspeed" in settings:  # Accelerate leaves that out if another engine has started the ranks.
         import deepspeed
 

@@ -11,13 +11,14 @@ from safetensors.torch import load_file
 
 from replay_trainer.evaluate import Report
 from tests import tiny
-from tests.distributed.cases import ALL, CASES, QUICK, SAVED, prepare, run
+from tests.distributed.cases import ALL, CASES, QUICK, SAVED, is_refused, prepare, run
 from tests.distributed.engines import EXACT, HALF, ON_CPU, free_port
 from tests.trainers.test_importance import assert_same
 from tests.trainers.test_rod import chosen
 
 ROOT = Path(__file__).parents[2]
-PAIRS = ALL if os.environ.get("ALL_ENGINES") else QUICK
+LAUNCHED = ALL if os.environ.get("ALL_ENGINES") else QUICK
+PAIRS = [pair for pair in LAUNCHED if not is_refused(*pair)]
 PENALIZED = [case for case in CASES if case.startswith("ewc")]
 
 
@@ -43,7 +44,9 @@ def results(tmp_path_factory):
     for case in CASES:
         run(case, "single", folder)
     ranks = f"--nnodes 1 --nproc_per_node 2 --master_addr 127.0.0.1 --local_addr 127.0.0.1 --master_port {free_port()}"
-    done = attempt("torch.distributed.run", *ranks.split(), "-m", "tests.distributed.cases", folder, json.dumps(PAIRS))
+    done = attempt(
+        "torch.distributed.run", *ranks.split(), "-m", "tests.distributed.cases", folder, json.dumps(LAUNCHED)
+    )
     assert done.returncode and "The second rank fails." in done.stderr, done.stdout[-2000:] + done.stderr[-6000:]
     return folder
 
@@ -98,6 +101,11 @@ def test_two_ranks_match_one_process(results, engine, case):
         if key == "settings" and "ewc_pull" in found:
             assert found.pop("ewc_lambda") == pytest.approx(wanted.pop("ewc_lambda"), rel=1e-4)
         assert found == wanted
+    assert not case.startswith("gem") or alone.training["trained"]["projected_steps"] > 0
+    if case.startswith("sequence"):
+        for found, wanted in zip(*([one.sequence.base, *one.sequence.matrix] for one in (report, alone)), strict=True):
+            assert found == pytest.approx(wanted, abs=1e-4)
+        return
     if "rod" in case:
         assert chosen(results / engine / case) == chosen(results / "single" / case)
     if case == "kl budget":

@@ -177,7 +177,10 @@ def test_a_folder_refuses_what_would_not_go_on_from_it():
         (lambda: run(["a", Task("b", None, task("b").test)]), "no training rows"),
         (lambda: run(["a", Task("b", [{"prompt": "w1"}], task("b").test)]), "row 0: .* no 'completion'"),
         (lambda: run(["a", Task("b", iter(task("b").train), task("b").test)]), "stream"),
-        (lambda: run(["a", Task("b", task("b").train, [{"prompt": "w1", "choices": ["w2", "w3"], "answer": 0}])]), "no mean"),
+        (
+            lambda: run(["a", Task("b", task("b").train, [{"prompt": "w1", "choices": ["w2", "w3"], "answer": 0}])]),
+            "no mean",
+        ),
         (lambda: task("../a"), "folder's"),
         (lambda: run(model=None), "holds no sequence"),
         (lambda: run(config={"replay_ratio": 0.2}), "without replay_dataset or buffer_size"),

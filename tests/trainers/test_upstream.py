@@ -3,9 +3,12 @@
 import inspect
 
 import pytest
+import torch
+import trl.trainer.utils
 from transformers import Trainer
 from trl import SFTTrainer
 
+from replay_trainer.trainers import upstream
 from tests.trainers.test_drop_in import sft
 
 
@@ -45,3 +48,13 @@ def test_a_checkpoint_saves_the_model_before_it_is_pushed_or_rotated():
     saving = ("self.save_model(output_dir, _internal_call=True)", "_save_rng_state", "TRAINER_STATE_NAME")
     steps = (*saving, "if self.args.push_to_hub:", "save_total_limit=self.args.save_total_limit")
     assert sorted(steps, key=source.index) == list(steps)
+
+
+def test_trls_output_layer_takes_only_labelled_positions_when_asked(monkeypatch):
+    function, heights = trl.trainer.utils._ChunkedLogProbFunction, []
+    apply, trainer = function.apply, sft(SFTTrainer)
+    monkeypatch.setattr(function, "apply", lambda hidden, *rest: heights.append(len(hidden)) or apply(hidden, *rest))
+    batch = {"input_ids": torch.tensor([[8, 9, 10, 11]]), "labels": torch.tensor([[-100, -100, -100, 11]])}
+    with upstream.only_labelled_positions(trainer):
+        ours = trainer.compute_loss(trainer.model, dict(batch))
+    assert torch.allclose(ours, trainer.compute_loss(trainer.model, batch)) and heights == [1, 3]
