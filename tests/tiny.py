@@ -104,7 +104,7 @@ def arguments(cls=transformers.TrainingArguments, **changes):
         "disable_tqdm": True,
         "report_to": "none",
     }
-    if cls is SFTConfig:
+    if issubclass(cls, SFTConfig):
         settings |= {"bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None, "max_length": 32}
     return cls(**settings | changes)
 
