@@ -3,7 +3,7 @@ from dataclasses import fields
 import pytest
 from trl import ModelConfig, ScriptArguments, SFTConfig, TrlParser
 
-from replay_trainer import ReplayConfig, RoDConfig
+from replay_trainer import ReplayConfig, RoDConfig, SequenceConfig
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,8 @@ from replay_trainer import ReplayConfig, RoDConfig
         {"replay_source_weights": {"a": 0}},
         {"replay_source_weights": {"a": -1}},
         {"replay_source_weights": 3},
+        {"gradient_projection": "pcgrad"},
+        {"projection_rows": 4},
         {"lora_rank": 0},
         {"lora_rank": 2.5},
         {"max_drop": "loss=small"},
@@ -52,4 +54,4 @@ def test_flags_and_yaml_give_the_same_config(tmp_path):
 
 def test_no_field_collides_with_trls():
     theirs = {field.name for cls in (ScriptArguments, SFTConfig, ModelConfig) for field in fields(cls)}
-    assert not theirs & {field.name for field in fields(RoDConfig)}
+    assert not theirs & {field.name for field in fields(RoDConfig) + fields(SequenceConfig)}

@@ -75,6 +75,20 @@ def test_the_rod_recipe(run, flags):
     assert report.training["trained"]["new_rows_offered"] == 16 and Path("out/retention/selection.png").exists()
 
 
+def test_the_sequence_recipe_runs_its_example_and_adds_tasks_from_files(monkeypatch, capsys):
+    def run(flags):
+        monkeypatch.setattr(sys, "argv", ["recipe", "--model_name_or_path", "tiny", "--max_steps", "1", *flags.split()])
+        runpy.run_path(str(ROOT / "recipes/task_sequence.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    assert "Plain BWT" in run("") and Path("outputs/task_sequence/replies/retention/sequence.png").exists()
+    for name, source in {"May.TRAIN": "new", "may.test": "goal", "june.train": "old", "june.test": "kept"}.items():
+        shutil.copy(f"{source}.jsonl", f"{name}.jsonl")
+    run("--output_dir own --tasks may --buffer_size 3")
+    assert "own/june" in run("--output_dir own --tasks june --buffer_size 3")
+    assert Report.load("own/june/retention/report.json").sequence.tasks == ["may", "june"]
+
+
 def test_lora_flags_without_use_peft_are_refused(run, capsys):
     with pytest.raises(SystemExit):
         run(SFT, "--lora_r 4")
