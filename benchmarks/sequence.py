@@ -29,10 +29,12 @@ from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import write_atomically
 from replay_trainer.scoring.runner import Runner
 
-MODEL, ROWS, RATE, EPOCHS = "EleutherAI/pythia-14m", 16, 1e-4, 2
+MODEL, ROWS, RATE, EPOCHS = "EleutherAI/pythia-14m", 16, 1e-4, 1
 ORDERS = [("dbpedia", "agnews", "trec", "clinc"), ("clinc", "trec", "agnews", "dbpedia")]
 BUFFER = {"buffer_size": 120}  # 2% of the 6,000 rows.
 PATIENCE = 2
+# On a CPU, other programs then count for little.
+clock = time.perf_counter if torch.cuda.is_available() else time.process_time
 
 
 def settings(name, values, sequence=None, **config):
@@ -43,17 +45,21 @@ def rates(values, **sequence):
     return {f"{rate:g}": {"rate": rate, "sequence": sequence} for rate in values}
 
 
+def combined(rate, epochs, **config):
+    return {"rate": rate, "epochs": epochs, "config": config, "sequence": BUFFER | {"buffer_top_k": 32}}
+
+
 METHODS = {
-    "plain": rates([RATE]),
-    "replay": settings("replay_ratio", [0.25], BUFFER),
-    "der++": settings("replay_kl_weight", [1], BUFFER | {"buffer_top_k": 32}, replay_ratio=0.25),
-    "lwf": settings("lwf_weight", [1]),
-    "ewc": settings("ewc_pull", [0.5], ewc_rows=64),
-    "si": settings("ewc_pull", [0.5], ewc_importance="si"),
-    "mas": settings("ewc_pull", [0.5], ewc_importance="mas", ewc_rows=64),
-    "gem": settings("projection_rows", [8], BUFFER, gradient_projection="gem", replay_ratio=0),
-    "a-gem": settings("projection_rows", [8], BUFFER, gradient_projection="agem", replay_ratio=0),
-    "columns": rates([10 * RATE], column_rank=8),
+    "plain": rates([RATE, RATE / 2]),
+    "replay": settings("replay_ratio", [0.125, 0.25], BUFFER),
+    "der++": settings("replay_kl_weight", [1, 4], BUFFER | {"buffer_top_k": 32}, replay_ratio=0.25),
+    "lwf": settings("lwf_weight", [0.3, 1]),
+    "ewc": settings("ewc_pull", [0.5, 2], ewc_rows=64),
+    "si": settings("ewc_pull", [0.5, 2], ewc_importance="si"),
+    "mas": settings("ewc_pull", [0.5, 2], ewc_importance="mas", ewc_rows=64),
+    "gem": settings("projection_rows", [4, 8], BUFFER, gradient_projection="gem", replay_ratio=0),
+    "a-gem": settings("projection_rows", [4, 8], BUFFER, gradient_projection="agem", replay_ratio=0),
+    "columns": rates([5 * RATE, 10 * RATE], column_rank=8),
     "joint": rates([RATE]),
 }
 
@@ -84,11 +90,12 @@ class Benchmark:
     def arguments(self, folder, arm, **changes):
         shared = {"per_device_train_batch_size": ROWS, "num_train_epochs": arm.get("epochs", EPOCHS), "seed": 0}
         shared |= {"learning_rate": arm.get("rate", RATE), "warmup_steps": 10, "logging_strategy": "no"}
+        shared |= {"train_sampling_strategy": "group_by_length"}
         shared |= {"use_cpu": not torch.cuda.is_available(), "save_strategy": "no", "disable_tqdm": True}
         return TrainingArguments(str(folder), **shared | changes)
 
     def sequence(self, name, arm, order):
-        folder, config = self.work / name, SequenceConfig(**arm["sequence"])
+        folder, config, start = self.work / name, SequenceConfig(**arm["sequence"]), clock()
         result = train_sequence(
             MODEL,
             [Task(task, self.rows(task), self.slice(task, "test")) for task in order],
@@ -98,12 +105,13 @@ class Benchmark:
             trainer_class=Quiet,
             data_collator=PaddingCollator(0),
         ).sequence
+        seconds = clock() - start
         if config.column_rank:
             validation = [self.accuracy(Columns(folder).use(task), "validation", [task])[0] for task in order]
         else:
             validation = self.accuracy(load(folder / order[-1]), "validation")
         figures = {"matrix": result.matrix, "base": result.base, "tasks": result.tasks}
-        return {"validation": mean(validation), "seconds": sum(result.seconds.values()), **figures}
+        return {"validation": mean(validation), "seconds": seconds, **figures}
 
     def joint(self, name, arm):
         """All the rows together, halving the rate after each epoch that is not the best, until two in a row are not."""
@@ -111,18 +119,18 @@ class Benchmark:
 
         class Stopping(TrainerCallback):
             def on_epoch_end(self, args, state, control, model, lr_scheduler, **_):
-                start = time.perf_counter()
+                start = clock()
                 scores = {split: mean(benchmark.accuracy(model, split)) for split in ("validation", "test")}
-                history.append(scores | {"scoring": time.perf_counter() - start})
+                history.append(scores | {"scoring": clock() - start})
                 since = len(history) - 1 - history.index(max(history, key=lambda epoch: epoch["validation"]))
                 lr_scheduler.base_lrs = [rate / (2 if since else 1) for rate in lr_scheduler.base_lrs]
                 control.should_training_stop = since >= PATIENCE
 
         args = self.arguments(self.work / name, arm, num_train_epochs=30, lr_scheduler_type="constant_with_warmup")
-        rows, start = concatenate_datasets([self.rows(task) for task in ORDERS[0]]), time.perf_counter()
+        rows, start = concatenate_datasets([self.rows(task) for task in ORDERS[0]]), clock()
         Quiet(load(MODEL), args, PaddingCollator(0), rows, callbacks=[Stopping]).train()
         best = max(history, key=lambda epoch: epoch["validation"])
-        seconds = time.perf_counter() - start - sum(epoch.pop("scoring") for epoch in history)
+        seconds = clock() - start - sum(epoch.pop("scoring") for epoch in history)
         return best | {"seconds": seconds, "epochs": history}
 
 

@@ -43,6 +43,18 @@ def gpt2(seed=0, dropout=0.0):
     return transformers.GPT2LMHeadModel(config)
 
 
+def neox(seed=0):
+    torch.manual_seed(seed)
+    return transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**SIZES, **LAYERS, max_position_embeddings=64))
+
+
+def mixtral(seed=0):
+    torch.manual_seed(seed)
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 1, "output_router_logits": True}
+    config = transformers.MixtralConfig(**SIZES, **LAYERS, **experts, num_key_value_heads=2, max_position_embeddings=64)
+    return transformers.MixtralForCausalLM(config)
+
+
 def t5(seed=0):
     torch.manual_seed(seed)
     shape = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}

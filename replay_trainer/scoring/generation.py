@@ -79,6 +79,8 @@ def new_tokens(
     with ExitStack() as stack:
         for holder in {model, model.base_model, inner}:  # PEFT copies them from wrapper to wrapper.
             stack.enter_context(attributes(holder, generation_config=settings))
+        if getattr(config := inner.config.get_text_config(), "output_router_logits", False):
+            stack.enter_context(attributes(config, output_router_logits=False))  # Its loss fails with a cache.
         generated = model.generate(input_ids=input_ids, attention_mask=mask, **hooks)
     rows = generated[:, input_ids.shape[1] if causal else 1 :].tolist()
     return [list(takewhile(lambda token: token not in ends, ids)) for ids in rows]

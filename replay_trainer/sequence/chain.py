@@ -1,6 +1,7 @@
 """One model's way through the tasks, in one folder. A baseline is a chain of its own."""
 
 import time
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from replay_trainer.data.sources import Truncation, tokenized_source
 from replay_trainer.distributed import Ranks, trainable_shapes
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.files import PRIVATE_FOLDER
+from replay_trainer.files import PRIVATE_FOLDER, remove_folder
 from replay_trainer.methods.columns import add_column, fold
 from replay_trainer.methods.growing import grow, is_classifier, labels_of, padded_rows, with_labels
 from replay_trainer.methods.importance import Importance
@@ -114,6 +115,17 @@ class Chain:
                 options[argument] = with_label_ids(part, encoder.label_id).rows
         return truncations[:1]
 
+    def has_checkpoint(self, name: str) -> bool:
+        found = any(checkpoints.fault(path) is None for path in (self.folder / name).glob("checkpoint-*"))
+        return self.ranks.gather(found)[0]
+
+    def forget_last_task(self) -> None:
+        folder = self.folder / self.record.tasks.pop().name
+        self.save()
+        with self.ranks.together():
+            if self.ranks.index == 0:
+                remove_folder(folder)
+
     def save(self) -> None:
         with self.ranks.together():
             if self.ranks.index == 0:
@@ -144,8 +156,13 @@ class Turn:
         """From the task's last whole checkpoint, if it has one. The result is not saved yet."""
         trainer, chain, folder = self.trainer, self.chain, Path(self.trainer.args.output_dir)
         start = time.perf_counter()
-        has_checkpoint = any(checkpoints.fault(path) is None for path in folder.glob("checkpoint-*"))
-        trainer.train(chain.ranks.gather(has_checkpoint)[0])
+        if (resumes := chain.has_checkpoint(self.task.name)) and chain.ranks.index == 0:
+            warnings.warn(
+                f"The task {self.task.name!r} resumes from its checkpoint, with that one's learning rate. To start it "
+                f"afresh, delete {folder}.",
+                stacklevel=2,
+            )
+        trainer.train(resumes)
         if chain.method.sequence.column_rank:
             fold(trainer.model)
         if self._keeper:

@@ -81,7 +81,10 @@ def _label(row: Any) -> Any:
         label = int(digits)
     if (isinstance(label, str) and label.strip()) or (isinstance(label, int) and 0 <= label < MAX_CLASSES):
         return label if isinstance(label, str) else int(label)
-    raise ValueError(f"the 'label' must be a class's name, or its index below {MAX_CLASSES:,}, not {label!r:.40}.")
+    raise ValueError(
+        f"the 'label' must be a class's name, or its index below {MAX_CLASSES:,}, not {label!r:.40}. For several "
+        "labels in a row, set the model's problem_type."
+    )
 
 
 def read_tasks(tasks: Sequence[Task]) -> list[ReadTask]:

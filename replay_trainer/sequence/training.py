@@ -103,7 +103,7 @@ def _open_record(model: Any, loading: dict[str, Any], method: Method, root: Path
     if model is None and record is None:
         raise ValueError(f"{root} holds no sequence to go on from. Pass the model to start with.")
     start, carried = record.start if model is None else describe_start(model, loading), method.carried()  # type: ignore[union-attr]
-    if record and record.tasks:
+    if record and (record.tasks or any(root.glob("*/checkpoint-*"))):
         if (start["weights"] or start["name"]) != (record.start["weights"] or record.start["name"]):
             raise ValueError(f"{root} holds a sequence from another model. Pass model=None, or another output_dir.")
         if changed := [name for name in carried | record.carried if carried.get(name) != record.carried.get(name)]:
@@ -170,10 +170,17 @@ def _baseline(
     main: Chain, name: str, task: ReadTask | None, tests: dict[str, Slice], waiting: list[ReadTask]
 ) -> Record:
     folder = main.folder / PRIVATE_FOLDER / name
-    record = Record.load(folder) or Record(main.record.start, {})
-    if task and task.name not in record.names:
-        args = replace(main.args, push_to_hub=False)
-        turn = Chain(folder, record, main.method.plain(), main.models, args, main.ranks).begin(task, tests, waiting)
+    with main.ranks.together():
+        record = Record.load(folder) or Record(main.record.start, {})
+    if task is None:
+        return record
+    chain = Chain(folder, record, main.method.plain(), main.models, replace(main.args, push_to_hub=False), main.ranks)
+    # Unless the task resumes, its rows or arguments may have changed since a failure, or it may be another task.
+    is_resumed = record.names[-1:] == [task.name] and main.has_checkpoint(task.name)
+    if record.tasks and record.names[-1] not in main.record.names and not is_resumed:
+        chain.forget_last_task()
+    if not is_resumed:
+        turn = chain.begin(task, tests, waiting)
         turn.score_earlier_models(with_start=False)
         turn.finish(turn.train())
     return record

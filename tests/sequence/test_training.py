@@ -116,6 +116,17 @@ def test_a_failure_keeps_the_earlier_tasks_and_resuming_and_adding_a_task_change
     assert added.sequence.metrics == whole.sequence.metrics
 
 
+def test_a_baseline_is_not_kept_from_an_attempt_with_other_arguments():
+    class FailingAfterTheBaseline(Failing):
+        def on_step_end(self, args, *rest, **named):
+            return None if "_replay" in args.output_dir else super().on_step_end(args, *rest, **named)
+
+    with pytest.raises(MemoryError):
+        run("ab", sequence={"plain_baseline": True}, callbacks=[FailingAfterTheBaseline])
+    result = run("ab", sequence={"plain_baseline": True}, args=arguments(learning_rate=0.01)).sequence
+    assert result.plain == result.matrix
+
+
 @pytest.mark.parametrize("general", [None, "self"])
 def test_rod_and_trls_trainer(general):
     own = {"self_replay_rows": 4, "self_replay_length": 4} if general else {}
