@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -11,14 +11,17 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets.iterable_dataset import ExamplesIterable
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
-from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, naming
+from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, naming, raw_format
 from replay_trainer.data.loading import Part, as_dataset, first_row, is_stream
 from replay_trainer.files import digest
 from replay_trainer.scoped import private_rng
 
 SAMPLE_SIZE, _MOST_HASHED_ROWS = 128, 100_000
+# A replay source with more rows than this is prepared as it is drawn, not beforehand.
+MOST_PREPARED_ROWS = 50_000
 Collator = Callable[[list[Any]], Mapping[str, Any]]
 
 
@@ -80,11 +83,12 @@ class Stream:
 
 @dataclass
 class Source:
-    """The new data, or one replay source."""
+    """The new data, or one replay source. `corpus_size` is that of a corpus that is read as a stream."""
 
     name: str
     rows: Any
     collator: Collator
+    corpus_size: int | None = None
 
     def __post_init__(self) -> None:
         if is_stream(self.rows):
@@ -95,6 +99,10 @@ class Source:
     @property
     def size(self) -> int | None:
         return None if isinstance(self.rows, Stream) else len(self.rows)
+
+    @property
+    def known_size(self) -> int | None:
+        return self.corpus_size or self.size
 
     def sample(self) -> list[Any]:
         if self.size is None:
@@ -110,7 +118,7 @@ class Source:
         if isinstance(self.rows, datasets.Dataset):
             return [self.size, _table_digest(self.rows.select(range(0, len(self.rows), step)))]
         with private_rng(0):
-            return [self.size, digest(self.sample())]
+            return [self.known_size, digest(self.sample())]
 
 
 def _table_digest(rows: datasets.Dataset) -> str:
@@ -125,6 +133,22 @@ def _table_digest(rows: datasets.Dataset) -> str:
             is_numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
             parts.append(digest([name, lengths, values.to_numpy().astype(float) if is_numeric else values.to_pylist()]))
     return digest(parts)
+
+
+def shuffled_stream(part: Part, seed: int) -> Part:
+    """A large corpus in a random order, so that only the rows which a run draws are ever tokenized."""
+    for index, row in enumerate(part.rows) if isinstance(part.rows, list) and is_raw(part.rows[0]) else ():
+        with naming(part.where(index)):  # These have been read already, so a bad one can still fail early.
+            raw_format(row)
+    rows = as_dataset(part)
+    order = np.arange(len(rows), dtype=np.min_scalar_type(len(rows)))
+    np.random.default_rng(seed).shuffle(order)
+
+    def read() -> Iterator[tuple[int, Any]]:
+        return ((place, rows[int(index)]) for place, index in enumerate(order))
+
+    stream = datasets.IterableDataset(ExamplesIterable(read, {}), datasets.DatasetInfo(features=rows.features))
+    return replace(part, rows=stream, lines=order if part.lines is None else np.asarray(part.lines)[order])
 
 
 def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collator, truncation: Truncation) -> Source:

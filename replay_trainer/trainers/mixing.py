@@ -18,7 +18,7 @@ from replay_trainer.data.buffer import BufferRows, has_outputs
 from replay_trainer.data.formats import Encoder, inner_model, is_raw, model_kind
 from replay_trainer.data.loading import Part, first_row, is_stream
 from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
-from replay_trainer.data.sources import Source, Truncation, tokenized_source
+from replay_trainer.data.sources import MOST_PREPARED_ROWS, Source, Truncation, shuffled_stream, tokenized_source
 from replay_trainer.distributed import training_ranks
 from replay_trainer.methods.replay import Ledger, ReplayLoss, tally, token_share_warning
 from replay_trainer.scoped import private_rng
@@ -40,7 +40,16 @@ def bars_only_if_slow(parts: Sequence[Part]) -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
+def data_seed(args: Any) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
+
+
 def replay_source(trainer: Any, part: Part, max_length: int | None, truncations: list[Truncation]) -> Source:
+    is_large = isinstance(part.rows, list | datasets.Dataset) and len(part.rows) > MOST_PREPARED_ROWS
+    if is_large and (upstream.sft_prepares_rows(trainer) or is_raw(first_row(part))):
+        source = replay_source(trainer, shuffled_stream(part, data_seed(trainer.args)), max_length, truncations)
+        source.corpus_size = len(part.rows)
+        return source
     collator = upstream.trimming_collator(trainer)
     if isinstance(part.rows, BufferRows) and not is_raw(first_row(part)):  # A trainer has prepared them before.
         return Source(part.name, part.rows, collator)
@@ -83,7 +92,7 @@ class Mixer:
         if not args.dataloader_in_order:
             raise ValueError("Replay keeps the ranks in step by the order of batches. Set dataloader_in_order=True.")
         self.trainer, self.ratio, self.ranks = trainer, ratio, training_ranks(trainer.accelerator)
-        self.seed = args.seed if args.data_seed is None else args.data_seed
+        self.seed = data_seed(args)
         self.loss = ReplayLoss(
             weight=1.0 if config.replay_weight is None else config.replay_weight,
             separate=config.replay_loss_mean == "separate",
@@ -92,7 +101,7 @@ class Mixer:
         )
         self.step_tokens: list[int] = []
         self.causal = model_kind(trainer.model) == "causal"
-        self.shares = source_shares({source.name: source.size for source in replay}, config.replay_source_weights)
+        self.shares = source_shares({source.name: source.known_size for source in replay}, config.replay_source_weights)
         self.sources = list(replay)
         self.ledger = Ledger(len(replay) + 1)
         self._new_rows: Any = object()
@@ -244,7 +253,7 @@ class Mixer:
         """For a mixer that changes as it is trained on."""
 
     def trained(self) -> dict[str, float]:
-        sizes = [source.size or source.rows.first_lap_size for source in self.sources[1:]]
+        sizes = [source.size or source.rows.first_lap_size or source.corpus_size for source in self.sources[1:]]
         return self.ledger.summary(sizes)
 
     def settings(self) -> dict[str, Any]:

@@ -98,7 +98,7 @@ class OldRows:
         if self._separate:
             own = self._written(given.own_source, self._config.ewc_rows)
             sources = self.sources(self.given_parts(given) + own)
-        sizes = {source.name: source.size for source in sources}
+        sizes = {source.name: source.known_size for source in sources}
         return sources, source_shares(sizes, given.weights) if sources else []
 
 

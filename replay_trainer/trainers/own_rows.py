@@ -18,6 +18,7 @@ from replay_trainer.files import PRIVATE_FOLDER, json_lines, write_atomically
 from replay_trainer.methods.self_replay import Writer
 from replay_trainer.scoring.sampling import SampleCache, Sampler
 from replay_trainer.scoring.weights import start_digest
+from replay_trainer.trainers.mixing import data_seed
 
 SELF = "self"
 _FEWEST_ROWS, _MOST_ROWS = 64, 4096
@@ -53,7 +54,7 @@ def written_part(
 ) -> Part:
     args, model, ranks = trainer.args, trainer.model, training_ranks(trainer.accelerator)
     encoder, folder = Encoder.for_model(model, trainer.processing_class), Path(args.output_dir, PRIVATE_FOLDER)
-    writer = Writer(encoder, config, prompts, args.seed if args.data_seed is None else args.data_seed)
+    writer = Writer(encoder, config, prompts, data_seed(args))
     cache = SampleCache(folder, [start_digest(model), precision(trainer)], args.should_save)
     with ExitStack() as stack, trainer.accelerator.autocast():
         sampler = Sampler(lambda: stack.enter_context(ready_to_score(model, trainer)), encoder, config, ranks, cache)

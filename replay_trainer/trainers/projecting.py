@@ -9,7 +9,7 @@ import torch
 from replay_trainer.config import ReplayConfig
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.plan import NEW, ReplayCycle
-from replay_trainer.data.sources import Source
+from replay_trainer.data.sources import MOST_PREPARED_ROWS, Source
 from replay_trainer.distributed.copies import has_engine
 from replay_trainer.methods.projection import project
 from replay_trainer.scoped import private_rng
@@ -31,7 +31,10 @@ class Projector:
 
     def __init__(self, main: Mixer, sources: Sequence[Source], config: ReplayConfig) -> None:
         if streams := [source.name for source in sources if source.size is None]:
-            raise ValueError(f"gradient_projection draws on a fixed memory, but {streams} are streams. Take a sample.")
+            raise ValueError(
+                f"gradient_projection draws on a small, fixed memory, but {streams} are streams, or have over "
+                f"{MOST_PREPARED_ROWS:,} rows to tokenize. Take a sample."
+            )
         self.trainer, self.kind, self._rows = main.trainer, config.gradient_projection, config.projection_rows
         weighted = ReplayConfig(replay_source_weights=config.replay_source_weights)
         self.mixer = Mixer(main.trainer, sources, weighted, 0.0, main.sources[NEW])
