@@ -2,8 +2,15 @@
 
 import json
 import re
+import shutil
+from dataclasses import fields
 from pathlib import Path
 
+import pytest
+from trl import SFTConfig
+
+import replay_trainer
+from replay_trainer.evaluate import Report, write_model_card
 from tests import tiny
 from tests.evaluate.test_compare import save
 
@@ -28,3 +35,36 @@ def test_sequences():
     write_rows("prompt", *(f"{month}.{side}.jsonl" for month in ("march", "april") for side in ("train", "test")))
     found = run_page("sequences.md")
     assert found["report"].sequence.tasks == ["march", "april"] and len(found["buffer"]) == 18
+
+
+def test_the_other_pages():
+    write_rows("text", "old.jsonl", "math.jsonl", "goal.jsonl")
+    args, new = tiny.arguments(SFTConfig, max_steps=2), tiny.data("text", 8, 9)
+    given = {name: getattr(replay_trainer, name) for name in replay_trainer.__all__}
+    given |= {"model": "tiny", "base": "tiny", "tuned": "tiny", "args": args, "new": new}
+    given |= {"general": "old.jsonl", "held_out": "math.jsonl"}
+    assert run_page("rod.md", **given)["trainer"].retention_report().slices
+    assert run_page("retention.md", **given)["report"].passed and Path("report.json").exists()
+    assert run_page("distillation.md", **given)["trainer"].replay_config
+    assert run_page("penalties.md", **given)["second"].ewc_gamma and Path("fisher.safetensors").exists()
+    assert run_page("configuration.md")["config"].replay_ratio == 0.125
+
+
+def test_every_setting_is_described_and_every_link_leads_somewhere():
+    pages = {path: path.read_text("utf-8") for path in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]}
+    manual = "".join(pages.values())
+    configs = fields(replay_trainer.RoDConfig) + fields(replay_trainer.SequenceConfig)
+    assert not [field.name for field in configs if f"`{field.name}`" not in manual]
+    for path, text in pages.items():
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", text):
+            linked = (path.parent / target).resolve() if target else path
+            headings = re.findall(r"^#+ (.*)", pages.get(linked, ""), re.MULTILINE)
+            anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            assert linked.exists() and (not anchor or anchor in anchors), (path.name, target, anchor)
+
+
+@pytest.mark.parametrize("folder", sorted(DOCS.parent.glob("model_cards/*/")), ids=lambda folder: folder.name)
+def test_each_model_card_is_what_its_report_gives_today(folder):
+    shutil.copytree(folder, folder.name)
+    written = write_model_card(Report.load(folder / "retention/report.json"), folder.name)
+    assert written.read_text("utf-8") == (folder / "README.md").read_text("utf-8")
