@@ -60,6 +60,9 @@ METHODS = {
     "gem": settings("projection_rows", [8], BUFFER, gradient_projection="gem", replay_ratio=0),
     "a-gem": settings("projection_rows", [8], BUFFER, gradient_projection="agem", replay_ratio=0),
     "columns": rates([5 * RATE, 10 * RATE], column_rank=8),
+    "der++ and ewc": {
+        "a": combined(RATE, 3, replay_ratio=0.25, replay_kl_weight=4, ewc_pull=0.3, ewc_rows=64),
+    },
     "joint": rates([RATE]),
 }
 
