@@ -45,8 +45,9 @@ def rates(values, **sequence):
     return {f"{rate:g}": {"rate": rate, "sequence": sequence} for rate in values}
 
 
-def combined(rate, epochs, **config):
-    return {"rate": rate, "epochs": epochs, "config": config, "sequence": BUFFER | {"buffer_top_k": 32}}
+def combined(epochs, **weights):
+    config = {"replay_ratio": 0.25, "ewc_rows": 64, **weights}
+    return {"epochs": epochs, "config": config, "sequence": BUFFER | {"buffer_top_k": 32}}
 
 
 METHODS = {
@@ -60,8 +61,9 @@ METHODS = {
     "gem": settings("projection_rows", [8], BUFFER, gradient_projection="gem", replay_ratio=0),
     "a-gem": settings("projection_rows", [8], BUFFER, gradient_projection="agem", replay_ratio=0),
     "columns": rates([5 * RATE, 10 * RATE], column_rank=8),
-    "der++ and ewc": {
-        "a": combined(RATE, 3, replay_ratio=0.25, replay_kl_weight=4, ewc_pull=0.3, ewc_rows=64),
+    "der++ewc": {
+        "short": combined(1, replay_kl_weight=1, ewc_pull=1),
+        "long": combined(3, replay_kl_weight=4, ewc_pull=0.3),
     },
     "joint": rates([RATE]),
 }

@@ -19,6 +19,7 @@ from replay_trainer.evaluate.statistics import UNITS, number
 COLUMNS = ("Slice", "Metric", "Unit", "n", "Base", "Tuned", "Drop", "95% interval", "Budget", "Verdict")
 NUMERIC_COLUMNS = COLUMNS[3:9]
 _QUOTE_LENGTH = 160
+_ABOUT_REPLAY_ROWS = ("replay_source_weights", "replay_weight", "replay_loss_mean", "row_share", "token_share")
 
 
 def one_line(text: str) -> str:
@@ -107,7 +108,8 @@ def _overlap_note(overlap: dict[str, Any] | None) -> str:
 
 def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The settings, then what was really trained."""
-    for name, value in training["settings"].items():
+    idle = _ABOUT_REPLAY_ROWS if training["settings"].get("replay_source_weights") == {} else ()
+    for name, value in (pair for pair in training["settings"].items() if pair[0] not in idle):
         shown = ", ".join(f"{key} {share:.0%}" for key, share in value.items()) if isinstance(value, dict) else value
         yield name, f"{shown:.4g}" if isinstance(shown, float) else str(shown)
     wording = {
@@ -120,7 +122,7 @@ def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
         "repeats": ("passes over the most reused source", "{:.2f}"),
     }
     for key, (label, style) in wording.items():
-        if key in training["trained"]:
+        if key in training["trained"] and key not in idle:
             yield label, style.format(training["trained"][key])
 
 
