@@ -140,14 +140,14 @@ class Benchmark:
 
 
 def table(chosen):
-    """Each figure for the first order and the second."""
+    """Each score for the first order and the second. The time is the second's."""
     rows = []
     for method, (setting, runs) in chosen.items():
         cells = [f"{runs[0]['test']:.1f}", "", ""] if method == "joint" else []
         for name, style in {} if cells else {"acc": ".1f", "bwt": "+z.1f", "fwt": "+z.1f"}.items():
             results = (SequenceResult(**{key: run[key] for key in ("tasks", "matrix", "base")}) for run in runs)
             cells.append(" / ".join(format(getattr(result.metrics, name), style) for result in results))
-        rows.append([f"`{method}`", setting, *cells, f"{mean(run['seconds'] for run in runs):.0f} s"])
+        rows.append([f"`{method}`", setting, *cells, f"{runs[-1]['seconds']:.0f} s"])
     return markdown(["Method", "Setting", "ACC", "BWT", "FWT", "Time"], rows)
 
 

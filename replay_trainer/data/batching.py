@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ class Order(NamedTuple):
     draws: list[Draw]
     streamed: dict[Draw, Any]
     filler: bool
+    anyones_sources: frozenset[int] = frozenset()  # Of the rows that all ranks train in this same pass.
 
 
 @dataclass
@@ -42,10 +43,11 @@ class Pass:
     draws: list[Draw]
     tokens: list[int]
     filler: bool
+    anyones_sources: frozenset[int] = frozenset()
 
     def pin_memory(self) -> "Pass":
         inputs = {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in self.inputs.items()}
-        return Pass(inputs, self.draws, self.tokens, self.filler)
+        return replace(self, inputs=inputs)
 
 
 def labelled_positions(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
@@ -105,9 +107,13 @@ class Batcher(Dataset):
         for start in range(0, len(draws), width):
             window = draws[start : start + width]
             hands = [self._by_group(window[rank :: shape.ranks]) for rank in range(shape.ranks)]
-            own = hands[shape.rank]
-            passes = [(hand, False) for hand in own] + [(window[:1], True)] * (max(map(len, hands)) - len(own))
-            yield [Order(hand, {d: streamed[d] for d in hand if d in streamed}, filler) for hand, filler in passes]
+            orders = []
+            for together in zip_longest(*hands, fillvalue=[]):
+                own = together[shape.rank] or window[:1]
+                rows = {draw: streamed[draw] for draw in own if draw in streamed}
+                sources = frozenset(draw.source for hand in together for draw in hand)
+                orders.append(Order(own, rows, not together[shape.rank], sources))
+            yield orders
 
     def _by_group(self, draws: Sequence[Draw]) -> list[list[Draw]]:
         grouped: dict[int, list[Draw]] = {}
@@ -121,7 +127,8 @@ class Batcher(Dataset):
     def _collate(self, order: Order) -> Pass:
         rows = [self.row(draw, order.streamed) for draw in order.draws]
         inputs = self.collators[order.draws[0].source](rows)
-        return Pass(inputs, order.draws, labelled_tokens(inputs, rows, self.causal), order.filler)
+        tokens = labelled_tokens(inputs, rows, self.causal)
+        return Pass(inputs, order.draws, tokens, order.filler, order.anyones_sources)
 
 
 class StepSampler:

@@ -31,7 +31,7 @@ class Part:
     name: str
     rows: Any
     origin: str
-    lines: Sequence[int] | None = None
+    lines: Sequence[int] | np.ndarray | None = None
     unit: str = "row"
     is_whole: bool = True
 

@@ -44,10 +44,7 @@ class Method:
 
     def check(self) -> None:
         """What the second task's trainer would refuse fails now, before the first is trained."""
-        config, sequence, cls = self.config, self.sequence, self.trainer_class
-        if not isinstance(config, ReplayConfig) or isinstance(config, RoDConfig) != (cls._config_class is RoDConfig):  # type: ignore[attr-defined]
-            wanted = cls._config_class.__name__  # type: ignore[attr-defined]
-            raise TypeError(f"{cls.__name__}'s replay_config is a {wanted}, not a {type(config).__name__}.")
+        config, sequence = self.config, self.sequence
         for name in _SET_BY_SEQUENCE.keys() & self.options.keys():
             raise ValueError(f"A sequence takes no {name}. {_SET_BY_SEQUENCE[name]}")
         if isinstance(self.replay_dataset, ReplayBuffer):
@@ -138,7 +135,7 @@ class Method:
             SELF_REPLAY: not (without_self(data)[1] or without_self(for_importance)[1]),
         }
         cls = self.trainer_class
-        if data is None and cls._config_class is RoDConfig:  # type: ignore[attr-defined]
+        if data is None and isinstance(config, RoDConfig):
             cls, config = _without_selection(cls), _as_replay_config(config)
         config = without_settings_for(config, *(name for name in absent if absent[name]), **changes)
         return cls, options | {"replay_dataset": data, "replay_config": config}

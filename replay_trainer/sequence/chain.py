@@ -75,10 +75,11 @@ class Chain:
 
     def _buffer(self, seed: int) -> ReplayBuffer | None:
         config = self.method.sequence
-        if config.buffer_size and self.record.tasks:
+        if not config.buffer_size:
+            return None
+        if self.record.tasks:
             return ReplayBuffer.load(self._folders[-1] / BUFFER_FILE)
-        settings = {"top_k": config.buffer_top_k, "seed": seed}
-        return ReplayBuffer(config.buffer_size, config.buffer_policy, **settings) if config.buffer_size else None
+        return ReplayBuffer(config.buffer_size, config.buffer_policy, top_k=config.buffer_top_k, seed=seed)
 
     def _importance(self, model: Any, folder: Path, has_grown: bool) -> Path | None:
         """The last task's. A new class's weights have none."""
@@ -171,10 +172,10 @@ class Turn:
                 if chain.ranks.index == 0:
                     self._keeper.buffer.save(folder / BUFFER_FILE)
         seconds = time.perf_counter() - start
-        own_column = chain.record.tasks if chain.method.sequence.column_rank else []
-        self.scores = self.scorer.score([name for name in self.scorer.suite.slices if name not in _names(own_column)])
-        for earlier in own_column:
-            self.scores |= self.scorer.score([earlier.name], chain.models.after(earlier, chain.folder / earlier.name))
+        own_column = {task.name: task for task in chain.record.tasks if chain.method.sequence.column_rank}
+        self.scores = self.scorer.score([name for name in self.scorer.suite.slices if name not in own_column])
+        for name, earlier in own_column.items():
+            self.scores |= self.scorer.score([name], chain.models.after(earlier, chain.folder / name))
         name, means = self.task.name, self.scorer.means(self.scores)
         test = self.scorer.fingerprints[name]
         return Trained(name, self.task.fingerprint, test, self._labels, seconds, means, self.scores[name].values)
@@ -191,7 +192,3 @@ class Turn:
         upstream.release(self.trainer)
         vars(self).clear()
         free_memory()
-
-
-def _names(tasks: list[Trained]) -> list[str]:
-    return [task.name for task in tasks]

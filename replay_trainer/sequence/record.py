@@ -44,4 +44,5 @@ class Record:
         if not (folder / RECORD_FILE).exists():
             return None
         stored = read_stored(folder / RECORD_FILE, "sequence", FORMAT_VERSION)
-        return cls(**stored | {"tasks": [Trained(**task) for task in stored["tasks"]]})
+        stored["tasks"] = [Trained(**task) for task in stored["tasks"]]
+        return cls(**stored)

@@ -15,7 +15,8 @@ from replay_trainer.sequence.record import Record, Trained
 def sequence_result(turn: Turn, trained: Trained, plain: Record | None, alone: dict[str, float]) -> SequenceResult:
     record, scorer = turn.chain.record, turn.scorer
     tasks = [*record.tasks, trained]
-    names, intervals = [task.name for task in tasks], {}
+    names = [task.name for task in tasks]
+    intervals: dict[str, list[float]] = {}
 
     def row(scores: dict[str, float]) -> Row:
         return [scores.get(name) for name in names]

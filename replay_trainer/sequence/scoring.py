@@ -39,7 +39,8 @@ class Scorer:
 
     def score(self, names: list[str], model: Any = None) -> dict[str, Scores]:
         """Of the trainer's model, or of another that is placed as that one is."""
-        trainer, ranks, scores = self.trainer, training_ranks(self.trainer.accelerator), {}
+        trainer, ranks = self.trainer, training_ranks(self.trainer.accelerator)
+        scores: dict[str, Scores] = {}
         with private_rng(0), nullcontext(trainer.model) if model is None else ready_to_score(model, trainer) as ready:
             for name in names:  # One at a time, so that a task's batches, and its rounding, never depend on the others.
                 suite = copy.copy(self.suite)

@@ -75,7 +75,7 @@ class ReadTask:
 
 
 def _label(row: Any) -> Any:
-    label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
+    label: Any = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
     label = label.tolist() if hasattr(label, "tolist") else label
     if isinstance(label, str) and (digits := label.strip().removesuffix(".0")).lstrip("-").isdecimal():
         label = int(digits)

@@ -57,7 +57,7 @@ def train_sequence(
     cls = trainer_class or _default_class(args, replay_config)
     if not (isinstance(cls, type) and issubclass(cls, ReplayMixin)):
         raise TypeError("trainer_class must be one of this package's trainers, or a subclass of ReplayMixin.")
-    config, sequence = replay_config or cls._config_class(), sequence_config or SequenceConfig()
+    config, sequence = cls._own_config(replay_config), sequence_config or SequenceConfig()
     method = Method(cls, config, sequence, replay_dataset, trainer_kwargs)
     method.check()
     if args.resume_from_checkpoint:

@@ -69,7 +69,7 @@ class Anchoring:
             )
         if not self.is_measuring:
             return None
-        parts = torch.zeros(len(self.penalties), 3)
+        parts = torch.zeros(len(self.penalties), 3, device=self.shards.ranks.device)
         for index, found in measures.items():
             parts[index] = found
         return self.shards.total(parts).tolist()

@@ -119,7 +119,7 @@ class Distiller:
         is_needed = not batch.filler and any(draw.source in self.distilled for draw in batch.draws)
         is_taught = is_needed and batch.draws[0].source in self.taught
         # The ranks of a sharded model must all run the same layers.
-        if not (self.mixer.ranks.sum(torch.tensor(int(is_needed))) if self._is_sharded else is_needed):
+        if not (batch.anyones_sources.intersection(self.distilled) if self._is_sharded else is_needed):
             return own_loss()
         with self.trainer.accelerator.autocast():
             keeps_step = self._is_sharded and isinstance(self.teacher, LiveTeacher)
@@ -132,7 +132,7 @@ class Distiller:
             student = self.student.reuse(seen, inputs)
             if teacher is None or not is_needed:
                 student = teacher = Logits(student.hidden[:0])
-            factors, sides = self._factors(batch, len(student.hidden)).to(student.hidden.device).T
+            factors, sides = self._factors(batch, len(student.hidden)).to(student.hidden.device, non_blocking=True).T
             if self.known_classes and is_taught and isinstance(teacher, Logits):
                 student, teacher = over_known_classes(student, teacher, self.known_classes, sides == 0)
             total, divergences = self.student.through_head(student, lambda ours: weighted_kl(ours, teacher, factors))

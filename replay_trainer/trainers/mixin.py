@@ -51,21 +51,22 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         replay_config: ReplayConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        wanted = self._config_class
-        # A subclass's further settings would be ignored.
-        if replay_config is not None and (
-            not isinstance(replay_config, wanted) or isinstance(replay_config, RoDConfig) != (wanted is RoDConfig)
-        ):
-            raise TypeError(
-                f"This trainer's replay_config is a {wanted.__name__}, not a {type(replay_config).__name__}."
-            )
-        self.replay_config = replay_config or wanted()
+        self.replay_config = self._own_config(replay_config)
         self._replay = self._make_run(replay_dataset, retention_dataset, kwargs)
         self._replay_adapter = Adapter(self.replay_config.lora_rank, kwargs.pop("peft_config", None))
         if self._replay_adapter.is_wanted:
             args, kwargs = self._with_adapter(list(args), kwargs)
         super().__init__(*args, **kwargs)
         self._replay.attach(self)
+
+    @classmethod
+    def _own_config(cls, config: ReplayConfig | None) -> ReplayConfig:
+        """A `RoDConfig` is a `ReplayConfig` too, but another trainer would ignore its further settings."""
+        wanted = cls._config_class
+        config = wanted() if config is None else config
+        if not isinstance(config, wanted) or isinstance(config, RoDConfig) != (wanted is RoDConfig):
+            raise TypeError(f"{cls.__name__}'s replay_config is a {wanted.__name__}, not a {type(config).__name__}.")
+        return config
 
     def _make_run(self, replay_dataset: Any, retention_dataset: Any, kwargs: dict[str, Any]) -> Run:
         return Run(self.replay_config, replay_dataset, retention_dataset)
@@ -170,7 +171,7 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
             return distiller.with_kl(batch, inputs, own) if distiller else own()
 
         takes_count = "labels" in inputs and (self.model_accepts_loss_kwargs or self.compute_loss_func is not None)
-        count = torch.tensor(max(sum(batch.tokens), 1), device=self.args.device) if takes_count else None
+        count = torch.full((), max(sum(batch.tokens), 1), device=self.args.device) if takes_count else None
         with (
             attributes(self, compute_loss=weighted, current_gradient_accumulation_steps=1),
             attributes(self.args, average_tokens_across_devices=False),

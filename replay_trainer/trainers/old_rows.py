@@ -78,7 +78,10 @@ class OldRows:
     def _written(self, name: str | None, drawn: int) -> list[Part]:
         if name is None:
             return []
-        held_out, wanted = self._tracker and self._tracker.suite.index(), self._config.self_replay_rows or drawn
+        held_out, wanted = (
+            self._tracker.suite.index() if self._tracker else None,
+            self._config.self_replay_rows or drawn,
+        )
         return [written_part(self._trainer, name, self._config, self._prompts, wanted, held_out)]
 
     def sources(self, parts: list[Part]) -> list[Source]:

@@ -55,6 +55,7 @@ def test_trls_output_layer_takes_only_labelled_positions_when_asked(monkeypatch)
     apply, trainer = function.apply, sft(SFTTrainer)
     monkeypatch.setattr(function, "apply", lambda hidden, *rest: heights.append(len(hidden)) or apply(hidden, *rest))
     batch = {"input_ids": torch.tensor([[8, 9, 10, 11]]), "labels": torch.tensor([[-100, -100, -100, 11]])}
+    batch["attention_mask"] = torch.ones(1, 4, dtype=torch.long)
     with upstream.only_labelled_positions(trainer):
         ours = trainer.compute_loss(trainer.model, dict(batch))
     assert torch.allclose(ours, trainer.compute_loss(trainer.model, batch)) and heights == [1, 3]
