@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -103,6 +104,11 @@ def raw_format(row: Mapping[str, Any]) -> str:
         return "text"
     found = [column for column, value in row.items() if value is not None]
     raise ValueError(f"the row needs 'text', 'messages', 'prompt' with 'completion', or 'input_ids'; it has {found}.")
+
+
+def class_key(label: str) -> str:
+    """The same for labels that differ only in how they were typed."""
+    return unicodedata.normalize("NFKC", label).strip().casefold()
 
 
 def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
@@ -207,10 +213,11 @@ class Encoder:
     def label_id(self, label: Any) -> Any:
         if not isinstance(label, str):
             return label
-        by_name = {name.casefold(): index for name, index in self.label_ids.items()}
-        for known in (self.label_ids.get(label), by_name.get(label.strip().casefold())):
-            if known is not None:
-                return known
+        if label in self.label_ids:
+            return self.label_ids[label]
+        for name, index in self.label_ids.items():
+            if class_key(name) == class_key(label):
+                return index
         if (digits := label.strip().removesuffix(".0")).isdecimal():
             return int(digits)
         raise ValueError(f"the label {label!r} is not a class index or one of the model's {list(self.label_ids)[:20]}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from replay_trainer.data.formats import inner_model
+from replay_trainer.data.formats import class_key, inner_model
 from replay_trainer.distributed.copies import whole_weights
 
 _WRAPPER = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
@@ -31,7 +31,7 @@ def with_labels(known: list[str], found: Iterable[str | int], is_untrained: bool
     for label in found:
         if isinstance(label, int):
             labels += [f"LABEL_{index}" for index in range(len(labels), label + 1)]
-        elif label.strip().casefold() not in map(str.casefold, labels):
+        elif class_key(label) not in map(class_key, labels):
             place = spare.pop(0) if spare else len(labels)
             labels[place : place + 1] = [label.strip()]
     return labels

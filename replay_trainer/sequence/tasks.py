@@ -106,10 +106,16 @@ def _rows(task: Task, side: str) -> Part | None:
     if is_stream(part.rows):
         raise ValueError(f"{where} is a stream, and a task must end. Take a sample, or see ReplayBuffer for streams.")
     part = rewritten(_with_label_names(part), standard_row)
-    for index, row in enumerate(islice(each_row(part.rows), _CHECKED_ROWS)) if is_raw(first_row(part)) else ():
+    for index, row in enumerate(islice(each_row(part.rows), _CHECKED_ROWS)) if _needs_text(first_row(part)) else ():
         with naming(part.where(index)):  # Its trainer would find a bad row only after the earlier tasks.
             raw_format(row)
     return part
+
+
+def _needs_text(row: Any) -> bool:
+    """Whether it is raw, or has an answer and nothing to answer."""
+    answers = ("label", "labels", "completion")
+    return is_raw(row) or (isinstance(row, Mapping) and all(key in answers or row[key] is None for key in row))
 
 
 def _test(task: Task) -> Slice:

@@ -43,6 +43,12 @@ def test_labels_grow_and_a_buffer_keeps_the_classes_that_plain_training_loses():
         assert list(model.config.id2label.values()) == CLASSES[:count] and model.classifier.out_features == count
 
 
+def test_a_label_is_one_class_however_it_was_typed():
+    typed = [{"text": "w1", "label": label} for label in ("café", " CAFÉ", "cafe\u0301", "tea")]
+    run([Task("a", typed, typed)], epochs=1)
+    assert AutoModelForSequenceClassification.from_pretrained("out/a").config.num_labels == 2
+
+
 def as_class_labels(rows):
     return datasets.Dataset.from_list(rows).class_encode_column("label")
 

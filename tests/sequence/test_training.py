@@ -187,6 +187,7 @@ def test_a_folder_refuses_what_would_not_go_on_from_it():
         (lambda: run(["a", Task("b", task("b").train, [])]), "task 'b' is empty"),
         (lambda: run(["a", Task("b", None, task("b").test)]), "no training rows"),
         (lambda: run(["a", Task("b", [{"prompt": "w1"}], task("b").test)]), "row 0: .* no 'completion'"),
+        (lambda: run(["a", Task("b", [{"completion": "w1"}], task("b").test)]), "row 0: the row needs 'text'"),
         (lambda: run(["a", Task("b", iter(task("b").train), task("b").test)]), "stream"),
         (
             lambda: run(["a", Task("b", task("b").train, [{"prompt": "w1", "choices": ["w2", "w3"], "answer": 0}])]),
