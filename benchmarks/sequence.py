@@ -58,8 +58,8 @@ METHODS = {
     "ewc": settings("ewc_pull", [0.5, 2], ewc_rows=64),
     "si": settings("ewc_pull", [0.5, 2], ewc_importance="si"),
     "mas": settings("ewc_pull", [0.5, 2], ewc_importance="mas", ewc_rows=64),
-    "gem": settings("projection_rows", [8], BUFFER, gradient_projection="gem", replay_ratio=0),
-    "a-gem": settings("projection_rows", [8], BUFFER, gradient_projection="agem", replay_ratio=0),
+    "gem": settings("projection_rows", [8, 24], BUFFER, gradient_projection="gem", replay_ratio=0),
+    "a-gem": settings("projection_rows", [8, 24], BUFFER, gradient_projection="agem", replay_ratio=0),
     "columns": rates([5 * RATE, 10 * RATE], column_rank=8),
     "der++ewc": {
         "short": combined(1, replay_kl_weight=1, ewc_pull=1),

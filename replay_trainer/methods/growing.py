@@ -45,7 +45,10 @@ def name_labels(model: Any, labels: list[str]) -> None:
 
 
 def grow(model: Any, labels: list[str]) -> None:
-    """New classes start with zero weights. An adapter's copy of the head grows too, unless it is frozen."""
+    """New classes start as those of a new head do, the same on every rank.
+
+    An adapter's copy of the head grows too, unless it is frozen.
+    """
     inner = inner_model(model)
     linear = {name: layer for name, layer in inner.named_modules() if isinstance(layer, torch.nn.Linear)}
     heads = [name for name, layer in linear.items() if layer.out_features == inner.config.num_labels]
@@ -55,7 +58,12 @@ def grow(model: Any, labels: list[str]) -> None:
         layer, is_head = linear[name], _WRAPPER.sub("", name) == _WRAPPER.sub("", heads[-1])
         if is_head and (layer.weight.requires_grad or "modules_to_save" not in name):
             for key, old, whole in list(whole_weights(layer)):
-                setattr(layer, key, torch.nn.Parameter(padded_rows(whole, len(labels)), old.requires_grad))
+                grown = padded_rows(whole, len(labels))
+                # Rows of zeros would pass no gradient to the layers below, and lose to the older classes for long.
+                for row in range(len(whole), len(labels)) if key == "weight" else ():
+                    noise = torch.randn(whole.shape[1], generator=torch.Generator().manual_seed(row))
+                    grown[row] = noise * getattr(inner.config, "initializer_range", 0.02)
+                setattr(layer, key, torch.nn.Parameter(grown, old.requires_grad))
             layer.out_features = len(labels)
     name_labels(model, labels)
 
