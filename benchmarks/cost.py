@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 import torch
@@ -127,14 +127,16 @@ def train_in_turns(name, given, folder, pipe):
     trainer = make_trainer(name, given, folder)
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(Turns(pipe))
-    trainer.train()
+    with suppress(EOFError):  # No more turns.
+        trainer.train()
 
 
 class Side:
     """Calling it takes one step, and returns its time. The first, which allocates the optimizer's state, is not one."""
 
     def __init__(self, name, given, folder):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["benchmarks.cost"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=train_in_turns, args=(name, given, folder, theirs), daemon=True)
         self.process.start()
@@ -147,7 +149,7 @@ class Side:
         return seconds
 
     def close(self):
-        self.process.kill()
+        self.pipe.close()
         self.process.join()
 
 
@@ -170,7 +172,7 @@ def main():
     flags.add_argument("--pairs", type=int, default=12)
     flags.add_argument("--cpu", action="store_true", default=not torch.accelerator.is_available())
     flags.add_argument("--bf16", action="store_true", help="leaves out the tiled options, which need float32")
-    given = flags.parse_args()
+    given = flags.parse_intermixed_args()
     if unknown := set(given.options) - OPTIONS.keys():
         flags.error(f"There is no option {unknown.pop()}.")
     print(f"{given.model}, {given.rows} rows of {BLOCK} tokens; {hardware(given.cpu)}")

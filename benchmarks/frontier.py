@@ -216,7 +216,7 @@ def main():
     flags.add_argument("--work", type=Path, default=Path("outputs/frontier"), help="for models and caches")
     flags.add_argument("--results", type=Path, default=Path(__file__).parent / "frontier_results")
     flags.add_argument("--split", choices=["validation", "test"], default="test")
-    settings = flags.parse_args()
+    settings = flags.parse_intermixed_args()
     if unknown := set(settings.arms) - ARMS.keys():
         flags.error(f"There is no arm {unknown.pop()}.")
     paths, frontier = {name: settings.results / f"{name}.json" for name in ARMS}, None

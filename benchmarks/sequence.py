@@ -156,7 +156,7 @@ def main():
     flags.add_argument("methods", nargs="*", default=list(METHODS), help=f"by default all: {', '.join(METHODS)}")
     flags.add_argument("--work", type=Path, default=Path("outputs/sequence"), help="for models")
     flags.add_argument("--results", type=Path, default=Path(__file__).parent / "sequence_results")
-    given = flags.parse_args()
+    given = flags.parse_intermixed_args()
     if unknown := set(given.methods) - METHODS.keys():
         flags.error(f"There is no method {unknown.pop()}.")
 
