@@ -136,7 +136,7 @@ class Side:
 
     def __init__(self, name, given, folder):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["benchmarks.cost"])
+        context.set_forkserver_preload(["benchmarks.frontier", "replay_trainer.trainers.sft"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=train_in_turns, args=(name, given, folder, theirs), daemon=True)
         self.process.start()

@@ -64,6 +64,7 @@ METHODS = {
     "der++ewc": {
         "short": combined(1, replay_kl_weight=1, ewc_pull=1),
         "long": combined(3, replay_kl_weight=4, ewc_pull=0.3),
+        "longer": combined(5, replay_kl_weight=4, ewc_pull=0.5),
     },
     "joint": rates([RATE]),
 }
