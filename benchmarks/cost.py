@@ -92,9 +92,9 @@ def make_trainer(name, given, folder):
     options |= {"model": load(given.model), "train_dataset": new} | ({"replay_config": config} if config else {})
     if name == "buffer":
         options["replay_dataset"] = ReplayBuffer(64)
-    elif name == "si":  # It pulls only after an earlier task. A step at a rate of 0 leaves the model as it was.
-        still = TrainingArguments(**settings | {"max_steps": 1, "learning_rate": 0, "output_dir": f"{folder}/first"})
-        first = cls(**options | {"args": still})
+    elif name == "si":  # It pulls only after an earlier task.
+        brief = TrainingArguments(**settings | {"max_steps": 1, "output_dir": f"{folder}/first"})
+        first = cls(**options | {"args": brief})
         first.remove_callback(PrinterCallback)
         first.train()
         first.save_importance(path := f"{folder}/importance.safetensors")

@@ -1,6 +1,14 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 import torch
 
+from benchmarks import cost
 from benchmarks.tiled_loss import TiledLoss
+from replay_trainer.files import json_lines, write_atomically
+from tests import tiny
+from tests.evaluate.test_compare import save
 
 
 def test_the_benchmarks_loss_and_gradients_match_whole_logits():
@@ -9,3 +17,25 @@ def test_the_benchmarks_loss_and_gradients_match_whole_logits():
     ids = torch.randint(2500, (700,))
     losses = TiledLoss.apply(hidden, weight, ids, {}) / 700, torch.nn.functional.cross_entropy(hidden @ weight.T, ids)
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (hidden, weight))) for loss in losses))
+
+
+@pytest.mark.parametrize(
+    ("option", "log"),
+    [
+        ("buffer", "replay/row_share"),
+        ("stored_outputs", "replay/kl_replay"),
+        ("sft_distillation", "replay/kl_replay"),
+        ("lwf", "replay/kl_new"),
+        ("ewc", "ewc/penalty"),
+        ("si", "ewc/penalty"),
+        ("tiled_cheap_rod", "replay/new_rows_offered"),
+    ],
+)
+def test_the_option_whose_cost_is_measured_is_at_work(option, log):
+    save(tiny.llama(max_position_embeddings=128), "tiny")
+    for name in ("german_law.train", "replay"):
+        write_atomically(f"cpt/{name}.jsonl", json_lines([{"text": " ".join(tiny.WORDS * 60), "source": "a"}] * 4))
+    given = SimpleNamespace(data=Path(), model="tiny", rows=8, pairs=1, cpu=True, bf16=False)
+    trainer = cost.make_trainer(option, given, "out")
+    trainer.train()
+    assert trainer.state.log_history[-1][log] > 0
