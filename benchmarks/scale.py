@@ -18,6 +18,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
+import torch
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig
 
@@ -89,6 +90,7 @@ def main():
     cases = [("replay_dataset", form, count) for form in ("tokenized", "raw") for count in given.rows]
     cases += [("retention_dataset", "raw", count) for count in given.items]
     names, rows = ("ReplayTrainer", "ReplaySFTTrainer"), []
+    torch.set_num_threads(1)  # A fork hangs once OpenMP has started its threads.
     print(hardware())
     with tempfile.TemporaryDirectory() as folder:  # Trainer imports much as it starts, and the forks inherit that.
         first_step(names[1], folder, None, None)
