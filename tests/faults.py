@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -132,6 +133,9 @@ def main():
         root, kills = Path(name), 0
         for scenario in scenarios:
             check_end(start(scenario, engine, root / scenario), root / scenario, root / scenario)
+            # A kill after the last checkpoint, which a random moment seldom is.
+            finished = shutil.copytree(root / scenario, root / f"{scenario} finished")
+            check_end(start(scenario, engine, finished), finished, root / scenario)
         while kills < flags.kills:
             scenario, kind, folder = (
                 scenarios[kills % 2],

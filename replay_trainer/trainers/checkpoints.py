@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from transformers.trainer_utils import sort_checkpoints
 
 from replay_trainer.distributed import training_ranks
-from replay_trainer.files import read_stored, remove_folder, stored_json, write_atomically
+from replay_trainer.files import digest, read_stored, remove_folder, stored_json, write_atomically
 from replay_trainer.scoped import attributes
 from replay_trainer.trainers import upstream
 
@@ -40,6 +40,20 @@ def fault(folder: Path) -> str | None:
     except (OSError, ValueError):
         return f"{_TRAINER_STATE} is missing or cut short"
     return None
+
+
+def marks(folders: Iterable[Path]) -> dict[str, str]:
+    """The whole ones by name, each with a hash that tells it from another run's of that name."""
+    return {
+        folder.name: digest([path.read_text("utf-8") for path in sorted(folder.glob("*_state.json"))])
+        for folder in folders
+        if fault(folder) is None
+    }
+
+
+def still_beside(checkpoint: Path, marked: dict[str, str]) -> list[Path]:
+    found = marks(checkpoint.parent / name for name in marked)
+    return [checkpoint.parent / name for name, mark in marked.items() if found.get(name) == mark]
 
 
 def to_resume(trainer: Any, wanted: Any) -> str | None:

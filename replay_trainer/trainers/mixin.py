@@ -195,6 +195,13 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         run.finish()
         return result
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer takes one step too many if it resumes a run that reached `max_steps` within an epoch."""
+        if self._replay.is_on and self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
     def retention_report(self) -> Report:
         """The drop on each slice, from the starting model to the weights that training left or that were last saved."""
         if self._replay.tracker is None:

@@ -31,7 +31,7 @@ from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.methods.replay import Ledger
 from replay_trainer.scoped import attributes, private_rng
-from replay_trainer.trainers import resuming, upstream
+from replay_trainer.trainers import checkpoints, resuming, upstream
 from replay_trainer.trainers.buffering import BUFFER_FILE, BufferMixer
 from replay_trainer.trainers.distilling import Distiller
 from replay_trainer.trainers.mixing import Mixer
@@ -297,6 +297,7 @@ class Run(TrainerCallback):
             "steering": self.steering and self.steering.state_dict(),
             "penalty": self.penalizer and self.penalizer.state_dict(),
             "projected_steps": self.projector and self.projector.projected_steps,
+            "fallbacks": self._repair and checkpoints.marks(self._checkpoints),
         }
 
     def save_state(self, checkpoint: str) -> None:
@@ -320,8 +321,9 @@ class Run(TrainerCallback):
         self._checkpoint = checkpoint
         if checkpoint is None:
             return
-        path, self._checkpoints = Path(checkpoint, STATE_FILE), [Path(checkpoint)]
+        folder, path = Path(checkpoint), Path(checkpoint, STATE_FILE)
         state = self.resumed = read_stored(path, "checkpoint", STATE_VERSION) if path.exists() else {}
+        self._checkpoints = [*checkpoints.still_beside(folder, state.get("fallbacks") or {}), folder]
         resuming.check_penalty(state, self.penalizer.identity() if self.penalizer else {}, checkpoint)
         may_change = self.trainer.args.ignore_data_skip
         self._resumed_ledger = resuming.ledger(state, self.identity(), bool(self.mixer), may_change, checkpoint)

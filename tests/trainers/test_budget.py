@@ -105,15 +105,28 @@ def test_a_miss_falls_back_to_an_interpolation_and_keeps_the_trained_weights(ran
     assert "The trained weights are in" in Path("out/README.md").read_text()
 
 
-def test_a_checkpoint_wins_if_training_later_went_wrong():
+def diverging():
     trainer = budgeted(0.5, save_strategy="steps", save_steps=10)
     trainer.compute_loss_func = lambda outputs, labels, num_items_in_batch: (
         trainer.model.loss_function(outputs.logits, labels, 64) * (torch.nan if trainer.state.global_step >= 25 else 1)
     )
+    return trainer
+
+
+def test_a_checkpoint_wins_if_training_later_went_wrong():
+    trainer = diverging()
     trainer.train()
     assert steering(trainer)["fallback"]["weights"] == "those of checkpoint-20" and trainer.retention_report().passed
     saved = type(trainer.model).from_pretrained("out/checkpoint-20")
     assert torch.equal(tiny.weights(trainer.model), tiny.weights(saved))
+
+    resumed = diverging()
+    assert torch.equal(trained(resumed, resume_from_checkpoint="out/checkpoint-30"), tiny.weights(saved))
+
+    budgeted(0.5, save_strategy="steps", save_steps=20, max_steps=20).train()  # Another run's now has that name.
+    resumed = diverging()
+    resumed.train("out/checkpoint-30")
+    assert steering(resumed)["fallback"]["weights"] == "those of checkpoint-10"
 
 
 def test_when_nothing_useful_holds_it_says_so_and_leaves_the_trained_weights():

@@ -31,7 +31,7 @@ def make(kind="causal", ratio=0.3, **changes):
         options["train_dataset"], settings["max_steps"] = data("tokens", 21, 1).to_iterable_dataset(), 8
     if kind == "sft":
         return sft(model=tiny.gpt2(dropout=0.1), settings=settings, **options | changes)
-    return causal(model=tiny.gpt2(dropout=0.1), args=arguments(**settings), **options | changes)
+    return causal(model=tiny.gpt2(dropout=0.1), **{"args": arguments(**settings)} | options | changes)
 
 
 @pytest.mark.parametrize("kind", ["causal", "sft", "lora", "streams"])
@@ -44,6 +44,19 @@ def test_every_checkpoint_resumes_to_the_same_weights_and_report(kind):
         resumed = make(kind)
         assert torch.equal(trained(resumed, resume_from_checkpoint=f"out/checkpoint-{step}"), expected), step
         assert resumed.retention_report() == whole.retention_report(), step
+
+
+@pytest.mark.parametrize("kind", ["tokens", "stream"])
+def test_a_run_that_ended_within_an_epoch_takes_no_further_step_when_resumed(kind):
+    def short(max_steps=2):
+        rows = data("tokens", 21, 1)
+        args = arguments(**SAVING | {"max_steps": max_steps, "lr_scheduler_type": "constant"})
+        return make(args=args, train_dataset=rows.to_iterable_dataset() if kind == "stream" else rows)
+
+    whole, resumed, longer = short(), short(), short(3)
+    assert torch.equal(trained(whole), trained(resumed, resume_from_checkpoint=True))
+    assert resumed.state.global_step == 2 and resumed.retention_report() == whole.retention_report()
+    assert longer.train(True).global_step == 3
 
 
 def test_a_checkpoint_moved_alone_still_has_the_base_scores_and_no_text():

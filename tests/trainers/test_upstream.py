@@ -32,6 +32,10 @@ def test_signatures(method, parameters):
     assert list(inspect.signature(method).parameters)[1:] == parameters.split()
 
 
+def test_each_epoch_runs_in_one_method():
+    assert "self._run_epoch(" in inspect.getsource(Trainer._inner_training_loop)
+
+
 def test_attributes():
     assert {
         "_train_batch_size",
