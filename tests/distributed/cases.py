@@ -272,7 +272,7 @@ def run_sequence(case, engine, folder):
     options = {"processing_class": tiny.tokenizer(), "sequence_config": SequenceConfig(**sequence)}
     options["replay_config"] = ReplayConfig(**config, **{"replay_ratio": 0.28} if "buffer_size" in sequence else {})
     settings = engines.settings(engine) | {"output_dir": str(folder / engine / case), "num_train_epochs": 1}
-    if case == "sequence der":  # At the usual rate its first step overshoots, which magnifies bfloat16's rounding.
+    if case == "sequence der":  # At the usual rate its first task is unstable, which magnifies bfloat16's rounding.
         settings["learning_rate"] = 0.02
     if case == "sequence classes":
         model, tasks = classifier(), [replace(found, train=found.train[:9]) for found in class_tasks()]
