@@ -1,0 +1,137 @@
+"""Each folder here is what one release offered and stored. Today's code must take all of it."""
+
+import json
+import re
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from replay_trainer import Columns, ReplayBuffer, load_rows
+from replay_trainer.evaluate import Report, write_model_card
+from replay_trainer.scoring.loss_cache import LossCache
+from replay_trainer.scoring.runner import Runner
+from tests import tiny
+from tests.released import interface, runs
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+FORMATS = "checkpoint manifest penalty importance report base_outputs trace losses specialist teacher samples buffer"
+FORMATS += " sequence task scores"
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+@pytest.fixture
+def stored(release):
+    with tarfile.open(release / "stored.tar.xz") as archive:
+        archive.extractall(filter="data")
+
+
+def test_every_call_that_worked_still_does(release):
+    now = interface.signatures()
+    for name, before in json.loads((release / "interface.json").read_text())["signatures"].items():
+        positional = [parameter for parameter in before if "POSITIONAL" in parameter]
+        assert now[name][: len(positional)] == positional and set(before) <= set(now[name]), name
+        assert not [new for new in now[name] if new not in before and new.endswith(" required")], name
+
+
+def test_every_flag_keeps_its_meaning(release):
+    before, now = json.loads((release / "interface.json").read_text())["flags"], interface.flags()
+    for name, flag in before.items():
+        assert now[name] | {"choices": None} == flag | {"choices": None}, name
+        assert not now[name]["choices"] or set(flag["choices"]) <= set(now[name]["choices"]), name
+    commands = {name.split()[0] for name in before}
+    assert not [name for name in now.keys() - before.keys() if name.split()[0] in commands and now[name]["required"]]
+
+
+def test_there_is_a_file_of_each_format(stored):
+    texts = [path.read_text() for path in Path().rglob("*.json")]
+    for path in Path().rglob("*.safetensors"):
+        with safe_open(path, "numpy") as file:
+            texts += (file.metadata() or {}).values()
+    assert set(re.findall(r'"format": "replay_trainer\.(\w+)"', "".join(texts))) >= set(FORMATS.split())
+
+
+def assert_same_figures(report, name):
+    expected = Report.load(f"expected/{name}.json")
+    assert list(report.slices) == list(expected.slices)
+    for found, wanted in zip(report.slices.values(), expected.slices.values(), strict=True):
+        figures = [[side.base, side.score, side.low, side.high, side.n] for side in (found, wanted)]
+        assert figures[0] == pytest.approx(figures[1], abs=1e-4) and found.examples == wanted.examples
+    assert [entry["step"] for entry in report.history] == [entry["step"] for entry in expected.history]
+
+
+@pytest.mark.parametrize("name", runs.OPTIONS)
+def test_a_checkpoint_resumes_to_the_same_weights(stored, name):
+    trainer, expected = runs.trainer(name), load_file(f"expected/{name}.safetensors")["weights"]
+    assert tiny.distance(tiny.weights(trainer.model), expected) > 1e-3
+    assert tiny.distance(tiny.trained(trainer, resume_from_checkpoint=True), expected) < 1e-5
+    assert_same_figures(trainer.retention_report(), name)
+
+
+@pytest.mark.parametrize("name", runs.SEQUENCES)
+def test_a_sequence_takes_a_further_task(stored, name):
+    report, expected = runs.sequence(name, 3), Report.load(f"expected/{name}.json")
+    found = load_file(next(Path(name, "third").glob("*model.safetensors")))
+    torch.testing.assert_close(found, load_file(f"expected/{name}.safetensors"), atol=1e-5, rtol=0)
+    torch.testing.assert_close(report.sequence.matrix, expected.sequence.matrix, atol=1e-4, rtol=0)
+    assert_same_figures(report, name)
+    assert name != "columns" or Columns(name).names == ["first", "second", "third"]
+
+
+def test_a_report_opens_whole_and_gives_a_card(stored):
+    for path in Path("expected").glob("*.json"):
+        written, report = json.loads(path.read_text()), Report.load(path)
+        assert (report.verdict, report.forgetting) == (written["verdict"], written["forgetting"])
+        report.save("again.json")
+        assert holds(json.loads(Path("again.json").read_text()), written | {"version": None}), path
+    assert "Verdict: fail" in write_model_card(Report.load("expected/comparison.json"), "card").read_text()
+
+
+def holds(now, before):
+    """Whether `now` has all of `before`, and perhaps more."""
+    if isinstance(before, dict):
+        return all(key == "version" or holds(now[key], value) for key, value in before.items())
+    return now == before
+
+
+def test_importance_a_trace_and_a_buffer_serve_a_new_run(stored):
+    shutil.copy("rod/_replay/selection_trace.safetensors", "trace")
+    follower = runs.trainer("rod", selection_trace="trace", specialist_max_steps=None)
+    assert tiny.distance(tiny.trained(follower), load_file("expected/rod.safetensors")["weights"]) < 1e-5
+
+    penalized = runs.trainer("uniform", ewc_importance="fisher", ewc_importance_file="importance")
+    penalized.save_importance("again")
+    torch.testing.assert_close(load_file("again"), load_file("importance"))
+
+    buffer = ReplayBuffer.load("buffer/_replay/buffer.safetensors")
+    assert (len(buffer), buffer.seen, buffer.top_k) == (5, 14, 4)
+    assert all(row in load_rows("new.jsonl").to_list() for row in buffer.rows)
+
+
+def test_what_the_model_wrote_and_taught_is_not_computed_again(stored):
+    """Their keys hold no versions of other libraries, so they are found in any environment."""
+    for name, folder in {"self_replay": "samples", "stored_teacher": "teacher"}.items():
+        before = {path.stat().st_ino for path in Path(name, "_replay", folder).rglob("*.*")}
+        runs.trainer(name).train(True)
+        assert {path.stat().st_ino for path in Path(name, "_replay", folder).rglob("*.*")} == before
+
+
+def test_reference_losses_and_a_specialist_are_read(stored, capsys):
+    folders = list(Path("rod/_replay/losses").iterdir())
+    assert len(folders) == 2 and all(LossCache(Path("rod/_replay"), folder.name).read() for folder in folders)
+    runs.trainer("rod").train(True)
+    assert "Reusing the specialist" in capsys.readouterr().err
+
+
+def test_cached_scores_are_read(stored, monkeypatch):
+    """The key holds the versions of torch and transformers, so the entry takes the name that it would have here."""
+    runs.comparison("fresh")
+    next(Path("cache").rglob("*.json")).replace(next(Path("fresh").rglob("*.json")))
+    asked, answer = [], Runner.answer
+    monkeypatch.setattr(Runner, "answer", lambda *args: asked.append(len(args[1])) or answer(*args))
+    assert_same_figures(runs.comparison("fresh"), "comparison")
+    assert sum(asked) <= 44 + 14  # The tuned model's 44 items, and at most the base model's chat items.
