@@ -1,10 +1,13 @@
 """The `replay-trainer` command. Heavy imports wait until a subcommand runs."""
 
 import argparse
+import io
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,10 +30,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="replay-trainer", description="Measure and publish what a fine-tune lost.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_compare(commands)
+    _add_preview(commands)
     _add_publish(commands)
     _add_interpolate(commands)
     _add_self_replay(commands)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows cannot hold most of Unicode.
     try:
         return args.run(args)
     except (ValueError, OSError) as error:
@@ -53,7 +59,12 @@ def _add_compare(commands: Any) -> None:
     add(
         "--retention", required=True, metavar="[NAME=]DATA", help="files, Hub ids, 'smoke' or 'lm-eval:TASK'", **several
     )
-    add("--max-drop", metavar="BUDGET", help="such as 0.05, or loss=0.05 accuracy=2 math=1", **several)
+    add(
+        "--max-drop",
+        metavar="BUDGET",
+        help="such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1",
+        **several,
+    )
     add("--target", metavar="SLICE", help="slices that were meant to change", default=[], **several)
     add(
         "--metric",
@@ -80,6 +91,18 @@ def _add_compare(commands: Any) -> None:
     add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows in a forward pass (%(default)s)")
     add("--cache-dir", help="where base scores are kept (default: replay_trainer in the Hugging Face cache)")
     add("--no-cache", action="store_true", help="neither read nor write base scores")
+    add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
+
+
+def _add_preview(commands: Any) -> None:
+    parser = commands.add_parser("preview", help="print the first rows of some data as a model will see them")
+    parser.set_defaults(run=_preview)
+    add = parser.add_argument
+    add("data", metavar="DATA", help="a file, a glob, a dataset folder or a Hub id")
+    add("--model", required=True, help="a folder or Hub id; only its config and tokenizer are loaded")
+    add("--rows", type=int, default=3, help="how many of each source or slice (%(default)s)")
+    add("--max-length", type=int, help="the most tokens of a row (default: the model's context)")
+    add("--retention", action="store_true", help="show the rows as they are scored, not as they are trained")
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
@@ -122,13 +145,22 @@ def _add_self_replay(commands: Any) -> None:
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
+def _named(entry: str) -> tuple[str, str]:
+    """`NAME=DATA` as the two, where `DATA` may have options of its own, as in `owner/name:split=test`."""
+    name, _, location = entry.partition("=")
+    is_whole = (
+        os.path.exists(entry) or not location or re.search(r":(streaming,)?(config|split|revision|streaming)$", name)
+    )
+    return ("", entry) if is_whole else (name, location)
+
+
 def _slices(args: argparse.Namespace) -> list[Any]:
     from replay_trainer.evaluate.slices import load_slices
 
     metrics = {name: metric for name, _, metric in (entry.partition("=") for entry in args.metric)}
     slices = []
     for entry in args.retention:
-        name, _, location = ("", "", entry) if os.path.exists(entry) or "=" not in entry else entry.partition("=")
+        name, location = _named(entry)
         data = evaluate.Slice(location, limit=args.limit, stop=args.stop)
         slices += load_slices({name: data} if name else [data], "--retention")
     slices = load_slices(slices, "--retention")  # Together, for the names to be distinct.
@@ -146,9 +178,41 @@ def _slices(args: argparse.Namespace) -> list[Any]:
     return slices
 
 
-def _compare(args: argparse.Namespace) -> int:
+def _check_outputs(args: argparse.Namespace) -> None:
+    """An output may replace an earlier report, but nothing that the command reads."""
+    from replay_trainer.data.locations import matching_files, with_options
+    from replay_trainer.evaluate.card import card_files, is_report
+
     if args.json and Path(args.json).is_dir():
         raise ValueError(f"--json needs a file's name, and {args.json} is a folder.")
+    readme, *attachments = card_files(args.card) if args.card else [None]
+    data = [_named(entry)[1] for entry in args.retention] + (args.train_data or []) + (args.replay_data or [])
+    names = [with_options(name.removeprefix("lm-eval:"))[0] for name in data]
+    files = [path for name in names for path in matching_files(name)]
+    files += [Path(args.chat_template)] if args.chat_template and os.path.isfile(args.chat_template) else []
+    folders = [Path(name).expanduser() for name in (*names, args.base, args.tuned, args.tokenizer) if name]
+    folders = [folder.resolve() for folder in folders if folder.is_dir()]
+    for flag, path in [("--json", args.json), *(("--card", path) for path in (readme, *attachments))]:
+        if path and os.path.isfile(path):
+            is_inside = flag == "--json" and any(
+                folder in Path(path).parent.resolve().joinpath("_").parents for folder in folders
+            )
+            if any(map(Path(path).samefile, files)) or (is_inside and not is_report(path)):
+                raise ValueError(f"{flag} would write over {path}, which is one of the inputs. Name another file.")
+    if readme and args.json and readme.resolve() == Path(args.json).resolve():
+        raise ValueError(f"--json and --card both name {readme}. Give each its own file.")
+    if (
+        readme
+        and readme.name == "README.md"
+        and Path(args.base).resolve() == readme.parent.resolve() != Path(args.tuned).resolve()
+    ):
+        raise ValueError(
+            f"--card names the base model's card, but the verdict is about {args.tuned}. Name that folder."
+        )
+
+
+def _compare(args: argparse.Namespace) -> int:
+    _check_outputs(args)
     passed_on = "train_data replay_data dtype device base_revision tuned_revision merge_adapter chat_template"
     passed_on += " max_new_tokens max_length batch_size trust_remote_code"
     report = evaluate.compare(
@@ -160,12 +224,28 @@ def _compare(args: argparse.Namespace) -> int:
         cache=not args.no_cache and (args.cache_dir or True),
         **{name: getattr(args, name) for name in passed_on.split()},
     )
-    print(report)
-    if args.json:
-        report.save(args.json)
-    if args.card:
-        evaluate.write_model_card(report, args.card)
+    try:
+        if args.json:
+            report.save(args.json)
+        if args.card:
+            evaluate.write_model_card(report, args.card)
+    finally:  # The table took long to make, even if a file cannot be written.
+        with suppress(BrokenPipeError):
+            print(report, flush=True)
     return EXIT_CODES[report.verdict]
+
+
+def _preview(args: argparse.Namespace) -> int:
+    from replay_trainer.evaluate.models import find_model
+    from replay_trainer.preview import preview
+
+    check_number("--rows", args.rows, minimum=1, whole=True)
+    if args.max_length is not None:
+        check_number("--max-length", args.max_length, minimum=1, whole=True)
+    stored = find_model("--model", args.model, None, args.trust_remote_code)
+    for line in preview(args.data, stored, args.rows, args.max_length, args.retention):
+        print(line)
+    return 0
 
 
 def _interpolate(args: argparse.Namespace) -> int:

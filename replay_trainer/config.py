@@ -2,16 +2,18 @@
 
 import json
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     NumbersByName = Mapping[str, float] | str | float | None
+    Budgeted = Mapping[str, float | str] | str | float | None
     Data = Any
 else:
-    NumbersByName = dict | str | None  # The only such union that TrlParser can parse.
+    NumbersByName = Budgeted = dict | str | None  # The only such union that TrlParser can parse.
     Data = str | None  # From Python, also a dataset or a list.
 
 DEFAULT_REPLAY_RATIO = 0.1
@@ -20,6 +22,8 @@ SELF_REPLAY_WEIGHTS, STEERED_WEIGHTS = (0.0, 3.0), (0.5, 3.0)
 DEFAULT_BATCH_SIZE = 32
 BUFFER_POLICIES = ("reservoir", "balanced", "prioritised")
 DEFAULT_MAX_NEW_TOKENS = 64
+_NO_PENALTY = float("0")  # Told by its identity from a 0 that the user gave.
+Entry = TypeVar("Entry")
 
 
 def setting(default: Any, help: str) -> Any:
@@ -34,25 +38,59 @@ def check_number(name: str, value: Any, *, minimum: float = 0, whole: bool = Fal
 
 def numbers_by_name(name: str, value: NumbersByName) -> dict[str, float] | float | None:
     """Decode a number, a mapping, or either one as text: `0.05`, `loss=0.05,math=2` or JSON."""
+    return _by_name(name, value, _amount)
+
+
+def budgets_by_name(name: str, value: Budgeted) -> dict[str, float | str] | float | str | None:
+    """Likewise, where a number may be a share such as "10%", which stays text."""
+
+    def budget(where: str, given: Any) -> float | str:
+        if not (isinstance(given, str) and given.strip().endswith("%")):
+            return _amount(where, given)
+        return f"{_amount(where, _number_in(given.strip()[:-1])):g}%"
+
+    return _by_name(name, value, budget)
+
+
+def _amount(where: str, given: Any) -> float:
+    check_number(where, given)
+    return float(given)
+
+
+def _number_in(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _by_name(name: str, value: Any, decode: Callable[[str, Any], Entry]) -> dict[str, Entry] | Entry | None:
     if isinstance(value, str):
-        try:
-            if "=" in value and not value.lstrip().startswith("{"):
-                pairs = (pair.rsplit("=", 1) for pair in value.split(","))
-                value = {key.strip(): float(number) for key, number in pairs}
-            else:
-                value = json.loads(value) if "{" in value else float(value)
-        except ValueError:
-            raise ValueError(f"{name} should look like 'a=0.05,b=2' or '{{\"a\": 0.05}}', not {value!r}.") from None
-    if value is None:
-        return None
-    if not isinstance(value, Mapping):
-        check_number(name, value)
-        return float(value)
-    if not value:
-        raise ValueError(f"{name} is empty. Name at least one entry, or leave it out.")
-    for key, number in value.items():
-        check_number(f"{name}[{key!r}]", number)
-    return {str(key): float(number) for key, number in value.items()}
+        value = _parsed(name, value)
+    if isinstance(value, Mapping):
+        if not value:
+            raise ValueError(f"{name} is empty. Name at least one entry, or leave it out.")
+        return {str(key): decode(f"{name}[{key!r}]", entry) for key, entry in value.items()}
+    return None if value is None else decode(name, value)
+
+
+def _parsed(name: str, text: str) -> Any:
+    def number(word: str) -> float | str:
+        return word if word.strip().endswith("%") else float(word)
+
+    try:
+        if text.lstrip().startswith("{"):
+            pairs = json.loads(text, object_pairs_hook=list)
+        elif "=" in text:
+            pairs = [(key.strip(), number(word)) for key, word in (pair.rsplit("=", 1) for pair in text.split(","))]
+        else:
+            return number(text)
+    except ValueError:
+        raise ValueError(f"{name} should look like 'a=0.05,b=2' or '{{\"a\": 0.05}}', not {text!r}.") from None
+    keys = [key for key, _ in pairs]
+    for key in (key for key in keys if keys.count(key) > 1):
+        raise ValueError(f"{name} names {key!r} twice. Give it once.")
+    return dict(pairs)
 
 
 @dataclass(kw_only=True)
@@ -91,7 +129,7 @@ class ReplayConfig:
         None, "'chat' writes turns, and 'text' documents. Defaults to 'chat' if the tokenizer has a chat template."
     )
     self_replay_batch_size: int = setting(64, "Rows written at once, per device.")
-    ewc_lambda: float = setting(0.0, "The strength of a penalty on moving important weights.")
+    ewc_lambda: float = setting(_NO_PENALTY, "The strength of a penalty on moving important weights.")
     ewc_pull: float | None = setting(
         None, "Instead of ewc_lambda: set it, a tenth into the run, so that its gradient is this share of the task's."
     )
@@ -113,10 +151,11 @@ class ReplayConfig:
     lora_rank: int | None = setting(
         None, "Train a LoRA adapter of this rank on all linear layers, with alpha twice the rank."
     )
-    max_drop: NumbersByName = setting(
+    max_drop: Budgeted = setting(
         None,
         "The retention budget by slice name, else by unit, as 'loss=0.05,accuracy=2' (nats per token, points out "
-        "of 100). A bare number serves when all slices share a unit.",
+        "of 100). A bare number serves when all slices share a unit. A number with a percent sign is a share of the "
+        "base score. 'overall_loss' and 'overall_accuracy' bound the mean drop.",
     )
     keep_budget: bool = setting(False, "Steer the KL weights so that every slice ends within max_drop.")
     on_budget_miss: str = setting(
@@ -134,7 +173,7 @@ class ReplayConfig:
 
     def __post_init__(self) -> None:
         self.replay_source_weights = numbers_by_name("replay_source_weights", self.replay_source_weights)
-        self.max_drop = numbers_by_name("max_drop", self.max_drop)
+        self.max_drop = budgets_by_name("max_drop", self.max_drop)
         ratio, weights = self.replay_ratio, self.replay_source_weights
         if ratio is not None and not (isinstance(ratio, Real) and 0 <= ratio < 1):
             raise ValueError(f"replay_ratio is replay's share of the rows and must be in [0, 1), not {ratio!r}.")
@@ -187,12 +226,19 @@ class ReplayConfig:
         if file is not None:
             estimating = ("ewc_dataset",) if self.ewc_gamma is not None else _ESTIMATING
             unused |= dict.fromkeys(estimating, "with ewc_importance_file")
-        if not (has_penalty(self) or records_importance(self)):
-            unused |= {name: "without ewc_lambda or ewc_pull" for name in vars(self) if name.startswith("ewc_")}
-        for name, cause in unused.items():
-            value, default = getattr(self, name), getattr(ReplayConfig, name)
-            if value is not None if default is None else value != default:
-                raise ValueError(f"{name} has no effect {cause}. Drop it.")
+        idle = [] if has_penalty(self) or records_importance(self) else [n for n in vars(self) if n.startswith("ewc_")]
+        if self.ewc_lambda is _NO_PENALTY:
+            unused |= dict.fromkeys(idle, "without ewc_lambda or ewc_pull")
+        for name in filter(self._is_set, unused):
+            raise ValueError(f"{name} has no effect {unused[name]}. Drop it.")
+        if idle := list(filter(self._is_set, idle)):  # As in a sweep that includes 0.
+            warnings.warn(
+                f"With ewc_lambda=0 there is no penalty, so {', '.join(idle)} will have no effect.", stacklevel=4
+            )
+
+    def _is_set(self, name: str) -> bool:
+        value, default = getattr(self, name), getattr(ReplayConfig, name)
+        return value is not None if default is None else value != default
 
     def _check_steering(self) -> None:
         if self.on_budget_miss not in ("repair", "report"):

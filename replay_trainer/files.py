@@ -64,7 +64,20 @@ def _parse_stored(text: str | bytes, path: PathLike, kind: str, version: int) ->
 
 def digest(value: Any) -> str:
     """A hash of JSON-like data, which may hold arrays and tensors."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_array_digest).encode()).hexdigest()[:32]
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:32]
+
+
+def list_digest(entries: Iterable[Any]) -> str:
+    """The `digest` of their list, which is never held."""
+    found = hashlib.sha256(b"[")
+    for index, entry in enumerate(entries):
+        found.update((", " * bool(index) + canonical_json(entry)).encode())
+    found.update(b"]")
+    return found.hexdigest()[:32]
+
+
+def canonical_json(value: Any, sort_keys: bool = True) -> str:
+    return json.dumps(value, sort_keys=sort_keys, default=_array_digest)
 
 
 def _array_digest(value: Any) -> str:
@@ -83,6 +96,13 @@ def whole_folder(path: PathLike) -> Iterator[Path]:
         partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def adopt(older: Path, path: Path) -> None:
+    """Give a cache entry that an earlier release named otherwise today's name."""
+    with suppress(OSError):  # There is none, or another rank was first.
+        if not path.exists():
+            older.rename(path)
 
 
 def remove_folder(path: Path) -> None:

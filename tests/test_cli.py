@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 
 from replay_trainer.cli import main
 from replay_trainer.evaluate import Report
-from tests import tiny
+from tests import bytewise, tiny
 from tests.evaluate.test_compare import nudged, save
 
 
@@ -69,3 +70,66 @@ def test_bad_input_exits_2_and_names_the_cause(command, message, capsys):
 def test_help_and_the_config_need_no_heavy_import():
     script = "import sys, replay_trainer.cli; from replay_trainer import ReplayConfig; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--json ./kept.jsonl",
+        "--json link.json",
+        "--json old.jsonl --train-data old*.jsonl",
+        "--json tuned/tokenizer.json",
+        "--json template.md --chat-template template.md",
+        "--card template.md --chat-template template.md",
+        "--card kept.jsonl",
+        "--card base",
+        "--json tuned/README.md --card tuned",
+    ],
+)
+def test_no_input_is_written_over(flags, capsys):
+    Path("link.json").symlink_to("kept.jsonl")
+    Path("old.jsonl").write_text('{"text": "w1"}')
+    Path("template.md").write_text(tiny.TEMPLATE)
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    assert compare(*flags.split()) == 2 and "Traceback" not in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before
+
+
+def test_an_earlier_report_is_replaced_and_files_are_written_whatever_stdout_can_take(monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    for stdout in (io.TextIOWrapper(io.BytesIO(), "ascii"), Closed()):
+        monkeypatch.setattr(sys, "stdout", stdout)
+        assert compare("漢=kept.jsonl", "--json", "tuned/report.json", "--max-drop", "0.01%") == 1
+        assert "漢" in Report.load("tuned/report.json").slices
+
+
+def previewed(rows, capsys, *flags):
+    bytewise.llama().config.save_pretrained("weightless")
+    bytewise.tokenizer().save_pretrained("weightless")
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert main(["preview", "rows.jsonl", "--model", "weightless", *flags]) == 0
+    return capsys.readouterr().out
+
+
+def test_preview_marks_the_trained_tokens_and_names_the_columns(capsys):
+    rows = [
+        {"instruction": "Q", "context": "C", "response": "Aé", "category": "qa"},
+        {"prompt": "Q", "completion": "Bad", "label": False},
+        {"text": "x" * 50},
+        {"text": "Not shown"},
+    ]
+    shown = previewed(rows, capsys, "--max-length", "20")
+    assert "line 1: 11 tokens, 4 trained\n<user>Q\n\nC<end><assistant>«Aé<end>»" in shown
+    assert "line 2: left out" in shown and f"19 trained, cut at the limit\nx«{'x' * 19}»" in shown
+    assert "used: instruction, context, response, prompt, completion, label, text.\nColumns ignored: category." in shown
+    assert "Not shown" not in shown
+
+
+def test_preview_shows_what_is_scored(capsys):
+    rows = [{"question": "Q", "choices": ["a", "b"], "answer": "B"}, {"prompt": "Q", "answer": "A", "hint": "H"}]
+    shown = previewed(rows, capsys, "--retention")
+    assert "accuracy, expecting 'b'\n<user>Q<end><assistant>«a»\n<user>Q<end><assistant>«b»" in shown
+    assert "<assistant>«up to 64 new tokens»" in shown and "Columns ignored: hint." in shown

@@ -1,23 +1,29 @@
 """Row formats, and the tokens and label mask that each one stands for."""
 
 import inspect
-import json
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
-import jinja2
 import torch
 
+from replay_trainer.data.clipping import Clipper
+from replay_trainer.data.columns import TEMPLATE_COLUMNS, check_size
+from replay_trainer.data.templates import ChatTemplate, shared_prefix, template_time, tokenizer_at
+from replay_trainer.data.turns import Messages, is_trained, truth
 from replay_trainer.distributed import uncompiled
 
 IGNORED = -100
 ModelKind = Literal["causal", "seq2seq", "other"]
-Messages = list[dict[str, Any]]
-MAX_ROW_CHARACTERS = 10_000_000
-RAW_COLUMNS = ("messages", "prompt", "text")
+# The columns that each format reads.
+FORMAT_COLUMNS = {
+    "messages": ("messages", *TEMPLATE_COLUMNS),
+    "prompt": ("prompt", "completion", *TEMPLATE_COLUMNS),
+    "text": ("text",),
+    "segments": ("segments",),
+}
 
 
 def inner_model(model: Any) -> Any:
@@ -50,27 +56,7 @@ def decoder_ids(model: Any, labels: torch.Tensor) -> torch.Tensor:
 def is_raw(row: Any) -> bool:
     if not isinstance(row, Mapping) or row.get("input_ids") is not None:
         return False
-    return any(isinstance(row.get(column), str | list) for column in RAW_COLUMNS)
-
-
-@contextmanager
-def naming(where: str) -> Iterator[None]:
-    """Say which row a complaint is about."""
-    try:
-        yield
-    except (ValueError, jinja2.TemplateError) as error:
-        raise ValueError(f"{where}: {error}") from None
-
-
-def check_size(row: Mapping[str, Any]) -> None:
-    if (size := _characters(row)) > MAX_ROW_CHARACTERS:
-        raise ValueError(f"the row has {size:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}. Split it.")
-
-
-def _characters(value: Any) -> int:
-    if isinstance(value, Mapping | list):
-        return sum(map(_characters, value.values() if isinstance(value, Mapping) else value))
-    return len(value) if isinstance(value, str) else 0
+    return any(isinstance(row.get(column), str | list) for column in FORMAT_COLUMNS)
 
 
 def checked_turns(value: Any, column: str) -> Any:
@@ -87,7 +73,7 @@ def checked_turns(value: Any, column: str) -> Any:
 
 
 def raw_format(row: Mapping[str, Any]) -> str:
-    """Which of `RAW_COLUMNS` this row is trained or scored by, once it is known to be complete."""
+    """Which of `FORMAT_COLUMNS` this row is trained or scored by, once it is known to be complete."""
     check_size(row)
     if row.get("messages") is not None:
         if not any(turn["role"] == "assistant" for turn in checked_turns(row["messages"], "messages")):
@@ -95,25 +81,28 @@ def raw_format(row: Mapping[str, Any]) -> str:
         return "messages"
     if row.get("prompt") is not None:
         if row.get("completion") is None:
-            raise ValueError("the row has a 'prompt' but no 'completion'.")
+            raise ValueError("the row has a 'prompt' but no 'completion' (or 'output', 'response' or 'answer').")
         prompt, completion = (checked_turns(row[column], column) for column in ("prompt", "completion"))
         if isinstance(prompt, str) != isinstance(completion, str):
             raise ValueError("'prompt' and 'completion' must both be text, or both be lists of turns.")
         return "prompt"
     if isinstance(row.get("text"), str):
         return "text"
+    if (segments := row.get("segments")) is not None:
+        if not isinstance(segments, list) or not all(map(_is_segment, segments)):
+            raise ValueError(f"'segments' must be a list of {{'text': ..., 'label': true}}, not {segments!r:.60}.")
+        return "segments"
     found = [column for column, value in row.items() if value is not None]
     raise ValueError(f"the row needs 'text', 'messages', 'prompt' with 'completion', or 'input_ids'; it has {found}.")
+
+
+def _is_segment(value: Any) -> bool:
+    return isinstance(value, Mapping) and isinstance(value.get("text"), str) and truth(value.get("label")) is not None
 
 
 def class_key(label: str) -> str:
     """The same for labels that differ only in how they were typed."""
     return unicodedata.normalize("NFKC", label).strip().casefold()
-
-
-def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
 
 
 @dataclass(frozen=True)
@@ -124,7 +113,6 @@ class Encoder:
     kind: ModelKind
     max_length: int | None = None
     label_ids: Mapping[str, int] = field(default_factory=dict)
-    tools: Any = None
 
     @classmethod
     def for_model(cls, model: Any, processing_class: Any, max_length: int | None = None) -> "Encoder":
@@ -137,12 +125,9 @@ class Encoder:
         if max_length and context and max_length > context:
             raise ValueError(f"A maximum length of {max_length} tokens is more than the model's context of {context}.")
         label_ids = {name: int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
+        # A template that writes the time must write the same each time it sees a row.
+        processing_class = tokenizer_at(processing_class, template_time(processing_class))
         return cls(processing_class, model_kind(model), max_length or context, label_ids)
-
-    def for_row(self, row: Mapping[str, Any]) -> "Encoder":
-        """The same, offering the row's tools in the chat template."""
-        tools = row.get("tools")
-        return replace(self, tools=json.loads(tools) if isinstance(tools, str) else tools) if tools else self
 
     @property
     def tokenizer(self) -> Any:
@@ -162,21 +147,33 @@ class Encoder:
     def ids(self, text: str) -> list[int]:
         return self.tokenizer(text, verbose=False)["input_ids"]
 
-    def chat(self, messages: Messages, **options: Any) -> Any:
-        if not self.tokenizer.chat_template:
-            raise ValueError("the row is a conversation, but the tokenizer has no chat template. Give it one.")
-        return self.tokenizer.apply_chat_template(_for_template(messages), self.tools, return_dict=True, **options)
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
-    def prompt_ids(self, prompt: str | Messages) -> list[int]:
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """GLM's templates close no turn, and there the model ends its own by opening the user's."""
+        if self.kind != "causal" or not self.has_chat_template:
+            return None
+        closing = self.template.end_of_turn()
+        return self.template.end_of_turn(is_last=False) if closing is None else closing
+
+    def clipper(self, keeps_end: bool = False) -> Clipper:
+        return Clipper(lambda text: len(self.ids(text)), self.max_length, keeps_end)
+
+    def prompt_ids(self, prompt: str | Messages, row: Mapping[str, Any] | None = None) -> list[int]:
+        """`row` may have tools and other options for the chat template."""
         if isinstance(prompt, str):
             return self.ids(prompt) or [self.start_token]
-        return self.chat(prompt, add_generation_prompt=True)["input_ids"]
+        template = self.template.for_row(row or {})
+        return template.ids(template.complete(prompt), to_answer=True)
 
-    def continuation(self, prompt: str | Messages, completion: str) -> dict[str, list[int]]:
-        """The completion's tokens labelled, after the prompt's."""
+    def continuation(self, prompt: str | list[int], completion: str) -> dict[str, list[int]]:
+        """The completion's tokens labelled, after those of a prompt, which may be tokenized already."""
+        context = self.prompt_ids(prompt) if isinstance(prompt, str) else prompt
         if self.kind == "seq2seq":
-            return {"input_ids": self.prompt_ids(prompt), "labels": self.tokenizer(text_target=completion)["input_ids"]}
-        context = self.prompt_ids(prompt)
+            return {"input_ids": context, "labels": self.tokenizer(text_target=completion)["input_ids"]}
         if isinstance(prompt, str) and prompt:
             ids = self.ids(prompt + completion)  # Tokens may merge across the join.
         else:
@@ -185,10 +182,11 @@ class Encoder:
         return {"input_ids": ids, "labels": [IGNORED] * start + ids[start:]}
 
     def encode(self, row: Mapping[str, Any], add_eos: bool = False) -> dict[str, Any]:
-        """Model inputs for a raw row. Those for a language model are not yet truncated."""
+        """Model inputs for a raw row. They are exact as far as `truncate` will keep them."""
         if self.kind == "other":
             return self._classified(row)
         column, ending = raw_format(row), self.tokenizer.eos_token or "" if add_eos and self.kind == "causal" else ""
+        row = self.clipper().row(row)
         if column == "prompt" and isinstance(row["prompt"], str):
             return self.continuation(row["prompt"], row["completion"].removesuffix(ending) + ending)
         if self.kind == "seq2seq":
@@ -196,8 +194,10 @@ class Encoder:
         if column == "text":
             ids = self.ids(row["text"].removesuffix(ending) + ending) if row["text"] else []
             return {"input_ids": ids, "labels": list(ids)}
+        if column == "segments":
+            return self._segments(row["segments"])
         messages = row["messages"] if column == "messages" else row["prompt"] + row["completion"]
-        return self.for_row(row)._conversation(messages, 0 if column == "messages" else len(row["prompt"]))
+        return self._conversation(self.template.for_row(row), messages, len(row["prompt"]) if column == "prompt" else 0)
 
     def truncate(self, encoded: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """The row's first `max_length` tokens, and whether there were more."""
@@ -225,38 +225,32 @@ class Encoder:
     def _classified(self, row: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(row.get("text"), str):
             raise ValueError(f"this model does not generate, so raw rows need 'text' (and 'label'), not {list(row)}.")
+        check_size(row)
+        row = self.clipper().row(row)
         encoded = dict(self.tokenizer(row["text"], row.get("text_pair"), verbose=False))
         label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
         return encoded if label is None else {**encoded, "labels": self.label_id(label)}
 
-    def _conversation(self, messages: Messages, first_labelled: int) -> dict[str, list[int]]:
-        ids = self.chat(messages)["input_ids"]
-        labels = [IGNORED] * len(ids)
-        for turn in range(max(first_labelled, 1), len(messages)):
-            if messages[turn]["role"] == "assistant":
-                start = shared_prefix(self.chat(messages[:turn], add_generation_prompt=True)["input_ids"], ids)
-                through = ids if turn == len(messages) - 1 else self.chat(messages[: turn + 1])["input_ids"]
-                end = self._end_of_turn(ids, start, through)
-                labels[start:end] = ids[start:end]
+    def _segments(self, segments: list[Mapping[str, Any]]) -> dict[str, list[int]]:
+        """As in Axolotl, each is tokenized alone, and nothing is added."""
+        ids: list[int] = []
+        labels: list[int] = []
+        for segment in segments:
+            own = self.tokenizer(segment["text"], add_special_tokens=False, verbose=False)["input_ids"]
+            ids += own
+            labels += own if truth(segment["label"]) else [IGNORED] * len(own)
         return {"input_ids": ids, "labels": labels}
 
-    def _end_of_turn(self, ids: list[int], start: int, through: list[int]) -> int:
-        """`through` is the conversation up to this turn, which templates such as Qwen3's write unlike earlier turns."""
-        if ids[: len(through)] == through:
-            return len(through)
-        closing = next(token for token in reversed(through) if self.tokenizer.decode([token]).strip())
-        if closing not in ids[start:]:
-            raise ValueError("the chat template does not show where an earlier assistant turn ends. Split the row.")
-        return ids.index(closing, start) + 1
-
-
-def _for_template(value: Any, key: str = "") -> Any:
-    """Without the nulls that Arrow adds, since templates test for keys, and with tool calls' arguments as objects."""
-    if isinstance(value, Mapping):
-        return {name: _for_template(entry, name) for name, entry in value.items() if entry is not None}
-    if isinstance(value, list):
-        return [_for_template(entry) for entry in value]
-    return json.loads(value) if key == "arguments" and isinstance(value, str) and value.startswith("{") else value
+    def _conversation(self, template: ChatTemplate, messages: Messages, first_labelled: int) -> dict[str, list[int]]:
+        messages = template.complete(messages)
+        ids = template.ids(messages)
+        labels = [IGNORED] * len(ids)
+        for turn, start, end in template.answers(messages, ids, first_labelled):
+            if is_trained(messages[turn]):
+                labels[start:end] = ids[start:end]
+            if end >= (self.max_length or len(ids)):
+                break
+        return {"input_ids": ids, "labels": labels}
 
 
 def padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> torch.Tensor:

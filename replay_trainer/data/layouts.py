@@ -1,66 +1,193 @@
-"""Other tools' row layouts (ShareGPT, Alpaca, OpenAI's content parts), rewritten as ours."""
+"""Other tools' row layouts, rewritten as ours: `text`, `messages`, `prompt` with `completion`, or `segments`.
+
+A layout takes the columns that it uses out of the row, so whatever else is left there is ignored, and can be named.
+"""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function_call": "assistant"}
-_ROLES |= {"observation": "tool", "function": "tool", "developer": "system"}
-_ALPACA = ("instruction", "input", "output", "response", "system", "history")
+import numpy as np
+
+from replay_trainer.data.columns import REASONING_COLUMNS, TEMPLATE_COLUMNS, column_name, is_blank, is_missing
+from replay_trainer.data.turns import (
+    Messages,
+    as_text,
+    from_json,
+    reasoning_of,
+    standard_turn,
+    standard_turns,
+    truth,
+)
+
+Row = dict[str, Any]
+_TURN_COLUMNS = ("messages", "prompt", "completion")
+_LISTS = (*_TURN_COLUMNS, "conversations", "chosen", "rejected", "choices", "history", "segments", "tools")
+# With one of these, a prompt is a question to be checked, and a `response` beside it is only what some model said.
+CHECK_COLUMNS = ("choices", "pattern", "schema", "answer")
 
 
-def standard_row(row: Any, chat: bool = True) -> Any:
-    """The row itself if it needs no change. Alpaca rows become turns, or plain text where `chat` is false."""
-    if not isinstance(row, Mapping) or row.get("input_ids") is not None:
+def respelled(row: Any, chat: bool = True) -> Any:
+    """ShareGPT, Alpaca and OpenAI rows as turns, which every TRL trainer takes. Without `chat`, Alpaca's are text."""
+    if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
         return row
-    given = {key: value for key, value in row.items() if value is not None}
-    changes: dict[str, Any]
-    used: tuple[str, ...] = ()
-    if "conversations" in given and "messages" not in given:
-        changes, used = {"messages": _system(given) + _turns(given["conversations"])}, ("conversations", "system")
-    elif "instruction" in given and not given.keys() & {"messages", "prompt"}:
-        changes, used = _alpaca(given, chat), (*_ALPACA, "text")  # Its `text` is the same words in a template.
-    elif "question" in given and "choices" in given and "prompt" not in given:
-        changes, used = {"prompt": given["question"]}, ("question",)
-    else:
-        columns = [column for column in ("messages", "prompt", "completion") if isinstance(given.get(column), list)]
-        changes = {column: turns for column in columns if (turns := _turns(given[column])) != given[column]}
-    if isinstance(given.get("tools"), list):  # As text, so that Arrow does not merge the tools' parameters.
-        changes["tools"] = json.dumps(given["tools"])
-    return {key: value for key, value in row.items() if key not in used} | changes if changes else row
+    found: Row = {column: None if is_missing(value) else _as_list(column, value) for column, value in row.items()}
+    if found.get("conversations") is not None and found.get("messages") is None:
+        found["messages"] = standard_turns(found.pop("conversations"), "conversations")
+    elif found.get("instruction") is not None and not _has(found, "messages", "prompt"):
+        _from_alpaca(found := _with_known_names(found), chat)
+    elif _has(found, "question") and _has(found, "choices") and not _has(found, "prompt"):
+        found["prompt"] = _asked(found, "context", "question")
+    for column in (column for column in _TURN_COLUMNS if isinstance(found.get(column), list)):
+        found[column] = standard_turns(found[column], column)
+    if holder := next((column for column in ("messages", "prompt") if _are_turns(found.get(column))), None):
+        found[holder] = _after_system(found, found[holder])
+        if _has(found, "functions") and is_blank(found.get("tools")):
+            functions = from_json(found.pop("functions"), "'functions'")
+            found["tools"] = [{"type": "function", "function": function} for function in functions]
+    for column in (column for column in TEMPLATE_COLUMNS if column in found):
+        found[column] = None if is_blank(found[column]) else found[column]
+    if isinstance(found.get("tools"), list):  # As text, so that Arrow does not merge the tools' parameters.
+        found["tools"] = json.dumps(found["tools"])
+    return found
 
 
-def _system(row: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [{"role": "system", "content": row["system"]}] if row.get("system") else []
+def standard_row(row: Any, chat: bool = True, answers: bool = False) -> Any:
+    """A row in any layout, for a model that generates. `chat` says whether it has a chat template.
+
+    With `answers`, the `answer` to a `prompt` is its completion too, and not something to check a generation by.
+    """
+    if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
+        return row
+    found = {column: value for column, value in respelled(_with_known_names(row), chat).items() if value is not None}
+    is_question = not _has(found, "messages", "prompt", "text", "segments") and _take_question(found)
+    is_checked = _has(found, *CHECK_COLUMNS[:3]) or isinstance(found.get("answer"), list)
+    if "chosen" in found and "completion" not in found:
+        _take_chosen(found)
+    elif "prompt" in found and "completion" not in found and not is_checked:
+        for column in ("answer", "response", "output") if answers or is_question or "answer" not in found else ():
+            if column in found:
+                found["completion"], is_question = as_text(found.pop(column)), True
+                break
+    if isinstance(found.get("prompt"), str) and (is_question or _has(found, "system", "system_prompt")):
+        found["prompt"] = _as_prompt(_after_system(found, [{"role": "user", "content": found["prompt"]}]), chat)
+    if _are_turns(found.get("prompt")) and isinstance(found.get("completion"), str):
+        found["completion"] = [{"role": "assistant", "content": found["completion"]}]
+    _take_reasoning(found)
+    return found
 
 
-def _turns(turns: Any) -> list[Any]:
-    if not isinstance(turns, list):
-        raise ValueError(f"'conversations' must be a list of {{'from': ..., 'value': ...}} turns, not {turns!r:.60}.")
-    return [_turn(turn) if isinstance(turn, Mapping) else turn for turn in turns]
+def is_undesirable(row: Any) -> bool:
+    """Whether this is one of KTO's examples of what not to say. A `label` of 0 may be a class, and is not taken so."""
+    if not isinstance(row, Mapping) or not _has(row, "completion", "messages"):
+        return False
+    label = row.get("label")
+    return truth(row.get("kto_tag")) is False or (truth(label) is False and str(label).strip().lower() == "false")
 
 
-def _turn(turn: Mapping[str, Any]) -> dict[str, Any]:
-    role = str(turn.get("role") or turn.get("from") or "").strip().lower()
-    content = turn.get("content") if turn.get("content") is not None else turn.get("value")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("a turn has a part that is not text, which is not supported.")
-        content = "".join(part["text"] for part in content)
-    if content is None and turn.get("tool_calls"):
-        content = ""
-    rest = {key: value for key, value in turn.items() if key not in ("from", "value")}
-    return {**rest, "role": _ROLES.get(role, role), "content": content}
+def _has(row: Mapping[str, Any], *columns: str) -> bool:
+    return any(row.get(column) is not None for column in columns)
 
 
-def _alpaca(row: Mapping[str, Any], chat: bool) -> dict[str, Any]:
-    question = "\n\n".join(str(row[column]) for column in ("instruction", "input") if str(row.get(column, "")).strip())
-    answer = row.get("output", row.get("response"))
-    turns = _system(row)
-    for asked, answered in row.get("history") or ():
-        turns += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    turns.append({"role": "user", "content": question})
-    prompt = turns if chat else "".join(f"{turn['content']}\n\n" for turn in turns)
-    if answer is None:
-        return {"prompt": prompt}
-    return {"prompt": prompt, "completion": [{"role": "assistant", "content": str(answer)}] if chat else str(answer)}
+def _are_turns(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(turn, Mapping) for turn in value)
+
+
+def _as_list(column: str, value: Any) -> Any:
+    """pandas gives a list as an array, at any depth."""
+    if column not in _LISTS:
+        return value
+    if isinstance(value, np.ndarray | tuple | list):
+        return [_as_list(column, entry) for entry in (value.tolist() if isinstance(value, np.ndarray) else value)]
+    return {key: _as_list(column, entry) for key, entry in value.items()} if isinstance(value, dict) else value
+
+
+def _with_known_names(row: Mapping[str, Any]) -> Row:
+    """A file's columns have been renamed as it was read, but not a table's or a list's."""
+    names = {column: column_name(column) if isinstance(column, str) else column for column in row}
+    return {column if name in row else name: row[column] for column, name in names.items()}
+
+
+def _asked(row: Row, *columns: str) -> str:
+    """The question and what comes with it, in that order."""
+    for column in {"instruction", "question"}.intersection(columns):
+        if isinstance(row.get(column), Mapping | list):
+            raise ValueError(f"{column!r} must be text, not {row[column]!r:.60}. Give each question its own row.")
+    values = [row.pop(column, None) for column in columns]
+    return "\n\n".join(as_text(value) for value in values if not is_blank(value) and value != [])
+
+
+def _after_system(row: Row, turns: Messages) -> Messages:
+    systems = [as_text(text) for name in ("system", "system_prompt") if not is_blank(text := row.pop(name, None))]
+    present = [turn.get("content") for turn in turns[:1] if turn.get("role") == "system"]
+    return [{"role": "system", "content": text} for text in dict.fromkeys(systems) if text not in present] + turns
+
+
+def _as_prompt(turns: Messages, chat: bool) -> Messages | str:
+    return turns if chat else "".join(f"{turn['content']}\n\n" for turn in turns)
+
+
+def _from_alpaca(row: Row, chat: bool) -> None:
+    """Dolly has `context` and `response` for Alpaca's `input` and `output`."""
+    if as_text(row["instruction"]).strip() in str(row.get("text")):  # The same words, in a template.
+        row.pop("text", None)
+    turns: Messages = []
+    history = row.pop("history", None)
+    for pair in () if is_blank(history) else from_json(history, "'history'"):
+        if not (isinstance(pair, list) and len(pair) == 2):
+            raise ValueError(f"'history' must be a list of [question, answer] pairs, not {history!r:.60}.")
+        turns += [{"role": "user", "content": as_text(pair[0])}, {"role": "assistant", "content": as_text(pair[1])}]
+    turns.append({"role": "user", "content": _asked(row, "instruction", "input", "context")})
+    row["prompt"] = _as_prompt(_after_system(row, turns), chat)
+    column = next((name for name in ("output", "response", "completion") if row.get(name) is not None), None)
+    if column and not _are_turns(row.get("completion")):
+        answer = as_text(row.pop(column))
+        row["completion"] = [{"role": "assistant", "content": answer}] if chat else answer
+    for column in ("output", "response"):
+        if column in row and row[column] is None:
+            del row[column]
+
+
+def _take_question(row: Row) -> bool:
+    """`question`, or `input` beside `output`, as the prompt."""
+    if "question" in row:
+        row["prompt"] = _asked(row, "context", "question")
+    elif isinstance(row.get("input"), str) and _has(row, "output", "response", "answer", "chosen"):
+        row["prompt"] = _asked(row, "context", "input")
+    return "prompt" in row
+
+
+def _take_chosen(row: Row) -> None:
+    """The better side of a preference pair."""
+    if _are_turns(row.get("messages")) and row["messages"][-1]["role"] == "assistant":
+        return  # UltraFeedback has the chosen conversation there too.
+    chosen, rejected = (_as_turns(row.pop(column, None)) for column in ("chosen", "rejected"))
+    prompt = row.pop("messages", None) or row.pop("prompt", None)
+    if isinstance(chosen, str) and prompt is None:
+        row["text"] = chosen
+    elif not _are_turns(chosen):
+        row["prompt"], row["completion"] = prompt, as_text(chosen)
+    elif chosen[0]["role"] == "assistant" and prompt is not None:
+        row["completion"] = chosen
+        row["prompt"] = _after_system(row, [{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
+    else:  # Each side is a whole conversation, whose prompt is what they share.
+        pairs = zip(chosen[:-1], rejected if _are_turns(rejected) else chosen, strict=False)
+        shared = next((index for index, (one, other) in enumerate(pairs) if one != other), len(chosen) - 1)
+        lead = prompt if _are_turns(prompt) and prompt != chosen[: len(prompt)] else []
+        row["prompt"], row["completion"] = _after_system(row, lead + chosen[:shared]), chosen[shared:]
+
+
+def _as_turns(side: Any) -> Any:
+    if isinstance(side, Mapping) and _has(side, "role", "from"):
+        return [standard_turn(side)]
+    return standard_turns(side, "chosen") if _are_turns(side) else side
+
+
+def _take_reasoning(row: Row) -> None:
+    """A column of reasoning belongs to the last answer."""
+    column = "messages" if "messages" in row else "completion"
+    turns, thought = row.get(column, []), reasoning_of(row)
+    if thought and _are_turns(turns) and turns[-1]["role"] == "assistant" and not reasoning_of(turns[-1]):
+        row[column] = [*turns[:-1], {**turns[-1], "reasoning_content": thought}]
+        for name in REASONING_COLUMNS:
+            row.pop(name, None)

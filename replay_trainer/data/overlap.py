@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +20,8 @@ _RUN, _FEWEST_RUNS = 3, 4
 # Scripts written without spaces count each character as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[+*/=×−]")
-_CONTENT = ("text", "text_pair", "messages", "prompt", "completion")
+_CONTENT = ("text", "text_pair", "messages", "prompt", "completion", "segments")
+_PIECE = 100_000  # Characters of a long row that are split into words at once.
 Words = tuple[str, ...]
 
 
@@ -39,18 +40,30 @@ def _words(pieces: Iterable[Any]) -> Words:
 
 def _turns(value: Any, roles: tuple[str, ...]) -> list[Any]:
     if isinstance(value, list):
-        return [turn.get("content") or "" for turn in value if isinstance(turn, Mapping) and turn.get("role") in roles]
+        turns = (turn for turn in value if isinstance(turn, Mapping) and turn.get("role", "user") in roles)
+        return [turn.get("content") or turn.get("text") or "" for turn in turns]
     return [] if value is None else [value]
 
 
 def fingerprints(row: Any, tokenizer: Any) -> tuple[Words, Words]:
     """A row's question, if it has one, and all its words. Case, punctuation and system prompts do not count."""
+    return next(_in_pieces(row, tokenizer))
+
+
+def _in_pieces(row: Any, tokenizer: Any) -> Iterator[tuple[Words, Words]]:
+    """A long text's words come in overlapping pieces, so that they take bounded memory."""
     with suppress(ValueError):
         row = standard_row(row)
-    if is_raw(row):
-        question = _words(_turns(row.get("prompt") or row.get("messages"), ("user",)))
-        pieces = [piece for column in _CONTENT for piece in _turns(row.get(column), ("user", "assistant"))]
-        return question, _words(pieces) or _words(row.get("choices") or ())
+    if not is_raw(row):
+        yield _of_features(row, tokenizer)
+        return
+    question = _words([" ".join(map(str, _turns(row.get("prompt") or row.get("messages"), ("user",))))[:_PIECE]])
+    text = " ".join(str(piece) for column in _CONTENT for piece in _turns(row.get(column), ("user", "assistant")))
+    for start in range(0, max(len(text) - _PIECE // 10, 1), _PIECE - _PIECE // 10):
+        yield question, _words([text[start : start + _PIECE]]) or _words(row.get("choices") or ())
+
+
+def _of_features(row: Any, tokenizer: Any) -> tuple[Words, Words]:
     if isinstance(row, Mapping) and row.get("input_ids") is not None:
         ids = [int(token) for token in row["input_ids"]]
         return (), _words([tokenizer.decode(ids, skip_special_tokens=True)] if hasattr(tokenizer, "decode") else ids)
@@ -106,9 +119,11 @@ class OverlapIndex:
 
     def search(self, rows: Iterable[Any], found: Overlap) -> None:
         for row in rows:
-            question, words = fingerprints(row, self.tokenizer)
             found.rows += 1
-            found.exact.update(self._exact.get(words, ()), self._exact.get(question, ()))
-            shared = Counter(item for run in _runs(words) & self._holders.keys() for item in self._holders[run])
+            held: set[int] = set()
+            for question, words in _in_pieces(row, self.tokenizer):
+                found.exact.update(self._exact.get(words, ()), self._exact.get(question, ()))
+                held |= _runs(words) & self._holders.keys()
+            shared = Counter(item for run in held for item in self._holders[run])
             found.near.update(item for item, runs in shared.items() if runs >= NEAR_SHARE * self._run_counts[item])
         found.near -= found.exact

@@ -1,114 +1,90 @@
-"""Rows from the text files that people save and type, each with its line number."""
+"""Rows from the text files that people save and type, each with its line number. No file is held whole."""
 
-import csv
-import io
+import bz2
+import gzip
 import json
+import lzma
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+from replay_trainer.data.columns import MAX_ROW_CHARACTERS, distinct_columns
+from replay_trainer.data.tables import DELIMITERS, table_rows
 
 Row = dict[str, Any]
-
-_CONTENT_COLUMNS = {"text", "messages", "prompt", "completion", "input_ids", "choices", "answer", "label", "labels"}
-_CONTENT_COLUMNS |= {"conversations", "instruction", "question"}
-_OTHER_COLUMNS = {"source", "slice", "metric", "is_target", "document", "pattern", "schema", "text_pair"}
-_COLUMNS = _CONTENT_COLUMNS | _OTHER_COLUMNS | {"max_new_tokens", "input", "output", "response", "system", "tools"}
-_JSON_CELLS = {"messages", "conversations", "history", "choices", "schema", "input_ids", "attention_mask", "labels"}
-_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+_COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_CHUNK = 1 << 20
+_LONGEST_JSON = 8 * MAX_ROW_CHARACTERS  # An escaped character takes six.
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Files that were joined bring their BOMs along.
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
-def column_name(name: str) -> str:
-    """The standard spelling of a column we know, and any other name unchanged."""
-    folded = name.strip().lower().replace(" ", "_")
-    return folded if folded in _COLUMNS else name
+def uncompressed_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
 def read_file(path: Path) -> Iterator[tuple[int, Row]]:
+    def opened() -> IO[str]:
+        return _COMPRESSED.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig")
+
+    suffix = uncompressed_name(path).suffix.lower()
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        if suffix in DELIMITERS:
+            yield from table_rows(path, opened, DELIMITERS[suffix])
+            return
+        with opened() as file:
+            if suffix == ".txt":
+                yield from ((at, {"text": line.rstrip("\n")}) for at, line in enumerate(file, 1) if line.strip())
+            else:
+                yield from _json_rows(path, file)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    suffix = path.suffix.lower()
-    if suffix == ".txt":
-        return ((number, {"text": line}) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    if suffix in _DELIMITERS:
-        return _table_rows(path, text, _DELIMITERS[suffix])
-    return _json_rows(path, text)
+    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+        raise ValueError(f"{path} cannot be unpacked ({error}). Compress or download it again.") from None
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Row]]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    if len(found := dict(pairs)) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} appears twice")
+    return found
+
+
+def _json_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, Row]]:
     """JSON objects one after another, or in one array."""
-    decoder = json.JSONDecoder()
-    in_array = text.lstrip().startswith("[")
-    position, line, counted_to, closed = text.find("[") + 1 if in_array else 0, 1, 0, False
-    while position < len(text):
-        if text[position].isspace() or text[position] == ",":
-            position += 1
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    text, position, line, is_first, is_open = "", 0, 1, True, False
+    while True:
+        start = _BETWEEN_ROWS.match(text, position).end()  # type: ignore[union-attr]
+        line, position = line + text.count("\n", position, start), start
+        if (is_first and text.startswith("[", start)) or (is_open and text.startswith("]", start)):
+            position, is_open, is_first = start + 1, is_first, False
             continue
-        if in_array and not closed and text[position] == "]":
-            position, closed = position + 1, True
-            continue
-        line, counted_to = line + text.count("\n", counted_to, position), position
         try:
-            row, position = decoder.raw_decode(text, position)
+            row, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
+            # No JSON value spans lines but by white space, so more text can only mend a fault in the last line.
+            may_be_partial = text.find("\n", error.pos) < 0
+            if may_be_partial and len(text) - start > _LONGEST_JSON:
+                raise ValueError(f"{path}, line {line}: the row has over {MAX_ROW_CHARACTERS:,} characters.") from None
+            if may_be_partial and (more := file.read(max(_CHUNK, len(text) - start))):
+                text, position = text[start:] + more, 0
+                continue
+            if start == len(text):
+                break
             raise ValueError(f"{path}, line {line}: not valid JSON ({error.msg}). Fix or remove the row.") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path}, line {line}: {error}. Fix or remove the row.") from None
         if not isinstance(row, dict):
             raise ValueError(f'{path}, line {line}: each row must be a JSON object, such as {{"text": "..."}}.')
+        has_escapes = text.find("\\ud", start, end) >= 0 or text.find("\\uD", start, end) >= 0
+        if has_escapes and _HALF_A_CHARACTER.search(json.dumps(row, ensure_ascii=False)):
+            raise ValueError(f"{path}, line {line}: a text has half a character, as of a cut emoji. Remove that half.")
         if row:
-            yield line, dict(zip(_distinct(path, line, list(row)), row.values(), strict=True))
-    if in_array and not closed:
+            yield line, dict(zip(distinct_columns(f"{path}, line {line}", list(row)), row.values(), strict=True))
+        line, position, is_first = line + text.count("\n", start, end), end, False
+    if is_open:
         raise ValueError(f"{path} ends before its closing ']'. The file seems to be cut short.")
-
-
-def _distinct(path: Path, line: int, names: list[str]) -> list[str]:
-    columns = [column_name(name) for name in names]
-    for column in columns:
-        if column.strip() and columns.count(column) > 1:
-            raise ValueError(f"{path}, line {line}: the column {column!r} appears twice. Rename one.")
-    return columns
-
-
-def _table_rows(path: Path, text: str, delimiters: str) -> Iterator[tuple[int, Row]]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = io.StringIO(text.rstrip().removesuffix("\n```") if text.startswith("```") else text).readlines()
-    header_at, delimiter, columns = _find_header(path, lines, delimiters)
-    # A completion's leading space matters, so spaces after separators go only if the header has them too.
-    is_spaced = f"{delimiter} " in lines[header_at].rstrip()
-    reader = csv.reader(lines[header_at + 1 :], delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
-    line = header_at + 2
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(columns) :]):
-                raise csv.Error(f"more cells than the header's {len(columns)}; quote text that contains {delimiter!r}")
-            row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell.strip() and name.strip()}
-            if row and [column_name(cell) for cell in cells] != columns:
-                blank = (
-                    {"prompt": ""} if "prompt" in columns and "choices" in row else {}
-                )  # Whole sentences to compare.
-                yield line, blank | {name: _decode_cell(name, cell) for name, cell in row.items()}
-            line = header_at + 2 + reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: {error}.") from None
-
-
-def _find_header(path: Path, lines: list[str], delimiters: str) -> tuple[int, str, list[str]]:
-    """The header is the first line that names a column we know. Whatever stands above it is a title."""
-    for index, line in enumerate(lines[:50]):
-        splits = [(next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark) for mark in delimiters]
-        names, delimiter = max(splits, key=lambda split: sum(column_name(name) in _COLUMNS for name in split[0]))
-        if any(column_name(name) in _CONTENT_COLUMNS for name in names):
-            return index, delimiter, _distinct(path, index + 1, names)
-    raise ValueError(f"{path} has no header row. It must name a column such as text, messages, prompt or completion.")
-
-
-def _decode_cell(column: str, cell: str) -> Any:
-    holds_turns = column in ("prompt", "completion") and re.match(r'\s*\[\s*\{\s*"(role|content)"', cell)
-    if column not in _JSON_CELLS and not holds_turns:
-        return cell
-    try:
-        return json.loads(cell)
-    except json.JSONDecodeError as error:
-        raise csv.Error(f"the {column!r} cell must hold JSON, with double quotes ({error.msg})") from None

@@ -1,7 +1,7 @@
 """Rows that are ready to collate, and a count of what truncation did to them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -11,12 +11,12 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets.iterable_dataset import ExamplesIterable
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
-from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, naming, raw_format
-from replay_trainer.data.loading import Part, as_dataset, first_row, is_stream
-from replay_trainer.files import digest
+from replay_trainer.data.arrow import spooled_table
+from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, raw_format
+from replay_trainer.data.rows import Part, Rows, RowStream, each_row, first_row, is_stream, rewritten, underlying
+from replay_trainer.files import digest, list_digest
 from replay_trainer.scoped import private_rng
 
 SAMPLE_SIZE, _MOST_HASHED_ROWS = 128, 100_000
@@ -113,8 +113,8 @@ class Source:
     def fingerprint(self) -> list[Any]:
         """The size and a hash. Rows that are made as they are read, which may be slow, are only sampled."""
         step = math.ceil((self.size or 1) / _MOST_HASHED_ROWS)
-        if isinstance(self.rows, list):
-            return [self.size, digest(self.rows[::step])]
+        if isinstance(self.rows, Sequence):
+            return [self.size, list_digest(self.rows[index] for index in range(0, len(self.rows), step))]
         if isinstance(self.rows, datasets.Dataset):
             return [self.size, _table_digest(self.rows.select(range(0, len(self.rows), step)))]
         with private_rng(0):
@@ -137,18 +137,16 @@ def _table_digest(rows: datasets.Dataset) -> str:
 
 def shuffled_stream(part: Part, seed: int) -> Part:
     """A large corpus in a random order, so that only the rows which a run draws are ever tokenized."""
-    for index, row in enumerate(part.rows) if isinstance(part.rows, list) and is_raw(part.rows[0]) else ():
-        with naming(part.where(index)):  # These have been read already, so a bad one can still fail early.
-            raw_format(row)
-    rows = as_dataset(part)
+    rows = part.rows
+    if isinstance(underlying(rows), Sequence) and is_raw(first_row(part)):
+        for _ in rewritten(part, raw_format).rows:  # These have been read already, so a bad one can still fail early.
+            pass
     order = np.arange(len(rows), dtype=np.min_scalar_type(len(rows)))
     np.random.default_rng(seed).shuffle(order)
-
-    def read() -> Iterator[tuple[int, Any]]:
-        return ((place, rows[int(index)]) for place, index in enumerate(order))
-
-    stream = datasets.IterableDataset(ExamplesIterable(read, {}), datasets.DatasetInfo(features=rows.features))
-    return replace(part, rows=stream, lines=order if part.lines is None else np.asarray(part.lines)[order])
+    shuffled = Rows(rows, indices=order)
+    return replace(
+        part, rows=RowStream(lambda: shuffled), lines=order if part.lines is None else np.asarray(part.lines)[order]
+    )
 
 
 def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collator, truncation: Truncation) -> Source:
@@ -159,38 +157,34 @@ def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collato
 
     is_labelled = any(first_row(part).get(column) is not None for column in ("label", "labels"))
 
-    def tokenize(row: Mapping[str, Any], index: int) -> dict[str, Any]:
-        with naming(part.where(index)):
-            encoded, cut = encoder.truncate(encoder.encode(row, add_eos=True))
-            if encoder.kind == "other" and is_labelled and "labels" not in encoded:
-                raise ValueError("the row has no 'label', although the first row does.")
-        return {**encoded, "cut": cut, "labelled": encoder.labelled_tokens(encoded) > 0}
+    def tokenize(row: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+        encoded, cut = encoder.truncate(encoder.encode(row, add_eos=True))
+        if encoder.kind == "other" and is_labelled and "labels" not in encoded:
+            raise ValueError("the row has no 'label', although the first row does.")
+        return encoded, cut
 
-    def is_kept(cut: bool, labelled: bool) -> bool:
-        truncation.count(cut, labelled)
-        return labelled
+    def labelled_rows() -> Iterator[dict[str, Any]]:
+        for encoded, cut in each_row(rewritten(part, tokenize).rows):
+            truncation.count(cut, labelled := encoder.labelled_tokens(encoded) > 0)
+            if labelled:
+                yield encoded
 
-    rows, flags = as_dataset(part), ["cut", "labelled"]
-    columns = list(tokenize(first_row(part), 0))
-    if isinstance(rows, datasets.Dataset):
-        rows = rows.map(tokenize, with_indices=True, remove_columns=rows.column_names, desc=f"Tokenizing {part.name}")
-        cut, labelled = (rows.with_format("numpy")[flag][:] for flag in flags)
-        truncation.count(cut, labelled)
-        rows = rows.select(np.flatnonzero(labelled))
+    if is_stream(part.rows):
+        rows: Any = RowStream(labelled_rows, part.rows)
     else:
-        rows = rows.map(tokenize, with_indices=True).filter(is_kept, input_columns=flags)
+        rows = spooled_table(labelled_rows(), part.origin, f"Tokenizing {part.name}")
     if encoder.kind == "causal":
         collator = PaddingCollator(encoder.tokenizer.pad_token_id or 0)
     elif encoder.kind == "seq2seq":  # With the model it adds the decoder's inputs, which label smoothing needs.
         collator = DataCollatorForSeq2Seq(encoder.tokenizer, model)
-    elif "labels" in columns:  # Without labels, it is the user's collator that makes them, as for a masked LM.
+    elif is_labelled:  # Without labels, it is the user's collator that makes them, as for a masked LM.
         collator = DataCollatorWithPadding(encoder.tokenizer)
-    return Source(part.name, rows.select_columns([column for column in columns if column not in flags]), collator)
+    return Source(part.name, rows, collator)
 
 
 def _check_columns(part: Part) -> None:
-    """Rows in a list, unlike those of a `Dataset`, can each have their own columns."""
-    if isinstance(part.rows, list) and isinstance(part.rows[0], Mapping):
+    """Rows in a list or a file, unlike those of a `Dataset`, can each have their own columns."""
+    if isinstance(part.rows, Sequence) and isinstance(part.rows[0], Mapping):
         needed = {"input_ids", "label", "labels"} & part.rows[0].keys()
         for index, row in enumerate(part.rows):
             if missing := [column for column in needed if row.get(column) is None]:

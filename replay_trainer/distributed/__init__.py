@@ -131,6 +131,11 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def input_device(model: torch.nn.Module) -> torch.device:
+    """Where its inputs go. Offloaded weights are on no device, and their hooks move the inputs."""
+    return next((found.device for found in model.parameters() if not found.is_meta), torch.device("cpu"))
+
+
 def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     """The parameters as the optimizer holds them, by the names that they had before FSDP2 wrapped any layer."""
     reshard(model)

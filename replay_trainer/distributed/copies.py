@@ -3,11 +3,13 @@
 import copy
 import gc
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from accelerate.utils import align_module_device
 
 from replay_trainer.distributed import Ranks, is_sharded, is_zero3, local, named_weights, uncompiled
 
@@ -23,6 +25,11 @@ def whole_weights(model: torch.nn.Module, trained_only: bool = False) -> Iterato
             yield name, parameter, whole
         elif hasattr(parameter, "full_tensor"):
             yield name, parameter, parameter.detach().full_tensor()
+        elif parameter.is_meta:  # A `device_map` has offloaded it.
+            owner, _, own_name = name.rpartition(".")
+            with align_module_device(module := uncompiled(model).get_submodule(owner)):
+                whole = getattr(module, own_name).detach()
+            yield name, parameter, whole
         else:
             yield name, parameter, parameter.detach()
 
@@ -44,10 +51,36 @@ def _copy_with(model: torch.nn.Module, copies: dict[int, Any]) -> Any:
         raise ValueError("A model that FSDP2 has already sharded cannot be copied. Load it anew, for a new trainer.")
     copied = copy.deepcopy(model, copies)
     for module in copied.modules():
-        # TRL and Accelerate replace `forward` with a closure, which would go on running the original's weights.
-        if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
-            del module.forward
+        _drop_closures(module)
     return copied
+
+
+def _drop_closures(module: torch.nn.Module) -> None:
+    """TRL and Accelerate replace methods with closures, which in a copy would go on running the original's weights."""
+    own = vars(module)
+    for name in [name for name, value in own.items() if getattr(value, "_accelerate_added_attribute", False)]:
+        del own[name]
+    for name in ("forward", "_old_forward", "_original_forward"):
+        own.pop(name, None)
+    if (hook := own.pop("_hf_hook", None)) is not None:  # A `device_map` needs it. It has been set up already.
+        add_hook_to_module(module, ModelHook())
+        own["_hf_hook"] = hook
+
+
+@contextmanager
+def never_run(original: torch.nn.Module) -> Iterator[None]:
+    """Around a copy's forward pass. One that calls back into the original would agree with it for ever."""
+
+    def refuse(module: torch.nn.Module, inputs: Any) -> None:
+        raise ValueError(
+            f"A copy of the model still runs the original's {type(module).__name__}, through a patch or hook, so it "
+            "cannot be the teacher. Set teacher_top_k, or train a fresh LoRA adapter: neither needs a copy."
+        )
+
+    with ExitStack() as stack:
+        for module in original.modules():
+            stack.enter_context(module.register_forward_pre_hook(refuse))
+        yield
 
 
 class Replica:

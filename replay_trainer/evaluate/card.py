@@ -6,7 +6,7 @@ from pathlib import Path
 
 from replay_trainer.evaluate import continual_display, display, plots
 from replay_trainer.evaluate.card_metadata import with_results
-from replay_trainer.evaluate.report import Report, report_json
+from replay_trainer.evaluate.report import Report, is_pending, report_json
 from replay_trainer.files import PathLike, write_atomically
 
 START, END = "<!-- replay_trainer:start -->", "<!-- replay_trainer:end -->"
@@ -17,6 +17,7 @@ _PLOTS = {
     "retention/history.png": ("Each slice along training", plots.history_plot),
     "retention/selection.png": ("What Replay on Demand chose", plots.selection_plot),
 }
+_ATTACHMENTS = {REPORT_FILE, _HEAT_MAP, *_PLOTS}
 # In the cards that Trainer and TRL write, results belong above these.
 _LATER_SECTION = re.compile(r"^## (Training procedure|Citations?)$", re.MULTILINE)
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
@@ -27,8 +28,7 @@ def write_model_card(report: Report, folder_or_readme: PathLike, *, include_exam
 
     The plots and the JSON report go in `retention/` beside the card. Items are quoted only if `include_examples`.
     """
-    path = Path(folder_or_readme)
-    readme = path if path.is_file() or (path.suffix.lower() == ".md" and not path.is_dir()) else path / "README.md"
+    readme = card_files(folder_or_readme)[0]
     existing = readme.read_bytes() if readme.exists() else b""
     try:
         card, attachments = updated_card(report, existing, readme.resolve().parent.name, include_examples)
@@ -38,9 +38,36 @@ def write_model_card(report: Report, folder_or_readme: PathLike, *, include_exam
         write_atomically(readme.parent / name, content)
     write_atomically(readme, card)
     if START.encode() in existing:  # An earlier report's files describe other weights, and may quote items.
-        for name in {REPORT_FILE, _HEAT_MAP, *_PLOTS} - attachments.keys():
+        for name in _ATTACHMENTS - attachments.keys():
             (readme.parent / name).unlink(missing_ok=True)
     return readme
+
+
+def card_files(folder_or_readme: PathLike) -> list[Path]:
+    """The card, and the files that may be written beside it."""
+    path = Path(folder_or_readme)
+    readme = path if path.is_file() or (path.suffix.lower() == ".md" and not path.is_dir()) else path / "README.md"
+    if readme.suffix.lower() not in ("", ".md", ".markdown", ".mdx", ".txt"):
+        raise ValueError(f"{readme} is not a model card, and was left as it is. Name a folder or a Markdown file.")
+    return [readme, *(readme.parent / name for name in _ATTACHMENTS)]
+
+
+def remove_report(folder: PathLike) -> None:
+    """Take all that is ours out of a folder's card, since other weights are to lie there."""
+    readme, *attachments = card_files(Path(folder, "README.md"))
+    text = readme.read_bytes() if readme.is_file() else b""
+    if START.encode() in text and END.encode() in text:
+        write_atomically(readme, _edited(text, Report(slices={}), "", ""))
+    if START.encode() in text or is_report(Path(folder, REPORT_FILE)):
+        for path in attachments:
+            path.unlink(missing_ok=True)
+
+
+def is_report(path: PathLike) -> bool:
+    try:
+        return Report.load(path) is not None
+    except (OSError, ValueError):
+        return False
 
 
 def updated_card(
@@ -52,15 +79,20 @@ def updated_card(
         attachments[_HEAT_MAP] = continual_display.heat_map(report.sequence)
     if report.slices or attachments:
         attachments[REPORT_FILE] = report_json(report, include_examples).encode()
+    section = "\n\n".join([START, *_section(report, attachments, include_examples), END])
+    return _edited(existing, report, model_name, section), attachments
+
+
+def _edited(existing: bytes, report: Report, model_name: str, section: str) -> bytes:
     text = existing.decode("utf-8-sig")
     newline = "\r\n" if "\r\n" in text else "\n"
     text = text.replace("\r\n", "\n")
     front = _FRONT_MATTER.match(text)
     metadata = with_results(front[1] if front else "", report, model_name)
     body = text[front.end() :] if front else text or f"\n# {display.markdown_text(model_name)}\n"
-    body = _with_section(body, "\n\n".join([START, *_section(report, attachments, include_examples), END]))
+    body = _with_section(body, section)
     card = f"---\n{metadata}---\n{body}" if metadata else body
-    return card.replace("\n", newline).encode(), attachments
+    return card.replace("\n", newline).encode()
 
 
 def _with_section(body: str, section: str) -> str:
@@ -98,6 +130,7 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
         yield _bullets(display.notes(report))
     else:
         yield f"Retention was not measured{' beyond these tasks' * bool(report.sequence)}."
+        yield from filter(None, [not is_pending(report) and display.progress_note(report)])
     yield from (f"![{caption}]({name})" for name, (caption, _) in _PLOTS.items() if name in attachments)
     if include_examples and (broken := display.worst_first(report)):
         yield "### What broke"

@@ -30,13 +30,14 @@ def with_results(text: str, report: Report, model_name: str) -> str:
     if not ours and others == (index[0].get("results") or []):
         return text
     index[0]["results"] = others + ours
-    wanted = {**metadata, _KEY: index}
+    index = index if index[0]["results"] else index[1:]  # The Hub refuses a model with no results.
+    wanted = {key: value for key, value in {**metadata, _KEY: index}.items() if key != _KEY or index}
     if wanted == metadata:
         return text
-    spliced = _spliced(text, _dump({_KEY: index}))
+    spliced = _spliced(text, _dump({_KEY: index}) if index else "")
     try:
         # Splicing goes wrong with flow style and anchors. The data is what must survive.
-        return spliced if yaml.safe_load(spliced) == wanted else _dump(wanted)
+        return spliced if (yaml.safe_load(spliced) or {}) == wanted else _dump(wanted)
     except yaml.YAMLError:
         return _dump(wanted)
 

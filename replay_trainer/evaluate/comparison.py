@@ -4,26 +4,22 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.constants import HF_HOME
 
-from replay_trainer.config import (
-    DEFAULT_BATCH_SIZE,
-    DEFAULT_MAX_NEW_TOKENS,
-    NumbersByName,
-    check_number,
-    numbers_by_name,
-)
+from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Budgeted, budgets_by_name, check_number
 from replay_trainer.data.formats import IGNORED, Encoder, inner_model
 from replay_trainer.data.loading import load_parts, whole_parts
-from replay_trainer.distributed import Ranks
+from replay_trainer.data.templates import template_time, tokenizer_at, with_template
+from replay_trainer.distributed import Ranks, input_device
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import Location, StoredModel, describe, find_model
-from replay_trainer.evaluate.pairing import check_base_scores, paired_results, slice_budgets
+from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
@@ -39,7 +35,7 @@ def compare(
     tuned: Any,
     retention_dataset: Any,
     processing_class: Any = None,
-    max_drop: NumbersByName = None,
+    max_drop: Budgeted = None,
     *,
     train_data: Any = None,
     replay_data: Any = None,
@@ -65,6 +61,7 @@ def compare(
             by name of those.
         processing_class: A tokenizer, or its name, for both models. By default each uses its own.
         max_drop: The budget by slice name, else by unit (`loss`, `accuracy`); or one number if there is one unit.
+            "10%" is a tenth of the base score. `overall_loss` and `overall_accuracy` bound the slices' mean drop.
         train_data, replay_data: What `tuned` was trained on, for the overlap check. The names of the replay sources
             also show which slices had none.
         dtype, device: For the models that this loads. By default those of the other model if it is in memory, else
@@ -82,14 +79,14 @@ def compare(
     for name, value in {"batch_size": batch_size, "max_new_tokens": max_new_tokens, "max_length": max_length}.items():
         if value is not None:
             check_number(name, value, minimum=1, whole=True)
-    max_drop = numbers_by_name("max_drop", max_drop)
+    max_drop = budgets_by_name("max_drop", max_drop)
     slices = load_slices(retention_dataset)
     trained = [] if train_data is None else whole_parts(train_data, "train_data")
     replayed = [] if replay_data is None else load_parts(replay_data, "replay_data", "source", "replay")
     base = find_model("base", base, base_revision, trust_remote_code)
     tuned = find_model("tuned", tuned, tuned_revision, trust_remote_code, base)
     loading = loading_options(base, tuned, dtype, device, merge_adapter)
-    tokenizers = _tokenizers(base, tuned, processing_class, chat_template, trust_remote_code)
+    tokenizers, borrowing = _tokenizers(base, tuned, processing_class, chat_template, trust_remote_code)
     folder = Path(HF_HOME, "replay_trainer") if cache is True else Path(cache) if cache else None
 
     def run(side: str, source: Any, model: Any, suite: Suite) -> tuple[Any, dict[str, Any]]:
@@ -113,7 +110,7 @@ def compare(
         if tokenizers[1] is not tokenizers[0]:
             tuned_suite = Suite(slices, ItemMaker(encoders[1], AsStored(model), max_new_tokens))
             _check_same_tokens(base_suite, tuned_suite)
-        budgets = slice_budgets(max_drop, base_suite)
+        budgets = suite_budgets(max_drop, base_suite)
         base_scores, base_settings = run("base", base, model, base_suite)
         check_base_scores(base_scores)
         del model
@@ -123,7 +120,7 @@ def compare(
         del model
 
     notices = [ready.truncation.notice() for ready in base_suite.slices.values()]
-    notices.append(tuned.notice if isinstance(tuned, StoredModel) else None)
+    notices += [borrowing, tuned.notice if isinstance(tuned, StoredModel) else None]
     if base is tuned:
         notices.append("Both sides are one object. Training changes a model in place, so pass the base model by name.")
     if differing := [
@@ -131,8 +128,8 @@ def compare(
     ]:
         notices.append(f"The two sides differ in {' and '.join(differing)}, which is part of the drop.")
     sources = [part.name for part in replayed] if trained or replayed else None
-    return Report(
-        slices=paired_results(base_suite, base_scores, tuned_scores, budgets, sources),
+    return replace(
+        paired_report(base_suite, base_scores, tuned_scores, budgets, sources),
         settings={"base": base_settings, "tuned": tuned_settings},
         overlap=base_suite.overlap((part, None) for part in trained + replayed) if trained or replayed else None,
         notices=[notice for notice in notices if notice],
@@ -140,7 +137,7 @@ def compare(
 
 
 def loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge: bool) -> dict[str, Any]:
-    in_memory = [next(side.parameters()) for side in (base, tuned) if not isinstance(side, StoredModel)]
+    in_memory = [side for side in (base, tuned) if not isinstance(side, StoredModel)]
     if len(in_memory) == 2 and (dtype or device):
         raise ValueError("dtype and device are for models given by name. Move or cast those in memory yourself.")
     if merge and not any(isinstance(side, StoredModel) and side.is_adapter for side in (base, tuned)):
@@ -151,12 +148,16 @@ def loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge
         and dtype != "auto"
     ):
         raise ValueError(f"dtype must be float32, bfloat16, float16 or auto, not {dtype!r}.")
-    device = device or (str(in_memory[0].device) if in_memory else "cuda" if torch.cuda.is_available() else "cpu")
+    device = device or (
+        str(input_device(in_memory[0])) if in_memory else "cuda" if torch.cuda.is_available() else "cpu"
+    )
     try:
         torch.empty(0, device="cpu" if device == "auto" else device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {device!r} cannot be used: {error}") from None
-    default = in_memory[0].dtype if in_memory else torch.float32 if device == "cpu" else torch.bfloat16
+    default = (
+        next(in_memory[0].parameters()).dtype if in_memory else torch.float32 if device == "cpu" else torch.bfloat16
+    )
     return {"dtype": dtype or default, "device": device, "merge": merge}
 
 
@@ -172,8 +173,10 @@ def _loaded(source: Any, loading: dict[str, Any], shared_with: Any = None) -> It
         yield source
 
 
-def _tokenizers(base: Any, tuned: Any, given: Any, template: str | None, trust_remote_code: bool) -> list[Any]:
-    """One for each side, and the same object wherever they would tokenize alike."""
+def _tokenizers(
+    base: Any, tuned: Any, given: Any, template: str | None, trust_remote_code: bool
+) -> tuple[list[Any], str | None]:
+    """One for each side, and a notice if either had to borrow from the other."""
     if isinstance(given, str | os.PathLike):
         if (found := Location(os.fspath(given), None, trust_remote_code).tokenizer()) is None:
             raise ValueError(f"There is no tokenizer at {given}.")
@@ -184,25 +187,31 @@ def _tokenizers(base: Any, tuned: Any, given: Any, template: str | None, trust_r
         else Location(getattr(inner_model(side), "name_or_path", ""), None, trust_remote_code).tokenizer()
         for side in (base, tuned)
     ]  # fmt: skip
-    first, second = (own[0] if own[0] is not None else own[1]), (own[1] if own[1] is not None else own[0])
-    if first is None:
-        return [None, None]
+    if own[0] is None and own[1] is None:
+        return own, None
     if template is not None:
         template = Path(template).read_text(encoding="utf-8-sig") if os.path.isfile(template) else template
         if "{" not in template:
             raise ValueError(f"chat_template must be a Jinja template or a file that holds one, not {template!r}.")
-        first, second = copy.deepcopy(first), copy.deepcopy(second)
-        first.chat_template = second.chat_template = template
-    if first is not second and first.get_vocab() == second.get_vocab():
-        # A base model without a template is asked in the tuned model's.
-        if not first.chat_template:
-            return [second, second]
-        if not second.chat_template or (first.chat_template, first.eos_token) == (
-            second.chat_template,
-            second.eos_token,
+        own = [found if found is None else with_template(found, template) for found in own]
+    notice = None
+    for side, name in enumerate(("base", "tuned")):
+        mine, other = own[side], own[1 - side]
+        if mine is None:
+            own[side] = other
+            notice = f"No tokenizer was found with the {name} model, so it was scored with the other's."
+        elif (
+            other is not None
+            and other.chat_template
+            and not mine.chat_template
+            and mine.get_vocab() == other.get_vocab()
         ):
-            return [first, first]
-    return [first, second]
+            own[side] = copy.deepcopy(mine)
+            own[side].chat_template, own[side].eos_token = other.chat_template, other.eos_token
+            notice = f"The {name} model has no chat template, so it was scored with the other's."
+    time = template_time(own[0]) or template_time(own[1])
+    first = tokenizer_at(own[0], time)
+    return [first, first if given is not None or own[1] is own[0] else tokenizer_at(own[1], time)], notice
 
 
 def _check_same_tokens(base: Suite, tuned: Suite) -> None:

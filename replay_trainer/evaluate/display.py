@@ -4,7 +4,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -13,12 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from replay_trainer.evaluate import continual_display
-from replay_trainer.evaluate.report import Report, SliceResult
+from replay_trainer.evaluate.report import Report, SliceResult, is_pending
 from replay_trainer.evaluate.statistics import UNITS, number
 
 COLUMNS = ("Slice", "Metric", "Unit", "n", "Base", "Tuned", "Drop", "95% interval", "Budget", "Verdict")
 NUMERIC_COLUMNS = COLUMNS[3:9]
 _QUOTE_LENGTH = 160
+_RULE_UNDER_HEADER = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # Any terminal or pipe can encode it.
 _ABOUT_REPLAY_ROWS = ("replay_source_weights", "replay_weight", "replay_loss_mean", "row_share", "token_share")
 
 
@@ -38,40 +39,81 @@ def quoted(text: str, keep_end: bool = False) -> str:
     return one_line(json.dumps(text, ensure_ascii=False).replace('\\"', '"')[1:-1])
 
 
+def judged(report: Report) -> dict[str, SliceResult]:
+    """The slices, and each unit's mean that has a budget, by the names that `max_drop` gives them."""
+    return report.slices | {f"overall_{unit}": one for unit, one in report.overall.items() if one.max_drop is not None}
+
+
+def _interval(result: SliceResult) -> str:
+    low, high = (number(value, result.unit, signed=True) for value in (result.low, result.high))
+    return f"{low} to {high}" if math.isfinite(result.high) else "unknown"
+
+
 def table_rows(report: Report) -> Iterator[list[str]]:
-    for name, result in report.slices.items():
+    for name, result in judged(report).items():
         base, score = (number(value, result.unit) for value in (result.base, result.score))
-        drop, low, high = (number(value, result.unit, signed=True) for value in (result.drop, result.low, result.high))
-        interval = f"{low} to {high}" if math.isfinite(result.high) else "unknown"
         budget = "" if result.max_drop is None else f"{result.max_drop:g}"
-        verdict = result.verdict or ("target" if result.is_target else "pending" if budget else "no budget")
-        yield [name, result.metric, UNITS[result.unit], str(result.n), base, score, drop, interval, budget, verdict]
+        if result.max_drop is not None and result.max_drop_percent is not None:
+            budget = f"{number(result.max_drop, result.unit)} ({result.max_drop_percent:g}%)"
+        unjudged = "no budget" if not budget else "pending" if is_pending(report) else "not judged"
+        verdict = result.verdict or ("target" if result.is_target else unjudged)
+        figures = [str(result.n), base, score, number(result.drop, result.unit, signed=True), _interval(result)]
+        yield [name, result.metric, UNITS[result.unit], *figures, budget, verdict]
 
 
 def verdict_line(report: Report) -> str:
-    if (report.training or {}).get("unfinished"):
-        return "No verdict yet: training has not finished."
-    named = ", ".join(name for name, result in report.slices.items() if result.verdict == report.verdict)
-    return {
-        None: "No verdict: no budget was set.",
-        "pass": "Verdict: pass. Every slice that has a budget is within it.",
-        "fail": f"Verdict: fail. The model is over its retention budget on: {named}.",
-        "inconclusive": f"Verdict: inconclusive. No slice is over its budget, but these may be: {named}.",
-    }[report.verdict]
+    if is_pending(report):
+        return "No verdict yet: training has not finished, or its weights are not saved here."
+    if report.verdict is None:
+        return "No verdict: no budget was set."
+    results = judged(report)
+
+    def naming(sentence: str, applies: Callable[[SliceResult], Any]) -> str:
+        names = ", ".join(name for name, result in results.items() if applies(result))
+        return f" {sentence}: {names}." if names else ""
+
+    def is_over(result: SliceResult) -> bool:
+        return result.verdict == "fail" and not (result.runs_on and result.drop <= (result.max_drop or result.drop))
+
+    if report.verdict == "fail":
+        reasons = naming("The model is over its retention budget on", is_over)
+        reasons += naming("It has stopped ending its turns on", lambda s: s.runs_on and s.verdict == "fail")
+    elif report.verdict == "inconclusive":
+        reasons = naming("No slice is over its budget, but these may be", lambda s: s.verdict == "inconclusive")
+        reasons += naming("Every answer of the base model was cut off and wrong on", lambda s: s.base_never_answered)
+        reasons = reasons or " Nothing could be judged."
+    else:
+        reasons = " All that was judged is within its budget."
+    unjudged = "Not judged, since the base score is within the budget"
+    return f"Verdict: {report.verdict}.{reasons}{naming(unjudged, lambda s: s.max_drop is not None and not s.verdict)}"
+
+
+def progress_note(report: Report) -> str | None:
+    training = report.training or {}
+    if is_pending(report):
+        return (
+            f"Measured at step {training['step']} of {training['max_steps']}. Saved weights may be from another step."
+        )
+    if training.get("unfinished"):
+        how = "was interrupted" if training["stopped"]["by_error"] else "stopped early"
+        return f"Training is unfinished: it {how} at step {training['stopped']['step']} of {training['max_steps']}."
+    return None
 
 
 def notes(report: Report) -> Iterator[str]:
-    slices, training = report.slices, report.training or {}
-    if training.get("unfinished"):
-        yield f"Measured at step {training['step']} of {training['max_steps']}. Saved weights may be from a later step."
+    slices = report.slices
+    yield from filter(None, [progress_note(report)])
+    if report.overall:
+        means = (f"{number(s.drop, u, True)} {UNITS[u]} ({_interval(s)})" for u, s in report.overall.items())
+        yield f"Overall drop, the signed mean with its 95% interval: {' and '.join(means)}."
     if report.forgetting:
         means = (f"{number(value, unit)} {UNITS[unit]}" for unit, value in report.forgetting.items())
         yield f"Mean forgetting, with gains counted as 0: {' and '.join(means)}."
-    for name, result in slices.items():
-        if result.verdict == "inconclusive":
-            yield f"{name}: {_remedy(result)}"
-    if floored := [name for name, s in slices.items() if s.unit == "accuracy" and s.base == 0 and not s.is_target]:
-        yield f"The base model scores 0 on these slices, so they cannot show a drop: {', '.join(floored)}."
+    for name, result in judged(report).items():
+        yield from (f"{name}: {note}" for note in _slice_notes(result))
+    floored = (name for name, s in slices.items() if s.unit == "accuracy" and s.base == 0 and s.max_drop is None)
+    if names := ", ".join(name for name in floored if not slices[name].is_target):
+        yield f"The base model scores 0 on these slices, so they cannot show a drop: {names}."
     if bare := [name for name, result in slices.items() if result.has_replay is False and not result.is_target]:
         yield f"No replay source is named for these slices, so they may have no direct protection: {', '.join(bare)}."
     cut = [
@@ -83,6 +125,21 @@ def notes(report: Report) -> Iterator[str]:
         yield f"Generations cut short by the token limit (base/tuned): {', '.join(cut)}."
     yield _overlap_note(report.overlap)
     yield from report.notices
+
+
+def _slice_notes(result: SliceResult) -> Iterator[str]:
+    if result.verdict == "inconclusive":
+        yield _remedy(result)
+    if result.runs_on:
+        remedy = " If its answers are only longer, raise max_new_tokens." * bool(result.tuned_cut_short)
+        counts = f"the base model ends {result.base_ended:,} and this one {result.tuned_ended:,}"
+        yield f"of {result.turns:,} turns, {counts}.{remedy}"
+    if result.base_ended is None:
+        yield "its base scores predate the check that turns end. `replay-trainer compare` makes that check."
+    if result.base_never_answered:
+        yield "the base model finished no answer. Raise max_new_tokens, or turn thinking off in chat_template_kwargs."
+    if result.repeats:
+        yield f"{result.repeats:,} of its {result.n:,} items repeat another, and do not count in its interval."
 
 
 def _remedy(result: SliceResult) -> str:
@@ -132,7 +189,7 @@ def worst_first(report: Report) -> list[tuple[str, SliceResult]]:
 
 
 def _table_lines(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str]) -> list[str]:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = Table(box=_RULE_UNDER_HEADER, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in header:
         table.add_column(column, justify="right" if column in numeric else "left", no_wrap=True)
     for row in rows:

@@ -2,25 +2,32 @@
 
 import string
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from replay_trainer.data.formats import Encoder, Messages, check_size, checked_turns, is_raw
-from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.columns import check_size, is_blank
+from replay_trainer.data.formats import IGNORED, Encoder, checked_turns, is_raw
+from replay_trainer.data.layouts import CHECK_COLUMNS, respelled, standard_row
+from replay_trainer.data.standardizing import IgnoredColumns, used_columns
+from replay_trainer.data.turns import Messages
 from replay_trainer.evaluate import checks
 from replay_trainer.evaluate.lm_eval_tasks import TaskItem
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.scoring.features import FeatureMaker, Features, likelihoods, loss_requests
 from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
+from replay_trainer.scoring.thoughts import has_closing, open_thought
 
 METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN)
 
 
 @dataclass
 class Item:
-    """`judge` gives the summed loss of a loss item, and from 0 to 1 for any other. `show` words the answers."""
+    """`judge` gives the summed loss of a loss item, and from 0 to 1 for any other. `show` words the answers.
+
+    `ending` asks whether the model would end its turn after the right answer, where the requests do not show it.
+    """
 
     metric: str
     requests: list[Request]
@@ -29,25 +36,36 @@ class Item:
     prompt: str = ""
     expected: str = ""
     truncated: bool = False
+    ending: list[Request] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ItemMaker:
-    """`features` turns a row that is not raw text into unbatched model inputs."""
+    """`features` turns a row that is not raw text into unbatched model inputs.
+
+    `is_collated` says which rows are in columns that the user's own collator reads, whatever they are called.
+    """
 
     encoder: Encoder
     features: FeatureMaker
     max_new_tokens: int
+    is_collated: Callable[[Any], bool] = lambda row: False
 
-    def make(self, row: Any, settings: Slice) -> Item:
+    def make(self, given: Any, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
         """An item without requests has no labelled tokens."""
-        row = standard_row(row, self.encoder.has_chat_template)
+        chat = self.encoder.has_chat_template and settings.chat is not False
+        row = spelled = respelled(given, chat)
+        if self.encoder.kind != "other" and not self.is_collated(given):
+            by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
+            row = standard_row(spelled, chat, answers=by_loss)
         if not is_raw(row):
-            return self._make(row, settings)
+            return self._make(spelled, settings, spelled)
         check_size(row)
-        return replace(self, encoder=self.encoder.for_row(row))._make(row, settings)
+        if ignored and not callable(settings.metric):  # A function may read any column.
+            ignored.check(row, used_columns(row) | {*CHECK_COLUMNS, "task_item"})
+        return self._make(row, settings, {**row, **given, **spelled})
 
-    def _make(self, row: Any, settings: Slice) -> Item:
+    def _make(self, row: Any, settings: Slice, every_column: Any) -> Item:
         fields = row if isinstance(row, Mapping) else {}
         if isinstance(fields.get("task_item"), TaskItem):
             return self._from_task(fields["task_item"], settings)
@@ -66,14 +84,19 @@ class ItemMaker:
         if metric == "loss":
             if settings.chat and isinstance(row.get("prompt"), str) and isinstance(row.get("completion"), str):
                 reply = {"role": "assistant", "content": row["completion"].lstrip()}
-                row = {"prompt": self._prompt(row, settings), "completion": [reply]}
+                row = {**row, "prompt": self._prompt(row, settings), "completion": [reply]}
             requests, cut = likelihoods([self.encoder.encode(row)], self.encoder)
-            return Item("loss", requests, _summed_loss, truncated=cut)
+            ending = (
+                self._ending(row.get("messages") or row.get("prompt") or "", requests[0])
+                if requests and not cut
+                else []
+            )
+            return Item("loss", requests, _summed_loss, truncated=cut, ending=ending)
         if metric == "accuracy":
             return self._multiple_choice(row, self._prompt(row, settings))
         if metric == "greedy_match":
             return self._greedy_match(row, self._prompt(row, settings))
-        return self._judged_generation(row, metric, settings)
+        return self._judged_generation(row, metric, settings, every_column)
 
     def _prompt(self, row: Mapping[str, Any], settings: Slice) -> str | Messages:
         if row.get("messages") is not None:
@@ -113,17 +136,39 @@ class ItemMaker:
             truncated=truncated,
         )
 
-    def _continuations(self, prompt: str | Messages, texts: list[str]) -> tuple[list[Request], bool]:
+    def _continuations(
+        self, prompt: str | Messages, texts: list[str], row: Mapping[str, Any]
+    ) -> tuple[list[Request], bool]:
         """Too long a prompt loses its start, since the answer follows its end."""
         requests: list[Request] = []
         cut, keep = False, slice(-(self.encoder.max_length or 0), None)
+        prompt = self.encoder.clipper(keeps_end=True)(prompt)
+        context = prompt if isinstance(prompt, str) else self._after_thought(prompt, row)
         for text in texts:
-            found = self.encoder.continuation(prompt, text)
+            found = self.encoder.continuation(context, text)
             if not self.encoder.labelled_tokens(found):
                 raise ValueError(f"the continuation {text!r} has no tokens to score.")
             requests.append(Likelihood(found["input_ids"][keep], found["labels"][keep]))
             cut |= found["input_ids"][keep] != found["input_ids"]
         return requests, cut
+
+    def _after_thought(self, prompt: Messages, row: Mapping[str, Any]) -> list[int]:
+        """The tokens before an answer. A thinking model's thought is left empty, as its template would write it."""
+        ids, tokenizer = self.encoder.prompt_ids(prompt, row), self.encoder.tokenizer
+        template = self.encoder.template.for_row(row)
+        asked, before = template.text(prompt, to_answer=True), template.around_answer(prompt)[0]
+        thought = before[len(asked) :] if before.startswith(asked) else ""
+        thought = thought if has_closing(thought) else open_thought(tokenizer, ids) or ""
+        return ids + tokenizer(thought, add_special_tokens=False)["input_ids"]
+
+    def _ending(self, prompt: str | Messages, answer: Request) -> list[Request]:
+        end = self.encoder.end_of_turn
+        if isinstance(prompt, str) or end is None or not isinstance(answer, Likelihood):
+            return []
+        if end in answer.labels or answer.labels[-1] == IGNORED:
+            return []
+        ids = [*answer.input_ids, end][-(self.encoder.max_length or 0) :]
+        return [Likelihood(ids, [IGNORED] * (len(ids) - 1) + [end])]
 
     def _spaced(self, prompt: str | Messages, text: str) -> str:
         runs_on = isinstance(prompt, str) and prompt[-1:].strip() and text[:1].strip() and self.encoder.kind == "causal"
@@ -136,7 +181,7 @@ class ItemMaker:
             )
         choices = [str(choice) for choice in row["choices"]]
         right = _choice_index(row.get("answer"), choices)
-        requests, cut = self._continuations(prompt, [self._spaced(prompt, choice) for choice in choices])
+        requests, cut = self._continuations(prompt, [self._spaced(prompt, choice) for choice in choices], row)
 
         def chosen(answers: list[Answer]) -> int:
             return min(range(len(answers)), key=lambda index: answers[index]["loss"])
@@ -149,12 +194,14 @@ class ItemMaker:
             prompt=_last_words(prompt),
             expected=choices[right],
             truncated=cut,
+            ending=self._ending(prompt, requests[right]),
         )
 
     def _greedy_match(self, row: Mapping[str, Any], prompt: str | Messages) -> Item:
         answers = checks.needed_answers(row)
         as_written = [row["completion"]] if isinstance(row.get("completion"), str) else None
-        requests, cut = self._continuations(prompt, as_written or [self._spaced(prompt, answer) for answer in answers])
+        texts = as_written or [self._spaced(prompt, answer) for answer in answers]
+        requests, cut = self._continuations(prompt, texts, row)
 
         def matches(found: list[Answer]) -> bool:
             return any(answer["greedy"] for answer in found)
@@ -162,31 +209,40 @@ class ItemMaker:
         def show(found: list[Answer]) -> str:
             return answers[0] if matches(found) else "(something else)"
 
-        return Item("greedy_match", requests, matches, show, _last_words(prompt), answers[0], cut)
+        ending = self._ending(prompt, requests[0])
+        return Item("greedy_match", requests, matches, show, _last_words(prompt), answers[0], cut, ending)
 
-    def _generation(self, prompt: str | Messages, limit: int, stop: tuple[str, ...]) -> tuple[Generation, bool]:
-        ids, context = self.encoder.prompt_ids(prompt), self.encoder.max_length
+    def _generation(
+        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Mapping[str, Any]
+    ) -> tuple[Generation, bool]:
+        ids, context = (
+            self.encoder.prompt_ids(self.encoder.clipper(keeps_end=True)(prompt), row),
+            self.encoder.max_length,
+        )
         room = len(ids) if context is None else context - limit * (self.encoder.kind == "causal")
         if room < 1:
             raise ValueError(f"max_new_tokens={limit} leaves no room for a prompt in {context} tokens. Lower it.")
         return Generation(ids[-room:], limit, stop), len(ids) > room
 
-    def _judged_generation(self, row: Mapping[str, Any], metric: Any, settings: Slice) -> Item:
+    def _judged_generation(
+        self, row: Mapping[str, Any], metric: Any, settings: Slice, every_column: Mapping[str, Any]
+    ) -> Item:
         prompt = self._prompt(row, settings)
         if isinstance(metric, str) and metric in checks.BUILT_IN:
             name, check = metric, checks.BUILT_IN[metric](row)
         else:
-            name, check = checks.custom_check(metric, row, settings.metric_key, settings.metric_range)
+            name, check = checks.custom_check(
+                metric, every_column if callable(metric) else row, settings.metric_key, settings.metric_range
+            )
         expected = checks.expected_answers(row)
         # A model with no chat format does not end its answer, so a one-line answer ends with the line.
         one_line = name == "exact_match" and isinstance(prompt, str) and "\n" not in "".join(expected)
         stop = tuple(settings.stop) if settings.stop is not None else ("\n",) * one_line
-        limit = (
-            str(row.get("max_new_tokens") or settings.max_new_tokens or self.max_new_tokens).strip().removesuffix(".0")
-        )
+        own = None if is_blank(row.get("max_new_tokens")) else row["max_new_tokens"]
+        limit = str(own or settings.max_new_tokens or self.max_new_tokens).strip().removesuffix(".0")
         if not limit.isdecimal() or not int(limit):
             raise ValueError(f"'max_new_tokens' must be a whole number of at least 1, not {limit!r}.")
-        request, cut = self._generation(prompt, int(limit), stop)
+        request, cut = self._generation(prompt, int(limit), stop, row)
         wanted = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
         return Item(name, [request], lambda found: check(_text(found)), _text, _last_words(prompt), wanted, cut)
 
@@ -199,10 +255,10 @@ class ItemMaker:
             if item.generates:
                 until = rest.get("until") or () if settings.stop is None else settings.stop
                 limit = settings.max_new_tokens or rest.get("max_gen_toks", 256)
-                request, cut = self._generation(prompt, limit, (until,) if isinstance(until, str) else tuple(until))
+                request, cut = self._generation(prompt, limit, (until,) if isinstance(until, str) else tuple(until), {})
                 requests.append(request)
             else:
-                found, cut = self._continuations(prompt, [rest.lstrip() if settings.chat else rest])
+                found, cut = self._continuations(prompt, [rest.lstrip() if settings.chat else rest], {})
                 requests += found
             truncated |= cut
 
@@ -221,7 +277,7 @@ def _chosen_metric(row: Mapping[str, Any], settings: Slice, is_prompted: bool) -
     # Only the slice's settings may name an `evaluate` metric: loading one runs its code.
     if metric is settings.metric and not (isinstance(metric, str) and not metric.startswith(checks.EVALUATE_PREFIX)):
         by_column = {"choices": "accuracy", "schema": "json_schema", "pattern": "regex", "answer": "exact_match"}
-        implied = next((name for column, name in by_column.items() if row.get(column) is not None), "loss")
+        implied = next((name for column, name in by_column.items() if not is_blank(row.get(column))), "loss")
         return metric if metric is not None else implied if is_prompted else None
     name = str(metric).strip().lower().replace(" ", "_").replace("-", "_")
     if name not in METRICS:

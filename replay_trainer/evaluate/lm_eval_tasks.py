@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from replay_trainer.data.loading import Part
+from replay_trainer.data.rows import Part
 from replay_trainer.scoring.requests import Answer
 
 PREFIX = "lm-eval:"

@@ -11,6 +11,7 @@ import transformers
 from transformers.utils import cached_file
 
 from replay_trainer.data.formats import Encoder, inner_model, model_kind
+from replay_trainer.distributed import input_device
 from replay_trainer.files import digest
 
 # PEFT's tasks that have a head of their own, and how such models' class names end.
@@ -152,20 +153,20 @@ def public_name(name: str) -> str | None:
 def describe(model: Any, encoder: Encoder, batch_size: int, max_new_tokens: int) -> dict[str, Any]:
     """What a score depends on, beside the weights and the items."""
     inner = inner_model(model)
-    config, parameter = getattr(inner, "config", None), next(model.parameters())
+    config, parameter, device = getattr(inner, "config", None), next(model.parameters()), input_device(model).type
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), parameter.dtype)
     quantization = getattr(config, "quantization_config", None)
     quantization = quantization.to_dict() if hasattr(quantization, "to_dict") else quantization  # type: ignore[union-attr]
     template = getattr(encoder.processing_class, "chat_template", None)
     merged = any(getattr(module, "merged", False) for module in model.modules())
     task = {"causal": "text-generation", "seq2seq": "text2text-generation"}.get(model_kind(model))
-    autocast = torch.is_autocast_enabled(parameter.device.type) and torch.get_autocast_dtype(parameter.device.type)
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     return {
         "model": public_name(getattr(inner, "name_or_path", "")) or type(inner).__name__,
         "revision": None,  # A model in memory does not know it.
         "task": task or ("text-classification" if "SequenceClassification" in type(inner).__name__ else "other"),
         "dtype": (f"{dtype}, autocast to {autocast}" if autocast else str(dtype)).replace("torch.", ""),
-        "device": parameter.device.type,
+        "device": device,
         "quantization": quantization and _quantization(quantization),
         "adapter": ("merged" if merged else "not merged") if getattr(model, "peft_config", None) else None,
         "chat_template": template and f"sha256 {digest(template)[:12]}",

@@ -2,33 +2,23 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
+from statistics import fmean
 
-from replay_trainer.config import NumbersByName, numbers_by_name
-from replay_trainer.evaluate.report import Example, SliceResult
-from replay_trainer.evaluate.statistics import UNITS, PairedDrop, slice_score
+from replay_trainer.config import Budgeted
+from replay_trainer.evaluate.budgets import Budget, Budgets, assign_budgets
+from replay_trainer.evaluate.report import Example, Report, SliceResult
+from replay_trainer.evaluate.statistics import Drop, MeanDrop, PairedDrop, can_fail, runs_on, slice_score
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
 
 EXAMPLES_PER_SLICE = 3
 
 
-def slice_budgets(max_drop: NumbersByName, suite: Suite) -> dict[str, float]:
-    """The budget of each slice that has one. A target has none."""
-    budget = numbers_by_name("max_drop", max_drop)
-    units = {name: ready.unit for name, ready in suite.slices.items() if not ready.is_target}
-    if budget is None:
-        return {}
-    if not isinstance(budget, dict):
-        if len(set(units.values())) > 1:
-            raise ValueError("max_drop is one number, but the slices have two units. Give 'loss=0.05,accuracy=2'.")
-        budget = dict.fromkeys(UNITS, budget)
-    for key in budget.keys() - units.keys() - UNITS.keys():
-        cause = "is a target, which never counts as forgetting" if key in suite.slices else "is not a slice or a unit"
-        raise ValueError(f"max_drop names {key!r}, which {cause}. Choose from {[*units, *UNITS]}.")
-    found = {name: budget.get(name, budget.get(unit)) for name, unit in units.items()}
-    budgets = {name: value for name, value in found.items() if value is not None}
-    if not budgets:
-        raise ValueError(f"max_drop applies to no slice. The slices that can have a budget, and their units: {units}.")
-    return budgets
+def suite_budgets(max_drop: Budgeted, suite: Suite) -> Budgets:
+    units, targets = (
+        {name: ready.unit for name, ready in suite.slices.items() if ready.is_target is side} for side in (False, True)
+    )
+    return assign_budgets(max_drop, units, targets)
 
 
 def check_base_scores(scores: dict[str, Scores]) -> None:
@@ -37,42 +27,76 @@ def check_base_scores(scores: dict[str, Scores]) -> None:
             raise ValueError(f"The base model's score on the slice {name!r} is not finite. Try a wider dtype.")
 
 
-def paired_results(
+def paired_report(
     suite: Suite,
     base: dict[str, Scores],
     tuned: dict[str, Scores],
-    budgets: dict[str, float],
+    budgets: Budgets,
     replay_sources: Collection[str] | None,
-) -> dict[str, SliceResult]:
-    """Targets come last."""
-    results = {}
+) -> Report:
+    """The slices, with targets last, and each unit's mean."""
+    slices: dict[str, SliceResult] = {}
+    drops: dict[str, dict[str, PairedDrop]] = {}
     replayed = None if replay_sources is None else {name.casefold() for name in replay_sources}
     for ready in sorted(suite.slices.values(), key=lambda ready: ready.is_target):
-        before, after, budget = base[ready.name], tuned[ready.name], budgets.get(ready.name)
-        paired = PairedDrop.of(before.values, after.values, before.weights, ready.unit, ready.documents)
-        low, high = paired.interval()
-        verdict = None if budget is None else paired.verdict(budget)
-        if budgets and math.isnan(paired.drop):  # A broken model passes no gate, whichever slice shows it.
-            verdict = "fail"
-        results[ready.name] = SliceResult(
-            metric=ready.metric,
-            unit=ready.unit,
-            base=slice_score(before.values, before.weights, ready.unit),
-            score=slice_score(after.values, after.weights, ready.unit),
-            drop=paired.drop,
-            low=low,
-            high=high,
-            n=paired.items,
-            verdict=verdict,
-            max_drop=budget,
+        name, before, after = ready.name, base[ready.name], tuned[ready.name]
+        paired = ready.paired(before, after)
+        start, score = (slice_score(side.values, side.weights, ready.unit) for side in (before, after))
+        result = replace(
+            _judged(paired, ready.metric, start, score, len(ready.items), budgets.slices.get(name)),
             is_target=ready.is_target,
-            items_to_decide=paired.items_to_decide(budgets[ready.name]) if verdict == "inconclusive" else None,
+            repeats=len(ready.items) - paired.items,
             base_cut_short=before.cut_short,
             tuned_cut_short=after.cut_short,
-            has_replay=None if replayed is None else ready.name.casefold() in replayed,
+            base_never_answered=not (ready.is_target or ready.is_built_in or start)
+            and before.cut_short == len(ready.items),
+            has_replay=None if replayed is None else name.casefold() in replayed,
             examples=_broken_items(ready, before, after),
         )
-    return results
+        result = _with_endings(result, ready, before, after)
+        # A broken model passes no gate, whichever slice shows it.
+        is_broken = math.isnan(paired.drop) or (result.runs_on and not ready.is_target)
+        slices[name] = replace(result, verdict="fail", items_to_decide=None) if budgets and is_broken else result
+        if not ready.is_target:
+            drops.setdefault(ready.unit, {})[name] = paired
+    overall = {}
+    for unit, own in drops.items():
+        base_mean, mean = (fmean(getattr(slices[name], side) for name in own) for side in ("base", "score"))
+        items = sum(slices[name].n for name in own)
+        overall[unit] = _judged(MeanDrop(list(own.values())), "mean", base_mean, mean, items, budgets.overall.get(unit))
+    return Report(slices=slices, overall=overall)
+
+
+def _judged(drop: Drop, metric: str, base: float, score: float, items: int, budget: Budget | None) -> SliceResult:
+    low, high = drop.interval()
+    result = SliceResult(
+        metric=metric, unit=drop.unit, base=base, score=score, drop=drop.drop, low=low, high=high, n=items
+    )
+    if budget is None:
+        return result
+    most = budget.on(base)
+    verdict = drop.verdict(most) if can_fail(drop.unit, base, most) else None
+    return replace(
+        result,
+        verdict=verdict,
+        max_drop=most,
+        max_drop_percent=budget.amount if budget.is_relative else None,
+        items_to_decide=drop.items_to_decide(most) if verdict == "inconclusive" else None,
+    )
+
+
+def _with_endings(result: SliceResult, ready: ReadySlice, before: Scores, after: Scores) -> SliceResult:
+    distinct = {key: index for index, key in enumerate(ready.keys)}.values()
+    turns, ended = (sum(after.endings[index][side] for index in distinct) for side in (0, 1))
+    if before.endings:
+        base_ended = sum(before.endings[index][1] for index in distinct)
+    elif ready.generates:  # Scores that the first release stored have only this count.
+        turns, base_ended, ended = result.n, result.n - before.cut_short, result.n - after.cut_short
+    else:
+        return replace(result, turns=turns, base_ended=None if turns else 0, tuned_ended=ended)
+    points = result.max_drop if ready.generates else None  # An answer that never ends is as lost as a wrong one.
+    found = runs_on(turns, base_ended, ended, points)
+    return replace(result, turns=turns, base_ended=base_ended, tuned_ended=ended, runs_on=found)
 
 
 def _broken_items(ready: ReadySlice, before: Scores, after: Scores) -> list[Example]:

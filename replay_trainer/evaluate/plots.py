@@ -46,6 +46,9 @@ def _by_unit(report: Report, targets: bool) -> dict[str, dict[str, SliceResult]]
 def drops_plot(report: Report) -> bytes | None:
     """Each slice's drop with its interval and budget. A target's gain would dwarf them, so it is left out."""
     groups = _by_unit(report, targets=False)
+    for unit, mean in report.overall.items():
+        if len(groups.get(unit, ())) > 1 or mean.max_drop is not None:
+            groups[unit].setdefault(f"overall_{unit}", mean)
     if not groups:
         return None
     heights = [len(results) + 1 for results in groups.values()]

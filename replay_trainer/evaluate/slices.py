@@ -8,7 +8,8 @@ from typing import Any
 
 from replay_trainer.config import check_number
 from replay_trainer.data.examples import example_path
-from replay_trainer.data.loading import Part, check_distinct, each_row, is_collection, is_stream, load_parts, stem
+from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
+from replay_trainer.data.rows import Part, each_row, is_stream
 from replay_trainer.evaluate import lm_eval_tasks
 
 MAX_ITEMS = 1_000_000

@@ -1,15 +1,11 @@
 """Items to steer on, which the final report never uses."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
-import datasets
 import numpy as np
-import torch
 
-from replay_trainer.data.buffer import BufferRows
-from replay_trainer.data.loading import Part, is_stream
+from replay_trainer.data.rows import Part, is_stream
 from replay_trainer.evaluate.statistics import PairedDrop
 from replay_trainer.evaluate.suite import ReadySlice
 
@@ -25,15 +21,7 @@ def held_out_rows(part: Part) -> tuple[Part, Part] | None:
         return None
     order = np.random.default_rng(0).permutation(len(rows))
 
-    def selected(indices: Any, chosen: Any) -> Part:
-        return replace(part, rows=chosen, lines=indices if part.lines is None else np.asarray(part.lines)[indices])
-
-    steering, kept = np.sort(order[:held]), np.sort(order[held:])
-    if isinstance(rows, datasets.Dataset | BufferRows):
-        rest = rows.select(kept)
-    else:
-        rest = [rows[i] for i in kept] if isinstance(rows, list) else torch.utils.data.Subset(rows, kept.tolist())
-    return selected(steering, [rows[int(index)] for index in steering]), selected(kept, rest)
+    return part.only(np.sort(order[:held])), part.only(np.sort(order[held:]))
 
 
 def documents_of(ready: ReadySlice) -> list[list[int]]:

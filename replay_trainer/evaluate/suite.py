@@ -4,30 +4,37 @@ import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from replay_trainer.data.formats import naming
-from replay_trainer.data.loading import Part, each_row
+from replay_trainer.data.columns import is_blank
+from replay_trainer.data.examples import example_path
 from replay_trainer.data.overlap import Overlap, OverlapIndex
+from replay_trainer.data.rows import Part, each_row, naming
 from replay_trainer.data.sources import Truncation
+from replay_trainer.data.standardizing import IgnoredColumns, without_undesirable
+from replay_trainer.data.turns import truth
 from replay_trainer.evaluate.items import Item, ItemMaker
 from replay_trainer.evaluate.slices import Slice
+from replay_trainer.evaluate.statistics import PairedDrop
 from replay_trainer.files import digest
 from replay_trainer.scoped import private_rng
-from replay_trainer.scoring.requests import Answer, Request
-
-_TRUE, _FALSE = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
+from replay_trainer.scoring.requests import Answer, Generation, Request
 
 
 @dataclass
 class Scores:
-    """One model on one slice. The slice's score is sum(values) / sum(weights)."""
+    """One model on one slice. The slice's score is sum(values) / sum(weights).
+
+    `endings` has each item's turns that should end, and how many of them the model ended.
+    """
 
     values: list[float]
     weights: list[int]
     cut_short: int
     outputs: list[str] = field(default_factory=list)
+    endings: list[list[int]] = field(default_factory=list)
 
 
 class ReadySlice:
@@ -35,14 +42,16 @@ class ReadySlice:
 
     def __init__(self, settings: Slice, maker: ItemMaker) -> None:
         part: Part = settings.data
-        self.name = part.name
+        self.name, self.is_built_in = part.name, part.origin == str(example_path("smoke"))
         self.truncation = Truncation(f"the slice {part.name!r}", maker.encoder.max_length)
         self.items: list[Item] = []
         self.rows: list[Any] = []
         self._places: list[str] = []
+        ignored = IgnoredColumns(part.origin)
+        part = without_undesirable(part)
         for index, row in enumerate(part.rows):
             with naming(part.where(index)):
-                item = maker.make(row, settings)
+                item = maker.make(row, settings, ignored)
                 if self.items and (item.metric == "loss") != (self.items[0].metric == "loss"):
                     metrics = f"{self.items[0].metric!r} and {item.metric!r}"
                     raise ValueError(f"the slice {part.name!r} mixes {metrics}, which share no unit. Make two slices.")
@@ -61,20 +70,38 @@ class ReadySlice:
 
     def only(self, indices: list[int]) -> "ReadySlice":
         part = copy.copy(self)
+        vars(part).pop("keys", None)
         for name in ("items", "rows", "documents", "_places"):
             setattr(part, name, [getattr(self, name)[index] for index in indices])
         return part
 
     def _column(self, name: str) -> list[Any]:
-        return [row.get(name) if isinstance(row, Mapping) else None for row in self.rows]
+        values = (row.get(name) if isinstance(row, Mapping) else None for row in self.rows)
+        return [None if is_blank(value) else value for value in values]
 
     def _is_marked_target(self) -> bool:
-        marks = {str(mark).strip().lower() for mark in self._column("is_target") if mark is not None}
-        if not (marks <= set(_TRUE) or marks <= set(_FALSE)):
-            raise ValueError(
-                f"'is_target' must be true or false for all of the slice {self.name!r}, not {sorted(marks)}."
-            )
-        return bool(marks & set(_TRUE))
+        """A blank beside a mark is refused: one stray cell would otherwise exempt the whole slice from its budget."""
+        marks = self._column("is_target")
+        readings = [False if mark is None else truth(mark) for mark in marks]
+        for place, mark, reading in zip(self._places, marks, readings, strict=True):
+            if reading is None or reading != readings[0]:
+                raise ValueError(
+                    f"{place}: 'is_target' must be true or false for all of the slice {self.name!r}, but is "
+                    f"{'blank' if mark is None else repr(mark)} here. Give the target's rows a slice of their own."
+                )
+        return bool(readings[0])
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The same for items that ask the same of the model."""
+        return [digest([vars(request) for request in item.requests]) for item in self.items]
+
+    @property
+    def generates(self) -> bool:
+        return all(isinstance(item.requests[0], Generation) for item in self.items)
+
+    def paired(self, base: Scores, tuned: Scores) -> PairedDrop:
+        return PairedDrop.of(base.values, tuned.values, base.weights, self.unit, self.documents, self.keys)
 
     def judge(self, answers: Iterable[Answer]) -> Scores:
         """Takes this slice's answers from the front of an iterator."""
@@ -87,7 +114,13 @@ class ReadySlice:
             scores.weights.append(sum(answer["tokens"] for answer in own) if self.unit == "loss" else 1)
             scores.outputs.append(item.show(own))
             scores.cut_short += any(answer.get("cut") for answer in own)
+            endings = [_ending(answer) for answer in own + list(islice(answers, len(item.ending)))]
+            scores.endings.append([sum(counts) for counts in zip(*endings, strict=True)])
         return scores
+
+
+def _ending(answer: Answer) -> tuple[int, int]:
+    return (1, not answer["cut"]) if "cut" in answer else (answer.get("turns", 0), answer.get("ended", 0))
 
 
 class Suite:
@@ -98,7 +131,8 @@ class Suite:
 
     @property
     def requests(self) -> list[Request]:
-        return [request for ready in self.slices.values() for item in ready.items for request in item.requests]
+        items = (item for ready in self.slices.values() for item in ready.items)
+        return [request for item in items for request in item.requests + item.ending]
 
     def judge(self, answers: list[Answer]) -> dict[str, Scores]:
         remaining = iter(answers)

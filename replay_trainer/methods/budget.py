@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from replay_trainer.evaluate.statistics import PairedDrop
+from replay_trainer.evaluate.statistics import Drop
 
 # A drop goes roughly as 1 / √weight, so a power of 2 would correct it in one move. Less allows for lag and noise.
 _POWER = 1.5
@@ -13,12 +13,12 @@ _LEAST_LEVEL, _MOST_LEVEL = 1 / 16, 16.0
 _LEAST_TILT = 0.5
 
 
-def expected_top(found: PairedDrop, reported: int) -> float:
+def expected_top(found: Drop, reported: int) -> float:
     """The top of the report's interval, were its `reported` documents like the steering items."""
-    return found.interval(reported / len(found.weights))[1]
+    return found.interval(reported / found.clusters)[1]
 
 
-def pressure(found: PairedDrop, reported: int, budget: float) -> float:
+def pressure(found: Drop, reported: int, budget: float) -> float:
     """The drop over the largest that should still pass: above 1, replay must weigh more."""
     if not math.isfinite(found.drop):
         return math.inf

@@ -18,19 +18,25 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 
 @dataclass
 class Penalty:
+    """An importance above `ceiling` counts as that."""
+
     anchor: torch.Tensor
     importance: torch.Tensor
+    ceiling: float | None = None
+
+    def _capped(self, importance: torch.Tensor) -> torch.Tensor:
+        return importance if self.ceiling is None else importance.clamp(max=self.ceiling)
 
     def add_gradient(self, weights: torch.Tensor, gradient: torch.Tensor, strength: float) -> None:
         for now, total, anchor, importance in _chunks(weights, gradient, self.anchor, self.importance):
-            total.addcmul_(importance, now - anchor, value=strength)
+            total.addcmul_(self._capped(importance), now - anchor, value=strength)
 
     def measure(self, weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """At λ = 1, the penalty and its gradient's L1 norm; and the L1 norm of the task's `gradient`."""
         sums = torch.zeros(3, device=weights.device)
         for now, task, anchor, importance in _chunks(weights, gradient, self.anchor, self.importance):
             change = now.float() - anchor
-            pull = importance * change
+            pull = self._capped(importance) * change
             sums += torch.stack([change.mul_(pull).sum() / 2, pull.abs_().sum(), task.abs().sum(dtype=torch.float32)])
         return sums
 

@@ -14,10 +14,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from replay_trainer.config import ReplayConfig
-from replay_trainer.data.formats import Encoder, Messages, checked_turns, naming
+from replay_trainer.data.formats import Encoder, checked_turns
 from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.loading import each_row, is_stream, whole_parts
+from replay_trainer.data.loading import whole_parts
 from replay_trainer.data.overlap import OverlapIndex
+from replay_trainer.data.rows import each_row, is_stream, naming
+from replay_trainer.data.turns import Messages
 from replay_trainer.scoring.sampling import Sample, Sampler
 
 Row = dict[str, Any]

@@ -29,6 +29,7 @@ class Trace:
     rows_per_step: int
     seed: int
     steps: list[Step] = field(default_factory=list)
+    template_time: str | None = None
 
     def regrouped(self, rows_per_step: int) -> list[list[Draw]]:
         """The chosen rows in order, for a run with steps of this size."""
@@ -57,18 +58,13 @@ class Trace:
             "counts": np.array([(len(s.draws), s.offered, s.not_finite) for s in self.steps], np.int64).reshape(-1, 3),
             "mean_scores": np.array([step.mean_scores for step in self.steps], np.float64).reshape(-1, 2),
         }
-        write_arrays(
-            path,
-            "trace",
-            FORMAT_VERSION,
-            arrays,
-            {"sources": self.sources, "rows_per_step": self.rows_per_step, "seed": self.seed},
-        )
+        about = {name: getattr(self, name) for name in ("sources", "rows_per_step", "seed", "template_time")}
+        write_arrays(path, "trace", FORMAT_VERSION, arrays, about)
 
     @classmethod
     def load(cls, path: PathLike) -> "Trace":
         arrays, about = read_arrays(path, "trace", FORMAT_VERSION)
-        trace, start = cls(about["sources"], about["rows_per_step"], about["seed"]), 0
+        trace, start = cls(about["sources"], about["rows_per_step"], about["seed"], [], about.get("template_time")), 0
         for (size, offered, not_finite), means in zip(
             arrays["counts"].tolist(), arrays["mean_scores"].tolist(), strict=True
         ):

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from replay_trainer.data.formats import Encoder, inner_model, padded
 from replay_trainer.scoped import attributes
 from replay_trainer.scoring.requests import Answer, Generation
+from replay_trainer.scoring.thoughts import answer_in, open_thought
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:
@@ -33,9 +34,13 @@ def generate_greedily(
     contexts = [request.input_ids for request in requests]
     start = max(map(len, contexts)) if encoder.kind == "causal" else 1
 
+    thinking = [encoder.kind == "causal" and bool(open_thought(tokenizer, context)) for context in contexts]
+
+    def said(rows: list[list[int]]) -> list[tuple[str, bool]]:
+        return [_until_stop(answer_in(tokenizer, *row), stop) for row in zip(rows, thinking, strict=True)]
+
     def has_stopped(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        texts = tokenizer.batch_decode(ids[:, start:], skip_special_tokens=True)
-        return torch.tensor([_until_stop(text, stop)[1] for text in texts], device=ids.device)
+        return torch.tensor([stopped for _, stopped in said(ids[:, start:].tolist())], device=ids.device)
 
     is_nan = torch.zeros(len(requests), dtype=torch.bool, device=device)
 
@@ -46,8 +51,7 @@ def generate_greedily(
     hooks = {"stopping_criteria": [has_stopped] if stop else None, "logits_processor": [watch], "synced_gpus": synced}
     generated = new_tokens(model, encoder, contexts, limit, end_tokens(model, tokenizer), device, **hooks)
     answers = []
-    for ids, broken in zip(generated, is_nan.tolist(), strict=True):
-        text, stopped = _until_stop(tokenizer.decode(ids, skip_special_tokens=True), stop)
+    for ids, (text, stopped), broken in zip(generated, said(generated), is_nan.tolist(), strict=True):
         answers.append({"text": text, "cut": len(ids) >= limit and not stopped, **({"nan": True} if broken else {})})
     return answers
 

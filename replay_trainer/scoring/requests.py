@@ -9,7 +9,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Likelihood:
-    """Answered with the labelled tokens' summed `loss`, their number `tokens`, and whether all were `greedy`."""
+    """Answered with the labelled tokens' summed `loss`, their number `tokens`, and whether all were `greedy`.
+
+    If some of them end a chat's turn, `turns` counts those, and `ended` the ones that the model would choose.
+    """
 
     input_ids: list[int]
     labels: list[int]
@@ -17,7 +20,7 @@ class Likelihood:
 
 @dataclass(frozen=True)
 class Generation:
-    """Answered with the greedy `text`, and whether the token limit `cut` it short."""
+    """Answered with the greedy `text` that follows any thought, and whether the token limit `cut` it short."""
 
     input_ids: list[int]
     max_new_tokens: int

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import labelled_tokens
 from replay_trainer.data.formats import IGNORED, Encoder, decoder_ids, model_inputs, padded
-from replay_trainer.distributed import Ranks, is_sharded, reshard
+from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.generation import generate_greedily
 from replay_trainer.scoring.likelihood import Targets, TokenScorer
@@ -43,7 +43,7 @@ class Runner:
         """`loss_func` is a trainer's `compute_loss_func`, for a model that returns no loss of its own."""
         self.loss_func = loss_func
         self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
-        self.device = ranks.device or next(model.parameters()).device
+        self.device = ranks.device or input_device(model)
 
     def answer(self, requests: Sequence[Request], progress: str | None = None) -> list[Answer]:
         """Every rank passes the same requests, and gets all the answers. Training's state is left as it was."""
@@ -134,8 +134,14 @@ class Runner:
         )
         scores = self._scorer({name: value.to(self.device) for name, value in inputs.items()}, targets)
         counts = owners.bincount(minlength=len(requests)).tolist()
-        pieces = zip(scores.loss.cpu().double().split(counts), scores.is_top.cpu().split(counts), strict=True)
-        return [{"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(top.all())} for loss, top in pieces]
+        end = self.encoder.end_of_turn
+        is_end = labels[owners, positions] == (IGNORED if end is None else end)
+        answers = []
+        columns = (column.split(counts) for column in (scores.loss.cpu().double(), scores.is_top.cpu(), is_end))
+        for loss, is_top, ends in zip(*columns, strict=True):
+            turns = {"turns": int(ends.sum()), "ended": int(is_top[ends].sum())} if ends.any() else {}
+            answers.append({"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(is_top.all()), **turns})
+        return answers
 
     def _generations(self, requests: list[Generation]) -> list[Answer]:
         return generate_greedily(self.model, self.encoder, requests, self.device, synced=self._is_sharded)

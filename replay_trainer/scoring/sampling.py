@@ -11,7 +11,7 @@ import torch
 
 from replay_trainer.config import ReplayConfig
 from replay_trainer.data.formats import Encoder
-from replay_trainer.distributed import Ranks, is_sharded
+from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest, read_stored, stored_json, write_atomically
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.generation import end_tokens, new_tokens
@@ -26,11 +26,15 @@ class Sample(NamedTuple):
 
 
 class SampleCache(NamedTuple):
-    """`model_key` must change with the model's weights and precision."""
+    """`model_key` must change with the model's weights, settings and precision."""
 
     folder: Path
     model_key: Any
     may_write: bool
+
+    @property
+    def path(self) -> Path:
+        return self.folder / "samples" / digest(self.model_key)
 
 
 class Sampler:
@@ -43,15 +47,11 @@ class Sampler:
         self.temperature, self.batch_size = config.self_replay_temperature, config.self_replay_batch_size
         self.rows_at_once = self.batch_size * ranks.count
         self._known: dict[str, list[Any]] = {}
-        for path in sorted(self._folder(cache).glob("*.json")) if cache else ():
+        for path in sorted(cache.path.glob("*.json")) if cache else ():
             with suppress(OSError, ValueError, KeyError):  # A damaged file's rows are written again.
                 stored = read_stored(path, "samples", FORMAT_VERSION)
                 self._known |= stored["samples"] if digest(stored["samples"]) == path.stem else {}
         self._known = ranks.gather(self._known if ranks.index == 0 else {})[0]
-
-    @staticmethod
-    def _folder(cache: SampleCache) -> Path:
-        return cache.folder / "samples" / digest(cache.model_key)
 
     @cached_property
     def _model(self) -> Any:
@@ -72,13 +72,13 @@ class Sampler:
         )
         self._known |= drawn
         if drawn and self.cache and self.cache.may_write:
-            path = self._folder(self.cache) / f"{digest(drawn)}.json"
+            path = self.cache.path / f"{digest(drawn)}.json"
             write_atomically(path, stored_json("samples", FORMAT_VERSION, {"samples": drawn}))
         return [Sample(*self._known[key]) for key in keys]
 
     def _draw(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int]) -> list[Sample]:
         model, tokenizer = self._model, self.encoder.tokenizer
-        device = self.ranks.device or next(model.parameters()).device
+        device = self.ranks.device or input_device(model)
         uniforms = np.array([np.random.default_rng(seed).random(limit, np.float32) for seed in seeds])
         steps = iter(torch.from_numpy(uniforms).to(device).T)
 

@@ -1,6 +1,7 @@
 """Telling one set of weights from another."""
 
 import hashlib
+import re
 from itertools import chain
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch
 
 from replay_trainer.distributed import local_weights
 from replay_trainer.distributed.copies import whole_weights
+from replay_trainer.files import digest
+
+_INCIDENTAL = re.compile(r"_name_or_path|architectures|transformers_version|use_cache|dtype|(bos|eos|pad)_token_id")
 
 
 def weights_digest(model: Any) -> str:
@@ -21,8 +25,7 @@ def weights_digest(model: Any) -> str:
     if hasattr(getattr(model, "config", None), "to_json_string"):
         found.update(model.config.to_json_string().encode())
     for adapter in getattr(model, "peft_config", {}).values():
-        settings = {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.to_dict().items()}
-        found.update(repr(settings).encode())
+        found.update(repr(_adapter_settings(adapter)).encode())
     return found.hexdigest()[:32]
 
 
@@ -33,6 +36,23 @@ def start_digest(model: Any) -> str:
         if not is_random_factor(name):
             _add_tensor(found, name, whole)
     return found.hexdigest()[:32]
+
+
+def settings_digest(model: Any) -> str:
+    """A hash of what its outputs depend on beside its parameters, without what training or saving it changes."""
+    config = getattr(model, "config", None)
+    settings = _lasting(config.to_dict()) if hasattr(config, "to_dict") else None  # type: ignore[union-attr]
+    return digest([settings, [_adapter_settings(adapter) for adapter in getattr(model, "peft_config", {}).values()]])
+
+
+def _lasting(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {str(key): _lasting(value) for key, value in settings.items() if not _INCIDENTAL.fullmatch(str(key))}
+
+
+def _adapter_settings(adapter: Any) -> dict[str, Any]:
+    return {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.to_dict().items()}
 
 
 def is_random_factor(name: str) -> bool:

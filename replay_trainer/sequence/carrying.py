@@ -17,8 +17,9 @@ from replay_trainer.config import (
     without_settings_for,
 )
 from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.data.loading import is_stream, load_parts
+from replay_trainer.data.loading import load_parts
 from replay_trainer.data.plan import source_shares
+from replay_trainer.data.rows import is_stream
 from replay_trainer.trainers.mixin import ReplayMixin
 from replay_trainer.trainers.own_rows import SELF, without_self
 from replay_trainer.trainers.run import Run
@@ -138,7 +139,7 @@ class Method:
         if data is None and isinstance(config, RoDConfig):
             cls, config = _without_selection(cls), _as_replay_config(config)
         config = without_settings_for(config, *(name for name in absent if absent[name]), **changes)
-        return cls, options | {"replay_dataset": data, "replay_config": config}
+        return _always_on(cls), options | {"replay_dataset": data, "replay_config": config}
 
     def _replay(self, buffer: ReplayBuffer | None) -> tuple[Any, Any]:
         """The user's sources and the buffer's tasks, and their weights."""
@@ -167,3 +168,14 @@ def _without_selection(cls: type) -> type:
         return ReplayMixin._make_run(self, replay_dataset, retention_dataset, kwargs)
 
     return type(cls.__name__, (cls,), {"_config_class": ReplayConfig, "_make_run": make_run})
+
+
+def _always_on(cls: Any) -> type:
+    """A task with no option on reads its rows as the others do."""
+
+    def make_run(self: Any, *args: Any) -> Run:
+        run = cls._make_run(self, *args)
+        run.is_on = True
+        return run
+
+    return type(cls.__name__, (cls,), {"_make_run": make_run})

@@ -10,8 +10,10 @@ from transformers import set_seed
 
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.formats import Encoder, is_raw
-from replay_trainer.data.loading import as_dataset, first_row
+from replay_trainer.data.rows import as_dataset, first_row
 from replay_trainer.data.sources import Truncation, tokenized_source
+from replay_trainer.data.standardizing import for_training, respelled_part, training_layout
+from replay_trainer.data.templates import tokenizer_at
 from replay_trainer.distributed import Ranks, trainable_shapes
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.slices import Slice
@@ -28,6 +30,7 @@ from replay_trainer.trainers import checkpoints, upstream
 from replay_trainer.trainers.buffering import BUFFER_FILE, Keeper
 from replay_trainer.trainers.mixing import new_source
 from replay_trainer.trainers.penalizing import RECORDED_FILE
+from replay_trainer.trainers.template_clock import run_time
 
 
 class Chain:
@@ -64,7 +67,9 @@ class Chain:
         cls, options = self.method.for_task(not done, buffer, importance)
         if options.get("processing_class") is None:
             options["processing_class"] = self.models.tokenizer(self._folders)
-        truncations = self._add_rows(task, cls, model, options)
+        date = run_time(options["processing_class"], args, self.method.config, self.models.root / PRIVATE_FOLDER)
+        encoder = Encoder.for_model(model, tokenizer_at(options["processing_class"], date))
+        truncations = self._add_rows(task, cls, model, encoder, options, args)
         trainer = cls(model=model, args=args, **options)
         trainer._replay.turn_on()
         trainer._replay.truncations += truncations
@@ -99,13 +104,19 @@ class Chain:
                 found.save(grown)
         return grown
 
-    def _add_rows(self, task: ReadTask, cls: type, model: Any, options: dict[str, Any]) -> list[Truncation]:
+    def _add_rows(
+        self, task: ReadTask, cls: type, model: Any, encoder: Encoder, options: dict[str, Any], args: Any
+    ) -> list[Truncation]:
         """TRL tokenizes raw rows itself. For other trainers it is done here, as it is for replay rows."""
-        encoder, truncations = Encoder.for_model(model, options["processing_class"]), []
-        collator = options.get("data_collator")
-        for argument, part in {"train_dataset": task.train, "eval_dataset": task.validation}.items():
-            if part is None:
+        collator, truncations = options.get("data_collator"), []
+        is_collated = collator is not None and not args.remove_unused_columns  # It may read any columns.
+        for argument, given in {"train_dataset": task.train, "eval_dataset": task.validation}.items():
+            if given is None:
                 continue
+            spelled = respelled_part(given, encoder.has_chat_template)
+            part = (
+                spelled if is_collated or upstream.is_sft_class(cls) else for_training(given, training_layout(encoder))
+            )
             if upstream.is_sft_class(cls):
                 options[argument] = as_dataset(part)
             elif is_raw(first_row(part)):

@@ -57,6 +57,7 @@ class Models:
     """`root` is the sequence's folder, and `loading` is for `from_pretrained`."""
 
     def __init__(self, root: Path, start: dict[str, Any], loading: dict[str, Any]) -> None:
+        self.root = root
         self.start, self.loading = start, {"dtype": start["dtype"]} | loading
         self.origin = str(root / START_FOLDER) if start["weights"] else start["name"]
         self._class = self.loading.pop("model_class", None) or getattr(transformers, start["class"])

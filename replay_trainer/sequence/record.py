@@ -6,7 +6,7 @@ from typing import Any
 
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 
-RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 1
+RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 2
 
 
 @dataclass

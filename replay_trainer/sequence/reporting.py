@@ -4,9 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from replay_trainer.evaluate.continual import Row, SequenceResult
-from replay_trainer.evaluate.pairing import paired_results
+from replay_trainer.evaluate.pairing import paired_report
 from replay_trainer.evaluate.report import Report
-from replay_trainer.evaluate.statistics import PairedDrop
 from replay_trainer.evaluate.suite import Scores
 from replay_trainer.sequence.chain import Turn
 from replay_trainer.sequence.record import Record, Trained
@@ -22,8 +21,8 @@ def sequence_result(turn: Turn, trained: Trained, plain: Record | None, alone: d
         return [scores.get(name) for name in names]
 
     for task in record.tasks:
-        now, documents = turn.scores[task.name], scorer.suite.slices[task.name].documents
-        low, high = PairedDrop.of(task.items, now.values, now.weights, scorer.unit, documents).interval()
+        now = turn.scores[task.name]
+        low, high = scorer.suite.slices[task.name].paired(replace(now, values=task.items), now).interval()
         intervals |= {task.name: [-high, -low]} if high - low < float("inf") else {}
     return SequenceResult(
         tasks=names,
@@ -64,7 +63,9 @@ def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
         notice = "Base is the model that the sequence started from"
         if others := [name for name in report.slices if name not in same]:
             notice += f", but the one after the task {last} for these, which it was not scored on: {', '.join(others)}"
-        slices = paired_results(tracker.suite, base, tracker.tuned, tracker.budgets, tracker.replayed)
-        return replace(report, slices=slices, history=[], notices=[*report.notices, f"{notice}."])
+        found = paired_report(tracker.suite, base, tracker.tuned, tracker.budgets, tracker.replayed)
+        return replace(
+            report, slices=found.slices, overall=found.overall, history=[], notices=[*report.notices, f"{notice}."]
+        )
 
     return amend

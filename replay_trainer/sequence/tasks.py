@@ -1,8 +1,10 @@
 """A task as the user gives it, and as it is once read."""
 
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,12 @@ from typing import Any
 import datasets
 
 from replay_trainer.data.buffer import storable
-from replay_trainer.data.formats import is_raw, naming, raw_format
+from replay_trainer.data.formats import is_raw, raw_format
 from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.loading import Part, as_dataset, each_row, first_row, is_stream, open_part, rewritten
+from replay_trainer.data.loading import open_part
+from replay_trainer.data.rows import Part, as_dataset, each_row, first_row, is_stream, naming, rewritten, underlying
 from replay_trainer.data.sources import Source
+from replay_trainer.data.standardizing import respelled_part
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.files import read_stored, stored_json, write_atomically
 
@@ -55,10 +59,14 @@ class ReadTask:
     test: Slice
     validation: Part | None
 
-    @property
+    @cached_property
     def fingerprint(self) -> Any:
         """Of the training rows."""
-        return self.train and Source(self.name, self.train.rows, None).fingerprint  # type: ignore[arg-type]
+        if self.train is None:
+            return None
+        part = respelled_part(self.train)
+        rows = as_dataset(part) if isinstance(underlying(part.rows), datasets.Dataset) else part.rows
+        return Source(self.name, rows, None).fingerprint  # type: ignore[arg-type]
 
     def labels(self) -> list[str | int]:
         """The classes in the training rows, sorted. Digits are a class's index."""
@@ -105,10 +113,9 @@ def _rows(task: Task, side: str) -> Part | None:
     part = open_part(data, where, task.name, "source" if side == "train" else "slice")
     if is_stream(part.rows):
         raise ValueError(f"{where} is a stream, and a task must end. Take a sample, or see ReplayBuffer for streams.")
-    part = rewritten(_with_label_names(part), standard_row)
-    for index, row in enumerate(islice(each_row(part.rows), _CHECKED_ROWS)) if _needs_text(first_row(part)) else ():
-        with naming(part.where(index)):  # Its trainer would find a bad row only after the earlier tasks.
-            raw_format(row)
+    laid_out = rewritten(part := _with_label_names(part), lambda row: standard_row(row, answers=True))
+    if _needs_text(first_row(laid_out)):  # Its trainer would find a bad row only after the earlier tasks.
+        deque(islice(rewritten(laid_out, raw_format).rows, _CHECKED_ROWS), 0)
     return part
 
 
@@ -148,8 +155,9 @@ def with_label_ids(part: Part, label_id: Any) -> Part:
     if isinstance(part.rows, datasets.Dataset):
         for column in (key for key in ("label", "labels") if isinstance(part.rows[0].get(key), str)):
             ids = [label_id(name) for name in part.rows[column]]
-            return replace(part, rows=as_dataset(part).remove_columns(column).add_column(column, ids))
-    return rewritten(part, numbered)
+            return replace(part, rows=part.rows.remove_columns(column).add_column(column, ids))
+    first = first_row(part)
+    return rewritten(part, numbered) if isinstance(part.rows, Sequence) or numbered(first) is not first else part
 
 
 def save_test(test: Slice, path: Path) -> None:

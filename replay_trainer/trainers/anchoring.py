@@ -24,6 +24,7 @@ class Anchoring:
         self.state = {"anchor": anchors}
         self.state |= {} if is_uniform else {"importance": [found.importance for found in self.penalties]}
         self.state |= {"path": [found.total for found in self.paths]} if records_path else {}
+        self.never_overshoots = False
         self._stepped: set[int] = set()
         self._measures: dict[int, torch.Tensor] = {}
 
@@ -37,7 +38,10 @@ class Anchoring:
     @torch.no_grad()
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         scale = gradient_scale(optimizer, kwargs)
+        # Under SGD, a step moves a weight by this times its importance, as a share of its distance from the anchor.
+        reach = self.never_overshoots and self.strength * max(float(group["lr"]) for group in optimizer.param_groups)
         for index in self.shards.stepping(optimizer):
+            self.penalties[index].ceiling = 1 / reach if reach else None
             if index in self._stepped:  # An optimizer that calls its parent's `step` runs the hooks twice.
                 continue
             self._stepped.add(index)
@@ -59,6 +63,15 @@ class Anchoring:
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         for index in self.shards.stepping(optimizer) if self.paths else ():
             self.paths[index].after_step(local(self.shards.tensors[index]))
+
+    def sgd_reach(self) -> float:
+        """How many times its distance from the anchor a step would move the stiffest weight, or 0 unless under SGD."""
+        optimizer = self.shards.optimizers[0]
+        if "SGD" not in type(optimizer).__name__:
+            return 0.0
+        rate = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
+        own = max((float(found.importance.max()) for found in self.penalties if found.importance.numel()), default=0.0)
+        return rate * self.strength * max(self.shards.ranks.gather(own))
 
     def end_step(self, was_skipped: bool) -> list[float] | None:
         """If it was measuring, `Penalty.measure` over the whole model. All ranks call it together."""

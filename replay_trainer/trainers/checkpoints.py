@@ -16,8 +16,18 @@ from replay_trainer.scoped import attributes
 from replay_trainer.trainers import upstream
 
 MANIFEST_FILE, FORMAT_VERSION = "replay_manifest.json", 1
+STATE_FILE, STATE_VERSION = "replay_state.json", 2
 # Trainer writes the first last of all. The second is there while it saves on a signal.
 _TRAINER_STATE, _TRAINER_UNFINISHED = "trainer_state.json", "checkpoint-is-incomplete.txt"
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    """A stock checkpoint has none."""
+    return read_stored(folder / STATE_FILE, "checkpoint", STATE_VERSION) if (folder / STATE_FILE).exists() else {}
+
+
+def write_state(folder: Path, state: dict[str, Any]) -> None:
+    write_atomically(folder / STATE_FILE, stored_json("checkpoint", STATE_VERSION, state))
 
 
 def _write_manifest(folder: Path, files: dict[str, int] | None) -> None:

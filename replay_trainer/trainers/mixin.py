@@ -95,22 +95,22 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's hook. For what is trained on, it also counts the rows that truncation cuts or drops."""
-        prepare = super()._prepare_dataset
-        is_trained = len(args) == 5 and (
-            args[4].startswith("replay source") or (args[4] == "train" and self._replay.raw_new_rows is None)
-        )
-        if is_trained and args[4] == "train" and upstream.is_sft(self):
-            self._replay.raw_new_rows = dataset
-        if not (self._replay.is_on and is_trained and upstream.is_sft(self)):
-            return prepare(dataset, *args, **kwargs)
-        processing_class, settings, packing, formatting_func, name = args
-        truncation = Truncation("train_dataset" if name == "train" else name, settings.max_length)
-        self._replay.truncations.append(truncation)
+        run = self._replay
+        if len(args) != 5 or not upstream.is_sft(self):
+            return self._prepare_as_parent(dataset, *args, **kwargs)
+        tokenizer, settings, packing, formatting_func, name = args
+        if is_trained := name == "train" and run.raw_new_rows is None:
+            run.raw_new_rows = dataset
+        if not run.is_on:
+            return self._prepare_as_parent(dataset, *args, **kwargs)
+        run.stop_clock(tokenizer, settings)
+        truncation = Truncation("train_dataset", settings.max_length) if is_trained else None
+        run.truncations += [truncation] if truncation else []
+        preparer = sft_data.Preparer(self, tokenizer, settings, packing, name, run.template_time)
+        return preparer.given(dataset, formatting_func, truncation)
 
-        def stage(rows: Any, settings: Any, packing: bool, formats: bool) -> Any:
-            return prepare(rows, processing_class, settings, packing, formatting_func if formats else None, name)
-
-        return sft_data.prepare_counting(stage, dataset, settings, packing, truncation)
+    def _prepare_as_parent(self, *args: Any, **kwargs: Any) -> Any:
+        return super()._prepare_dataset(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         """With replay on, each item is a micro-batch as a list of passes, whose `inputs` are the collated rows."""
@@ -184,6 +184,13 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
             logs.update(self._replay.logs())
         super().log(logs, *args, **kwargs)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """With the retention figure that `metric_for_best_model` names, if it names one."""
+        figure = self._replay.figure_for(kwargs.get("metric_key_prefix", "eval"))  # First: logging flushes TRL's means.
+        output = super().evaluation_loop(*args, **kwargs)
+        output.metrics.update(figure)
+        return output
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the parent does, and then measure the weights that it leaves."""
         run = self._replay
@@ -232,9 +239,21 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
                 self._replay.save_state(output_dir)
             super().save_model(output_dir, _internal_call)
             return
-        self._replay.measure_current_weights()
+        folder = output_dir or self.args.output_dir
+        self._measure_or_save(folder)
+        self._replay.cards.before_saving(self, folder, has_report=self._replay.is_on)
         super().save_model(output_dir, _internal_call)
-        self._replay.write_card(output_dir or self.args.output_dir)
+        self._replay.write_card(folder)
+
+    def _measure_or_save(self, folder: str) -> None:
+        try:
+            self._replay.measure_current_weights()
+        except BaseException as error:
+            if self._replay.can_save():
+                self._replay.cards.before_saving(self, folder, has_report=False)
+                super().save_model(folder, _internal_call=True)
+                error.add_note(f"The weights are saved in {folder}, with no report, and were not pushed.")
+            raise
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write the parent's card, and add the retention section."""
@@ -244,7 +263,7 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         """Push as the parent does. With `push_on_budget_miss=False`, a model that failed stays here, with a warning."""
         if not self.replay_config.push_on_budget_miss:
-            self._replay.measure_current_weights()
+            self._measure_or_save(self.args.output_dir)
             if self._replay.report().verdict in ("fail", None):
                 warnings.warn(
                     "Nothing was pushed: the model failed its retention budget, or has no verdict yet.", stacklevel=2

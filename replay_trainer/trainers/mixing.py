@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -16,9 +16,10 @@ from replay_trainer.config import ReplayConfig
 from replay_trainer.data.batching import Batcher, MixedLoader, Pass, StepSampler, StepShape, labelled_tokens
 from replay_trainer.data.buffer import BufferRows, has_outputs
 from replay_trainer.data.formats import Encoder, inner_model, is_raw, model_kind
-from replay_trainer.data.loading import Part, first_row, is_stream
 from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
+from replay_trainer.data.rows import Part, first_row, is_stream, underlying
 from replay_trainer.data.sources import MOST_PREPARED_ROWS, Source, Truncation, shuffled_stream, tokenized_source
+from replay_trainer.data.templates import tokenizer_at
 from replay_trainer.distributed import training_ranks
 from replay_trainer.methods.replay import Ledger, ReplayLoss, tally, token_share_warning
 from replay_trainer.scoped import private_rng
@@ -44,8 +45,30 @@ def data_seed(args: Any) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
+def run_encoder(trainer: Any, max_length: int | None = None) -> Encoder:
+    """For raw rows. Its chat template writes the run's date."""
+    tokenizer = tokenizer_at(trainer.processing_class, trainer._replay.template_time)
+    return Encoder.for_model(trainer.model, tokenizer, max_length)
+
+
+def collated_columns(trainer: Any) -> Callable[[Any], bool]:
+    """Tells the rows that have the new data's columns, where those are for the user's own collator to tokenize."""
+    rows = trainer.train_dataset
+    if rows is None or upstream.sft_prepares_rows(trainer) or trainer.args.remove_unused_columns:
+        return lambda row: False
+    first = dict.fromkeys(getattr(rows, "column_names", None) or ()) if is_stream(rows) or not len(rows) else rows[0]
+    columns = first.keys() - {"source", "slice"} if isinstance(first, Mapping) else set()
+    return lambda row: (
+        bool(columns) and "input_ids" not in columns and isinstance(row, Mapping) and columns <= row.keys()
+    )
+
+
 def replay_source(trainer: Any, part: Part, max_length: int | None, truncations: list[Truncation]) -> Source:
-    is_large = isinstance(part.rows, list | datasets.Dataset) and len(part.rows) > MOST_PREPARED_ROWS
+    is_large = (
+        isinstance(underlying(part.rows), Sequence | datasets.Dataset)
+        and not is_stream(part.rows)
+        and len(part.rows) > MOST_PREPARED_ROWS
+    )
     if is_large and (upstream.sft_prepares_rows(trainer) or is_raw(first_row(part))):
         source = replay_source(trainer, shuffled_stream(part, data_seed(trainer.args)), max_length, truncations)
         source.corpus_size = len(part.rows)
@@ -53,20 +76,23 @@ def replay_source(trainer: Any, part: Part, max_length: int | None, truncations:
     collator = upstream.trimming_collator(trainer)
     if isinstance(part.rows, BufferRows) and not is_raw(first_row(part)):  # A trainer has prepared them before.
         return Source(part.name, part.rows, collator)
+    name = f"replay source {part.name!r}"
     if upstream.sft_prepares_rows(trainer):
-        return Source(
-            part.name, upstream.trimmed(trainer, sft_data.prepare_replay(trainer, part, max_length)), collator
+        args = sft_data.changed(trainer.args, max_length=max_length or trainer.args.max_length)
+        preparer = sft_data.Preparer(
+            trainer, trainer.processing_class, args, args.packing, name, trainer._replay.template_time
         )
-    encoder = Encoder.for_model(trainer.model, trainer.processing_class, max_length)
+        truncations.append(Truncation(name, args.max_length))
+        return Source(part.name, upstream.trimmed(trainer, preparer.replayed(part, truncations[-1])), collator)
+    encoder = run_encoder(trainer, max_length)
     if not is_raw(first_row(part)):
         try:
             part = replace(part, rows=upstream.trimmed(trainer, part.rows))
         except ValueError:
             wanted = "'text', 'messages', 'prompt' with 'completion', or the model's inputs"
             raise ValueError(f"{part.origin} needs {wanted}; it has {part.rows.column_names}.") from None
-    truncations.append(Truncation(f"replay source {part.name!r}", encoder.max_length))
-    with trainer.accelerator.main_process_first():
-        return tokenized_source(part, inner_model(trainer.model), encoder, collator, truncations[-1])
+    truncations.append(Truncation(name, encoder.max_length))
+    return tokenized_source(part, inner_model(trainer.model), encoder, collator, truncations[-1])
 
 
 def new_source(trainer: Any) -> Source:

@@ -14,12 +14,14 @@ from replay_trainer.config import (
     records_importance,
 )
 from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.loading import Part, check_distinct, is_stream, load_parts, rewritten
+from replay_trainer.data.layouts import respelled
+from replay_trainer.data.loading import check_distinct, load_parts
 from replay_trainer.data.plan import source_shares
+from replay_trainer.data.rows import Part, is_stream
 from replay_trainer.data.sources import Source, Truncation
+from replay_trainer.data.standardizing import for_training, training_layout
 from replay_trainer.methods.self_replay import load_prompts
-from replay_trainer.trainers.mixing import bars_only_if_slow, replay_source
+from replay_trainer.trainers.mixing import bars_only_if_slow, collated_columns, replay_source, run_encoder
 from replay_trainer.trainers.own_rows import rows_to_write, without_self, written_part
 from replay_trainer.trainers.tracking import Tracker
 
@@ -52,7 +54,8 @@ class OldRows:
             _check_can_fill(config, self._estimates)
             replay_dataset = None
         self._replay = self._memory = _Given(replay_dataset, "replay_dataset", config.replay_source_weights)
-        self._separate = None if config.ewc_dataset is None else _Given(config.ewc_dataset, "ewc_dataset", None)
+        is_idle = config.ewc_dataset is None or not (has_penalty(config) or records_importance(config))
+        self._separate = None if is_idle else _Given(config.ewc_dataset, "ewc_dataset", None)
         self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
         self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
         # At a ratio of 0 the rows may still give importance, or the memory for a projection.
@@ -68,9 +71,13 @@ class OldRows:
         self._trainer, self._as_new, self._tracker, self._truncations = trainer, as_new, tracker, truncations
 
     def given_parts(self, given: _Given | None = None) -> list[Part]:
-        chat = bool(getattr(self._trainer.processing_class, "chat_template", None))
-        parts = (given or self._replay).parts
-        return [rewritten(part, lambda row: standard_row(self._as_new(row), chat)) for part in parts]
+        encoder, is_collated = run_encoder(self._trainer), collated_columns(self._trainer)
+        standard = training_layout(encoder)
+
+        def lay_out(row: Any) -> Any:
+            return respelled(row, encoder.has_chat_template) if is_collated(row) else standard(self._as_new(row))
+
+        return [for_training(part, lay_out) for part in (given or self._replay).parts]
 
     def own_parts(self) -> list[Part]:
         return self._written(self.own_source, rows_to_write(self._trainer, self.ratio))

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from replay_trainer.config import ReplayConfig
-from replay_trainer.data.formats import Encoder
-from replay_trainer.data.loading import Part, is_collection, is_stream
+from replay_trainer.data.loading import is_collection
 from replay_trainer.data.overlap import OverlapIndex
+from replay_trainer.data.rows import Part, is_stream
 from replay_trainer.distributed import training_ranks
 from replay_trainer.distributed.copies import precision, ready_to_score
-from replay_trainer.files import PRIVATE_FOLDER, json_lines, write_atomically
+from replay_trainer.files import PRIVATE_FOLDER, adopt, json_lines, write_atomically
 from replay_trainer.methods.self_replay import Writer
+from replay_trainer.scoring.generation import end_tokens
 from replay_trainer.scoring.sampling import SampleCache, Sampler
-from replay_trainer.scoring.weights import start_digest
-from replay_trainer.trainers.mixing import data_seed
+from replay_trainer.scoring.weights import settings_digest, start_digest
+from replay_trainer.trainers.mixing import data_seed, run_encoder
 
 SELF = "self"
 _FEWEST_ROWS, _MOST_ROWS = 64, 4096
@@ -53,9 +54,14 @@ def written_part(
     trainer: Any, name: str, config: ReplayConfig, prompts: Any, wanted: int, held_out: OverlapIndex | None
 ) -> Part:
     args, model, ranks = trainer.args, trainer.model, training_ranks(trainer.accelerator)
-    encoder, folder = Encoder.for_model(model, trainer.processing_class), Path(args.output_dir, PRIVATE_FOLDER)
+    encoder, folder = run_encoder(trainer), Path(args.output_dir, PRIVATE_FOLDER)
     writer = Writer(encoder, config, prompts, data_seed(args))
-    cache = SampleCache(folder, [start_digest(model), precision(trainer)], args.should_save)
+    weights, decoding = (
+        [start_digest(model), precision(trainer)],
+        [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()],
+    )
+    cache = SampleCache(folder, [*weights, settings_digest(model), decoding], args.should_save)
+    adopt(cache._replace(model_key=weights).path, cache.path)
     with ExitStack() as stack, trainer.accelerator.autocast():
         sampler = Sampler(lambda: stack.enter_context(ready_to_score(model, trainer)), encoder, config, ranks, cache)
         rows = writer.write(wanted, sampler, held_out, ranks.index == 0 and not args.disable_tqdm)

@@ -46,6 +46,7 @@ class Penalizer:
         self.kind, self.strength = config.ewc_importance, float(config.ewc_lambda)
         self.has_importance = bool(sources or config.ewc_importance_file) or self.kind == "uniform"
         self.logs: dict[str, float] = {}
+        self.notice: str | None = None if self.has_importance else ONLY_RECORDS
         self._anchoring: Anchoring | None = None
         self._replica: Replica | None = None
         self._recorded: Importance | None = None
@@ -129,6 +130,7 @@ class Penalizer:
         for part in list(self._waiting):
             shards.scatter(self._waiting.pop(part), self._anchoring.state[part])
         self._anchoring.hook(shards, stack)
+        self._anchoring.strength = 0.0
 
     def _is_calibrating(self, step: int) -> bool:
         is_due = step >= max(2, math.ceil(_CALIBRATION_SHARE * self.trainer.state.max_steps))
@@ -141,8 +143,22 @@ class Penalizer:
         if args.logging_strategy == "epoch" and has_length(loader):
             every = math.ceil(len(loader) / args.gradient_accumulation_steps)
         is_logged = (every and step % every == 0) or step >= state.max_steps
-        self._anchoring.strength = self.strength if self.has_importance else 0.0
+        if self.has_importance and self._anchoring.strength != self.strength:
+            self._set_strength(self._anchoring)
         self._anchoring.is_measuring = self.has_importance and (is_logged or self._is_calibrating(step))
+
+    def _set_strength(self, anchoring: Anchoring) -> None:
+        """A λ of the user's own stands as it is. One that `ewc_pull` chose must not make the run diverge."""
+        anchoring.strength, self.notice = self.strength, None
+        anchoring.never_overshoots = (reach := anchoring.sgd_reach()) >= 2 and bool(self.config.ewc_pull)
+        if reach > 1:
+            remedy = "From 2 it diverges. Lower the penalty or the learning rate, or use AdamW"
+            self.notice = (
+                f"Under SGD, a step of the penalty at λ = {self.strength:.3g} takes some weights {reach:.3g} times as "
+                f"far as back to their start. {'Their pull is limited to 1' if anchoring.never_overshoots else remedy}."
+            )
+        if self.notice and self.ranks.index == 0:
+            warnings.warn(self.notice, stacklevel=2)
 
     def end_step(self) -> None:
         assert self._anchoring is not None

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.distributed.copies import Snapshot
-from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.display import judged
+from replay_trainer.evaluate.report import Report, SliceResult
 from replay_trainer.evaluate.statistics import number
 from replay_trainer.files import PRIVATE_FOLDER
 from replay_trainer.methods.lora import has_fresh_adapter
@@ -48,16 +49,28 @@ class Repair:
 
     def run(self, step: int, checkpoints: list[Path]) -> dict[str, Any]:
         """Leave the best weights that pass in the model, or else the trained ones. Returns what the report says."""
-        model, before = self.trainer.model, self.tracker.report(with_verdict=True)
+        model, before = self.trainer.model, self.tracker.report()
         upstream.save_weights(self.trainer, str(Path(self.trainer.args.output_dir, TRAINED_FOLDER)))
         self.trainer.accelerator.wait_for_everyone()
-        trained, trained_loss = Snapshot(model, self.mixer.ranks), self._new_loss()
+        blend = partial(Snapshot(model, self.mixer.ranks).restore, self.trainer, self.start)
+        try:
+            return self._search(step, checkpoints, before, blend)
+        except BaseException as error:
+            # An interrupt reaches every rank. After another error, the others may not be there to take part.
+            if self.mixer.ranks.count == 1 or isinstance(error, KeyboardInterrupt):
+                blend(1.0)
+            error.add_note(f"The trained weights are in {Path(self.trainer.args.output_dir, TRAINED_FOLDER)}.")
+            raise
+
+    def _search(
+        self, step: int, checkpoints: list[Path], before: Report, blend: Callable[[float], None]
+    ) -> dict[str, Any]:
+        trained_loss = self._new_loss()
         # Steering's items may be harder than the report's, which should not hold a good candidate back.
-        excess = {name: top - before.slices[name].high for name, top in self.steering.tops().items()}
+        excess = {name: top - judged(before)[name].high for name, top in self.steering.tops().items()}
         limits = {
-            name: self.tracker.budgets[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
+            name: self.tracker.limits()[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
         }
-        blend = partial(trained.restore, self.trainer, self.start)
         blend(0.0)
         start_loss = self._new_loss()
 
@@ -82,7 +95,7 @@ class Repair:
                 continue
             looks += 1
             self.tracker.measure(step)
-            if (after := self.tracker.report(with_verdict=True)).passed:
+            if not misses(after := self.tracker.report()):
                 costs = [f"the loss on new rows {trained_loss:.3f} to {found.loss:.3f}", *_target_costs(before, after)]
                 notice = (
                     f"{_miss(before)} These weights are {found.name}. That took {' and '.join(costs)}, keeping "
@@ -110,11 +123,14 @@ class Repair:
         return sum(losses) / len(losses)
 
 
+def misses(report: Report) -> dict[str, SliceResult]:
+    """What other weights might mend. A slice that cannot be judged stays so."""
+    return {name: found for name, found in judged(report).items() if found.verdict not in (None, "pass")}
+
+
 def _miss(report: Report) -> str:
     missed = [
-        f"{name} {number(found.drop, found.unit, signed=True)} ({found.verdict})"
-        for name, found in report.slices.items()
-        if found.verdict not in (None, "pass")
+        f"{name} {number(one.drop, one.unit, signed=True)} ({one.verdict})" for name, one in misses(report).items()
     ]
     return f"Training ended without passing: {', '.join(missed)}."
 

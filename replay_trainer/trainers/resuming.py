@@ -2,19 +2,33 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from replay_trainer.data.formats import inner_model
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.trainers.steering import Steering
 from replay_trainer.trainers.tracking import Tracker
 
+# How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
+_ROUNDING = {"loss": 0.005, "accuracy": 0.1}
+
 
 def _refusal(checkpoint: str, changed: Iterable[str], alternative: str = "") -> ValueError:
     return ValueError(
         f"Cannot resume from {checkpoint}, because these changed: {', '.join(changed)}. Restore them{alternative}."
     )
+
+
+def check_time(state: dict[str, Any], time: str | None, checkpoint: str) -> None:
+    if time and state.get("template_time", time) not in (None, time):
+        raise ValueError(
+            f"Cannot resume from {checkpoint}: the chat template writes the date, and the rows were prepared for "
+            "another day than the checkpoint's. Name it as resume_from_checkpoint in the training arguments too."
+        )
 
 
 def check_penalty(state: dict[str, Any], now: dict[str, Any], checkpoint: str) -> None:
@@ -56,7 +70,9 @@ def restore_scores(tracker: Tracker, steering: Steering | None, state: dict[str,
     if state.get("retention"):
         if steering:
             steering.load_state_dict(state.get("steering"))
-        tracker.load_state_dict(state["retention"], Path(checkpoint).resolve().parent)
+        can_score = not (is_sharded(model) or _is_of_the_run(model, checkpoint))
+        stored = _with_endings(state["retention"], tracker) if can_score else state["retention"]
+        tracker.load_state_dict(stored, Path(checkpoint).resolve().parent)
     elif tracker.base is None:
         if is_sharded(model) or _is_of_the_run(model, checkpoint):
             raise ValueError(
@@ -66,6 +82,25 @@ def restore_scores(tracker: Tracker, steering: Steering | None, state: dict[str,
         for scorer in (tracker, steering):
             if scorer and scorer.base is None:
                 scorer.score_base(Ranks())
+
+
+def _with_endings(stored: dict[str, Any], tracker: Tracker) -> dict[str, Any]:
+    """Version 1 did not count the turns that the base model ends, and misread some rows.
+
+    The model in hand makes up for both, if it scores as the base model did on the slices that are unchanged.
+    """
+    now, base = tracker.suite.fingerprints(), stored["base"]
+    same = [name for name in now if stored["slices"].get(name) == now[name]]
+    is_whole = len(same) == len(now) and tracker.suite.encoder.end_of_turn is None
+    if is_whole or not same or now.keys() - base.keys() or any("endings" in scores for scores in base.values()):
+        return stored
+    found = tracker.score(tracker.suite, "Retention (base model)", Ranks())
+    for name in same:
+        values, leeway = np.array(base[name]["values"]), _ROUNDING[tracker.suite.slices[name].unit]
+        if not np.abs(values - found[name].values).sum() <= leeway * sum(found[name].weights):
+            return stored
+    base = {name: asdict(found[name]) | (base[name] if name in same else {}) for name in now}
+    return stored | {"slices": now, "base": base}
 
 
 def _is_of_the_run(model: Any, checkpoint: str) -> bool:

@@ -35,6 +35,7 @@ class Selector(Mixer):
         self.is_scored = (False, False) if self.curriculum else RANKED_SIDES[config.selection]
         self.references: tuple[dict[int, float], dict[int, float]] = ({}, {})
         self.trace = Trace([source.name for source in self.sources], self.shape.rows, self.seed)
+        self.trace.template_time = trainer._replay.template_time
         # A row that cannot be scored should fail now, not after the specialist has trained.
         self.candidate_maker()(Draw(NEW, 0), self.sources[NEW].rows[0])
         if self.curriculum:

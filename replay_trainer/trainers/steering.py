@@ -1,15 +1,16 @@
 """`keep_budget` during a run: scores items that the report does not use, and moves the KL weights."""
 
 import copy
+import math
 from dataclasses import asdict
 from typing import Any
 
-from replay_trainer.data.loading import Part
+from replay_trainer.data.rows import Part
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate.pairing import check_base_scores
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.splitting import documents_of, held_out_rows, split_slice
-from replay_trainer.evaluate.statistics import PairedDrop
+from replay_trainer.evaluate.statistics import Drop, MeanDrop
 from replay_trainer.evaluate.suite import ReadySlice, Scores
 from replay_trainer.methods.budget import expected_top, pressure, steered
 from replay_trainer.scoped import private_rng
@@ -25,17 +26,21 @@ class Steering:
         self.suite.slices = {}
         self.origins: dict[str, str] = {}
         places = {part.name.casefold(): index for index, part in enumerate(parts)}
-        for name, budget in tracker.budgets.items():
-            ready, place = tracker.suite.slices[name], places.get(name.casefold())
+        for name, ready in list(tracker.suite.slices.items()):
+            budget, place = tracker.budgets.slices.get(name), places.get(name.casefold())
+            if budget is None and (ready.is_target or ready.unit not in tracker.budgets.overall):
+                continue
             if ready.unit == "loss" and place is not None and (found := held_out_rows(self.parts[place])):
                 with private_rng(0):
                     self.suite.slices[name] = ReadySlice(Slice(found[0], metric="loss"), tracker.maker)
                 self.suite.slices[name].name, self.parts[place] = name, found[1]
                 self.origins[name] = "held-out replay rows"
             else:
-                self.suite.slices[name], tracker.suite.slices[name] = split_slice(ready, budget)
+                self.suite.slices[name], tracker.suite.slices[name] = split_slice(
+                    ready, budget.on(100) if budget else math.inf
+                )
                 self.origins[name] = "items taken out of the slice"
-        self._reported = {name: len(documents_of(tracker.suite.slices[name])) for name in tracker.budgets}
+        self._reported = {name: len(documents_of(tracker.suite.slices[name])) for name in self.suite.slices}
         self.forget()
 
     def forget(self) -> None:
@@ -46,27 +51,36 @@ class Steering:
         self.base = self.tracker.score(self.suite, "Steering (base model)", ranks)
         check_base_scores(self.base)
 
-    def _drops(self) -> dict[str, PairedDrop]:
+    def _drops(self) -> dict[str, tuple[Drop, int]]:
+        """Of all that can miss its budget, each with the number of documents that the report has of it."""
         assert self.base is not None
-        now, drops = self.tracker.score(self.suite, "Steering"), {}
-        for name, ready in self.suite.slices.items():
-            base = self.base[name]
-            drops[name] = PairedDrop.of(base.values, now[name].values, base.weights, ready.unit, ready.documents)
-        return drops
+        now, slices = self.tracker.score(self.suite, "Steering"), self.suite.slices
+        paired = {name: ready.paired(self.base[name], now[name]) for name, ready in slices.items()}
+        drops: dict[str, tuple[Drop, int]] = {name: (paired[name], self._reported[name]) for name in slices}
+        for unit in self.tracker.budgets.overall:
+            own = [name for name, ready in slices.items() if ready.unit == unit]
+            drops[f"overall_{unit}"] = (
+                MeanDrop([paired[name] for name in own]),
+                sum(map(self._reported.__getitem__, own)),
+            )
+        limits = self.tracker.limits()
+        return {name: found for name, found in drops.items() if name in limits}
 
     def tops(self) -> dict[str, float]:
-        """For each slice, the top of the report's interval as these items foretell it."""
-        return {name: expected_top(found, self._reported[name]) for name, found in self._drops().items()}
+        """For each budget, the top of the report's interval as these items foretell it."""
+        return {name: expected_top(*found) for name, found in self._drops().items()}
 
     def boosts(self, sources: list[str]) -> list[float]:
         return [self.history[-1]["boosts"].get(name, 1.0) if self.history else 1.0 for name in sources]
 
     def steer(self, step: int, sources: list[str], kl_weight: float) -> None:
-        drops, budgets = self._drops(), self.tracker.budgets
-        pressures = {name: pressure(found, self._reported[name], budgets[name]) for name, found in drops.items()}
+        drops, limits = self._drops(), self.tracker.limits()
+        if not drops:
+            return
+        pressures = {name: pressure(*found, limits[name]) for name, found in drops.items()}
         boosts = dict(zip(sources, steered(self.boosts(sources), pressures, sources), strict=True))
         self.history.append({"step": step, "boosts": boosts})
-        logs = {f"budget/{name}/drop": found.drop for name, found in drops.items()}
+        logs = {f"budget/{name}/drop": found.drop for name, (found, _) in drops.items()}
         self.tracker.log(logs | {f"budget/kl_weight/{name}": kl_weight * boost for name, boost in boosts.items()})
 
     def notice(self, kl_weight: float) -> str:

@@ -13,13 +13,14 @@ from tqdm.auto import tqdm
 from replay_trainer.data.batching import Order, Pass
 from replay_trainer.data.plan import Draw
 from replay_trainer.data.sources import Source
-from replay_trainer.distributed.copies import has_engine, precision, ready_to_score, whole_copy
-from replay_trainer.files import PRIVATE_FOLDER, digest, read_arrays, write_arrays
+from replay_trainer.distributed.copies import has_engine, never_run, precision, ready_to_score, whole_copy
+from replay_trainer.files import PRIVATE_FOLDER, adopt, digest, read_arrays, write_arrays
 from replay_trainer.methods.distillation import TopTokens
 from replay_trainer.methods.lora import adapter_off, has_fresh_adapter
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.outputs import Batch, OutputReader
+from replay_trainer.scoring.weights import settings_digest
 from replay_trainer.trainers import upstream
 from replay_trainer.trainers.mixing import Mixer
 
@@ -46,7 +47,10 @@ class LiveTeacher:
 
     def outputs(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
         with evaluating(self._model), nullcontext() if self._is_copy else adapter_off(self._model):
-            self._reader = self._reader or OutputReader(self._model, inputs)
+            if self._reader is None:
+                with never_run(self.trainer.model) if self._is_copy else nullcontext():
+                    self._reader = OutputReader(self._model, inputs)
+                    return self._reader.read(inputs)
             return self._reader.read(inputs)
 
 
@@ -58,7 +62,7 @@ class StoredOutputs:
         self._places: dict[Draw, tuple[Path, slice, int]] = {}
         self._reader: OutputReader | None = None
         trainer, ranks, batcher = mixer.trainer, mixer.ranks, mixer.batcher()
-        folder = Path(trainer.args.output_dir, PRIVATE_FOLDER, "teacher")
+        folder, settings = Path(trainer.args.output_dir, PRIVATE_FOLDER, "teacher"), settings_digest(model)
         hidden = ranks.index > 0 or trainer.args.disable_tqdm
         bar = tqdm(desc="Storing the teacher's outputs", total=len(draws), unit=" rows", disable=hidden, leave=False)
         with ExitStack() as stack, bar:
@@ -68,7 +72,8 @@ class StoredOutputs:
                 # One row to a pass, so that what is stored does not depend on the batch's shape.
                 rows = batcher[[Order([draw], streamed, False) for draw in chunk]]
                 key = digest([weights, precision(trainer), count, [dict(row.inputs) for row in rows]])
-                path = folder / f"{key}.safetensors"
+                path = folder / f"{digest([key, settings])}.safetensors"
+                adopt(folder / f"{key}.safetensors", path)
                 ends = self._stored_ends(path)
                 if any(ranks.gather(ends is None)):
                     ends = self._store(path, rows, model, stack)

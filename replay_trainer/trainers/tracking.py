@@ -10,23 +10,27 @@ from typing import Any
 import datasets
 
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
-from replay_trainer.data.formats import Encoder, is_raw
+from replay_trainer.data.formats import is_raw
 from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.loading import Part, each_row, first_row, is_stream, rewritten
+from replay_trainer.data.rows import Part, each_row, first_row, is_stream, rewritten, underlying
 from replay_trainer.distributed import Ranks, is_sharded, training_ranks
+from replay_trainer.evaluate.budgets import Budgets
+from replay_trainer.evaluate.display import judged
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import describe
-from replay_trainer.evaluate.pairing import check_base_scores, paired_results, slice_budgets
+from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.features import AsStored, ThroughCollator
-from replay_trainer.scoring.requests import Forward
+from replay_trainer.scoring.requests import Answer, Forward
 from replay_trainer.scoring.runner import Runner
 from replay_trainer.scoring.weights import weights_checksum
 from replay_trainer.trainers import upstream
+from replay_trainer.trainers.best_model import figures
+from replay_trainer.trainers.mixing import collated_columns, run_encoder
 
 TARGET_ROWS = 512
 # The overlap check reads at most so many rows of each source. Rows that are not text, such as images, load slowly.
@@ -38,7 +42,7 @@ def item_maker(trainer: Any) -> ItemMaker:
     is_trls = type(trainer.data_collator).__module__.startswith("trl.")
     model = trainer.model
     features = AsStored(model) if is_trls else ThroughCollator(upstream.trimming_collator(trainer), model)
-    return ItemMaker(Encoder.for_model(model, trainer.processing_class), features, DEFAULT_MAX_NEW_TOKENS)
+    return ItemMaker(run_encoder(trainer), features, DEFAULT_MAX_NEW_TOKENS, collated_columns(trainer))
 
 
 def trainers_suite(slices: list[Slice], maker: ItemMaker, as_new: Callable[[Any], Any]) -> Suite:
@@ -46,13 +50,18 @@ def trainers_suite(slices: list[Slice], maker: ItemMaker, as_new: Callable[[Any]
 
 
 def score(trainer: Any, model: Any, suite: Suite, title: str, ranks: Ranks) -> dict[str, Scores]:
+    answers = _answers(trainer, model, suite, title, ranks)
+    with ranks.together():
+        return suite.judge(answers)
+
+
+def _answers(trainer: Any, model: Any, suite: Suite, title: str, ranks: Ranks) -> list[Answer]:
     if model is trainer.model and callable(getattr(trainer.optimizer, "eval", None)):
         trainer.optimizer.eval()  # Schedule-free optimizers keep two sets of weights.
     with trainer.accelerator.autocast():
         size = trainer.replay_config.retention_batch_size
         runner = Runner(model, suite.encoder, size, ranks, trainer.compute_loss_func)
-        answers = runner.answer(suite.requests, None if trainer.args.disable_tqdm else title)
-    return suite.judge(answers)
+        return runner.answer(suite.requests, None if trainer.args.disable_tqdm else title)
 
 
 class Tracker:
@@ -67,12 +76,13 @@ class Tracker:
         self.suite = trainers_suite(load_slices(data), maker, as_new)
         if not any(ready.is_target for ready in self.suite.slices.values()):
             self._add_targets(maker)
-        self.budgets = slice_budgets(config.max_drop, self.suite)
+        self.budgets = suite_budgets(config.max_drop, self.suite)
         self.notices += filter(None, (ready.truncation.notice() for ready in self.suite.slices.values()))
+        self.ranks_agree = True  # False after an error that the other ranks may know nothing of.
         self.forget()
 
     def check_overlap(self, new: Any, replayed: list[Part]) -> None:
-        self.replayed = [part.name for part in replayed]
+        self.replayed, self.checked_rows = [part.name for part in replayed], self.trainer.train_dataset
         trained = [] if new is None else [_readable(Part("train_dataset", new, "train_dataset"), self._as_new)]
         self.overlap = self.suite.overlap(trained + [_readable(part, lambda row: row) for part in replayed])
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
@@ -103,6 +113,7 @@ class Tracker:
         self.tuned: dict[str, Scores] | None = None
         self.settings: dict[str, dict[str, Any]] = {}
         self.history: list[dict[str, Any]] = []
+        self.figures: dict[str, float] = {}
         self.step = 0
         self._measured: Any = None
 
@@ -113,7 +124,11 @@ class Tracker:
         size = self.config.retention_batch_size
         with self.trainer.accelerator.autocast():
             self.settings[side] = describe(self.trainer.model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
-        return self.score(self.suite, f"Retention ({side} model)", ranks)
+        self.ranks_agree = ranks.count == 1
+        answers = _answers(self.trainer, self.trainer.model, self.suite, f"Retention ({side} model)", ranks)
+        self.ranks_agree = True
+        with ranks.together():
+            return self.suite.judge(answers)
 
     def score_base(self, ranks: Ranks | None = None) -> None:
         self.base = self._score("base", ranks or self.ranks)
@@ -132,18 +147,26 @@ class Tracker:
         # Unsharded weights are the same everywhere, and asking the others would hang a script that saves on one rank.
         if self.base is None or not (any(self.ranks.gather(moved)) if is_sharded(self.trainer.model) else moved):
             return
+        self.tuned = self._measured = None  # If this fails, the last figures are of other weights.
         self.tuned, self.step, self._measured = self._score("tuned", self.ranks), step, weights
         self.settings["tuned"].update(model=Path(self.trainer.args.output_dir).resolve().name)
-        report = Report(slices=paired_results(self.suite, self.base, self.tuned, {}, None))
-        if step > self.history[-1]["step"]:
+        report = paired_report(self.suite, self.base, self.tuned, Budgets(), None)
+        if not self.history or step > self.history[-1]["step"]:
             drops = {name: found.drop if math.isfinite(found.drop) else None for name, found in report.slices.items()}
             self.history.append({"step": step, "drops": drops})
-        logs = {f"retention/forgetting_{unit}": value for unit, value in report.forgetting.items()}
-        for name, found in report.slices.items():
-            logs[f"retention/{name}/score"] = found.score
-            if not found.is_target:
-                logs[f"retention/{name}/drop"] = found.drop
-        self.log(logs)
+        self.figures = figures(report)
+        self.log(self.figures)
+
+    def start_again(self) -> None:
+        """For a further `train()`. The base is still the first model, but the steps count from 0 again."""
+        self.history, self._measured = [], None
+        self.measure(0)
+
+    def limits(self) -> dict[str, float]:
+        """The budgets that can be missed, in their units."""
+        assert self.base is not None
+        results = judged(paired_report(self.suite, self.base, self.base, self.budgets, None))
+        return {name: found.max_drop for name, found in results.items() if found.verdict and found.max_drop is not None}
 
     def log(self, logs: dict[str, float]) -> None:
         # Logging would cancel the step's own log, and in training mode would make TRL flush its running means.
@@ -158,15 +181,13 @@ class Tracker:
             every = 0.25 if self.trainer.args.eval_strategy == "no" else 0
         return step >= max_steps or is_multiple(step, every, max_steps)
 
-    def report(self, with_verdict: bool) -> Report:
+    def report(self) -> Report:
         if self.base is None or self.tuned is None:
             return Report(slices={})
-        slices = paired_results(self.suite, self.base, self.tuned, self.budgets, self.replayed)
-        if not with_verdict:
-            slices = {name: replace(found, verdict=None, items_to_decide=None) for name, found in slices.items()}
+        report = paired_report(self.suite, self.base, self.tuned, self.budgets, self.replayed)
         settings = {side: dict(found) for side, found in self.settings.items()}
-        return Report(
-            slices=slices,
+        return replace(
+            report,
             settings=settings,
             overlap=self.overlap,
             history=list(self.history),
@@ -204,7 +225,7 @@ def is_multiple(step: int, every: float, max_steps: int) -> bool:
 
 
 def _can_be_read_twice(rows: Any) -> bool:
-    return not is_stream(rows) or isinstance(rows, datasets.IterableDataset)
+    return not is_stream(rows) or isinstance(underlying(rows), datasets.IterableDataset)
 
 
 def _readable(part: Part, rewrite: Callable[[Any], Any]) -> tuple[Part, int]:

@@ -98,8 +98,10 @@ def sft_formatting_func(trainer: Any) -> Any:
     return trainer._formatting_func
 
 
-def sft_prepare(trainer: Any, rows: Any, args: Any, name: str) -> Any:
-    return trainer._prepare_dataset(rows, trainer.processing_class, args, args.packing, None, name)
+def sft_prepare(
+    trainer: Any, rows: Any, tokenizer: Any, args: Any, packing: bool, formatting_func: Any, name: str
+) -> Any:
+    return trainer._prepare_as_parent(rows, tokenizer, args, packing, formatting_func, name)
 
 
 def optimizer_recipe(trainer: Any) -> Any:

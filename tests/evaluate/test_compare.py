@@ -127,7 +127,8 @@ def test_a_model_compared_with_itself_drops_exactly_zero(mixed):
     for _ in ("computed", "cached"):
         report = compare("model", "model", mixed, max_drop={"loss": 0})
         assert [found.drop for found in report.slices.values()] == [0] * 4
-        assert report.passed and report.forgetting == {"loss": 0, "accuracy": 0}
+        assert report.forgetting == {"loss": 0, "accuracy": 0}
+        assert [report.slices[name].verdict for name in ("text", "chat")] == ["pass", "pass"]
 
 
 def test_budgets_go_by_name_then_unit_and_skip_the_target(mixed):

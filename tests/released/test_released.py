@@ -135,3 +135,15 @@ def test_cached_scores_are_read(stored, monkeypatch):
     monkeypatch.setattr(Runner, "answer", lambda *args: asked.append(len(args[1])) or answer(*args))
     assert_same_figures(runs.comparison("fresh"), "comparison")
     assert sum(asked) <= 44 + 14  # The tuned model's 44 items, and at most the base model's chat items.
+
+
+def test_a_resume_finds_the_turns_that_the_base_ends_if_it_has_the_base(stored):
+    resumed, misled = runs.trainer("retention"), runs.trainer("retention")
+    misled.model.load_state_dict(runs.start().from_pretrained("tuned").state_dict())
+    for trainer in (resumed, misled):
+        trainer.train("retention/checkpoint-3")
+    assert [trainer.retention_report().slices["chat"].base_ended is None for trainer in (resumed, misled)] == [
+        False,
+        True,
+    ]
+    assert "predate the check that turns end" in str(misled.retention_report())

@@ -1,0 +1,52 @@
+"""Shortens text that truncation would discard, since tokenizing takes about 150 bytes a character."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from replay_trainer.data.columns import characters
+
+_FEWEST_CHARACTERS = 1 << 16
+_SPARE_TOKENS = 64  # Tokens near a cut may merge otherwise.
+_STUB = 8
+_END_OF_THOUGHT = "</think>"  # Templates drop what stands before it in earlier turns, so that cannot be counted on.
+
+
+@dataclass(frozen=True)
+class Clipper:
+    """What it leaves has the same first `max_length` tokens, or with `keeps_end` the same last, and still has more."""
+
+    count_tokens: Callable[[str], int]
+    max_length: int | None
+    keeps_end: bool = False
+
+    def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        texts = ("text", "text_pair", "messages", "prompt", "completion", "segments")
+        return {column: self(value) if column in texts else value for column, value in row.items()}
+
+    def __call__(self, value: Any) -> Any:
+        """A text, turns or segments. Every turn stays, since a template may write a turn by what follows it."""
+        if self.max_length is None or characters(value) <= _FEWEST_CHARACTERS:
+            return value
+        wanted = self.max_length + _SPARE_TOKENS
+        if isinstance(value, str):
+            return self._text(value, wanted)[0]
+        kept, room = [], wanted
+        for piece in reversed(value) if self.keeps_end else value:
+            key, is_system = "content" if "role" in piece else "text", piece.get("role") == "system"
+            if room > 0 or is_system:  # A template may put the system's text anywhere.
+                text, tokens = self._text(piece.get(key) or "", wanted)
+                room -= 0 if is_system else tokens
+            else:
+                text = (piece.get(key) or "")[:_STUB]
+            kept.append({**piece, key: text})
+        return kept[::-1] if self.keeps_end else kept
+
+    def _text(self, text: str, wanted: int) -> tuple[str, int]:
+        thought, mark, rest = text.rpartition(_END_OF_THOUGHT) if not self.keeps_end else ("", "", text)
+        size = 8 * wanted
+        while True:
+            part = rest[-size:] if self.keeps_end else rest[:size]
+            if (tokens := self.count_tokens(part)) > wanted or size >= len(rest):
+                return thought + mark + part, tokens
+            size *= 4

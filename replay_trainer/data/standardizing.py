@@ -1,0 +1,133 @@
+"""A whole part in our formats, with a word about whatever that leaves out."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse
+from typing import Any
+
+import datasets
+import numpy as np
+
+from replay_trainer.data.columns import CONTENT_COLUMNS, SETTING_COLUMNS, column_name, is_blank
+from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, is_raw
+from replay_trainer.data.layouts import is_undesirable, respelled, standard_row
+from replay_trainer.data.rows import Part, RowStream, first_row, is_stream, may_have, rewritten, underlying
+from replay_trainer.data.turns import truth
+from replay_trainer.files import digest
+
+LayOut = Callable[[Any], Any]
+_FEWEST_WORDS, _FEWEST_CHARACTERS = 4, 60  # Less is an id or a category.
+
+
+def training_layout(encoder: Encoder) -> LayOut:
+    """Rewrites a row as that model is trained on it."""
+    if encoder.kind == "other":
+        return respelled
+    return lambda row: standard_row(row, encoder.has_chat_template, answers=True)
+
+
+def respelled_part(part: Part, chat: bool = True) -> Part:
+    """A table of plain text, tokens or images is not read."""
+    features = getattr(part.rows, "features", None) if isinstance(part.rows, datasets.Dataset) else None
+    if features is not None:
+        has_turns = any(hasattr(features.get(name), "feature") for name in ("prompt", "completion"))
+        if "input_ids" in features or not (
+            has_turns or {"conversations", "instruction", "question", "messages"} & features.keys()
+        ):
+            return part
+    return rewritten(part, lambda row: respelled(row, chat))
+
+
+def used_columns(row: Mapping[str, Any]) -> set[str]:
+    """Those that a row in one of our formats is trained by."""
+    name = next((name for name in FORMAT_COLUMNS if row.get(name) is not None), "text")
+    is_kto = truth(row.get("label")) and str(row["label"]).strip().lower() == "true"
+    labels = {"label", "labels", "text_pair"} if name == "text" else {"label"} if is_kto else set()
+    return {*FORMAT_COLUMNS[name], *SETTING_COLUMNS, *labels, "kto_tag"}
+
+
+@dataclass
+class IgnoredColumns:
+    """Warns, once, of each column whose text would otherwise be lost in silence."""
+
+    origin: str
+    _said: set[str] = field(default_factory=set)
+
+    def check(self, row: Mapping[str, Any], used: set[str]) -> None:
+        for column in (column for column in row if column not in used and column not in self._said):
+            if _holds_text(column, row[column]) and not _is_within(row[column], [row.get(name) for name in used]):
+                self._said.add(column)
+                remedy = "If 0 marks a bad answer, write false" if column == "label" else "Merge it in, if it matters"
+                warnings.warn(
+                    f"{self.origin}: the column {column!r} is ignored. {remedy}. `replay-trainer preview` shows what "
+                    "the model sees.",
+                    stacklevel=2,
+                )
+
+
+def _holds_text(column: Any, value: Any) -> bool:
+    if is_blank(value) or (isinstance(value, list) and not value):
+        return False
+    if column_name(str(column)) in CONTENT_COLUMNS | {"input", "context", "system", "history", "reasoning"}:
+        return True
+    if isinstance(value, list):
+        return isinstance(value[0], Mapping) or _holds_text("", value[0])
+    return isinstance(value, str) and (
+        len(value.split(maxsplit=_FEWEST_WORDS)) >= _FEWEST_WORDS
+        or (len(value) >= _FEWEST_CHARACTERS and not value.isascii())
+    )
+
+
+def _is_within(value: Any, used: Any) -> bool:
+    """Many datasets repeat a conversation's first turn in a column of its own."""
+    if value == used if isinstance(value, list) else isinstance(value, str) and isinstance(used, str) and value in used:
+        return True
+    entries = used.values() if isinstance(used, Mapping) else used if isinstance(used, list) else ()
+    return any(_is_within(value, entry) for entry in entries)
+
+
+def for_training(part: Part, lay_out: LayOut) -> Part:
+    """Tokenized and numeric rows stay as they are."""
+    if not is_raw(first_row(rewritten(part, lay_out))):
+        return part
+    ignored = IgnoredColumns(part.origin)
+
+    def standard(row: Any) -> Any:
+        if is_raw(row := lay_out(row)):
+            ignored.check(row, used_columns(row))
+        return row
+
+    return without_undesirable(rewritten(part, standard))
+
+
+def without_undesirable(part: Part) -> Part:
+    """Without the rows that KTO's labels mark as bad answers. It takes rows that are laid out."""
+    rows, notice = part.rows, f"{part.origin}: rows whose label is false, KTO's bad answers, are left out"
+    if is_stream(rows):
+        if any(str(first_row(part).get(name)).lower() in ("true", "false") for name in ("label", "kto_tag")):
+            warnings.warn(f"{notice}.", stacklevel=2)
+        return replace(part, rows=RowStream(lambda: filterfalse(is_undesirable, rows), rows))
+    if not may_have(underlying(rows), "label", "kto_tag") or not _has_answer(first_row(part)):
+        return part
+    kept: list[int] = []
+    labels: dict[str, bool | None] = {}
+    for index, row in enumerate(rows):
+        if not is_undesirable(row):
+            kept.append(index)
+            label = truth(row.get("label")) if _has_answer(row) and row.get("prompt") else None
+            if label is not None and labels.setdefault(digest(row["prompt"]), label) != label:
+                raise ValueError(
+                    f"{part.where(index)}: this prompt stands with a 'label' of both 0 and 1. If 0 marks a bad answer, "
+                    "as for KTO, write true and false. Otherwise drop the column."
+                )
+    if len(kept) == len(rows):
+        return part
+    if not kept:
+        raise ValueError(f"{notice}, and it has no others. Give it rows whose label is true.")
+    warnings.warn(f"{notice}: {len(rows) - len(kept):,} of {len(rows):,}.", stacklevel=2)
+    return part.only(np.array(kept))
+
+
+def _has_answer(row: Any) -> bool:
+    return isinstance(row, Mapping) and any(row.get(name) is not None for name in ("completion", "messages"))

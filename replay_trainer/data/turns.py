@@ -1,0 +1,120 @@
+"""One turn of a conversation, from the spellings of OpenAI, ShareGPT and Axolotl to that of chat templates."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from replay_trainer.data.columns import REASONING_COLUMNS, is_blank, is_missing
+
+Turn = dict[str, Any]
+Messages = list[Turn]
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function_call": "assistant"}
+_ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "developer": "system"}
+_TRAINING_FLAGS = ("weight", "train", "training", "loss")
+_TRUE, _FALSE = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
+
+
+def truth(value: Any) -> bool | None:
+    """True or false however it is typed, and None for anything else."""
+    word = str(value).strip().lower()
+    return True if word in _TRUE else False if word in _FALSE else None
+
+
+def as_text(value: Any) -> str:
+    """An object or a list is JSON, not Python's spelling of it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
+
+
+def _as_json(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"a {type(value).__name__} stands where text should. Convert it.")
+    return value.tolist()
+
+
+def from_json(value: Any, name: str) -> Any:
+    """A value that may be given as JSON text, as it is in a table and in OpenAI's files."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"{name} must be JSON, with double quotes ({error}): {value!r:.60}.") from None
+
+
+def is_trained(turn: Mapping[str, Any]) -> bool:
+    """Whether an assistant's turn carries loss, or is only context."""
+    flags = {name: truth(turn[name]) for name in _TRAINING_FLAGS if not is_missing(turn.get(name))}
+    for name in (name for name, flag in flags.items() if flag is None):
+        raise ValueError(f"a turn's {name!r} must be 0 or 1, not {turn[name]!r:.40}. To weigh rows, make two sources.")
+    return all(flags.values())
+
+
+def has_untrained_turn(turns: Any) -> bool:
+    return isinstance(turns, list) and not all(is_trained(turn) for turn in turns if turn["role"] == "assistant")
+
+
+def reasoning_of(holder: Mapping[str, Any]) -> str | None:
+    return next((as_text(holder[name]) for name in REASONING_COLUMNS if not is_blank(holder.get(name))), None)
+
+
+def standard_turns(turns: Any, column: str) -> list[Any]:
+    if not isinstance(turns, list):
+        raise ValueError(f"{column!r} must be a list of {{'from': ..., 'value': ...}} turns, not {turns!r:.60}.")
+    return [standard_turn(turn) if isinstance(turn, Mapping) else turn for turn in turns]
+
+
+def standard_turn(turn: Mapping[str, Any]) -> Turn:
+    named = str(turn.get("role") or turn.get("from") or "").strip().lower()
+    content = next((turn[key] for key in ("content", "value") if not is_missing(turn.get(key))), None)
+    found = {key: value for key, value in turn.items() if key not in ("from", "value", "function_call")}
+    found["role"], calls = _ROLES.get(named, named), turn.get("tool_calls")
+    if named == "function_call" and (written := _calls_in(content)):
+        calls, content = written, None
+    if not is_blank(calls := turn.get("function_call") if is_blank(calls) else calls):
+        calls = from_json(calls, "'tool_calls'")
+        found["tool_calls"] = [_standard_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    elif found.get("tool_calls") is not None:
+        del found["tool_calls"]
+    if isinstance(content, list) and (found["role"] != "tool" or all(_part_text(part) for part in content)):
+        thought, content = _joined_parts(content)
+        found |= {"reasoning_content": thought} if thought else {}
+    if content is None and (found.get("tool_calls") or turn.get("refusal")):
+        content = turn.get("refusal") or ""
+    return found | {"content": None if content is None else as_text(content)}
+
+
+def _calls_in(content: Any) -> list[Any] | None:
+    """Any other content is a call in the model's own notation, and stays text."""
+    with suppress(ValueError):
+        content = from_json(content, "")
+    calls = content if isinstance(content, list) else [content]
+    return calls if all(isinstance(call, Mapping) and "name" in call for call in calls) else None
+
+
+def _standard_call(call: Any) -> dict[str, Any]:
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not function.get("name"):
+        raise ValueError(f"a tool call needs a 'name' and its 'arguments', not {call!r:.60}.")
+    arguments = function.get("arguments", function.get("parameters"))
+    while isinstance(arguments, str) and arguments.strip():  # Some exports have encoded them twice already.
+        arguments = from_json(arguments, f"the 'arguments' of the call to {function['name']!r}")
+    own = {"name": function["name"], "arguments": {} if is_blank(arguments) else arguments}
+    if function is call:
+        return {**{key: call[key] for key in ("id",) if key in call}, "type": "function", "function": own}
+    return {**call, "function": {**function, **own}}
+
+
+def _part_text(part: Any) -> tuple[bool, str] | None:
+    """Whether a part of a turn's content is a thought, and its text."""
+    if not isinstance(part, Mapping):
+        return None
+    texts = [part[key] for key in ("text", "refusal", *REASONING_COLUMNS) if isinstance(part.get(key), str)]
+    return (part.get("type") in REASONING_COLUMNS, texts[0]) if texts else None
+
+
+def _joined_parts(parts: list[Any]) -> tuple[str, str]:
+    """The thought, and the rest."""
+    texts = [found for part in parts if (found := _part_text(part))]
+    if len(texts) < len(parts):
+        raise ValueError("a turn has a part that is not text, which is not supported.")
+    thought, rest = ("".join(text for is_thought, text in texts if is_thought is side) for side in (True, False))
+    return thought, rest

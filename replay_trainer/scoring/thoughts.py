@@ -1,0 +1,45 @@
+"""Tells a thinking model's answer from the thought before it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+# How each family of models opens and closes a thought.
+_MARKS = {
+    "<think>": "</think>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+_CLOSING = re.compile("|".join(map(re.escape, _MARKS.values())))
+_TAIL_TOKENS = 24
+
+
+def open_thought(tokenizer: Any, context: Sequence[int]) -> str | None:
+    """If a prompt ends by opening a thought, as some chat templates have it, the mark that would close it."""
+    tail = tokenizer.decode(context[-_TAIL_TOKENS:]).rstrip()
+    return next((closing for opening, closing in _MARKS.items() if tail.endswith(opening)), None)
+
+
+def has_closing(text: str) -> bool:
+    return bool(_CLOSING.search(text))
+
+
+def may_think(tokenizer: Any) -> bool:
+    """Whether it has a token for either end of a thought."""
+    marks = "".join([*_MARKS, *_MARKS.values()])
+    return any(len(token) > 3 and token in marks for token in tokenizer.get_added_vocab())
+
+
+def answer_in(tokenizer: Any, ids: Sequence[int], is_thinking: bool) -> str:
+    """What follows the thought, which is nothing until that ends. `is_thinking` if the prompt opened one."""
+    *thoughts, rest = _CLOSING.split(tokenizer.decode(ids))  # The marks may be special tokens.
+    if rest.lstrip().startswith(tuple(_MARKS)) or (is_thinking and not thoughts):
+        return ""
+    if not thoughts:
+        return tokenizer.decode(ids, skip_special_tokens=True)
+    for token in tokenizer.added_tokens_decoder.values():
+        rest = rest.replace(token.content, "") if token.special else rest
+    return rest.lstrip()

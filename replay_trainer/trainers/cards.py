@@ -1,0 +1,51 @@
+"""Keeps a folder's card true to the weights that lie beside it."""
+
+from pathlib import Path
+from typing import Any
+
+from replay_trainer.evaluate.card import REPORT_FILE, remove_report, write_model_card
+from replay_trainer.evaluate.report import Report, pending
+from replay_trainer.files import PRIVATE_FOLDER
+
+PRIVATE_REPORT = f"{PRIVATE_FOLDER}/report.json"
+
+
+def _weight_files(folder: str) -> dict[Path, int]:
+    paths = (path for kind in ("safetensors", "bin") for path in Path(folder).resolve().glob(f"*model*.{kind}"))
+    return {path: path.stat().st_mtime_ns for path in paths}
+
+
+class Cards:
+    """Only the first rank writes."""
+
+    def __init__(self) -> None:
+        self._earlier_weights: dict[Path, int] = {}
+
+    def begin(self, trainer: Any, has_report: bool) -> None:
+        """Before training, which makes whatever weights `output_dir` holds into other weights."""
+        folder = trainer.args.output_dir
+        self._earlier_weights = _weight_files(folder)
+        if trainer.args.push_to_hub and not has_report:  # A checkpoint's weights are pushed from there.
+            self.before_saving(trainer, folder, has_report)
+
+    @staticmethod
+    def would_push_a_stale_one(args: Any) -> bool:
+        return args.push_to_hub and Path(args.output_dir, REPORT_FILE).exists()
+
+    def before_saving(self, trainer: Any, folder: str, has_report: bool) -> None:
+        """A report replaces the earlier one where it stands in the card. Without one, that must go."""
+        if self._earlier_weights == _weight_files(folder):
+            self._earlier_weights = {}
+        if not has_report and trainer.is_world_process_zero():
+            remove_report(folder)
+            Path(folder, PRIVATE_REPORT).unlink(missing_ok=True)
+
+    def write(self, report: Report, folder: str, output_dir: str, include_examples: bool) -> None:
+        """TRL writes a card with each checkpoint, and a script may before it saves."""
+        is_beside_others = bool(self._earlier_weights) and self._earlier_weights == _weight_files(folder)
+        shown = pending(report) if is_beside_others else report
+        write_model_card(shown, Path(folder, "README.md"), include_examples=include_examples)
+        if report.slices or report.sequence:
+            report.save(Path(output_dir, PRIVATE_REPORT))
+        elif not is_beside_others:
+            Path(folder, PRIVATE_REPORT).unlink(missing_ok=True)

@@ -1,0 +1,287 @@
+"""A row means what its author meant, in any layout and wherever it is given."""
+
+import csv
+import gzip
+import json
+import math
+import random
+import warnings
+from pathlib import Path
+
+import datasets
+import pandas
+import pytest
+from trl import SFTConfig
+
+from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer, Task, load_rows, train_sequence
+from replay_trainer.data.formats import Encoder
+from replay_trainer.evaluate import Slice, compare
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.suite import Suite
+from tests import bytewise, tiny
+from tests.bytewise import turn
+
+ENCODE = bytewise.tokenizer()
+NEW = datasets.Dataset.from_list([{"messages": [turn("user", "New?"), turn("assistant", "Yes.")]}] * 2)
+USES = ("plain", "sft", "retention")
+
+
+def trainer_for(use, rows, encode=ENCODE, new=NEW, **settings):
+    options = {
+        "processing_class": encode,
+        "replay_dataset": rows,
+        "replay_config": ReplayConfig(replay_loss_mean="separate"),
+    }
+    if use == "sft":
+        args = tiny.arguments(SFTConfig, **{"assistant_only_loss": True, "max_length": 512} | settings)
+        return ReplaySFTTrainer(bytewise.llama(encode), args, train_dataset=new, **options)
+    return ReplayTrainer(
+        bytewise.llama(encode), tiny.arguments(), tiny.collator(), tiny.data("tokens", 2, 1), **options
+    )
+
+
+def worded(rows, encode=ENCODE):
+    return [(encode.decode(row["input_ids"]), encode.decode([t for t in row["labels"] if t != -100])) for row in rows]
+
+
+def seen(use, rows, encode=ENCODE, **settings):
+    """Each row's text, and its labelled text."""
+    if use == "retention":
+        suite = Suite(load_slices({"kept": rows}), ItemMaker(Encoder(encode, "causal", 512), None, 8))
+        return worded(map(vars, suite.requests), encode)
+    (source,) = trainer_for(use, {"old": rows}, encode, **settings)._replay.mixer.sources[1:]
+    return worded(source.sample()[: source.size or source.rows.first_lap_size], encode)
+
+
+def every_layout(system, question, context, answer):
+    asked = f"{question}\n\n{context}"
+    prompt, reply, bad = (
+        [turn("system", system), turn("user", asked)],
+        [turn("assistant", answer)],
+        turn("assistant", "No"),
+    )
+    said = [{"from": "human", "value": asked}, {"from": "gpt", "value": answer}]
+    parts = [{"type": "text", "text": text} for text in (question, f"\n\n{context}")]
+    return {
+        "messages": {"messages": prompt + reply},
+        "openai": {"messages": [turn("developer", system), turn("user", parts), {**reply[0], "weight": 1}]},
+        "system beside messages": {"system": system, "messages": prompt[1:] + reply, "tools": ""},
+        "prompt and completion": {"prompt": prompt, "completion": reply},
+        "sharegpt": {"system": system, "conversations": said},
+        "sharegpt preference": {"system": system, "conversations": said[:1], "chosen": said[1], "rejected": bad},
+        "alpaca": {"system": system, "instruction": question, "input": context, "output": answer},
+        "alpaca preference": {"system": system, "instruction": asked, "chosen": answer, "rejected": "No"},
+        "dolly": {"system": system, "instruction": question, "context": context, "response": answer, "input": math.nan},
+        "question": {"system": system, "question": asked, "answer": answer},
+        "orca": {"system_prompt": system, "question": asked, "response": answer},
+        "input and output": {"system": system, "input": asked, "output": answer},
+        "preference": {"prompt": prompt, "chosen": reply, "rejected": [bad]},
+        "implicit preference": {"chosen": prompt + reply, "rejected": [*prompt, bad]},
+        "kto": {"prompt": prompt, "completion": reply, "label": True},
+        "segments": {
+            "segments": [
+                {"label": False, "text": f"<system>{system}<end><user>{asked}<end><assistant>"},
+                {"label": True, "text": f"{answer}<end>"},
+            ]
+        },
+    }
+
+
+def in_container(row, kind):
+    if kind == "csv":
+        with open("rows.csv", "w", newline="", encoding="utf-8-sig") as file:
+            row = {name: value for name, value in row.items() if value == value}
+            cells = [value if isinstance(value, str) else json.dumps(value) for value in row.values()]
+            csv.writer(file, delimiter=";").writerows([[name.title() for name in row], cells])
+        return "rows.csv"
+    Path("rows.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
+    makers = {"pandas": pandas.DataFrame, "list": list, "gzip": lambda _: "rows.jsonl.gz"}
+    makers |= {"load_rows": lambda _: load_rows("rows.jsonl.gz")}
+    return makers.get(kind, lambda _: load_rows("rows.jsonl.gz").to_iterable_dataset())([row])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_conversation_has_the_same_tokens_and_labels_in_every_layout(seed):
+    rng = random.Random(seed)
+    pieces = ["tide", " ", "1.50", "é", "漢", "🙂", '"', ";", ",", "\n", "\\", "{", "nan", "null", "\t"]
+    texts = ["x" + "".join(rng.choices(pieces, k=rng.randint(1, 9))) for _ in range(4)]
+    system, question, context, answer = texts
+    expected = [(f"<system>{system}<end><user>{question}\n\n{context}<end><assistant>{answer}<end>", f"{answer}<end>")]
+    containers = ["list", "gzip", "csv", "pandas", "load_rows", "stream"]
+    for place, (name, row) in enumerate(every_layout(*texts).items()):
+        for use in USES:
+            container = containers[(place + seed) % len(containers)]
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".* is ignored")
+                assert seen(use, in_container(row, container)) == expected, (name, use, container)
+
+
+CALLED = '<user>Q<end><assistant>f({"at": 0.3, "who": null})<end><tool>{"ok": true}<end><assistant>A<end>'
+ARGUMENTS = {"at": 0.3, "who": None}
+
+
+def with_call(**call):
+    return {
+        "messages": [
+            turn("user", "Q"),
+            turn("assistant", None, **call),
+            turn("tool", {"ok": True}),
+            turn("assistant", "A"),
+        ]
+    }
+
+
+@pytest.mark.parametrize("use", USES)
+def test_every_spelling_of_a_tool_call(use):
+    function, text = {"name": "f", "arguments": ARGUMENTS}, json.dumps(ARGUMENTS)
+    spellings = [
+        {"tool_calls": [{"function": {"name": "f", "arguments": one}}]}
+        for one in (ARGUMENTS, f" {text}", json.dumps(text))
+    ]
+    spellings += [{"tool_calls": [function]}, {"function_call": {"name": "f", "arguments": text}}]
+    rows = [with_call(**spelling) for spelling in spellings]
+    said = {"human": "Q", "function_call": json.dumps([function]), "observation": '{"ok": true}', "gpt": "A"}
+    rows.append({"conversations": [{"from": who, "value": value} for who, value in said.items()]})
+    assert seen(use, rows) == [(CALLED, 'f({"at": 0.3, "who": null})<end>A<end>')] * 6
+
+
+@pytest.mark.parametrize("use", USES)
+def test_keys_that_arrow_added_to_calls_and_tools_are_not_written(use):
+    rows = [
+        with_call(tool_calls=[{"function": {"name": "f", "arguments": {key: 1}}}])
+        | {"tools": [{"name": "f", key: "x"}]}
+        for key in "ab"
+    ]
+    rows = json.loads(json.dumps(rows).replace('{"ok": true}', '"ok"'))
+    assert seen(use, datasets.Dataset.from_list(rows)) == seen(use, rows)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_template_without_tools_says_so_and_keeps_the_call(use):
+    encode = bytewise.tokenizer(bytewise.TEMPLATE.replace("turn.tool_calls", "[]").replace("if tools", "if false"))
+    row = with_call(tool_calls=[{"name": "f", "arguments": {}}]) | {"tools": [{"name": "f"}]}
+    with pytest.warns(UserWarning) as caught:
+        assert seen(use, [row], encode)[0][1] == '{"name": "f", "arguments": {}}<end>A<end>'
+    assert all(any(words in str(one.message) for one in caught) for words in ("for tool calls", "'tools'"))
+
+
+RETRIED = [turn("user", "Q"), turn("assistant", "Bad", weight=0), turn("user", "Again"), turn("assistant", "Good")]
+
+
+@pytest.mark.parametrize("flag", [{"weight": 0.0}, {"weight": "0"}, {"train": False}])
+def test_a_turn_that_is_only_context_carries_no_loss(flag):
+    rows = [{"messages": [RETRIED[0], turn("assistant", "Bad", **flag), *RETRIED[2:]]}]
+    assert [seen(use, rows)[0][1] for use in USES] == ["Good<end>"] * 3
+    assert (
+        seen("sft", rows, assistant_only_loss=False)[0][1]
+        == "<user>Q<end><assistant><user>Again<end><assistant>Good<end>"
+    )
+
+
+def test_the_new_rows_are_read_so_too_once_an_option_is_on():
+    for row in ({"messages": RETRIED}, {"question": "Q", "answer": "Good"}):
+        new = datasets.Dataset.from_list([row])
+        trainer = trainer_for("sft", [{"text": "Old."}], new=new, assistant_only_loss="messages" in row)
+        assert worded(trainer.train_dataset)[0][1] == "Good<end>"
+    new = datasets.Dataset.from_list([{"system": "S", "messages": RETRIED[2:]}])
+    with pytest.warns(UserWarning, match="load_rows"):
+        trainer_for("sft", [{"text": "Old."}], new=new)
+
+
+@pytest.mark.parametrize("cls", [SFTConfig, tiny.transformers.TrainingArguments])
+def test_a_sequences_first_task_is_read_so_too(cls):
+    rows = {"marked": {"messages": RETRIED}, "split": {"prompt": RETRIED[:3], "completion": RETRIED[3:]}}
+    reports = [
+        train_sequence(
+            bytewise.llama(),
+            [Task("a", [row] * 2, [{"text": "Good"}])],
+            tiny.arguments(
+                cls, output_dir=name, **{"assistant_only_loss": True, "max_length": 99} if cls is SFTConfig else {}
+            ),
+            processing_class=ENCODE,
+        )
+        for name, row in rows.items()
+    ]
+    assert reports[0].sequence.matrix == reports[1].sequence.matrix != [reports[0].sequence.base]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_reasoning_reaches_the_template_or_is_named(use):
+    rows = [
+        {"question": "Q", "reasoning": "Hm", "answer": "A"},
+        {"prompt": [turn("user", "Q")], "completion": [turn("assistant", "A", thinking="Hm")]},
+        {
+            "prompt": [turn("user", "Q")],
+            "completion": [turn("assistant", [{"type": "thinking", "thinking": "Hm"}, {"text": "A"}])],
+        },
+    ]
+    assert [labelled for _, labelled in seen(use, rows)] == ["<think>Hm</think>A<end>"] * 3
+    with pytest.warns(UserWarning, match="leaves out the rows' reasoning"):
+        seen(use, rows, bytewise.tokenizer(bytewise.TEMPLATE.replace("if turn.reasoning_content", "if false")))
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("no", [False, "FALSE"])
+def test_ktos_bad_answers_are_left_out_with_a_word(use, no):
+    rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in [("Bad", no), ("Good", True)]]
+    with pytest.warns(UserWarning, match="left out: 1 of 2"):
+        assert [labelled[:4] for _, labelled in seen(use, rows)] == ["Good"]
+
+
+@pytest.mark.parametrize("use", USES)
+def test_text_in_a_column_that_is_not_used_is_named(use):
+    rows = [{"text": "One."}, {"text": "Two.", "id": "a-1", "summary": "It is all about two."}]
+    with pytest.warns(UserWarning, match="'summary' is ignored") as caught:
+        seen(use, rows)
+    assert not any("'id'" in str(one.message) for one in caught)
+
+
+@pytest.mark.parametrize("use", USES[:2])
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [turn("critic", "Hm"), *RETRIED[2:]]}, "row 1: .* turn 1, whose role is 'critic'"),
+        ({"messages": [RETRIED[0], turn("assistant", "A", weight=0.5)]}, "row 1: .*'weight' must be 0 or 1"),
+        (with_call(tool_calls=[{"name": "f", "arguments": "{'a': 1}"}]), "row 1: the 'arguments' of the call to 'f'"),
+        ({"messages": RETRIED, "chat_template_kwargs": {"tokenize": False}}, r"row 1: .*\['tokenize'\]"),
+        ({"messages": [turn("user", "Cut \ud83d"), RETRIED[3]]}, "row 1: a text has half a character"),
+        ({"question": {"0": "Q"}, "answer": {"0": "A"}}, "row 1: 'question' must be text"),
+    ],
+)
+def test_what_stays_ambiguous_is_refused_by_its_row(use, row, message):
+    with pytest.raises(ValueError, match=message):
+        seen(use, [{"messages": RETRIED}, row])
+
+
+def test_a_label_of_0_is_a_class_unless_one_prompt_has_both():
+    rows = [{"prompt": prompt, "completion": "A", "label": label} for label, prompt in enumerate("PQ")]
+    with pytest.warns(UserWarning, match="'label' is ignored. If 0 marks a bad answer"):
+        assert len(seen("plain", rows)) == 2
+    with pytest.raises(ValueError, match=r"row 2: .* both 0 and 1"):
+        seen("plain", [*rows, {**rows[0], "label": 1}])
+
+
+def test_without_a_chat_template_a_question_is_plain_text():
+    rows = [{"context": "C", "question": "Q", "answer": 4}]
+    assert seen("plain", rows, bytewise.tokenizer(None)) == [("C\n\nQ\n\n4<end>", "4<end>")]
+
+
+def test_a_metric_function_and_a_collator_still_get_their_columns():
+    rows, given = [{"prompt": "Q", "response": "A", "max_new_tokens": 1}], []
+    compare(bytewise.llama(), bytewise.llama(), Slice(rows, metric=lambda text, row: given.append(row) or 1), ENCODE)
+    assert given[0].items() >= rows[0].items()
+
+    def collate(batch):
+        return tiny.collator()([dict.fromkeys(("input_ids", "labels"), [len(row["question"])] * 3) for row in batch])
+
+    rows, args = [{"question": "Q" * 9, "answer": "A"}], tiny.arguments(remove_unused_columns=False)
+    trainer = ReplayTrainer(tiny.llama(), args, collate, rows, replay_dataset=rows, retention_dataset=rows)
+    assert trainer._replay.mixer.sources[1].rows[0] == rows[0]
+    assert trainer._replay.tracker.suite.requests[0].input_ids == [9] * 3
+
+
+def test_load_rows_leaves_other_trainers_layouts_as_they_are():
+    rows = [{"prompt": "Q", "chosen": "A", "rejected": "B", "Context": "C"}, {"question": "Q", "answer": "A"}]
+    for row in rows:
+        assert load_rows(in_container(row, "gzip")).to_list() == [row]

@@ -1,0 +1,205 @@
+"""A pass means that the model could have failed, and did not."""
+
+import copy
+import json
+import math
+from pathlib import Path
+
+import evaluate
+import numpy as np
+import pytest
+from scipy import stats
+from tokenizers import normalizers
+
+from replay_trainer import ReplayConfig
+from replay_trainer.evaluate import METRIC_PATH, Report, Slice, compare, write_model_card
+from replay_trainer.evaluate.statistics import MeanDrop, PairedDrop
+from tests import bytewise
+from tests.bytewise import ANSWER, END, says, turn
+
+ITEMS = [f"[{number}]" for number in range(100)]
+ENCODE = bytewise.tokenizer(
+    words=[*ITEMS, "right", "wrong", "hm"], special=["<think>", "</think>", "[THINK]", "[/THINK]"]
+)
+STOPS = says(ANSWER, "right", END)
+
+
+def judge(base, tuned, data, max_drop=None, encode=ENCODE):
+    return compare(
+        *(bytewise.scripted(encode, script) for script in (base, tuned)), data, encode, max_drop, progress=False
+    )
+
+
+def knows(items):
+    return (
+        {item: {"right" if item in items else "wrong": 1} for item in ITEMS} | says("right", END) | says("wrong", END)
+    )
+
+
+def quiz(items, lead=""):
+    return Slice([{"prompt": lead + item, "answer": "right"} for item in items], chat=False, max_new_tokens=3)
+
+
+def asked(count=40, **columns):
+    return [{"prompt": f"Number {n}?", "answer": "right", "max_new_tokens": 6, **columns} for n in range(count)]
+
+
+def test_a_slice_that_cannot_fail_is_named_and_decides_nothing():
+    data = {"strong": quiz(ITEMS[:50]), "weak": quiz(ITEMS[45:95])}
+    report = judge(knows(ITEMS[:50]), knows(ITEMS[:50]), data, 10)
+    assert (report.slices["weak"].base, report.slices["weak"].verdict, report.verdict) == (10, None, "pass")
+    assert "Not judged, since the base score is within the budget: weak." in write_model_card(report, "m").read_text()
+    for budget in (100, "100%", {"weak": 10}):
+        report = judge(knows(ITEMS[:50]), knows([]), data, budget)
+        assert report.verdict == "inconclusive" and "Nothing could be judged" in str(report)
+    assert judge(knows([]), knows([]), data).verdict is None
+    assert evaluate.load(METRIC_PATH).compute(references=[0] * 99, predictions=[0] * 99, max_drop=9)["verdict"] is None
+
+
+def test_a_slice_whose_base_never_answers_holds_back_a_pass_unless_it_is_a_target_or_ours():
+    model = knows(ITEMS) | says(ANSWER, "<think>", "hm", "hm")
+    report = judge(model, model, {"known": quiz(ITEMS), "cut": asked()}, 10)
+    assert report.verdict == "inconclusive" and "cut: the base model finished no answer" in str(report)
+    report.save("report.json")
+    assert Report.load("report.json") == report
+    assert judge(model, model, {"known": quiz(ITEMS), "cut": Slice(asked(), target=True)}, 10).passed
+    assert judge(model, model, [Slice("smoke", limit=2), quiz(ITEMS)], 10).passed
+
+
+def chats(count=40):
+    return [{"messages": [turn("user", f"Number {n}?"), turn("assistant", "hm" * 60 + "right")]} for n in range(count)]
+
+
+RUNS_ON = {
+    "loss": chats(),
+    "three items": chats(3),
+    "tokenized": [
+        {"input_ids": ENCODE.apply_chat_template(row["messages"][1:] * 2)["input_ids"] + [n]}
+        for n, row in enumerate(chats(), 9)
+    ],
+    "generated": asked(metric="contains"),
+    "chosen": asked(choices=["wrong", "right"]),
+    "greedy": asked(metric="greedy_match"),
+}
+
+
+@pytest.mark.parametrize("name", RUNS_ON)
+def test_a_model_that_stops_ending_its_turns_fails(name):
+    base = STOPS | {"hm": {"hm": 0.5, "right": 0.5}}
+    tuned = base | {"right": {"\u0120": 0.55, END: 0.45}, "\u0120": {"right": 1}}
+    budget = {"loss": 0.5, "accuracy": 20}
+    assert judge(base, base, RUNS_ON[name], budget).passed
+    report = judge(base, tuned, RUNS_ON[name], budget)
+    found = report.slices["retention"]
+    assert report.verdict == "fail" and found.drop < 0.5 and (found.base_ended, found.tuned_ended) == (found.turns, 0)
+    assert "Verdict: fail. It has stopped ending its turns on: retention." in str(report)
+    assert judge(base, tuned, RUNS_ON[name]).verdict is None
+
+
+def test_so_it_does_where_only_the_users_next_turn_ends_an_answer():
+    encode = copy.deepcopy(ENCODE)
+    encode.chat_template = bytewise.TEMPLATE.replace("<end>{% endgeneration", "{% endgeneration")
+    base = says("right", "<user>")
+    assert [judge(base, tuned, chats(), 0.1, encode).verdict for tuned in (base, says("right", "hm"))] == [
+        "pass",
+        "fail",
+    ]
+
+
+def test_answers_that_run_on_count_against_a_budget_in_points_but_a_stray_one_does_not():
+    def running_on(count):
+        tuned = knows(ITEMS) | {item: {"hm": 1} for item in ITEMS[:count]} | says("hm", "hm")
+        rows = Slice([{"prompt": item, "pattern": "."} for item in ITEMS], chat=False, max_new_tokens=3)
+        return judge(knows(ITEMS), tuned, rows, 10).verdict
+
+    assert [running_on(count) for count in (2, 20)] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
+def test_only_what_follows_a_thought_is_the_answer(opening, closing):
+    def score(script, **columns):
+        return judge(script, script, Slice(asked(2, **columns), stop="hm")).slices["retention"].base
+
+    thinks = says(ANSWER, opening, "hm", closing, "right", END)
+    opened = {"chat_template_kwargs": json.dumps({"opening": opening})}
+    assert score(thinks) == score(thinks, **opened) == score(thinks, metric="greedy_match", **opened) == 100
+    muses = says(ANSWER, opening, "right", END)
+    assert score(muses, metric="contains") == score(muses, metric="contains", **opened) == 0
+
+
+def test_each_model_is_scored_with_its_own_tokenizer_and_a_loan_is_named():
+    forgetful, bare = copy.deepcopy(ENCODE), copy.deepcopy(ENCODE)
+    forgetful.backend_tokenizer.normalizer, bare.chat_template = normalizers.Replace("?", "hm"), None
+    for name, encode in {"base": ENCODE, "forgetful": forgetful, "bare": bare}.items():
+        bytewise.scripted(ENCODE, STOPS | says("?", "right")).save_pretrained(name)
+        encode.save_pretrained(name)
+    assert compare("base", "forgetful", Slice(asked(3), chat=False), cache=False).slices["retention"].drop == 100
+    assert "The tuned model has no chat template" in str(compare("base", "bare", asked(3), cache=False))
+
+
+def test_repeats_count_once_in_an_interval():
+    def result(items, **columns):
+        rows = [{**row, **{key: make(n) for key, make in columns.items()}} for n, row in enumerate(quiz(items).data)]
+        return judge(knows(ITEMS), knows(ITEMS[4:]), Slice(rows, chat=False, max_new_tokens=3), 20).slices["retention"]
+
+    once = result(ITEMS[:20])
+    for found in (result(ITEMS[:20] * 5), result(ITEMS[:20] * 5, document=str)):
+        assert (found.low, found.high, found.n, found.repeats) == (once.low, once.high, 100, 80)
+    padded = result(ITEMS[:20] + ITEMS[19:20] * 200)
+    assert padded.drop < 2 and padded.high == once.high and padded.verdict == "inconclusive"
+
+
+def test_a_budget_may_be_a_share_of_the_base_score():
+    data = {"all": quiz(ITEMS), "text": [{"text": f"{item}right"} for item in ITEMS]}
+    base, tuned = knows(ITEMS[:50]), knows(ITEMS[6:50])
+    for budget in ("10%", " 10 %", "accuracy=10%,loss=10%", '{"all": "10%", "text": "10%"}'):
+        report = judge(base, tuned, data, budget)
+        assert [found.max_drop for found in report.slices.values()] == [
+            5,
+            pytest.approx(report.slices["text"].base / 10),
+        ]
+        assert report.slices["all"].verdict == "fail" and "5.0 (10%)" in str(report)
+    assert ReplayConfig(max_drop=ReplayConfig(max_drop="a=5%,b=2").max_drop).max_drop == {"a": "5%", "b": 2}
+    for budget in ("-5%", "ten%", {"a": "5"}, '{"a": 1, "a": 2}', "a=5%%"):
+        with pytest.raises(ValueError, match="max_drop"):
+            ReplayConfig(max_drop=budget)
+
+
+def test_slices_that_each_slip_a_little_are_one_clear_loss():
+    data = {lead: quiz(ITEMS[:50], lead) for lead in "abcde"} | {"goal": Slice(asked(2), target=True)}
+    report = judge(knows(ITEMS), knows(ITEMS[2:]), data, 15)
+    mean = report.overall["accuracy"]
+    assert report.slices["a"].low < 0 < mean.low < mean.drop == 4 and mean.verdict is None and report.passed
+    assert list(report.slices) == list(data) and "Overall drop, the signed mean with its 95% interval: +4.0" in str(
+        report
+    )
+    verdicts = [judge(knows(ITEMS), knows(ITEMS[2:]), data, {"overall_accuracy": b}).verdict for b in (3, "5%", 9)]
+    assert verdicts == ["fail", "inconclusive", "pass"]
+    with pytest.raises(ValueError, match="'overall_loss', which needs a slice of the unit 'loss'"):
+        judge(knows(ITEMS), knows(ITEMS), data, "overall_loss=1")
+
+
+def test_one_slice_under_five_names_is_no_surer():
+    report = judge(knows(ITEMS), knows(ITEMS[2:]), {name: quiz(ITEMS[:50]) for name in "abcde"})
+    assert report.overall["accuracy"].high == pytest.approx(report.slices["a"].high)
+
+
+def test_the_mean_of_two_slices_has_welchs_interval():
+    first, second = np.random.default_rng(0).normal(size=9), np.random.default_rng(1).normal(1, 3, size=30)
+    drops = [PairedDrop.of(0 * one, one, [1] * len(one), "loss", keys=list(one)) for one in (first, second)]
+    expected = stats.ttest_ind(first / 2, -second / 2, equal_var=False).confidence_interval()
+    assert MeanDrop(drops).interval() == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("blank", ["", " ", math.nan, None])
+def test_a_mark_among_blanks_is_refused_by_its_row(blank):
+    rows = [{"text": "hm hm", "is_target": mark} for mark in (True, blank)]
+    with pytest.raises(ValueError, match=r"row 1: 'is_target' .* blank here"):
+        judge(STOPS, STOPS, rows)
+    assert not judge(STOPS, STOPS, [rows[1], {**rows[1], "is_target": "no"}]).slices["retention"].is_target
+
+
+def test_only_a_card_is_taken_for_one():
+    Path("config.json").write_text("{}")
+    with pytest.raises(ValueError, match="not a model card"):
+        write_model_card(Report(slices={}), "config.json")
