@@ -80,6 +80,8 @@ def raw_format(row: Mapping[str, Any]) -> str:
             raise ValueError("'messages' has no turn with the role 'assistant', so it has no labelled tokens.")
         return "messages"
     if row.get("prompt") is not None:
+        if row.get("completion") is None and row.get("choices") is not None:
+            raise ValueError("a row with 'choices' is for retention. To train on it, give it a 'completion'.")
         if row.get("completion") is None:
             raise ValueError("the row has a 'prompt' but no 'completion' (or 'output', 'response' or 'answer').")
         prompt, completion = (checked_turns(row[column], column) for column in ("prompt", "completion"))
