@@ -98,13 +98,6 @@ def whole_folder(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def adopt(older: Path, path: Path) -> None:
-    """Give a cache entry that an earlier release named otherwise today's name."""
-    with suppress(OSError):  # There is none, or another rank was first.
-        if not path.exists():
-            older.rename(path)
-
-
 def remove_folder(path: Path) -> None:
     """Its name goes at once, so that nothing half deleted is left under it."""
     with suppress(FileNotFoundError):  # Another node may have been first.

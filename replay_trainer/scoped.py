@@ -3,15 +3,25 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
 
+def check_has(owner: object, *names: str) -> None:
+    """Setting a name that another library has dropped would silently do nothing."""
+    for name in (name for name in names if not hasattr(owner, name)):
+        title = getattr(owner, "__name__", type(owner).__qualname__)
+        raise AttributeError(
+            f"{title} has no {name!r}, which replay_trainer needs. Install versions of transformers, TRL and PEFT "
+            "that it supports."
+        )
+
+
 @contextmanager
-def attributes(owner: object, **values: Any) -> Iterator[None]:
+def patched(owner: object, **values: object) -> Iterator[None]:
     """Set instance attributes, which may shadow methods, and put back what was there."""
+    check_has(owner, *values)
     own = vars(owner)
     before = {name: own[name] for name in values if name in own}
     own.update(values)

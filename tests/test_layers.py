@@ -2,9 +2,8 @@ import re
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "replay_trainer"
-ORDER = (
-    "__main__ __init__ cli preview sequence trainers methods evaluate scoring data distributed config files scoped lazy"
-)
+ORDER = "__main__ __init__ cli preview sequence trainers methods evaluate scoring data distributed cache config files"
+ORDER += " scoped lazy"
 
 
 def test_imports_point_one_way():

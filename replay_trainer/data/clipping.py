@@ -9,7 +9,7 @@ from replay_trainer.data.columns import characters
 _FEWEST_CHARACTERS = 1 << 16
 _SPARE_TOKENS = 64  # Tokens near a cut may merge otherwise.
 _STUB = 8
-_END_OF_THOUGHT = "</think>"  # Templates drop what stands before it in earlier turns, so that cannot be counted on.
+_END_OF_THOUGHT = "</think>"
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,29 @@ class Clipper:
         kept, room = [], wanted
         for piece in reversed(value) if self.keeps_end else value:
             key, is_system = "content" if "role" in piece else "text", piece.get("role") == "system"
+            # Templates drop the thoughts of earlier turns, so those cannot be counted on to fill the room.
+            thought, mark, text = (piece.get(key) or "").rpartition(_END_OF_THOUGHT)
+            others = {name: self._within(entry, wanted) for name, entry in piece.items() if name != key}
             if room > 0 or is_system:  # A template may put the system's text anywhere.
-                text, tokens = self._text(piece.get(key) or "", wanted)
+                text, tokens = self._text(text, wanted)
                 room -= 0 if is_system else tokens
+                kept.append({**others, key: self._within(thought, wanted) + mark + text})
             else:
-                text = (piece.get(key) or "")[:_STUB]
-            kept.append({**piece, key: text})
+                kept.append({**others, key: (thought + mark + text)[:_STUB]})
         return kept[::-1] if self.keeps_end else kept
 
+    def _within(self, value: Any, wanted: int) -> Any:
+        """Each long text in a turn's reasoning or tool calls."""
+        if isinstance(value, Mapping):
+            return {key: self._within(entry, wanted) for key, entry in value.items()}
+        if isinstance(value, list):
+            return [self._within(entry, wanted) for entry in value]
+        return self._text(value, wanted)[0] if isinstance(value, str) and len(value) > 8 * wanted else value
+
     def _text(self, text: str, wanted: int) -> tuple[str, int]:
-        thought, mark, rest = text.rpartition(_END_OF_THOUGHT) if not self.keeps_end else ("", "", text)
         size = 8 * wanted
         while True:
-            part = rest[-size:] if self.keeps_end else rest[:size]
-            if (tokens := self.count_tokens(part)) > wanted or size >= len(rest):
-                return thought + mark + part, tokens
+            part = text[-size:] if self.keeps_end else text[:size]
+            if (tokens := self.count_tokens(part)) > wanted or size >= len(text):
+                return part, tokens
             size *= 4

@@ -32,6 +32,12 @@ def inner_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def text_config(model: Any) -> Any:
+    """The settings of its language model, if it has any."""
+    config = getattr(inner_model(model), "config", None)
+    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+
+
 def model_kind(model: Any) -> ModelKind:
     inner = inner_model(model)
     if not (hasattr(inner, "can_generate") and inner.can_generate()):
@@ -119,8 +125,7 @@ class Encoder:
     @classmethod
     def for_model(cls, model: Any, processing_class: Any, max_length: int | None = None) -> "Encoder":
         config = getattr(inner_model(model), "config", None)
-        text_config = config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
-        limits = [getattr(text_config, "max_position_embeddings", None)]
+        limits = [getattr(text_config(model), "max_position_embeddings", None)]
         if model_kind(model) != "causal" or limits == [None]:
             limits.append(getattr(processing_class, "model_max_length", None))
         context = min((limit for limit in limits if limit and 0 < limit < 1e9), default=None)

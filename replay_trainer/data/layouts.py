@@ -4,6 +4,7 @@ A layout takes the columns that it uses out of the row, so whatever else is left
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +43,7 @@ def respelled(row: Any, chat: bool = True) -> Any:
         found[column] = standard_turns(found[column], column)
     if holder := next((column for column in ("messages", "prompt") if _are_turns(found.get(column))), None):
         found[holder] = _after_system(found, found[holder])
-        if _has(found, "functions") and is_blank(found.get("tools")):
+        if re.match(r"\s*\[\s*\{", as_text(found.get("functions"))) and is_blank(found.get("tools")):
             functions = from_json(found.pop("functions"), "'functions'")
             found["tools"] = [{"type": "function", "function": function} for function in functions]
     for column in (column for column in TEMPLATE_COLUMNS if column in found):
@@ -62,7 +63,7 @@ def standard_row(row: Any, chat: bool = True, answers: bool = False) -> Any:
     found = {column: value for column, value in respelled(_with_known_names(row), chat).items() if value is not None}
     is_question = not _has(found, "messages", "prompt", "text", "segments") and _take_question(found)
     is_checked = _has(found, *CHECK_COLUMNS[:3]) or isinstance(found.get("answer"), list)
-    if "chosen" in found and "completion" not in found:
+    if "chosen" in found and not _has(found, "completion", "text"):
         _take_chosen(found)
     elif "prompt" in found and "completion" not in found and not is_checked:
         for column in ("answer", "response", "output") if answers or is_question or "answer" not in found else ():
@@ -129,7 +130,10 @@ def _as_prompt(turns: Messages, chat: bool) -> Messages | str:
 
 def _from_alpaca(row: Row, chat: bool) -> None:
     """Dolly has `context` and `response` for Alpaca's `input` and `output`."""
-    if as_text(row["instruction"]).strip() in str(row.get("text")):  # The same words, in a template.
+    words = [
+        as_text(row[name]).strip() for name in ("instruction", "output", "response") if not is_blank(row.get(name))
+    ]
+    if len(words) > 1 and all(own in str(row.get("text")) for own in words):  # The same, in a template.
         row.pop("text", None)
     turns: Messages = []
     history = row.pop("history", None)
@@ -174,7 +178,9 @@ def _take_chosen(row: Row) -> None:
         pairs = zip(chosen[:-1], rejected if _are_turns(rejected) else chosen, strict=False)
         shared = next((index for index, (one, other) in enumerate(pairs) if one != other), len(chosen) - 1)
         lead = prompt if _are_turns(prompt) and prompt != chosen[: len(prompt)] else []
-        row["prompt"], row["completion"] = _after_system(row, lead + chosen[:shared]), chosen[shared:]
+        is_unasked = isinstance(prompt, str) and not any(prompt.strip() in (turn["content"] or "") for turn in chosen)
+        asked = [{"role": "user", "content": prompt}] * is_unasked
+        row["prompt"], row["completion"] = _after_system(row, lead + chosen[:shared] + asked), chosen[shared:]
 
 
 def _as_turns(side: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 from replay_trainer.data import locations
 from replay_trainer.data.arrow import without_padding
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, is_blank
+from replay_trainer.data.formats import class_key
 from replay_trainer.data.layouts import respelled
 from replay_trainer.data.rows import Part, as_dataset, first_row, is_stream, may_have, rewritten, underlying
 from replay_trainer.data.standardizing import respelled_part
@@ -180,7 +181,7 @@ def _split(part: Part, column: str) -> list[Part]:
         )
     spelling: dict[str, str] = {}
     for name in map(str, names):
-        if (other := spelling.setdefault(name.strip().casefold(), name)) != name:
+        if (other := spelling.setdefault(class_key(name), name)) != name:
             raise ValueError(f"{part.origin}: the {column} is spelled both {other!r} and {name!r}. Use one spelling.")
     if isinstance(rows, datasets.Dataset):
         part = replace(part, rows=rows.remove_columns(column))

@@ -21,7 +21,8 @@ from replay_trainer.files import PathLike
 Use = Literal["train", "test", "any"]
 _SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
 _OPTIONS = ("config", "split", "revision", "streaming")
-_HELD_OUT = re.compile(r"(?:^|[\W_])(?:test|validation|valid|val|dev|eval)(?:$|[\W_\d])", re.IGNORECASE)
+_HELD_OUT_WORDS = r"test(s|ing|mini|set)?|val|valid(ation)?|dev(elopment)?|eval(uation)?|(hold|held)[\W_]?out"
+_HELD_OUT = re.compile(rf"(^|[\W_])({_HELD_OUT_WORDS})($|[\W_\d])", re.IGNORECASE)
 
 
 def with_options(location: PathLike) -> tuple[str, dict[str, Any]]:
@@ -101,7 +102,7 @@ def _load_dataset(name: str, argument: str, options: dict[str, Any]) -> Any:
 
 def _open_files(files: list[Path], argument: str, origin: str) -> Any:
     if all(file.suffix.lower() == ".parquet" for file in files):
-        return datasets.Dataset.from_parquet([glob.escape(str(file)) for file in files])
+        return _open_parquet(files)
     for file in files:
         if uncompressed_name(file).suffix.lower() not in TEXT_SUFFIXES:
             remedy = f"Save it as one of {', '.join(_SUFFIXES)}" if len(files) == 1 else "Match one kind of file"
@@ -120,6 +121,17 @@ def _open_files(files: list[Path], argument: str, origin: str) -> Any:
     return Part("", rows, origin, rows.lines, "line", files=list(after.items()) if len(files) > 1 else ())
 
 
+def _open_parquet(files: list[Path]) -> datasets.Dataset:
+    tables = [datasets.Dataset.from_parquet(glob.escape(str(file))) for file in files]
+    try:
+        return tables[0] if len(tables) == 1 else datasets.concatenate_datasets(tables)
+    except ValueError:
+        odd = next(file for file, table in zip(files, tables, strict=True) if table.features != tables[0].features)
+        raise ValueError(
+            f"The columns of {odd} have other types than those of {files[0]}. Make it a source of its own."
+        ) from None
+
+
 def is_held_out(split: Any) -> bool:
     return bool(_HELD_OUT.search(str(split)))
 
@@ -129,6 +141,8 @@ def one_split(splits: Mapping[str, Any], origin: str, use: Use, wanted: str | No
     preferred = (wanted,) if wanted else ("test", "validation") if use == "test" else ("train",)
     for split in preferred:
         if split in splits:
+            if use == "train" and not wanted and (rest := [n for n in splits if n != split and not is_held_out(n)]):
+                warnings.warn(f"{origin}: of its splits, {split!r} is used and {rest} are not.", stacklevel=2)
             return splits[split]
     usable = [split for split in splits if not (use == "train" and is_held_out(split))]
     if len(usable) == 1 and not wanted:

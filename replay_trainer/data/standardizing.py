@@ -1,5 +1,6 @@
 """A whole part in our formats, with a word about whatever that leaves out."""
 
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,10 @@ from replay_trainer.data.turns import truth
 from replay_trainer.files import digest
 
 LayOut = Callable[[Any], Any]
-_FEWEST_WORDS, _FEWEST_CHARACTERS = 4, 60  # Less is an id or a category.
+# Four words, or eight characters of a script without spaces. Less is an id or a category.
+_PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
+_FEWEST_QUOTED = 40
+_ANSWER_COLUMNS = ("completion", "messages", "conversations", "output", "response", "answer")
 
 
 def training_layout(encoder: Encoder) -> LayOut:
@@ -42,7 +46,7 @@ def respelled_part(part: Part, chat: bool = True) -> Part:
 def used_columns(row: Mapping[str, Any]) -> set[str]:
     """Those that a row in one of our formats is trained by."""
     name = next((name for name in FORMAT_COLUMNS if row.get(name) is not None), "text")
-    is_kto = truth(row.get("label")) and str(row["label"]).strip().lower() == "true"
+    is_kto = str(row.get("label")).strip().lower() in ("true", "false")
     labels = {"label", "labels", "text_pair"} if name == "text" else {"label"} if is_kto else set()
     return {*FORMAT_COLUMNS[name], *SETTING_COLUMNS, *labels, "kto_tag"}
 
@@ -71,20 +75,17 @@ def _holds_text(column: Any, value: Any) -> bool:
         return False
     if column_name(str(column)) in CONTENT_COLUMNS | {"input", "context", "system", "history", "reasoning"}:
         return True
-    if isinstance(value, list):
-        return isinstance(value[0], Mapping) or _holds_text("", value[0])
-    return isinstance(value, str) and (
-        len(value.split(maxsplit=_FEWEST_WORDS)) >= _FEWEST_WORDS
-        or (len(value) >= _FEWEST_CHARACTERS and not value.isascii())
-    )
+    if isinstance(value, Mapping | list):
+        return any(_holds_text("", entry) for entry in (value.values() if isinstance(value, Mapping) else value[:1]))
+    return isinstance(value, str) and bool(_PROSE.search(value))
 
 
 def _is_within(value: Any, used: Any) -> bool:
-    """Many datasets repeat a conversation's first turn in a column of its own."""
-    if value == used if isinstance(value, list) else isinstance(value, str) and isinstance(used, str) and value in used:
-        return True
+    """Many datasets repeat a conversation's first turn in a column of its own. A short text may be within by chance."""
+    if isinstance(value, str) and isinstance(used, str):
+        return value.strip() == used.strip() or (len(value) >= _FEWEST_QUOTED and value in used)
     entries = used.values() if isinstance(used, Mapping) else used if isinstance(used, list) else ()
-    return any(_is_within(value, entry) for entry in entries)
+    return (isinstance(value, list) and value == used) or any(_is_within(value, entry) for entry in entries)
 
 
 def for_training(part: Part, lay_out: LayOut) -> Part:
@@ -101,18 +102,18 @@ def for_training(part: Part, lay_out: LayOut) -> Part:
     return without_undesirable(rewritten(part, standard))
 
 
-def without_undesirable(part: Part) -> Part:
-    """Without the rows that KTO's labels mark as bad answers. It takes rows that are laid out."""
+def without_undesirable(part: Part, lay_out: LayOut = lambda row: row) -> Part:
+    """Without the rows that KTO's labels mark as bad answers, once they are laid out."""
     rows, notice = part.rows, f"{part.origin}: rows whose label is false, KTO's bad answers, are left out"
     if is_stream(rows):
         if any(str(first_row(part).get(name)).lower() in ("true", "false") for name in ("label", "kto_tag")):
             warnings.warn(f"{notice}.", stacklevel=2)
         return replace(part, rows=RowStream(lambda: filterfalse(is_undesirable, rows), rows))
-    if not may_have(underlying(rows), "label", "kto_tag") or not _has_answer(first_row(part)):
+    if not (may_have(underlying(rows), "label", "kto_tag") and may_have(underlying(rows), *_ANSWER_COLUMNS)):
         return part
     kept: list[int] = []
     labels: dict[str, bool | None] = {}
-    for index, row in enumerate(rows):
+    for index, row in enumerate(rewritten(part, lay_out).rows):
         if not is_undesirable(row):
             kept.append(index)
             label = truth(row.get("label")) if _has_answer(row) and row.get("prompt") else None

@@ -154,6 +154,8 @@ class ChatTemplate:
                 self._say("The chat template leaves out the text of a turn that also calls a tool.")
             elif index == len(messages) - 1:  # Thinking models' templates drop earlier thoughts on purpose.
                 self._say("The chat template leaves out the rows' reasoning. To train on it, put it in the content.")
+        if messages[0]["role"] == "assistant":
+            self._say("An assistant's turn that opens a conversation answers nothing, and is taken as context.")
         others = {name: value for name, value in self.options.items() if name != "tools"}
         if "tools" in self.options and text == replace(self, options=others).text(marked):
             self._say("The chat template leaves out the rows' 'tools'. To offer them, put them in a system turn.")

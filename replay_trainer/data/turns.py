@@ -49,7 +49,7 @@ def is_trained(turn: Mapping[str, Any]) -> bool:
 
 
 def has_untrained_turn(turns: Any) -> bool:
-    return isinstance(turns, list) and not all(is_trained(turn) for turn in turns if turn["role"] == "assistant")
+    return isinstance(turns, list) and not all(is_trained(turn) for turn in turns if turn.get("role") == "assistant")
 
 
 def reasoning_of(holder: Mapping[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -163,7 +163,7 @@ def with_gathered(layer: Any, work: Callable[[Any, Any, Any], Result], hidden: t
     """Call `work` with `hidden` and the output layer's whole weight and bias, just after the model's forward pass."""
     hidden = hidden.to(layer.weight.device)
     if hasattr(layer.weight, "ds_id"):  # ZeRO-3 has them gathered only within the layer's call.
-        with attributes(layer, forward=lambda states: work(states, layer.weight, layer.bias)):
+        with patched(layer, forward=lambda states: work(states, layer.weight, layer.bias)):
             return layer(hidden)
     # FSDP2 keeps the last layers gathered, and calling one of them alone would upset its bookkeeping.
     return work(hidden, *(_whole(tensor, hidden.dtype) for tensor in (layer.weight, layer.bias)))

@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from replay_trainer.evaluate.card import write_model_card
     from replay_trainer.evaluate.comparison import compare
     from replay_trainer.evaluate.continual import ContinualMetrics, SequenceResult, continual_metrics
+    from replay_trainer.evaluate.findings import SliceResult
     from replay_trainer.evaluate.hub import publish
-    from replay_trainer.evaluate.report import Report, SliceResult
+    from replay_trainer.evaluate.report import Report
     from replay_trainer.evaluate.slices import Slice
 
 __all__ = [
@@ -35,7 +36,7 @@ __getattr__, __dir__ = lazy_names(
     Report="report",
     SequenceResult="continual",
     Slice="slices",
-    SliceResult="report",
+    SliceResult="findings",
     compare="comparison",
     continual_metrics="continual",
     publish="hub",

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from replay_trainer.evaluate import continual_display, display, plots
 from replay_trainer.evaluate.card_metadata import with_results
-from replay_trainer.evaluate.report import Report, is_pending, report_json
+from replay_trainer.evaluate.findings import is_pending
+from replay_trainer.evaluate.report import Report, report_json
+from replay_trainer.evaluate.text import markdown_text, quoted
 from replay_trainer.files import PathLike, write_atomically
 
 START, END = "<!-- replay_trainer:start -->", "<!-- replay_trainer:end -->"
@@ -76,7 +78,7 @@ def updated_card(
     """The new card, and the files that it links to."""
     attachments = {name: image for name, (_, draw) in _PLOTS.items() if (image := draw(report))}
     if report.sequence:
-        attachments[_HEAT_MAP] = continual_display.heat_map(report.sequence)
+        attachments[_HEAT_MAP] = plots.heat_map(report.sequence)
     if report.slices or attachments:
         attachments[REPORT_FILE] = report_json(report, include_examples).encode()
     section = "\n\n".join([START, *_section(report, attachments, include_examples), END])
@@ -89,7 +91,7 @@ def _edited(existing: bytes, report: Report, model_name: str, section: str) -> b
     text = text.replace("\r\n", "\n")
     front = _FRONT_MATTER.match(text)
     metadata = with_results(front[1] if front else "", report, model_name)
-    body = text[front.end() :] if front else text or f"\n# {display.markdown_text(model_name)}\n"
+    body = text[front.end() :] if front else text or f"\n# {markdown_text(model_name)}\n"
     body = _with_section(body, section)
     card = f"---\n{metadata}---\n{body}" if metadata else body
     return card.replace("\n", newline).encode()
@@ -107,12 +109,12 @@ def _with_section(body: str, section: str) -> str:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> str:
     lines = [header, ["--:" if name in numeric else "---" for name in header]]
-    lines += [[display.markdown_text(cell) for cell in row] for row in rows]
+    lines += [[markdown_text(cell) for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _bullets(notes: Iterable[str]) -> str:
-    return "\n".join(f"- {display.markdown_text(note)}" for note in notes)
+    return "\n".join(f"- {markdown_text(note)}" for note in notes)
 
 
 def _section(report: Report, attachments: dict[str, bytes], include_examples: bool) -> Iterator[str]:
@@ -124,7 +126,7 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
         yield f"![The score on each task after each task]({_HEAT_MAP})"
     yield "## Retention"
     if report.slices:
-        yield f"**{display.markdown_text(display.verdict_line(report))}**"
+        yield f"**{markdown_text(display.verdict_line(report))}**"
         yield "The base model and this one were scored on the same items. A positive drop means this model is worse."
         yield _table(display.COLUMNS, display.table_rows(report), display.NUMERIC_COLUMNS)
         yield _bullets(display.notes(report))
@@ -134,9 +136,8 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
     yield from (f"![{caption}]({name})" for name, (caption, _) in _PLOTS.items() if name in attachments)
     if include_examples and (broken := display.worst_first(report)):
         yield "### What broke"
-        quote = display.quoted
         rows = [
-            [name, quote(e.prompt, keep_end=True), quote(e.base), quote(e.tuned)]
+            [name, quoted(e.prompt, keep_end=True), quoted(e.base), quoted(e.tuned)]
             for name, s in broken
             for e in s.examples
         ]

@@ -5,7 +5,8 @@ from typing import Any
 
 import yaml
 
-from replay_trainer.evaluate.report import Report, SliceResult
+from replay_trainer.evaluate.findings import SliceResult
+from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.statistics import UNITS
 
 # Marks a result as ours, to be replaced by the next run.

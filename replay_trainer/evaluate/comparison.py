@@ -24,8 +24,9 @@ from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import PathLike
-from replay_trainer.scoring.cache import cached_answers
+from replay_trainer.scoring.base_scores import cached_answers
 from replay_trainer.scoring.features import AsStored
+from replay_trainer.scoring.generation import end_tokens
 from replay_trainer.scoring.requests import Likelihood
 from replay_trainer.scoring.runner import Runner
 
@@ -113,14 +114,20 @@ def compare(
         budgets = suite_budgets(max_drop, base_suite)
         base_scores, base_settings = run("base", base, model, base_suite)
         check_base_scores(base_scores)
+        base_stops = _stop_settings(model, base_suite.encoder)
         del model
     with _loaded(tuned, loading) as model:
         _check_same_task(base_suite.encoder, Encoder.for_model(model, tokenizers[1]))
         tuned_scores, tuned_settings = run("tuned", tuned, model, tuned_suite)
+        lost_stops = sorted(base_stops - _stop_settings(model, tuned_suite.encoder))
         del model
 
     notices = [ready.truncation.notice() for ready in base_suite.slices.values()]
     notices += [borrowing, tuned.notice if isinstance(tuned, StoredModel) else None]
+    if lost_stops:  # It may write the token, but whatever runs it goes on generating.
+        notices.append(f"The token that ends a turn is not among the tuned model's {' or '.join(lost_stops)}. Add it.")
+        for scores in tuned_scores.values():
+            scores.endings = [[turns, 0, 0] for turns, *_ in scores.endings]
     if base is tuned:
         notices.append("Both sides are one object. Training changes a model in place, so pass the base model by name.")
     if differing := [
@@ -134,6 +141,17 @@ def compare(
         overlap=base_suite.overlap((part, None) for part in trained + replayed) if trained or replayed else None,
         notices=[notice for notice in notices if notice],
     )
+
+
+def _stop_settings(model: Any, encoder: Encoder) -> set[str]:
+    """Which of the model's settings stop generation at the end of a turn."""
+    if (end := encoder.end_of_turn) is None:
+        return set()
+    settings = {
+        "generation_config.eos_token_id": end_tokens(model, None),
+        "end tokens": end_tokens(model, encoder.tokenizer),
+    }
+    return {name for name, tokens in settings.items() if end in tokens}
 
 
 def loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge: bool) -> dict[str, Any]:

@@ -1,8 +1,6 @@
-"""A sequence of tasks as a table, its notes and a heat map."""
+"""A sequence of tasks as a table and its notes."""
 
 from collections.abc import Iterator
-
-import numpy as np
 
 from replay_trainer.evaluate.continual import ContinualMetrics, Row, SequenceResult
 from replay_trainer.evaluate.statistics import UNITS, number
@@ -61,32 +59,3 @@ def notes(result: SequenceResult) -> Iterator[str]:
         yield "Plain is ordinary fine-tuning on the same tasks, with the same training arguments."
     if result.settings:
         yield f"Carried from task to task: {', '.join(f'{name} {value}' for name, value in result.settings.items())}."
-
-
-def heat_map(result: SequenceResult) -> bytes:
-    """Plain fine-tuning stands beside it, in the same colours. Brighter is better."""
-    from replay_trainer.evaluate.plots import figure, label, png  # Printing a report should not load matplotlib.
-
-    count, names = len(result.tasks), [label(task) for task in result.tasks]
-    first, titles = [result.base] if result.base else [], ["base"] * bool(result.base) + [f"after {n}" for n in names]
-    grids = {
-        title: np.array([[*row, *[None] * (count - len(row))] for row in first + matrix], dtype=float)
-        for title, matrix in {"This model": result.matrix, "Plain fine-tuning": result.plain}.items()
-        if matrix
-    }
-    values, is_loss = np.concatenate(list(grids.values())), result.unit == "loss"
-    low, high = (np.nanmin(values), np.nanmax(values)) if is_loss else (0, 100)
-    side = min(0.6, 9 / count)
-    with figure(2.6 + len(grids) * (0.4 + side * count), 1.4 + 0.7 * side * len(titles)) as drawn:
-        panels = drawn.subplots(1, len(grids), squeeze=False, sharey=True)[0]
-        for axes, (title, grid) in zip(panels, grids.items(), strict=True):
-            image = axes.imshow(grid, "viridis_r" if is_loss else "viridis", vmin=low, vmax=high, aspect="auto")
-            for row, column in np.argwhere(np.isfinite(grid)) if count <= 15 else ():
-                is_bright = (image.norm(grid[row, column]) > 0.5) != is_loss
-                text, weight = number(grid[row, column], result.unit), "bold" if row - len(first) == column else None
-                axes.text(column, row, text, ha="center", va="center", color="k" if is_bright else "w", weight=weight)
-            axes.set_xticks(range(count), names, rotation=30, ha="right")
-            axes.set_yticks(range(len(titles)), titles)
-            axes.set(title=title, xlabel="Scored on")
-        drawn.colorbar(image, ax=panels, label=UNITS[result.unit])
-        return png(drawn)

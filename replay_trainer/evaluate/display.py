@@ -1,9 +1,7 @@
 """A report in words: the table and its notes, for a terminal or for Markdown."""
 
 import io
-import json
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,35 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from replay_trainer.evaluate import continual_display
-from replay_trainer.evaluate.report import Report, SliceResult, is_pending
+from replay_trainer.evaluate.findings import Findings, SliceResult, is_pending, judged
 from replay_trainer.evaluate.statistics import UNITS, number
+from replay_trainer.evaluate.text import one_line, quoted
 
 COLUMNS = ("Slice", "Metric", "Unit", "n", "Base", "Tuned", "Drop", "95% interval", "Budget", "Verdict")
 NUMERIC_COLUMNS = COLUMNS[3:9]
-_QUOTE_LENGTH = 160
 _RULE_UNDER_HEADER = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # Any terminal or pipe can encode it.
 _ABOUT_REPLAY_ROWS = ("replay_source_weights", "replay_weight", "replay_loss_mean", "row_share", "token_share")
-
-
-def one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def markdown_text(text: str) -> str:
-    """Users' text must not become markup, a link, or one of the card's markers."""
-    escaped = re.sub(r"[\\`*\[\]|$~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", one_line(text))
-    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
-def quoted(text: str, keep_end: bool = False) -> str:
-    if len(text) > _QUOTE_LENGTH:
-        text = "…" + text[-_QUOTE_LENGTH:] if keep_end else text[:_QUOTE_LENGTH] + "…"
-    return one_line(json.dumps(text, ensure_ascii=False).replace('\\"', '"')[1:-1])
-
-
-def judged(report: Report) -> dict[str, SliceResult]:
-    """The slices, and each unit's mean that has a budget, by the names that `max_drop` gives them."""
-    return report.slices | {f"overall_{unit}": one for unit, one in report.overall.items() if one.max_drop is not None}
 
 
 def _interval(result: SliceResult) -> str:
@@ -49,7 +26,7 @@ def _interval(result: SliceResult) -> str:
     return f"{low} to {high}" if math.isfinite(result.high) else "unknown"
 
 
-def table_rows(report: Report) -> Iterator[list[str]]:
+def table_rows(report: Findings) -> Iterator[list[str]]:
     for name, result in judged(report).items():
         base, score = (number(value, result.unit) for value in (result.base, result.score))
         budget = "" if result.max_drop is None else f"{result.max_drop:g}"
@@ -61,7 +38,7 @@ def table_rows(report: Report) -> Iterator[list[str]]:
         yield [name, result.metric, UNITS[result.unit], *figures, budget, verdict]
 
 
-def verdict_line(report: Report) -> str:
+def verdict_line(report: Findings) -> str:
     if is_pending(report):
         return "No verdict yet: training has not finished, or its weights are not saved here."
     if report.verdict is None:
@@ -88,7 +65,7 @@ def verdict_line(report: Report) -> str:
     return f"Verdict: {report.verdict}.{reasons}{naming(unjudged, lambda s: s.max_drop is not None and not s.verdict)}"
 
 
-def progress_note(report: Report) -> str | None:
+def progress_note(report: Findings) -> str | None:
     training = report.training or {}
     if is_pending(report):
         return (
@@ -100,7 +77,7 @@ def progress_note(report: Report) -> str | None:
     return None
 
 
-def notes(report: Report) -> Iterator[str]:
+def notes(report: Findings) -> Iterator[str]:
     slices = report.slices
     yield from filter(None, [progress_note(report)])
     if report.overall:
@@ -133,7 +110,8 @@ def _slice_notes(result: SliceResult) -> Iterator[str]:
     if result.runs_on:
         remedy = " If its answers are only longer, raise max_new_tokens." * bool(result.tuned_cut_short)
         counts = f"the base model ends {result.base_ended:,} and this one {result.tuned_ended:,}"
-        yield f"of {result.turns:,} turns, {counts}.{remedy}"
+        chances = f" Their mean chances of it are {result.base_end_chance:.0%} and {result.tuned_end_chance:.0%}."
+        yield f"of {result.turns:,} turns, {counts}.{remedy or chances}"
     if result.base_ended is None:
         yield "its base scores predate the check that turns end. `replay-trainer compare` makes that check."
     if result.base_never_answered:
@@ -183,7 +161,7 @@ def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield label, style.format(training["trained"][key])
 
 
-def worst_first(report: Report) -> list[tuple[str, SliceResult]]:
+def worst_first(report: Findings) -> list[tuple[str, SliceResult]]:
     """The slices that have examples of what broke."""
     return sorted(((n, s) for n, s in report.slices.items() if s.examples), key=lambda pair: -pair[1].drop)
 
@@ -199,7 +177,7 @@ def _table_lines(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: 
     return [line.rstrip() for line in page.getvalue().splitlines()]
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Findings) -> str:
     lines = []
     if report.sequence:
         header, rows = continual_display.table(report.sequence)

@@ -51,13 +51,18 @@ class ItemMaker:
     max_new_tokens: int
     is_collated: Callable[[Any], bool] = lambda row: False
 
+    def _is_chat(self, settings: Slice) -> bool:
+        return self.encoder.has_chat_template and settings.chat is not False
+
+    def laid_out(self, row: Any, settings: Slice) -> Any:
+        if self.encoder.kind == "other" or self.is_collated(row):
+            return respelled(row, self._is_chat(settings))
+        by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
+        return standard_row(row, self._is_chat(settings), answers=by_loss)
+
     def make(self, given: Any, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
         """An item without requests has no labelled tokens."""
-        chat = self.encoder.has_chat_template and settings.chat is not False
-        row = spelled = respelled(given, chat)
-        if self.encoder.kind != "other" and not self.is_collated(given):
-            by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
-            row = standard_row(spelled, chat, answers=by_loss)
+        spelled, row = respelled(given, self._is_chat(settings)), self.laid_out(given, settings)
         if not is_raw(row):
             return self._make(spelled, settings, spelled)
         check_size(row)
@@ -86,11 +91,7 @@ class ItemMaker:
                 reply = {"role": "assistant", "content": row["completion"].lstrip()}
                 row = {**row, "prompt": self._prompt(row, settings), "completion": [reply]}
             requests, cut = likelihoods([self.encoder.encode(row)], self.encoder)
-            ending = (
-                self._ending(row.get("messages") or row.get("prompt") or "", requests[0])
-                if requests and not cut
-                else []
-            )
+            ending = self._last_ending(row, requests[0]) if requests else []
             return Item("loss", requests, _summed_loss, truncated=cut, ending=ending)
         if metric == "accuracy":
             return self._multiple_choice(row, self._prompt(row, settings))
@@ -162,12 +163,25 @@ class ItemMaker:
         return ids + tokenizer(thought, add_special_tokens=False)["input_ids"]
 
     def _ending(self, prompt: str | Messages, answer: Request) -> list[Request]:
+        is_chat = not isinstance(prompt, str) and self.encoder.end_of_turn is not None
+        return self._end_after(answer.input_ids) if is_chat and isinstance(answer, Likelihood) else []
+
+    def _last_ending(self, row: Mapping[str, Any], scored: Request) -> list[Request]:
+        """For a conversation whose scored tokens end no turn, since it was cut or its template closes none."""
+        end, turns = self.encoder.end_of_turn, row.get("messages") or row.get("prompt")
+        if end is None or not isinstance(turns, list) or not isinstance(scored, Likelihood) or end in scored.labels:
+            return []
+        turns = turns if row.get("messages") else turns + row["completion"]
+        last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=len(turns))
+        template = self.encoder.template.for_row(row)
+        ids = template.ids(template.complete(self.encoder.clipper(keeps_end=True)(turns[: last + 1])))
+        is_closed = template.end_of_turn() == end and end in ids
+        return self._end_after(ids[: -1 - ids[::-1].index(end)] if is_closed else ids)
+
+    def _end_after(self, ids: list[int]) -> list[Request]:
         end = self.encoder.end_of_turn
-        if isinstance(prompt, str) or end is None or not isinstance(answer, Likelihood):
-            return []
-        if end in answer.labels or answer.labels[-1] == IGNORED:
-            return []
-        ids = [*answer.input_ids, end][-(self.encoder.max_length or 0) :]
+        assert end is not None
+        ids = [*ids, end][-(self.encoder.max_length or 0) :]
         return [Likelihood(ids, [IGNORED] * (len(ids) - 1) + [end])]
 
     def _spaced(self, prompt: str | Messages, text: str) -> str:

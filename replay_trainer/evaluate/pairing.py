@@ -1,13 +1,14 @@
 """Two models' scores on one suite, judged against the budget."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from replay_trainer.config import Budgeted
 from replay_trainer.evaluate.budgets import Budget, Budgets, assign_budgets
-from replay_trainer.evaluate.report import Example, Report, SliceResult
+from replay_trainer.evaluate.findings import Example, SliceResult
+from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.statistics import Drop, MeanDrop, PairedDrop, can_fail, runs_on, slice_score
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
 
@@ -87,16 +88,27 @@ def _judged(drop: Drop, metric: str, base: float, score: float, items: int, budg
 
 def _with_endings(result: SliceResult, ready: ReadySlice, before: Scores, after: Scores) -> SliceResult:
     distinct = {key: index for index, key in enumerate(ready.keys)}.values()
-    turns, ended = (sum(after.endings[index][side] for index in distinct) for side in (0, 1))
-    if before.endings:
-        base_ended = sum(before.endings[index][1] for index in distinct)
-    elif ready.generates:  # Scores that the first release stored have only this count.
-        turns, base_ended, ended = result.n, result.n - before.cut_short, result.n - after.cut_short
-    else:
-        return replace(result, turns=turns, base_ended=None if turns else 0, tuned_ended=ended)
+    old: Sequence[float]
+    new: Sequence[float]
+    old, new = (
+        [sum(side.endings[i][at] for i in distinct if side.endings) for at in range(3)] for side in (before, after)
+    )
+    if not before.endings and ready.generates:  # Scores that the first release stored have only this count.
+        old, new = ([result.n, *[result.n - side.cut_short] * 2] for side in (before, after))
+    elif not before.endings and new[0]:
+        return replace(result, turns=int(new[0]), base_ended=None, tuned_ended=int(new[1]))
+    if not (turns := int(max(old[0], new[0]))):
+        return result
     points = result.max_drop if ready.generates else None  # An answer that never ends is as lost as a wrong one.
-    found = runs_on(turns, base_ended, ended, points)
-    return replace(result, turns=turns, base_ended=base_ended, tuned_ended=ended, runs_on=found)
+    return replace(
+        result,
+        turns=turns,
+        base_ended=int(old[1]),
+        tuned_ended=int(new[1]),
+        base_end_chance=old[2] / turns,
+        tuned_end_chance=new[2] / turns if math.isfinite(new[2]) else 0.0,
+        runs_on=any(runs_on(turns, old[at], new[at], points) for at in (1, 2)),
+    )
 
 
 def _broken_items(ready: ReadySlice, before: Scores, after: Scores) -> list[Example]:

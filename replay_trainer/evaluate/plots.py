@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from replay_trainer.evaluate.display import one_line
-from replay_trainer.evaluate.report import Report, SliceResult
-from replay_trainer.evaluate.statistics import UNITS
+from replay_trainer.evaluate.continual import SequenceResult
+from replay_trainer.evaluate.findings import Findings, SliceResult
+from replay_trainer.evaluate.statistics import UNITS, number
+from replay_trainer.evaluate.text import one_line
 
 _COLOURS = {"pass": "#0072b2", "fail": "#d55e00", "inconclusive": "#e69f00", None: "#555555"}
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
@@ -35,7 +37,7 @@ def label(name: str) -> str:
     return one_line(name if len(name) <= 40 else name[:39] + "…")
 
 
-def _by_unit(report: Report, targets: bool) -> dict[str, dict[str, SliceResult]]:
+def _by_unit(report: Findings, targets: bool) -> dict[str, dict[str, SliceResult]]:
     groups: dict[str, dict[str, SliceResult]] = {}
     for name, result in report.slices.items():
         if result.is_target == targets:
@@ -43,7 +45,7 @@ def _by_unit(report: Report, targets: bool) -> dict[str, dict[str, SliceResult]]
     return groups
 
 
-def drops_plot(report: Report) -> bytes | None:
+def drops_plot(report: Findings) -> bytes | None:
     """Each slice's drop with its interval and budget. A target's gain would dwarf them, so it is left out."""
     groups = _by_unit(report, targets=False)
     for unit, mean in report.overall.items():
@@ -72,7 +74,7 @@ def drops_plot(report: Report) -> bytes | None:
         return png(drawn)
 
 
-def history_plot(report: Report) -> bytes | None:
+def history_plot(report: Findings) -> bytes | None:
     """Each slice along training: drops, and targets' own scores."""
     if len(report.history) < 2:
         return None
@@ -106,7 +108,7 @@ def history_plot(report: Report) -> bytes | None:
         return png(drawn)
 
 
-def selection_plot(report: Report) -> bytes | None:
+def selection_plot(report: Findings) -> bytes | None:
     """Replay's share along training by source, the mean score on each side, and each source's share by its need."""
     selection = (report.training or {}).get("selection")
     if not selection or not selection["windows"]:
@@ -144,4 +146,31 @@ def selection_plot(report: Report) -> bytes | None:
             axes.set(xlabel="Drop without replay (nats/token)", ylabel="Share of trained rows")
             axes.set_ylim(0, 1.15 * max(*allocation.values(), 0.01))
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+        return png(drawn)
+
+
+def heat_map(result: SequenceResult) -> bytes:
+    """Plain fine-tuning stands beside it, in the same colours. Brighter is better."""
+    count, names = len(result.tasks), [label(task) for task in result.tasks]
+    first, titles = [result.base] if result.base else [], ["base"] * bool(result.base) + [f"after {n}" for n in names]
+    grids = {
+        title: np.array([[*row, *[None] * (count - len(row))] for row in first + matrix], dtype=float)
+        for title, matrix in {"This model": result.matrix, "Plain fine-tuning": result.plain}.items()
+        if matrix
+    }
+    values, is_loss = np.concatenate(list(grids.values())), result.unit == "loss"
+    low, high = (np.nanmin(values), np.nanmax(values)) if is_loss else (0, 100)
+    side = min(0.6, 9 / count)
+    with figure(2.6 + len(grids) * (0.4 + side * count), 1.4 + 0.7 * side * len(titles)) as drawn:
+        panels = drawn.subplots(1, len(grids), squeeze=False, sharey=True)[0]
+        for axes, (title, grid) in zip(panels, grids.items(), strict=True):
+            image = axes.imshow(grid, "viridis_r" if is_loss else "viridis", vmin=low, vmax=high, aspect="auto")
+            for row, column in np.argwhere(np.isfinite(grid)) if count <= 15 else ():
+                is_bright = (image.norm(grid[row, column]) > 0.5) != is_loss
+                text, weight = number(grid[row, column], result.unit), "bold" if row - len(first) == column else None
+                axes.text(column, row, text, ha="center", va="center", color="k" if is_bright else "w", weight=weight)
+            axes.set_xticks(range(count), names, rotation=30, ha="right")
+            axes.set_yticks(range(len(titles)), titles)
+            axes.set(title=title, xlabel="Scored on")
+        drawn.colorbar(image, ax=panels, label=UNITS[result.unit])
         return png(drawn)

@@ -1,11 +1,13 @@
 """The retention report, and its file."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from replay_trainer.evaluate.continual import SequenceResult
+from replay_trainer.evaluate.display import as_text
+from replay_trainer.evaluate.findings import Example, Findings, SliceResult
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 
 FORMAT_VERSION = 2
@@ -13,71 +15,8 @@ FORMAT_VERSION = 2
 _NOT_FINITE = {"score": math.nan, "drop": math.nan, "low": -math.inf, "high": math.inf}
 
 
-@dataclass(frozen=True)
-class Example:
-    """An item that the base model got right and the tuned model gets wrong."""
-
-    prompt: str
-    expected: str
-    base: str
-    tuned: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class SliceResult:
-    """One slice, before and after.
-
-    Attributes:
-        metric: How its items are judged; `accuracy` where they differ.
-        unit: `loss`, in nats per token, or `accuracy`, in points out of 100.
-        base: The base model's score.
-        score: The tuned model's score.
-        drop: Positive when the model got worse.
-        low, high: The drop's paired 95% interval.
-        n: The number of items.
-        verdict: `pass`, `fail` or `inconclusive`. None without a budget, or if the base score is within the budget,
-            so that the slice could not fail.
-        max_drop: Its budget, in its unit.
-        max_drop_percent: That as a share of the base score, if it was given so.
-        is_target: Whether it is meant to change, and so never counts as forgetting.
-        items_to_decide: About how many items would decide an inconclusive slice.
-        base_cut_short, tuned_cut_short: Generations that reached the token limit.
-        base_never_answered: Whether, on a slice of the user's, the base model scored 0 with every answer cut short.
-        turns: The turns and generations that should end.
-        base_ended, tuned_ended: How many of them each model ended. None if that is not known.
-        runs_on: Whether the tuned model has stopped ending them, which fails any budget.
-        repeats: Items that repeat another, and so do not count in the interval.
-        has_replay: Whether a replay source has this slice's name; None where replay is unknown.
-        examples: A few items that broke, each with `prompt`, `expected`, `base` and `tuned`.
-    """
-
-    metric: str
-    unit: str
-    base: float
-    score: float
-    drop: float
-    low: float
-    high: float
-    n: int
-    verdict: str | None = None
-    max_drop: float | None = None
-    is_target: bool = False
-    items_to_decide: int | None = None
-    base_cut_short: int = 0
-    tuned_cut_short: int = 0
-    has_replay: bool | None = None
-    examples: list[Example] = field(default_factory=list)
-    max_drop_percent: float | None = None
-    base_never_answered: bool = False
-    turns: int = 0
-    base_ended: int | None = 0
-    tuned_ended: int = 0
-    runs_on: bool = False
-    repeats: int = 0
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
+class Report(Findings):
     """What a fine-tune lost. Printing it gives the table.
 
     Attributes:
@@ -91,41 +30,6 @@ class Report:
         notices: Whatever else bears on the figures, such as truncation.
         sequence: From `train_sequence`: every task's score after every task.
     """
-
-    slices: dict[str, SliceResult]
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    overlap: dict[str, Any] | None = None
-    training: dict[str, Any] | None = None
-    history: list[dict[str, Any]] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
-    sequence: SequenceResult | None = None
-    overall: dict[str, SliceResult] = field(default_factory=dict)
-
-    @property
-    def verdict(self) -> str | None:
-        """The worst of the verdicts, or None without a budget. A budget that could not be tested is inconclusive."""
-        results = [*self.slices.values(), *self.overall.values()]
-        verdicts = {result.verdict for result in results} - {None}
-        if is_pending(self) or not (verdicts or any(result.max_drop is not None for result in results)):
-            return None
-        if "fail" in verdicts:
-            return "fail"
-        is_blind = any(result.base_never_answered for result in results)
-        return "pass" if verdicts == {"pass"} and not is_blind else "inconclusive"
-
-    @property
-    def passed(self) -> bool:
-        """True only if there is a budget, something was judged by it, and all that was judged passes."""
-        return self.verdict == "pass"
-
-    @property
-    def forgetting(self) -> dict[str, float]:
-        """For each unit, the mean of max(drop, 0) over its slices, targets aside. A gain never hides a loss."""
-        drops: dict[str, list[float]] = {}
-        for result in self.slices.values():
-            if not result.is_target:
-                drops.setdefault(result.unit, []).append(0.0 if result.drop < 0 else result.drop)
-        return {unit: sum(values) / len(values) for unit, values in drops.items()}
 
     def save(self, path: PathLike, *, include_examples: bool = True) -> None:
         """Write the report as JSON. Its examples quote retention items."""
@@ -145,17 +49,9 @@ class Report:
         return cls(slices=slices, **rest)
 
     def __str__(self) -> str:
-        from replay_trainer.evaluate.display import as_text
-
         return as_text(self)
 
     __repr__ = __str__
-
-
-def is_pending(report: Report) -> bool:
-    """Whether the weights that it describes are not the ones that will be used. Version 1 had one flag for both."""
-    training = report.training or {}
-    return bool(training.get("pending", training.get("unfinished")))
 
 
 def pending(report: Report) -> Report:

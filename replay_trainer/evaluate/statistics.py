@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 UNITS = {"loss": "nats/token", "accuracy": "points"}
 _MOST_ITEMS = 1e9
 # A model that only grew wordier also ends fewer turns where a reference or a token limit does.
-_MOST_ENDINGS_LOST = 0.5
+_MOST_ENDINGS_LOST = 1 / 3
 
 
 def number(value: float, unit: str, signed: bool = False) -> str:
@@ -168,10 +168,10 @@ def can_fail(unit: str, base: float, budget: float) -> bool:
     return unit == "loss" or base > budget + 1e-9
 
 
-def runs_on(turns: int, base_ended: int, tuned_ended: int, points: float | None) -> bool:
+def runs_on(turns: int, base_ended: float, tuned_ended: float, points: float | None) -> bool:
     """Whether the tuned model has stopped ending its turns: beyond chance, and on a large share or over `points`."""
     lost = base_ended - tuned_ended
-    if lost <= 0:
+    if not lost > 0:
         return False
     share = (base_ended + tuned_ended) / (2 * turns)
     is_clear = lost > 1.96 * math.sqrt(2 * turns * share * (1 - share))

@@ -27,14 +27,14 @@ from replay_trainer.scoring.requests import Answer, Generation, Request
 class Scores:
     """One model on one slice. The slice's score is sum(values) / sum(weights).
 
-    `endings` has each item's turns that should end, and how many of them the model ended.
+    `endings` has each item's turns that should end, how many the model ended, and the sum of its chances of doing so.
     """
 
     values: list[float]
     weights: list[int]
     cut_short: int
     outputs: list[str] = field(default_factory=list)
-    endings: list[list[int]] = field(default_factory=list)
+    endings: list[list[float]] = field(default_factory=list)
 
 
 class ReadySlice:
@@ -48,7 +48,7 @@ class ReadySlice:
         self.rows: list[Any] = []
         self._places: list[str] = []
         ignored = IgnoredColumns(part.origin)
-        part = without_undesirable(part)
+        part = without_undesirable(part, lambda row: maker.laid_out(row, settings))
         for index, row in enumerate(part.rows):
             with naming(part.where(index)):
                 item = maker.make(row, settings, ignored)
@@ -119,8 +119,8 @@ class ReadySlice:
         return scores
 
 
-def _ending(answer: Answer) -> tuple[int, int]:
-    return (1, not answer["cut"]) if "cut" in answer else (answer.get("turns", 0), answer.get("ended", 0))
+def _ending(answer: Answer) -> list[float]:
+    return [1, int(not answer["cut"]), int(not answer["cut"])] if "cut" in answer else answer.get("ending", [0, 0, 0])
 
 
 class Suite:

@@ -10,8 +10,8 @@ import torch
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.formats import inner_model
 from replay_trainer.methods.lora import fresh_factors
+from replay_trainer.scoring.output_layer import loss_and_logits
 from replay_trainer.scoring.outputs import Batch, OutputReader
-from replay_trainer.scoring.runner import loss_and_logits
 
 
 @dataclass

@@ -9,14 +9,15 @@ import torch
 from transformers import GenerationConfig
 
 from replay_trainer.data.formats import Encoder, inner_model, padded
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 from replay_trainer.scoring.requests import Answer, Generation
 from replay_trainer.scoring.thoughts import answer_in, open_thought
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     own = inner_model(model).generation_config.eos_token_id
-    return sorted({tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
+    tokens = {getattr(tokenizer, "eos_token_id", None), *(own if isinstance(own, list) else [own])}
+    return sorted(token for token in tokens if token is not None)
 
 
 def _until_stop(text: str, stop: Sequence[str]) -> tuple[str, bool]:
@@ -82,9 +83,10 @@ def new_tokens(
     # `generate` fills whatever is unset from the model's own settings, such as a repetition penalty.
     with ExitStack() as stack:
         for holder in {model, model.base_model, inner}:  # PEFT copies them from wrapper to wrapper.
-            stack.enter_context(attributes(holder, generation_config=settings))
+            if hasattr(holder, "generation_config"):
+                stack.enter_context(patched(holder, generation_config=settings))
         if getattr(config := inner.config.get_text_config(), "output_router_logits", False):
-            stack.enter_context(attributes(config, output_router_logits=False))  # Its loss fails with a cache.
+            stack.enter_context(patched(config, output_router_logits=False))  # Its loss fails with a cache.
         generated = model.generate(input_ids=input_ids, attention_mask=mask, **hooks)
     rows = generated[:, input_ids.shape[1] if causal else 1 :].tolist()
     return [list(takewhile(lambda token: token not in ends, ids)) for ids in rows]

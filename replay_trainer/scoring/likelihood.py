@@ -1,12 +1,14 @@
 """The per-token loss that evaluation and selection share. It never holds a whole batch's logits."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from replay_trainer.data.formats import inner_model
-from replay_trainer.scoped import attributes
+from replay_trainer.data.formats import model_kind
+from replay_trainer.scoped import patched
+from replay_trainer.scoring.logits import Logits
+from replay_trainer.scoring.output_layer import find_output_layer
 
 # Tokens by vocabulary entries in one tile of logits: within the cache on a CPU, large enough to fill a GPU.
 _CPU_TILE, _ACCELERATOR_TILE = (512, 1024), (2048, 16384)
@@ -26,9 +28,14 @@ class TokenScores(NamedTuple):
 
 
 def tiled_scores(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, ids: torch.Tensor
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    ids: torch.Tensor,
+    scale: float = 1,
+    cap: float | None = None,
 ) -> TokenScores:
-    """Cross-entropy of `hidden @ weight.T + bias`, one tile of logits at a time."""
+    """Cross-entropy of `hidden @ weight.T + bias`, scaled and capped, one tile of logits at a time."""
     height, width = _CPU_TILE if hidden.device.type == "cpu" else _ACCELERATOR_TILE
     losses, tops = [], []
     for states, wanted in zip(hidden.split(height), ids[:, None].split(height), strict=True):
@@ -36,7 +43,7 @@ def tiled_scores(
         offset = wanted % width
         for start in range(0, len(weight), width):
             part = slice(start, start + width)
-            logits = torch.nn.functional.linear(states, weight[part], None if bias is None else bias[part]).float()
+            logits = Logits(states, weight[part], None if bias is None else bias[part], scale, cap)[:]
             picks.append(logits.gather(1, offset.clamp(max=logits.shape[1] - 1)))
             peaks.append(logits.amax(1, keepdim=True))
             sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
@@ -49,22 +56,21 @@ def tiled_scores(
 class TokenScorer:
     """Scores chosen tokens of a language model through its own forward, so that every engine's hooks run.
 
-    The output layer is taken over for the call, while ZeRO-3 and FSDP have its weights gathered. That is exact
-    only for a plain linear layer whose output is the logits. For any other model `tiles` is false, and the caller
-    should pass one row at a time.
+    The output layer is taken over for the call, while ZeRO-3 and FSDP have its weights gathered. For a model whose
+    logits come about otherwise `tiles` is false, and the caller should pass one row at a time.
     """
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
+        ids = torch.ones(1, 2, dtype=torch.long, device=device)
+        decoder = {"decoder_input_ids": ids} if model_kind(model) == "seq2seq" else {}
         self.model = model
-        self.head = inner_model(model).get_output_embeddings()
-        self.tiles = type(self.head) is torch.nn.Linear and "forward" not in vars(self.head)
-        if self.tiles:
-            self.tiles = self._head_gives_logits(device)
+        self.layer = find_output_layer(model, {"input_ids": ids, "attention_mask": ids, **decoder, "use_cache": False})
+        self.tiles = self.layer is not None
 
-    def __call__(self, inputs: Mapping[str, Any], targets: Targets) -> TokenScores:
+    def __call__(self, inputs: Mapping[str, torch.Tensor], targets: Targets) -> TokenScores:
         # Prompt tuning puts positions in front, so count from the end.
         positions = targets.positions - inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
-        if not self.tiles:
+        if (layer := self.layer) is None:
             logits = self.model(**inputs, use_cache=False).logits[targets.rows, positions].float()
             picked = logits.gather(1, targets.ids[:, None])[:, 0]
             return TokenScores(logits.logsumexp(1) - picked, picked >= logits.amax(1))
@@ -72,24 +78,10 @@ class TokenScorer:
 
         def score(hidden: torch.Tensor) -> torch.Tensor:
             chosen = hidden[targets.rows.to(hidden.device), positions.to(hidden.device)]
-            scores.append(tiled_scores(chosen, self.head.weight, self.head.bias, targets.ids.to(hidden.device)))
-            return hidden.new_zeros(len(hidden), 1, len(self.head.weight))
+            ids = targets.ids.to(hidden.device)
+            scores.append(tiled_scores(chosen, layer.linear.weight, layer.linear.bias, ids, layer.scale, layer.cap))
+            return hidden.new_zeros(len(hidden), 1, layer.linear.out_features)
 
-        with attributes(self.head, forward=score):
+        with patched(layer.linear, forward=score):
             self.model(**inputs, use_cache=False)
         return scores[0]
-
-    def _head_gives_logits(self, device: torch.device) -> bool:
-        """Try it: some models scale, cap or mask what the layer returns."""
-        probes = []
-
-        def probe(hidden: torch.Tensor) -> torch.Tensor:
-            ramp = torch.linspace(-50, 50, len(self.head.weight), device=hidden.device).to(hidden.dtype)
-            probes.append(ramp.expand(*hidden.shape[:-1], -1))
-            return probes[-1].clone()
-
-        ids = torch.ones(1, 2, dtype=torch.long, device=device)
-        decoder = {"decoder_input_ids": ids} if inner_model(self.model).config.is_encoder_decoder else {}
-        with attributes(self.head, forward=probe):
-            logits = self.model(input_ids=ids, attention_mask=ids, **decoder, use_cache=False).logits
-        return len(probes) == 1 and torch.equal(logits.float().cpu(), probes[0].float().cpu())

@@ -11,9 +11,9 @@ import torch
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.formats import decoder_ids, inner_model, model_inputs, model_kind
 from replay_trainer.distributed import is_sharded, with_gathered
-from replay_trainer.scoped import attributes, evaluating
+from replay_trainer.scoped import evaluating, patched
 from replay_trainer.scoring.logits import Logits
-from replay_trainer.scoring.runner import loss_and_logits
+from replay_trainer.scoring.output_layer import find_output_layer, loss_and_logits
 
 Batch = Mapping[str, Any]
 
@@ -23,42 +23,18 @@ class OutputReader:
 
     def __init__(self, model: Any, sample: Batch) -> None:
         self.model, self.inner, self.kind = model, inner_model(model), model_kind(model)
-        head = self.inner.get_output_embeddings() if hasattr(self.inner, "get_output_embeddings") else None
-        self.head = head if type(head) is torch.nn.Linear and "forward" not in vars(head) else None
-        self.trunk = getattr(self.inner, "base_model", None) if self.kind == "causal" else None
         parameters = inspect.signature(type(self.inner).forward).parameters.values()
         self._takes_any = any(found.kind == found.VAR_KEYWORD for found in parameters)
-        self._declared = model_inputs(model)
-        self.scale, self.cap, self._is_sharded = 1.0, None, is_sharded(model)
+        self._declared, self._is_sharded = model_inputs(model), is_sharded(model)
         with evaluating(model):
-            if self.head is not None and not self._probe(self.head, sample):
-                self.head = self.trunk = None
+            layer = find_output_layer(model, self._inputs(sample, has_head=True))
+        self.head = layer.linear if layer else None
+        self.trunk = layer.trunk if layer else None
+        self.scale, self.cap = (layer.scale, layer.cap) if layer else (1.0, None)
 
-    def _probe(self, head: torch.nn.Linear, sample: Batch) -> bool:
-        """Whether the logits are the layer's output, at most scaled and capped."""
-        ramp, seen, trunks = torch.linspace(-8, 8, head.out_features), [], []
-
-        def probe(hidden: torch.Tensor) -> torch.Tensor:
-            seen.append(hidden)
-            return ramp.to(hidden).expand(len(hidden), 1, -1).clone()
-
-        with attributes(head, forward=probe), ExitStack() as stack:
-            if self.trunk is not None:
-                stack.enter_context(self.trunk.register_forward_hook(lambda _, __, output: trunks.append(output[0])))
-            logits = loss_and_logits(self.model(**self._inputs(sample)))[1]
-        if len(seen) != 1 or logits is None or logits.shape != (len(seen[0]), 1, len(ramp)):
-            return False
-        if not (trunks and torch.equal(trunks[0], seen[0])):
-            self.trunk = None
-        given, logits = ramp.to(seen[0].dtype).float(), logits[0, 0].float().cpu()
-        self.cap = getattr(self.inner.config.get_text_config(), "final_logit_softcapping", None)
-        uncapped = logits if self.cap is None else (logits / self.cap).atanh() * self.cap
-        self.scale = float(uncapped[-1] / given[-1])
-        return torch.allclose(uncapped, given * self.scale, rtol=max(4 * torch.finfo(seen[0].dtype).eps, 1e-4))
-
-    def _inputs(self, batch: Batch) -> dict[str, Any]:
+    def _inputs(self, batch: Batch, has_head: bool) -> dict[str, Any]:
         inputs = {name: value for name, value in batch.items() if self._takes_any or name in self._declared}
-        if self.kind == "other" and self.head is None:  # Its forward may insist on labels.
+        if self.kind == "other" and not has_head:  # Its forward may insist on labels.
             return inputs
         if self.kind == "seq2seq" and "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = decoder_ids(self.model, batch["labels"])
@@ -92,7 +68,7 @@ class OutputReader:
 
     def _forward(self, batch: Batch) -> torch.Tensor:
         if self.head is None:
-            logits = loss_and_logits(self.model(**self._inputs(batch)))[1]
+            logits = loss_and_logits(self.model(**self._inputs(batch, has_head=False)))[1]
             if logits is None:
                 raise ValueError("Distillation needs a model that returns 'logits'. Use replay without KL weights.")
             return logits
@@ -102,8 +78,8 @@ class OutputReader:
             seen.append(hidden)
             return hidden.new_zeros(len(hidden), 1, width)
 
-        with attributes(self.head, forward=skip):
-            self.model(**self._inputs(batch))
+        with patched(self.head, forward=skip):
+            self.model(**self._inputs(batch, has_head=True))
         return seen[0]
 
     @contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 class Likelihood:
     """Answered with the labelled tokens' summed `loss`, their number `tokens`, and whether all were `greedy`.
 
-    If some of them end a chat's turn, `turns` counts those, and `ended` the ones that the model would choose.
+    If some of them end a chat's turn, `ending` has their number, how many are the likeliest, and their summed chance.
     """
 
     input_ids: list[int]

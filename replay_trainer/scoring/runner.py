@@ -1,7 +1,7 @@
 """Answers requests with a model: in batches of like length, shared among the ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.generation import generate_greedily
 from replay_trainer.scoring.likelihood import Targets, TokenScorer
+from replay_trainer.scoring.output_layer import loss_and_logits
 from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
 
 # A batch holds at most this many tokens for each row it is allowed, so long rows go in smaller batches.
@@ -139,8 +140,15 @@ class Runner:
         answers = []
         columns = (column.split(counts) for column in (scores.loss.cpu().double(), scores.is_top.cpu(), is_end))
         for loss, is_top, ends in zip(*columns, strict=True):
-            turns = {"turns": int(ends.sum()), "ended": int(is_top[ends].sum())} if ends.any() else {}
-            answers.append({"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(is_top.all()), **turns})
+            ending = [int(ends.sum()), int(is_top[ends].sum()), float((-loss[ends]).exp().sum())]
+            answers.append(
+                {
+                    "loss": float(loss.sum()),
+                    "tokens": len(loss),
+                    "greedy": bool(is_top.all()),
+                    **({"ending": ending} if ends.any() else {}),
+                }
+            )
         return answers
 
     def _generations(self, requests: list[Generation]) -> list[Answer]:
@@ -172,12 +180,6 @@ class Runner:
                 f"The model returned no loss for a row with the columns {list(batch)}, so it has no score."
             )
         elif loss is None:
+            assert logits is not None
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten())
         return [{"loss": float(loss) * tokens, "tokens": tokens}]
-
-
-def loss_and_logits(output: Any) -> tuple[Any, Any]:
-    if isinstance(output, Mapping):
-        return output.get("loss"), output.get("logits")
-    values: list[Any] = [*output, None] if isinstance(output, tuple | list) else [output, None]
-    return (values[0], values[1]) if values[0].ndim == 0 else (None, values[0])

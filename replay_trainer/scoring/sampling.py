@@ -1,7 +1,6 @@
 """Sampling in batches, shared among the ranks and kept on disk. Each row has random numbers of its own."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from replay_trainer.cache import Cache
 from replay_trainer.config import ReplayConfig
 from replay_trainer.data.formats import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded
-from replay_trainer.files import digest, read_stored, stored_json, write_atomically
+from replay_trainer.files import digest
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.generation import end_tokens, new_tokens
 
-FORMAT_VERSION = 1
+Drawn = dict[str, tuple[str, bool]]
 Seeds = Sequence[tuple[int, ...]]
 
 
@@ -25,33 +25,22 @@ class Sample(NamedTuple):
     is_cut: bool
 
 
-class SampleCache(NamedTuple):
-    """`model_key` must change with the model's weights, settings and precision."""
-
-    folder: Path
-    model_key: Any
-    may_write: bool
-
-    @property
-    def path(self) -> Path:
-        return self.folder / "samples" / digest(self.model_key)
+def sample_cache(folder: Path, may_write: bool) -> Cache[Drawn]:
+    """Its key must change with the model's weights, settings and precision."""
+    return Cache(folder / "samples", "samples", field="samples", may_write=may_write)
 
 
 class Sampler:
     """All ranks call it together. `ready` gives the model, and is called only if the cache lacks a sample."""
 
     def __init__(
-        self, ready: Callable[[], Any], encoder: Encoder, config: ReplayConfig, ranks: Ranks, cache: SampleCache | None
+        self, ready: Callable[[], Any], encoder: Encoder, config: ReplayConfig, ranks: Ranks, cache: Cache[Drawn] | None
     ) -> None:
         self._ready, self.encoder, self.ranks, self.cache = ready, encoder, ranks, cache
         self.temperature, self.batch_size = config.self_replay_temperature, config.self_replay_batch_size
         self.rows_at_once = self.batch_size * ranks.count
-        self._known: dict[str, list[Any]] = {}
-        for path in sorted(cache.path.glob("*.json")) if cache else ():
-            with suppress(OSError, ValueError, KeyError):  # A damaged file's rows are written again.
-                stored = read_stored(path, "samples", FORMAT_VERSION)
-                self._known |= stored["samples"] if digest(stored["samples"]) == path.stem else {}
-        self._known = ranks.gather(self._known if ranks.index == 0 else {})[0]
+        stored = cache.values() if cache and ranks.index == 0 else ()
+        self._known = ranks.gather({key: sample for drawn in stored for key, sample in drawn.items()})[0]
 
     @cached_property
     def _model(self) -> Any:
@@ -63,17 +52,16 @@ class Sampler:
         missing = [index for index, key in enumerate(keys) if key not in self._known]
         batches = [missing[start : start + self.batch_size] for start in range(0, len(missing), self.batch_size)]
 
-        def draw(batch: list[int]) -> dict[str, list[Any]]:
+        def draw(batch: list[int]) -> Drawn:
             found = self._draw([contexts[i] for i in batch], [seeds[i] for i in batch], limit, ends)
-            return {keys[index]: list(sample) for index, sample in zip(batch, found, strict=True)}
+            return {keys[index]: sample for index, sample in zip(batch, found, strict=True)}
 
         drawn = (
             {key: found for batch in self.ranks.map(draw, batches) for key, found in batch.items()} if missing else {}
         )
         self._known |= drawn
-        if drawn and self.cache and self.cache.may_write:
-            path = self.cache.path / f"{digest(drawn)}.json"
-            write_atomically(path, stored_json("samples", FORMAT_VERSION, {"samples": drawn}))
+        if drawn and self.cache:
+            self.cache.add(drawn)
         return [Sample(*self._known[key]) for key in keys]
 
     def _draw(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int]) -> list[Sample]:

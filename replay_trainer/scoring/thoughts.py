@@ -13,6 +13,7 @@ _MARKS = {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }
+_OPENING = re.compile("|".join(map(re.escape, _MARKS)))
 _CLOSING = re.compile("|".join(map(re.escape, _MARKS.values())))
 _TAIL_TOKENS = 24
 
@@ -34,11 +35,12 @@ def may_think(tokenizer: Any) -> bool:
 
 
 def answer_in(tokenizer: Any, ids: Sequence[int], is_thinking: bool) -> str:
-    """What follows the thought, which is nothing until that ends. `is_thinking` if the prompt opened one."""
+    """What follows the thought, without any that is unfinished. `is_thinking` if the prompt opened one."""
     *thoughts, rest = _CLOSING.split(tokenizer.decode(ids))  # The marks may be special tokens.
-    if rest.lstrip().startswith(tuple(_MARKS)) or (is_thinking and not thoughts):
+    rest, *unfinished = _OPENING.split(rest)
+    if is_thinking and not thoughts:
         return ""
-    if not thoughts:
+    if not (thoughts or unfinished):
         return tokenizer.decode(ids, skip_special_tokens=True)
     for token in tokenizer.added_tokens_decoder.values():
         rest = rest.replace(token.content, "") if token.special else rest

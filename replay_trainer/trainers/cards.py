@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from replay_trainer.evaluate.card import REPORT_FILE, remove_report, write_model_card
+from replay_trainer.evaluate.card import REPORT_FILE, is_report, remove_report, write_model_card
 from replay_trainer.evaluate.report import Report, pending
-from replay_trainer.files import PRIVATE_FOLDER
+from replay_trainer.files import PRIVATE_FOLDER, write_atomically
 
-PRIVATE_REPORT = f"{PRIVATE_FOLDER}/report.json"
+PRIVATE_REPORT, EARLIER_REPORT = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/earlier_report.json"
 
 
 def _weight_files(folder: str) -> dict[Path, int]:
@@ -20,17 +20,18 @@ class Cards:
 
     def __init__(self) -> None:
         self._earlier_weights: dict[Path, int] = {}
+        self.is_stale = False
 
     def begin(self, trainer: Any, has_report: bool) -> None:
         """Before training, which makes whatever weights `output_dir` holds into other weights."""
         folder = trainer.args.output_dir
         self._earlier_weights = _weight_files(folder)
-        if trainer.args.push_to_hub and not has_report:  # A checkpoint's weights are pushed from there.
-            self.before_saving(trainer, folder, has_report)
-
-    @staticmethod
-    def would_push_a_stale_one(args: Any) -> bool:
-        return args.push_to_hub and Path(args.output_dir, REPORT_FILE).exists()
+        # However the new weights get there, the earlier verdict must not stay beside them.
+        self.is_stale = Path(folder, REPORT_FILE).is_file() and trainer.is_world_process_zero()
+        if self.is_stale and is_report(Path(folder, REPORT_FILE)):
+            write_atomically(Path(folder, EARLIER_REPORT), Path(folder, REPORT_FILE).read_bytes())
+        if self.is_stale and not has_report:
+            remove_report(folder)
 
     def before_saving(self, trainer: Any, folder: str, has_report: bool) -> None:
         """A report replaces the earlier one where it stands in the card. Without one, that must go."""

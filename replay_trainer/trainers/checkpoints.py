@@ -12,7 +12,7 @@ from transformers.trainer_utils import sort_checkpoints
 
 from replay_trainer.distributed import training_ranks
 from replay_trainer.files import digest, read_stored, remove_folder, stored_json, write_atomically
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 from replay_trainer.trainers import upstream
 
 MANIFEST_FILE, FORMAT_VERSION = "replay_manifest.json", 1
@@ -102,9 +102,9 @@ def writing(trainer: Any, trial: Any) -> Iterator[None]:
 
         def save_and_hold(*given: Any, **named: Any) -> None:
             save_model(*given, **named)  # It stores the arguments, so they change only after it.
-            stack.enter_context(attributes(args, push_to_hub=False, save_total_limit=None))
+            stack.enter_context(patched(args, push_to_hub=False, save_total_limit=None))
 
-        stack.enter_context(attributes(trainer, save_model=save_and_hold))
+        stack.enter_context(patched(trainer, save_model=save_and_hold))
         yield
     trainer.accelerator.wait_for_everyone()
     with ranks.together():

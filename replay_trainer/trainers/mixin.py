@@ -17,7 +17,7 @@ from replay_trainer.distributed import accumulating
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PathLike
 from replay_trainer.methods.lora import Adapter
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 from replay_trainer.trainers import checkpoints, sft_data, upstream
 from replay_trainer.trainers.run import Run
 
@@ -142,7 +142,7 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
             return super().training_step(model, inputs, num_items_in_batch)
         projector = self._replay.projector
         if projector:
-            with accumulating(self, model), attributes(self._replay, distiller=None), upstream.unlogged(self):
+            with accumulating(self, model), patched(self._replay, distiller=None), upstream.unlogged(self):
                 projector.take_memories(lambda batch, share: self._weighted_pass(model, batch.inputs, batch, share))
         (first, share), *others = self._replay.pending.popleft()
         losses = []
@@ -173,8 +173,8 @@ class ReplayMixin(_Base):  # type: ignore[misc,valid-type]
         takes_count = "labels" in inputs and (self.model_accepts_loss_kwargs or self.compute_loss_func is not None)
         count = torch.full((), max(sum(batch.tokens), 1), device=self.args.device) if takes_count else None
         with (
-            attributes(self, compute_loss=weighted, current_gradient_accumulation_steps=1),
-            attributes(self.args, average_tokens_across_devices=False),
+            patched(self, compute_loss=weighted, current_gradient_accumulation_steps=1),
+            patched(self.args, average_tokens_across_devices=False),
             upstream.only_labelled_positions(self),
         ):
             return super().training_step(model, inputs, count)

@@ -14,10 +14,10 @@ from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.rows import Part, is_stream
 from replay_trainer.distributed import training_ranks
 from replay_trainer.distributed.copies import precision, ready_to_score
-from replay_trainer.files import PRIVATE_FOLDER, adopt, json_lines, write_atomically
+from replay_trainer.files import PRIVATE_FOLDER, json_lines, write_atomically
 from replay_trainer.methods.self_replay import Writer
 from replay_trainer.scoring.generation import end_tokens
-from replay_trainer.scoring.sampling import SampleCache, Sampler
+from replay_trainer.scoring.sampling import Sampler, sample_cache
 from replay_trainer.scoring.weights import settings_digest, start_digest
 from replay_trainer.trainers.mixing import data_seed, run_encoder
 
@@ -60,8 +60,7 @@ def written_part(
         [start_digest(model), precision(trainer)],
         [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()],
     )
-    cache = SampleCache(folder, [*weights, settings_digest(model), decoding], args.should_save)
-    adopt(cache._replace(model_key=weights).path, cache.path)
+    cache = sample_cache(folder, args.should_save).within([*weights, settings_digest(model), decoding], weights)
     with ExitStack() as stack, trainer.accelerator.autocast():
         sampler = Sampler(lambda: stack.enter_context(ready_to_score(model, trainer)), encoder, config, ranks, cache)
         rows = writer.write(wanted, sampler, held_out, ranks.index == 0 and not args.disable_tqdm)

@@ -6,16 +6,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from tqdm.auto import tqdm
 
+from replay_trainer.cache import Arrays, Cache
 from replay_trainer.data.formats import inner_model, model_kind
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.distributed.copies import precision, ready_to_score
 from replay_trainer.evaluate.models import Location, StoredModel
-from replay_trainer.files import digest
-from replay_trainer.scoring.loss_cache import LossCache
 from replay_trainer.scoring.rows import Candidate, mean_losses
 from replay_trainer.scoring.runner import Runner
 from replay_trainer.trainers.selecting import Selector
@@ -31,8 +31,11 @@ class ReferenceScorer:
     def __init__(self, selector: Selector, model: Any, weights: str, folder: Path, stack: ExitStack) -> None:
         self.selector, self.model, self.stack = selector, model, stack
         software = [precision(selector.trainer), torch.__version__, transformers.__version__]
-        self.cache = LossCache(folder, digest([weights, *software]))
-        self._cached = self.cache.read()
+        losses: Cache[Arrays] = Cache(folder / "losses", "losses", may_write=selector.trainer.args.should_save)
+        self.cache = losses.within([weights, *software])
+        self._cached: dict[int, float] = {}
+        for arrays in self.cache.values():
+            self._cached.update(zip(arrays["keys"].tolist(), arrays["losses"].tolist(), strict=True))
         self._runner: Runner | None = None
 
     def losses(self, draws: list[Draw], title: str) -> Iterator[tuple[Draw, int, float]]:
@@ -64,8 +67,9 @@ class ReferenceScorer:
             own = dict(zip((found.key for found in missing), mean_losses(self._runner, missing), strict=True))
         scored: dict[int, Any] = {key: loss for part in selector.ranks.gather(own) for key, loss in part.items()}
         self._cached.update(scored)
-        if trainer.args.should_save:
-            self.cache.add(scored)
+        self.cache.add(
+            {"keys": np.array(list(scored), np.int64), "losses": np.array(list(scored.values()), np.float64)}
+        )
 
     def table(self, side: int, title: str) -> dict[int, float]:
         """Side 0 is the new rows, and 1 replay."""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.distributed.copies import Snapshot
-from replay_trainer.evaluate.display import judged
-from replay_trainer.evaluate.report import Report, SliceResult
+from replay_trainer.evaluate.findings import SliceResult, judged
+from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.statistics import number
 from replay_trainer.files import PRIVATE_FOLDER
 from replay_trainer.methods.lora import has_fresh_adapter

@@ -8,7 +8,7 @@ from peft import PeftConfig
 from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
 
 from replay_trainer.config import RoDConfig
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 from replay_trainer.trainers.mixin import ReplayMixin, given
 from replay_trainer.trainers.rod_run import RoDRun
 from replay_trainer.trainers.selecting import Selector
@@ -27,7 +27,7 @@ class RoDMixin(ReplayMixin):
             raise ValueError("RoD's references belong to one starting model, so make a new trainer for each trial.")
         mixer = self._replay.mixer
         whole_trace = {"max_steps": mixer.total_steps()} if isinstance(mixer, Selector) and mixer.curriculum else {}
-        with attributes(self.args, **whole_trace):
+        with patched(self.args, **whole_trace):
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
 
 

@@ -29,7 +29,7 @@ from replay_trainer.distributed import (
 from replay_trainer.distributed.copies import has_engine
 from replay_trainer.evaluate.report import Report, pending
 from replay_trainer.methods.replay import Ledger
-from replay_trainer.scoped import attributes, private_rng
+from replay_trainer.scoped import patched, private_rng
 from replay_trainer.trainers import checkpoints, resuming, upstream
 from replay_trainer.trainers.best_model import best_model_figure
 from replay_trainer.trainers.buffering import BUFFER_FILE, BufferMixer
@@ -150,7 +150,7 @@ class Run(TrainerCallback):
         """Around the parent's `train`, which with a `model_init` makes its own starting model."""
         self._has_returned = False
         self.cards.begin(self.trainer, self.is_on)
-        with ExitStack() as self._helpers, attributes(self, is_training=True):
+        with ExitStack() as self._helpers, patched(self, is_training=True):
             if self.trainer.model_init is None:
                 self.start_from(self.trainer.model)
             yield
@@ -221,7 +221,7 @@ class Run(TrainerCallback):
             if scorer and scorer.base is None:
                 scorer.score_base()
         self._apply_boosts()
-        if self.cards.would_push_a_stale_one(args):
+        if self.cards.is_stale:
             self.write_card(args.output_dir)
 
     def _apply_boosts(self) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from datasets.iterable_dataset import ExamplesIterable
 
 from replay_trainer.data.arrow import spooled_table
-from replay_trainer.data.columns import TEMPLATE_COLUMNS
+from replay_trainer.data.columns import TEMPLATE_COLUMNS, is_blank
 from replay_trainer.data.formats import FORMAT_COLUMNS, IGNORED, Encoder, is_raw, raw_format
 from replay_trainer.data.layouts import is_undesirable, respelled
 from replay_trainer.data.loading import open_part
@@ -23,7 +23,7 @@ from replay_trainer.data.sources import Truncation
 from replay_trainer.data.standardizing import for_training, training_layout
 from replay_trainer.data.templates import template_at, tokenizer_at, with_template
 from replay_trainer.data.turns import has_untrained_turn, is_trained
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 from replay_trainer.trainers import upstream
 
 _CONTEXT = "context_spans"  # The tokens of answers that carry no loss.
@@ -80,7 +80,7 @@ class Preparer:
         return Encoder(with_template(self.tokenizer, template_at(template, self.time)), "causal", self._limit)
 
     def _by_trl(self, rows: Any, args: Any, packing: bool, formatting_func: Any = None) -> Any:
-        with attributes(self.trainer, chat_template=template_at(self.trainer.chat_template, self.time)):
+        with patched(self.trainer, chat_template=template_at(self.trainer.chat_template, self.time)):
             tokenizer = tokenizer_at(self.tokenizer, self.time)
             return upstream.sft_prepare(self.trainer, rows, tokenizer, args, packing, formatting_func, self.name)
 
@@ -94,9 +94,17 @@ class Preparer:
             part = open_part(rows, f"{self.name}_dataset", self.name, "source")
             counts = truncation or Truncation(part.origin, self.args.max_length)
             return self._fitted(self._read(for_training(part, training_layout(self._encoder()))), counts)
+        if formatting_func is None and is_stream(rows) and {"messages", "completion"} & next(iter(rows)).keys():
+            marked = rows.filter(_Desirable(self.name)).map(self._context_of)  # A later row may have a bad answer.
+            rows = self._tokenized(marked).map(_without_context, remove_columns=[_CONTEXT])
+            return self._fitted(rows, truncation or Truncation(self.name, self.args.max_length))
         if truncation is None:
             return self._by_trl(rows, self.args, self.packing, formatting_func)
         return self._fitted(self._tokenized(rows, formatting_func), truncation)
+
+    def _context_of(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        turns = row.get("messages") or (row["prompt"] + row["completion"] if "prompt" in row else None)
+        return {_CONTEXT: _context_spans(self._encoder(), row, turns)}
 
     def replayed(self, part: Part, truncation: Truncation) -> Any:
         rows = self._fitted(self._read(part), truncation)
@@ -109,18 +117,26 @@ class Preparer:
         with suppress(ValueError):  # What we cannot read either is TRL's to refuse.
             if not ({"text", "messages", "conversations"} & first.keys() or {"prompt", "completion"} <= first.keys()):
                 return is_raw(lay_out(first))
-            types = repr(getattr(rows, "features", None) or "Json")
             sample = [first] if is_stream(rows) else rows  # A stream may be readable only once.
-            if re.search(r"weight|train|loss|label|kto_tag|Json", types) and (
-                (is_stream(rows) and "'weight'" in types) or any(map(_has_bad_answer, map(lay_out, sample)))
-            ):
+            if first.get("chosen") is not None and "chosen" not in lay_out(first):
                 return True
-            if any(_roles_and_calls(respelled(row)) != _roles_and_calls(row) for row in islice(sample, _COMPARED_ROWS)):
-                warnings.warn(
-                    f"TRL takes the rows of {self.name}_dataset as they are, and they have roles, tool calls or a "
-                    "system column that a chat template may misread. Open them with `load_rows`, which rewrites those.",
-                    stacklevel=2,
-                )
+            may_mark = re.search(r"weight|train|loss|label|kto_tag|Json", repr(getattr(rows, "features", "Json")))
+            if may_mark and not is_stream(rows) and any(map(_has_bad_answer, map(lay_out, rows))):
+                return True
+            for row in islice(sample, _COMPARED_ROWS):
+                unread = [
+                    column
+                    for column in row.keys() - lay_out(row).keys() - {"conversations"}
+                    if not is_blank(row[column])
+                ]
+                if unread or _roles_and_calls(respelled(row)) != _roles_and_calls(row):
+                    cause = f"the columns {sorted(unread)}" if unread else "their roles or tool calls"
+                    warnings.warn(
+                        f"TRL takes the rows of {self.name}_dataset as they are, and will miss or misread {cause}. "
+                        "`load_rows` rewrites roles, calls and a system column; put any other text in the turns.",
+                        stacklevel=2,
+                    )
+                    break
         return False
 
     def _read(self, part: Part) -> Any:
@@ -128,7 +144,7 @@ class Preparer:
         ready = rewritten(part, _ForTRL(part.name, self._encoder(), self._keeps_end, first_row(part))).rows
         stream = datasets.IterableDataset(ExamplesIterable(lambda: enumerate(ready), {}))
         # TRL infers this from the new data's first row, and would then train on another format's prompts.
-        with attributes(self.trainer, completion_only_loss=self.args.completion_only_loss is not False):
+        with patched(self.trainer, completion_only_loss=self.args.completion_only_loss is not False):
             rows = self._tokenized(stream, dataset_text_field="text")
         unused = [*FORMAT_COLUMNS["messages"], "prompt", "completion", "text"] * self.args.remove_unused_columns
         rows = rows.map(_without_context, remove_columns=[_CONTEXT, *unused])
@@ -198,10 +214,31 @@ class _ForTRL:
         if "prompt" in columns:
             columns = {"prompt": turns[: len(row["prompt"])], "completion": turns[len(row["prompt"]) :]}
         found: dict[str, Any] = columns if "prompt" in columns else {"messages": turns}
-        if has_untrained_turn(turns):
-            answers = template.answers(turns, template.ids(turns))
-            found[_CONTEXT] = [[start, end] for turn, start, end in answers if not is_trained(turns[turn])]
+        found[_CONTEXT] = _context_spans(self.encoder, row, turns)
         return found | ({"chat_template_kwargs": dict(template.options)} if template.options else {})
+
+
+@dataclass
+class _Desirable:
+    name: str
+    has_warned: bool = False
+
+    def __call__(self, row: Mapping[str, Any]) -> bool:
+        if is_undesirable(row) and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                f"{self.name}_dataset: rows whose label is false, KTO's bad answers, are left out.", stacklevel=2
+            )
+        return not is_undesirable(row)
+
+
+def _context_spans(encoder: Encoder, row: Mapping[str, Any], turns: Any) -> list[list[int]]:
+    if not has_untrained_turn(turns):
+        return []
+    template = encoder.template.for_row(row)
+    return [
+        [start, end] for at, start, end in template.answers(turns, template.ids(turns)) if not is_trained(turns[at])
+    ]
 
 
 def _without_context(row: Mapping[str, Any]) -> dict[str, Any]:

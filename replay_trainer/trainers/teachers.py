@@ -1,7 +1,8 @@
 """The starting model, for distillation: with its adapter off, as a frozen copy, or as stored outputs."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 from safetensors import safe_open
 from tqdm.auto import tqdm
 
+from replay_trainer.cache import Arrays, Cache
 from replay_trainer.data.batching import Order, Pass
 from replay_trainer.data.plan import Draw
 from replay_trainer.data.sources import Source
 from replay_trainer.distributed.copies import has_engine, never_run, precision, ready_to_score, whole_copy
-from replay_trainer.files import PRIVATE_FOLDER, adopt, digest, read_arrays, write_arrays
+from replay_trainer.files import PRIVATE_FOLDER, digest
 from replay_trainer.methods.distillation import TopTokens
 from replay_trainer.methods.lora import adapter_off, has_fresh_adapter
 from replay_trainer.scoped import evaluating, private_rng
@@ -24,7 +26,6 @@ from replay_trainer.scoring.weights import settings_digest
 from replay_trainer.trainers import upstream
 from replay_trainer.trainers.mixing import Mixer
 
-FORMAT_VERSION = 1
 _ROWS_IN_A_FILE = 128
 
 
@@ -63,6 +64,7 @@ class StoredOutputs:
         self._reader: OutputReader | None = None
         trainer, ranks, batcher = mixer.trainer, mixer.ranks, mixer.batcher()
         folder, settings = Path(trainer.args.output_dir, PRIVATE_FOLDER, "teacher"), settings_digest(model)
+        cache: Cache[Arrays] = Cache(folder, "teacher", may_write=trainer.args.local_process_index == 0)
         hidden = ranks.index > 0 or trainer.args.disable_tqdm
         bar = tqdm(desc="Storing the teacher's outputs", total=len(draws), unit=" rows", disable=hidden, leave=False)
         with ExitStack() as stack, bar:
@@ -71,24 +73,17 @@ class StoredOutputs:
                 streamed = batcher.streamed(chunk)
                 # One row to a pass, so that what is stored does not depend on the batch's shape.
                 rows = batcher[[Order([draw], streamed, False) for draw in chunk]]
-                key = digest([weights, precision(trainer), count, [dict(row.inputs) for row in rows]])
-                path = folder / f"{digest([key, settings])}.safetensors"
-                adopt(folder / f"{key}.safetensors", path)
-                ends = self._stored_ends(path)
-                if any(ranks.gather(ends is None)):
-                    ends = self._store(path, rows, model, stack)
-                for row, first, end in zip(rows, ends, ends[1:], strict=False):  # type: ignore[arg-type,index]
-                    self._places[row.draws[0]] = path, slice(first, end), row.tokens[0]
+                key = [weights, precision(trainer), count, [dict(row.inputs) for row in rows]]
+                arrays = cache.get([*key, settings], formerly=key)
+                if any(ranks.gather(arrays is None)) or arrays is None:
+                    cache.put([*key, settings], arrays := self._computed(rows, model, stack))
+                    trainer.accelerator.wait_for_everyone()
+                for row, (first, end) in zip(rows, pairwise(arrays["ends"].tolist()), strict=True):
+                    self._places[row.draws[0]] = cache.path([*key, settings]), slice(first, end), row.tokens[0]
                 bar.update(len(chunk))
         self._reader = None
 
-    @staticmethod
-    def _stored_ends(path: Path) -> list[int] | None:
-        with suppress(OSError, ValueError):
-            return read_arrays(path, "teacher", FORMAT_VERSION)[0]["ends"].tolist()
-        return None
-
-    def _store(self, path: Path, rows: list[Pass], model: Any, stack: ExitStack) -> list[int]:
+    def _computed(self, rows: list[Pass], model: Any, stack: ExitStack) -> Arrays:
         trainer, ranks = self.mixer.trainer, self.mixer.ranks
         if self._reader is None:
             ready = stack.enter_context(ready_to_score(model, trainer))
@@ -101,11 +96,7 @@ class StoredOutputs:
         with evaluating(reader.model), trainer.accelerator.autocast():
             tops = ranks.map(top, rows)
         arrays = dict(zip(TopTokens._fields, map(np.concatenate, zip(*tops, strict=True)), strict=True))
-        ends = np.cumsum([0, *(len(ids) for ids, *_ in tops)])
-        if trainer.args.local_process_index == 0:
-            write_arrays(path, "teacher", FORMAT_VERSION, arrays | {"ends": ends}, {})
-        trainer.accelerator.wait_for_everyone()
-        return ends.tolist()
+        return arrays | {"ends": np.cumsum([0, *(len(ids) for ids, *_ in tops)])}
 
     def outputs(self, batch: Pass, inputs: Batch) -> Logits | TopTokens:
         rows = []

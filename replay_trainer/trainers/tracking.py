@@ -15,7 +15,7 @@ from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.rows import Part, each_row, first_row, is_stream, rewritten, underlying
 from replay_trainer.distributed import Ranks, is_sharded, training_ranks
 from replay_trainer.evaluate.budgets import Budgets
-from replay_trainer.evaluate.display import judged
+from replay_trainer.evaluate.findings import judged
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import describe
 from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets

@@ -14,7 +14,7 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.sources import Collator
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 
 
 def is_sft(trainer: Any) -> bool:
@@ -57,14 +57,14 @@ def unlogged(trainer: Any) -> AbstractContextManager[None]:
     """For passes that are not trained on, which TRL would count among its tokens and running means."""
     if not is_sft(trainer):
         return nullcontext()
-    return attributes(trainer, _metrics={"train": defaultdict(list)}, _total_train_tokens=0)
+    return patched(trainer, _metrics={"train": defaultdict(list)}, _total_train_tokens=0)
 
 
 def only_labelled_positions(trainer: Any) -> AbstractContextManager[None]:
     """On a CPU, TRL's loss takes the output layer over prompts and padding too. This has it do as on a GPU."""
     if not (is_sft(trainer) and trainer.args.device.type == "cpu"):
         return nullcontext()
-    return attributes(sys.modules["trl.trainer.utils"], _use_triton=lambda device: True)
+    return patched(sys.modules["trl.trainer.utils"], _use_triton=lambda device: True)
 
 
 def on_device(trainer: Any, inputs: Any) -> Any:
@@ -73,7 +73,7 @@ def on_device(trainer: Any, inputs: Any) -> Any:
 
 def load_checkpoint_weights(trainer: Any, checkpoint: str) -> None:
     """As `load_best_model_at_end` does, which knows every engine's checkpoints."""
-    with attributes(trainer.state, best_model_checkpoint=checkpoint):
+    with patched(trainer.state, best_model_checkpoint=checkpoint):
         trainer._load_best_model()
 
 

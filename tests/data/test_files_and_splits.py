@@ -45,6 +45,9 @@ def test_a_glob_is_one_source_whose_faults_name_their_file():
     for number, row in enumerate(TEXTS):
         datasets.Dataset.from_list([row]).to_parquet(f"set/{number}.parquet")
     assert load_rows("set/*.parquet").to_list() == TEXTS == load_rows(write("odd[1].jsonl", TEXTS)).to_list()
+    datasets.Dataset.from_list([{"text": 1}]).to_parquet("set/9.parquet")
+    with pytest.raises(ValueError, match=r"set/9\.parquet have other types"):
+        parts("set/*.parquet")
     with pytest.raises(ValueError, match="one kind of file"):
         parts("set/*")
     with pytest.raises(FileNotFoundError, match=r"set/none-\*"):
@@ -53,8 +56,8 @@ def test_a_glob_is_one_source_whose_faults_name_their_file():
 
 def test_a_held_out_split_is_never_replayed():
     train, test = datasets.Dataset.from_list(TEXTS[:2]), datasets.Dataset.from_list(TEXTS[2:])
-    with pytest.warns(UserWarning, match="'test_sft', 'dev'"):
-        assert parts(datasets.DatasetDict(train_sft=train, test_sft=test, dev=test)) == {"train_sft": TEXTS[:2]}
+    with pytest.warns(UserWarning, match="'test_sft', 'holdout'"):
+        assert parts(datasets.DatasetDict(train_sft=train, test_sft=test, holdout=test)) == {"train_sft": TEXTS[:2]}
     both = datasets.DatasetDict(train=train, test=test)
     assert parts({"web": both}) == {"web": TEXTS[:2]}
     assert load_slices({"web": both})[0].data.rows == TEXTS[2:]

@@ -180,7 +180,11 @@ def test_a_turn_that_is_only_context_carries_no_loss(flag):
 
 
 def test_the_new_rows_are_read_so_too_once_an_option_is_on():
-    for row in ({"messages": RETRIED}, {"question": "Q", "answer": "Good"}):
+    for row in (
+        {"messages": RETRIED},
+        {"messages": RETRIED[:1], "chosen": RETRIED[3:]},
+        {"question": "Q", "answer": "Good"},
+    ):
         new = datasets.Dataset.from_list([row])
         trainer = trainer_for("sft", [{"text": "Old."}], new=new, assistant_only_loss="messages" in row)
         assert worded(trainer.train_dataset)[0][1] == "Good<end>"
@@ -285,3 +289,38 @@ def test_load_rows_leaves_other_trainers_layouts_as_they_are():
     rows = [{"prompt": "Q", "chosen": "A", "rejected": "B", "Context": "C"}, {"question": "Q", "answer": "A"}]
     for row in rows:
         assert load_rows(in_container(row, "gzip")).to_list() == [row]
+
+
+def test_a_streams_later_bad_answers_are_not_learned():
+    rows = [{"messages": RETRIED[2:]}, {"messages": RETRIED}, {"messages": RETRIED[2:], "label": False}]
+    new = datasets.IterableDataset.from_generator(lambda: iter(rows))
+    with pytest.warns(UserWarning, match="KTO's bad answers"):
+        trainer = trainer_for("sft", [{"text": "Old."}], new=new, max_steps=1)
+        assert [labelled for _, labelled in worded(trainer.train_dataset)] == ["Good<end>"] * 2
+
+
+@pytest.mark.parametrize("use", ["plain", "retention"])
+def test_bad_answers_are_found_in_any_layout_and_row(use):
+    rows = [{"text": "First."}, {"instruction": "Q", "output": "Bad", "kto_tag": False}]
+    with pytest.warns(UserWarning, match="left out: 2 of 3"):
+        assert len(seen(use, [*rows, {"question": "Q", "answer": "Bad", "label": False}])) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"text": "Capital?", "chosen": "Oslo", "rejected": "Rome"}, "chosen"),
+        ({"instruction": "Sum up", "text": "Sum up: the fox ran.", "output": "A fox."}, "text"),
+        ({"text": "Is 14 or 9 larger?", "answer": "14"}, "answer"),
+        ({"text": "Look.", "table": {"caption": "The tides of this week"}}, "table"),
+        ({"text": "Look.", "passage": "今天的潮水在六点转向"}, "passage"),
+    ],
+)
+def test_no_layout_loses_a_text_in_silence(row, column):
+    with pytest.warns(UserWarning, match=f"'{column}' is ignored"):
+        seen("plain", [row])
+
+
+def test_a_prompt_is_asked_even_if_the_chosen_side_has_turns_before_its_answer():
+    row = {"prompt": "Q", "chosen": [turn("system", "S"), turn("assistant", "A")], "functions": "math"}
+    assert seen("plain", [row]) == [("<system>S<end><user>Q<end><assistant>A<end>", "A<end>")]

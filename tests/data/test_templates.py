@@ -102,6 +102,9 @@ def long_rows(size):
         {"messages": chat},
         {"messages": many},
         {"segments": segments},
+        {"messages": [chat[0], turn("assistant", f"<think>{text}</think>A")]},
+        {"messages": [chat[0], turn("assistant", "A", reasoning_content=text)]},
+        {"messages": [chat[0], turn("assistant", "", tool_calls=[{"name": "f", "arguments": {"x": text}}])]},
     ]
 
 
@@ -109,14 +112,14 @@ def long_rows(size):
 @pytest.mark.parametrize("use", USES)
 def test_only_the_start_of_a_long_row_is_tokenized_and_gives_the_same_tokens(use, monkeypatch):
     counted = Counting(monkeypatch, bytewise.tokenizer())
-    found = [seen(use, [row]) for row in long_rows(100_000)]
+    found = [seen(use, [row]) for row in long_rows(70_000)]
     assert counted.most < 20_000
     monkeypatch.setattr(clipping, "_FEWEST_CHARACTERS", 10**9)
-    assert found == [seen(use, [row]) for row in long_rows(100_000)] and counted.most >= 100_000
+    assert found == [seen(use, [row]) for row in long_rows(70_000)] and counted.most >= 70_000
 
 
 def test_a_long_prompt_keeps_its_end(monkeypatch):
-    text, encode = long_rows(100_000)[0]["text"], bytewise.tokenizer()
+    text, encode = long_rows(70_000)[0]["text"], bytewise.tokenizer()
     rows, counted = [{"prompt": text, "choices": ["a", "b"], "answer": 0}], Counting(monkeypatch, encode)
     said = []
     data = {

@@ -26,7 +26,7 @@ from replay_trainer import (
     SequenceConfig,
     train_sequence,
 )
-from replay_trainer.evaluate import continual_display
+from replay_trainer.evaluate import plots
 from replay_trainer.methods.importance import Importance, weight_samples
 from tests import tiny
 from tests.distributed import engines
@@ -278,7 +278,7 @@ def run_sequence(case, engine, folder):
         model, tasks = classifier(), [replace(found, train=found.train[:9]) for found in class_tasks()]
         settings.get("fsdp_config", {})["transformer_layer_cls_to_wrap"] = "BertLayer"
     args = arguments(SFTConfig if case == "sequence der" else TrainingArguments, **settings)
-    with patch.object(continual_display, "heat_map", lambda result: b""):
+    with patch.object(plots, "heat_map", lambda result: b""):
         train_sequence(model, tasks[:2], args, **options)
         report = train_sequence(None, tasks[2:], args, **options)
     if args.process_index == 0:

@@ -106,6 +106,26 @@ def test_so_it_does_where_only_the_users_next_turn_ends_an_answer():
     ]
 
 
+def test_so_it_does_on_rows_that_are_cut_and_where_the_end_was_never_the_likeliest():
+    unsure, never = ({"right": {END: chance, "hm": 1 - chance}} for chance in (0.45, 0.001))
+    base, tuned = (bytewise.scripted(ENCODE, script) for script in (unsure, never))
+    for max_length in (None, 40):
+        assert compare(base, base, chats(), ENCODE, 0.5, max_length=max_length).passed
+        report = compare(base, tuned, chats(), ENCODE, 0.5, max_length=max_length)
+        assert report.verdict == "fail" and "chances of it are 45% and 0%" in str(report)
+
+
+def test_so_it_does_if_its_settings_or_its_template_have_lost_the_end_of_a_turn():
+    for name in ("base", "unset", "unclosed"):
+        model, encode = bytewise.scripted(ENCODE, STOPS), copy.deepcopy(ENCODE)
+        model.generation_config.eos_token_id = 0 if name == "unset" else 1
+        encode.chat_template = "{{ messages[-1].content }}" if name == "unclosed" else encode.chat_template
+        model.save_pretrained(name)
+        encode.save_pretrained(name)
+    for name in ("unset", "unclosed"):
+        assert compare("base", name, RUNS_ON["chosen"], max_drop=20, cache=False).slices["retention"].runs_on
+
+
 def test_answers_that_run_on_count_against_a_budget_in_points_but_a_stray_one_does_not():
     def running_on(count):
         tuned = knows(ITEMS) | {item: {"hm": 1} for item in ITEMS[:count]} | says("hm", "hm")
@@ -124,6 +144,7 @@ def test_only_what_follows_a_thought_is_the_answer(opening, closing):
     opened = {"chat_template_kwargs": json.dumps({"opening": opening})}
     assert score(thinks) == score(thinks, **opened) == score(thinks, metric="greedy_match", **opened) == 100
     muses = says(ANSWER, opening, "right", END)
+    assert score(says(ANSWER, "wrong", opening, "right", END), metric="contains") == 0
     assert score(muses, metric="contains") == score(muses, metric="contains", **opened) == 0
 
 

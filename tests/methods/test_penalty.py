@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from replay_trainer.methods import penalty
 from replay_trainer.methods.penalty import PathIntegral, Penalty
-from replay_trainer.scoped import attributes
+from replay_trainer.scoped import patched
 
 
 def test_known_values():
@@ -24,7 +24,7 @@ def test_any_shape_in_any_chunks_matches_autograd(shape, chunk, seed):
     free = weights.clone().requires_grad_()
     value = (importance * (free - anchor) ** 2).sum() / 2
     (pull,), gradient = torch.autograd.grad(value, free), task.clone()
-    with attributes(penalty, _CPU_CHUNK=chunk):
+    with patched(penalty, _CPU_CHUNK=chunk):
         measures = Penalty(anchor, importance).measure(weights, task)
         Penalty(anchor, importance).add_gradient(weights, gradient, 3)
     torch.testing.assert_close(gradient, task + 3 * pull)

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from replay_trainer import Columns, ReplayBuffer, load_rows
+from replay_trainer.cache import Cache
 from replay_trainer.evaluate import Report, write_model_card
-from replay_trainer.scoring.loss_cache import LossCache
 from replay_trainer.scoring.runner import Runner
 from tests import tiny
 from tests.released import interface, runs
@@ -122,7 +122,7 @@ def test_what_the_model_wrote_and_taught_is_not_computed_again(stored):
 
 def test_reference_losses_and_a_specialist_are_read(stored, capsys):
     folders = list(Path("rod/_replay/losses").iterdir())
-    assert len(folders) == 2 and all(LossCache(Path("rod/_replay"), folder.name).read() for folder in folders)
+    assert len(folders) == 2 and all(next(Cache(folder, "losses").values())["losses"].all() for folder in folders)
     runs.trainer("rod").train(True)
     assert "Reusing the specialist" in capsys.readouterr().err
 

@@ -48,7 +48,7 @@ def test_a_last_measurement_that_fails_leaves_the_weights_on_disk_and_no_verdict
     with pytest.raises(error) as caught:
         trainer.train()
     assert "out/_replay/trained" in caught.value.__notes__[0] and torch.equal(on_disk("out/_replay/trained"), expected)
-    assert "Verdict: pass" in card()  # The earlier weights are still there.
+    assert "Verdict" not in card() and Report.load("out/_replay/earlier_report.json").passed
     with pytest.raises(error):
         trainer.save_model()
     assert (
@@ -170,3 +170,13 @@ def test_overlap_is_of_the_rows_that_were_trained():
     trainer.train_dataset = data("tokens", 5, 1)
     trainer.train()
     assert trainer.retention_report().overlap["slices"]["kept"]["exact"] == 0
+
+
+@pytest.mark.parametrize("options", [{}, PASSING], ids=["no option", "measured"])
+def test_weights_saved_behind_the_trainers_back_get_no_earlier_verdict(options):
+    first = causal(**PASSING)
+    first.train()
+    first.save_model()
+    (second := causal(**options)).train()
+    second.model.save_pretrained("out")
+    assert "Verdict" not in card()

@@ -1,0 +1,87 @@
+"""The one cache. An entry is a file that is written whole, and one that is damaged is simply not there."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, TypeVar, cast
+
+import numpy as np
+
+from replay_trainer.files import digest, read_arrays, read_stored, stored_json, write_arrays, write_atomically
+
+Value = TypeVar("Value")
+Arrays = dict[str, np.ndarray]
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cache(Generic[Value]):
+    """Values that are JSON, or dicts of NumPy arrays, by keys that must hold all that they depend on.
+
+    `kind` and `version` name the files' format, and `field` is what a JSON file calls its value.
+    """
+
+    folder: Path
+    kind: str = "cache"
+    version: int = 1
+    field: str = "value"
+    may_write: bool = True
+
+    def within(self, key: object, formerly: object = None) -> "Cache[Value]":
+        """The entries that depend on `key`. Those that an earlier release kept under `formerly` move there."""
+        folder = self.folder / digest(key)
+        if formerly is not None:
+            _adopt(self.folder / digest(formerly), folder)
+        return replace(self, folder=folder)
+
+    def path(self, key: object, suffix: str = ".safetensors") -> Path:
+        return self.folder / f"{digest(key)}{suffix}"
+
+    def get(self, key: object, formerly: object = None) -> Value | None:
+        for suffix in (".json", ".safetensors"):
+            if formerly is not None:
+                _adopt(self.path(formerly, suffix), self.path(key, suffix))
+            if self.path(key, suffix).exists():
+                return self._read(self.path(key, suffix))
+        return None
+
+    def values(self) -> Iterator[Value]:
+        paths = (path for path in sorted(self.folder.glob("*.*")) if path.suffix in (".json", ".safetensors"))
+        return (value for path in paths if (value := self._read(path)) is not None)
+
+    def put(self, key: object, value: Value) -> None:
+        """A folder that cannot be written costs only the saving."""
+        if not self.may_write:
+            return
+        try:
+            if isinstance(value, Mapping) and any(isinstance(entry, np.ndarray) for entry in value.values()):
+                write_arrays(self.path(key), self.kind, self.version, dict(value), {})
+            else:
+                content = {"checksum": digest(value), self.field: value}
+                write_atomically(self.path(key, ".json"), stored_json(self.kind, self.version, content))
+        except OSError as error:
+            logger.warning("Nothing was added to the cache of %s: %s", self.kind, error)
+
+    def add(self, value: Value) -> None:
+        """For an entry that is only ever read among `values`."""
+        self.put(value, value)
+
+    def _read(self, path: Path) -> Value | None:
+        try:
+            if path.suffix == ".safetensors":
+                return cast(Value, read_arrays(path, self.kind, self.version)[0])
+            stored = read_stored(path, self.kind, self.version)
+            if stored.get("checksum", path.stem) != digest(stored[self.field]):
+                raise ValueError(f"{path} is damaged: its checksum does not match.")
+            return stored[self.field]
+        except (OSError, ValueError, KeyError) as error:
+            logger.warning("A cache entry will be computed again: %s", error)
+            return None
+
+
+def _adopt(older: Path, path: Path) -> None:
+    with suppress(OSError):  # There is none, or another rank was first.
+        if not path.exists():
+            older.rename(path)

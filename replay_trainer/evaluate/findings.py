@@ -1,0 +1,123 @@
+"""What was found on each slice, and the verdict that follows from it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from replay_trainer.evaluate.continual import SequenceResult
+
+
+@dataclass(frozen=True)
+class Example:
+    """An item that the base model got right and the tuned model gets wrong."""
+
+    prompt: str
+    expected: str
+    base: str
+    tuned: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceResult:
+    """One slice, before and after.
+
+    Attributes:
+        metric: How its items are judged; `accuracy` where they differ.
+        unit: `loss`, in nats per token, or `accuracy`, in points out of 100.
+        base: The base model's score.
+        score: The tuned model's score.
+        drop: Positive when the model got worse.
+        low, high: The drop's paired 95% interval.
+        n: The number of items.
+        verdict: `pass`, `fail` or `inconclusive`. None without a budget, or if the base score is within the budget,
+            so that the slice could not fail.
+        max_drop: Its budget, in its unit.
+        max_drop_percent: That as a share of the base score, if it was given so.
+        is_target: Whether it is meant to change, and so never counts as forgetting.
+        items_to_decide: About how many items would decide an inconclusive slice.
+        base_cut_short, tuned_cut_short: Generations that reached the token limit.
+        base_never_answered: Whether, on a slice of the user's, the base model scored 0 with every answer cut short.
+        turns: The turns and generations that should end.
+        base_ended, tuned_ended: How many of them each model ended. None if that is not known.
+        base_end_chance, tuned_end_chance: Each model's mean chance of ending one.
+        runs_on: Whether the tuned model has stopped ending them, which fails any budget.
+        repeats: Items that repeat another, and so do not count in the interval.
+        has_replay: Whether a replay source has this slice's name; None where replay is unknown.
+        examples: A few items that broke, each with `prompt`, `expected`, `base` and `tuned`.
+    """
+
+    metric: str
+    unit: str
+    base: float
+    score: float
+    drop: float
+    low: float
+    high: float
+    n: int
+    verdict: str | None = None
+    max_drop: float | None = None
+    is_target: bool = False
+    items_to_decide: int | None = None
+    base_cut_short: int = 0
+    tuned_cut_short: int = 0
+    has_replay: bool | None = None
+    examples: list[Example] = field(default_factory=list)
+    max_drop_percent: float | None = None
+    base_never_answered: bool = False
+    turns: int = 0
+    base_ended: int | None = 0
+    tuned_ended: int = 0
+    base_end_chance: float = 0.0
+    tuned_end_chance: float = 0.0
+    runs_on: bool = False
+    repeats: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Findings:
+    """A `Report`'s figures and verdict, which is all that showing it needs."""
+
+    slices: dict[str, SliceResult]
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    overlap: dict[str, Any] | None = None
+    training: dict[str, Any] | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    sequence: SequenceResult | None = None
+    overall: dict[str, SliceResult] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> str | None:
+        """The worst of the verdicts, or None without a budget. A budget that could not be tested is inconclusive."""
+        results = [*self.slices.values(), *self.overall.values()]
+        verdicts = {result.verdict for result in results} - {None}
+        if is_pending(self) or not (verdicts or any(result.max_drop is not None for result in results)):
+            return None
+        if "fail" in verdicts:
+            return "fail"
+        is_blind = any(result.base_never_answered for result in results)
+        return "pass" if verdicts == {"pass"} and not is_blind else "inconclusive"
+
+    @property
+    def passed(self) -> bool:
+        """True only if there is a budget, something was judged by it, and all that was judged passes."""
+        return self.verdict == "pass"
+
+    @property
+    def forgetting(self) -> dict[str, float]:
+        """For each unit, the mean of max(drop, 0) over its slices, targets aside. A gain never hides a loss."""
+        drops: dict[str, list[float]] = {}
+        for result in self.slices.values():
+            if not result.is_target:
+                drops.setdefault(result.unit, []).append(0.0 if result.drop < 0 else result.drop)
+        return {unit: sum(values) / len(values) for unit, values in drops.items()}
+
+
+def is_pending(report: Findings) -> bool:
+    """Whether the weights that it describes are not the ones that will be used. Version 1 had one flag for both."""
+    training = report.training or {}
+    return bool(training.get("pending", training.get("unfinished")))
+
+
+def judged(report: Findings) -> dict[str, SliceResult]:
+    """The slices, and each unit's mean that has a budget, by the names that `max_drop` gives them."""
+    return report.slices | {f"overall_{unit}": one for unit, one in report.overall.items() if one.max_drop is not None}

@@ -1,0 +1,63 @@
+"""Finds out, by trying, whether a model's logits are those of one linear layer, at most scaled and capped."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from replay_trainer.data.formats import inner_model, model_kind, text_config
+from replay_trainer.scoped import patched
+
+_GAUGE = 0.25  # Too small for a cap to hide the scale, and a power of two, so that no precision rounds it.
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """The logits are cap · tanh(scale · linear(hidden) / cap). `trunk`, if it is known, returns `hidden`."""
+
+    linear: torch.nn.Linear
+    trunk: torch.nn.Module | None
+    scale: float
+    cap: float | None
+
+
+def loss_and_logits(output: object) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    if isinstance(output, Mapping):
+        return output.get("loss"), output.get("logits")
+    first, second, *_ = (*output, None) if isinstance(output, tuple | list) else (output, None)
+    assert isinstance(first, torch.Tensor)
+    return (first, second) if first.ndim == 0 else (None, first)
+
+
+def find_output_layer(model: torch.nn.Module, inputs: Mapping[str, object]) -> OutputLayer | None:
+    """It takes one forward pass, so under ZeRO-3 and FSDP2 all ranks call it together."""
+    inner = inner_model(model)
+    linear = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
+    if type(linear) is not torch.nn.Linear or "forward" in vars(linear):
+        return None
+    trunk = getattr(inner, "base_model", None) if model_kind(model) == "causal" else None
+    ramp = torch.linspace(-50, 50, linear.out_features)
+    ramp[len(ramp) // 2] = _GAUGE
+    seen: list[torch.Tensor] = []
+    trunks: list[torch.Tensor] = []
+
+    def probe(hidden: torch.Tensor) -> torch.Tensor:
+        seen.append(hidden)
+        return ramp.to(hidden).expand(len(hidden), 1, -1).clone()
+
+    with patched(linear, forward=probe), ExitStack() as stack:
+        if trunk is not None:
+            stack.enter_context(trunk.register_forward_hook(lambda _, __, output: trunks.append(output[0])))
+        logits = loss_and_logits(model(**inputs))[1]
+    if len(seen) != 1 or logits is None or logits.shape != (len(seen[0]), 1, len(ramp)):
+        return None
+    given, found = ramp.to(seen[0].dtype).float(), logits[0, 0].float().cpu()
+    cap, rounding = getattr(text_config(model), "final_logit_softcapping", None), 4 * torch.finfo(seen[0].dtype).eps
+    gauged = found[len(ramp) // 2]
+    scale = float(gauged if cap is None else (gauged / cap).atanh() * cap) / _GAUGE
+    scale = 1.0 if abs(scale - 1) <= rounding else scale
+    expected = given * scale if cap is None else (given * scale / cap).tanh() * cap
+    if not torch.allclose(found, expected, rtol=max(rounding, 1e-5)):
+        return None
+    return OutputLayer(linear, trunk if trunks and torch.equal(trunks[0], seen[0]) else None, scale, cap)
