@@ -148,7 +148,7 @@ class Frontier:
             trainer.train()
             trainer.save_model()
             trainer.state.save_to_json(folder / "trainer_state.json")
-            training = trainer._replay.report().training
+            training = trainer._replay.reporter.report().training
             write_atomically(folder / "trained.json", json.dumps({**training, "compute": compute(trainer, ARMS[name])}))
         return folder
 

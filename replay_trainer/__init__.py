@@ -1,6 +1,6 @@
 """Drop-in Hugging Face trainers that limit forgetting and measure what was lost.
 
-The names here and in `replay_trainer.evaluate` are public. Every other module is private.
+The names here, in `replay_trainer.evaluate` and in `replay_trainer.testing` are public. Every other module is private.
 """
 
 from typing import TYPE_CHECKING
@@ -9,10 +9,14 @@ from replay_trainer.lazy import lazy_names
 
 if TYPE_CHECKING:
     from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
+    from replay_trainer.core.context import Context
+    from replay_trainer.core.method import Method, TaskStart
+    from replay_trainer.data.batching import Batch
     from replay_trainer.data.buffer import ReplayBuffer
     from replay_trainer.data.examples import example_path
     from replay_trainer.data.loading import load_rows
-    from replay_trainer.methods.interpolation import interpolate
+    from replay_trainer.distributed.shards import Shard
+    from replay_trainer.interpolation import interpolate
     from replay_trainer.sequence.models import Columns
     from replay_trainer.sequence.tasks import Task
     from replay_trainer.sequence.training import train_sequence
@@ -22,7 +26,10 @@ if TYPE_CHECKING:
     from replay_trainer.trainers.standard import ReplayTrainer
 
 __all__ = [
+    "Batch",
     "Columns",
+    "Context",
+    "Method",
     "ReplayBuffer",
     "ReplayConfig",
     "ReplayMixin",
@@ -32,7 +39,9 @@ __all__ = [
     "RoDSFTTrainer",
     "RoDTrainer",
     "SequenceConfig",
+    "Shard",
     "Task",
+    "TaskStart",
     "example_path",
     "interpolate",
     "load_rows",
@@ -41,7 +50,10 @@ __all__ = [
 
 __getattr__, __dir__ = lazy_names(
     __name__,
+    Batch="data.batching",
     Columns="sequence.models",
+    Context="core.context",
+    Method="core.method",
     ReplayBuffer="data.buffer",
     ReplayConfig="config",
     ReplayMixin="trainers.mixin",
@@ -51,9 +63,11 @@ __getattr__, __dir__ = lazy_names(
     RoDSFTTrainer="trainers.sft",
     RoDTrainer="trainers.rod",
     SequenceConfig="config",
+    Shard="distributed.shards",
     Task="sequence.tasks",
+    TaskStart="core.method",
     example_path="data.examples",
-    interpolate="methods.interpolation",
+    interpolate="interpolation",
     load_rows="data.loading",
     train_sequence="sequence.training",
 )

@@ -13,13 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from replay_trainer import evaluate
-from replay_trainer.config import (
-    DEFAULT_BATCH_SIZE,
-    DEFAULT_MAX_NEW_TOKENS,
-    SELF_REPLAY_WEIGHTS,
-    ReplayConfig,
-    check_number,
-)
+from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, SELF_REPLAY_WEIGHTS, ReplayConfig
+from replay_trainer.config.values import check_number
 from replay_trainer.files import json_lines, write_atomically
 
 BAD_INPUT = 2
@@ -263,13 +258,13 @@ def _self_replay(args: argparse.Namespace) -> int:
     names = ("rows", "length", "temperature", "prompts", "format", "batch_size")
     config = ReplayConfig(**{f"self_replay_{name}": getattr(args, name) for name in names})
 
+    from replay_trainer.core.self_replay import Writer, load_prompts
     from replay_trainer.data.formats import Encoder
     from replay_trainer.data.overlap import OverlapIndex
     from replay_trainer.distributed import Ranks
     from replay_trainer.evaluate.comparison import loading_options
     from replay_trainer.evaluate.models import find_model
     from replay_trainer.evaluate.slices import load_slices
-    from replay_trainer.methods.self_replay import Writer, load_prompts
     from replay_trainer.scoring.sampling import Sampler
 
     stored = find_model("model", args.model, None, args.trust_remote_code)

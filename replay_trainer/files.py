@@ -5,11 +5,15 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+if TYPE_CHECKING:
+    import numpy as np
+
+Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | int | float | None"
 PathLike = str | os.PathLike[str]
 
 # Trainer never uploads a name that starts with an underscore, so users' text and helper models go here.
@@ -35,12 +39,12 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def stored_json(kind: str, version: int, content: dict[str, Any]) -> str:
+def stored_json(kind: str, version: int, content: Mapping[str, object]) -> str:
     stored = {"format": f"replay_trainer.{kind}", "version": version, **content}
     return json.dumps(stored, indent=1, ensure_ascii=False) + "\n"
 
 
-def json_lines(rows: Iterable[Any]) -> str:
+def json_lines(rows: Iterable[object]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
@@ -62,12 +66,12 @@ def _parse_stored(text: str | bytes, path: PathLike, kind: str, version: int) ->
     return stored
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A hash of JSON-like data, which may hold arrays and tensors."""
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:32]
 
 
-def list_digest(entries: Iterable[Any]) -> str:
+def list_digest(entries: Iterable[object]) -> str:
     """The `digest` of their list, which is never held."""
     found = hashlib.sha256(b"[")
     for index, entry in enumerate(entries):
@@ -76,11 +80,11 @@ def list_digest(entries: Iterable[Any]) -> str:
     return found.hexdigest()[:32]
 
 
-def canonical_json(value: Any, sort_keys: bool = True) -> str:
+def canonical_json(value: object, sort_keys: bool = True) -> str:
     return json.dumps(value, sort_keys=sort_keys, default=_array_digest)
 
 
-def _array_digest(value: Any) -> str:
+def _array_digest(value: object) -> str:
     value = value.detach().cpu().double().numpy() if hasattr(value, "detach") else value
     return hashlib.sha256(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
 
@@ -104,7 +108,9 @@ def remove_folder(path: Path) -> None:
         shutil.rmtree(path.replace(_partial(path)), ignore_errors=True)
 
 
-def write_arrays(path: PathLike, kind: str, version: int, arrays: dict[str, Any], about: dict[str, Any]) -> None:
+def write_arrays(
+    path: PathLike, kind: str, version: int, arrays: "dict[str, np.ndarray]", about: Mapping[str, object]
+) -> None:
     """NumPy arrays as safetensors, with a checksum."""
     from safetensors.numpy import save
 
@@ -112,7 +118,7 @@ def write_arrays(path: PathLike, kind: str, version: int, arrays: dict[str, Any]
     write_atomically(path, save(arrays, {"replay_trainer": header}))
 
 
-def read_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_arrays(path: PathLike, kind: str, version: int) -> "tuple[dict[str, np.ndarray], dict[str, Any]]":
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -25,8 +25,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDTrainer
+from replay_trainer.core.checkpoints import fault
 from replay_trainer.evaluate import Report
-from replay_trainer.trainers.checkpoints import fault
+from replay_trainer.testing.engines import free_port
+from replay_trainer.testing.engines import settings as settings_for
 from tests import tiny
 from tests.distributed import engines
 from tests.trainers.test_budget import OLD
@@ -36,7 +38,7 @@ SETTINGS = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 6, "save
 
 
 def build(scenario, engine, folder, cache):
-    settings = engines.settings(engine) | SETTINGS | {"save_steps": SAVE_STEPS, "save_total_limit": 1}
+    settings = settings_for(engine) | SETTINGS | {"save_steps": SAVE_STEPS, "save_total_limit": 1}
     args = engines.arguments(output_dir=str(folder / "out"), **settings)
     shared = (tiny.gpt2(dropout=0.1), args, tiny.collator(), tiny.data("tokens", 25, 1), None, tiny.tokenizer())
     data = {
@@ -89,7 +91,7 @@ def train(scenario, engine, folder, cache, rank, port, kill_at):
 
 def start(scenario, engine, folder, cache=None, victim=0, kill_at=None):
     """Forked, since importing takes longer than a run."""
-    port, fork = engines.free_port(), multiprocessing.get_context("fork")
+    port, fork = free_port(), multiprocessing.get_context("fork")
     jobs = [
         (scenario, engine, folder, cache, rank, port, kill_at if rank == victim else None)
         for rank in range(1 if engine == "single" else 2)

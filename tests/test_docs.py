@@ -39,13 +39,14 @@ def test_sequences():
 
 def test_the_other_pages():
     write_rows("text", "old.jsonl", "math.jsonl", "goal.jsonl")
-    args, new = tiny.arguments(SFTConfig, max_steps=2), tiny.data("text", 8, 9)
+    args, new = tiny.arguments(SFTConfig, max_steps=3), tiny.data("text", 8, 9)
     given = {name: getattr(replay_trainer, name) for name in replay_trainer.__all__}
     given |= {"model": "tiny", "base": "tiny", "tuned": "tiny", "args": args, "new": new}
     given |= {"general": "old.jsonl", "held_out": "math.jsonl"}
     assert run_page("rod.md", **given)["trainer"].retention_report().slices
     assert run_page("retention.md", **given)["report"].passed and Path("report.json").exists()
-    assert run_page("distillation.md", **given)["trainer"].replay_config
+    distilled = run_page("distillation.md", **given)["trainer"]
+    assert distilled.train().metrics["replay/kl_replay"] > 0
     assert run_page("penalties.md", **given)["second"].ewc_gamma and Path("fisher.safetensors").exists()
     assert run_page("configuration.md")["config"].replay_ratio == 0.125
 

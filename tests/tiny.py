@@ -101,9 +101,9 @@ def collator():
     return transformers.DataCollatorForSeq2Seq(tokenizer())
 
 
-def arguments(cls=transformers.TrainingArguments, **changes):
+def settings(cls):
     """Plain SGD without clipping, so that a wrongly scaled gradient shows in the weights."""
-    settings = {
+    found = {
         "output_dir": "out",
         "use_cpu": True,
         "optim": "sgd",
@@ -117,8 +117,12 @@ def arguments(cls=transformers.TrainingArguments, **changes):
         "report_to": "none",
     }
     if issubclass(cls, SFTConfig):
-        settings |= {"bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None, "max_length": 32}
-    return cls(**settings | changes)
+        found |= {"bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None, "max_length": 32}
+    return found
+
+
+def arguments(cls=transformers.TrainingArguments, **changes):
+    return cls(**settings(cls) | changes)
 
 
 def weights(model):

@@ -1,17 +1,17 @@
 """Deals each optimizer step's rows out to ranks and micro-batches, and collates them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from replay_trainer.data.formats import IGNORED
-from replay_trainer.data.plan import Draw, MixingPlan
-from replay_trainer.data.sources import Collator, Source
+from replay_trainer.data.plan import NEW, Draw, MixingPlan
+from replay_trainer.data.sources import Collator, Inputs, Source
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,30 @@ class Order(NamedTuple):
     anyones_sources: frozenset[int] = frozenset()  # Of the rows that all ranks train in this same pass.
 
 
-@dataclass
-class Pass:
-    """One forward and backward pass. A filler has no weight: it keeps this rank in step with the others."""
+@dataclass(kw_only=True)
+class Batch:
+    """The rows of one forward pass.
 
-    inputs: Mapping[str, Any]
+    Attributes:
+        inputs: What the model is given.
+        is_replay: For each row, whether it is a replay row.
+        weight: The factor on a mean over these rows' labelled tokens, for the step's loss to be the mean over all.
+    """
+
+    inputs: Inputs
+    is_replay: list[bool]
+    weight: float = 0.0
+
+
+@dataclass(kw_only=True)
+class Pass(Batch):
+    """A filler has no weight: it keeps this rank in step with the others. `share` is the factor on its own loss."""
+
     draws: list[Draw]
     tokens: list[int]
-    filler: bool
+    filler: bool = False
     anyones_sources: frozenset[int] = frozenset()
+    share: float = 0.0
 
     def pin_memory(self) -> "Pass":
         inputs = {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in self.inputs.items()}
@@ -128,7 +143,15 @@ class Batcher(Dataset):
         rows = [self.row(draw, order.streamed) for draw in order.draws]
         inputs = self.collators[order.draws[0].source](rows)
         tokens = labelled_tokens(inputs, rows, self.causal)
-        return Pass(inputs, order.draws, tokens, order.filler, order.anyones_sources)
+        is_replay = [draw.source != NEW for draw in order.draws]
+        return Pass(
+            inputs=inputs,
+            is_replay=is_replay,
+            draws=order.draws,
+            tokens=tokens,
+            filler=order.filler,
+            anyones_sources=order.anyones_sources,
+        )
 
 
 class StepSampler:
@@ -155,16 +178,36 @@ class StepSampler:
             yield from self.batcher.deal(step, self.shape, self.batcher.streamed(step))
 
 
-def _unchanged(item: Any) -> Any:
+def _unchanged(item: object) -> object:
     return item
+
+
+class LoaderOptions(TypedDict):
+    num_workers: int
+    pin_memory: bool
+    persistent_workers: bool
+    prefetch_factor: int | None
+    multiprocessing_context: str | None
+
+
+class EpochSampler(Protocol):
+    """`size` is an epoch's rows, and `skipped` the micro-batches that a resume passes over."""
+
+    epoch: int
+    skipped: int
+    size: int | None
+    shape: StepShape
+
+    def __iter__(self) -> Iterator[object]: ...
 
 
 class MixedLoader(DataLoader):
     """What `reader` makes of a sampler's orders. It is already split by rank, so Accelerate must not prepare it."""
 
-    sampler: Any
+    sampler: EpochSampler
+    generator: torch.Generator
 
-    def __init__(self, reader: Dataset, sampler: Any, seed: int, **options: Any) -> None:
+    def __init__(self, reader: Dataset, sampler: EpochSampler, seed: int, options: LoaderOptions) -> None:
         # Workers' seeds come from a generator of our own, so that starting an epoch leaves training's RNG alone.
         super().__init__(
             reader,
@@ -180,7 +223,7 @@ class MixedLoader(DataLoader):
         self.sampler.epoch, self.sampler.skipped, self._resume_at = epoch, self._resume_at, 0
         self.generator.manual_seed(hash((self.seed, epoch, self.sampler.shape.rank)))
 
-    def skip(self, batches: int) -> Iterable[Any]:
+    def skip(self, batches: int) -> "MixedLoader":
         """Start the next epoch so many micro-batches in."""
         self._resume_at = batches
         return self

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from replay_trainer.config import BUFFER_POLICIES, check_number
+from replay_trainer.config import BUFFER_POLICIES
+from replay_trainer.config.values import check_number
 from replay_trainer.files import PathLike, read_arrays, write_arrays
 
 FORMAT_VERSION = 1

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
+from transformers import BaseImageProcessor, FeatureExtractionMixin, PreTrainedTokenizerBase, ProcessorMixin
 
 from replay_trainer.data.clipping import Clipper
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, check_size
@@ -16,6 +17,7 @@ from replay_trainer.data.turns import Messages, is_trained, truth
 from replay_trainer.distributed import uncompiled
 
 IGNORED = -100
+Processor = PreTrainedTokenizerBase | ProcessorMixin | BaseImageProcessor | FeatureExtractionMixin
 ModelKind = Literal["causal", "seq2seq", "other"]
 # The columns that each format reads.
 FORMAT_COLUMNS = {

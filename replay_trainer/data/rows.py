@@ -1,10 +1,10 @@
 """Named sets of rows, and views that rewrite them as they are read."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, cast
 
 import datasets
 import jinja2
@@ -14,7 +14,15 @@ import torch
 from replay_trainer.data.arrow import FileRows, arrow_table
 from replay_trainer.data.columns import column_name
 
-Rewrite = Callable[[Any, int], Any]
+Row = Mapping[str, Any]  # A column may hold anything.
+Rewrite = Callable[[Row, int], Row]
+
+
+class Indexed(Protocol):
+    def __getitem__(self, index: int, /) -> Row: ...
+
+
+RowSet = Indexed | Iterable[Row]  # A list, a dataset of any library, or a stream.
 
 
 @dataclass(frozen=True)
@@ -100,6 +108,10 @@ def may_have(rows: Any, *columns: str) -> bool:
 
 def is_stream(rows: Any) -> bool:
     return isinstance(rows, torch.utils.data.IterableDataset | datasets.IterableDataset) or not hasattr(rows, "__len__")
+
+
+def size_of(rows: object) -> int | None:
+    return None if is_stream(rows) else len(cast(Sized, rows))
 
 
 def each_row(rows: Any) -> Iterable[Any]:

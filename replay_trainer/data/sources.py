@@ -22,7 +22,8 @@ from replay_trainer.scoped import private_rng
 SAMPLE_SIZE, _MOST_HASHED_ROWS = 128, 100_000
 # A replay source with more rows than this is prepared as it is drawn, not beforehand.
 MOST_PREPARED_ROWS = 50_000
-Collator = Callable[[list[Any]], Mapping[str, Any]]
+Inputs = Mapping[str, Any]  # Mostly tensors, but a collator may add anything.
+Collator = Callable[[list[Any]], Inputs]
 
 
 @dataclass
@@ -119,6 +120,20 @@ class Source:
             return [self.size, _table_digest(self.rows.select(range(0, len(self.rows), step)))]
         with private_rng(0):
             return [self.known_size, digest(self.sample())]
+
+
+def check_rows_repeat(sources: Sequence[Source], setting: str) -> None:
+    """Stored outputs belong to one reading of a row."""
+    for source in sources:
+        readings: list[Inputs] = []
+        for seed in range(2):
+            with private_rng(seed):
+                readings.append(dict(source.collator(source.sample()[:8])))
+        if digest(readings[0]) != digest(readings[1]):
+            raise ValueError(
+                f"{setting} stores each row's outputs once, but the rows of {source.name!r} are masked or "
+                f"augmented at random. Drop {setting}."
+            )
 
 
 def _table_digest(rows: datasets.Dataset) -> str:

@@ -4,12 +4,17 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial
 
 from replay_trainer.scoped import patched
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+    from transformers import TrainingArguments
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -26,7 +31,7 @@ class Ranks:
     def gather(self, value: Result) -> list[Result]:
         if self.count == 1:
             return [value]
-        values: list[Any] = [None] * self.count
+        values = [value] * self.count
         dist.all_gather_object(values, value)
         return values
 
@@ -45,7 +50,7 @@ class Ranks:
         except Exception as error:
             self.gather((isinstance(error, ValueError), f"Rank {self.index} failed: {type(error).__name__}: {error}"))
             raise
-        failures: list[Any] = self.gather(None)
+        failures: list[tuple[bool, str] | None] = self.gather(None)
         for is_bad_input, message in filter(None, failures):
             raise (ValueError if is_bad_input else RuntimeError)(message)
 
@@ -69,44 +74,11 @@ class Ranks:
         return [parts[index % self.count][index // self.count] for index in range(sum(map(len, parts)))]
 
 
-def training_ranks(accelerator: Any) -> Ranks:
-    return Ranks(accelerator.process_index, accelerator.num_processes, accelerator.device)
+def ranks_of(args: "TrainingArguments") -> Ranks:
+    return Ranks(args.process_index, args.world_size, args.device)
 
 
-def check_data_parallel(trainer: Any) -> None:
-    """Rows are dealt out one share to a process, which other kinds of parallelism contradict."""
-    if trainer.args.n_gpu > 1:
-        raise ValueError(
-            "Several GPUs are visible to one process, and nn.DataParallel is not supported. "
-            "Start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU."
-        )
-    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
-        raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
-    if trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
-        raise ValueError("FSDP version 1 is not supported. Set fsdp_version to 2.")
-
-
-def check_start_is_readable(trainer: Any) -> None:
-    """For options that run or copy the starting model on every rank, before the engine takes it."""
-    if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
-        raise ValueError(
-            "With FSDP's cpu_ram_efficient_loading only the first rank has the starting model, which these options "
-            "need on every rank. Set fsdp_cpu_ram_efficient_loading to false."
-        )
-
-
-def check_saves_whole(trainer: Any) -> None:
-    """For a model that is to be loaded again from what `save_model` writes."""
-    if trainer.is_fsdp_enabled and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type):
-        raise ValueError(
-            "Each task starts from the last one's saved model. Set FSDP's state_dict_type to FULL_STATE_DICT."
-        )
-    gathers = "stage3_gather_16bit_weights_on_model_save"
-    if is_zero3(trainer.args) and not trainer.args.deepspeed_plugin.get_value(f"zero_optimization.{gathers}"):
-        raise ValueError(f"Each task starts from the last one's saved model. Set {gathers} to true.")
-
-
-def is_zero3(args: Any) -> bool:
+def is_zero3(args: "TrainingArguments | None") -> bool:
     plugin = getattr(args, "deepspeed_plugin", None)
     return plugin is not None and plugin.zero_stage == 3
 
@@ -115,7 +87,7 @@ def is_sharded(model: torch.nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters()) or bool(_fsdp_modules(model))
 
 
-def _fsdp_modules(model: torch.nn.Module) -> list[Any]:
+def _fsdp_modules(model: torch.nn.Module) -> list["FSDPModule"]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)] if fsdp else []
 
@@ -126,7 +98,7 @@ def reshard(model: torch.nn.Module) -> None:
         module.reshard()
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     """The model inside `torch.compile`."""
     return getattr(model, "_orig_mod", model)
 
@@ -136,7 +108,7 @@ def input_device(model: torch.nn.Module) -> torch.device:
     return next((found.device for found in model.parameters() if not found.is_meta), torch.device("cpu"))
 
 
-def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Parameter]]:
     """The parameters as the optimizer holds them, by the names that they had before FSDP2 wrapped any layer."""
     reshard(model)
     for name, parameter in uncompiled(model).named_parameters():
@@ -149,9 +121,9 @@ def trainable_shapes(model: torch.nn.Module) -> dict[str, torch.Size]:
     return {name: torch.Size(getattr(found, "ds_shape", found.shape)) for name, found in trainable}
 
 
-def local(tensor: Any) -> torch.Tensor:
+def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part of a tensor that this process holds, sharing its memory."""
-    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
@@ -159,21 +131,25 @@ def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     return (local(getattr(parameter, "ds_tensor", parameter)) for _, parameter in named_weights(model))
 
 
-def with_gathered(layer: Any, work: Callable[[Any, Any, Any], Result], hidden: torch.Tensor) -> Result:
+def with_gathered(
+    layer: torch.nn.Linear,
+    work: Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], Result],
+    hidden: torch.Tensor,
+) -> Result:
     """Call `work` with `hidden` and the output layer's whole weight and bias, just after the model's forward pass."""
     hidden = hidden.to(layer.weight.device)
     if hasattr(layer.weight, "ds_id"):  # ZeRO-3 has them gathered only within the layer's call.
         with patched(layer, forward=lambda states: work(states, layer.weight, layer.bias)):
             return layer(hidden)
     # FSDP2 keeps the last layers gathered, and calling one of them alone would upset its bookkeeping.
-    return work(hidden, *(_whole(tensor, hidden.dtype) for tensor in (layer.weight, layer.bias)))
+    return work(
+        hidden, _whole(layer.weight, hidden.dtype), None if layer.bias is None else _whole(layer.bias, hidden.dtype)
+    )
 
 
-def _whole(tensor: Any, dtype: torch.dtype) -> Any:
-    if not hasattr(tensor, "full_tensor"):
+def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
         return tensor
-    from torch.distributed.tensor import Partial
-
     return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim).to(dtype)
 
 
@@ -187,21 +163,6 @@ def declare_direct_use(model: torch.nn.Module, layer: torch.nn.Module) -> None:
             import deepspeed
 
             deepspeed.zero.register_external_parameter(model, parameter)
-
-
-@contextmanager
-def accumulating(trainer: Any, model: torch.nn.Module) -> Iterator[None]:
-    """A backward pass that only adds to the gradients. DeepSpeed would otherwise step inside it."""
-    accelerator = trainer.accelerator
-    syncing, accelerator.sync_gradients = accelerator.sync_gradients, False
-    try:
-        if syncing and not trainer.is_deepspeed_enabled:
-            with accelerator.no_sync(model):
-                yield
-        else:
-            yield
-    finally:
-        accelerator.sync_gradients = syncing
 
 
 def parameter_count(model: torch.nn.Module) -> int:

@@ -1,96 +1,125 @@
 """Where each trainable weight lies among the tensors that this rank's optimizer steps."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
 from replay_trainer.distributed import Ranks, local, named_weights, trainable_shapes
 
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
 
 class Piece(NamedTuple):
     """`size` values of a flattened parameter, from `start`, which lie at `offset` in a flattened stepped tensor."""
 
-    tensor: int
+    tensor: torch.Tensor
     offset: int
     start: int
     size: int
     is_duplicate: bool
 
 
+class Shard:
+    """This rank's part of one trainable parameter, as the optimizer steps it.
+
+    Attributes:
+        name: The parameter's.
+        is_duplicate: Whether another rank holds the same values, so that a sum over the ranks must leave these out.
+        learning_rate: That of the step under way.
+        gradient_scale: What `gradient` is too large by in that step. It is 1, unless the optimizer unscales it itself.
+    """
+
+    def __init__(self, name: str, piece: Piece) -> None:
+        self.name, self.is_duplicate, self._piece = name, piece.is_duplicate, piece
+        self.learning_rate, self.gradient_scale = 0.0, 1.0
+
+    @property
+    def weights(self) -> torch.Tensor:
+        """To read or to change in place. It has the parameter's shape if it is all of it, and may be empty."""
+        return self._within(self._piece.tensor)
+
+    @property
+    def has_gradient(self) -> bool:
+        """False for a parameter that the step did not use, as an expert may be. The optimizer then skips it."""
+        return self._piece.tensor.grad is not None
+
+    @property
+    def gradient(self) -> torch.Tensor:
+        """Within `before_update`: averaged over the ranks, and clipped. Reading a missing one makes it, of zeros."""
+        tensor = self._piece.tensor
+        if tensor.grad is None:
+            tensor.grad = torch.zeros_like(tensor)
+        return self._within(tensor.grad)
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The part of a tensor with the parameter's shape that goes with `weights`, as a copy on their device."""
+        weights, part = self.weights, whole.reshape(-1).narrow(0, self._piece.start, self._piece.size)
+        return part.to(weights.device, copy=True).view(weights.shape)
+
+    def _within(self, tensor: torch.Tensor) -> torch.Tensor:
+        own, piece = local(tensor), self._piece
+        return own if own.numel() == piece.size else own.view(-1).narrow(0, piece.offset, piece.size)
+
+
 class OptimizerShards:
     """Made once the engine holds the model. All ranks call each method together.
 
-    A list of `shards` has one tensor for each of `tensors`, shaped like its local part. Only the first rank holds
-    `whole` values, which are by parameter name.
+    Values by parameter name are either `parts`, which go with this rank's shards, or `whole`, on the first rank alone.
     """
 
-    def __init__(self, trainer: Any, ranks: Ranks) -> None:
+    def __init__(self, model: torch.nn.Module, outermost: "Optimizer", ranks: Ranks, user: str) -> None:
+        """`outermost` may be an engine's wrapper. `user` is the method to name in a refusal."""
         self.ranks = ranks
-        engine = trainer.model_wrapped.optimizer if trainer.is_deepspeed_enabled else trainer.optimizer
-        if getattr(engine, "swap_optimizer", False):
-            raise ValueError("A penalty cannot reach weights that are offloaded to NVMe. Offload to the CPU.")
-        innermost = engine
+        if getattr(outermost, "swap_optimizer", False):
+            raise ValueError(f"{user} cannot reach weights that are offloaded to NVMe. Offload to the CPU.")
+        innermost = outermost
         while hasattr(innermost, "optimizer"):
             innermost = innermost.optimizer
         # With an offload ratio below 1, ZeRO-3 steps some of the weights with a second optimizer.
-        self.optimizers = [found for found in (innermost, getattr(engine, "backup_optimizer", None)) if found]
-        self.tensors: list[torch.Tensor] = []
-        self.index: dict[int, int] = {}
-        self.shapes = trainable_shapes(trainer.model)
-        self._pieces: dict[str, Piece] = {}
+        self.optimizers = [found for found in (innermost, getattr(outermost, "backup_optimizer", None)) if found]
+        self.shapes = trainable_shapes(model)
+        self.by_name: dict[str, Shard] = {}
+        self._by_tensor: dict[int, list[Shard]] = {}
         held = {id(parameter) for group in innermost.param_groups for parameter in group["params"]}
-        for name, parameter in named_weights(trainer.model):
-            if name in self.shapes and (found := _place(parameter, engine, innermost, held, ranks)):
-                tensor, offset, start, size, is_duplicate = found
-                if id(tensor) not in self.index:
-                    self.index[id(tensor)] = len(self.tensors)
-                    self.tensors.append(tensor)
-                self._pieces[name] = Piece(self.index[id(tensor)], offset, start, size, is_duplicate)
-        self._check_cover()
-
-    def _check_cover(self) -> None:
-        own = {name: piece.size for name, piece in self._pieces.items() if not piece.is_duplicate}
-        sizes = self.ranks.sum(torch.tensor([own.get(name, 0) for name in self.shapes])).tolist()
+        for name, parameter in named_weights(model):
+            if name in self.shapes and (place := _place(parameter, outermost, innermost, held, ranks)):
+                self.by_name[name] = Shard(name, Piece(*place))
+                self._by_tensor.setdefault(id(place[0]), []).append(self.by_name[name])
+        own = {name: shard._piece.size for name, shard in self.by_name.items() if not shard.is_duplicate}
+        sizes = ranks.sum(torch.tensor([own.get(name, 0) for name in self.shapes])).tolist()
         if missed := [name for (name, shape), n in zip(self.shapes.items(), sizes, strict=True) if n != shape.numel()]:
             raise ValueError(
-                f"The penalty acts in the optimizer's step, which does not cover {missed[0]} once. Freeze the weights "
-                "that it leaves out, or use a standard optimizer, under DDP, FSDP2 or ZeRO stage 1, 2 or 3."
+                f"{user} acts in the optimizer's step, which does not cover {missed[0]} once. Freeze the weights that "
+                "it leaves out, or use a standard optimizer, under DDP, FSDP2 or ZeRO stage 1, 2 or 3."
             )
 
-    def weights(self) -> list[torch.Tensor]:
-        return [local(tensor) for tensor in self.tensors]
+    def stepping(self, optimizer: "Optimizer", arguments: Mapping[str, object]) -> list[Shard]:
+        """The shards that this call of `step` is for. DeepSpeed makes one call for each group or subgroup."""
+        found, scale = [], _gradient_scale(optimizer, arguments)
+        for group in optimizer.param_groups:
+            for shard in (shard for tensor in group["params"] for shard in self._by_tensor.get(id(tensor), ())):
+                shard.learning_rate, shard.gradient_scale = float(group["lr"] or 0), scale
+                found.append(shard)
+        return found
 
-    def stepping(self, optimizer: Any) -> Iterator[int]:
-        """Which of `tensors` this call of `step` is for. DeepSpeed makes one call for each group or subgroup."""
-        held = (id(tensor) for group in optimizer.param_groups for tensor in group["params"])
-        return (self.index[key] for key in held if key in self.index)
-
-    def total(self, parts: torch.Tensor) -> torch.Tensor:
-        """The sum over the whole model of a row of figures for each of `tensors`."""
-        counted = sorted({piece.tensor for piece in self._pieces.values() if not piece.is_duplicate})
-        return self.ranks.sum(parts[counted].sum(0))
-
-    def scatter(self, whole: Mapping[str, torch.Tensor], shards: Sequence[torch.Tensor]) -> None:
-        """Overwrite `shards`, which must be contiguous, with the parameters that the first rank's `whole` names."""
+    def scatter(self, whole: Mapping[str, torch.Tensor], parts: Mapping[str, torch.Tensor]) -> None:
+        """Overwrite `parts` with the parameters that the first rank's `whole` names."""
         for name in self.ranks.gather([name for name in self.shapes if name in whole])[0]:
             values = whole[name].flatten().float() if self.ranks.index == 0 else torch.empty(self.shapes[name].numel())
             if self.ranks.count > 1:
                 dist.broadcast(values := values.to(self.ranks.device), 0)
-            if piece := self._pieces.get(name):
-                shards[piece.tensor].view(-1).narrow(0, piece.offset, piece.size).copy_(
-                    values.narrow(0, piece.start, piece.size)
-                )
+            if name in self.by_name:
+                parts[name].copy_(self.by_name[name].of(values))
 
-    def gather(self, shards: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    def gather(self, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         whole = {}
         for name, shape in self.shapes.items():
-            values, piece = torch.zeros(shape.numel()), self._pieces.get(name)
-            if piece and not piece.is_duplicate:
-                values.narrow(0, piece.start, piece.size).copy_(
-                    shards[piece.tensor].reshape(-1).narrow(0, piece.offset, piece.size)
-                )
+            values, shard = torch.zeros(shape.numel()), self.by_name.get(name)
+            if shard and not shard.is_duplicate:
+                values.narrow(0, shard._piece.start, shard._piece.size).copy_(parts[name].reshape(-1))
             values = self.ranks.sum(values)
             if self.ranks.index == 0:
                 whole[name] = values.view(shape)
@@ -98,9 +127,9 @@ class OptimizerShards:
 
 
 def _place(
-    parameter: Any, engine: Any, innermost: Any, held: set[int], ranks: Ranks
+    parameter: Any, engine: Any, innermost: "Optimizer", held: set[int], ranks: Ranks
 ) -> tuple[torch.Tensor, int, int, int, bool] | None:
-    """The stepped tensor that holds this rank's part of a parameter, and the rest of its `Piece`."""
+    """The fields of this rank's `Piece` of a parameter. What DeepSpeed adds to it and to optimizers has no types."""
     if hasattr(parameter, "ds_id"):  # ZeRO-3 pads each parameter, and gives every rank an equal part.
         if (position := engine.grad_position.get(engine.get_param_id(parameter))) is None:
             return None
@@ -121,11 +150,11 @@ def _place(
     return parameter, 0, first * (parameter.numel() // rows), local(parameter).numel(), any(replica)
 
 
-def gradient_scale(optimizer: Any, step_arguments: Mapping[str, Any]) -> Any:
+def _gradient_scale(optimizer: "Optimizer", arguments: Mapping[str, object]) -> float:
     """What the gradients are too large by, where the optimizer unscales them itself.
 
     A fused torch optimizer divides by its attribute. DeepSpeedCPUAdam multiplies by its argument, which also clips.
     """
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         return float(scale)
-    return 1 / step_arguments.get("grad_scale", 1.0)
+    return 1 / float(cast(float, arguments.get("grad_scale", 1.0)))

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from huggingface_hub.constants import HF_HOME
 
-from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Budgeted, budgets_by_name, check_number
+from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
 from replay_trainer.data.formats import IGNORED, Encoder, inner_model
 from replay_trainer.data.loading import load_parts, whole_parts
 from replay_trainer.data.templates import template_time, tokenizer_at, with_template

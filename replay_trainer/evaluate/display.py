@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -11,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from replay_trainer.evaluate import continual_display
-from replay_trainer.evaluate.findings import Findings, SliceResult, is_pending, judged
+from replay_trainer.evaluate.findings import Findings, Overlaps, SliceResult, Training, is_pending, judged
 from replay_trainer.evaluate.statistics import UNITS, number
 from replay_trainer.evaluate.text import one_line, quoted
 
@@ -45,7 +44,7 @@ def verdict_line(report: Findings) -> str:
         return "No verdict: no budget was set."
     results = judged(report)
 
-    def naming(sentence: str, applies: Callable[[SliceResult], Any]) -> str:
+    def naming(sentence: str, applies: Callable[[SliceResult], object]) -> str:
         names = ", ".join(name for name, result in results.items() if applies(result))
         return f" {sentence}: {names}." if names else ""
 
@@ -66,7 +65,8 @@ def verdict_line(report: Findings) -> str:
 
 
 def progress_note(report: Findings) -> str | None:
-    training = report.training or {}
+    if (training := report.training) is None:
+        return None
     if is_pending(report):
         return (
             f"Measured at step {training['step']} of {training['max_steps']}. Saved weights may be from another step."
@@ -128,7 +128,7 @@ def _remedy(result: SliceResult) -> str:
     return "the drop is at the budget, so more items are unlikely to decide it."
 
 
-def _overlap_note(overlap: dict[str, Any] | None) -> str:
+def _overlap_note(overlap: Overlaps | None) -> str:
     if overlap is None:
         return "Overlap with training data: not checked."
     scope = f"{overlap['rows_checked']:,} rows checked{'' if overlap['complete'] else ', which is not all of them'}"
@@ -141,7 +141,7 @@ def _overlap_note(overlap: dict[str, Any] | None) -> str:
     return f"Overlap with training and replay data ({scope}): {summary}."
 
 
-def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def replay_rows(training: Training) -> Iterator[tuple[str, str]]:
     """The settings, then what was really trained."""
     idle = _ABOUT_REPLAY_ROWS if training["settings"].get("replay_source_weights") == {} else ()
     for name, value in (pair for pair in training["settings"].items() if pair[0] not in idle):
@@ -151,14 +151,17 @@ def replay_rows(training: dict[str, Any]) -> Iterator[tuple[str, str]]:
         "new_rows": ("new rows trained", "{:,}"),
         "new_rows_offered": ("new rows offered as candidates", "{:,}"),
         "not_finite": ("candidates whose score was not finite", "{:,}"),
-        "projected_steps": ("steps whose gradient was projected", "{:,}"),
         "row_share": ("replay's share of rows", "{:.1%}"),
         "token_share": ("replay's share of loss tokens", "{:.1%}"),
         "repeats": ("passes over the most reused source", "{:.2f}"),
     }
-    for key, (label, style) in wording.items():
-        if key in training["trained"] and key not in idle:
-            yield label, style.format(training["trained"][key])
+    for key, count in sorted(training["trained"].items(), key=lambda pair: [*wording, pair[0]].index(pair[0])):
+        label, style = wording.get(key, (key.replace("_", " "), "{:,}"))
+        if key not in idle:
+            yield label, style.format(count)
+    for method, summary in training.get("methods", {}).items():
+        for name, value in summary.items() or [("", "on")]:
+            yield f"{method}: {name}".rstrip(": "), f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def worst_first(report: Findings) -> list[tuple[str, SliceResult]]:

@@ -1,9 +1,74 @@
 """What was found on each slice, and the verdict that follows from it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from replay_trainer.evaluate.continual import SequenceResult
+from replay_trainer.files import Json
+
+
+class ModelSettings(TypedDict):
+    """What a model's score depends on, beside its weights and the items."""
+
+    model: str | None
+    revision: str | None
+    task: str
+    dtype: str
+    device: str
+    quantization: str | None
+    adapter: str | None
+    chat_template: str | None
+    generation: str | None
+    max_length: int | None
+    batch_size: int
+
+
+class Overlaps(TypedDict):
+    """`slices` has each one's `exact` and `near` counts."""
+
+    rows_checked: int
+    complete: bool
+    slices: dict[str, dict[str, int]]
+
+
+class Measurement(TypedDict):
+    step: int
+    drops: dict[str, float | None]
+
+
+class Stop(TypedDict):
+    step: int
+    by_error: bool
+
+
+class Window(TypedDict):
+    """Some steps of Replay on Demand, up to `step`."""
+
+    step: int
+    shares: dict[str, float]
+    rho_new: float | None
+    rho_replay: float | None
+
+
+class Selections(TypedDict):
+    windows: list[Window]
+    allocation: dict[str, float]
+    vulnerability: dict[str, float] | None
+
+
+class Training(TypedDict):
+    """`methods` has the summary of each of the user's."""
+
+    step: int
+    max_steps: int
+    unfinished: bool
+    pending: NotRequired[bool]
+    stopped: NotRequired[Stop]
+    settings: dict[str, Json]
+    trained: dict[str, float]
+    methods: NotRequired[dict[str, dict[str, Json]]]
+    selection: NotRequired[Selections]
+    steering: NotRequired[Json]
 
 
 @dataclass(frozen=True)
@@ -77,10 +142,10 @@ class Findings:
     """A `Report`'s figures and verdict, which is all that showing it needs."""
 
     slices: dict[str, SliceResult]
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    overlap: dict[str, Any] | None = None
-    training: dict[str, Any] | None = None
-    history: list[dict[str, Any]] = field(default_factory=list)
+    settings: dict[str, ModelSettings] = field(default_factory=dict)
+    overlap: Overlaps | None = None
+    training: Training | None = None
+    history: list[Measurement] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     sequence: SequenceResult | None = None
     overall: dict[str, SliceResult] = field(default_factory=dict)
@@ -114,8 +179,7 @@ class Findings:
 
 def is_pending(report: Findings) -> bool:
     """Whether the weights that it describes are not the ones that will be used. Version 1 had one flag for both."""
-    training = report.training or {}
-    return bool(training.get("pending", training.get("unfinished")))
+    return report.training is not None and report.training.get("pending", report.training.get("unfinished", False))
 
 
 def judged(report: Findings) -> dict[str, SliceResult]:

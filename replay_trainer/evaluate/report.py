@@ -60,7 +60,8 @@ def pending(report: Report) -> Report:
         {name: replace(found, verdict=None, items_to_decide=None) for name, found in results.items()}
         for results in (report.slices, report.overall)
     )
-    return replace(report, slices=slices, overall=overall, training={**(report.training or {}), "pending": True})
+    assert report.training is not None
+    return replace(report, slices=slices, overall=overall, training=report.training | {"pending": True})
 
 
 def _overall_from_intervals(slices: dict[str, SliceResult]) -> dict[str, SliceResult]:
@@ -85,10 +86,10 @@ def report_json(report: Report, include_examples: bool) -> str:
     content = {"verdict": report.verdict, "forgetting": report.forgetting, **asdict(report)}
     if report.sequence is None:
         del content["sequence"]
-    return stored_json("report", FORMAT_VERSION, _finite(content))
+    return stored_json("report", FORMAT_VERSION, {key: _finite(value) for key, value in content.items()})
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, dict):
         return {key: _finite(entry) for key, entry in value.items()}
     if isinstance(value, list):

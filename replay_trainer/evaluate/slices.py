@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
 from typing import Any
 
-from replay_trainer.config import check_number
+from replay_trainer.config.values import check_number
 from replay_trainer.data.examples import example_path
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
 from replay_trainer.data.rows import Part, each_row, is_stream

@@ -6,25 +6,32 @@ lateral connection. A trained column is folded into one plain LoRA adapter, whos
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from torch.nn.functional import linear
+from transformers import TrainingArguments
 
-from replay_trainer.methods.lora import Adapter
+from replay_trainer.core.built_in import BuiltIn, Plan
+from replay_trainer.core.lora import NewAdapter
+from replay_trainer.core.method import TaskStart
+from replay_trainer.files import Json
 
 _NAME = "default"
 
 
-def _layers(model: Any) -> dict[str, Any]:
+def _layers(model: torch.nn.Module) -> dict[str, Any]:
+    """A column adds attributes to them, which no class declares."""
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
 
 
-def add_column(model: Any, rank: int, earlier: Sequence[Path], training_args: Any) -> Any:
+def add_column(
+    model: torch.nn.Module, rank: int, earlier: Sequence[Path], training_args: TrainingArguments | None
+) -> torch.nn.Module:
     """The model with a column to train. `earlier` are the folders of the columns so far, in order."""
-    model = Adapter(rank, None).add_to(model, training_args)
+    model = NewAdapter(rank, None).add_to(model, training_args)
     layers = _layers(model)
     if any(hasattr(layer, "parameter_name") for layer in layers.values()):
         raise ValueError("Columns connect linear layers, which this model's fused experts are not. Use a buffer.")
@@ -54,9 +61,9 @@ def _add_lateral(layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Ten
 
 
 @torch.no_grad()
-def fold(model: Any) -> None:
+def fold(model: torch.nn.Module) -> None:
     """Make the column a plain LoRA adapter that computes the same."""
-    config = model.peft_config[_NAME]
+    config = cast(peft.LoraConfig, cast(peft.PeftModel, model).peft_config[_NAME])
     for layer in (layer for layer in _layers(model).values() if hasattr(layer, "lora_lateral")):
         down, up = layer.lora_A[_NAME], layer.lora_B[_NAME]
         down.weight = torch.nn.Parameter(torch.cat([layer.earlier_down, down.weight]))
@@ -64,3 +71,21 @@ def fold(model: Any) -> None:
         config.r = layer.r[_NAME] = down.out_features = up.in_features = len(down.weight)
         config.lora_alpha = layer.lora_alpha[_NAME] = round(layer.scaling[_NAME] * config.r)
         del layer.earlier_down, layer.earlier_up, layer.lora_lateral, layer.adapter_layer_names
+
+
+class ProgressiveColumns(BuiltIn):
+    title, order, may_join = "column_rank", 90, True  # The sequence sees to it that all its tasks have columns.
+    engines = ("single", "ddp", "zero1", "zero2")  # Folding reshapes the adapter, which the others have sharded.
+
+    @classmethod
+    def is_wanted(cls, plan: Plan) -> bool:
+        return plan.sequence.column_rank is not None
+
+    def carried(self) -> dict[str, Json]:
+        return {"columns": True}
+
+    def on_task_start(self, task: TaskStart) -> None:
+        task.model = add_column(task.model, self.plan.sequence.column_rank or 0, task.earlier, task.args)
+
+    def on_train_end(self) -> None:
+        fold(self.context.model)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 # Logits in one tile. A tile spans the vocabulary, so that its gradient can be taken at once and need not be kept.
@@ -30,3 +32,31 @@ class Logits:
         logits = torch.nn.functional.linear(self.hidden[tokens], self.weight, self.bias).float()
         logits = logits if self.scale == 1 else logits.mul_(self.scale)
         return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
+
+
+class TopTokens(NamedTuple):
+    """A teacher cut to its likeliest tokens. All the others count as one outcome, whose log-probability is `rest`."""
+
+    ids: torch.Tensor
+    log_probs: torch.Tensor
+    rest: torch.Tensor
+
+    @classmethod
+    def of(cls, teacher: Logits, count: int) -> "TopTokens":
+        parts = []
+        for tokens in list(teacher.tiles()) or [slice(0)]:
+            log_probs = teacher[tokens].log_softmax(1)
+            top, ids = log_probs.topk(min(count, log_probs.shape[1]))
+            parts.append((ids, top, log_probs.scatter_(1, ids, -torch.inf).logsumexp(1)))
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For storing."""
+        return self.ids.int().cpu().numpy(), self.log_probs.cpu().numpy(), self.rest.cpu().numpy()
+
+    def completed(self, tokens: slice, student: torch.Tensor) -> torch.Tensor:
+        """All log-probabilities, sharing out the rest as the student does. That adds nothing to the KL."""
+        ids = self.ids[tokens].long()
+        others = student.scatter(1, ids, -torch.inf)
+        shift = (self.rest[tokens] - others.logsumexp(1)).nan_to_num(0, 0, -torch.inf)
+        return others.add_(shift[:, None]).scatter_(1, ids, self.log_probs[tokens])

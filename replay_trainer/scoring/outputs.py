@@ -1,27 +1,28 @@
 """A model's outputs at a batch's labelled positions. Where it can, it stops short of the output layer."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.formats import decoder_ids, inner_model, model_inputs, model_kind
+from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import is_sharded, with_gathered
 from replay_trainer.scoped import evaluating, patched
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.output_layer import find_output_layer, loss_and_logits
 
-Batch = Mapping[str, Any]
+Result = TypeVar("Result")
 
 
 class OutputReader:
     """Tries the model on `sample` to learn how its logits come about. Under ZeRO-3 all ranks call it together."""
 
-    def __init__(self, model: Any, sample: Batch) -> None:
+    def __init__(self, model: torch.nn.Module, sample: Inputs) -> None:
         self.model, self.inner, self.kind = model, inner_model(model), model_kind(model)
         parameters = inspect.signature(type(self.inner).forward).parameters.values()
         self._takes_any = any(found.kind == found.VAR_KEYWORD for found in parameters)
@@ -32,7 +33,7 @@ class OutputReader:
         self.trunk = layer.trunk if layer else None
         self.scale, self.cap = (layer.scale, layer.cap) if layer else (1.0, None)
 
-    def _inputs(self, batch: Batch, has_head: bool) -> dict[str, Any]:
+    def _inputs(self, batch: Inputs, has_head: bool) -> dict[str, Any]:
         inputs = {name: value for name, value in batch.items() if self._takes_any or name in self._declared}
         if self.kind == "other" and not has_head:  # Its forward may insist on labels.
             return inputs
@@ -41,7 +42,7 @@ class OutputReader:
         inputs = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
         return inputs if self.kind == "other" else inputs | {"use_cache": False}
 
-    def read(self, batch: Batch) -> Logits:
+    def read(self, batch: Inputs) -> Logits:
         """By a forward pass of its own. A sharded model's give no gradient."""
         logits = self._at_labels(self._forward(batch), batch)
         if self.head is None:
@@ -58,15 +59,15 @@ class OutputReader:
         self.through_head(logits, keep)
         return found[0]
 
-    def through_head(self, logits: Logits, work: Callable[[Logits], Any]) -> Any:
+    def through_head(self, logits: Logits, work: Callable[[Logits], Result]) -> Result:
         """Give `work` the layer's weights while an engine has them gathered."""
 
-        def with_weights(hidden: torch.Tensor, weight: Any, bias: Any) -> Any:
+        def with_weights(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Result:
             return work(replace(logits, hidden=hidden, weight=weight, bias=bias))
 
         return work(logits) if self.head is None else with_gathered(self.head, with_weights, logits.hidden)
 
-    def _forward(self, batch: Batch) -> torch.Tensor:
+    def _forward(self, batch: Inputs) -> torch.Tensor:
         if self.head is None:
             logits = loss_and_logits(self.model(**self._inputs(batch, has_head=False)))[1]
             if logits is None:
@@ -83,9 +84,9 @@ class OutputReader:
         return seen[0]
 
     @contextmanager
-    def watching(self) -> Iterator[list[Any]]:
+    def watching(self) -> Iterator[list[torch.Tensor | None]]:
         """Collects what `reuse` needs from someone else's forward pass. TRL's never calls the output layer."""
-        seen: list[Any] = []
+        seen: list[torch.Tensor | None] = []
         with ExitStack() as stack:
             if self.head is None:
                 hook = self.model.register_forward_hook(lambda _, __, out: seen.append(loss_and_logits(out)[1]))
@@ -96,14 +97,14 @@ class OutputReader:
             stack.enter_context(hook)
             yield seen
 
-    def reuse(self, seen: Sequence[Any], batch: Batch) -> Logits:
+    def reuse(self, seen: Sequence[torch.Tensor | None], batch: Inputs) -> Logits:
         """For `through_head`. If the watched pass was not one on this batch, it takes a pass of its own."""
         rows = len(labelled_positions(batch, self.kind == "causal"))
         usable = (found for found in seen if found is not None and found.requires_grad and len(found) == rows)
         states = next(usable, None)
         return self._at_labels(self._forward(batch) if states is None else states, batch)
 
-    def _at_labels(self, states: torch.Tensor, batch: Batch) -> Logits:
+    def _at_labels(self, states: torch.Tensor, batch: Inputs) -> Logits:
         labelled = labelled_positions(batch, self.kind == "causal").to(states.device)
         if states.ndim == 3 and labelled.ndim == 2:
             rows, positions = labelled.nonzero(as_tuple=True)

@@ -1,28 +1,32 @@
 """What a task's trainer is given, so that it goes on from the earlier ones: its settings and its replay rows."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Any
+from functools import cached_property
 
 from replay_trainer.config import (
-    OLD_ROWS,
-    SELF_REPLAY,
     ReplayConfig,
     RoDConfig,
     SequenceConfig,
     check_data_is_given,
-    has_penalty,
-    records_importance,
+    names_what_to_protect,
+    other_old_rows,
     without_settings_for,
 )
+from replay_trainer.config.sections import REPLAY
+from replay_trainer.config.values import NumbersByName
+from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask, configured
+from replay_trainer.core.method import Method, needs_of
+from replay_trainer.core.replay_rows import SELF, data_given, without_self
+from replay_trainer.core.run import by_name, plan_for
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.loading import load_parts
 from replay_trainer.data.plan import source_shares
-from replay_trainer.data.rows import is_stream
+from replay_trainer.data.rows import size_of
+from replay_trainer.files import Json
+from replay_trainer.methods import built_in_methods
 from replay_trainer.trainers.mixin import ReplayMixin
-from replay_trainer.trainers.own_rows import SELF, without_self
-from replay_trainer.trainers.run import Run
 
 _SET_BY_SEQUENCE = {
     "train_dataset": "Each Task has its own.",
@@ -34,14 +38,34 @@ _SET_BY_SEQUENCE = {
 
 
 @dataclass(frozen=True)
-class Method:
-    """The user's choices, for all the tasks. `options` go to each trainer."""
+class TaskSetup:
+    """What makes one task's trainer. `methods` are all of its methods, the built-in ones first."""
 
-    trainer_class: type
+    trainer_class: type[ReplayMixin]
+    options: dict[str, object]
+    methods: dict[str, Method]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The user's, for all the tasks. `options` go to each trainer."""
+
+    trainer_class: type[ReplayMixin]
     config: ReplayConfig
     sequence: SequenceConfig
-    replay_dataset: Any
-    options: Mapping[str, Any]
+    replay_dataset: object
+    methods: Sequence[Method]
+    options: Mapping[str, object]
+
+    @cached_property
+    def plan(self) -> Plan:
+        """That of the tasks after the first."""
+        plan = plan_for(self.config, self.replay_dataset)
+        return replace(plan, has_replay=plan.has_replay or self.sequence.buffer_size > 0, sequence=self.sequence)
+
+    @cached_property
+    def built_in(self) -> list[BuiltIn]:
+        return configured(built_in_methods(), self.plan)
 
     def check(self) -> None:
         """What the second task's trainer would refuse fails now, before the first is trained."""
@@ -50,132 +74,98 @@ class Method:
             raise ValueError(f"A sequence takes no {name}. {_SET_BY_SEQUENCE[name]}")
         if isinstance(self.replay_dataset, ReplayBuffer):
             raise ValueError("A sequence keeps its own buffer. Set buffer_size, or replay yours with by_task().")
-        has_general = self.replay_dataset is not None
-        old_rows = "replay_dataset or buffer_size"
-        if not (has_general or sequence.buffer_size):
-            try:
-                check_data_is_given(config, replay_dataset=None, **{OLD_ROWS: config.ewc_dataset})
-            except ValueError as error:
-                raise ValueError(str(error).replace("replay_dataset", old_rows)) from None
-        writes = without_self(self.replay_dataset)[1] or without_self(config.ewc_dataset)[1]
-        check_data_is_given(config, **{SELF_REPLAY: writes})
-        is_rod, is_anchored = isinstance(config, RoDConfig), has_penalty(config) or records_importance(config)
-        is_distilled = bool(config.replay_kl_weight or config.keep_budget or writes) and config.replay_ratio != 0
+        has_general, old_rows = self.replay_dataset is not None, "replay_dataset or buffer_size"
+        has_rows = has_general or sequence.buffer_size > 0
+        try:
+            check_data_is_given(
+                config, data_given(self.replay_dataset if has_general else has_rows or None, other_old_rows(config))
+            )
+        except ValueError as error:
+            raise ValueError(re.sub(f"{REPLAY}(?!=)", old_rows, str(error))) from None
+        users = [method.name for method in (*self.built_in, *self.methods) if "replay_rows" in needs_of(method)]
+        users += ["Replay on Demand"] * isinstance(config, RoDConfig)
+        is_distilled = bool(self.plan.config.replay_kl_weight) and config.replay_ratio != 0
         refusals = {
-            f"Replay on Demand needs {old_rows}.": is_rod and not (has_general or sequence.buffer_size),
+            f"{users and users[0]} needs {old_rows}.": users and not has_rows,
             "A selection_trace belongs to one run, not to a sequence.": getattr(config, "selection_trace", None),
-            "buffer_size has no effect at replay_ratio=0 without gradient_projection.": (
-                sequence.buffer_size and config.replay_ratio == 0 and not config.gradient_projection
+            "buffer_size has no effect at replay_ratio=0, since no method uses its rows.": (
+                sequence.buffer_size and config.replay_ratio == 0 and not users
             ),
             "buffer_top_k has no effect without replay_kl_weight.": sequence.buffer_top_k and not is_distilled,
-            "teacher_top_k has no effect where the buffer stores its own outputs.": (
-                config.teacher_top_k and sequence.buffer_top_k and not (has_general or config.lwf_weight)
-            ),
             "buffer_share has no effect without a replay_dataset.": (
                 sequence.buffer_share != SequenceConfig.buffer_share and not has_general
             ),
             "replay_source_weights is for the sources of a replay_dataset. For tasks, use buffer_policy.": (
                 config.replay_source_weights and not has_general
             ),
-            "column_rank adds the adapter itself. Drop lora_rank and peft_config.": (
-                sequence.column_rank and self.has_adapter
-            ),
-            "A penalty has no effect with column_rank, where earlier tasks never change.": (
-                sequence.column_rank and is_anchored
+            f"{self.plan.own_adapters} adds the adapter itself. Drop lora_rank and peft_config.": (
+                self.plan.own_adapters and self.has_adapter
             ),
         }
         for message in (message for message, applies in refusals.items() if applies):
             raise ValueError(message)
+        for method in self.built_in:
+            method.check_sequence(has_general)
 
     @property
     def has_adapter(self) -> bool:
         return bool(self.config.lora_rank or self.options.get("peft_config"))
 
-    @property
-    def carries_importance(self) -> bool:
-        return (has_penalty(self.config) or records_importance(self.config)) and self.config.ewc_importance != "uniform"
-
-    def carried(self) -> dict[str, Any]:
+    def carried(self) -> dict[str, Json]:
         """What cannot change from one task to the next."""
         names = ("buffer_size", "buffer_top_k", "plain_baseline", "isolated_baseline")
         found = {name: getattr(self.sequence, name) for name in names} | {
             "buffer_policy": self.sequence.buffer_size and self.sequence.buffer_policy,
-            "columns": bool(self.sequence.column_rank),
             "adapter": self.config.lora_rank or self.has_adapter,
-            "importance": self.carries_importance and self.config.ewc_importance,
+            "methods": ", ".join(by_name(self.methods)),
         }
+        for method in self.built_in:
+            found |= method.carried()
         return {name: value for name, value in found.items() if value}
 
-    def plain(self) -> "Method":
+    def plain(self) -> "Choices":
         """The same trainer and adapter, with nothing against forgetting."""
         options = {name: value for name, value in self.options.items() if name != "retention_dataset"}
         config = ReplayConfig(lora_rank=self.config.lora_rank)
-        return Method(self.trainer_class, config, SequenceConfig(), None, options)
+        return Choices(self.trainer_class, config, SequenceConfig(), None, (), options)
 
-    def for_task(self, is_first: bool, buffer: ReplayBuffer | None, importance: Path | None) -> tuple[type, Any]:
-        """The trainer's class and its further arguments. `importance` is what the last task recorded."""
-        config, options = self.config, dict(self.options)
-        data, weights = self._replay(buffer)
-        changes: dict[str, Any] = {"replay_source_weights": weights}
-        if self.carries_importance and config.ewc_importance != "si" and config.ewc_gamma is None:
-            changes["ewc_gamma"] = 1.0
-        if importance:
-            changes |= {"ewc_importance_file": str(importance), "ewc_dataset": None}
-        if not is_first:
+    def for_task(self, task: SequenceTask, buffer: ReplayBuffer | None) -> TaskSetup:
+        """A method that needs replay rows sits out a first task that has none."""
+        config, options, (data, weights) = self.config, dict(self.options), self._replay(buffer)
+        task.has_replay = data is not None
+        task.protects_nothing = not (task.earlier or task.has_replay or names_what_to_protect(config))
+        changes: dict[str, object] = {"replay_source_weights": weights}
+        for method in self.built_in:
+            changes |= method.for_task(task)
+        if task.earlier:
             changes["lora_rank"] = options["peft_config"] = None
-        elif data is None and config.ewc_dataset is None and config.ewc_importance_file is None:
-            # Nothing was named to protect yet, so the first task only records what the next ones need.
-            changes |= {"lwf_weight": 0.0, "ewc_lambda": 0.0, "ewc_pull": None}
-            changes |= {} if self.carries_importance else {"ewc_importance": ReplayConfig.ewc_importance}
-        if data is None and not changes.get("lwf_weight", config.lwf_weight):
-            changes["teacher_top_k"] = None
-        for_importance = changes.get("ewc_dataset", config.ewc_dataset)
-        absent = {
-            "replay_dataset": data is None,
-            OLD_ROWS: data is None and for_importance is None,
-            SELF_REPLAY: not (without_self(data)[1] or without_self(for_importance)[1]),
-        }
-        cls = self.trainer_class
         if data is None and isinstance(config, RoDConfig):
-            cls, config = _without_selection(cls), _as_replay_config(config)
-        config = without_settings_for(config, *(name for name in absent if absent[name]), **changes)
-        return _always_on(cls), options | {"replay_dataset": data, "replay_config": config}
+            config = ReplayConfig(**{field.name: getattr(config, field.name) for field in fields(ReplayConfig)})
+        given = data_given(data, other_old_rows(config, changes))
+        config = without_settings_for(config, *(name for name in given if not given[name]), **changes)
+        planned = configured(built_in_methods(), replace(plan_for(config, data), sequence=self.sequence, task=task))
+        users = [method for method in self.methods if task.has_replay or "replay_rows" not in needs_of(method)]
+        cls = type(
+            self.trainer_class.__name__,
+            (self.trainer_class,),
+            {
+                "_config_class": RoDConfig if isinstance(config, RoDConfig) else ReplayConfig,
+                "_planned_methods": planned,
+            },
+        )
+        options |= {"replay_dataset": data, "replay_config": config} | ({"methods": users} if users else {})
+        return TaskSetup(cls, options, by_name([*planned, *users]))
 
-    def _replay(self, buffer: ReplayBuffer | None) -> tuple[Any, Any]:
+    def _replay(self, buffer: ReplayBuffer | None) -> tuple[object, NumbersByName]:
         """The user's sources and the buffer's tasks, and their weights."""
         if not buffer or self.replay_dataset is None:
             return buffer.by_task() if buffer else self.replay_dataset, self.config.replay_source_weights
         rest, own = without_self(self.replay_dataset)
         parts = [] if rest is None else load_parts(rest, "replay_dataset", "source", "replay")
-        sizes = {part.name: None if is_stream(part.rows) else len(part.rows) for part in parts}
+        sizes = {part.name: size_of(part.rows) for part in parts}
         sizes |= {own: None} if own else {}
         shares, share = source_shares(sizes, self.config.replay_source_weights), self.sequence.buffer_share
         tasks = {f"task {name}" if name in sizes else name: rows for name, rows in buffer.by_task().items()}
         weights = {name: (1 - share) * part for name, part in zip(sizes, shares, strict=True)}
         weights |= {name: share * len(rows) / len(buffer) for name, rows in tasks.items()}
         return {part.name: part for part in parts} | ({own: SELF} if own else {}) | tasks, weights
-
-
-def _as_replay_config(config: ReplayConfig) -> ReplayConfig:
-    return replace(ReplayConfig(), **{field.name: getattr(config, field.name) for field in fields(ReplayConfig)})
-
-
-def _without_selection(cls: type) -> type:
-    """A RoD trainer for a task that has no replay rows to choose from."""
-
-    def make_run(self: Any, replay_dataset: Any, retention_dataset: Any, kwargs: dict[str, Any]) -> Run:
-        kwargs.pop("reference_model", None)
-        return ReplayMixin._make_run(self, replay_dataset, retention_dataset, kwargs)
-
-    return type(cls.__name__, (cls,), {"_config_class": ReplayConfig, "_make_run": make_run})
-
-
-def _always_on(cls: Any) -> type:
-    """A task with no option on reads its rows as the others do."""
-
-    def make_run(self: Any, *args: Any) -> Run:
-        run = cls._make_run(self, *args)
-        run.is_on = True
-        return run
-
-    return type(cls.__name__, (cls,), {"_make_run": make_run})

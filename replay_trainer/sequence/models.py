@@ -8,19 +8,19 @@ import peft
 import torch
 import transformers
 
+from replay_trainer.data.formats import Processor
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.distributed.copies import whole_copy
 from replay_trainer.evaluate.models import Location, StoredModel
 from replay_trainer.files import PRIVATE_FOLDER, PathLike, remove_folder, whole_folder
-from replay_trainer.methods.growing import grow, name_labels
 from replay_trainer.scoring.weights import start_digest
-from replay_trainer.sequence.record import Record, Trained
+from replay_trainer.sequence.classes import grow, name_labels
+from replay_trainer.sequence.record import Record, Start, Trained
 
 START_FOLDER = f"{PRIVATE_FOLDER}/start"
 
 
-def describe_start(model: Any, loading: dict[str, Any]) -> dict[str, Any]:
-    """`name` is what cards and adapters call it. A model in memory has `weights`, and is kept in the folder."""
+def describe_start(model: object, loading: dict[str, Any]) -> Start:
     if isinstance(model, str | os.PathLike):
         name = os.path.abspath(os.path.expanduser(model)) if os.path.isdir(os.path.expanduser(model)) else str(model)
         stored = StoredModel("model", Location(name, loading.get("revision"), loading.get("trust_remote_code", False)))
@@ -44,7 +44,7 @@ def describe_start(model: Any, loading: dict[str, Any]) -> dict[str, Any]:
     raise ValueError("The model has an adapter. Merge it, or pass its base model with lora_rank or peft_config.")
 
 
-def keep_start(model: Any, folder: Path, ranks: Ranks) -> None:
+def keep_start(model: transformers.PreTrainedModel, folder: Path, ranks: Ranks) -> None:
     whole = whole_copy(model) if is_sharded(model) else model
     with ranks.together():
         if ranks.index == 0:
@@ -56,22 +56,24 @@ def keep_start(model: Any, folder: Path, ranks: Ranks) -> None:
 class Models:
     """`root` is the sequence's folder, and `loading` is for `from_pretrained`."""
 
-    def __init__(self, root: Path, start: dict[str, Any], loading: dict[str, Any]) -> None:
+    def __init__(self, root: Path, start: Start, loading: dict[str, Any]) -> None:
         self.root = root
         self.start, self.loading = start, {"dtype": start["dtype"]} | loading
         self.origin = str(root / START_FOLDER) if start["weights"] else start["name"]
         self._class = self.loading.pop("model_class", None) or getattr(transformers, start["class"])
 
-    def _load(self, origin: str) -> Any:
+    def _load(self, origin: str) -> transformers.PreTrainedModel:
         loading = {key: value for key, value in self.loading.items() if key != "revision" or origin == self.origin}
         model = self._class.from_pretrained(origin, **loading)
         model.name_or_path = model.config.name_or_path = self.start["name"]
         return model
 
-    def first(self) -> Any:
+    def first(self) -> transformers.PreTrainedModel:
         return self._load(self.origin)
 
-    def after(self, task: Trained, folder: Path, training_args: Any = None) -> Any:
+    def after(
+        self, task: Trained, folder: Path, training_args: transformers.TrainingArguments | None = None
+    ) -> torch.nn.Module:
         """What a task left in `folder`. With `training_args`, an adapter is trainable."""
         if not folder.is_dir():
             raise FileNotFoundError(f"The model after the task {task.name!r} is missing from {folder}. Restore it.")
@@ -83,7 +85,7 @@ class Models:
         options = {"is_trainable": training_args is not None, "autocast_adapter_dtype": not is_sharded(model)}
         return peft.PeftModel.from_pretrained(model, str(folder), **options)
 
-    def tokenizer(self, folders: list[Path]) -> Any:
+    def tokenizer(self, folders: list[Path]) -> Processor | None:
         """The last task's, or else the starting model's."""
         trusts = self.loading.get("trust_remote_code", False)
         if folders:

@@ -2,35 +2,42 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
+from replay_trainer.core.state import MethodState, RetentionState
+from replay_trainer.files import PRIVATE_FOLDER, Json, read_stored, stored_json, write_atomically
 
 RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 2
+# `name` is what cards and adapters call the model. One from memory has `weights`, and is kept in the folder.
+Start = TypedDict("Start", {"name": str, "weights": str | None, "class": str, "dtype": str})
 
 
 @dataclass
 class Trained:
-    """`scores` are this task's model's on every task, and `items` its own task's scores item by item."""
+    """`scores` are this task's model's on every task, and `items` its own task's scores item by item.
+
+    `methods` has the state that each of the user's was left in.
+    """
 
     name: str
-    rows: Any
+    rows: Json
     test: str
     labels: list[str] | None
     seconds: float
     scores: dict[str, float]
     items: list[float]
+    methods: dict[str, MethodState] = field(default_factory=dict)
 
 
 @dataclass
 class Record:
     """`start` says how to load the starting model, `base` has its scores, and `retention` those on each item."""
 
-    start: dict[str, Any]
-    carried: dict[str, Any]
+    start: Start
+    carried: dict[str, Json]
     tasks: list[Trained] = field(default_factory=list)
     base: dict[str, float] = field(default_factory=dict)
-    retention: dict[str, Any] | None = None
+    retention: RetentionState | None = None
 
     @property
     def names(self) -> list[str]:

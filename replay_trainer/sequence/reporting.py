@@ -40,10 +40,10 @@ def sequence_result(turn: Turn, trained: Trained, plain: Record | None, alone: d
 
 def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
     """Retention is judged against the first model of all, so that small drops cannot add up unseen."""
-    record, tracker = turn.chain.record, turn.trainer._replay.tracker
+    record, tracker = turn.chain.record, turn.run.context.tracker
     if tracker and not record.tasks:
         record.retention = tracker.state_dict()
-    first = record.retention or {"slices": {}}
+    first = record.retention
     last = record.tasks[-1].name if record.tasks else None
     overlap = turn.scorer.suite.overlap([(turn.task.train, 100_000)])["slices"]  # type: ignore[list-item]
     shared = [f"{name} {sum(counts.values())}" for name, counts in overlap.items() if any(counts.values())]
@@ -51,15 +51,15 @@ def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
     notices += filter(None, (ready.truncation.notice() for ready in turn.scorer.suite.slices.values()))
     same = (
         [name for name, own in tracker.suite.fingerprints().items() if first["slices"].get(name) == own]
-        if tracker
+        if tracker and first
         else []
     )
 
     def amend(report: Report) -> Report:
         report = replace(report, sequence=result, notices=report.notices + notices)
-        if not (last and report.slices):
+        if not (last and tracker and tracker.base and tracker.tuned and report.slices):
             return report
-        base = tracker.base | {name: Scores(**first["base"][name]) for name in same}
+        base = tracker.base | {name: Scores(**first["base"][name]) for name in same if first}
         notice = "Base is the model that the sequence started from"
         if others := [name for name in report.slices if name not in same]:
             notice += f", but the one after the task {last} for these, which it was not scored on: {', '.join(others)}"

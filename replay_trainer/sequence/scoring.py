@@ -4,28 +4,30 @@ import copy
 import math
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
-from replay_trainer.distributed import training_ranks
-from replay_trainer.distributed.copies import ready_to_score
+import torch
+
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.retention import answers, item_maker, trainers_suite
+from replay_trainer.data.formats import inner_model
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.statistics import slice_score
 from replay_trainer.evaluate.suite import Scores
 from replay_trainer.scoped import private_rng
 from replay_trainer.sequence.tasks import with_label_ids
-from replay_trainer.trainers.sft_data import as_new_rows
-from replay_trainer.trainers.tracking import item_maker, score, trainers_suite
 
 
 class Scorer:
     """`labels` are a classifier's classes after all the tasks. A model that lacks one gets its rows wrong."""
 
-    def __init__(self, trainer: Any, tests: dict[str, Slice], labels: list[str] | None) -> None:
-        self.trainer, maker, slices = trainer, item_maker(trainer), list(tests.values())
+    def __init__(
+        self, adapter: TrainerAdapter, tests: dict[str, Slice], labels: list[str] | None, batch_size: int
+    ) -> None:
+        self.adapter, self._batch_size, maker, slices = adapter, batch_size, item_maker(adapter), list(tests.values())
         if labels:
             maker = replace(maker, encoder=replace(maker.encoder, label_ids={n: i for i, n in enumerate(labels)}))
             slices = [replace(test, data=with_label_ids(test.data, maker.encoder.label_id)) for test in slices]
-        self.suite = trainers_suite(slices, maker, as_new_rows(trainer, trainer._replay.raw_new_rows))
+        self.suite = trainers_suite(slices, maker, adapter)
         self.fingerprints = self.suite.fingerprints()
         units = {ready.unit: name for name, ready in self.suite.slices.items()}
         if len(units) > 1:
@@ -34,18 +36,23 @@ class Scorer:
                 "mean. Give them one kind of metric, with Slice(rows, metric=...)."
             )
         (self.unit,) = units
-        if self.unit == "loss" and labels and len(labels) > trainer.model.config.num_labels:
+        if self.unit == "loss" and labels and len(labels) > inner_model(adapter.model).config.num_labels:
             raise ValueError("A class that the model lacks has no loss. Score these tasks by accuracy.")
 
-    def score(self, names: list[str], model: Any = None) -> dict[str, Scores]:
+    def score(self, names: list[str], model: torch.nn.Module | None = None) -> dict[str, Scores]:
         """Of the trainer's model, or of another that is placed as that one is."""
-        trainer, ranks = self.trainer, training_ranks(self.trainer.accelerator)
+        adapter, ranks = self.adapter, self.adapter.ranks
         scores: dict[str, Scores] = {}
-        with private_rng(0), nullcontext(trainer.model) if model is None else ready_to_score(model, trainer) as ready:
+        with (
+            private_rng(0),
+            nullcontext(adapter.model) if model is None else adapter.engine.ready_to_score(model) as ready,
+        ):
             for name in names:  # One at a time, so that a task's batches, and its rounding, never depend on the others.
                 suite = copy.copy(self.suite)
                 suite.slices = {name: self.suite.slices[name]}
-                scores |= score(trainer, ready, suite, f"Scoring {name}", ranks)
+                found = answers(adapter, ready, suite, self._batch_size, f"Scoring {name}", ranks)
+                with ranks.together():
+                    scores |= suite.judge(found)
         return scores
 
     def means(self, scores: dict[str, Scores]) -> dict[str, float]:
@@ -53,6 +60,6 @@ class Scorer:
         for name in (name for name, value in found.items() if not math.isfinite(value)):
             raise FloatingPointError(
                 f"The score on the task {name!r} is not finite. If training diverged, delete "
-                f"{self.trainer.args.output_dir} and lower the learning rate. The earlier tasks are kept."
+                f"{self.adapter.output_dir} and lower the learning rate. The earlier tasks are kept."
             )
         return found

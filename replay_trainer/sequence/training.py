@@ -5,36 +5,40 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
-from replay_trainer.distributed import Ranks, check_data_parallel, check_saves_whole, check_start_is_readable, is_zero3
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.method import Method, check_can_run, check_methods
+from replay_trainer.distributed import Ranks, ranks_of
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.files import PRIVATE_FOLDER
-from replay_trainer.sequence.carrying import Method
+from replay_trainer.files import PRIVATE_FOLDER, PathLike
+from replay_trainer.sequence.carrying import Choices
 from replay_trainer.sequence.chain import Chain, Turn
 from replay_trainer.sequence.models import Models, describe_start, keep_start
 from replay_trainer.sequence.record import Record
 from replay_trainer.sequence.reporting import amendment, sequence_result
 from replay_trainer.sequence.tasks import ReadTask, Task, load_test, read_tasks, save_test
 from replay_trainer.trainers.mixin import ReplayMixin
-from replay_trainer.trainers.projecting import check_can_project
+from replay_trainer.trainers.rod import RoDTrainer
+from replay_trainer.trainers.standard import ReplayTrainer
 
 _REPORT_FILE, _TEST_FILE = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/test.json"
 
 
 def train_sequence(
-    model: Any,
+    model: PreTrainedModel | PathLike | None,
     tasks: Sequence[Task],
     args: TrainingArguments,
     *,
     replay_config: ReplayConfig | None = None,
     sequence_config: SequenceConfig | None = None,
     trainer_class: type | None = None,
-    replay_dataset: Any = None,
+    replay_dataset: object = None,
     model_init_kwargs: dict[str, Any] | None = None,
-    **trainer_kwargs: Any,
+    methods: Sequence[Method] | None = None,
+    **trainer_kwargs: object,
 ) -> Report:
     """Train the tasks in order, score all of them after each, and return the last one's report.
 
@@ -45,11 +49,12 @@ def train_sequence(
         model: A Hub id, a folder or a `PreTrainedModel`. It may be None once the folder has a sequence.
         tasks: In order. Those that the folder has may be left out.
         args: For each task's trainer.
-        replay_config: The method. Its replay settings apply to the buffer.
+        replay_config: The built-in methods. Its replay settings apply to the buffer.
         sequence_config: The buffer, the columns and the baselines.
         trainer_class: By default, the one for these `args` and this `replay_config`.
         replay_dataset: General rows, to replay in every task beside the buffer.
         model_init_kwargs: For `from_pretrained`. By default `SFTConfig`'s.
+        methods: `Method` objects of your own, for every task.
         trainer_kwargs: For each trainer, such as `processing_class`, `data_collator` or `retention_dataset`.
     """
     if not isinstance(args, TrainingArguments):
@@ -58,51 +63,51 @@ def train_sequence(
     if not (isinstance(cls, type) and issubclass(cls, ReplayMixin)):
         raise TypeError("trainer_class must be one of this package's trainers, or a subclass of ReplayMixin.")
     config, sequence = cls._own_config(replay_config), sequence_config or SequenceConfig()
-    method = Method(cls, config, sequence, replay_dataset, trainer_kwargs)
-    method.check()
+    choices = Choices(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
+    choices.check()
     if args.resume_from_checkpoint:
         raise ValueError("A sequence finds its own checkpoints. Drop resume_from_checkpoint, and make the same call.")
     given = read_tasks(tasks)
     loading = (getattr(args, "model_init_kwargs", None) or {}) | (model_init_kwargs or {})
     loading = {name: value for name, value in loading.items() if value is not None}
-    root, ranks = Path(args.output_dir).expanduser(), Ranks(args.process_index, args.world_size, args.device)
+    root, ranks = Path(args.output_dir).expanduser(), ranks_of(args)
     # Every task pushes to the one repository.
     changes = {"hub_model_id": args.hub_model_id or root.resolve().name} if args.push_to_hub else {}
     args = replace(args, **changes, **({"model_init_kwargs": None} if hasattr(args, "model_init_kwargs") else {}))
-    record = _open_record(model, loading, method, root, ranks)
+    record = _open_record(model, loading, choices, root, ranks)
     waiting, tests = _waiting(given, record, root), _tests(given, record, root)
     if args.eval_strategy != "no" and (lacking := [task.name for task in waiting if task.validation is None]):
         raise ValueError(f"eval_strategy needs validation rows, which the tasks {lacking} lack. Give them some.")
-    main = Chain(root, record, method, Models(root, record.start, loading), args, ranks)
+    main = Chain(root, record, choices, Models(root, record.start, loading), args, ranks)
     for index, task in enumerate(waiting):
         _train_task(main, task, tests, waiting[index:])
     return Report.load(root / record.names[-1] / _REPORT_FILE)
 
 
-def _default_class(args: TrainingArguments, config: ReplayConfig | None) -> type:
-    import replay_trainer
+def _default_class(args: TrainingArguments, config: ReplayConfig | None) -> type[ReplayMixin]:
+    if not any(cls.__name__ == "SFTConfig" for cls in type(args).__mro__):
+        return RoDTrainer if isinstance(config, RoDConfig) else ReplayTrainer
+    from replay_trainer.trainers.sft import ReplaySFTTrainer, RoDSFTTrainer  # TRL is slow to import.
 
-    is_sft = any(cls.__name__ == "SFTConfig" for cls in type(args).__mro__)
-    return getattr(replay_trainer, f"{'RoD' if isinstance(config, RoDConfig) else 'Replay'}{'SFT' * is_sft}Trainer")
-
-
-def _check_engine(trainer: Any, method: Method) -> None:
-    """For the later tasks too, whose options may not be on yet."""
-    check_data_parallel(trainer)
-    check_saves_whole(trainer)
-    check_start_is_readable(trainer)
-    if method.config.gradient_projection:
-        check_can_project(trainer)
-    if method.sequence.column_rank and (is_zero3(trainer.args) or trainer.is_fsdp_enabled):
-        raise ValueError("column_rank reshapes adapters, which ZeRO-3 and FSDP2 have sharded. Use DDP or ZeRO-2.")
+    return RoDSFTTrainer if isinstance(config, RoDConfig) else ReplaySFTTrainer
 
 
-def _open_record(model: Any, loading: dict[str, Any], method: Method, root: Path, ranks: Ranks) -> Record:
+def _check_engine(adapter: TrainerAdapter, choices: Choices) -> None:
+    """For the later tasks too, whose methods may not be on yet."""
+    adapter.engine.check_saves_whole()
+    adapter.engine.check_start_is_readable()
+    for method in (*choices.built_in, *choices.methods):
+        check_can_run(method, adapter.engine, adapter.args)
+
+
+def _open_record(
+    model: PreTrainedModel | PathLike | None, loading: dict[str, Any], choices: Choices, root: Path, ranks: Ranks
+) -> Record:
     with ranks.together():
         record = Record.load(root)
     if model is None and record is None:
         raise ValueError(f"{root} holds no sequence to go on from. Pass the model to start with.")
-    start, carried = record.start if model is None else describe_start(model, loading), method.carried()  # type: ignore[union-attr]
+    start, carried = record.start if model is None else describe_start(model, loading), choices.carried()  # type: ignore[union-attr]
     if record and (record.tasks or any(root.glob("*/checkpoint-*"))):
         if (start["weights"] or start["name"]) != (record.start["weights"] or record.start["name"]):
             raise ValueError(f"{root} holds a sequence from another model. Pass model=None, or another output_dir.")
@@ -110,7 +115,7 @@ def _open_record(model: Any, loading: dict[str, Any], method: Method, root: Path
             before = ", ".join(f"{name}={record.carried.get(name)}" for name in changed)
             raise ValueError(f"The sequence in {root} has {before}. Restore that, or use another output_dir.")
         return record
-    if model is not None and start["weights"]:
+    if isinstance(model, PreTrainedModel):
         keep_start(model, root, ranks)
     return Record(start, carried)
 
@@ -138,7 +143,7 @@ def _tests(given: list[ReadTask], record: Record, root: Path) -> dict[str, Slice
 
 def _train_task(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> None:
     """The baselines go first, since the task's card shows them. So that they wait for no bad input, it begins twice."""
-    sequence, plain, alone = main.method.sequence, None, {}
+    sequence, plain, alone = main.choices.sequence, None, {}
     if sequence.plain_baseline or sequence.isolated_baseline:
         _begin(main, task, tests, waiting).release()
     if sequence.plain_baseline:
@@ -148,8 +153,8 @@ def _train_task(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: l
         alone[name] = own.tasks[0].scores[name]
     turn = _begin(main, task, tests, waiting)
     turn.score_earlier_models(with_start=True)
-    trained, run = turn.train(), turn.trainer._replay
-    run.amend = amendment(turn, sequence_result(turn, trained, plain, alone))
+    trained = turn.train()
+    turn.run.reporter.amend = amendment(turn, sequence_result(turn, trained, plain, alone))
     with main.ranks.together():
         if main.ranks.index == 0:
             save_test(task.test, main.folder / task.name / _TEST_FILE)
@@ -160,7 +165,7 @@ def _train_task(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: l
 
 def _begin(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> Turn:
     turn = main.begin(task, tests, waiting)
-    _check_engine(turn.trainer, main.method)
+    _check_engine(turn.run.adapter, main.choices)
     if changed := [done.name for done in main.record.tasks if done.test != turn.scorer.fingerprints[done.name]]:
         raise ValueError(f"The test rows or metrics of {changed} have changed, so their scores no longer compare.")
     return turn
@@ -174,7 +179,7 @@ def _baseline(
         record = Record.load(folder) or Record(main.record.start, {})
     if task is None:
         return record
-    chain = Chain(folder, record, main.method.plain(), main.models, replace(main.args, push_to_hub=False), main.ranks)
+    chain = Chain(folder, record, main.choices.plain(), main.models, replace(main.args, push_to_hub=False), main.ranks)
     # Unless the task resumes, its rows or arguments may have changed since a failure, or it may be another task.
     is_resumed = record.names[-1:] == [task.name] and main.has_checkpoint(task.name)
     if record.tasks and record.names[-1] not in main.record.names and not is_resumed:

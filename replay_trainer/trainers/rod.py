@@ -1,33 +1,43 @@
 """The Replay on Demand trainer for `transformers.Trainer`, and the hooks that it shares with the one for TRL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from peft import PeftConfig
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import TrainOutput
 
-from replay_trainer.config import RoDConfig
+from replay_trainer.config import ReplayConfig, RoDConfig
+from replay_trainer.core.method import Method
+from replay_trainer.data.formats import Processor
+from replay_trainer.data.rows import RowSet
+from replay_trainer.data.sources import Collator
+from replay_trainer.files import PathLike
+from replay_trainer.methods.rod import OnDemand, ReplayOnDemand
 from replay_trainer.scoped import patched
 from replay_trainer.trainers.mixin import ReplayMixin, given
-from replay_trainer.trainers.rod_run import RoDRun
-from replay_trainer.trainers.selecting import Selector
 
 
 class RoDMixin(ReplayMixin):
-    _config_class = RoDConfig
-    replay_config: RoDConfig
+    _config_class: type[ReplayConfig] = RoDConfig
 
-    def _make_run(self, replay_dataset: Any, retention_dataset: Any, kwargs: dict[str, Any]) -> RoDRun:
-        return RoDRun(self.replay_config, replay_dataset, retention_dataset, kwargs.pop("reference_model", None))
+    def _policy_choice(self, replay_dataset: object, kwargs: dict[str, object]) -> OnDemand | None:
+        """A sequence's task that has no replay rows to choose from gets a plain `ReplayConfig`."""
+        config, reference = self.replay_config, kwargs.pop("reference_model", None)
+        return OnDemand(config, replay_dataset, reference) if isinstance(config, RoDConfig) else None
 
-    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: PathLike | bool | None = None, trial: object = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
         """Train the specialist if there is no reference, score the references, and then train with selection."""
         if trial is not None:
             raise ValueError("RoD's references belong to one starting model, so make a new trainer for each trial.")
-        mixer = self._replay.mixer
-        whole_trace = {"max_steps": mixer.total_steps()} if isinstance(mixer, Selector) and mixer.curriculum else {}
-        with patched(self.args, **whole_trace):
+        policy = self._replay.policy
+        steps = {"max_steps": policy.total_steps()} if isinstance(policy, ReplayOnDemand) and policy.curriculum else {}
+        with patched(self.args, **steps):
             return super().train(resume_from_checkpoint, trial, *args, **kwargs)
 
 
@@ -40,6 +50,7 @@ class RoDTrainer(RoDMixin, Trainer):
         replay_dataset: The replay candidates: a dataset, a path, a Hub id, or a dict of those by source name.
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"smoke"` or a `Slice`.
         replay_config: The settings.
+        methods: `Method` objects of your own, which run after those that the settings ask for.
         reference_model: A model tuned on the new data, or the folder or Hub id of one or of an adapter. It may be
             smaller, but must have the same tokenizer. Without one, `train` first trains such a specialist.
         peft_config: A PEFT adapter to add to the model.
@@ -49,22 +60,23 @@ class RoDTrainer(RoDMixin, Trainer):
         self,
         model: torch.nn.Module | None = None,
         args: TrainingArguments | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: Collator | None = None,
+        train_dataset: RowSet | None = None,
+        eval_dataset: RowSet | dict[str, RowSet] | None = None,
+        processing_class: Processor | None = None,
         model_init: Callable[..., torch.nn.Module] | None = None,
         compute_loss_func: Callable[..., torch.Tensor] | None = None,
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
         preprocess_logits_for_metrics: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
         *,
-        replay_dataset: Any = None,
-        retention_dataset: Any = None,
+        replay_dataset: object = None,
+        retention_dataset: object = None,
         replay_config: RoDConfig | None = None,
-        reference_model: Any = None,
+        reference_model: torch.nn.Module | PathLike | None = None,
         peft_config: PeftConfig | None = None,
+        methods: Sequence[Method] | None = None,
     ) -> None:
         super().__init__(**given(locals()))

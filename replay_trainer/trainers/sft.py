@@ -1,14 +1,21 @@
 """`trl.SFTTrainer` with replay, fixed or on demand. The arguments are spelled out for `help()` and for editors."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from peft import PeftConfig
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import EvalPrediction, TrainerCallback, TrainingArguments
+from transformers.utils.quantization_config import QuantizationConfigMixin
 from trl import SFTConfig, SFTTrainer
 
 from replay_trainer.config import ReplayConfig, RoDConfig
+from replay_trainer.core.method import Method
+from replay_trainer.data.formats import Processor
+from replay_trainer.data.rows import Row, RowSet
+from replay_trainer.data.sources import Collator
+from replay_trainer.files import PathLike
 from replay_trainer.trainers.mixin import ReplayMixin, given
 from replay_trainer.trainers.rod import RoDMixin
 
@@ -23,29 +30,31 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
             Each source is prepared by `SFTConfig`, in its own format.
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"smoke"` or a `Slice`.
         replay_config: The settings.
+        methods: `Method` objects of your own, which run after those that the settings ask for.
     """
 
     def __init__(
         self,
         model: str | torch.nn.Module,
         args: SFTConfig | TrainingArguments | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: Collator | None = None,
+        train_dataset: RowSet | None = None,
+        eval_dataset: RowSet | dict[str, RowSet] | None = None,
+        processing_class: Processor | None = None,
         compute_loss_func: Callable[..., torch.Tensor] | None = None,
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
         preprocess_logits_for_metrics: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
-        quantization_config: Any = None,
+        quantization_config: QuantizationConfigMixin | None = None,
         peft_config: PeftConfig | None = None,
-        formatting_func: Callable[[dict[str, Any]], str] | None = None,
+        formatting_func: Callable[[Row], str] | None = None,
         *,
-        replay_dataset: Any = None,
-        retention_dataset: Any = None,
+        replay_dataset: object = None,
+        retention_dataset: object = None,
         replay_config: ReplayConfig | None = None,
+        methods: Sequence[Method] | None = None,
     ) -> None:
         super().__init__(**given(locals()))
 
@@ -60,23 +69,24 @@ class RoDSFTTrainer(RoDMixin, SFTTrainer):
         self,
         model: str | torch.nn.Module,
         args: SFTConfig | TrainingArguments | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: Collator | None = None,
+        train_dataset: RowSet | None = None,
+        eval_dataset: RowSet | dict[str, RowSet] | None = None,
+        processing_class: Processor | None = None,
         compute_loss_func: Callable[..., torch.Tensor] | None = None,
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
         preprocess_logits_for_metrics: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
-        quantization_config: Any = None,
+        quantization_config: QuantizationConfigMixin | None = None,
         peft_config: PeftConfig | None = None,
-        formatting_func: Callable[[dict[str, Any]], str] | None = None,
+        formatting_func: Callable[[Row], str] | None = None,
         *,
-        replay_dataset: Any = None,
-        retention_dataset: Any = None,
+        replay_dataset: object = None,
+        retention_dataset: object = None,
         replay_config: RoDConfig | None = None,
-        reference_model: Any = None,
+        reference_model: torch.nn.Module | PathLike | None = None,
+        methods: Sequence[Method] | None = None,
     ) -> None:
         super().__init__(**given(locals()))

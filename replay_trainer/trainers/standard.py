@@ -1,13 +1,18 @@
 """`transformers.Trainer` with replay. The arguments are spelled out for `help()` and for editors."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from peft import PeftConfig
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
 
 from replay_trainer.config import ReplayConfig
+from replay_trainer.core.method import Method
+from replay_trainer.data.formats import Processor
+from replay_trainer.data.rows import RowSet
+from replay_trainer.data.sources import Collator
 from replay_trainer.trainers.mixin import ReplayMixin, given
 
 
@@ -20,6 +25,7 @@ class ReplayTrainer(ReplayMixin, Trainer):
         replay_dataset: Rows to mix into training: a dataset, a path, a Hub id, or a dict of those by source name.
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"smoke"` or a `Slice`.
         replay_config: The settings.
+        methods: `Method` objects of your own, which run after those that the settings ask for.
         peft_config: A PEFT adapter to add to the model.
     """
 
@@ -27,21 +33,22 @@ class ReplayTrainer(ReplayMixin, Trainer):
         self,
         model: torch.nn.Module | None = None,
         args: TrainingArguments | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: Collator | None = None,
+        train_dataset: RowSet | None = None,
+        eval_dataset: RowSet | dict[str, RowSet] | None = None,
+        processing_class: Processor | None = None,
         model_init: Callable[..., torch.nn.Module] | None = None,
         compute_loss_func: Callable[..., torch.Tensor] | None = None,
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        optimizers: tuple[Optimizer | None, LRScheduler | None] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
         preprocess_logits_for_metrics: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None,
         *,
-        replay_dataset: Any = None,
-        retention_dataset: Any = None,
+        replay_dataset: object = None,
+        retention_dataset: object = None,
         replay_config: ReplayConfig | None = None,
         peft_config: PeftConfig | None = None,
+        methods: Sequence[Method] | None = None,
     ) -> None:
         super().__init__(**given(locals()))

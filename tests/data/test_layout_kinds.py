@@ -50,7 +50,7 @@ def seen(use, rows, encode=ENCODE, **settings):
     if use == "retention":
         suite = Suite(load_slices({"kept": rows}), ItemMaker(Encoder(encode, "causal", 512), None, 8))
         return worded(map(vars, suite.requests), encode)
-    (source,) = trainer_for(use, {"old": rows}, encode, **settings)._replay.mixer.sources[1:]
+    (source,) = trainer_for(use, {"old": rows}, encode, **settings)._replay.policy.sources[1:]
     return worded(source.sample()[: source.size or source.rows.first_lap_size], encode)
 
 
@@ -281,8 +281,8 @@ def test_a_metric_function_and_a_collator_still_get_their_columns():
 
     rows, args = [{"question": "Q" * 9, "answer": "A"}], tiny.arguments(remove_unused_columns=False)
     trainer = ReplayTrainer(tiny.llama(), args, collate, rows, replay_dataset=rows, retention_dataset=rows)
-    assert trainer._replay.mixer.sources[1].rows[0] == rows[0]
-    assert trainer._replay.tracker.suite.requests[0].input_ids == [9] * 3
+    assert trainer._replay.policy.sources[1].rows[0] == rows[0]
+    assert trainer._replay.context.tracker.suite.requests[0].input_ids == [9] * 3
 
 
 def test_load_rows_leaves_other_trainers_layouts_as_they_are():

@@ -27,10 +27,10 @@ from replay_trainer import (
     train_sequence,
 )
 from replay_trainer.evaluate import plots
-from replay_trainer.methods.importance import Importance, weight_samples
+from replay_trainer.methods.ewc.importance import Importance, weight_samples
+from replay_trainer.testing import engines
 from tests import tiny
-from tests.distributed import engines
-from tests.distributed.engines import EXACT, HALF, arguments, forget_the_engine, whole_weights
+from tests.distributed.engines import EXACT, HALF, arguments, whole_weights
 from tests.evaluate.test_compare import nudged
 from tests.sequence.test_classes import classifier
 from tests.sequence.test_classes import tasks as class_tasks
@@ -223,10 +223,13 @@ def build_penalized(case, settings, folder, variant):
         config |= {name: 1e-9 for name in ("ewc_lambda", "ewc_pull") if name in config}
     options = {"processing_class": tiny.tokenizer(), "retention_dataset": {"text": RETENTION["text"]}}
     options["replay_dataset"] = None if case in ("ewc sft lora", "ewc stock") else data("tokens", 9, 3)
+    settings["data_seed"] = (
+        0  # Without replay the rows are the trainer's to order, and it repeats some in a short step.
+    )
     if case == "ewc sft lora":
         options["replay_config"] = ReplayConfig(retention_steps=0, ewc_rows=5, self_replay_length=4, **config)
         args = arguments(SFTConfig, **settings)
-        return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
+        return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 16, 1), **options)
     if case == "ewc stock":
         settings["num_train_epochs"] = 7
     args = arguments(weight_decay=0.01, **settings)  # Which gives the optimizer two groups.
@@ -235,7 +238,7 @@ def build_penalized(case, settings, folder, variant):
     if case == "ewc rod":
         options |= {"replay_config": RoDConfig(retention_steps=0, **config), "reference_model": folder / "reference"}
         return RoDTrainer(model, args, tiny.collator(), data("tokens", 25, 1), **options)
-    new = data("tokens", 8 if case == "ewc stock" else 27, 1)
+    new = data("tokens", {"ewc stock": 8, "ewc online": 24}.get(case, 27), 1)
     if variant == "stock":
         return Trainer(model, args, tiny.collator(), new)
     return ReplayTrainer(
@@ -296,9 +299,9 @@ def prepare(folder):
 
 def held_values(trainer):
     """What the penalty keeps on this rank, for each trainable parameter."""
-    anchoring = trainer._replay.penalizer._anchoring
-    held = sum(tensor.numel() for tensors in anchoring.state.values() for tensor in tensors)
-    return held / sum(shape.numel() for shape in anchoring.shards.shapes.values())
+    penalty = trainer._replay.methods["EWC penalty"].penalty
+    held = sum(tensor.numel() for tensors in penalty.parts.values() for tensor in tensors.values())
+    return held / sum(shape.numel() for shape in penalty.shards.shapes.values())
 
 
 def run(case, engine, folder, variant=None):
@@ -317,10 +320,8 @@ def run(case, engine, folder, variant=None):
     found, name = {"weights": whole_weights(trainer, engine)}, f"{case} {variant}" if variant else case
     if case.startswith("ewc"):
         found["held"] = torch.tensor(held_values(trainer))
-        anchoring = trainer._replay.penalizer._anchoring
-        found["anchor"] = torch.cat(
-            [torch.zeros(0), *(one.flatten() for one in anchoring.shards.gather(anchoring.state["anchor"]).values())]
-        )
+        penalty = trainer._replay.methods["EWC penalty"].penalty
+        found["anchor"] = torch.cat([torch.zeros(0), *(one.flatten() for one in penalty.whole("anchor").values())])
         if case != "ewc stock":
             trainer.save_importance(folder / engine / f"{name}.importance")
     if trainer.is_world_process_zero():
@@ -351,5 +352,5 @@ if __name__ == "__main__":
         print("Running", engine, case, flush=True)
         with pytest.raises(ValueError, match="Use DDP") if is_refused(engine, case) else nullcontext():
             run(case, engine, Path(sys.argv[1]))
-        forget_the_engine()
+        engines.forget_the_engine()
     fail_on_one_rank(Path(sys.argv[1]))

@@ -10,9 +10,10 @@ import pytest
 from safetensors.torch import load_file
 
 from replay_trainer.evaluate import Report
+from replay_trainer.testing.engines import ON_CPU, free_port
 from tests import tiny
 from tests.distributed.cases import ALL, CASES, QUICK, SAVED, is_refused, prepare, run
-from tests.distributed.engines import EXACT, HALF, ON_CPU, free_port
+from tests.distributed.engines import EXACT, HALF
 from tests.trainers.test_importance import assert_same
 from tests.trainers.test_rod import chosen
 

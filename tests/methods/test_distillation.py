@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from replay_trainer.methods.distillation import TopTokens, weighted_kl
-from replay_trainer.scoring.logits import Logits
+from replay_trainer.methods.distillation.kl import weighted_kl
+from replay_trainer.scoring.logits import Logits, TopTokens
 
 
 def random_logits(tokens, width=11, **shape):

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from replay_trainer.methods import penalty
-from replay_trainer.methods.penalty import PathIntegral, Penalty
+from replay_trainer.methods.ewc import penalty
+from replay_trainer.methods.ewc.penalty import PathIntegral, Penalty
 from replay_trainer.scoped import patched
 
 

@@ -38,7 +38,8 @@ def start(in_scratch_folder):
 
 
 def by_hand(model, name, **options):
-    trainer = ReplayTrainer(model, arguments(output_dir=f"hand/{name}"), tiny.collator(), task(name).train, **options)
+    args = arguments(output_dir=f"hand/{name}", train_sampling_strategy="sequential")
+    trainer = ReplayTrainer(model, args, tiny.collator(), task(name).train, **options)
     trainer.train()
     trainer.save_model()
     return AutoModelForCausalLM.from_pretrained(f"hand/{name}")
@@ -70,7 +71,7 @@ def test_the_matrix_and_the_baselines_are_what_compare_finds():
 
 def test_the_buffer_the_importance_and_the_teacher_are_carried_as_they_would_be_by_hand():
     method = {"replay_ratio": 0.25, "lwf_weight": 1, "ewc_lambda": 20, "ewc_gamma": 0.5}
-    run(config=method, sequence={"buffer_size": 4})
+    run(config=method, sequence={"buffer_size": 4}, args=arguments(train_sampling_strategy="sequential"))
     buffer, model = (
         ReplayBuffer(4, "balanced", seed=42),
         by_hand(tiny.llama(), "a", replay_config=ReplayConfig(ewc_gamma=0.5)),

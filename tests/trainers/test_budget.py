@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from replay_trainer import ReplayConfig, RoDConfig, RoDTrainer, interpolate
 from replay_trainer.evaluate import Slice, compare
 from replay_trainer.evaluate.statistics import PairedDrop
-from replay_trainer.methods.budget import pressure, steered
+from replay_trainer.methods.budget.rule import pressure, steered
 from tests import tiny
 from tests.tiny import arguments, distance, trained
 from tests.trainers.test_drop_in import causal
@@ -71,7 +71,7 @@ def ids_of(rows):
 def test_steering_items_are_neither_trained_nor_reported():
     documents = [{**row, "document": index // 2} for index, row in enumerate(teacher_rows(60, 3))]
     run = budgeted(1, {"old": KEPT, "other": documents})._replay
-    steered_on, reported = run.steering.suite.slices, run.tracker.suite.slices
+    steered_on, reported = run.methods["keep_budget"].steering.suite.slices, run.context.tracker.suite.slices
     assert ids_of(reported["old"].rows) == ids_of(KEPT)
     assert ids_of(steered_on["old"].rows) == ids_of(OLD) - ids_of(run.mixer.sources[1].rows) != set()
     sides = [set(side["other"].documents) for side in (steered_on, reported)]
@@ -146,7 +146,7 @@ def test_accumulation_and_resuming_do_not_change_the_run():
     assert distance(trained(split), weights) < 1e-5
 
     state = Path("out/checkpoint-4/replay_state.json")
-    state.write_text(json.dumps(json.loads(state.read_text()) | {"steering": None}))
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"methods": {}}))
     with pytest.raises(ValueError, match="was not steered on these items"):
         budgeted(0.1, **settings).train("out/checkpoint-4")
 
@@ -172,7 +172,7 @@ def test_a_slice_too_small_to_split_is_told_what_it_needs(budget, unit):
     with pytest.raises(ValueError, match=r"'small' .* needs \d+ items, and it has 10") as refusal:
         build(10)
     needed = int(re.search(r"needs (\d+)", str(refusal.value))[1])
-    reported = len(build(needed)._replay.tracker.suite.slices["small"].items)
+    reported = len(build(needed)._replay.context.tracker.suite.slices["small"].items)
     assert PairedDrop.of([1] * reported, [1] * reported, [1] * reported, unit).verdict(budget) == "pass"
 
 

@@ -99,7 +99,7 @@ def test_a_later_run_replays_a_saved_buffer_with_its_outputs_and_no_teacher():
     saved = ReplayBuffer.load("out/_replay/buffer.safetensors")
     later = sft(data("text", 30, 2), saved.by_task(), replay_ratio=0.25, **DER)
     later.train()
-    assert later._replay.distiller.teacher is None and later.state.log_history[-1]["replay/kl_replay"] > 0
+    assert later._replay.context.starting_model.digest is None and later.state.log_history[-1]["replay/kl_replay"] > 0
 
 
 def test_what_needs_fixed_rows_is_refused():

@@ -101,7 +101,9 @@ def test_steps_equal_the_definition(name, options):
     shared = {"processing_class": tiny.tokenizer(), "replay_dataset": old, "replay_config": config}
     trainer = cls(model, args, tiny.collator() if model.can_generate() else None, new, **shared)
     assert distance(trained(trainer), by_definition(MODELS[name](), new, old, **options)) < 2e-6
-    assert (trainer._replay.distiller.student.head is None) == (name in ("other head", "bert", "multi-label"))
+    assert (trainer._replay.methods["distillation"]._student.head is None) == (
+        name in ("other head", "bert", "multi-label")
+    )
 
 
 @pytest.mark.parametrize("settings", [{}, {"padding_free": True}, {"activation_checkpointing": True}], ids=str)
@@ -133,8 +135,8 @@ def adapted(**settings):
 def test_a_fresh_adapter_is_switched_off_and_teaches_as_a_copy_would(monkeypatch):
     trainer = distilled(adapted())
     weights = trained(trainer)
-    assert trainer._replay.report().training["settings"]["teacher"] == "the model with its adapter off"
-    monkeypatch.setattr("replay_trainer.trainers.teachers.has_fresh_adapter", lambda model: False)
+    assert trainer._replay.reporter.report().training["settings"]["teacher"] == "the model with its adapter off"
+    monkeypatch.setattr("replay_trainer.core.teacher.has_fresh_adapter", lambda model: False)
     assert distance(trained(distilled(adapted())), weights) < 1e-6
 
 
@@ -142,7 +144,7 @@ def test_a_fresh_adapter_is_switched_off_and_teaches_as_a_copy_would(monkeypatch
 def test_an_adapter_that_hides_the_starting_model_gets_a_copy(settings):
     trainer = distilled(peft.get_peft_model(tiny.gpt2(), peft.LoraConfig(r=2, **settings)))
     trainer.train()
-    assert trainer._replay.report().training["settings"]["teacher"] == "a frozen copy"
+    assert trainer._replay.reporter.report().training["settings"]["teacher"] == "a frozen copy"
 
 
 def test_a_frozen_part_of_the_adapter_stays_frozen():
@@ -248,7 +250,10 @@ def test_masked_language_models_distil_but_cannot_store_outputs():
 
     trainer = build()
     trainer.train()
-    assert trainer.state.log_history[-1]["replay/kl_new"] > 0 and trainer._replay.distiller.student.head is not None
+    assert (
+        trainer.state.log_history[-1]["replay/kl_new"] > 0
+        and trainer._replay.methods["distillation"]._student.head is not None
+    )
     with pytest.raises(ValueError, match="at random"):
         build(teacher_top_k=4)
 

@@ -9,7 +9,7 @@ from transformers import Trainer
 from trl import SFTConfig, SFTTrainer
 
 from replay_trainer import ReplayConfig, ReplayMixin, ReplaySFTTrainer, ReplayTrainer, RoDSFTTrainer, RoDTrainer
-from replay_trainer.trainers import mixing
+from replay_trainer.adapters import transformers as adapter
 from tests import tiny
 from tests.tiny import arguments, data, distance, trained
 
@@ -273,15 +273,15 @@ def test_a_streamed_training_set_reads_its_rows_in_order():
 
 @pytest.mark.parametrize(("make", "form"), [(causal, "text"), (sft, "messages"), (sft, "tokens")])
 def test_a_large_corpus_is_prepared_only_as_it_is_drawn(make, form, monkeypatch):
-    monkeypatch.setattr(mixing, "MOST_PREPARED_ROWS", 500)
+    monkeypatch.setattr(adapter, "MOST_PREPARED_ROWS", 500)
     trainer = make(replay_dataset={"large": data(form, 3000, 2), "small": data(form, 300, 3)})
     trainer.train()
-    (large,) = (found for found in trainer._replay.truncations if "large" in found.name)
-    assert 0 < large.rows <= 1000 and trainer._replay.mixer.shares == pytest.approx([10 / 11, 1 / 11])
+    (large,) = (found for found in trainer._replay.adapter.truncations if "large" in found.name)
+    assert 0 < large.rows <= 1000 and trainer._replay.policy.shares == pytest.approx([10 / 11, 1 / 11])
     everything = {
-        str(row) for row in make(replay_dataset=data(form, 500, 2))._replay.mixer.sources[1].rows["input_ids"]
+        str(row) for row in make(replay_dataset=data(form, 500, 2))._replay.policy.sources[1].rows["input_ids"]
     }
-    among_the_first = [str(row["input_ids"]) in everything for row in trainer._replay.mixer.sources[1].sample()]
+    among_the_first = [str(row["input_ids"]) in everything for row in trainer._replay.policy.sources[1].sample()]
     assert 0.05 < sum(among_the_first) / len(among_the_first) < 0.3
 
 

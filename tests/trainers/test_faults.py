@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from replay_trainer import ReplayConfig
 from replay_trainer.files import whole_folder
-from replay_trainer.trainers import specialist
+from replay_trainer.methods.rod import specialist
 from tests import tiny
 from tests.distributed.test_engines import launch
 from tests.tiny import arguments, data, trained

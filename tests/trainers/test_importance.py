@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from replay_trainer import ReplayConfig, ReplayTrainer, load_rows
-from replay_trainer.methods.importance import Importance
+from replay_trainer.methods.ewc.importance import Importance
 from tests import tiny
 from tests.tiny import arguments, data, trained
 from tests.trainers.test_drop_in import causal, sft

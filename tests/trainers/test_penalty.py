@@ -7,9 +7,10 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from replay_trainer import ReplayConfig, ReplayTrainer
+from replay_trainer.core.updates import UpdateHooks
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.shards import OptimizerShards
-from replay_trainer.trainers.anchoring import Anchoring
+from replay_trainer.methods.ewc.penalty import ShardedPenalty
 from tests import tiny
 from tests.tiny import arguments, data, distance, trained
 from tests.trainers.test_drop_in import ADAM, causal, sft
@@ -86,7 +87,7 @@ def test_ewc_pull_sets_the_share_whatever_the_scale_of_importance(kind):
     strengths, pulls = logged(trainer, "ewc/lambda"), logged(trainer, "ewc/pull")
     assert strengths[:3] == [0, 0, 0] and len(set(strengths[3:])) == 1
     assert pulls[3] == pytest.approx(0.05 * 3 / 2, rel=0.05)  # It was set after two updates, and acts after three.
-    assert trainer._replay.report().training["settings"]["ewc_lambda"] == strengths[-1]
+    assert trainer._replay.reporter.report().training["settings"]["ewc_lambda"] == strengths[-1]
 
 
 def test_the_penalty_holds_back_a_fresh_adapters_whole_change():
@@ -116,21 +117,25 @@ def test_a_weight_without_a_gradient_is_still_pulled_back():
 @pytest.mark.parametrize("fused", [False, True])
 def test_loss_scaling_changes_nothing_and_an_overflow_skips_the_step(fused):
     def run(scale, factors):
-        trainer = causal(model=tiny.gpt2())
-        model, batch = trainer.model, tiny.collator()(tiny.rows("tokens", 4, 1))
-        trainer.optimizer = torch.optim.SGD(model.parameters(), 0.05, fused=fused)
-        shards, scaler = OptimizerShards(trainer, Ranks()), torch.amp.GradScaler("cpu", scale)
-        anchoring = Anchoring(shards, is_uniform=True, records_path=True)
-        anchoring.strength = 3
+        trainer = penalized(tiny.gpt2(), ewc_lambda=3, ewc_importance="uniform")
+        model, batch, ewc = (
+            trainer.model,
+            tiny.collator()(tiny.rows("tokens", 4, 1)),
+            trainer._replay.methods["EWC penalty"],
+        )
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.05, fused=fused), torch.amp.GradScaler("cpu", scale)
+        shards = OptimizerShards(model, optimizer, Ranks(), ewc.name)
+        ewc.penalty = ShardedPenalty(shards, is_uniform=True, records_path=True)
+        ewc.penalty.strength = 3
         with ExitStack() as stack:
-            anchoring.hook(shards, stack)
+            hooks = UpdateHooks([ewc], shards, stack)
             for factor in factors:
                 model.zero_grad()
                 scaler.scale(model(**batch).loss * factor).backward()
-                scaler.step(trainer.optimizer)
+                scaler.step(optimizer)
                 scaler.update()
-                anchoring.end_step(was_skipped=factor != 1)
-        return torch.cat([tiny.weights(model), *(path.total.flatten() for path in anchoring.paths)])
+                hooks.end_step(was_skipped=factor != 1)
+        return torch.cat([tiny.weights(model), *(path.total.flatten() for path in ewc.penalty.paths.values())])
 
     assert distance(run(1024.0, [1, 1, torch.inf, 1]), run(1.0, [1, 1, 1])) < 1e-5
 
@@ -158,7 +163,10 @@ def test_a_resume_names_the_penalty_setting_that_changed():
         ({"ewc_pull": 0.4}, "ewc_pull"),
         ({"ewc_importance": "mas"}, "ewc_importance"),
         ({"ewc_dataset": OLD[:5]}, "the rows for importance"),
-        ({"ewc_pull": None, "ewc_gamma": None, "ewc_dataset": None, "lwf_weight": 1}, "whether there is a penalty"),
+        (
+            {"ewc_pull": None, "ewc_gamma": None, "ewc_dataset": None, "lwf_weight": 1},
+            r"the methods, from \['EWC penalty'\] to \[\]",
+        ),
     ]:
         with pytest.raises(ValueError, match=f"these changed: {named}\\."):
             resumable(**changes).train(True)
@@ -180,10 +188,10 @@ def test_model_init_gives_each_run_its_own_anchor():
     config = ReplayConfig(ewc_lambda=5, ewc_dataset=OLD)
     options = {"processing_class": tiny.tokenizer(), "replay_config": config}
     trainer = ReplayTrainer(
-        None, arguments(), tiny.collator(), data("tokens", 21, 1), model_init=lambda: tiny.llama(), **options
+        None, arguments(data_seed=0), tiny.collator(), data("tokens", 21, 1), model_init=lambda: tiny.llama(), **options
     )
     assert torch.equal(trained(trainer), trained(trainer))
-    assert torch.equal(tiny.weights(trainer.model), trained(causal(replay_config=config)))
+    assert torch.equal(tiny.weights(trainer.model), trained(causal(args=arguments(data_seed=0), replay_config=config)))
 
 
 def test_an_optimizer_that_leaves_weights_out_is_refused():

@@ -50,7 +50,10 @@ def test_a_resumed_run_draws_the_same_memory_rows():
 
     whole, resumed = make(), make()
     assert distance(trained(whole), trained(resumed, resume_from_checkpoint="out/checkpoint-3")) == 0
-    assert resumed._replay.projector.projected_steps == whole._replay.projector.projected_steps
+    assert (
+        resumed._replay.methods["gradient_projection"].projected_steps
+        == whole._replay.methods["gradient_projection"].projected_steps
+    )
     with pytest.raises(ValueError, match="gradient_projection"):
         trainer("agem", rows=2).train("out/checkpoint-3")
 

@@ -12,11 +12,11 @@ from trl import SFTConfig
 
 from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDSFTTrainer, RoDTrainer
 from replay_trainer.data.plan import Draw
-from replay_trainer.methods.plateau import PlateauSchedule
-from replay_trainer.methods.selection import Selection
-from replay_trainer.methods.trace import Trace
+from replay_trainer.methods.rod import references
+from replay_trainer.methods.rod.plateau import PlateauSchedule
+from replay_trainer.methods.rod.selection import Selection
+from replay_trainer.methods.rod.trace import Trace
 from replay_trainer.scoring.runner import Runner
-from replay_trainer.trainers import references
 from tests import tiny
 from tests.evaluate.test_compare import nudged, save
 from tests.tiny import arguments, data, distance, trained
@@ -59,7 +59,7 @@ def mean_loss(model, row, fraction=1):
 )
 def test_each_step_is_a_brute_force_top_k_and_a_plain_update(config):
     trainer = rod(config, settings={"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4})
-    pools = [pool for epoch in range(2) for pool in trainer._replay.mixer.plan().pools(epoch)]
+    pools = [pool for epoch in range(2) for pool in trainer._replay.policy.plan().pools(epoch)]
     trainer.train()
     model, start, reference, rows = tiny.llama(), tiny.llama(), nudged(), [NEW, *OLD.values()]
     optimizer, fraction = torch.optim.SGD(model.parameters(), lr=0.05), config.get("score_fraction", 1)
@@ -153,7 +153,7 @@ def test_accumulation_workers_and_a_resume_choose_the_same_rows(kind):
     assert torch.equal(
         trained(resumed, resume_from_checkpoint=f"out/checkpoint-{saving['save_steps']}"), tiny.weights(split.model)
     )
-    assert chosen() == chosen("whole") and resumed._replay.report() == split._replay.report()
+    assert chosen() == chosen("whole") and resumed._replay.reporter.report() == split._replay.reporter.report()
 
 
 def test_scoring_uses_no_dropout_and_none_of_trainings_randomness():
@@ -283,7 +283,7 @@ def test_a_reference_may_be_a_folder_an_adapter_or_smaller():
     assert distance(trained(rod(reference_model="adapter")), trained(rod(reference_model=adapted))) < 1e-6
     smaller = rod(reference_model=tiny.llama(num_hidden_layers=1))
     smaller.train()
-    assert smaller._replay.report().training["selection"]["vulnerability"] is None
+    assert smaller._replay.reporter.report().training["selection"]["vulnerability"] is None
 
 
 @pytest.mark.parametrize("kind", ["full", "lora", "sft"])

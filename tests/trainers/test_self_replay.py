@@ -45,7 +45,7 @@ def test_samples_follow_the_models_distribution(temperature):
 
 def test_rows_depend_on_the_seed_and_not_on_the_batch_size():
     def rows(folder, seed=42, **config):
-        return writing(args=arguments(output_dir=folder, seed=seed), **config)._replay.parts[0].rows
+        return writing(args=arguments(output_dir=folder, seed=seed), **config)._replay.rows.parts[0].rows
 
     first = rows("a")
     assert len(first) == 12 and first == rows("b", self_replay_batch_size=5) != rows("c", seed=1)
@@ -80,7 +80,7 @@ def test_rows_that_resemble_retention_items_are_dropped():
     kept = [{"text": row["text"]} for row in written()[:5]]
     trainer = writing(self_replay_format="text", retention_dataset={"kept": kept})
     assert len(written()) == 12 and not {row["text"] for row in kept} & {row["text"] for row in written()}
-    assert trainer._replay.tracker.overlap["slices"]["kept"] == {"exact": 0, "near": 0}
+    assert trainer._replay.context.tracker.overlap["slices"]["kept"] == {"exact": 0, "near": 0}
 
 
 def test_a_model_that_only_loops_is_an_error():
@@ -128,7 +128,7 @@ def test_accumulation_and_resuming_do_not_change_the_weights():
 def test_it_mixes_with_other_sources_and_with_rod():
     sources = {"mine": "self", "old": data("tokens", 4, 2)}
     trainer = writing(replay_dataset=sources, replay_source_weights={"mine": 3, "old": 1})
-    assert trainer._replay.mixer.settings()["replay_source_weights"] == {"old": 0.25, "mine": 0.75}
+    assert trainer._replay.policy.settings()["replay_source_weights"] == {"old": 0.25, "mine": 0.75}
     rod = causal(RoDTrainer, replay_dataset="self", replay_config=RoDConfig(**SMALL), reference_model=tiny.llama(1))
     rod.train()
     assert rod.state.log_history[-1]["replay/kl_replay"] > 0

@@ -1,6 +1,7 @@
 """Fails when a private part of transformers or TRL that we rely on moves."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ import trl.trainer.utils
 from transformers import Trainer
 from trl import SFTTrainer
 
-from replay_trainer.trainers import upstream
-from tests.trainers.test_drop_in import sft
+from replay_trainer import ReplaySFTTrainer
+from replay_trainer.core.checkpoints import fault
+from tests import tiny
+from tests.trainers.test_drop_in import causal, sft
 
 
 @pytest.mark.parametrize(
@@ -47,19 +50,33 @@ def test_attributes():
     } <= vars(sft(SFTTrainer)).keys()
 
 
-def test_a_checkpoint_saves_the_model_before_it_is_pushed_or_rotated():
-    source = inspect.getsource(Trainer._save_checkpoint)
-    saving = ("self.save_model(output_dir, _internal_call=True)", "_save_rng_state", "TRAINER_STATE_NAME")
-    steps = (*saving, "if self.args.push_to_hub:", "save_total_limit=self.args.save_total_limit")
-    assert sorted(steps, key=source.index) == list(steps)
+def test_a_checkpoint_is_whole_before_it_is_pushed_and_before_an_earlier_one_goes(monkeypatch):
+    seen, args = [], tiny.arguments(max_steps=2, save_strategy="steps", save_steps=1, save_total_limit=1)
+    trainer = causal(args=args, replay_dataset=tiny.data("tokens", 4, 2))
+    trainer.args.push_to_hub = True
+
+    def push(folder):
+        seen.append((fault(Path(folder)), sorted(path.name for path in Path("out").glob("checkpoint-*"))))
+
+    monkeypatch.setattr(trainer, "_push_from_checkpoint", push)
+    trainer.train()
+    assert seen == [(None, ["checkpoint-1"]), (None, ["checkpoint-1", "checkpoint-2"])]
+    assert not Path("out/checkpoint-1").exists()
+
+
+@pytest.mark.parametrize("name", ["_run_epoch", "get_batch_samples"])
+def test_an_override_whose_target_is_gone_fails_at_once(name, monkeypatch):
+    monkeypatch.delattr(Trainer, name)
+    with pytest.raises(AttributeError, match=f"has no '{name}'"):
+        causal()
 
 
 def test_trls_output_layer_takes_only_labelled_positions_when_asked(monkeypatch):
     function, heights = trl.trainer.utils._ChunkedLogProbFunction, []
-    apply, trainer = function.apply, sft(SFTTrainer)
+    apply, trainer = function.apply, sft(ReplaySFTTrainer)
     monkeypatch.setattr(function, "apply", lambda hidden, *rest: heights.append(len(hidden)) or apply(hidden, *rest))
     batch = {"input_ids": torch.tensor([[8, 9, 10, 11]]), "labels": torch.tensor([[-100, -100, -100, 11]])}
     batch["attention_mask"] = torch.ones(1, 4, dtype=torch.long)
-    with upstream.only_labelled_positions(trainer):
+    with trainer._replay.adapter._within_a_pass():
         ours = trainer.compute_loss(trainer.model, dict(batch))
     assert torch.allclose(ours, trainer.compute_loss(trainer.model, batch)) and heights == [1, 3]

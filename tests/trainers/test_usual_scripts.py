@@ -21,6 +21,7 @@ from replay_trainer import (
     RoDTrainer,
 )
 from replay_trainer.evaluate import card
+from replay_trainer.methods.rod.trace import Trace
 from tests import tiny
 
 SETTINGS = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
@@ -157,5 +158,11 @@ def test_the_script_runs_to_its_card(script, make, option, monkeypatch):
     trainer.create_model_card(tags="example")
     kept = trainer.retention_report().slices["kept"]
     assert math.isfinite(kept.drop) and (kept.drop != 0 or script is classification)
-    assert metrics["replay/row_share"] > 0 or option == "rod"
+    if option == "rod":  # It may choose none, so its share is checked against what it chose.
+        chosen = [
+            draw.source for step in Trace.load("out/_replay/selection_trace.safetensors").steps for draw in step.draws
+        ]
+        assert chosen and metrics["replay/row_share"] == pytest.approx(sum(map(bool, chosen)) / len(chosen))
+    else:
+        assert metrics["replay/row_share"] > 0
     assert "| kept |" in Path("out/README.md").read_text()

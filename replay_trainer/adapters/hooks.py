@@ -1,0 +1,98 @@
+"""The overrides by which a trainer hands its loader, its steps and its checkpoints to the run."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from replay_trainer.adapters.transformers import TransformersAdapter
+from replay_trainer.core.policy import ChoosesRows, TrainersOwn
+from replay_trainer.core.run import Run
+from replay_trainer.data.batching import MixedLoader
+from replay_trainer.data.rows import RowSet
+from replay_trainer.data.sources import Inputs
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class StepHooks(_Base):
+    """All that the options keep is in `_replay`, so that none of it collides with a subclass's attributes."""
+
+    _replay: Run
+
+    @property
+    def _replay_adapter(self) -> TransformersAdapter:
+        return cast(TransformersAdapter, self._replay.adapter)
+
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> RowSet:
+        return self._replay_adapter.prepare_dataset(*args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader:
+        """With replay on, each item is a micro-batch as a list of passes, whose `inputs` are the collated rows."""
+        policy = self._replay.policy
+        return policy.loader() if isinstance(policy, ChoosesRows) else super().get_train_dataloader()
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        if isinstance(dataloader, MixedLoader):
+            return dataloader.skip(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def num_examples(self, dataloader: DataLoader) -> int:
+        return dataloader.sampler.size or 0 if isinstance(dataloader, MixedLoader) else super().num_examples(dataloader)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], torch.Tensor | int | None]:
+        run, policy = self._replay, self._replay.policy
+        if isinstance(policy, ChoosesRows):
+            if not isinstance(self.callback_handler.train_dataloader, MixedLoader):
+                raise RuntimeError(
+                    "Replay happens in get_train_dataloader, so an override must return super()'s loader."
+                )
+            run.pending = deque(policy.micro_batches(epoch_iterator, num_batches))
+            return [passes[0].inputs for passes in run.pending], torch.tensor(policy.weigh(list(run.pending)))
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if isinstance(policy, TrainersOwn):
+            run.pending = deque(policy.passes(batches))
+            policy.weigh(list(run.pending))
+        return batches, count
+
+    def training_step(
+        self, model: torch.nn.Module, inputs: dict[str, Any], num_items_in_batch: torch.Tensor | int | None = None
+    ) -> torch.Tensor:
+        """Rows that differ in weight or collator take separate passes. `inputs` is the first."""
+        run, adapter = self._replay, self._replay_adapter
+        if not (run.policy and run.pending):
+            return super().training_step(model, inputs, num_items_in_batch)
+        first, *others = run.pending.popleft()
+        losses = []
+        for batch in others:
+            with adapter.engine.accumulating():
+                losses.append(adapter.train_pass(model, batch, run.around_loss))
+            adapter.count_extra_pass(batch.inputs)
+        if run.policy.weighs:
+            loss = sum(losses, adapter.train_pass(model, replace(first, inputs=inputs), run.around_loss))
+        else:
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        if not run.pending:
+            run.after_backward()
+        return loss
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer takes one step too many if it resumes a run that reached `max_steps` within an epoch."""
+        if self._replay.is_on and self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        with self._replay_adapter.saving_checkpoint(trial) if self._replay.is_on else nullcontext():
+            super()._save_checkpoint(model, trial)

@@ -1,0 +1,112 @@
+"""`trl.SFTTrainer`, which tokenizes rows itself and has a loss of its own."""
+
+import copy
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from transformers import Trainer, TrainingArguments
+
+from replay_trainer.adapters.sft_rows import Preparer
+from replay_trainer.adapters.transformers import TransformersAdapter, changed
+from replay_trainer.data.batching import Pass
+from replay_trainer.data.formats import inner_model
+from replay_trainer.data.rows import Part, Row, RowSet, each_row
+from replay_trainer.data.sources import Source, Truncation
+from replay_trainer.distributed import declare_direct_use
+from replay_trainer.scoped import patched
+
+if TYPE_CHECKING:
+    from trl import SFTConfig, SFTTrainer
+
+
+class SFTAdapter(TransformersAdapter):
+    trainer: "SFTTrainer"
+    tokenizes_rows = adds_peft_adapter = True
+    overridden = (*TransformersAdapter.overridden, "_prepare_dataset")
+
+    _raw_rows: RowSet | None = None
+    _prepared_rows: RowSet | None = None
+
+    @property
+    def args(self) -> "SFTConfig":
+        return cast("SFTConfig", self.trainer.args)
+
+    def prepare_dataset(self, *args: Any, **kwargs: Any) -> RowSet:
+        """For what is trained on, it also counts the rows that truncation cuts or drops."""
+        if len(args) != 6:
+            return super().prepare_dataset(*args, **kwargs)
+        rows, tokenizer, settings, packing, formatting_func, name = args
+        is_trained = name == "train" and self._raw_rows is None
+        self._raw_rows = rows if is_trained else self._raw_rows
+        if self.stop_clock is None:  # No option is on.
+            return super().prepare_dataset(*args, **kwargs)
+        self.stop_clock(tokenizer, settings)
+        truncation = Truncation("train_dataset", settings.max_length) if is_trained else None
+        self.truncations += [truncation] if truncation else []
+        preparer = Preparer(
+            self.trainer, super().prepare_dataset, tokenizer, settings, packing, name, self.template_time
+        )
+        prepared = preparer.given(rows, formatting_func, truncation)
+        self._prepared_rows = prepared if is_trained else self._prepared_rows
+        return prepared
+
+    @property
+    def given_new_rows(self) -> RowSet | None:
+        """A script may have replaced them since."""
+        return self._raw_rows if self.trainer.train_dataset is self._prepared_rows else self.trainer.train_dataset
+
+    @property
+    def _prepares_rows(self) -> bool:
+        return not self.trainer._skip_prepare_dataset
+
+    def _tokenized(self, part: Part, title: str, max_length: int | None) -> Source:
+        if not self._prepares_rows:
+            return super()._tokenized(part, title, max_length)
+        args = changed(self.args, max_length=max_length or self.args.max_length)
+        preparer = Preparer(
+            self.trainer, super().prepare_dataset, self.tokenizer, args, args.packing, title, self.template_time
+        )
+        self.truncations.append(Truncation(title, args.max_length))
+        return Source(part.name, self._trimmed(preparer.replayed(part, self.truncations[-1])), self.collator())
+
+    def as_new_rows(self) -> Callable[[Row], Row]:
+        """By `formatting_func` or `dataset_text_field`."""
+        if self._raw_rows is None:
+            return super().as_new_rows()
+        formatting_func, field = self.trainer._formatting_func, self.args.dataset_text_field
+        columns = next(iter(each_row(self._raw_rows))).keys() - {"source", "slice"}
+        applies = "input_ids" not in columns and (formatting_func is not None or (field != "text" and field in columns))
+
+        def rewrite(row: Row) -> Row:
+            if not (applies and isinstance(row, Mapping) and "metric" not in row and columns <= row.keys()):
+                return row
+            text = formatting_func(cast(dict[str, object], row)) if formatting_func else row[field]
+            return {"text": text, **{key: row[key] for key in ("document", "is_target") if key in row}}
+
+        return rewrite
+
+    def begin(self) -> None:
+        declare_direct_use(self.model, inner_model(self.model).get_output_embeddings())
+
+    def _within_a_pass(self) -> AbstractContextManager[None]:
+        """On a CPU, TRL's loss takes the output layer over prompts and padding too. This has it do as on a GPU."""
+        if self.args.device.type != "cpu":
+            return nullcontext()
+        return patched(sys.modules["trl.trainer.utils"], _use_triton=lambda device: True)
+
+    def unlogged_pass(self, batch: Pass) -> None:
+        """TRL would count it among its tokens and running means."""
+        with patched(self.trainer, _metrics={"train": defaultdict(list)}, _total_train_tokens=0):
+            super().unlogged_pass(batch)
+
+    def _twin(self, model: torch.nn.Module, args: TrainingArguments) -> Trainer:
+        from trl.trainer import add_fused_lm_head
+
+        twin = cast("SFTTrainer", super()._twin(model, args))
+        add_fused_lm_head(inner_model(model), outputs=("log_probs", "entropy", "is_top1"))
+        twin._metrics = copy.deepcopy(self.trainer._metrics)
+        return twin

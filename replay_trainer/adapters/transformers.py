@@ -1,0 +1,274 @@
+"""`transformers.Trainer`, and any subclass that takes rows as they are. The other adapters build on it."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+import datasets
+import torch
+from transformers import DefaultFlowCallback, ProgressCallback, Trainer, TrainerControl, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_pt_utils import BatchRebalanceSampler
+from transformers.trainer_utils import IntervalStrategy, SaveStrategy
+
+from replay_trainer.core import checkpoints
+from replay_trainer.core.adapter import Lesson, TrainerAdapter
+from replay_trainer.core.run import Run
+from replay_trainer.data.batching import Pass
+from replay_trainer.data.buffer import BufferRows
+from replay_trainer.data.formats import inner_model, is_raw
+from replay_trainer.data.rows import Part, Row, RowSet, first_row, size_of, underlying
+from replay_trainer.data.sources import (
+    MOST_PREPARED_ROWS,
+    Collator,
+    Inputs,
+    Source,
+    Truncation,
+    shuffled_stream,
+    tokenized_source,
+)
+from replay_trainer.scoped import check_has, patched
+from replay_trainer.scoring.features import AsStored, FeatureMaker, ThroughCollator
+
+Arguments = TypeVar("Arguments", bound=TrainingArguments)
+# Takes what computes a pass's own loss, and returns the loss to train on.
+AroundLoss = Callable[[Callable[[], torch.Tensor], Pass], torch.Tensor]
+
+
+def changed(args: Arguments, **values: object) -> Arguments:
+    """A copy. `dataclasses.replace` would set up the devices and the engine again."""
+    check_has(args, *values)
+    args = copy.copy(args)
+    vars(args).update(values)
+    return args
+
+
+class TransformersAdapter(TrainerAdapter):
+    """`hooks` is the class of ours that the trainer inherits. What follows that in its bases is the `parent`."""
+
+    tokenizes_rows: ClassVar[bool] = False
+    adds_peft_adapter: ClassVar[bool] = False
+    # Ours would silently never run, were one of these dropped.
+    overridden: ClassVar[tuple[str, ...]] = (
+        "_run_epoch",
+        "_save_checkpoint",
+        "get_batch_samples",
+        "get_resumed_dataloader",
+    )
+
+    def __init__(self, trainer: Trainer, hooks: type) -> None:
+        super().__init__(trainer)
+        self._hooks = hooks
+        check_has(self.parent, *self.overridden)
+
+    @property
+    def parent(self) -> Trainer:
+        return cast(Trainer, super(self._hooks, self.trainer))
+
+    # Rows
+
+    def prepare_dataset(self, *args: Any, **kwargs: Any) -> RowSet:
+        """TRL's hook, which its trainers call as they are made."""
+        return self.parent._prepare_dataset(*args, **kwargs)
+
+    @property
+    def given_new_rows(self) -> RowSet | None:
+        return self.trainer.train_dataset
+
+    def _trimmed(self, rows: RowSet) -> RowSet:
+        return self.trainer._remove_unused_columns(rows) if isinstance(rows, datasets.Dataset) else rows
+
+    def collator(self) -> Collator:
+        return self.trainer._get_collator_with_removed_columns(self.trainer.data_collator)
+
+    def new_source(self) -> Source:
+        if self.trainer.train_dataset is None:
+            raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
+        return Source("train_dataset", self._trimmed(self.trainer.train_dataset), self.collator())
+
+    @property
+    def _prepares_rows(self) -> bool:
+        return False
+
+    def replay_source(self, part: Part, max_length: int | None) -> Source:
+        size = size_of(part.rows) if isinstance(underlying(part.rows), Sequence | datasets.Dataset) else None
+        if (size or 0) > MOST_PREPARED_ROWS and (self._prepares_rows or is_raw(first_row(part))):
+            source = self.replay_source(shuffled_stream(part, self.data_seed), max_length)
+            source.corpus_size = size
+            return source
+        if isinstance(part.rows, BufferRows) and not is_raw(first_row(part)):  # A trainer has prepared them before.
+            return Source(part.name, part.rows, self.collator())
+        return self._tokenized(part, f"replay source {part.name!r}", max_length)
+
+    def _tokenized(self, part: Part, title: str, max_length: int | None) -> Source:
+        encoder = self.encoder(max_length)
+        if not is_raw(first_row(part)):
+            try:
+                part = replace(part, rows=self._trimmed(part.rows))
+            except ValueError:
+                wanted = "'text', 'messages', 'prompt' with 'completion', or the model's inputs"
+                raise ValueError(f"{part.origin} needs {wanted}; it has {list(first_row(part))}.") from None
+        self.truncations.append(Truncation(title, encoder.max_length))
+        return tokenized_source(part, inner_model(self.model), encoder, self.collator(), self.truncations[-1])
+
+    def as_new_rows(self) -> Callable[[Row], Row]:
+        return lambda row: row
+
+    def collated_rows(self) -> Callable[[Row], bool]:
+        rows = self.trainer.train_dataset
+        if rows is None or self._prepares_rows or self.args.remove_unused_columns:
+            return lambda row: False
+        first = rows[0] if size_of(rows) else dict.fromkeys(getattr(rows, "column_names", None) or ())
+        columns = first.keys() - {"source", "slice"} if isinstance(first, Mapping) else set()
+        is_for_collator = bool(columns) and "input_ids" not in columns
+        return lambda row: is_for_collator and isinstance(row, Mapping) and columns <= row.keys()
+
+    def feature_maker(self) -> FeatureMaker:
+        is_trls = type(self.trainer.data_collator).__module__.startswith("trl.")
+        return AsStored(self.model) if is_trls else ThroughCollator(self.collator(), self.model)
+
+    def row_order(self) -> Sequence[int]:
+        sampler = self.trainer._get_train_sampler(self.trainer.train_dataset)
+        if isinstance(sampler, BatchRebalanceSampler) or hasattr(sampler, "num_replicas"):
+            raise ValueError(f"Replay deals out the rows itself, so it cannot use a {type(sampler).__name__}.")
+        return range(size_of(self.trainer.train_dataset) or 0) if sampler is None else cast(Sequence[int], sampler)
+
+    @property
+    def micro_batch_size(self) -> int:
+        accelerator = self.trainer.accelerator
+        return self.trainer._train_batch_size // (accelerator.num_processes if accelerator.split_batches else 1)
+
+    def on_device(self, inputs: Inputs) -> Inputs:
+        return self.trainer._prepare_inputs(dict(inputs))
+
+    # Training
+
+    def train_pass(self, model: torch.nn.Module, batch: Pass, around_loss: AroundLoss | None) -> torch.Tensor:
+        """Scale whatever `compute_loss` is in force, so that users' losses and models need know nothing of replay.
+
+        It is told that this pass is the whole step on a single process. Then it returns the pass's mean, whether or
+        not the model heeds `num_items_in_batch`.
+        """
+        trainer, compute_loss, share = self.trainer, self.trainer.compute_loss, batch.share
+
+        def weighted(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+            def own() -> torch.Tensor:
+                # A loss may take the labels out of its inputs, and a mean over no tokens is NaN.
+                loss = cast(torch.Tensor, compute_loss(model, copy.copy(inputs), *args, **kwargs))
+                return loss * share if share else loss.nan_to_num(0, 0, 0) * 0
+
+            return around_loss(own, replace(batch, inputs=inputs)) if around_loss else own()
+
+        is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        count = torch.full((), max(sum(batch.tokens), 1), device=self.args.device)
+        with (
+            patched(trainer, compute_loss=weighted, current_gradient_accumulation_steps=1),
+            patched(self.args, average_tokens_across_devices=False),
+            self._within_a_pass(),
+        ):
+            inputs = cast(dict[str, Any], batch.inputs)
+            return self.parent.training_step(model, inputs, count if is_counted and "labels" in inputs else None)
+
+    def _within_a_pass(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def count_extra_pass(self, inputs: Inputs) -> None:
+        self.trainer.current_flos += float(self.trainer.floating_point_ops(dict(inputs)))
+        self.trainer._track_num_input_tokens(inputs)
+
+    def unlogged_pass(self, batch: Pass) -> None:
+        with self.engine.accumulating(is_within_a_step=False):
+            self.train_pass(self.engine.wrapped, batch, None)
+
+    # Weights
+
+    def save_weights(self, folder: Path) -> None:
+        self.trainer.save_model(str(folder), _internal_call=True)
+
+    def load_weights(self, checkpoint: Path) -> None:
+        """As `load_best_model_at_end` does, which knows every engine's checkpoints."""
+        with patched(self.trainer.state, best_model_checkpoint=str(checkpoint)):
+            self.trainer._load_best_model()
+
+    @contextmanager
+    def saving_checkpoint(self, trial: object) -> Iterator[None]:
+        """Around Trainer's own saving, whose first rank would push and delete while the others are still writing."""
+        trainer, args, save_model = self.trainer, self.args, self.trainer.save_model
+        folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+        with checkpoints.writing(self, folder), ExitStack() as stack:
+
+            def save_and_hold(output_dir: str, _internal_call: bool) -> None:
+                save_model(output_dir, _internal_call=_internal_call)  # It stores the arguments, so they change after.
+                stack.enter_context(patched(args, push_to_hub=False, save_total_limit=None))
+
+            stack.enter_context(patched(trainer, save_model=save_and_hold))
+            yield
+        if args.push_to_hub:
+            trainer._push_from_checkpoint(str(folder))
+        if args.should_save and args.save_total_limit and args.save_total_limit > 0:
+            checkpoints.rotate(folder, trainer.state.best_model_checkpoint, args.save_total_limit)
+
+    def release(self) -> None:
+        if self.trainer.deepspeed is not None:
+            self.trainer.deepspeed.destroy()
+        self.trainer.accelerator.free_memory()
+
+    # Another model, trained as this one is
+
+    def _optimizer_recipe(self) -> tuple[type[torch.optim.Optimizer], dict[str, object]] | None:
+        """The class and settings of an optimizer that the user gave, if any."""
+        if (optimizer := self.trainer.optimizer) is None:
+            return self.trainer.optimizer_cls_and_kwargs
+        first, accepted = optimizer.param_groups[0], inspect.signature(type(optimizer)).parameters
+        settings = {**optimizer.defaults, "lr": first.get("initial_lr", first["lr"])}
+        return type(optimizer), {name: value for name, value in settings.items() if name in accepted}
+
+    def recipe(self) -> list[object]:
+        losses = (type(self.trainer).compute_loss, self.trainer.compute_loss_func)
+        return [self._optimizer_recipe(), *(getattr(loss, "__qualname__", type(loss).__name__) for loss in losses)]
+
+    def _twin(self, model: torch.nn.Module, args: TrainingArguments) -> Trainer:
+        """The same trainer, overrides and accelerator included, for another model and without the user's callbacks."""
+        twin = copy.copy(self.trainer)
+        own = {"model": model, "model_wrapped": model, "args": args, "control": TrainerControl()}
+        dropped = dict.fromkeys(("optimizer", "lr_scheduler", "model_init", "deepspeed", "eval_dataset"))
+        callbacks = [DefaultFlowCallback] + [ProgressCallback] * (not args.disable_tqdm)
+        handler = CallbackHandler(callbacks, model, twin.processing_class, None, None)
+        changes = own | dropped | {"callback_handler": handler, "optimizer_cls_and_kwargs": self._optimizer_recipe()}
+        check_has(twin, *changes)
+        vars(twin).update(changes)
+        return twin
+
+    def train_twin(self, lesson: Lesson) -> int:
+        off = dict.fromkeys(("eval_on_start", "load_best_model_at_end", "push_to_hub", "dataloader_drop_last"), False)
+        args = changed(
+            self.args,
+            max_steps=lesson.steps,
+            eval_strategy=IntervalStrategy.NO,
+            save_strategy=SaveStrategy.NO,
+            logging_strategy=IntervalStrategy.NO,
+            metric_for_best_model=None,
+            train_sampling_strategy="random",
+            **off,
+        )
+        twin = self._twin(lesson.model, args)
+        twin.train_dataset = lesson.rows
+        adapter = type(self)(twin, self._hooks)
+        vars(twin)["_replay"] = Run.plain(adapter)
+        twin.add_callback(lesson.callback)
+
+        def create_scheduler(num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> object:
+            if twin.lr_scheduler is None or optimizer is not None:
+                stepped = cast(torch.optim.Optimizer, optimizer or twin.optimizer)
+                twin.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(stepped, lambda step: lesson.rate(step))
+            return twin.lr_scheduler
+
+        with patched(twin, create_scheduler=create_scheduler):
+            twin.train()
+        lesson.keep(adapter.model)
+        adapter.release()
+        return twin.state.global_step

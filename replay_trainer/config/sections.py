@@ -1,0 +1,216 @@
+"""Each method's settings, with the checks that need no model. The configs inherit them."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from numbers import Real
+from typing import ClassVar
+
+from replay_trainer.config.values import Data, check_number, setting
+
+# What a setting may have no effect without.
+REPLAY, RETENTION = "replay_dataset", "retention_dataset"
+SELF_REPLAY, OLD_ROWS = 'replay_dataset="self"', "replay_dataset or ewc_dataset"
+_NO_PENALTY = float("0")  # Told by its identity from a 0 that the user gave.
+
+
+class Section:
+    """Some of a config's fields. Each class's own `_check` runs when the config is built."""
+
+    _needs: ClassVar[
+        dict[str, tuple[str, ...]]
+    ] = {}  # By the data that they need, the fields that are idle without it.
+    _old_rows: ClassVar[tuple[str, ...]] = ()  # The fields that hold rows of what the model knew.
+    _old_knowledge: ClassVar[tuple[str, ...]] = ()  # Those, and any others that say what to protect.
+    _own_adapters: ClassVar[tuple[str, ...]] = ()  # The fields that give each task a model of its own.
+
+    def __post_init__(self) -> None:
+        for section in type(self).__mro__:
+            if "_check" in vars(section):
+                vars(section)["_check"](self)
+
+    def _check_numbers(self, *names: str, minimum: float = 0, whole: bool = False) -> None:
+        """One that is None by default may be."""
+        for name in names:
+            if getattr(self, name) is not None or getattr(type(self), name) is not None:
+                check_number(name, getattr(self, name), minimum=minimum, whole=whole)
+
+    def _is_set(self, name: str) -> bool:
+        value, default = getattr(self, name), getattr(type(self), name)
+        return value is not None if default is None else value != default
+
+    def _marked(self, mark: str) -> list[str]:
+        """The fields that some section lists under that name, and that are set."""
+        return [name for section in type(self).__mro__ for name in vars(section).get(mark, ()) if self._is_set(name)]
+
+    def _needing(self, data: str) -> list[str]:
+        sections = reversed(type(self).__mro__)
+        return [name for section in sections for name in vars(section).get("_needs", {}).get(data, ())]
+
+
+@dataclass(kw_only=True)
+class SelfReplaySettings(Section):
+    self_replay_rows: int | None = setting(
+        None, "Rows that the model writes. Defaults to as many as the run will draw, from 64 to 4,096."
+    )
+    self_replay_length: int = setting(128, "The most tokens that the model writes for a document or an answer.")
+    self_replay_temperature: float = setting(1.0, "The temperature that it samples at. 0 is greedy.")
+    self_replay_prompts: Data = setting(None, "A file or Hub id of prompts to answer, instead of writing its own.")
+    self_replay_format: str | None = setting(
+        None, "'chat' writes turns, and 'text' documents. Defaults to 'chat' if the tokenizer has a chat template."
+    )
+    self_replay_batch_size: int = setting(64, "Rows written at once, per device.")
+
+    _needs: ClassVar = {
+        SELF_REPLAY: tuple(
+            f"self_replay_{name}" for name in ("rows", "length", "temperature", "prompts", "format", "batch_size")
+        )
+    }
+
+    def _check(self) -> None:
+        self._check_numbers("self_replay_rows", "self_replay_length", "self_replay_batch_size", minimum=1, whole=True)
+        self._check_numbers("self_replay_temperature")
+        if self.self_replay_format not in (None, "chat", "text"):
+            raise ValueError(f"self_replay_format must be 'chat' or 'text', not {self.self_replay_format!r}.")
+
+
+@dataclass(kw_only=True)
+class DistillationSettings(Section):
+    replay_kl_weight: float | None = setting(
+        None, "Weight of the KL to the starting model on replay rows. Off, except with self-replay or keep_budget."
+    )
+    lwf_weight: float = setting(0.0, "Weight of that KL on new rows: Learning without Forgetting.")
+    teacher_top_k: int | None = setting(
+        None, "Store the starting model's so many likeliest tokens beforehand, and keep no copy of it."
+    )
+
+    _needs: ClassVar = {REPLAY: ("replay_kl_weight",)}
+
+    def _check(self) -> None:
+        self._check_numbers("replay_kl_weight", "lwf_weight")
+        self._check_numbers("teacher_top_k", minimum=1, whole=True)
+
+
+@dataclass(kw_only=True)
+class BudgetSettings(Section):
+    keep_budget: bool = setting(False, "Steer the KL weights so that every slice ends within max_drop.")
+    on_budget_miss: str = setting(
+        "repair", "Under keep_budget, 'repair' falls back to weights that hold, and 'report' keeps the trained ones."
+    )
+    steering_steps: float = setting(0.1, "Steer every so many steps or, below 1, every such fraction of the run.")
+
+    _needs: ClassVar = {REPLAY: ("keep_budget", "on_budget_miss", "steering_steps")}
+
+    def _check(self) -> None:
+        check_steps("steering_steps", self.steering_steps)
+        if self.on_budget_miss not in ("repair", "report"):
+            raise ValueError(f"on_budget_miss must be 'repair' or 'report', not {self.on_budget_miss!r}.")
+        for name in filter(self._is_set, () if self.keep_budget else ("on_budget_miss", "steering_steps")):
+            raise ValueError(f"{name} has no effect without keep_budget=True. Set that, or drop it.")
+        if self.keep_budget and not self._is_set("max_drop"):
+            raise ValueError("keep_budget needs a budget to keep. Set max_drop, such as {'loss': 0.05, 'accuracy': 2}.")
+        for name in ("replay_ratio", "replay_kl_weight", "steering_steps") if self.keep_budget else ():
+            if getattr(self, name) == 0:
+                raise ValueError(f"keep_budget steers the KL weight on replay rows, so {name} cannot be 0.")
+
+
+def check_steps(name: str, every: float) -> None:
+    check_number(name, every)
+    if every > 1 and every % 1:
+        raise ValueError(f"{name} must be a whole number or a fraction below 1: {every}.")
+
+
+@dataclass(kw_only=True)
+class EWCSettings(Section):
+    ewc_lambda: float = setting(_NO_PENALTY, "The strength of a penalty on moving important weights.")
+    ewc_pull: float | None = setting(
+        None, "Instead of ewc_lambda: set it, a tenth into the run, so that its gradient is this share of the task's."
+    )
+    ewc_importance: str = setting("fisher", "How weights are ranked: 'fisher', 'mas', 'si' or 'uniform'.")
+    ewc_dataset: Data = setting(
+        None, "Rows to estimate importance from, which are not trained on; or 'self'. Defaults to the replay data."
+    )
+    ewc_importance_file: str | None = setting(None, "Importance from save_importance, instead of estimating it.")
+    ewc_rows: int = setting(256, "The most rows that an estimate uses.")
+    ewc_labels: str = setting("sampled", "Fisher's labels: 'sampled' from the model, or those of the 'data'.")
+    ewc_gamma: float | None = setting(
+        None, "Online EWC: after training, record this times the earlier importance plus the new rows' own."
+    )
+    ewc_si_damping: float = setting(1e-3, "SI's xi, which is added to each weight's squared change.")
+
+    _old_rows: ClassVar = ("ewc_dataset",)
+    _old_knowledge: ClassVar = ("ewc_dataset", "ewc_importance_file")
+    _ESTIMATING: ClassVar = ("ewc_dataset", "ewc_rows", "ewc_labels")
+    _UNUSED_BY_IMPORTANCE: ClassVar = {
+        "fisher": ("ewc_si_damping",),
+        "mas": ("ewc_si_damping", "ewc_labels"),
+        "si": _ESTIMATING,
+        "uniform": (*_ESTIMATING, "ewc_si_damping", "ewc_gamma", "ewc_importance_file"),
+    }
+
+    @property
+    def _has_penalty(self) -> bool:
+        return bool(self.ewc_lambda or self.ewc_pull)
+
+    @property
+    def _records_importance(self) -> bool:
+        """Whether the run leaves importance for the tasks that follow."""
+        return self.ewc_importance == "si" or self.ewc_gamma is not None
+
+    def _check(self) -> None:
+        kind, file = self.ewc_importance, self.ewc_importance_file
+        if kind not in self._UNUSED_BY_IMPORTANCE:
+            raise ValueError(f"ewc_importance must be one of {list(self._UNUSED_BY_IMPORTANCE)}, not {kind!r}.")
+        if self.ewc_labels not in ("sampled", "data"):
+            raise ValueError(f"ewc_labels must be 'sampled' or 'data', not {self.ewc_labels!r}.")
+        check_number("ewc_lambda", self.ewc_lambda)
+        check_number("ewc_rows", self.ewc_rows, minimum=1, whole=True)
+        for name in ("ewc_pull", "ewc_si_damping"):
+            if (value := getattr(self, name)) is not None and not (
+                isinstance(value, Real) and 0 < float(value) < math.inf
+            ):
+                raise ValueError(f"{name} must be a number above 0, not {value!r}.")
+        if self.ewc_gamma is not None and not (isinstance(self.ewc_gamma, Real) and 0 <= self.ewc_gamma <= 1):
+            raise ValueError(f"ewc_gamma must be from 0 to 1, not {self.ewc_gamma!r}.")
+        if self.ewc_lambda and self.ewc_pull:
+            raise ValueError("ewc_lambda and ewc_pull each set the penalty's strength. Give one of them.")
+        unused = dict.fromkeys(self._UNUSED_BY_IMPORTANCE[kind], f"with ewc_importance={kind!r}")
+        if file is not None:
+            estimating = ("ewc_dataset",) if self.ewc_gamma is not None else self._ESTIMATING
+            unused |= dict.fromkeys(estimating, "with ewc_importance_file")
+        idle = [] if self._has_penalty or self._records_importance else [n for n in vars(self) if n.startswith("ewc_")]
+        if self.ewc_lambda is _NO_PENALTY:
+            unused |= dict.fromkeys(idle, "without ewc_lambda or ewc_pull")
+        for name in filter(self._is_set, unused):
+            raise ValueError(f"{name} has no effect {unused[name]}. Drop it.")
+        if idle := list(filter(self._is_set, idle)):  # As in a sweep that includes 0.
+            warnings.warn(
+                f"With ewc_lambda=0 there is no penalty, so {', '.join(idle)} will have no effect.", stacklevel=5
+            )
+
+
+@dataclass(kw_only=True)
+class GEMSettings(Section):
+    gradient_projection: str | None = setting(
+        None, "Keep each step from raising the loss on replay data: 'gem' on each source, or 'agem' on their mix."
+    )
+    projection_rows: int | None = setting(None, "Rows in each of those memory gradients. Defaults to a step's rows.")
+
+    _needs: ClassVar = {REPLAY: ("gradient_projection", "projection_rows")}
+
+    def _check(self) -> None:
+        self._check_numbers("projection_rows", minimum=1, whole=True)
+        if self.gradient_projection not in (None, "gem", "agem"):
+            raise ValueError(f"gradient_projection must be 'gem' or 'agem', not {self.gradient_projection!r}.")
+        if self.projection_rows and not self.gradient_projection:
+            raise ValueError("projection_rows has no effect without gradient_projection. Set that, or drop it.")
+
+
+@dataclass(kw_only=True)
+class ColumnSettings(Section):
+    column_rank: int | None = setting(None, "Train a new progressive column of this rank for each task.")
+
+    _own_adapters: ClassVar = ("column_rank",)
+
+    def _check(self) -> None:
+        self._check_numbers("column_rank", minimum=1, whole=True)

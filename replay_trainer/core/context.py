@@ -1,0 +1,182 @@
+"""What a method may touch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import TrainerState, TrainingArguments
+
+from replay_trainer.cache import Cache
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.policy import BatchPolicy
+from replay_trainer.core.replay import FixedReplay
+from replay_trainer.core.replay_rows import ReplayRows, sampled_rows
+from replay_trainer.core.retention import Tracker
+from replay_trainer.core.state import RunState
+from replay_trainer.core.teacher import Teacher
+from replay_trainer.data.formats import Processor, inner_model
+from replay_trainer.data.plan import NEW
+from replay_trainer.data.sources import Inputs, Source
+from replay_trainer.distributed.shards import OptimizerShards, Shard
+from replay_trainer.distributed.snapshots import Replica
+from replay_trainer.scoped import evaluating, private_rng
+
+
+class Context:
+    """Given to a method's hooks. With several ranks, all of them must make the same calls in the same order."""
+
+    def __init__(self, adapter: TrainerAdapter, rows: ReplayRows) -> None:
+        self._adapter, self._rows, self._teacher = adapter, rows, Teacher(adapter.engine)
+        self._starting: torch.nn.Module | None = None  # Under `model_init`, before the trainer has it.
+        self._policy: BatchPolicy | None = None
+        self._shards: OptimizerShards | None = None
+        self._is_begun = False
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """The user's model, without DDP's or DeepSpeed's wrapper."""
+        return self._adapter.model if self._starting is None else self._starting
+
+    @property
+    def tokenizer(self) -> Processor | None:
+        return self._adapter.tokenizer
+
+    @property
+    def args(self) -> TrainingArguments:
+        return self._adapter.args
+
+    @property
+    def state(self) -> TrainerState:
+        """The trainer's, with `global_step` and `max_steps`."""
+        return self._adapter.trainer.state
+
+    @property
+    def engine(self) -> str:
+        """`single`, `ddp`, `zero1`, `zero2`, `zero3` or `fsdp2`."""
+        return self._adapter.engine.name
+
+    @property
+    def shards(self) -> list[Shard]:
+        """This rank's part of each trainable parameter, from `setup` on."""
+        return list(self._optimizer_shards("The method").by_name.values())
+
+    def _optimizer_shards(self, user: str) -> OptimizerShards:
+        if not self._is_begun:
+            raise RuntimeError("There are no shards before `setup`, since the engine does not hold the model yet.")
+        self._shards = self._shards or self._adapter.engine.shards(user)
+        return self._shards
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Over all the ranks."""
+        return self._adapter.ranks.sum(values)
+
+    def batches(self, source: Literal["new", "replay"], rows: int = 256) -> Iterator[Inputs]:
+        """Model inputs for about so many rows, one row each, on the device. Every rank gets the same."""
+        if source not in ("new", "replay"):
+            raise ValueError(f"source must be 'new' or 'replay', not {source!r}.")
+        sources, shares = ([self._new_source], [1.0]) if source == "new" else self._rows.replay_sources(rows)
+        if not sources:
+            raise ValueError("There are no replay rows. Add 'replay_rows' to the method's `needs`, to refuse early.")
+        for index, row in sampled_rows(sources, shares, rows, self._adapter.data_seed):
+            with private_rng(self._adapter.data_seed, index, row):
+                inputs = sources[index].collator([sources[index].rows[row]])
+            yield self._adapter.on_device(inputs)
+
+    @property
+    def _new_source(self) -> Source:
+        return self._policy.sources[NEW] if isinstance(self._policy, FixedReplay) else self._own_new_source
+
+    @cached_property
+    def _own_new_source(self) -> Source:
+        with private_rng(self._adapter.data_seed):
+            return self._adapter.new_source()
+
+    def teacher(self) -> AbstractContextManager[torch.nn.Module]:
+        """`with context.teacher() as model:` runs the starting model, without dropout or gradient."""
+        return self._teacher.running()
+
+    @contextmanager
+    def whole_model(self) -> Iterator[torch.nn.Module]:
+        """Within `on_start`: the model, unsharded and without dropout, to take gradients of under any engine."""
+        if self._is_begun and self._adapter.engine.takes_weights:
+            raise RuntimeError("The engine has the model by now. Call whole_model in `on_start`.")
+        with Replica(self.model, self._adapter.engine).of(self.model) as whole, evaluating(whole), torch.enable_grad():
+            yield whole
+
+    def cache(self, name: str) -> Cache[Any]:
+        """`get(key)` and `put(key, value)` keep JSON, or a dict of NumPy arrays, in `output_dir` between runs."""
+        return Cache[Any](self._adapter.private_folder / "cache", may_write=self.args.should_save).within(name)
+
+    def log(self, figures: dict[str, float]) -> None:
+        """To wherever the trainer logs."""
+        self._adapter.log(figures)
+
+
+class RunContext(Context):
+    """What the package's own methods may touch besides.
+
+    `is_new_start` is false in a further `train()` of the same model. `resumed` is the state in `checkpoint`.
+    """
+
+    def __init__(self, adapter: TrainerAdapter, rows: ReplayRows, tracker: Tracker | None) -> None:
+        super().__init__(adapter, rows)
+        self.adapter, self.rows, self.tracker, self.ranks = adapter, rows, tracker, adapter.ranks
+        self.starting_model = self._teacher
+        self.is_new_start = True
+        self.checkpoint: Path | None = None
+        self.resumed: RunState = {}
+        self.checkpoints: list[Path] = []  # Those that this run has written.
+
+    @property
+    def policy(self) -> BatchPolicy | None:
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: BatchPolicy | None) -> None:
+        self._policy = policy
+
+    @property
+    def replay(self) -> FixedReplay:
+        """The policy, for a method that has asked for one that knows its rows."""
+        assert isinstance(self._policy, FixedReplay)
+        return self._policy
+
+    @property
+    def new_sources(self) -> Sequence[Source]:
+        return [self._new_source]
+
+    def optimizer_shards(self, user: str) -> OptimizerShards:
+        return self._optimizer_shards(user)
+
+    @contextmanager
+    def starting_with(self, model: torch.nn.Module) -> Iterator[None]:
+        self._starting, self._is_begun = model, False
+        try:
+            yield
+        finally:
+            self._starting = None
+
+    def begin(self) -> None:
+        """The engine holds the model, perhaps with a new optimizer."""
+        self._shards, self._is_begun = None, True
+
+    @property
+    def is_a_checkpoint(self) -> bool:
+        """Whether the model in hand is itself one of the resumed run's checkpoints, and so not where that started."""
+        origin = Path(getattr(inner_model(self.model), "name_or_path", "")).resolve()
+        is_beside = self.checkpoint is not None and origin.parent == self.checkpoint.resolve().parent
+        return is_beside and origin.name.startswith("checkpoint-")
+
+    def check_is_start(self, role: str) -> None:
+        """For a role, such as the teacher's, that the checkpoint leaves to the model in hand."""
+        if self.is_a_checkpoint:
+            raise ValueError(f"The {role} must be the starting model, but this one is itself a checkpoint. Pass that.")
+
+    def identify_teacher(self) -> str:
+        """The digest of its weights."""
+        if not self.resumed.get("start"):
+            self.check_is_start("teacher")
+        return self._teacher.identify(self.model, self.resumed.get("start"))

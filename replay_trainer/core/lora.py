@@ -1,0 +1,95 @@
+"""The adapter that `lora_rank` or `peft_config` asks for, and the model beneath it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import cast
+
+import peft
+import torch
+from transformers import PreTrainedModel, TrainingArguments
+
+from replay_trainer.data.formats import model_kind
+from replay_trainer.distributed import is_zero3
+from replay_trainer.distributed.copies import whole_weights
+from replay_trainer.evaluate.models import HEAD_CLASSES
+from replay_trainer.scoring.weights import is_random_factor
+
+
+@dataclass(frozen=True)
+class NewAdapter:
+    rank: int | None
+    config: peft.PeftConfig | None
+
+    def __post_init__(self) -> None:
+        if self.rank is not None and self.config is not None:
+            raise ValueError("lora_rank and peft_config each add an adapter. Give one of them.")
+
+    @property
+    def is_wanted(self) -> bool:
+        return self.rank is not None or self.config is not None
+
+    def config_for(self, model: torch.nn.Module | str) -> peft.PeftConfig:
+        """`model` may be a name, which only TRL accepts, and only of a causal language model."""
+        if self.rank is None:
+            assert self.config is not None
+            return self.config
+        if getattr(model, "peft_config", None):
+            raise ValueError("lora_rank adds an adapter, but the model has one. Drop lora_rank, or merge the adapter.")
+        kind = "causal" if isinstance(model, str) else model_kind(model)
+        classes = tuple(cls.__name__ for cls in type(model).__mro__)
+        # PEFT trains and saves a task's head only when it is told the task.
+        heads = (task for task, ending in HEAD_CLASSES.items() if any(name.endswith(ending) for name in classes))
+        task = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind) or next(heads, None)
+        has_other_head = task is None and isinstance(getattr(model, "classifier", None), torch.nn.Module)
+        return peft.LoraConfig(
+            r=self.rank,
+            lora_alpha=2 * self.rank,
+            target_modules="all-linear",
+            task_type=task,
+            modules_to_save=["classifier"] if has_other_head else None,
+        )
+
+    def add_to(self, model: torch.nn.Module, training_args: TrainingArguments | None) -> torch.nn.Module:
+        config = self.config_for(model)
+        if getattr(model, "peft_config", None):
+            raise ValueError("peft_config adds an adapter, but the model has one. Drop it, or merge the adapter.")
+        # ZeRO-3 gathers a layer's parameters together, and needs them in one dtype.
+        return peft.get_peft_model(
+            cast(PreTrainedModel, model), config, autocast_adapter_dtype=not is_zero3(training_args)
+        )
+
+
+def has_fresh_adapter(model: torch.nn.Module) -> bool:
+    """Whether the model without its adapter is the model as it is now, and will stay so in training."""
+    if not isinstance(model, peft.PeftModel) or len(model.peft_config) != 1:
+        return False
+    config = model.active_peft_config
+    if not isinstance(config, peft.LoraConfig) or config.init_lora_weights not in (True, "gaussian"):
+        return False
+    return all(
+        not value.any() if "lora_B" in name or "lora_embedding_A" in name else is_random_factor(name)
+        for name, _, value in whole_weights(model, trained_only=True)
+    )
+
+
+def fresh_factors(model: torch.nn.Module) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """By the name of each trainable random factor of a whole model: it, and its partner if that is still zero."""
+    parameters, pairs = dict(model.named_parameters()), {}
+    for name, random in parameters.items():
+        partner = parameters.get(name.replace("lora_A", "lora_B").replace("lora_embedding_B", "lora_embedding_A"))
+        if is_random_factor(name) and random.requires_grad and partner is not None and not partner.any():
+            pairs[name] = random, partner
+    return pairs
+
+
+@contextmanager
+def adapter_off(model: torch.nn.Module) -> Iterator[None]:
+    """PEFT would afterwards unfreeze whatever part of the adapter the user had frozen."""
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        with cast(peft.PeftModel, model).disable_adapter():
+            yield
+    finally:
+        for parameter, flag in flags:
+            parameter.requires_grad_(flag)

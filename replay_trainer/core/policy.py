@@ -1,0 +1,111 @@
+"""What chooses each step's rows, and weighs them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.state import RunState
+from replay_trainer.core.weighting import Ledger, ReplayLoss, tally
+from replay_trainer.data.batching import MixedLoader, Pass, labelled_positions
+from replay_trainer.data.formats import model_kind
+from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.sources import Inputs
+from replay_trainer.evaluate.findings import Training
+from replay_trainer.files import Json
+
+MicroBatches = list[list[Pass]]
+
+
+class BatchPolicy:
+    """All ranks call each method together, except those that describe it."""
+
+    weighs = True  # Or else the trainer's loss stays as it is.
+
+    def __init__(self, adapter: TrainerAdapter, sources: int, loss: ReplayLoss) -> None:
+        self.adapter, self.ranks, self.loss = adapter, adapter.ranks, loss
+        self.causal = model_kind(adapter.model) == "causal"
+        self.ledger = Ledger(sources)
+        self.step_tokens: list[int] = []
+
+    def weigh(self, micro_batches: MicroBatches) -> int:
+        """Give each pass its part in the step's loss. Returns the step's labelled tokens over all ranks."""
+        passes = [batch for own in micro_batches for batch in own]
+        counts = self.ranks.sum(tally(passes, self.ledger.sources))
+        self.ledger.counts += counts
+        tokens = self.step_tokens = counts[1].tolist()
+        for batch in passes:  # Every engine averages the ranks' gradients, and the shares are meant to add up.
+            batch.share = self.loss.share(batch, tokens) * self.ranks.count
+            batch.weight = (not batch.filler) * sum(batch.tokens) / max(sum(tokens), 1) * self.ranks.count
+        return sum(tokens)
+
+    def on_start(self) -> None:
+        """Before a checkpoint is looked at. The trainer's model is the starting one."""
+
+    def resume(self, checkpoint: Path | None, state: RunState, is_same_run: bool) -> None:
+        """Once the checkpoint, if there is one, has been found to fit. Its weights are not loaded yet."""
+
+    def on_train_begin(self) -> None:
+        pass
+
+    def on_step_end(self) -> None:
+        pass
+
+    def on_train_end(self) -> None:
+        pass
+
+    def save(self, checkpoint: Path, state: RunState) -> None:
+        """Its own files, and its own entries of the state."""
+
+    def identity(self) -> dict[str, Json]:
+        """What a resumed run must share with its checkpoint to go on from the same row."""
+        return {"replay_ratio": 0.0}
+
+    def settings(self) -> dict[str, Json]:
+        return {"replay_ratio": 0.0, "replay_source_weights": {}}
+
+    def trained(self) -> dict[str, float]:
+        return self.ledger.summary([])
+
+    def logs(self) -> dict[str, float]:
+        return {}
+
+    def describe(self, training: Training) -> None:
+        """Add whatever else the report should hold."""
+
+
+class TrainersOwn(BatchPolicy):
+    """The trainer's loader as it is, for methods that add no rows.
+
+    A language model's loss is already a mean over the whole step. Others' grow with accumulation, unless weighed.
+    """
+
+    def __init__(self, adapter: TrainerAdapter, must_weigh: bool) -> None:
+        super().__init__(adapter, 1, ReplayLoss())
+        self.weighs = must_weigh or not self.causal
+
+    def passes(self, batches: Sequence[Inputs]) -> MicroBatches:
+        return [[self._pass(inputs)] for inputs in batches]
+
+    def _pass(self, inputs: Inputs) -> Pass:
+        tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor) and value.ndim]
+        rows = len(tensors[0]) if tensors else 1
+        if rows == 1 and (positions := inputs.get("position_ids")) is not None:  # The rows may lie end to end.
+            rows = max(int((positions == 0).sum()), 1)
+        has_labels = isinstance(inputs.get("labels"), torch.Tensor) and inputs["labels"].ndim
+        tokens = int(labelled_positions(inputs, self.causal).sum()) if has_labels else rows
+        draws = [Draw(NEW, row) for row in range(rows)]
+        return Pass(inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[tokens] + [0] * (rows - 1))
+
+
+class ChoosesRows(BatchPolicy, ABC):
+    """A policy with a loader of its own."""
+
+    @abstractmethod
+    def loader(self) -> MixedLoader: ...
+
+    @abstractmethod
+    def micro_batches(self, batches: Iterator[object], count: int) -> MicroBatches:
+        """The next step's, from what its loader gives."""

@@ -1,0 +1,198 @@
+"""Rows that stand for what the model knew: those that the user gave, and those that the model writes."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+import datasets
+import numpy as np
+
+from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig, check_data_is_given, other_old_rows
+from replay_trainer.config.sections import OLD_ROWS, REPLAY, SELF_REPLAY
+from replay_trainer.config.values import NumbersByName
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.self_replay import Writer, load_prompts
+from replay_trainer.data.buffer import ReplayBuffer
+from replay_trainer.data.layouts import respelled
+from replay_trainer.data.loading import check_distinct, is_collection, load_parts
+from replay_trainer.data.overlap import OverlapIndex
+from replay_trainer.data.plan import source_shares
+from replay_trainer.data.rows import Part, Row, size_of
+from replay_trainer.data.sources import Source, Stream
+from replay_trainer.data.standardizing import for_training, training_layout
+from replay_trainer.evaluate.suite import Suite
+from replay_trainer.files import json_lines, write_atomically
+from replay_trainer.scoped import private_rng
+from replay_trainer.scoring.generation import end_tokens
+from replay_trainer.scoring.sampling import Sampler, sample_cache
+from replay_trainer.scoring.weights import settings_digest, start_digest
+
+SELF = "self"
+_FEWEST_WRITTEN, _MOST_WRITTEN = 64, 4096
+
+
+def without_self(data: object) -> tuple[object, str | None]:
+    """The rest of a `replay_dataset`, and the name of the source that the model is to write, if it has one."""
+
+    def is_self(entry: object) -> bool:
+        return isinstance(entry, str) and entry.strip().lower() == SELF and not os.path.isfile(entry)
+
+    if isinstance(data, Mapping) and (names := [name for name, entry in data.items() if is_self(entry)]):
+        if len(names) > 1:
+            raise ValueError(f"replay_dataset has 'self' under {names}. Name it once.")
+        return {name: entry for name, entry in data.items() if name != names[0]} or None, str(names[0])
+    if is_collection(data) and any(map(is_self, data)):
+        return [entry for entry in data if not is_self(entry)] or None, SELF
+    return (None, SELF) if is_self(data) else (data, None)
+
+
+def data_given(replay_dataset: object, others: Sequence[object]) -> dict[str, bool]:
+    """Which kinds of data there are, of those that settings need. `others` are old rows that are not replayed."""
+    writes = any(without_self(data)[1] for data in (replay_dataset, *others))
+    return {
+        REPLAY: replay_dataset is not None,
+        OLD_ROWS: replay_dataset is not None or bool(others),
+        SELF_REPLAY: writes,
+    }
+
+
+class GivenRows:
+    """One argument's parts, read before any model loads. `own_source` names one that the model is still to write."""
+
+    def __init__(self, data: object, argument: str, weights: NumbersByName = None) -> None:
+        rest, self.own_source = without_self(data)
+        name = "replay" if argument == "replay_dataset" else argument
+        self.parts = [] if rest is None else load_parts(rest, argument, "source", name)
+        parts = self.parts + ([Part(self.own_source, [{}], "the model's own rows")] if self.own_source else [])
+        if data is not None:
+            check_distinct(parts, argument)
+        shares = source_shares({part.name: size_of(part.rows) for part in parts}, weights)
+        self.used = [part.name for part, share in zip(parts, shares, strict=True) if share]
+        self.weights = weights
+
+
+class ReplayRows:
+    """`parts` and `sources` are what is mixed into training. At a ratio of 0 a method may still use the rows."""
+
+    def __init__(self, config: ReplayConfig, replay_dataset: object) -> None:
+        check_data_is_given(config, data_given(replay_dataset, other_old_rows(config)))
+        self._config, is_buffer = config, isinstance(replay_dataset, ReplayBuffer)
+        self._given = GivenRows(None if is_buffer else replay_dataset, "replay_dataset", config.replay_source_weights)
+        self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
+        self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
+        self.ratio *= is_buffer or bool(self._given.used)
+        self.replayed = self._given.used if self.ratio else []
+        self.parts: list[Part] = []
+        self.sources: list[Source] = []
+        self.written: int | None = None
+        self._unmixed: dict[int, tuple[list[Source], list[float]]] = {}
+
+    def attach(self, adapter: TrainerAdapter, held_out: Suite | None) -> None:
+        """With the trainer that tokenizes the rows, and the items that written ones must not resemble."""
+        self._adapter, self._held_out = adapter, held_out
+        self.parts = self._laid_out(self._given) if self.ratio else []
+
+    def prepare(self) -> None:
+        if self.ratio and self._given.own_source:
+            self.parts.append(self._write(self._given.own_source, self.drawn_rows(self.ratio)))
+            self.written = size_of(self.parts[-1].rows)
+        self.sources = self._tokenized(self.parts)
+
+    def replay_sources(self, to_write: int) -> tuple[list[Source], list[float]]:
+        """And their shares, whether or not they are mixed in. If not, the model writes about so many of its own."""
+        if self.ratio:
+            return self.sources, _shares(self.sources, self._given.weights)
+        if to_write not in self._unmixed:
+            self._unmixed[to_write] = self.sources_of(self._given, to_write)
+        return self._unmixed[to_write]
+
+    def sources_of(self, given: GivenRows, to_write: int) -> tuple[list[Source], list[float]]:
+        with private_rng(self._adapter.args.seed):
+            own = [self._write(given.own_source, to_write)] if given.own_source else []
+            sources = self._tokenized(self._laid_out(given) + own)
+        return sources, _shares(sources, given.weights)
+
+    def drawn_rows(self, ratio: float) -> int:
+        """As many replay rows as the run would draw at that ratio, within the limits on writing them."""
+        args, new = self._adapter.args, self._adapter.trainer.train_dataset
+        if args.max_steps > 0 or new is None or (size := size_of(new)) is None:
+            rows = float(args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
+        else:
+            rows = args.num_train_epochs * size / (1 - ratio)
+        return min(max(math.ceil(rows * ratio), _FEWEST_WRITTEN), _MOST_WRITTEN)
+
+    def _laid_out(self, given: GivenRows) -> list[Part]:
+        if not given.parts:
+            return []
+        encoder, is_collated, as_new = (
+            self._adapter.encoder(),
+            self._adapter.collated_rows(),
+            self._adapter.as_new_rows(),
+        )
+        standard = training_layout(encoder)
+
+        def lay_out(row: Row) -> Row:
+            return respelled(row, encoder.has_chat_template) if is_collated(row) else standard(as_new(row))
+
+        return [for_training(part, lay_out) for part in given.parts]
+
+    def _tokenized(self, parts: Sequence[Part]) -> list[Source]:
+        with _bars_only_if_slow(parts):
+            return [self._adapter.replay_source(part, self._config.replay_max_length) for part in parts]
+
+    def _write(self, name: str, drawn: int) -> Part:
+        adapter, wanted = self._adapter, self._config.self_replay_rows or drawn
+        model, engine, encoder = adapter.model, adapter.engine, adapter.encoder()
+        engine.check_start_is_readable()
+        writer = Writer(encoder, self._config, self._prompts, adapter.data_seed)
+        weights = [start_digest(model), engine.precision]
+        decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
+        cache = sample_cache(adapter.private_folder, adapter.args.should_save)
+        cache = cache.within([*weights, settings_digest(model), decoding], formerly=weights)
+        held_out: OverlapIndex | None = self._held_out.index() if self._held_out else None
+        with ExitStack() as stack, engine.autocast():
+            sampler = Sampler(
+                lambda: stack.enter_context(engine.ready_to_score(model)), encoder, self._config, adapter.ranks, cache
+            )
+            rows = writer.write(wanted, sampler, held_out, adapter.shows_progress)
+        if adapter.args.should_save:
+            write_atomically(adapter.private_folder / "self_replay.jsonl", json_lines(rows))
+        if len(rows) < wanted and adapter.ranks.index == 0:
+            warnings.warn(
+                f"The model wrote {len(rows)} of {wanted} rows. Dropped: {dict(writer.dropped)}.", stacklevel=2
+            )
+        return Part(name, rows, "the model's own rows")
+
+
+def _shares(sources: Sequence[Source], weights: NumbersByName) -> list[float]:
+    return source_shares({source.name: source.known_size for source in sources}, weights) if sources else []
+
+
+def sampled_rows(sources: Sequence[Source], shares: Sequence[float], count: int, seed: int) -> list[tuple[int, int]]:
+    """Each source's share of `count` rows, as (source, row). No row comes twice, and a stream gives its first."""
+    rows = []
+    for index, (source, share) in enumerate(zip(sources, shares, strict=True)):
+        size = wanted = math.ceil(round(share * count, 6))
+        if isinstance(source.rows, Stream):
+            source.rows[wanted]  # Finds the end of a short stream.
+            size = min(source.rows.first_lap_size or wanted, wanted)
+        chosen = np.random.default_rng([seed, index]).choice(
+            source.size or size, min(wanted, source.size or size), replace=False
+        )
+        rows += [(index, int(row)) for row in np.sort(chosen)]
+    return rows
+
+
+@contextmanager
+def _bars_only_if_slow(parts: Sequence[Part]) -> Iterator[None]:
+    """Each source would otherwise leave four finished progress bars on the screen."""
+    hide = datasets.is_progress_bar_enabled() and sum(size_of(part.rows) or 0 for part in parts) < 5000
+    if hide:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            datasets.enable_progress_bars()

@@ -1,0 +1,96 @@
+"""Whether a checkpoint's state fits the run that resumes from it."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from replay_trainer.core.built_in import BuiltIn
+from replay_trainer.core.context import RunContext
+from replay_trainer.core.method import Method
+from replay_trainer.core.retention import Tracker
+from replay_trainer.core.state import LedgerState, MethodState, RetentionState, RunState, StoredScores
+from replay_trainer.distributed import Ranks, is_sharded
+from replay_trainer.files import Json
+
+# How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
+_ROUNDING = {"loss": 0.005, "accuracy": 0.1}
+
+
+def refusal(checkpoint: Path, changed: Iterable[str], alternative: str = "") -> ValueError:
+    return ValueError(
+        f"Cannot resume from {checkpoint}, because these changed: {', '.join(changed)}. Restore them{alternative}."
+    )
+
+
+def check_time(state: RunState, time: str | None, checkpoint: Path) -> None:
+    if time and state.get("template_time") not in (None, time):
+        raise ValueError(
+            f"Cannot resume from {checkpoint}: the chat template writes the date, and the rows were prepared for "
+            "another day than the checkpoint's. Name it as resume_from_checkpoint in the training arguments too."
+        )
+
+
+def method_states(
+    state: RunState, methods: Mapping[str, Method], kinds: Sequence[type[BuiltIn]], checkpoint: Path
+) -> dict[str, MethodState]:
+    """By name, once they are known to be these methods'. A stock checkpoint has none, and any may join it."""
+    older = {kind.title: kind.from_version_1(cast(Mapping[str, Json], state)) for kind in kinds}
+    stored = state.get("methods", {name: {"trees": [own], "engine": None} for name, own in older.items() if own})
+    free = {kind.title for kind in kinds if kind.may_join}
+    before, now = ([name for name in names if name not in free] for names in (stored, methods))
+    if state and before != now:
+        raise refusal(checkpoint, [f"the methods, from {before} to {now}"])
+    return stored
+
+
+def ledger(
+    state: RunState, now: dict[str, Json], chooses_rows: bool, may_change: bool, checkpoint: Path
+) -> LedgerState | None:
+    """The counts to go on from, if the run goes on from the same row. `now` is its identity."""
+    if not (stored := state.get("mixing")):
+        if chooses_rows:
+            notice = f"{checkpoint} was trained without these options, so this epoch may repeat or skip new rows."
+            warnings.warn(notice, stacklevel=2)
+        return None
+    before = stored["identity"]
+    changed = [name for name in (now | before if chooses_rows else now) if before.get(name) != now.get(name)]
+    if changed and not may_change:
+        raise refusal(checkpoint, changed, ", or set ignore_data_skip=True to start the epoch afresh")
+    return None if changed else stored["ledger"]
+
+
+def restore_scores(tracker: Tracker, context: RunContext, checkpoint: Path) -> None:
+    """From the checkpoint or, if it has none, from the model in hand."""
+    can_score = not (is_sharded(context.model) or context.is_a_checkpoint)
+    if stored := context.resumed.get("retention"):
+        tracker.load_state_dict(_with_endings(stored, tracker) if can_score else stored, checkpoint.resolve().parent)
+    elif tracker.base is None:
+        if not can_score:
+            raise ValueError(
+                f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "
+                "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."
+            )
+        tracker.score_base(Ranks())
+
+
+def _with_endings(stored: RetentionState, tracker: Tracker) -> RetentionState:
+    """Version 1 did not count the turns that the base model ends, and misread some rows.
+
+    The model in hand makes up for both, if it scores as the base model did on the slices that are unchanged.
+    """
+    now, base = tracker.suite.fingerprints(), stored["base"]
+    same = [name for name in now if stored["slices"].get(name) == now[name]]
+    is_whole = len(same) == len(now) and tracker.suite.encoder.end_of_turn is None
+    if is_whole or not same or now.keys() - base.keys() or any("endings" in scores for scores in base.values()):
+        return stored
+    found = tracker.score(tracker.suite, "Retention (base model)", Ranks())
+    for name in same:
+        values, leeway = np.array(base[name]["values"]), _ROUNDING[tracker.suite.slices[name].unit]
+        if not np.abs(values - found[name].values).sum() <= leeway * sum(found[name].weights):
+            return stored
+    base = {name: cast(StoredScores, asdict(found[name])) | (base[name] if name in same else {}) for name in now}
+    return stored | {"slices": now, "base": base}

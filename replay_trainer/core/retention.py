@@ -1,0 +1,234 @@
+"""Retention during a run: the starting model's scores, measurements along the way, and the latest report."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import cast
+
+import datasets
+import torch
+
+from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.best_model import figures
+from replay_trainer.core.state import RetentionState, StoredScores
+from replay_trainer.data.formats import is_raw
+from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.rows import Part, Row, each_row, first_row, is_stream, rewritten, underlying
+from replay_trainer.distributed import Ranks, is_sharded
+from replay_trainer.evaluate.budgets import Budgets
+from replay_trainer.evaluate.findings import Measurement, ModelSettings, judged
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.models import describe
+from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
+from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.slices import Slice, load_slices
+from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
+from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
+from replay_trainer.scoped import private_rng
+from replay_trainer.scoring.requests import Answer, Forward
+from replay_trainer.scoring.weights import weights_checksum
+
+TARGET_ROWS = 512
+# The overlap check reads at most so many rows of each source. Rows that are not text, such as images, load slowly.
+OVERLAP_TEXT_ROWS, OVERLAP_OTHER_ROWS = 100_000, 5_000
+_OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
+
+
+def item_maker(adapter: TrainerAdapter) -> ItemMaker:
+    return ItemMaker(adapter.encoder(), adapter.feature_maker(), DEFAULT_MAX_NEW_TOKENS, adapter.collated_rows())
+
+
+def trainers_suite(slices: list[Slice], maker: ItemMaker, adapter: TrainerAdapter) -> Suite:
+    as_new = adapter.as_new_rows()
+    return Suite([s if s.metric else replace(s, data=rewritten(s.data, as_new)) for s in slices], maker)
+
+
+def answers(
+    adapter: TrainerAdapter, model: torch.nn.Module, suite: Suite, size: int, title: str, ranks: Ranks
+) -> list[Answer]:
+    if model is adapter.model and callable(to_evaluate := getattr(adapter.trainer.optimizer, "eval", None)):
+        to_evaluate()  # Schedule-free optimizers keep two sets of weights.
+    with adapter.engine.autocast():
+        runner = adapter.runner(model, suite.encoder, size, ranks)
+        return runner.answer(suite.requests, None if adapter.args.disable_tqdm else title)
+
+
+def without_outputs(scores: Mapping[str, Scores] | None) -> dict[str, StoredScores]:
+    """Numbers only: checkpoints may be pushed, and the base model's answers can quote the items."""
+    return {name: cast(StoredScores, asdict(replace(own, outputs=[]))) for name, own in (scores or {}).items()}
+
+
+class Tracker:
+    """All ranks call each method together, except `report`."""
+
+    def __init__(self, adapter: TrainerAdapter, data: object, config: ReplayConfig) -> None:
+        self.adapter, self.config, self.ranks = adapter, config, adapter.ranks
+        self.notices: list[str] = []
+        self.maker = maker = item_maker(adapter)
+        self.suite = trainers_suite(load_slices(data), maker, adapter)
+        self._checked_rows = object()
+        if not any(ready.is_target for ready in self.suite.slices.values()):
+            self._add_targets(maker)
+        self.budgets = suite_budgets(config.max_drop, self.suite)
+        self.notices += filter(None, (ready.truncation.notice() for ready in self.suite.slices.values()))
+        self.ranks_agree = True  # False after an error that the other ranks may know nothing of.
+        self.forget()
+
+    def check_overlap(self, replayed: list[Part]) -> None:
+        """Unless that has been done for the trainer's `train_dataset`, which a script may replace."""
+        if self._checked_rows is self.adapter.trainer.train_dataset:
+            return
+        self.replayed, self._checked_rows = [part.name for part in replayed], self.adapter.trainer.train_dataset
+        new, as_new = self.adapter.given_new_rows, self.adapter.as_new_rows()
+        trained = [] if new is None else [_readable(Part("train_dataset", new, "train_dataset"), as_new)]
+        self.overlap = self.suite.overlap(trained + [_readable(part, lambda row: row) for part in replayed])
+        shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
+        flattered = [f"Items of {shared} also stand in the training or replay data."] if shared else []
+        for notice in self.notices + flattered if self.ranks.index == 0 else ():
+            warnings.warn(notice, stacklevel=2)
+
+    def _add_targets(self, maker: ItemMaker) -> None:
+        """With no slice marked as the target, `eval_dataset` shows what was gained."""
+        given = self.adapter.trainer.eval_dataset
+        named = {f"eval_{key}": rows for key, rows in given.items()} if isinstance(given, Mapping) else {"eval": given}
+        for name, rows in named.items():
+            if rows is None or name in self.suite.slices or not _can_be_read_twice(rows):
+                continue
+            try:
+                with private_rng(0):
+                    (found,) = load_slices({name: Slice(rows, target=True, limit=TARGET_ROWS)}, "eval_dataset")
+                    ready = ReadySlice(found, maker)
+                request, labels = ready.items[0].requests[0], {"labels", *self.adapter.trainer.label_names}
+                if (
+                    isinstance(request, Forward)
+                    and self.adapter.trainer.label_names
+                    and not labels & request.features.keys()
+                ):
+                    raise ValueError(f"eval_dataset has none of the labels {sorted(labels)}.")
+                self.suite.slices[name] = ready
+            except ValueError as error:
+                warnings.warn(f"The report will show no target score: {error}", stacklevel=2)
+
+    def forget(self) -> None:
+        self.base: dict[str, Scores] | None = None
+        self.tuned: dict[str, Scores] | None = None
+        self.settings: dict[str, ModelSettings] = {}
+        self.history: list[Measurement] = []
+        self.figures: dict[str, float] = {}
+        self.step = 0
+        self._measured: tuple[int, list[int]] | None = None
+
+    def score(self, suite: Suite, title: str, ranks: Ranks | None = None) -> dict[str, Scores]:
+        ranks = ranks or self.ranks
+        self.ranks_agree = ranks.count == 1
+        found = answers(self.adapter, self.adapter.model, suite, self.config.retention_batch_size, title, ranks)
+        self.ranks_agree = True
+        with ranks.together():
+            return suite.judge(found)
+
+    def _score(self, side: str, ranks: Ranks) -> dict[str, Scores]:
+        size = self.config.retention_batch_size
+        with self.adapter.engine.autocast():
+            self.settings[side] = describe(self.adapter.model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
+        return self.score(self.suite, f"Retention ({side} model)", ranks)
+
+    def score_base(self, ranks: Ranks | None = None) -> None:
+        self.base = self._score("base", ranks or self.ranks)
+        check_base_scores(self.base)
+        self.history = [{"step": 0, "drops": dict.fromkeys(self.base, 0.0)}]
+        if self.adapter.args.should_save:
+            outputs = {"slices": self.suite.fingerprints(), "outputs": {n: s.outputs for n, s in self.base.items()}}
+            write_atomically(
+                self.adapter.output_dir / _OUTPUTS_FILE, stored_json("base_outputs", _OUTPUTS_VERSION, outputs)
+            )
+
+    def measure(self, step: int) -> None:
+        """Score the weights as they are now, unless that has been done."""
+        weights = step, weights_checksum(self.adapter.model)
+        moved = weights != self._measured
+        # Unsharded weights are the same everywhere, and asking the others would hang a script that saves on one rank.
+        if self.base is None or not (any(self.ranks.gather(moved)) if is_sharded(self.adapter.model) else moved):
+            return
+        self.tuned = self._measured = None  # If this fails, the last figures are of other weights.
+        self.tuned, self.step, self._measured = self._score("tuned", self.ranks), step, weights
+        self.settings["tuned"]["model"] = self.adapter.output_dir.resolve().name
+        report = paired_report(self.suite, self.base, self.tuned, Budgets(), None)
+        if not self.history or step > self.history[-1]["step"]:
+            drops = {name: found.drop if math.isfinite(found.drop) else None for name, found in report.slices.items()}
+            self.history.append({"step": step, "drops": drops})
+        self.figures = figures(report)
+        self.adapter.log(self.figures)
+
+    def start_again(self) -> None:
+        """For a further `train()`. The base is still the first model, but the steps count from 0 again."""
+        self.history, self._measured = [], None
+        self.measure(0)
+
+    def limits(self) -> dict[str, float]:
+        """The budgets that can be missed, in their units."""
+        assert self.base is not None
+        results = judged(paired_report(self.suite, self.base, self.base, self.budgets, None))
+        return {name: found.max_drop for name, found in results.items() if found.verdict and found.max_drop is not None}
+
+    def is_due(self, step: int, max_steps: int) -> bool:
+        every = self.config.retention_steps
+        if every is None:
+            every = 0.25 if self.adapter.args.eval_strategy == "no" else 0
+        return step >= max_steps or is_multiple(step, every, max_steps)
+
+    def report(self) -> Report:
+        if self.base is None or self.tuned is None:
+            return Report(slices={})
+        report = paired_report(self.suite, self.base, self.tuned, self.budgets, self.replayed)
+        settings = {side: found.copy() for side, found in self.settings.items()}
+        return replace(
+            report,
+            settings=settings,
+            overlap=self.overlap,
+            history=list(self.history),
+            notices=list(self.notices),
+        )
+
+    def state_dict(self) -> RetentionState:
+        return {
+            "slices": self.suite.fingerprints(),
+            "base": without_outputs(self.base),
+            "settings": self.settings.get("base"),
+            "history": self.history,
+        }
+
+    def load_state_dict(self, state: RetentionState, run_folder: Path) -> None:
+        now = self.suite.fingerprints()
+        if changed := sorted(name for name in now if now[name] != state["slices"].get(name)):
+            raise ValueError(
+                f"The retention slices {changed} are not the checkpoint's, so they have no base scores. Restore them."
+            )
+        self.forget()
+        self.base = {name: Scores(**state["base"][name]) for name in now}
+        self.settings, self.history = {"base": state["settings"]} if state["settings"] else {}, state["history"]
+        if (run_folder / _OUTPUTS_FILE).exists():
+            stored = read_stored(run_folder / _OUTPUTS_FILE, "base_outputs", _OUTPUTS_VERSION)
+            for name, scores in self.base.items():
+                scores.outputs = stored["outputs"][name] if stored["slices"].get(name) == now[name] else []
+
+
+def is_multiple(step: int, every: float, max_steps: int) -> bool:
+    """`every` counts steps or, below 1, is a fraction of the run."""
+    return every > 0 and step % math.ceil(every * max_steps if every < 1 else every) == 0
+
+
+def _can_be_read_twice(rows: object) -> bool:
+    return not is_stream(rows) or isinstance(underlying(rows), datasets.IterableDataset)
+
+
+def _readable(part: Part, rewrite: Callable[[Row], Row]) -> tuple[Part, int]:
+    """A part of the training data, and how many of its rows the overlap check may read."""
+    if not _can_be_read_twice(part.rows):
+        return replace(part, rows=[], is_whole=False), 0
+    row = standard_row(rewrite(first_row(part)))
+    is_text = is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row)
+    most = OVERLAP_TEXT_ROWS if is_text and not is_stream(part.rows) else OVERLAP_OTHER_ROWS
+    return replace(part, rows=map(rewrite, each_row(part.rows))), most

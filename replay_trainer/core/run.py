@@ -1,0 +1,331 @@
+"""Calls the methods' hooks in order, and keeps the checkpoint's state. It knows no method by name."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import TrainerCallback, TrainingArguments
+
+from replay_trainer.config import ReplayConfig, check_data_is_given, with_default_weights
+from replay_trainer.config.sections import RETENTION
+from replay_trainer.core import resuming
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.built_in import BuiltIn, Plan, PolicyChoice, configured
+from replay_trainer.core.context import RunContext
+from replay_trainer.core.method import Method, check_can_run, needs_of, overrides
+from replay_trainer.core.policy import BatchPolicy, ChoosesRows, TrainersOwn
+from replay_trainer.core.replay import FixedReplay
+from replay_trainer.core.replay_rows import ReplayRows, without_self
+from replay_trainer.core.reporting import Reporter
+from replay_trainer.core.retention import Tracker
+from replay_trainer.core.state import (
+    LedgerState,
+    MethodState,
+    RunState,
+    as_tree,
+    load_method,
+    read_state,
+    save_method,
+    write_state,
+)
+from replay_trainer.core.template_clock import run_time
+from replay_trainer.core.updates import UpdateHooks
+from replay_trainer.core.weighting import Ledger
+from replay_trainer.data.batching import Pass
+from replay_trainer.data.formats import Processor
+from replay_trainer.files import Json, PathLike
+from replay_trainer.scoped import patched, private_rng
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a trainer was given. `kinds` are the built-in methods, and `planned` those that a sequence has made."""
+
+    config: ReplayConfig
+    replay_dataset: object = None
+    retention_dataset: object = None
+    methods: Sequence[Method] = ()
+    kinds: Sequence[type[BuiltIn]] = ()
+    choice: PolicyChoice | None = None
+    planned: Sequence[BuiltIn] | None = None
+
+
+def plan_for(config: ReplayConfig, replay_dataset: object) -> Plan:
+    return Plan(with_default_weights(config, without_self(replay_dataset)[1] is not None), replay_dataset is not None)
+
+
+def by_name(methods: Sequence[Method]) -> dict[str, Method]:
+    """A second of one name is `NAME 2`."""
+    names = [method.name for method in methods]
+    counts = [names[: place + 1].count(name) for place, name in enumerate(names)]
+    return {f"{one.name} {count}" if count > 1 else one.name: one for one, count in zip(methods, counts, strict=True)}
+
+
+class Run(TrainerCallback):
+    """Made before the parent trainer is, so that bad input fails before a model loads; `attach` completes it."""
+
+    def __init__(self, adapter: TrainerAdapter, options: Options) -> None:
+        check_data_is_given(options.config, {RETENTION: options.retention_dataset is not None})
+        self.adapter, self._options = adapter, options
+        self.rows = ReplayRows(options.config, options.replay_dataset)
+        plan = plan_for(options.config, options.replay_dataset)
+        self.config = plan.config
+        self._built_in = configured(options.kinds, plan) if options.planned is None else list(options.planned)
+        self.methods = by_name([*self._built_in, *options.methods])
+        for method in self.methods.values():
+            if isinstance(method, BuiltIn):
+                method.read()
+            if options.choice:
+                options.choice.check(method)
+            if "replay_rows" in needs_of(method) and not plan.has_replay:
+                raise ValueError(f'{method.name} needs replay rows. Pass a replay_dataset, or "self" if you have none.')
+        has_data = plan.has_replay or options.retention_dataset is not None
+        self._is_task = options.planned is not None  # All of a sequence's tasks train alike, with options or without.
+        self.is_on = has_data or bool(self.methods) or self._is_task
+        adapter.stop_clock = self.stop_clock if self.is_on else None
+        self.policy: BatchPolicy | None = None
+        self.pending: deque[list[Pass]] = deque()
+        self.is_training = self._has_backward = False
+        self._whole: list[Method] = []
+        self._around: list[Method] = []
+        self._updates: UpdateHooks | None = None
+        self._stored: dict[str, MethodState] = {}
+        self._ledger: LedgerState | None = None
+
+    @classmethod
+    def plain(cls, adapter: TrainerAdapter) -> "Run":
+        """For a trainer that is made already. It deals out and weighs the new rows as replay does, and no more."""
+        run = cls(adapter, Options(ReplayConfig()))
+        run.attach()
+        run.use(FixedReplay(adapter, [], run.config, 0.0))
+        adapter.trainer.add_callback(run)
+        return run
+
+    def stop_clock(self, tokenizer: Processor | None, args: TrainingArguments) -> None:
+        """Before any row is tokenized."""
+        choice = self._options.choice
+        known, shared = (choice.template_time, choice.shared_folder) if choice else (None, None)
+        self.adapter.template_time = self.adapter.template_time or run_time(tokenizer, args, known, shared)
+
+    def attach(self) -> None:
+        adapter, data = self.adapter, self._options.retention_dataset
+        if self.is_on:
+            adapter.engine.check_data_parallel()
+            for method in self.methods.values():
+                check_can_run(method, adapter.engine, adapter.args)
+            self.stop_clock(adapter.tokenizer, adapter.args)
+        with private_rng(adapter.args.seed):
+            tracker = None if data is None else Tracker(adapter, data, self.config)
+            self.context = RunContext(adapter, self.rows, tracker)
+            self.reporter = Reporter(self.context, self.config, self.methods, self.is_on)
+            if not self.is_on:
+                return
+            self.rows.attach(adapter, tracker.suite if tracker else None)
+            for own in self._built_in:
+                own.take_rows(self.context)
+            self.rows.prepare()
+        self.use(self._choose_policy())
+        for own in self._built_in:
+            own.prepare(self.context)
+        for notice in self.reporter.truncation_notices() if adapter.ranks.index == 0 else ():
+            warnings.warn(notice, stacklevel=2)
+        self._check_overlap()
+        adapter.trainer.add_callback(self)
+
+    def use(self, policy: BatchPolicy | None) -> None:
+        self.policy = self.context.policy = policy
+
+    def _choose_policy(self) -> BatchPolicy | None:
+        methods = list(self.methods.values())
+        if self._options.choice:
+            return self._options.choice.make(self.context, self.config)
+        if self.rows.sources or self._is_task or any(own.chooses_rows for own in self._built_in):
+            return FixedReplay(self.adapter, self.rows.sources, self.config, self.rows.ratio)
+        return TrainersOwn(self.adapter, any(overrides(one, "around_loss") for one in methods)) if methods else None
+
+    def _check_overlap(self) -> None:
+        if self.context.tracker:
+            with private_rng(self.adapter.args.seed):
+                self.context.tracker.check_overlap([p for p in self.rows.parts if p.name in self.rows.replayed])
+
+    # Before the first step
+
+    def prepare(self, checkpoint: Path | None) -> None:
+        """Before the parent's `train`, and so before it loads the checkpoint's weights."""
+        context, tracker = self.context, self.context.tracker
+        context.checkpoint, context.resumed = checkpoint, read_state(checkpoint) if checkpoint else {}
+        context.checkpoints, self._stored, self._ledger = [checkpoint] if checkpoint else [], {}, None
+        if tracker and self.adapter.trainer.model_init is not None:
+            tracker.forget()
+        self._check_overlap()
+        with private_rng(self.adapter.data_seed):  # What is found in a cache must not change the run's dropout.
+            if self.policy:
+                self.policy.on_start()
+            if checkpoint:
+                self._check_resume(checkpoint, context.resumed)
+            if self.policy:
+                self.policy.resume(checkpoint, context.resumed, self._ledger is not None)
+
+    def check_had_no_methods(self, checkpoint: PathLike | None) -> None:
+        """With no option on, the trainer is its parent, which would drop the user's methods without a word."""
+        stored = read_state(Path(checkpoint)).get("methods", {}) if checkpoint else {}
+        if checkpoint and stored.keys() - {kind.title for kind in self._options.kinds}:
+            raise resuming.refusal(Path(checkpoint), [f"the methods, from {list(stored)} to []"])
+
+    def _check_resume(self, checkpoint: Path, state: RunState) -> None:
+        resuming.check_time(state, self.adapter.template_time, checkpoint)
+        self._stored = resuming.method_states(state, self.methods, self._options.kinds, checkpoint)
+        if (
+            isinstance(self.policy, TrainersOwn)
+            and (stored := state.get("mixing"))
+            and not stored.get("is_trainers_own")
+        ):
+            self.use(FixedReplay(self.adapter, [], self.config, 0.0))  # The run goes on in the order that it began in.
+        chooses_rows, may_change = isinstance(self.policy, ChoosesRows), self.adapter.args.ignore_data_skip
+        self._ledger = resuming.ledger(state, self._identity(), chooses_rows, may_change, checkpoint)
+        if self.context.tracker:
+            resuming.restore_scores(self.context.tracker, self.context, checkpoint)
+
+    def _identity(self) -> dict[str, Json]:
+        found: dict[str, Json] = self.policy.identity() if self.policy else {"replay_ratio": 0.0}
+        return found | {key: value for own in self._built_in for key, value in own.identity().items()}
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around the parent's `train`, which with a `model_init` makes its own starting model."""
+        with ExitStack() as self._helpers, patched(self, is_training=True), self.reporter.training():
+            if self.adapter.trainer.model_init is None:
+                self.start_from(self.adapter.model)
+            yield
+
+    def start_from(self, model: torch.nn.Module) -> None:
+        context = self.context
+        if self.adapter.trainer.model_init is not None:
+            context.is_new_start = True
+            context.starting_model.forget()
+        with context.starting_with(model), private_rng(0):
+            if any("teacher" in needs_of(method) for method in self.methods.values()):
+                context.identify_teacher()
+                context.starting_model.take(model, self._helpers)
+            for name, method in self.methods.items():
+                if isinstance(method, BuiltIn):
+                    method.resume(self._stored_state(name))
+                method.on_start(context)
+        context.is_new_start = False
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        context, adapter = self.context, self.adapter
+        self.pending.clear()
+        adapter.begin()
+        context.begin()
+        if self.policy:
+            self.policy.ledger = Ledger(self.policy.ledger.sources, self._ledger)
+            self.policy.on_train_begin()
+        self.reporter.on_train_begin()
+        for name, method in self.methods.items():
+            with private_rng(adapter.args.seed):
+                method.setup(context)
+            if (state := self._stored_state(name)) is not None:
+                method.load_state_dict(state)
+            if not isinstance(method, BuiltIn):  # What cannot be saved should fail now, not at the first checkpoint.
+                as_tree(method.state_dict(), f"{name}.state_dict()", {})
+        updating = [method for method in self.methods.values() if overrides(method, "before_update", "after_update")]
+        shards = context.optimizer_shards(updating[0].name) if updating else None
+        self._updates = shards and UpdateHooks(updating, shards, self._helpers)
+        self._whole = [method for method in self.methods.values() if overrides(method, "after_backward")]
+        self._around = [method for method in self.methods.values() if overrides(method, "around_loss")]
+        self.reporter.on_methods_ready()
+
+    def _stored_state(self, name: str) -> dict[str, object] | None:
+        checkpoint, engine = self.context.checkpoint, self.adapter.engine
+        if checkpoint is None or name not in self._stored:
+            return None
+        return load_method(self._stored[name], name, checkpoint, engine.name, engine.ranks)
+
+    # A step
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        for method in self.methods.values():
+            method.on_step_begin()
+
+    def around_loss(self, compute: Callable[[], torch.Tensor], batch: Pass) -> torch.Tensor:
+        for method in reversed(self._around):
+            compute = partial(method.around_loss, compute, batch)
+        return compute()
+
+    def after_backward(self) -> None:
+        """After the step's last backward pass."""
+        self._has_backward = True
+        if self._whole:
+            with self.adapter.engine.unscaled_gradients():
+                for method in self._whole:
+                    method.after_backward()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        if self.pending or (self._whole and not self._has_backward):
+            raise RuntimeError("These options act in training_step, so an override must call super().training_step.")
+        self._has_backward = False
+        if self._updates:
+            self._updates.end_step(self.adapter.engine.step_was_skipped)
+        if self.policy:
+            self.policy.on_step_end()
+        for method in self.methods.values():
+            method.on_step_end()
+        self.reporter.on_step_end()
+
+    def on_evaluate(self, *_: object, **__: object) -> None:
+        self.reporter.on_evaluate()
+
+    # Checkpoints, and the end
+
+    def save_state(self, checkpoint: Path) -> None:
+        context, tracker = self.context, self.context.tracker
+        state: RunState = {
+            "mixing": None,
+            "retention": tracker.state_dict() if tracker else None,
+            "start": context.starting_model.digest,
+            "template_time": self.adapter.template_time,
+            "methods": self.save_methods(checkpoint, self.methods),
+        }
+        if self.policy:
+            is_own = isinstance(self.policy, TrainersOwn)
+            state["mixing"] = {
+                "identity": self._identity(),
+                "ledger": self.policy.ledger.state_dict(),
+                "is_trainers_own": is_own,
+            }
+            self.policy.save(checkpoint, state)
+        for own in self._built_in:
+            own.save(checkpoint)
+        with context.ranks.together():
+            if self.adapter.args.should_save:
+                write_state(checkpoint, state)
+
+    def save_methods(self, folder: Path, methods: dict[str, Method]) -> dict[str, MethodState]:
+        engine, should_save = self.adapter.engine, self.adapter.args.should_save
+        return {name: save_method(one.state_dict(), name, folder, engine, should_save) for name, one in methods.items()}
+
+    def on_save(self, *_: object, **__: object) -> None:
+        self.context.checkpoints.append(self.adapter.output_dir / f"checkpoint-{self.context.state.global_step}")
+
+    def finish(self) -> None:
+        """Measure the weights that training left. What the methods keep for later runs does not depend on that."""
+        try:
+            self.reporter.measure_or_rescue()
+        except BaseException:
+            if self.context.tracker and self.context.tracker.ranks_agree:
+                self._end()
+            raise
+        self._end()
+        self.reporter.measure()
+
+    def _end(self) -> None:
+        for method in self.methods.values():
+            method.on_train_end()
+        if self.policy:
+            self.policy.on_train_end()

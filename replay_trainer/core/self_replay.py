@@ -1,0 +1,163 @@
+"""The starting model writes its own replay rows: documents, or prompts and their answers."""
+
+import json
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from replay_trainer.config import ReplayConfig
+from replay_trainer.data.formats import Encoder, checked_turns
+from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.loading import whole_parts
+from replay_trainer.data.overlap import OverlapIndex
+from replay_trainer.data.rows import each_row, is_stream, naming
+from replay_trainer.data.turns import Messages
+from replay_trainer.scoring.sampling import Sample, Sampler
+
+Row = dict[str, Any]
+_LONGEST_PROMPT, _MOST_PROMPTS = 48, 100_000
+_TRIES_FOR_A_ROW = 3
+# Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
+_LEAST_COMPRESSED_SHARE = 0.2
+_MARK = "\ue000"
+
+
+class Seed(NamedTuple):
+    """`start` is the first words of a document or prompt, or else a user's whole prompt."""
+
+    number: int
+    topic: str
+    start: str | Messages
+
+
+def load_prompts(data: Any) -> list[str | Messages]:
+    """Texts, or rows with a `prompt`, `messages` or `text`. Their answers are left out."""
+    if isinstance(data, list | tuple) and data and all(isinstance(entry, str) for entry in data):
+        data = data if all(map(os.path.exists, data)) else [{"prompt": text} for text in data]
+    prompts = []
+    for part in whole_parts(data, "self_replay_prompts"):
+        for index, row in enumerate(islice(each_row(part.rows), _MOST_PROMPTS if is_stream(part.rows) else None)):
+            with naming(part.where(index)):
+                prompts.append(_prompt_of(standard_row(row)))
+    return prompts
+
+
+def _prompt_of(row: Any) -> str | Messages:
+    columns = [name for name in ("prompt", "messages", "text") if isinstance(row, Mapping) and row.get(name)]
+    if not columns:
+        raise ValueError("the row needs a 'prompt', 'messages' or 'text' for the model to answer.")
+    prompt = checked_turns(row[columns[0]], columns[0])
+    prompt = prompt[:-1] if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else prompt
+    if not prompt:
+        raise ValueError("'messages' has only the assistant's turn, so there is nothing to answer.")
+    is_one_question = isinstance(prompt, list) and [turn["role"] for turn in prompt] == ["user"]
+    return prompt[0]["content"] if is_one_question else prompt
+
+
+class Writer:
+    """Row n depends on the seed and on n alone, so a longer run of rows begins with a shorter one."""
+
+    def __init__(self, encoder: Encoder, config: ReplayConfig, prompts: list[str | Messages] | None, seed: int) -> None:
+        self.encoder, self.prompts, self.seed, self.length = encoder, prompts, seed, config.self_replay_length
+        if encoder.kind == "other":
+            raise ValueError("Self-replay needs a model that generates text. Pass replay data, or use lwf_weight.")
+        if encoder.kind == "seq2seq" and not prompts:
+            raise ValueError("A sequence-to-sequence model cannot write its own inputs. Set self_replay_prompts.")
+        wanted = config.self_replay_format
+        self.is_chat = bool(encoder.tokenizer.chat_template) if wanted is None else wanted == "chat"
+        if self.is_chat and not encoder.has_chat_template:
+            raise ValueError("self_replay_format='chat' needs a tokenizer with a chat template. Use 'text'.")
+        if not self.is_chat and not all(isinstance(prompt, str) for prompt in prompts or ()):
+            raise ValueError("self_replay_prompts has conversations, which need a chat template. Give plain text.")
+        if encoder.max_length:
+            self.length = min(self.length, encoder.max_length // 2)
+        self.dropped: Counter[str] = Counter()
+
+    def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Row]:
+        rows: dict[str, Row] = {}
+        seeds = islice(self._seeds(), _TRIES_FOR_A_ROW * wanted)
+        with tqdm(
+            desc="Writing replay rows", total=wanted, unit=" rows", disable=not show_progress, leave=False
+        ) as bar:
+            while chunk := list(islice(seeds, min(sampler.rows_at_once, 2 * (wanted - len(rows))))):
+                for row in self._rows(chunk, sampler):
+                    key = json.dumps([value for name, value in row.items() if name != "topic"])
+                    if fault := "duplicate" if key in rows else _fault(row, held_out):
+                        self.dropped[fault] += 1
+                    elif len(rows) < wanted:
+                        rows[key] = row
+                        bar.update()
+        if not rows:
+            raise ValueError(
+                f"The model wrote no usable replay row: {dict(self.dropped)}. Try another self_replay_temperature or "
+                "self_replay_format, or other self_replay_prompts."
+            )
+        return list(rows.values())
+
+    def _seeds(self) -> Iterator[Seed]:
+        openings = json.loads(files("replay_trainer.core").joinpath("openings.json").read_bytes())
+        topics = {"yours": self.prompts} if self.prompts else openings["chat" if self.is_chat else "text"]
+        starts = [(topic, start) for topic, own in topics.items() for start in own]
+        for lap in count():
+            for place, index in enumerate(np.random.default_rng([self.seed, lap]).permutation(len(starts))):
+                yield Seed(lap * len(starts) + place, *starts[index])
+
+    def _rows(self, seeds: Sequence[Seed], sampler: Sampler) -> list[Row]:
+        if not (self.is_chat or self.prompts):
+            contexts = [self.encoder.prompt_ids(seed.start) for seed in seeds]
+            texts = sampler.sample(contexts, [(self.seed, seed.number, 0) for seed in seeds], self.length)
+            return [{"text": f"{s.start}{t.text}", "topic": s.topic} for s, t in zip(seeds, texts, strict=True)]
+        prompts = [seed.start for seed in seeds] if self.prompts else self._own_prompts(seeds, sampler)
+        if self.is_chat:
+            prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
+        room = slice(self.length - self.encoder.max_length if self.encoder.max_length else None, None)
+        contexts = [self.encoder.prompt_ids(prompt)[room] for prompt in prompts]
+        answers = sampler.sample(contexts, [(self.seed, seed.number, 1) for seed in seeds], self.length)
+        rows = []
+        for seed, prompt, answer in zip(seeds, prompts, map(_whole_sentences, answers), strict=True):
+            completion = [{"role": "assistant", "content": answer.strip()}] if self.is_chat else answer
+            rows.append({"prompt": prompt, "completion": completion, "topic": seed.topic})
+        return rows
+
+    def _own_prompts(self, seeds: Sequence[Seed], sampler: Sampler) -> list[str | Messages]:
+        """A chat model that is left in the user's turn goes on writing it (Xu et al., arXiv:2406.08464)."""
+        tokenizer = self.encoder.tokenizer
+        template = tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
+        before, _, after = template.partition(_MARK)
+        contexts = [tokenizer(f"{before}{seed.start}", add_special_tokens=False)["input_ids"] for seed in seeds]
+        numbers = [(self.seed, seed.number, 0) for seed in seeds]
+        # Some templates close the user's turn with another token than the assistant's.
+        closing = [token for token in tokenizer(after, add_special_tokens=False)["input_ids"][:1] if after[:1].strip()]
+        written = sampler.sample(contexts, numbers, min(self.length, _LONGEST_PROMPT), closing)
+        return [f"{seed.start}{_question(found)}".strip() for seed, found in zip(seeds, written, strict=True)]
+
+
+def _question(sample: Sample) -> str:
+    """A model that does not end the user's turn has often begun to answer it."""
+    end = sample.is_cut and re.search(r"[?\uff1f]", sample.text)
+    return sample.text[: end.end()] if end else _whole_sentences(sample)
+
+
+def _whole_sentences(sample: Sample) -> str:
+    """An end token will follow, and should not teach stopping in the middle of a sentence."""
+    ends = [found.end() for found in re.finditer(r"[.!?](?=\s)|[\n\u3002]", sample.text)] if sample.is_cut else []
+    return sample.text[: ends[-1]] if ends and 2 * ends[-1] > len(sample.text) else sample.text
+
+
+def _fault(row: Row, held_out: OverlapIndex | None) -> str | None:
+    texts = [row[column] for column in ("text", "prompt", "completion") if column in row]
+    texts = [text if isinstance(text, str) else str(text[-1].get("content")) for text in texts]
+    if not all(text.strip() for text in texts):
+        return "empty"
+    written = texts[-1].encode()
+    if len(zlib.compress(written)) < _LEAST_COMPRESSED_SHARE * len(written):
+        return "repetitive"
+    return "like a retention item" if held_out and held_out.resembles(row) else None

@@ -1,0 +1,64 @@
+"""The starting model, to run beside the one in training: with its adapter off, or as a frozen copy."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import torch
+
+from replay_trainer.core.lora import adapter_off, has_fresh_adapter
+from replay_trainer.distributed.copies import never_run, whole_copy
+from replay_trainer.distributed.engine import Engine
+from replay_trainer.scoped import evaluating
+from replay_trainer.scoring.weights import start_digest
+
+
+class Teacher:
+    """All ranks call each method together. `digest` is of the starting weights."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.digest: str | None = None
+        self._kept: torch.nn.Module | None = None
+        self._ready: torch.nn.Module | None = None
+        self._is_copy = self._is_checked = False
+
+    @property
+    def name(self) -> str:
+        return "a frozen copy" if self._is_copy else "the model with its adapter off"
+
+    def forget(self) -> None:
+        self.digest = self._kept = None
+
+    def identify(self, model: torch.nn.Module, expected: str | None) -> str:
+        """Before any checkpoint is loaded into the model. `expected` is that checkpoint's `digest`."""
+        found = self.digest or start_digest(model)
+        if expected not in (None, found):
+            raise ValueError(
+                "The teacher is the model that training started from, but this one's weights differ. Pass the "
+                "starting model, not the checkpoint, and set the seed before making any new layer of it."
+            )
+        self.digest = found
+        return found
+
+    def take(self, model: torch.nn.Module, stack: ExitStack) -> None:
+        """For one run of training. A further run keeps the first one's. A copy shares the weights that are frozen."""
+        if self._kept is None:
+            self._is_copy, self._is_checked = not has_fresh_adapter(model), False
+            shares = not self.engine.takes_weights
+            self._kept = whole_copy(model, share_frozen=shares).requires_grad_(False) if self._is_copy else model
+        self._ready = stack.enter_context(self.engine.ready_to_score(self._kept)) if self._is_copy else self._kept
+        stack.callback(setattr, self, "_ready", None)
+
+    @contextmanager
+    def running(self) -> Iterator[torch.nn.Module]:
+        """Without dropout or gradient, in training's precision."""
+        if self._ready is None:
+            raise RuntimeError("There is a teacher only during training, for a method whose `needs` has 'teacher'.")
+        is_untried, self._is_checked = self._is_copy and not self._is_checked, True
+        with (
+            evaluating(self._ready),
+            self.engine.autocast(),
+            nullcontext() if self._is_copy else adapter_off(self._ready),
+            never_run(self.engine.model) if is_untried else nullcontext(),
+        ):
+            yield self._ready

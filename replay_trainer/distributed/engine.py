@@ -1,0 +1,184 @@
+"""How one trainer's model is spread over the ranks, and helper models that run beside it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import cast
+
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from transformers import Trainer
+
+from replay_trainer.distributed import Ranks, is_zero3
+from replay_trainer.distributed.copies import whole_copy
+from replay_trainer.distributed.shards import OptimizerShards
+
+ENGINES = {
+    "ddp": "DDP",
+    "single": "one process",
+    "zero1": "ZeRO-1",
+    "zero2": "ZeRO-2",
+    "zero3": "ZeRO-3",
+    "fsdp2": "FSDP2",
+}
+
+
+class Engine:
+    """`name` is a key of `ENGINES`. With `takes_weights`, the model's parameters cannot be shared with a copy."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._accelerator = trainer, trainer.accelerator
+        accelerator = trainer.accelerator
+        self.device: torch.device = trainer.args.device
+        self.ranks = Ranks(accelerator.process_index, accelerator.num_processes, accelerator.device)
+        self._is_deepspeed, self._is_fsdp = trainer.is_deepspeed_enabled, trainer.is_fsdp_enabled
+        self.takes_weights = self._is_deepspeed or self._is_fsdp
+        self.name = "fsdp2" if self._is_fsdp else "ddp" if self.ranks.count > 1 else "single"
+        if self._is_deepspeed:
+            self.name = f"zero{accelerator.state.deepspeed_plugin.zero_stage or 1}"
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return cast(torch.nn.Module, self._trainer.model)
+
+    @property
+    def wrapped(self) -> torch.nn.Module:
+        """What training calls."""
+        return cast(torch.nn.Module, self._trainer.model_wrapped)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What the engine rounds the weights to."""
+        return self._accelerator.state.deepspeed_plugin.hf_ds_config.dtype() if self._is_deepspeed else None
+
+    @property
+    def precision(self) -> list[object]:
+        """What a model's outputs in `ready_to_score` depend on, beside its weights."""
+        return [self._accelerator.mixed_precision, self._is_deepspeed and str(self.dtype)]
+
+    @property
+    def is_half_precision(self) -> bool:
+        args, halves = self._trainer.args, (torch.bfloat16, torch.float16)
+        return args.bf16 or args.fp16 or any(found.dtype in halves for found in self.model.parameters())
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self._accelerator.optimizer_step_was_skipped
+
+    def autocast(self) -> AbstractContextManager[None]:
+        return self._accelerator.autocast()
+
+    def wait_for_all(self) -> None:
+        self._accelerator.wait_for_everyone()
+
+    def check_data_parallel(self) -> None:
+        """Rows are dealt out one share to a process, which other kinds of parallelism contradict."""
+        trainer = self._trainer
+        if trainer.args.n_gpu > 1:
+            raise ValueError(
+                "Several GPUs are visible to one process, and nn.DataParallel is not supported. "
+                "Start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU."
+            )
+        if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+            raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
+        if self._is_fsdp and not self._accelerator.is_fsdp2:
+            raise ValueError("FSDP version 1 is not supported. Set fsdp_version to 2.")
+
+    def check_start_is_readable(self) -> None:
+        """For options that run or copy the starting model on every rank, before the engine takes it."""
+        if self._is_fsdp and self._accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+            raise ValueError(
+                "With FSDP's cpu_ram_efficient_loading only the first rank has the starting model, which these options "
+                "need on every rank. Set fsdp_cpu_ram_efficient_loading to false."
+            )
+
+    def check_saves_whole(self) -> None:
+        """For a model that is to be loaded again from what `save_model` writes."""
+        state, cause = self._accelerator.state, "Each task starts from the last one's saved model."
+        if self._is_fsdp and "FULL" not in str(state.fsdp_plugin.state_dict_type):
+            raise ValueError(f"{cause} Set FSDP's state_dict_type to FULL_STATE_DICT.")
+        gathers = "stage3_gather_16bit_weights_on_model_save"
+        if self.name == "zero3" and not state.deepspeed_plugin.get_value(f"zero_optimization.{gathers}"):
+            raise ValueError(f"{cause} Set {gathers} to true.")
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        return cast(torch.optim.Optimizer, self.wrapped.optimizer if self._is_deepspeed else self._trainer.optimizer)
+
+    def shards(self, user: str) -> OptimizerShards:
+        return OptimizerShards(self.model, self._optimizer(), self.ranks, user)
+
+    def refresh_master_weights(self) -> None:
+        """After the model's weights were set from outside. DeepSpeed steps and saves a copy of its own."""
+        if refresh := getattr(self._optimizer(), "refresh_fp32_params", None):
+            refresh()
+
+    @contextmanager
+    def accumulating(self, is_within_a_step: bool = True) -> Iterator[None]:
+        """A backward pass that only adds to this rank's gradients. DeepSpeed would otherwise step inside it.
+
+        Within `training_step`, Trainer has already seen to that for all but the last micro-batch.
+        """
+        accelerator = self._accelerator
+        syncing, accelerator.sync_gradients = accelerator.sync_gradients, False
+        try:
+            if (syncing or not is_within_a_step) and not self._is_deepspeed:
+                with accelerator.no_sync(self.wrapped):
+                    yield
+            else:
+                yield
+        finally:
+            accelerator.sync_gradients = syncing
+
+    @contextmanager
+    def unscaled_gradients(self) -> Iterator[None]:
+        """Without float16's loss scale, which is a power of two. The scaler's own `unscale_` works once a step."""
+        scale = self._accelerator.scaler.get_scale() if self._accelerator.scaler else 1.0
+        self._scale_gradients(1 / scale)
+        yield
+        self._scale_gradients(scale)
+
+    def _scale_gradients(self, factor: float) -> None:
+        for parameter in self.model.parameters() if factor != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+    @contextmanager
+    def ready_to_score(self, model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+        """A model on training's device and in its precision; under ZeRO-3 and FSDP2, a sharded copy of it."""
+        if self._is_fsdp:
+            yield self._fully_sharded(whole_copy(model).requires_grad_(False))
+            return
+        if not self._is_deepspeed:
+            home = next(model.parameters()).device
+            is_placed = len(getattr(model, "hf_device_map", None) or ()) > 1 or getattr(model, "is_quantized", False)
+            try:
+                yield model if is_placed else model.to(self.device)
+            finally:
+                if not is_placed:
+                    model.to(home)
+            return
+        import deepspeed
+
+        helper, dtype = whole_copy(model).requires_grad_(False), self.dtype
+        for parameter in helper.parameters():
+            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        if not is_zero3(self._trainer.args):
+            yield helper.to(self.device)
+            return
+        precision = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}, **precision}
+        engine, *_ = deepspeed.initialize(model=helper, config=config)
+        try:
+            yield helper
+        finally:
+            engine.destroy()
+
+    def _fully_sharded(self, helper: torch.nn.Module) -> torch.nn.Module:
+        policy = self._accelerator.state.fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
+        blocks = {name for module in helper.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+        for module in reversed(list(helper.modules())[1:]):
+            if type(module).__name__ in blocks:
+                fully_shard(module, mp_policy=policy)
+        fully_shard(helper, mp_policy=policy, reshard_after_forward=False)
+        if hasattr(helper, "generate"):  # PEFT's goes round the outermost forward.
+            register_fsdp_forward_method(helper, "generate")
+        return helper

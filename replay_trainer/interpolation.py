@@ -1,0 +1,96 @@
+"""Weights part of the way from a base model to its fine-tune."""
+
+import os
+from typing import Any
+
+import peft
+import torch
+
+from replay_trainer.config.values import check_number
+from replay_trainer.data.formats import inner_model
+from replay_trainer.distributed.copies import whole_copy
+from replay_trainer.evaluate.models import StoredModel, find_model
+from replay_trainer.files import PathLike, whole_folder
+
+
+def interpolate(
+    base: Any, tuned: Any, weight: float, output_dir: PathLike | None = None, *, trust_remote_code: bool = False
+) -> torch.nn.Module:
+    """Return a new model with the weights (1 - weight) * base + weight * tuned. The inputs stay as they are.
+
+    Args:
+        base, tuned: Models, or their folders or Hub ids. A plain LoRA adapter on `base` gives a scaled adapter, and
+            any other adapter is merged into a whole model first.
+        weight: From 0, the base model, to 1, the tuned one.
+        output_dir: A new or empty folder to save the result in, with the tokenizer of a model given by name.
+        trust_remote_code: Allow a model's own code to run.
+    """
+    check_number("weight", weight)
+    if weight > 1:
+        raise ValueError(f"weight must be from 0 (the base model) to 1 (the tuned one), not {weight}.")
+    if output_dir is not None and os.path.exists(output_dir) and os.listdir(output_dir):
+        raise ValueError(f"{output_dir} is not empty. Choose a new folder, so that no model is overwritten.")
+    base = find_model("base", base, None, trust_remote_code)
+    tuned = find_model("tuned", tuned, None, trust_remote_code, base)
+    result = _own_copy(tuned)
+    if isinstance(result, peft.PeftModel) and inner_model(tuned) is base:
+        start = _own_copy(tuned).unload()  # `get_peft_model(base)` puts the adapter inside `base` itself.
+    else:
+        start = _own_copy(base) if isinstance(base, StoredModel | peft.PeftModel) else base
+    start = start.merge_and_unload() if isinstance(start, peft.PeftModel) else start
+    with torch.no_grad():
+        if _is_plain_lora_on(result, start):
+            for name, parameter in result.named_parameters():
+                if "lora_B" in name or "lora_embedding_B" in name:
+                    parameter.mul_(weight)
+        else:
+            result = result.merge_and_unload() if isinstance(result, peft.PeftModel) else result
+            _blend(start, result, weight)
+    if output_dir is not None:
+        tokenizers = (side.tokenizer() for side in (tuned, base) if isinstance(side, StoredModel))
+        with whole_folder(output_dir) as folder:
+            for part in (result, next((found for found in tokenizers if found is not None), None)):
+                if part is not None:
+                    part.save_pretrained(folder)
+    return result
+
+
+def _own_copy(source: Any) -> Any:
+    if isinstance(source, StoredModel):
+        return source.load(dtype="auto", device="cpu", merge=False)
+    return whole_copy(source)
+
+
+def _is_plain_lora_on(model: Any, base: Any) -> bool:
+    """Whether all that differs from `base` is a product B @ A, which scales with B."""
+    config = model.active_peft_config if isinstance(model, peft.PeftModel) else None
+    if (
+        not isinstance(config, peft.LoraConfig)
+        or config.use_dora
+        or config.modules_to_save
+        or config.trainable_token_indices
+    ):
+        return False
+    frozen = {
+        name.replace(".base_layer", ""): value
+        for name, value in inner_model(model).state_dict().items()
+        if "lora_" not in name
+    }
+    own = base.state_dict()
+    return frozen.keys() == own.keys() and all(
+        torch.equal(value, own[name].to(value)) for name, value in frozen.items()
+    )
+
+
+def _blend(base: Any, tuned: Any, weight: float) -> None:
+    before, after = base.state_dict(), tuned.state_dict()
+    shapes = [{name: value.shape for name, value in side.items()} for side in (before, after)]
+    if differing := sorted(name for name in before.keys() | after.keys() if shapes[0].get(name) != shapes[1].get(name)):
+        raise ValueError(f"The two models differ in the names or shapes of their weights, such as {differing[:3]}.")
+    if any(not parameter.is_floating_point() for parameter in tuned.parameters()):
+        raise ValueError("Quantized weights cannot be interpolated. Load both models in a floating-point dtype.")
+    # Tied weights appear under two names, and must move once.
+    for name, value in {value.data_ptr(): (name, value) for name, value in after.items()}.values():
+        if value.is_floating_point():
+            wide = torch.promote_types(value.dtype, torch.float32)
+            value.copy_(torch.lerp(before[name].to(value.device, wide), value.to(wide), weight))

@@ -1,0 +1,100 @@
+"""`keep_budget`: steer the KL weights by items that the report does not use, and fall back if that is not enough."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypedDict, cast
+
+from replay_trainer.core import checkpoints
+from replay_trainer.core.built_in import BuiltIn, Plan
+from replay_trainer.core.context import Context, RunContext
+from replay_trainer.core.retention import is_multiple
+from replay_trainer.distributed import Ranks
+from replay_trainer.evaluate.findings import Training
+from replay_trainer.files import Json
+from replay_trainer.methods.budget.fallback import Fallback, Outcome, misses
+from replay_trainer.methods.budget.steering import Steering, SteeringState
+
+
+class BudgetState(TypedDict):
+    """`fallbacks` has the marks of the run's earlier checkpoints."""
+
+    steering: SteeringState
+    fallbacks: dict[str, str] | None
+
+
+class Budget(BuiltIn):
+    title, order, may_join = "keep_budget", 20, True
+
+    @classmethod
+    def is_wanted(cls, plan: Plan) -> bool:
+        return plan.config.keep_budget
+
+    @classmethod
+    def from_version_1(cls, state: Mapping[str, Json]) -> Json:
+        return {name: state.get(name) for name in BudgetState.__annotations__} if state.get("steering") else None
+
+    def take_rows(self, context: RunContext) -> None:
+        """Before the model writes any, so that a slice too small to split fails at once."""
+        assert context.tracker is not None
+        self.tracker, self.steering = context.tracker, Steering(context.tracker, context.rows.parts)
+        context.rows.parts = self.steering.parts
+        self._fallback: Fallback | None = None
+        self._outcome: Outcome | None = None
+
+    def resume(self, state: Mapping[str, object] | None) -> None:
+        context, stored = self.context, cast(BudgetState | None, state)
+        self._outcome = None
+        self._earlier: list[Path] = []
+        if context.is_new_start:
+            self.steering.forget()
+        if context.checkpoint and context.resumed.get("retention"):
+            self.steering.load_state_dict(stored["steering"] if stored else None)
+            self._earlier = checkpoints.still_beside(context.checkpoint, (stored and stored["fallbacks"]) or {})
+        elif context.checkpoint and self.steering.base is None:
+            self.steering.score_base(Ranks())
+
+    def on_start(self, _: Context) -> None:
+        if self.config.on_budget_miss == "repair" and (self._fallback is None or self.context.is_new_start):
+            self._fallback = Fallback(self.context.model, self.context.replay, self.steering)
+
+    def setup(self, _: Context) -> None:
+        if self.steering.base is None:
+            self.steering.score_base()
+        elif self.context.state.global_step == 0:
+            self.steering.history = []
+        self._apply_boosts()
+
+    def _apply_boosts(self) -> None:
+        policy = self.context.replay
+        policy.loss.kl_boosts = dict(enumerate(self.steering.boosts([one.name for one in policy.sources[1:]]), 1))
+
+    def on_step_end(self) -> None:
+        step, last = self.context.state.global_step, self.context.state.max_steps
+        if step < last and is_multiple(step, self.config.steering_steps, last):
+            self.steering.steer(step, self.context.rows.replayed, self.config.replay_kl_weight or 0)
+            self._apply_boosts()
+
+    def on_train_end(self) -> None:
+        """Only this run's checkpoints are fallen back to. The folder may hold an earlier run's."""
+        if self._fallback and misses(self.tracker.report()):
+            self._outcome = self._fallback.run(self.tracker.step, self._earlier + self.context.checkpoints)
+            if self.context.ranks.index == 0:
+                warnings.warn(self._outcome["notice"], stacklevel=5)
+
+    def state_dict(self) -> BudgetState:
+        context = self.context
+        marks = (
+            checkpoints.marks(self._earlier + context.checkpoints)
+            if self._fallback and not context.ranks.index
+            else None
+        )
+        return {"steering": self.steering.state_dict(), "fallbacks": context.ranks.gather(marks)[0]}
+
+    def identity(self) -> dict[str, Json]:
+        return {"keep_budget": True} | ({"max_drop": self.config.max_drop} if self.config.max_drop else {})
+
+    def describe(self, training: Training, notices: list[str]) -> None:
+        training["steering"] = cast(Json, {"history": list(self.steering.history), "fallback": self._outcome})
+        notices.append(self.steering.notice(self.config.replay_kl_weight or 0))
+        notices += [self._outcome["notice"]] if self._outcome else []

@@ -1,0 +1,145 @@
+"""When steering was not enough: the best checkpoint or interpolation towards the start that holds the budget."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+import torch
+
+from replay_trainer.core.lora import has_fresh_adapter
+from replay_trainer.core.replay import FixedReplay
+from replay_trainer.core.reporting import TRAINED_FOLDER
+from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.distributed.snapshots import Snapshot
+from replay_trainer.evaluate.findings import SliceResult, judged
+from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.statistics import number
+from replay_trainer.methods.budget.steering import Steering
+from replay_trainer.scoring.features import ThroughCollator
+from replay_trainer.scoring.rows import CandidateMaker, mean_losses
+from replay_trainer.scoring.weights import is_random_factor
+
+_INTERPOLATIONS = (0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+_MOST_CHECKPOINTS = 5
+# Weights that keep less than this share of the fall in the new rows' loss are not worth having.
+_LEAST_KEPT = 0.25
+
+
+class Candidate(NamedTuple):
+    """`loss` is on a sample of the new rows."""
+
+    name: str
+    load: Callable[[], None]
+    loss: float
+
+
+class Outcome(TypedDict):
+    """`weights` is None if the trained ones stay. `looks` counts the candidates scored on the report's items."""
+
+    weights: str | None
+    kept: float
+    looks: int
+    notice: str
+
+
+class Fallback:
+    """Made from the starting model. All ranks call each method together."""
+
+    def __init__(self, model: torch.nn.Module, policy: FixedReplay, steering: Steering) -> None:
+        self.policy, self.adapter, self.steering, self.tracker = policy, policy.adapter, steering, steering.tracker
+        # With one factor held, a LoRA product moves in a straight line, as whole weights do.
+        is_held = is_random_factor if has_fresh_adapter(model) else lambda name: False
+        self.start = Snapshot(model, policy.ranks)
+        self.start.values = {name: value for name, value in self.start.values.items() if not is_held(name)}
+
+    def run(self, step: int, checkpoints: list[Path]) -> Outcome:
+        """Leave the best weights that pass in the model, or else the trained ones. Returns what the report says."""
+        model, before = self.adapter.model, self.tracker.report()
+        self.adapter.save_weights(self.adapter.output_dir / TRAINED_FOLDER)
+        self.adapter.engine.wait_for_all()
+        blend = partial(Snapshot(model, self.policy.ranks).restore, self.adapter.engine, self.start)
+        try:
+            return self._search(step, checkpoints, before, blend)
+        except BaseException as error:
+            # An interrupt reaches every rank. After another error, the others may not be there to take part.
+            if self.policy.ranks.count == 1 or isinstance(error, KeyboardInterrupt):
+                blend(1.0)
+            error.add_note(f"The trained weights are in {self.adapter.output_dir / TRAINED_FOLDER}.")
+            raise
+
+    def _search(self, step: int, checkpoints: list[Path], before: Report, blend: Callable[[float], None]) -> Outcome:
+        trained_loss = self._new_loss()
+        # Steering's items may be harder than the report's, which should not hold a good candidate back.
+        excess = {name: top - judged(before)[name].high for name, top in self.steering.tops().items()}
+        limits = {
+            name: self.tracker.limits()[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
+        }
+        blend(0.0)
+        start_loss = self._new_loss()
+
+        def kept(loss: float) -> float:
+            gain = start_loss - (trained_loss if math.isfinite(trained_loss) else loss)
+            return (start_loss - loss) / gain if gain > 0 else 0.0
+
+        offers = [
+            (f"{w:.0%} of the way from the start to the trained weights", partial(blend, w)) for w in _INTERPOLATIONS
+        ]
+        saved = self.policy.ranks.gather([path for path in checkpoints if path.is_dir()])[0]  # Some were rotated out.
+        for path in saved[-_MOST_CHECKPOINTS:]:
+            offers.append((f"those of {path.name}", partial(self.adapter.load_weights, path)))
+        candidates = []
+        for name, load in offers:
+            load()
+            candidates.append(Candidate(name, load, self._new_loss()))
+        looks = 0
+        for found in sorted((one for one in candidates if kept(one.loss) >= _LEAST_KEPT), key=lambda one: one.loss):
+            found.load()
+            if not all(top <= limits[name] for name, top in self.steering.tops().items()):
+                continue
+            looks += 1
+            self.tracker.measure(step)
+            if not misses(after := self.tracker.report()):
+                costs = [f"the loss on new rows {trained_loss:.3f} to {found.loss:.3f}", *_target_costs(before, after)]
+                notice = (
+                    f"{_miss(before)} These weights are {found.name}. That took {' and '.join(costs)}, keeping "
+                    f"{kept(found.loss):.0%} of the fall in that loss. The steering items screened them, and they are "
+                    f"candidate {looks} to be scored on the table's items. The trained weights are in {TRAINED_FOLDER}."
+                )
+                return {"weights": found.name, "kept": kept(found.loss), "looks": looks, "notice": notice}
+        blend(1.0)
+        self.tracker.measure(step)
+        notice = (
+            f"{_miss(before)} No checkpoint or interpolation both passes and keeps {_LEAST_KEPT:.0%} of what was "
+            "learned, so these are the trained weights. Raise replay_ratio or max_drop, or add retention items."
+        )
+        return {"weights": None, "kept": 1.0, "looks": looks, "notice": notice}
+
+    def _new_loss(self) -> float:
+        adapter, ranks, new = self.adapter, self.policy.ranks, self.policy.sources[NEW]
+        encoder = adapter.encoder()
+        make = CandidateMaker([ThroughCollator(new.collator, adapter.model)], encoder, 1, self.policy.seed)
+        own = [make(Draw(NEW, at), row) for at, row in list(enumerate(new.sample()))[ranks.index :: ranks.count]]
+        size = self.tracker.config.retention_batch_size
+        with adapter.engine.autocast():
+            found = mean_losses(adapter.runner(adapter.model, encoder, size), own)
+        losses = [loss for loss in ranks.interleave(found) if loss is not None]
+        return sum(losses) / len(losses)
+
+
+def misses(report: Report) -> dict[str, SliceResult]:
+    """What other weights might mend. A slice that cannot be judged stays so."""
+    return {name: found for name, found in judged(report).items() if found.verdict not in (None, "pass")}
+
+
+def _miss(report: Report) -> str:
+    missed = [
+        f"{name} {number(one.drop, one.unit, signed=True)} ({one.verdict})" for name, one in misses(report).items()
+    ]
+    return f"Training ended without passing: {', '.join(missed)}."
+
+
+def _target_costs(before: Report, after: Report) -> list[str]:
+    targets = [(name, found, after.slices[name]) for name, found in before.slices.items() if found.is_target]
+    return [f"{name} {number(old.score, old.unit)} to {number(new.score, new.unit)}" for name, old, new in targets]

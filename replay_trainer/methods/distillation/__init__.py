@@ -1,0 +1,178 @@
+"""Distillation from the starting model: its KL on replay rows, or on new rows (Li and Hoiem, arXiv:1606.09282)."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import cast
+
+import torch
+
+from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
+from replay_trainer.core.context import Context, RunContext
+from replay_trainer.data.batching import Batch, Order, Pass
+from replay_trainer.data.buffer import has_outputs
+from replay_trainer.data.formats import inner_model
+from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.sources import check_rows_repeat
+from replay_trainer.distributed import is_sharded
+from replay_trainer.files import Json
+from replay_trainer.methods.distillation.kl import over_known_classes, weighted_kl
+from replay_trainer.methods.distillation.stored_outputs import StoredOutputs, buffered_outputs
+from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.logits import Logits, TopTokens
+from replay_trainer.scoring.outputs import OutputReader
+
+# The most KL at step 0 that rounding explains, in nats per token.
+_FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 2e-2
+
+
+class Distillation(BuiltIn):
+    """`distilled` are the sources that have a KL, and `taught` those of them whose rows bring no stored outputs."""
+
+    title, order, chooses_rows, may_join = "distillation", 10, True, True
+
+    @classmethod
+    def is_wanted(cls, plan: Plan) -> bool:
+        config = plan.config
+        return bool(config.lwf_weight or (config.replay_kl_weight and plan.has_replay and config.replay_ratio != 0))
+
+    @property
+    def fixed_rows_for(self) -> str | None:
+        return "teacher_top_k" if self.config.teacher_top_k else None
+
+    def check_sequence(self, has_general_rows: bool) -> None:
+        config = self.config
+        if config.teacher_top_k and self.plan.sequence.buffer_top_k and not (has_general_rows or config.lwf_weight):
+            raise ValueError("teacher_top_k has no effect where the buffer stores its own outputs.")
+
+    def for_task(self, task: SequenceTask) -> dict[str, object]:
+        if task.will_grow and self.config.teacher_top_k:
+            raise ValueError("teacher_top_k cannot follow a classifier whose labels grow. Drop it.")
+        on_new_rows = 0.0 if task.protects_nothing else self.config.lwf_weight
+        return {"lwf_weight": on_new_rows} | ({} if task.has_replay or on_new_rows else {"teacher_top_k": None})
+
+    def prepare(self, context: RunContext) -> None:
+        super().prepare(context)
+        sources, top_k = context.replay.sources, self.config.teacher_top_k
+        self.distilled = [index for index in range(len(sources)) if context.replay.loss.kl_weight(index)]
+        self.taught = [index for index in self.distilled if index == NEW or not has_outputs(sources[index].rows)]
+        self.needs = ("teacher",) if self.taught and not top_k else ()
+        self._stored: StoredOutputs | None = None
+        self._teacher_name: str | None = None
+        self._means: dict[str, float] = {}
+        self._checked_row = Draw((self.taught or self.distilled)[0], 0)
+        self._check_labels()
+        if top_k and not self.taught:
+            raise ValueError("teacher_top_k has no effect where all the replay rows have stored outputs. Drop it.")
+        if top_k:
+            check_rows_repeat([sources[index] for index in self.taught], "teacher_top_k")
+
+    def _sample(self, draw: Draw) -> Pass:
+        batcher = self.context.replay.batcher()
+        with private_rng(self.context.replay.seed):
+            return batcher[[Order([draw], batcher.streamed([draw]), False)]][0]
+
+    def _check_labels(self) -> None:
+        config = getattr(inner_model(self.context.model), "config", None)
+        for source in self.distilled:
+            labels = self._sample(Draw(source, 0)).inputs.get("labels")
+            if labels is None:
+                name = self.context.replay.sources[source].name
+                raise ValueError(f"Distillation is over labelled positions, but {name!r} has no 'labels'.")
+            is_real = labels.is_floating_point() and not ((labels == 0) | (labels == 1)).all()
+            if is_real or getattr(config, "problem_type", "") == "regression" or getattr(config, "num_labels", 0) == 1:
+                raise ValueError("Distillation compares probabilities, which regression lacks. Drop the KL weights.")
+
+    def on_start(self, _: Context) -> None:
+        context, top_k = self.context, self.config.teacher_top_k
+        self._is_checked = not (self.taught and context.is_new_start)
+        self._teacher_reader: OutputReader | None = None
+        if top_k:
+            weights = context.identify_teacher()
+            if context.is_new_start:
+                draws = [draw for draw in context.replay.drawn_rows() if draw.source in self.taught]
+                self._checked_row = draws[0] if draws else self._checked_row
+                self._stored = StoredOutputs(
+                    context.model, context.replay, draws or [self._checked_row], top_k, weights
+                )
+        if self.taught:
+            self._teacher_name = f"its top {top_k} outputs, stored" if top_k else context.starting_model.name
+
+    def setup(self, _: Context) -> None:
+        """Check that the teacher reproduces the model."""
+        model, adapter, batch = self.context.model, self.context.adapter, self._sample(self._checked_row)
+        batch = replace(batch, inputs=adapter.on_device(batch.inputs))
+        self._is_sharded, self._sums = is_sharded(model), torch.zeros(2, 2, device=adapter.args.device)
+        with private_rng(0), evaluating(model), adapter.engine.autocast():
+            self._student = OutputReader(model, batch.inputs)
+            ours = self._student.read(batch.inputs)  # FSDP2 learns from its first pass which weights train.
+            if self.context.state.global_step or self._is_checked:
+                return
+            self._is_checked = True  # `auto_find_batch_size` begins again, with weights that may have moved.
+            total, _tokens = weighted_kl(ours, self._teach(batch), ours.hidden.new_ones(len(ours.hidden)))
+        gap = float(total) / max(batch.tokens[0], 1)
+        if not gap <= (_HALF_PRECISION_NOISE if adapter.engine.is_half_precision else _FULL_PRECISION_NOISE):
+            raise RuntimeError(
+                f"The teacher does not reproduce the model at step 0: their KL is {gap:.3g} nats per token. Either "
+                "the weights were changed as training began, or the model's outputs are random in evaluation mode."
+            )
+
+    def _teach(self, batch: Pass) -> Logits | TopTokens:
+        if self._stored:
+            return self._stored.outputs(batch)
+        with self.context.teacher() as teacher:
+            self._teacher_reader = self._teacher_reader or OutputReader(teacher, batch.inputs)
+            return self._teacher_reader.read(batch.inputs)
+
+    def around_loss(self, compute: Callable[[], torch.Tensor], rows: Batch) -> torch.Tensor:
+        """The KL shares the forward pass of the ordinary loss."""
+        batch, context = cast(Pass, rows), self.context
+        is_needed = not batch.filler and any(draw.source in self.distilled for draw in batch.draws)
+        is_taught = is_needed and batch.draws[0].source in self.taught
+        # The ranks of a sharded model must all run the same layers.
+        if not (batch.anyones_sources.intersection(self.distilled) if self._is_sharded else is_needed):
+            return compute()
+        teacher = self._teach(batch) if is_taught or (self._is_sharded and self.needs) else None
+        if is_needed and not is_taught:
+            teacher = buffered_outputs(batch, context.replay.sources, context.args.device)
+        with self._student.watching() as seen:
+            loss = compute()
+        with context.adapter.engine.autocast():
+            student = self._student.reuse(seen, batch.inputs)
+            if teacher is None or not is_needed:
+                student = teacher = Logits(student.hidden[:0])
+            factors, sides = self._factors(batch, len(student.hidden)).to(student.hidden.device, non_blocking=True).T
+            if (known := self.plan.task and self.plan.task.known_classes) and is_taught and isinstance(teacher, Logits):
+                student, teacher = over_known_classes(student, teacher, known, sides == 0)
+            total, divergences = self._student.through_head(student, lambda ours: weighted_kl(ours, teacher, factors))
+        counts = torch.stack([divergences, torch.ones_like(divergences)], 1)
+        self._sums.index_add_(0, sides.long().to(self._sums.device), counts.to(self._sums.device))
+        return loss + total.to(loss.device)
+
+    def _factors(self, batch: Pass, outputs: int) -> torch.Tensor:
+        """For each output, the factor on its KL and whether it is a replay row's."""
+        policy = self.context.replay
+        choices = outputs // max(sum(batch.tokens), 1)  # A multi-label row's choices of yes or no share its weight.
+        scale = policy.ranks.count / max(choices, 1)  # Every engine averages the ranks' gradients.
+        rows = [[policy.loss.kl_factor(source, policy.step_tokens) * scale, source != NEW] for source, _ in batch.draws]
+        return torch.tensor(rows).repeat_interleave(torch.tensor(batch.tokens) * choices, 0)
+
+    def on_step_end(self) -> None:
+        """For a log, the mean KL per token on each side since the last one."""
+        context = self.context
+        if context.adapter.trainer.control.should_log or context.state.global_step >= context.state.max_steps:
+            sides = zip(("replay/kl_new", "replay/kl_replay"), context.sum(self._sums).tolist(), strict=True)
+            self._means = {name: total / tokens for name, (total, tokens) in sides if tokens}
+            self._sums.zero_()
+
+    def on_train_end(self) -> None:
+        self._teacher_reader = None  # It holds the teacher's copy on the device.
+
+    def logs(self) -> dict[str, float]:
+        return self._means
+
+    def identity(self) -> dict[str, Json]:
+        return {"teacher_top_k": self.config.teacher_top_k} if self.config.teacher_top_k else {}
+
+    def summary(self) -> Mapping[str, Json]:
+        names = [self._teacher_name, "the buffer's stored outputs" * (self.taught != self.distilled)]
+        return {"teacher": ", and ".join(filter(None, names))} if any(names) else {}

@@ -1,0 +1,101 @@
+"""A teacher's likeliest tokens that were kept beforehand: in files for a run's rows, or in a buffer beside its own."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from tqdm.auto import tqdm
+
+from replay_trainer.cache import Arrays, Cache
+from replay_trainer.core.replay import FixedReplay
+from replay_trainer.data.batching import Order, Pass
+from replay_trainer.data.buffer import BufferRows, Outputs
+from replay_trainer.data.plan import Draw
+from replay_trainer.data.sources import Source
+from replay_trainer.scoped import evaluating
+from replay_trainer.scoring.logits import TopTokens
+from replay_trainer.scoring.outputs import OutputReader
+from replay_trainer.scoring.weights import settings_digest
+
+_ROWS_IN_A_FILE = 128
+
+
+class StoredOutputs:
+    """The likeliest tokens for every row that the run will draw, in files that are named for what they depend on."""
+
+    def __init__(
+        self, model: torch.nn.Module, policy: FixedReplay, draws: list[Draw], count: int, weights: str
+    ) -> None:
+        self.policy, self.count = policy, count
+        self._places: dict[Draw, tuple[Path, slice, int]] = {}
+        self._reader: OutputReader | None = None
+        adapter, ranks, batcher = policy.adapter, policy.ranks, policy.batcher()
+        folder, settings = adapter.private_folder / "teacher", settings_digest(model)
+        cache: Cache[Arrays] = Cache(folder, "teacher", may_write=adapter.args.local_process_index == 0)
+        hidden = not adapter.shows_progress
+        bar = tqdm(desc="Storing the teacher's outputs", total=len(draws), unit=" rows", disable=hidden, leave=False)
+        with ExitStack() as stack, bar:
+            for start in range(0, len(draws), _ROWS_IN_A_FILE):
+                chunk = draws[start : start + _ROWS_IN_A_FILE]
+                streamed = batcher.streamed(chunk)
+                # One row to a pass, so that what is stored does not depend on the batch's shape.
+                rows = batcher[[Order([draw], streamed, False) for draw in chunk]]
+                key = [weights, adapter.engine.precision, count, [dict(row.inputs) for row in rows]]
+                arrays = cache.get([*key, settings], formerly=key)
+                if any(ranks.gather(arrays is None)) or arrays is None:
+                    cache.put([*key, settings], arrays := self._computed(rows, model, stack))
+                    adapter.engine.wait_for_all()
+                for row, (first, end) in zip(rows, pairwise(arrays["ends"].tolist()), strict=True):
+                    self._places[row.draws[0]] = cache.path([*key, settings]), slice(first, end), row.tokens[0]
+                bar.update(len(chunk))
+        self._reader = None
+
+    def _computed(self, rows: list[Pass], model: torch.nn.Module, stack: ExitStack) -> Arrays:
+        adapter, ranks = self.policy.adapter, self.policy.ranks
+        if self._reader is None:
+            ready = stack.enter_context(adapter.engine.ready_to_score(model))
+            self._reader = OutputReader(ready, adapter.on_device(rows[0].inputs))
+        reader = self._reader
+
+        def top(row: Pass) -> Outputs:
+            return TopTokens.of(reader.read(adapter.on_device(row.inputs)), self.count).arrays()
+
+        with evaluating(reader.model), adapter.engine.autocast():
+            tops = ranks.map(top, rows)
+        arrays = dict(zip(TopTokens._fields, map(np.concatenate, zip(*tops, strict=True)), strict=True))
+        return arrays | {"ends": np.cumsum([0, *(len(ids) for ids, *_ in tops)])}
+
+    def outputs(self, batch: Pass) -> TopTokens:
+        rows = []
+        for draw, tokens in zip(batch.draws, batch.tokens, strict=True):
+            path, span, stored = self._places.get(draw, (Path(), None, None))
+            if stored != tokens:
+                raise RuntimeError(
+                    f"Row {draw.row} of {self.policy.sources[draw.source].name!r} has no stored outputs: the rows or "
+                    "the length of the run have changed. Make a new trainer, or drop teacher_top_k."
+                )
+            with safe_open(path, "pt") as file:
+                rows.append([file.get_slice(name)[span] for name in TopTokens._fields])
+        return TopTokens(*(torch.cat(column).to(self.policy.adapter.args.device) for column in zip(*rows, strict=True)))
+
+
+def buffered_outputs(batch: Pass, sources: Sequence[Source], device: torch.device) -> TopTokens:
+    """Of a pass whose rows all come from buffers."""
+    rows = []
+    for draw, tokens in zip(batch.draws, batch.tokens, strict=True):
+        outputs = cast(BufferRows, sources[draw.source].rows).entries[draw.row].outputs
+        if outputs is None or (len(outputs[0]) != tokens and not batch.inputs["labels"].is_floating_point()):
+            raise RuntimeError(
+                f"The outputs stored for a row of {sources[draw.source].name!r} do not fit its labels. Replay a buffer "
+                "with the collator that filled it, and add no rows of your own to one that has top_k."
+            )
+        rows.append(outputs)
+    # Rows from before a classifier grew have fewer outcomes. Naming one twice changes nothing.
+    width = max(ids.shape[1] for ids, *_ in rows)
+    wide = [[np.pad(part, [(0, 0), (0, width - part.shape[1])], "edge") for part in row[:2]] + [row[2]] for row in rows]
+    return TopTokens(*(torch.from_numpy(np.concatenate(parts)).to(device) for parts in zip(*wide, strict=True)))

@@ -1,0 +1,97 @@
+"""One row's share of the Fisher or MAS importance."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+
+from replay_trainer.core.lora import fresh_factors
+from replay_trainer.data.batching import labelled_positions
+from replay_trainer.data.formats import inner_model
+from replay_trainer.data.sources import Inputs
+from replay_trainer.scoring.output_layer import loss_and_logits
+from replay_trainer.scoring.outputs import OutputReader
+
+
+@dataclass
+class Sensitivity:
+    """`kind` is "fisher" or "mas". Labels are drawn from torch's global generator on the CPU, unless `uses_labels`."""
+
+    model: torch.nn.Module
+    kind: str
+    uses_labels: bool
+    _reader: OutputReader | None = None
+
+    def add(self, row: Inputs, parameters: Mapping[str, torch.Tensor], sums: Mapping[str, torch.Tensor]) -> bool:
+        """Add a batch of one row to `sums`. False if it has no labelled token, and so does not count."""
+        with torch.enable_grad():
+            logits, labels = self._outputs(row)
+        if not len(logits):
+            return False
+        slope = 2 * logits.detach() if self.kind == "mas" else self._likelihood_slope(logits.detach(), labels)
+        gradients = torch.autograd.grad(logits, list(parameters.values()), slope, allow_unused=True)
+        for name, gradient in zip(parameters, gradients, strict=True):
+            if gradient is not None and self.kind == "mas":
+                sums[name].add_(gradient.abs(), alpha=1 / len(logits))
+            elif gradient is not None:
+                sums[name].addcmul_(wide := gradient.float(), wide, value=1 / len(logits))
+        return True
+
+    def _outputs(self, row: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The logits and the labels, one line for each labelled token. Without labels every output counts."""
+        labels = row.get("shift_labels", row.get("labels"))
+        if labels is None and self.uses_labels:
+            raise ValueError("ewc_labels='data' needs rows that have labels. Add them, or drop that setting.")
+        if labels is None or labels.is_floating_point() or labels.ndim == 1:
+            logits = loss_and_logits(self.model(**row))[1]
+            if logits is None:
+                raise ValueError("Fisher and MAS need a model that returns 'logits'. Use 'si' or 'uniform'.")
+            logits = logits.float().reshape(-1, logits.shape[-1] if logits.ndim > 1 else 1)
+            if labels is not None and not labels.is_floating_point():
+                labelled = labelled_positions(row, causal=False)
+                logits, labels = logits[labelled], labels[labelled]
+            return logits, labels
+        self._reader = self._reader or OutputReader(self.model, row)
+        found, shifts = self._reader.read(row), self._reader.kind == "causal" and "shift_labels" not in row
+        logits = replace(found, cap=None)[:]  # Its own cap works in place, which autograd cannot follow.
+        logits = logits if found.cap is None else found.cap * (logits / found.cap).tanh()
+        return logits, (labels.roll(-1, 1) if shifts else labels)[
+            labelled_positions(row, self._reader.kind == "causal")
+        ]
+
+    def _likelihood_slope(self, logits: torch.Tensor, labels: torch.Tensor | None) -> torch.Tensor:
+        """The gradient of the log-likelihood with respect to the logits: the outcome less its expectation."""
+        config = getattr(inner_model(self.model), "config", None)
+        problem, given = getattr(config, "problem_type", None), labels if self.uses_labels else None
+        if problem == "regression" or getattr(config, "num_labels", None) == 1:  # A normal of unit variance.
+            return torch.randn(logits.shape).to(logits) if given is None else given.view_as(logits) - logits
+        is_real = labels is not None and labels.is_floating_point()
+        if problem == "multi_label_classification" or is_real or logits.shape[1] == 1:
+            chances = logits.sigmoid()
+            drawn = torch.rand(logits.shape).to(logits) < chances if given is None else given.view_as(logits)
+            return drawn.float() - chances
+        chances = logits.softmax(1)
+        if given is None:
+            given = torch.searchsorted(chances.cumsum(1), torch.rand(len(logits), 1).to(logits), right=True)
+        ids = given.view(-1, 1).clamp(max=logits.shape[1] - 1)
+        return chances.neg_().scatter_add_(1, ids, torch.ones_like(ids, dtype=chances.dtype))
+
+
+@contextmanager
+def adapter_awake(model: torch.nn.Module, is_float16: bool) -> Iterator[dict[str, float]]:
+    """Give a fresh LoRA adapter's A a gradient, which it lacks while B is zero.
+
+    B is set to random signs times a sliver of A's typical size, too small to change the outputs. A's gradient is linear
+    in B. Yields the factor on each A's gradient that makes it what it would be were B as large as A.
+    """
+    sliver, pairs = 2.0**-8 if is_float16 else 2.0**-20, fresh_factors(model)
+    generator = torch.Generator().manual_seed(0)
+    for random, zero in pairs.values():
+        signs = torch.randint(2, zero.shape, generator=generator) * 2 - 1
+        zero.data.copy_(signs.to(zero.device) * sliver * random.data.float().square().mean().sqrt())
+    try:
+        yield dict.fromkeys(pairs, 1 / sliver)
+    finally:
+        for _, zero in pairs.values():
+            zero.data.zero_()

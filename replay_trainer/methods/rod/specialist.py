@@ -1,0 +1,150 @@
+"""RoD's specialist: a copy of the starting model, trained on the new data alone until validation loss stops falling."""
+
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_model
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from replay_trainer.core.adapter import Lesson
+from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.rows import Row
+from replay_trainer.data.sources import Source
+from replay_trainer.distributed.copies import free_memory, whole_copy, whole_weights
+from replay_trainer.files import digest, read_stored, stored_json, whole_folder, write_atomically
+from replay_trainer.methods.rod.plateau import PlateauSchedule
+from replay_trainer.methods.rod.policy import Selector
+from replay_trainer.scoring.rows import Candidate, mean_losses
+
+RECORD_FILE, FORMAT_VERSION = "specialist.json", 1
+_VALIDATION_SHARE, _MOST_VALIDATION_ROWS, _MOST_HASHED_ROWS = 0.05, 256, 100_000
+_SETTINGS = (
+    "learning_rate optim optim_args weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm bf16 fp16 "
+    "label_smoothing_factor neftune_noise_alpha loss_type"
+)
+
+
+class Specialist:
+    """All ranks call each method together."""
+
+    def __init__(self, selector: Selector, start: str, cache: Path, resumed: str | None) -> None:
+        """`resumed` names the specialist of the checkpoint being resumed, which must not change."""
+        self.selector, self.adapter = selector, selector.adapter
+        args, self.new = self.adapter.args, selector.sources[NEW]
+        size = self.new.size or 0
+        order = np.random.default_rng(selector.seed).permutation(size)
+        held = min(math.ceil(_VALIDATION_SHARE * size), _MOST_VALIDATION_ROWS)
+        self.validation_rows, self.training_rows = np.sort(order[:held]), np.sort(order[held:])
+        epoch = math.ceil(len(self.training_rows) / selector.shape.rows)
+        most = selector.config.specialist_max_steps or 3 * selector.total_steps()
+        self.schedule = PlateauSchedule.fitting(epoch, most, args.get_warmup_steps(most))
+        self._make = selector.candidate_maker()
+        self._make.fraction = 1
+        rows = [self._row(row).key for row in range(0, size, math.ceil(size / _MOST_HASHED_ROWS))]
+        settings = [getattr(args, name, None) for name in _SETTINGS.split()] + self.adapter.recipe()
+        self.key = digest([start, rows, size, settings, vars(self.schedule), selector.seed, selector.shape.rows])
+        self.folder = cache / "specialists" / (resumed or self.key)
+        if resumed not in (None, self.key) and not self.folder.exists():
+            raise ValueError(
+                f"The checkpoint's specialist is not in {self.folder}, and these settings would train another."
+            )
+
+    def _row(self, row: int) -> Candidate:
+        return self._make(Draw(NEW, row), self.new.rows[row])
+
+    def obtain(self) -> tuple[torch.nn.Module, int]:
+        """The specialist, from an earlier run or trained now, and how many steps it took."""
+        if all(self.selector.ranks.gather((self.folder / RECORD_FILE).exists())):
+            steps = read_stored(self.folder / RECORD_FILE, "specialist", FORMAT_VERSION)["steps"]
+            self._say(f"Reusing the specialist in {self.folder}.")
+            return self._load(), steps
+        most, rows, run = self.schedule.end, self.selector.shape.rows, self.selector.total_steps()
+        self._say(
+            f"RoD has no reference_model, so it first trains a specialist on the new data: up to {most:,} plain steps "
+            f"of {rows} rows, before its own {run:,}. It stops early once validation loss stops falling, needs room "
+            f"for a second copy of the trainable weights, and is kept for reuse in {self.folder}."
+        )
+        weights, steps = self._train()
+        free_memory()
+        model = self._copy()
+        model.load_state_dict(weights, strict=False)
+        with self.selector.ranks.together():
+            try:
+                if self.adapter.args.should_save and not self.folder.exists():
+                    self._save(model, steps)
+            except OSError:
+                if not (self.folder / RECORD_FILE).exists():  # Or else a run that shares the cache was first.
+                    raise
+        return model, steps
+
+    def _save(self, model: torch.nn.Module, steps: int) -> None:
+        with whole_folder(self.folder) as folder:
+            if hasattr(model, "save_pretrained"):
+                model.save_pretrained(folder)
+            else:
+                save_model(model, str(folder / "model.safetensors"))
+            if self.adapter.tokenizer is not None:
+                self.adapter.tokenizer.save_pretrained(folder)
+            write_atomically(folder / RECORD_FILE, stored_json("specialist", FORMAT_VERSION, {"steps": steps}))
+
+    def _say(self, message: str) -> None:
+        if self.selector.ranks.index == 0:
+            print(message, file=sys.stderr)
+
+    def _copy(self) -> torch.nn.Module:
+        return whole_copy(self.adapter.model, share_frozen=not self.adapter.engine.takes_weights)
+
+    def _load(self) -> torch.nn.Module:
+        model = self._copy()
+        if hasattr(model, "load_adapter") and getattr(model, "peft_config", None):
+            model.load_adapter(str(self.folder), model.active_adapter)
+        elif hasattr(model, "save_pretrained"):
+            saved = type(model).from_pretrained(self.folder, dtype="auto")
+            model.load_state_dict({name: value for name, _, value in whole_weights(saved)}, strict=False)
+        else:
+            model.load_state_dict(load_file(self.folder / "model.safetensors"), strict=False)
+        return model
+
+    def _train(self) -> tuple[dict[str, torch.Tensor], int]:
+        """By a twin of the user's trainer, so that its loss and optimizer are the user's too."""
+        ranks, weights = self.selector.ranks, {}
+        own = [self._row(int(row)) for row in self.validation_rows[ranks.index :: ranks.count]]
+
+        def keep(model: torch.nn.Module) -> None:
+            weights.update({name: value.to("cpu", copy=True) for name, _, value in whole_weights(model, True)})
+            weights.update({name: value.cpu() for name, value in model.named_buffers()})
+
+        rows, schedule = _Subset(self.new, self.training_rows), self.schedule
+        lesson = Lesson(
+            self._copy(), rows, schedule.end, schedule.rate, _Validation(schedule, self.selector, own), keep
+        )
+        return weights, self.adapter.train_twin(lesson)
+
+
+class _Subset(torch.utils.data.Dataset):
+    def __init__(self, source: Source, indices: Sequence[int] | np.ndarray) -> None:
+        self.rows, self.indices = source.rows, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[int(self.indices[index])]
+
+
+class _Validation(TrainerCallback):
+    def __init__(self, schedule: PlateauSchedule, selector: Selector, rows: list[Candidate]) -> None:
+        self.schedule, self.selector, self.rows = schedule, selector, rows
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        selector = self.selector
+        if self.schedule.wants_loss(state.global_step):
+            runner = selector.runner(given["model"])
+            losses = [loss for loss in selector.ranks.interleave(mean_losses(runner, self.rows)) if loss is not None]
+            self.schedule.observe(state.global_step, sum(losses) / max(len(losses), 1))
+        control.should_training_stop |= state.global_step >= self.schedule.end

@@ -1,0 +1,99 @@
+"""The contract that every method passes, for your own tests. It runs a tiny model on the CPU, and downloads nothing."""
+
+import io
+import tempfile
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from replay_trainer.core.method import Method
+from replay_trainer.distributed.engine import ENGINES
+from replay_trainer.evaluate.report import Report
+from replay_trainer.testing.launch import on_two_ranks
+from replay_trainer.testing.trials import Subject, Trial
+
+__all__ = ["check_method"]
+_TOLERANCE = 1e-5
+_SPLIT = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+
+
+def check_method(make_method: Callable[[], Subject], *, engines: Collection[str] | None = None) -> None:
+    """Raise an `AssertionError` that says which promise a method breaks, if any.
+
+    It must give the same weights and summary with accumulation as without, resumed as uninterrupted, in a sequence
+    that is stopped and taken up again, and on two ranks of each engine as in one process. Its card must show it.
+
+    Args:
+        make_method: Makes a new `Method` at each call. A `ReplayConfig` or `SequenceConfig` stands for the built-in
+            methods that it asks for.
+        engines: Those to start two ranks of. By default, all that the method claims. ZeRO needs DeepSpeed.
+    """
+    with (
+        tempfile.TemporaryDirectory() as name,
+        redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        trial = Trial(make_method, Path(name))
+        claimed = trial.engines()
+        if unclaimed := [engine for engine in engines or () if engine not in claimed]:
+            raise ValueError(f"engines has {unclaimed}, but the method works only on {claimed}.")
+        if trial.suits_one_run:
+            _check_runs(trial)
+        whole = trial.sequence("sequence")
+        advice = "What outlasts a task must be in state_dict, and come back from earlier_state in on_task_start."
+        _check_same(whole, trial.interrupted_sequence("stopped"), "in a sequence that is taken up again", advice)
+        if not trial.suits_one_run:
+            _check_same(whole, trial.sequence("split", **_SPLIT), "with gradient accumulation", "")
+        launched = [engine for engine in (claimed if engines is None else engines) if engine != "single"]
+        on_two_ranks(trial, launched)
+        advice = "Sum over the ranks with context.sum, leave out duplicate shards, or drop it from `engines`."
+        for engine in launched:
+            for own in sorted((trial.folder / engine).iterdir()):
+                alone = whole if own.name == "sequence" else trial.folder / "whole"
+                found = own / whole.name if own.name == "sequence" else own
+                _check_same(alone, found, f"on two ranks under {ENGINES[engine]} ({own.name})", advice)
+
+
+def _check_runs(trial: Trial) -> None:
+    whole = trial.run("whole")
+    advice = "Weigh a loss by batch.weight, and count steps rather than passes."
+    _check_same(whole, trial.run("split", **_SPLIT), "with gradient accumulation", advice)
+    if trial.works_without_replay:
+        alone = [trial.run(name, replays=False, **settings) for name, settings in (("own", {}), ("own split", _SPLIT))]
+        _check_same(alone[0], alone[1], "with gradient accumulation and no replay", advice)
+    advice = "Put all that changes in state_dict, and read the starting weights in on_start, not in setup."
+    _check_same(whole, trial.run("resumed", resume=whole), "when resumed from a checkpoint", advice)
+    card, training = (whole / "README.md").read_text("utf-8").replace("\\", ""), _report(whole).training
+    if isinstance(method := trial.make(), Method):
+        summary = (training.get("methods", {}) if training else {}).get(method.name)
+        if summary is None or not all(word in card for word in (method.name, *summary)):
+            raise AssertionError(f"The card does not show {method.name} and its summary. Use short, plain names.")
+
+
+def _report(folder: Path) -> Report:
+    return Report.load(folder / "retention" / "report.json")
+
+
+def _check_same(expected: Path, found: Path, case: str, advice: str) -> None:
+    first, second = (load_file(next(folder.glob("*model.safetensors"))) for folder in (expected, found))
+    if first.keys() != second.keys():
+        raise AssertionError(f"The model has other weights {case}: {sorted(first.keys() ^ second.keys())[:3]}.")
+    for name in first:
+        if not (gap := float((first[name] - second[name]).abs().max())) <= _TOLERANCE:
+            raise AssertionError(f"The weights differ {case}: {name} by {gap:.2g}. {advice}".strip())
+    said = [(_report(folder).training or {}).get("methods") for folder in (expected, found)]
+    if not _is_close(*said):
+        raise AssertionError(f"The summary differs {case}: {said[1]}, not {said[0]}. {advice}".strip())
+
+
+def _is_close(first: object, second: object) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(_is_close(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_is_close, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return abs(first - second) <= 1e-3 * abs(first) + _TOLERANCE
+    return first == second
