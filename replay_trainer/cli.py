@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from replay_trainer import evaluate
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, SELF_REPLAY_WEIGHTS, ReplayConfig
@@ -41,36 +41,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     return BAD_INPUT
 
 
-def _add_compare(commands: Any) -> None:
+def _add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "compare",
         help="score a base and a tuned model on the same items",
         epilog="Exit code: 0 pass or no budget, 1 fail, 2 bad input or another error, 3 inconclusive.",
     )
     parser.set_defaults(run=_compare)
-    add, several = parser.add_argument, {"nargs": "+", "action": "extend"}
+    add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend")
     add("base", help="the folder or Hub id of the model before fine-tuning")
     add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
-    add(
-        "--retention", required=True, metavar="[NAME=]DATA", help="files, Hub ids, 'smoke' or 'lm-eval:TASK'", **several
+    add_several("--retention", required=True, metavar="[NAME=]DATA", help="files, Hub ids, 'smoke' or 'lm-eval:TASK'")
+    add_several(
+        "--max-drop", metavar="BUDGET", help="such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1"
     )
-    add(
-        "--max-drop",
-        metavar="BUDGET",
-        help="such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1",
-        **several,
-    )
-    add("--target", metavar="SLICE", help="slices that were meant to change", default=[], **several)
-    add(
-        "--metric",
-        metavar="SLICE=METRIC",
-        help="such as qa=contains or sum=evaluate:rouge#rougeL",
-        default=[],
-        **several,
-    )
+    add_several("--target", metavar="SLICE", help="slices that were meant to change", default=[])
+    add_several("--metric", metavar="SLICE=METRIC", help="such as qa=contains or sum=evaluate:rouge#rougeL", default=[])
     add("--limit", type=int, help="use the first so many rows of each slice")
-    add("--train-data", metavar="DATA", help="enables the overlap check", **several)
-    add("--replay-data", metavar="DATA", help="joins the overlap check, and names the replayed slices", **several)
+    add_several("--train-data", metavar="DATA", help="enables the overlap check")
+    add_several("--replay-data", metavar="DATA", help="joins the overlap check, and names the replayed slices")
     add("--json", metavar="OUT", help="save the report, examples included")
     add("--card", metavar="FOLDER", help="write the report into this folder's model card")
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
@@ -81,7 +70,7 @@ def _add_compare(commands: Any) -> None:
     add("--tokenizer", help="one tokenizer for both models (default: each one's own)")
     add("--chat-template", metavar="FILE", help="one Jinja template for both models")
     add("--max-new-tokens", type=int, default=DEFAULT_MAX_NEW_TOKENS, help="for rows that give none (%(default)s)")
-    add("--stop", metavar="TEXT", help="strings that end a generation", **several)
+    add_several("--stop", metavar="TEXT", help="strings that end a generation")
     add("--max-length", type=int, help="the most tokens of an item (default: the model's context)")
     add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows in a forward pass (%(default)s)")
     add("--cache-dir", help="where base scores are kept (default: replay_trainer in the Hugging Face cache)")
@@ -89,7 +78,7 @@ def _add_compare(commands: Any) -> None:
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
-def _add_preview(commands: Any) -> None:
+def _add_preview(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("preview", help="print the first rows of some data as a model will see them")
     parser.set_defaults(run=_preview)
     add = parser.add_argument
@@ -101,7 +90,7 @@ def _add_preview(commands: Any) -> None:
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
-def _add_publish(commands: Any) -> None:
+def _add_publish(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("publish", help="put a report in the card of an existing Hub repo")
     parser.set_defaults(run=_publish)
     parser.add_argument("report", help="a JSON report, from `compare --json` or a trainer's retention/report.json")
@@ -111,7 +100,7 @@ def _add_publish(commands: Any) -> None:
     parser.add_argument("--include-examples", action="store_true", help="also publish the items that the report quotes")
 
 
-def _add_interpolate(commands: Any) -> None:
+def _add_interpolate(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("interpolate", help="move a tuned model or adapter part of the way back to its base")
     parser.set_defaults(run=_interpolate)
     parser.add_argument("base", help="the folder or Hub id of the model before fine-tuning")
@@ -121,7 +110,7 @@ def _add_interpolate(commands: Any) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
-def _add_self_replay(commands: Any) -> None:
+def _add_self_replay(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("self-replay", help="have a model write replay rows, to read and to reuse")
     parser.set_defaults(run=_self_replay)
     add = parser.add_argument
@@ -149,7 +138,7 @@ def _named(entry: str) -> tuple[str, str]:
     return ("", entry) if is_whole else (name, location)
 
 
-def _slices(args: argparse.Namespace) -> list[Any]:
+def _slices(args: argparse.Namespace) -> list["evaluate.Slice"]:
     from replay_trainer.evaluate.slices import load_slices
 
     metrics = {name: metric for name, _, metric in (entry.partition("=") for entry in args.metric)}
@@ -231,13 +220,13 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _preview(args: argparse.Namespace) -> int:
-    from replay_trainer.evaluate.models import find_model
+    from replay_trainer.evaluate.models import Location, StoredModel
     from replay_trainer.preview import preview
 
     check_number("--rows", args.rows, minimum=1, whole=True)
     if args.max_length is not None:
         check_number("--max-length", args.max_length, minimum=1, whole=True)
-    stored = find_model("--model", args.model, None, args.trust_remote_code)
+    stored = StoredModel("--model", Location(os.path.expanduser(args.model), None, args.trust_remote_code))
     for line in preview(args.data, stored, args.rows, args.max_length, args.retention):
         print(line)
     return 0
@@ -263,11 +252,11 @@ def _self_replay(args: argparse.Namespace) -> int:
     from replay_trainer.data.overlap import OverlapIndex
     from replay_trainer.distributed import Ranks
     from replay_trainer.evaluate.comparison import loading_options
-    from replay_trainer.evaluate.models import find_model
+    from replay_trainer.evaluate.models import Location, StoredModel
     from replay_trainer.evaluate.slices import load_slices
     from replay_trainer.scoring.sampling import Sampler
 
-    stored = find_model("model", args.model, None, args.trust_remote_code)
+    stored = StoredModel("model", Location(os.path.expanduser(args.model), None, args.trust_remote_code))
     tokenizer, prompts = stored.tokenizer(), None if args.prompts is None else load_prompts(args.prompts)
     slices = load_slices(args.retention, "--retention") if args.retention else []
     model = stored.load(**loading_options(stored, stored, args.dtype, args.device, merge=False))

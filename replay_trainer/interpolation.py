@@ -1,20 +1,26 @@
 """Weights part of the way from a base model to its fine-tune."""
 
 import os
-from typing import Any
+from typing import cast
 
 import peft
 import torch
+from transformers import PreTrainedModel
 
 from replay_trainer.config.values import check_number
 from replay_trainer.data.formats import inner_model
 from replay_trainer.distributed.copies import whole_copy
-from replay_trainer.evaluate.models import StoredModel, find_model
+from replay_trainer.evaluate.models import FoundModel, StoredModel, find_model
 from replay_trainer.files import PathLike, whole_folder
 
 
 def interpolate(
-    base: Any, tuned: Any, weight: float, output_dir: PathLike | None = None, *, trust_remote_code: bool = False
+    base: torch.nn.Module | PathLike,
+    tuned: torch.nn.Module | PathLike,
+    weight: float,
+    output_dir: PathLike | None = None,
+    *,
+    trust_remote_code: bool = False,
 ) -> torch.nn.Module:
     """Return a new model with the weights (1 - weight) * base + weight * tuned. The inputs stay as they are.
 
@@ -30,11 +36,14 @@ def interpolate(
         raise ValueError(f"weight must be from 0 (the base model) to 1 (the tuned one), not {weight}.")
     if output_dir is not None and os.path.exists(output_dir) and os.listdir(output_dir):
         raise ValueError(f"{output_dir} is not empty. Choose a new folder, so that no model is overwritten.")
-    base = find_model("base", base, None, trust_remote_code)
-    tuned = find_model("tuned", tuned, None, trust_remote_code, base)
+    found = find_model("base", base, None, trust_remote_code)
+    return _interpolated(found, find_model("tuned", tuned, None, trust_remote_code, found), weight, output_dir)
+
+
+def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir: PathLike | None) -> torch.nn.Module:
     result = _own_copy(tuned)
-    if isinstance(result, peft.PeftModel) and inner_model(tuned) is base:
-        start = _own_copy(tuned).unload()  # `get_peft_model(base)` puts the adapter inside `base` itself.
+    if isinstance(tuned, peft.PeftModel) and inner_model(tuned) is base:
+        start = whole_copy(tuned).unload()  # `get_peft_model(base)` puts the adapter inside `base` itself.
     else:
         start = _own_copy(base) if isinstance(base, StoredModel | peft.PeftModel) else base
     start = start.merge_and_unload() if isinstance(start, peft.PeftModel) else start
@@ -51,17 +60,17 @@ def interpolate(
         with whole_folder(output_dir) as folder:
             for part in (result, next((found for found in tokenizers if found is not None), None)):
                 if part is not None:
-                    part.save_pretrained(folder)
+                    cast(PreTrainedModel, part).save_pretrained(folder)
     return result
 
 
-def _own_copy(source: Any) -> Any:
+def _own_copy(source: FoundModel) -> torch.nn.Module:
     if isinstance(source, StoredModel):
         return source.load(dtype="auto", device="cpu", merge=False)
     return whole_copy(source)
 
 
-def _is_plain_lora_on(model: Any, base: Any) -> bool:
+def _is_plain_lora_on(model: torch.nn.Module, base: torch.nn.Module) -> bool:
     """Whether all that differs from `base` is a product B @ A, which scales with B."""
     config = model.active_peft_config if isinstance(model, peft.PeftModel) else None
     if (
@@ -82,7 +91,7 @@ def _is_plain_lora_on(model: Any, base: Any) -> bool:
     )
 
 
-def _blend(base: Any, tuned: Any, weight: float) -> None:
+def _blend(base: torch.nn.Module, tuned: torch.nn.Module, weight: float) -> None:
     before, after = base.state_dict(), tuned.state_dict()
     shapes = [{name: value.shape for name, value in side.items()} for side in (before, after)]
     if differing := sorted(name for name in before.keys() | after.keys() if shapes[0].get(name) != shapes[1].get(name)):

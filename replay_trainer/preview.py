@@ -1,17 +1,17 @@
 """Rows as a model will see them, to read before a run. It needs the model's config and tokenizer, not its weights."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import groupby, islice
-from typing import Any
 
 import torch
 
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import IGNORED, Encoder, is_raw
 from replay_trainer.data.layouts import CHECK_COLUMNS, is_undesirable
 from replay_trainer.data.loading import load_parts
-from replay_trainer.data.rows import Part, each_row, is_stream, naming
+from replay_trainer.data.rows import Part, each_row, is_stream, naming, size_of
 from replay_trainer.data.standardizing import training_layout, used_columns
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import StoredModel
@@ -41,7 +41,7 @@ def preview(data: str, stored: StoredModel, rows: int, max_length: int | None, a
 
 
 def _part(part: Part, maker: ItemMaker, count: int, as_retention: bool) -> Iterator[str]:
-    size = "" if is_stream(part.rows) or as_retention else f", {len(part.rows):,} rows"
+    size = "" if is_stream(part.rows) or as_retention else f", {size_of(part.rows):,} rows"
     yield f"\n=== {part.name}{size}"
     lay_out, has_messages = training_layout(maker.encoder), False
     columns: dict[str, bool] = {}
@@ -63,7 +63,7 @@ def _part(part: Part, maker: ItemMaker, count: int, as_retention: bool) -> Itera
         yield "Under TRL's trainers the other turns of `messages` are trained too, unless assistant_only_loss is set."
 
 
-def _trained(row: Mapping[str, Any], maker: ItemMaker) -> tuple[str, list[str]]:
+def _trained(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
     encoder = maker.encoder
     if is_undesirable(row):
         return "left out, since its label marks a bad answer", []
@@ -76,7 +76,7 @@ def _trained(row: Mapping[str, Any], maker: ItemMaker) -> tuple[str, list[str]]:
     return title + ", cut at the limit" * is_cut + ", so it is left out" * (not trained), [_marked(encoded, encoder)]
 
 
-def _item(row: Any, maker: ItemMaker) -> tuple[str, list[str]]:
+def _item(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
     if is_undesirable(row):
         return "left out, since its label marks a bad answer", []
     item, texts = maker.make(row, Slice(None)), []
@@ -90,10 +90,10 @@ def _item(row: Any, maker: ItemMaker) -> tuple[str, list[str]]:
     return item.metric + expected + ", cut at the limit" * item.truncated, texts
 
 
-def _marked(encoded: Mapping[str, Any], encoder: Encoder) -> str:
+def _marked(encoded: Row, encoder: Encoder) -> str:
     ids, labels, decode = encoded.get("input_ids"), encoded.get("labels"), encoder.tokenizer.decode
     if ids is None or labels is None:
-        return f"(numbers: {', '.join(encoded)})" if ids is None else decode(ids)
+        return f"(numbers: {', '.join(encoded)})" if ids is None else str(decode(ids))
     if encoder.kind != "causal":
         names = {index: name for name, index in encoder.label_ids.items()}
         is_text = encoder.kind == "seq2seq"
@@ -102,7 +102,7 @@ def _marked(encoded: Mapping[str, Any], encoder: Encoder) -> str:
     text, shown, end = "", "", 0
     # Nothing predicts the first token. A token alone may decode without its leading space.
     for is_trained, run in groupby(index > 0 and label != IGNORED for index, label in enumerate(labels)):
-        through = decode(ids[: (end := end + len(list(run)))]).rstrip("\ufffd")
+        through = str(decode(ids[: (end := end + len(list(run)))])).rstrip("\ufffd")
         text += f"{OPEN}{through[len(shown) :]}{CLOSE}" if is_trained else through[len(shown) :]
         shown = through
     return text

@@ -14,7 +14,7 @@ from replay_trainer.adapters.transformers import TransformersAdapter
 from replay_trainer.core.policy import ChoosesRows, TrainersOwn
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import MixedLoader
-from replay_trainer.data.rows import RowSet
+from replay_trainer.data.rows import Table
 from replay_trainer.data.sources import Inputs
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class StepHooks(_Base):
     def _replay_adapter(self) -> TransformersAdapter:
         return cast(TransformersAdapter, self._replay.adapter)
 
-    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> RowSet:
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
         return self._replay_adapter.prepare_dataset(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:

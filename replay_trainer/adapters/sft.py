@@ -13,8 +13,9 @@ from transformers import Trainer, TrainingArguments
 from replay_trainer.adapters.sft_rows import Preparer
 from replay_trainer.adapters.transformers import TransformersAdapter, changed
 from replay_trainer.data.batching import Pass
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import inner_model
-from replay_trainer.data.rows import Part, Row, RowSet, each_row
+from replay_trainer.data.rows import Part, RowSet, Table, each_row
 from replay_trainer.data.sources import Source, Truncation
 from replay_trainer.distributed import declare_direct_use
 from replay_trainer.scoped import patched
@@ -35,7 +36,7 @@ class SFTAdapter(TransformersAdapter):
     def args(self) -> "SFTConfig":
         return cast("SFTConfig", self.trainer.args)
 
-    def prepare_dataset(self, *args: Any, **kwargs: Any) -> RowSet:
+    def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
         """For what is trained on, it also counts the rows that truncation cuts or drops."""
         if len(args) != 6:
             return super().prepare_dataset(*args, **kwargs)

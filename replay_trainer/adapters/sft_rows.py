@@ -2,11 +2,11 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import datasets
 import numpy as np
@@ -14,15 +14,15 @@ from datasets.iterable_dataset import ExamplesIterable
 
 from replay_trainer.adapters.transformers import changed
 from replay_trainer.data.arrow import spooled_table
-from replay_trainer.data.columns import TEMPLATE_COLUMNS, is_blank
+from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
 from replay_trainer.data.formats import FORMAT_COLUMNS, IGNORED, Encoder, Processor, is_raw, raw_format
 from replay_trainer.data.layouts import is_undesirable, respelled
 from replay_trainer.data.loading import open_part
-from replay_trainer.data.rows import Part, Row, RowSet, RowStream, first_row, is_stream, rewritten
+from replay_trainer.data.rows import Part, RowSet, RowStream, Table, each_row, first_row, is_stream, rewritten
 from replay_trainer.data.sources import Truncation
 from replay_trainer.data.standardizing import for_training, training_layout
 from replay_trainer.data.templates import template_at, tokenizer_at, with_template
-from replay_trainer.data.turns import has_untrained_turn, is_trained
+from replay_trainer.data.turns import Messages, has_untrained_turn, is_trained
 from replay_trainer.scoped import patched
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Preparer:
     """
 
     trainer: "SFTTrainer"
-    prepare: Callable[..., RowSet]
+    prepare: Callable[..., Table]
     tokenizer: Processor | None
     args: "SFTConfig"
     packing: bool
@@ -57,19 +57,19 @@ class Preparer:
         return not self.packing and self.args.truncation_mode == "keep_end"
 
     def _encoder(self) -> Encoder:
-        template = self.trainer.chat_template or self.tokenizer.chat_template
+        template = self.trainer.chat_template or getattr(self.tokenizer, "chat_template", None)
         return Encoder(with_template(self.tokenizer, template_at(template, self.time)), "causal", self._limit)
 
-    def _by_trl(self, rows: Any, args: "SFTConfig", packing: bool, formatting_func: Formatter | None = None) -> Any:
+    def _by_trl(self, rows: Table, args: "SFTConfig", packing: bool, formatting_func: Formatter | None = None) -> Table:
         with patched(self.trainer, chat_template=template_at(self.trainer.chat_template, self.time)):
             tokenizer = tokenizer_at(self.tokenizer, self.time)
             return self.prepare(rows, tokenizer, args, packing, formatting_func, self.name)
 
-    def _tokenized(self, rows: Any, formatting_func: Formatter | None = None, **changes: object) -> Any:
+    def _tokenized(self, rows: Table, formatting_func: Formatter | None = None, **changes: object) -> Table:
         args = changed(self.args, max_length=None, shuffle_dataset=False, **changes)
         return self._by_trl(rows, args, False, formatting_func)
 
-    def given(self, rows: Any, formatting_func: Formatter | None, truncation: Truncation | None) -> Any:
+    def given(self, rows: Table, formatting_func: Formatter | None, truncation: Truncation | None) -> Table:
         """`train_dataset` or `eval_dataset`. They are TRL's to read, unless it cannot, or would learn bad answers."""
         if formatting_func is None and self._needs_our_reading(rows):
             part = open_part(rows, f"{self.name}_dataset", self.name, "source")
@@ -83,15 +83,15 @@ class Preparer:
             return self._by_trl(rows, self.args, self.packing, formatting_func)
         return self._fitted(self._tokenized(rows, formatting_func), truncation)
 
-    def _context_of(self, row: Row) -> dict[str, Any]:
+    def _context_of(self, row: Row) -> Fields:
         turns = row.get("messages") or (row["prompt"] + row["completion"] if "prompt" in row else None)
         return {_CONTEXT: _context_spans(self._encoder(), row, turns)}
 
-    def replayed(self, part: Part, truncation: Truncation) -> Any:
+    def replayed(self, part: Part, truncation: Truncation) -> RowSet:
         rows = self._fitted(self._read(part), truncation)
         return RowStream(lambda: rows, part.rows, rows) if is_stream(rows) else rows
 
-    def _needs_our_reading(self, rows: Any) -> bool:
+    def _needs_our_reading(self, rows: Table) -> bool:
         first, lay_out = next(iter(rows)), training_layout(self._encoder())
         if "input_ids" in first or (self.args.dataset_text_field != "text" and self.args.dataset_text_field in first):
             return False
@@ -120,10 +120,10 @@ class Preparer:
                     break
         return False
 
-    def _read(self, part: Part) -> Any:
+    def _read(self, part: Part) -> Table:
         """Tokenized. TRL gets the rows as a stream with no declared types, so that Arrow cannot change any value."""
         ready = rewritten(part, _ForTRL(part.name, self._encoder(), self._keeps_end, first_row(part))).rows
-        stream = datasets.IterableDataset(ExamplesIterable(lambda: enumerate(ready), {}))
+        stream = datasets.IterableDataset(ExamplesIterable(lambda: enumerate(map(dict, each_row(ready))), {}))
         # TRL infers this from the new data's first row, and would then train on another format's prompts.
         with patched(self.trainer, completion_only_loss=self.args.completion_only_loss is not False):
             rows = self._tokenized(stream, dataset_text_field="text")
@@ -131,12 +131,12 @@ class Preparer:
         rows = rows.map(_without_context, remove_columns=[_CONTEXT, *unused])
         return rows if is_stream(part.rows) else spooled_table(rows, part.origin, f"Tokenizing {part.name}")
 
-    def _fitted(self, rows: Any, truncation: Truncation) -> Any:
+    def _fitted(self, rows: Table, truncation: Truncation) -> Table:
         """Truncated or packed."""
         limit = self._limit
         kept = slice(-limit, None) if limit and self._keeps_end else slice(limit)
 
-        def count(labels: Any) -> bool:
+        def count(labels: Sequence[int]) -> bool:
             labelled = bool((np.asarray(labels[kept])[1:] != IGNORED).any())
             truncation.count(limit is not None and len(labels) > limit, labelled)
             return True
@@ -158,7 +158,7 @@ def _has_bad_answer(row: Row) -> bool:
     return is_undesirable(row) or any(has_untrained_turn(row.get(column)) for column in ("messages", "completion"))
 
 
-def _roles_and_calls(row: Row) -> list[Any]:
+def _roles_and_calls(row: Row) -> list[object]:
     turns = [
         turn
         for column in ("messages", "prompt", "completion")
@@ -177,7 +177,7 @@ class _ForTRL:
     keeps_end: bool
     first: Row
 
-    def __call__(self, row: Row) -> dict[str, Any]:
+    def __call__(self, row: Row) -> Fields:
         if self.first.get("input_ids") is not None:
             return {column: row.get(column) for column, value in self.first.items() if value is not None}
         name = raw_format(row)
@@ -189,12 +189,12 @@ class _ForTRL:
         found = {column: row[column] for column in FORMAT_COLUMNS[name] if column not in TEMPLATE_COLUMNS}
         return found if isinstance(row[name], str) else self._conversation(row, found)
 
-    def _conversation(self, row: Row, columns: dict[str, Any]) -> dict[str, Any]:
+    def _conversation(self, row: Row, columns: Fields) -> Fields:
         template = self.encoder.template.for_row(row)
         turns = template.complete([turn for own in columns.values() for turn in own])
         if "prompt" in columns:
             columns = {"prompt": turns[: len(row["prompt"])], "completion": turns[len(row["prompt"]) :]}
-        found: dict[str, Any] = columns if "prompt" in columns else {"messages": turns}
+        found: Fields = columns if "prompt" in columns else {"messages": turns}
         found[_CONTEXT] = _context_spans(self.encoder, row, turns)
         return found | ({"chat_template_kwargs": dict(template.options)} if template.options else {})
 
@@ -213,8 +213,8 @@ class _Desirable:
         return not is_undesirable(row)
 
 
-def _context_spans(encoder: Encoder, row: Row, turns: Any) -> list[list[int]]:
-    if not has_untrained_turn(turns):
+def _context_spans(encoder: Encoder, row: Row, turns: Messages | None) -> list[list[int]]:
+    if turns is None or not has_untrained_turn(turns):
         return []
     template = encoder.template.for_row(row)
     return [
@@ -222,7 +222,7 @@ def _context_spans(encoder: Encoder, row: Row, turns: Any) -> list[list[int]]:
     ]
 
 
-def _without_context(row: Row) -> dict[str, Any]:
+def _without_context(row: Row) -> Fields:
     labels = list(row["labels"])
     for start, end in row.get(_CONTEXT) or ():
         labels[start:end] = [IGNORED] * len(labels[start:end])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import datasets
 import torch
+from torch.utils.data import Dataset
 from transformers import DefaultFlowCallback, ProgressCallback, Trainer, TrainerControl, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_pt_utils import BatchRebalanceSampler
@@ -20,8 +21,9 @@ from replay_trainer.core.adapter import Lesson, TrainerAdapter
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.buffer import BufferRows
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import inner_model, is_raw
-from replay_trainer.data.rows import Part, Row, RowSet, first_row, size_of, underlying
+from replay_trainer.data.rows import Part, RowSet, Table, first_row, size_of, underlying
 from replay_trainer.data.sources import (
     MOST_PREPARED_ROWS,
     Collator,
@@ -71,9 +73,9 @@ class TransformersAdapter(TrainerAdapter):
 
     # Rows
 
-    def prepare_dataset(self, *args: Any, **kwargs: Any) -> RowSet:
+    def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
         """TRL's hook, which its trainers call as they are made."""
-        return self.parent._prepare_dataset(*args, **kwargs)
+        return self.parent._prepare_dataset(*args, **kwargs)  # type: ignore[attr-defined]
 
     @property
     def given_new_rows(self) -> RowSet | None:
@@ -132,7 +134,7 @@ class TransformersAdapter(TrainerAdapter):
         return AsStored(self.model) if is_trls else ThroughCollator(self.collator(), self.model)
 
     def row_order(self) -> Sequence[int]:
-        sampler = self.trainer._get_train_sampler(self.trainer.train_dataset)
+        sampler = self.trainer._get_train_sampler(cast(Dataset[Row], self.trainer.train_dataset))
         if isinstance(sampler, BatchRebalanceSampler) or hasattr(sampler, "num_replicas"):
             raise ValueError(f"Replay deals out the rows itself, so it cannot use a {type(sampler).__name__}.")
         return range(size_of(self.trainer.train_dataset) or 0) if sampler is None else cast(Sequence[int], sampler)
@@ -177,7 +179,7 @@ class TransformersAdapter(TrainerAdapter):
         return nullcontext()
 
     def count_extra_pass(self, inputs: Inputs) -> None:
-        self.trainer.current_flos += float(self.trainer.floating_point_ops(dict(inputs)))
+        self.trainer.current_flos += self.trainer.floating_point_ops(dict(inputs))
         self.trainer._track_num_input_tokens(inputs)
 
     def unlogged_pass(self, batch: Pass) -> None:

@@ -12,8 +12,9 @@ from torch.utils.data import Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from replay_trainer.data.batching import Pass
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import Encoder, Processor
-from replay_trainer.data.rows import Part, Row, RowSet
+from replay_trainer.data.rows import Part, RowSet
 from replay_trainer.data.sources import Collator, Inputs, Source, Truncation
 from replay_trainer.data.templates import tokenizer_at
 from replay_trainer.distributed import Ranks

@@ -82,7 +82,7 @@ class Context:
             raise ValueError("There are no replay rows. Add 'replay_rows' to the method's `needs`, to refuse early.")
         for index, row in sampled_rows(sources, shares, rows, self._adapter.data_seed):
             with private_rng(self._adapter.data_seed, index, row):
-                inputs = sources[index].collator([sources[index].rows[row]])
+                inputs = sources[index].collator([sources[index].row(row)])
             yield self._adapter.on_device(inputs)
 
     @property

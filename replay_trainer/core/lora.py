@@ -73,7 +73,7 @@ def has_fresh_adapter(model: torch.nn.Module) -> bool:
     )
 
 
-def fresh_factors(model: torch.nn.Module) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+def fresh_factors(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Parameter, torch.nn.Parameter]]:
     """By the name of each trainable random factor of a whole model: it, and its partner if that is still zero."""
     parameters, pairs = dict(model.named_parameters()), {}
     for name, random in parameters.items():

@@ -14,9 +14,9 @@ from replay_trainer.core.policy import ChoosesRows, MicroBatches
 from replay_trainer.core.weighting import ReplayLoss, token_share_warning
 from replay_trainer.data.batching import Batcher, LoaderOptions, MixedLoader, StepSampler, StepShape, labelled_tokens
 from replay_trainer.data.buffer import has_outputs
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
-from replay_trainer.data.rows import Row
 from replay_trainer.data.sources import Inputs, Source, Stream
 from replay_trainer.files import Json
 from replay_trainer.scoped import private_rng

@@ -15,11 +15,12 @@ from replay_trainer.config.values import NumbersByName
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.self_replay import Writer, load_prompts
 from replay_trainer.data.buffer import ReplayBuffer
+from replay_trainer.data.columns import Row
 from replay_trainer.data.layouts import respelled
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts
 from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.plan import source_shares
-from replay_trainer.data.rows import Part, Row, size_of
+from replay_trainer.data.rows import Part, size_of
 from replay_trainer.data.sources import Source, Stream
 from replay_trainer.data.standardizing import for_training, training_layout
 from replay_trainer.evaluate.suite import Suite

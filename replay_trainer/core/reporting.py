@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from transformers.trainer_utils import HubStrategy
 
@@ -138,7 +139,7 @@ class Reporter:
     def _summaries(self) -> dict[str, dict[str, Json]]:
         """A method has nothing to say before its `setup`."""
         return {
-            name: _plain(one.summary(), f"{name}.summary()") if self._has_begun else {}
+            name: cast(dict[str, Json], _plain(one.summary(), f"{name}.summary()")) if self._has_begun else {}
             for name, one in self._users.items()
         }
 

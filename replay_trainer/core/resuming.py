@@ -39,7 +39,7 @@ def method_states(
 ) -> dict[str, MethodState]:
     """By name, once they are known to be these methods'. A stock checkpoint has none, and any may join it."""
     older = {kind.title: kind.from_version_1(cast(Mapping[str, Json], state)) for kind in kinds}
-    stored = state.get("methods", {name: {"trees": [own], "engine": None} for name, own in older.items() if own})
+    stored = state.get("methods", {name: MethodState(trees=[own], engine=None) for name, own in older.items() if own})
     free = {kind.title for kind in kinds if kind.may_join}
     before, now = ([name for name in names if name not in free] for names in (stored, methods))
     if state and before != now:

@@ -14,9 +14,10 @@ from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.best_model import figures
 from replay_trainer.core.state import RetentionState, StoredScores
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import is_raw
 from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.rows import Part, Row, each_row, first_row, is_stream, rewritten, underlying
+from replay_trainer.data.rows import Part, RowSet, each_row, first_row, is_stream, rewritten, underlying
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.findings import Measurement, ModelSettings, judged
@@ -220,7 +221,7 @@ def is_multiple(step: int, every: float, max_steps: int) -> bool:
     return every > 0 and step % math.ceil(every * max_steps if every < 1 else every) == 0
 
 
-def _can_be_read_twice(rows: object) -> bool:
+def _can_be_read_twice(rows: RowSet) -> bool:
     return not is_stream(rows) or isinstance(underlying(rows), datasets.IterableDataset)
 
 

@@ -38,6 +38,7 @@ from replay_trainer.core.updates import UpdateHooks
 from replay_trainer.core.weighting import Ledger
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.formats import Processor
+from replay_trainer.distributed import reshard
 from replay_trainer.files import Json, PathLike
 from replay_trainer.scoped import patched, private_rng
 
@@ -234,9 +235,10 @@ class Run(TrainerCallback):
                 method.load_state_dict(state)
             if not isinstance(method, BuiltIn):  # What cannot be saved should fail now, not at the first checkpoint.
                 as_tree(method.state_dict(), f"{name}.state_dict()", {})
+        reshard(adapter.model)  # A setup may have run it.
         updating = [method for method in self.methods.values() if overrides(method, "before_update", "after_update")]
         shards = context.optimizer_shards(updating[0].name) if updating else None
-        self._updates = shards and UpdateHooks(updating, shards, self._helpers)
+        self._updates = UpdateHooks(updating, shards, self._helpers) if shards else None
         self._whole = [method for method in self.methods.values() if overrides(method, "after_backward")]
         self._around = [method for method in self.methods.values() if overrides(method, "around_loss")]
         self.reporter.on_methods_ready()

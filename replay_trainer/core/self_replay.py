@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from replay_trainer.config import ReplayConfig
+from replay_trainer.data.columns import Fields, Row
 from replay_trainer.data.formats import Encoder, checked_turns
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.loading import whole_parts
@@ -22,7 +23,6 @@ from replay_trainer.data.rows import each_row, is_stream, naming
 from replay_trainer.data.turns import Messages
 from replay_trainer.scoring.sampling import Sample, Sampler
 
-Row = dict[str, Any]
 _LONGEST_PROMPT, _MOST_PROMPTS = 48, 100_000
 _TRIES_FOR_A_ROW = 3
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
@@ -38,7 +38,7 @@ class Seed(NamedTuple):
     start: str | Messages
 
 
-def load_prompts(data: Any) -> list[str | Messages]:
+def load_prompts(data: object) -> list[str | Messages]:
     """Texts, or rows with a `prompt`, `messages` or `text`. Their answers are left out."""
     if isinstance(data, list | tuple) and data and all(isinstance(entry, str) for entry in data):
         data = data if all(map(os.path.exists, data)) else [{"prompt": text} for text in data]
@@ -50,7 +50,7 @@ def load_prompts(data: Any) -> list[str | Messages]:
     return prompts
 
 
-def _prompt_of(row: Any) -> str | Messages:
+def _prompt_of(row: Row) -> str | Messages:
     columns = [name for name in ("prompt", "messages", "text") if isinstance(row, Mapping) and row.get(name)]
     if not columns:
         raise ValueError("the row needs a 'prompt', 'messages' or 'text' for the model to answer.")
@@ -63,7 +63,7 @@ def _prompt_of(row: Any) -> str | Messages:
 
 
 class Writer:
-    """Row n depends on the seed and on n alone, so a longer run of rows begins with a shorter one."""
+    """Fields n depends on the seed and on n alone, so a longer run of rows begins with a shorter one."""
 
     def __init__(self, encoder: Encoder, config: ReplayConfig, prompts: list[str | Messages] | None, seed: int) -> None:
         self.encoder, self.prompts, self.seed, self.length = encoder, prompts, seed, config.self_replay_length
@@ -81,8 +81,8 @@ class Writer:
             self.length = min(self.length, encoder.max_length // 2)
         self.dropped: Counter[str] = Counter()
 
-    def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Row]:
-        rows: dict[str, Row] = {}
+    def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Fields]:
+        rows: dict[str, Fields] = {}
         seeds = islice(self._seeds(), _TRIES_FOR_A_ROW * wanted)
         with tqdm(
             desc="Writing replay rows", total=wanted, unit=" rows", disable=not show_progress, leave=False
@@ -110,7 +110,7 @@ class Writer:
             for place, index in enumerate(np.random.default_rng([self.seed, lap]).permutation(len(starts))):
                 yield Seed(lap * len(starts) + place, *starts[index])
 
-    def _rows(self, seeds: Sequence[Seed], sampler: Sampler) -> list[Row]:
+    def _rows(self, seeds: Sequence[Seed], sampler: Sampler) -> list[Fields]:
         if not (self.is_chat or self.prompts):
             contexts = [self.encoder.prompt_ids(seed.start) for seed in seeds]
             texts = sampler.sample(contexts, [(self.seed, seed.number, 0) for seed in seeds], self.length)
@@ -131,7 +131,7 @@ class Writer:
         """A chat model that is left in the user's turn goes on writing it (Xu et al., arXiv:2406.08464)."""
         tokenizer = self.encoder.tokenizer
         template = tokenizer.apply_chat_template([{"role": "user", "content": _MARK}], tokenize=False)
-        before, _, after = template.partition(_MARK)
+        before, _, after = str(template).partition(_MARK)
         contexts = [tokenizer(f"{before}{seed.start}", add_special_tokens=False)["input_ids"] for seed in seeds]
         numbers = [(self.seed, seed.number, 0) for seed in seeds]
         # Some templates close the user's turn with another token than the assistant's.
@@ -152,7 +152,7 @@ def _whole_sentences(sample: Sample) -> str:
     return sample.text[: ends[-1]] if ends and 2 * ends[-1] > len(sample.text) else sample.text
 
 
-def _fault(row: Row, held_out: OverlapIndex | None) -> str | None:
+def _fault(row: Fields, held_out: OverlapIndex | None) -> str | None:
     texts = [row[column] for column in ("text", "prompt", "completion") if column in row]
     texts = [text if isinstance(text, str) else str(text[-1].get("content")) for text in texts]
     if not all(text.strip() for text in texts):

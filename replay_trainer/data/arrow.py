@@ -6,25 +6,28 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import TypeAlias
 
 import datasets
 from tqdm.auto import tqdm
 
+from replay_trainer.data.columns import Fields, Row
 from replay_trainer.files import canonical_json
 
 _MOST_IN_MEMORY = 4_000_000  # Characters.
 _BATCH_ROWS = 200
+_VALUE_TYPES: dict[object, str] = {None: "null", str: "string", bool: "bool", int: "int64", float: "float64"}
 _MIXED = "mixed"
+# A type, a list of one kind, an object's (key, kind) pairs, or `_MIXED`. None says nothing yet.
+Kind: TypeAlias = "type | list[Kind] | tuple[tuple[str, Kind], ...] | str | None"
 # Here a 4 among decimals is compared or learned as text, and must not become 4.0.
 _WORDED_COLUMNS = ("answer", "choices", "completion", "output", "response")
-Row = dict[str, Any]
 
 
-def arrow_table(rows: Callable[[], Iterable[Mapping[str, Any]]], origin: str) -> datasets.Dataset:
+def arrow_table(rows: Callable[[], Iterable[Row]], origin: str) -> datasets.Dataset:
     """`rows` is called once for the columns' types and a hash, and again if the table is large and not yet cached."""
-    kinds: dict[str, Any] = {}
-    kept: list[Mapping[str, Any]] = []
+    kinds: dict[str, Kind] = {}
+    kept: list[Row] = []
     content, size = hashlib.sha256(), 0
     for row in rows():
         for column, value in row.items():
@@ -35,7 +38,7 @@ def arrow_table(rows: Callable[[], Iterable[Mapping[str, Any]]], origin: str) ->
         kept += [row] * (size <= _MOST_IN_MEMORY)
     rounded: set[str] = set()
 
-    def stored(row: Mapping[str, Any]) -> Row:
+    def stored(row: Row) -> Fields:
         return {
             column: _stored(row.get(column), kind, lambda c=column: rounded.add(c)) for column, kind in kinds.items()
         }
@@ -48,7 +51,10 @@ def arrow_table(rows: Callable[[], Iterable[Mapping[str, Any]]], origin: str) ->
         key = hashlib.sha256(f"{content.hexdigest()} {features}".encode()).hexdigest()[:32]
         with warnings.catch_warnings(action="ignore"):  # The first reading has given them.
             table = datasets.Dataset.from_generator(
-                lambda: map(stored, rows()), datasets.Features(features), fingerprint=key, writer_batch_size=_BATCH_ROWS
+                lambda: map(stored, rows()),
+                datasets.Features(**features),
+                fingerprint=key,
+                writer_batch_size=_BATCH_ROWS,
             )
     if rounded:
         warnings.warn(
@@ -73,19 +79,18 @@ def spooled_table(rows: Iterable[Row], origin: str, title: str) -> datasets.Data
         return arrow_table(read, origin)
 
 
-def _in_memory(records: list[Row], features: dict[str, Any], origin: str) -> datasets.Dataset:
+def _in_memory(records: list[Fields], features: dict[str, object], origin: str) -> datasets.Dataset:
     """`datasets` finds the type of arrays, images and other objects, for which `features` has None."""
     columns = {column: [record[column] for record in records] for column in features}
     others = {column: columns[column] for column, feature in features.items() if feature is None}
     try:
         found = datasets.Dataset.from_dict(others).features
-        return datasets.Dataset.from_dict(columns, datasets.Features({**features, **found}))
+        return datasets.Dataset.from_dict(columns, datasets.Features(**features | found))
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"{origin}: a column mixes types ({error}). Give each format its own file.") from None
 
 
-def _kind(value: Any) -> Any:
-    """A type, a list of one kind, or an object's (key, kind) pairs. None says nothing yet."""
+def _kind(value: object) -> Kind:
     if isinstance(value, list):
         types = set(map(type, value))
         entries = types - {type(None)} if types.isdisjoint((list, dict)) else map(_kind, value)
@@ -96,7 +101,7 @@ def _kind(value: Any) -> Any:
     return None if value is None else type(value)
 
 
-def _joined(first: Any, second: Any, widens: bool = True) -> Any:
+def _joined(first: Kind, second: Kind, widens: bool = True) -> Kind:
     if first is None or second is None or first == second:
         return second if first is None else first
     if isinstance(first, list) and isinstance(second, list):
@@ -109,17 +114,17 @@ def _joined(first: Any, second: Any, widens: bool = True) -> Any:
     return float if widens and (first, second) in ((int, float), (float, int)) else _MIXED
 
 
-def _feature(kind: Any) -> Any:
+def _feature(kind: Kind) -> object:
     if isinstance(kind, list):
         return (entry := _feature(kind[0])) and datasets.List(entry)
     if isinstance(kind, tuple):
         fields = {key: _feature(entry) for key, entry in kind}
         return None if None in fields.values() else fields
-    name = {None: "null", str: "string", bool: "bool", int: "int64", float: "float64"}.get(kind)
+    name = _VALUE_TYPES.get(kind)
     return datasets.Json() if kind == _MIXED else name and datasets.Value(name)
 
 
-def _stored(value: Any, kind: Any, on_rounding: Callable[..., None]) -> Any:
+def _stored(value: object, kind: Kind, on_rounding: Callable[..., None]) -> object:
     """Left to itself, `datasets` would take the text "1.50" in a JSON column for a number."""
     if value is None or isinstance(kind, type) or kind in ([int], [float], [str]):
         return value
@@ -153,7 +158,7 @@ class FileRows(Sequence[Row]):
     def __len__(self) -> int:
         return len(self._table)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> Row:  # type: ignore[override]
         return json.loads(self._table.fast_slice(range(len(self))[index], 1)["row"][0].as_py())
 
     def __iter__(self) -> Iterator[Row]:
@@ -161,7 +166,7 @@ class FileRows(Sequence[Row]):
             yield from map(json.loads, batch["row"].to_pylist())
 
 
-def without_padding(value: Any, feature: Any) -> Any:
+def without_padding(value: object, feature: object) -> object:
     """Without the nulls by which Arrow gives all of a column's objects the same keys."""
     if isinstance(feature, Mapping) and isinstance(value, Mapping):
         return {key: without_padding(entry, feature.get(key)) for key, entry in value.items() if entry is not None}

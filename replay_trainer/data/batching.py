@@ -1,17 +1,19 @@
 """Deals each optimizer step's rows out to ranks and micro-batches, and collates them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
-from typing import Any, NamedTuple, Protocol, TypedDict
+from typing import NamedTuple, Protocol, TypedDict, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import IGNORED
 from replay_trainer.data.plan import NEW, Draw, MixingPlan
-from replay_trainer.data.sources import Collator, Inputs, Source
+from replay_trainer.data.rows import Indexed
+from replay_trainer.data.sources import Collator, Inputs, Source, Stream
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Order(NamedTuple):
     """The rows that one forward pass should hold. A stream's rows come along, since workers cannot seek in it."""
 
     draws: list[Draw]
-    streamed: dict[Draw, Any]
+    streamed: dict[Draw, Row]
     filler: bool
     anyones_sources: frozenset[int] = frozenset()  # Of the rows that all ranks train in this same pass.
 
@@ -65,7 +67,7 @@ class Pass(Batch):
         return replace(self, inputs=inputs)
 
 
-def labelled_positions(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
+def labelled_positions(batch: Inputs, causal: bool) -> torch.Tensor:
     """A mask of the outputs that have a label: by row and position, or by row where labels are not per token."""
     labels = batch.get("shift_labels", batch["labels"])
     if labels.is_floating_point():
@@ -76,7 +78,7 @@ def labelled_positions(batch: Mapping[str, Any], causal: bool) -> torch.Tensor:
     return labelled
 
 
-def labelled_tokens(batch: Mapping[str, Any], rows: Sequence[Any], causal: bool) -> list[int]:
+def labelled_tokens(batch: Inputs, rows: Sequence[object], causal: bool) -> list[int]:
     """How many terms each row adds to the loss: its labelled tokens, or one where labels are not per token."""
     labels = batch.get("shift_labels", batch.get("labels"))
     if not isinstance(labels, torch.Tensor) or labels.ndim == 0 or labels.is_floating_point():
@@ -87,7 +89,7 @@ def labelled_tokens(batch: Mapping[str, Any], rows: Sequence[Any], causal: bool)
     if len(counted) == len(rows):
         return counted.sum(1).tolist()
     if len(counted) == 1:  # Padding-free: the rows lie end to end.
-        lengths = [len(row["input_ids"]) for row in rows]
+        lengths = [len(row["input_ids"]) for row in cast(Sequence[Row], rows)]
         return [int(span.sum()) for span in counted[0, : sum(lengths)].split(lengths)]
     raise ValueError(f"The collator made {len(counted)} rows of labels from {len(rows)} rows; replay needs one each.")
 
@@ -101,21 +103,21 @@ class Batcher(Dataset):
     def __init__(self, sources: Sequence[Source], groups: Sequence[int], causal: bool) -> None:
         self.groups, self.causal = groups, causal
         self.collators: list[Collator] = [source.collator for source in sources]
-        self.rows = [None if source.size is None else source.rows for source in sources]
-        self._streams = [source.rows if source.size is None else None for source in sources]
+        self.rows = [None if source.size is None else cast(Indexed, source.rows) for source in sources]
+        self._streams = [source.rows if isinstance(source.rows, Stream) else None for source in sources]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_streams": None}  # Streams stay in the main process.
 
-    def streamed(self, draws: Sequence[Draw]) -> dict[Draw, Any]:
+    def streamed(self, draws: Sequence[Draw]) -> dict[Draw, Row]:
         """Read the rows that come from streams. Going back in a stream means reading it again."""
         return {draw: stream[draw.row] for draw in draws if (stream := self._streams[draw.source])}
 
-    def row(self, draw: Draw, streamed: dict[Draw, Any]) -> Any:
+    def row(self, draw: Draw, streamed: dict[Draw, Row]) -> Row:
         rows = self.rows[draw.source]
         return streamed[draw] if rows is None else rows[draw.row]
 
-    def deal(self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Any]) -> Iterator[list[Order]]:
+    def deal(self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Row]) -> Iterator[list[Order]]:
         """This rank's micro-batches. Every rank gets equally many, each with equally many passes."""
         draws = sorted(draws, key=lambda draw: self.groups[draw.source])
         width = shape.batch_size * shape.ranks

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from replay_trainer.config import BUFFER_POLICIES
 from replay_trainer.config.values import check_number
-from replay_trainer.files import PathLike, read_arrays, write_arrays
+from replay_trainer.data.columns import Fields, Row
+from replay_trainer.data.rows import Indexed
+from replay_trainer.files import Json, PathLike, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 DEFAULT_TASK = "stream"
@@ -25,7 +26,7 @@ _LOSS_NOISE = 1e-4
 
 @dataclass(eq=False)
 class Entry:
-    row: dict[str, Any]
+    row: Row
     task: str
     lowest_loss: float | None = None
     forgetting: float | None = None
@@ -52,14 +53,14 @@ class BufferRows:
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Row:
         return dict(self.entries[index].row)
 
     def select(self, indices: Iterable[int]) -> "BufferRows":
         return BufferRows([self.entries[index] for index in indices], self.has_outputs)
 
 
-def has_outputs(rows: Any) -> bool:
+def has_outputs(rows: object) -> bool:
     return isinstance(rows, BufferRows) and rows.has_outputs
 
 
@@ -99,15 +100,15 @@ class ReplayBuffer:
         return self._seen.total()
 
     @property
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[Fields]:
         return [dict(entry.row) for entry in self._entries]
 
-    def by_task(self) -> dict[str, Any]:
+    def by_task(self) -> dict[str, BufferRows]:
         """A dataset for each task, to pass as `replay_dataset`. Later changes to the buffer leave them as they are."""
         tasks = {task: [self._entries[slot] for slot in slots] for task, slots in self._slots.items() if slots}
         return {task: BufferRows(own, all(entry.outputs for entry in own)) for task, own in tasks.items()}
 
-    def add(self, rows: Iterable[Mapping[str, Any]], task: str | None = None) -> None:
+    def add(self, rows: Iterable[Row], task: str | None = None) -> None:
         """Offer each row of a dataset or a stream. Without `task`, a row's own `task` column names it, if any."""
         if isinstance(rows, str | Path | Mapping):
             raise TypeError("add takes a dataset or a list of rows. Open a file with load_rows; put one row in a list.")
@@ -121,7 +122,7 @@ class ReplayBuffer:
         for entry, loss in zip(self._entries, losses, strict=True):
             entry.record(None if loss is None else float(loss))
 
-    def _offer(self, task: str, rows: Any, index: int) -> Entry | None:
+    def _offer(self, task: str, rows: Indexed, index: int) -> Entry | None:
         """The row is read only if it is kept."""
         self._seen[task] += 1
         slot = len(self) if len(self) < self.size else self._evicted(task)
@@ -160,7 +161,7 @@ class ReplayBuffer:
         pairs = [(slot, rng.randrange(len(self))) for slot in slots]
         return [rival if entries[rival].is_more_forgotten(entries[slot]) else slot for slot, rival in pairs]
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Json]:
         return {"size": self.size, "policy": self.policy, "top_k": self.top_k, "seed": self.seed}
 
     def save(self, path: PathLike) -> None:
@@ -187,14 +188,14 @@ class ReplayBuffer:
         return buffer
 
 
-def task_of(row: Any, default: str) -> str:
+def task_of(row: Row, default: str) -> str:
     return str(row["task"]) if isinstance(row, Mapping) and row.get("task") is not None else default
 
 
-def storable(row: Any) -> dict[str, Any]:
+def storable(row: Row) -> Fields:
     """The row as it will read after saving: arrays and tensors become lists."""
 
-    def as_list(value: Any) -> Any:
+    def as_list(value: object) -> object:
         if not hasattr(value, "tolist"):
             raise ValueError(f"A stored row may hold text, numbers and arrays, not {type(value).__name__}. Convert it.")
         return value.tolist()

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
-from replay_trainer.data.columns import characters
+from replay_trainer.data.columns import Fields, Row, characters
 
 _FEWEST_CHARACTERS = 1 << 16
 _SPARE_TOKENS = 64  # Tokens near a cut may merge otherwise.
 _STUB = 8
+Value = TypeVar("Value", str, list[Fields], str | list[Fields])
 _END_OF_THOUGHT = "</think>"
 
 
@@ -20,11 +21,11 @@ class Clipper:
     max_length: int | None
     keeps_end: bool = False
 
-    def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def row(self, row: Row) -> Fields:
         texts = ("text", "text_pair", "messages", "prompt", "completion", "segments")
         return {column: self(value) if column in texts else value for column, value in row.items()}
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Value) -> Value:
         """A text, turns or segments. Every turn stays, since a template may write a turn by what follows it."""
         if self.max_length is None or characters(value) <= _FEWEST_CHARACTERS:
             return value
@@ -40,12 +41,12 @@ class Clipper:
             if room > 0 or is_system:  # A template may put the system's text anywhere.
                 text, tokens = self._text(text, wanted)
                 room -= 0 if is_system else tokens
-                kept.append({**others, key: self._within(thought, wanted) + mark + text})
+                kept.append({**others, key: f"{self._within(thought, wanted)}{mark}{text}"})
             else:
                 kept.append({**others, key: (thought + mark + text)[:_STUB]})
         return kept[::-1] if self.keeps_end else kept
 
-    def _within(self, value: Any, wanted: int) -> Any:
+    def _within(self, value: object, wanted: int) -> object:
         """Each long text in a turn's reasoning or tool calls."""
         if isinstance(value, Mapping):
             return {key: self._within(entry, wanted) for key, entry in value.items()}

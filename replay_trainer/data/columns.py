@@ -26,6 +26,10 @@ def column_name(name: str) -> str:
     return folded if folded in KNOWN_COLUMNS else name
 
 
+Row = Mapping[str, Any]  # A column may hold anything.
+Fields = dict[str, Any]  # A row that is being made.
+
+
 def name_in_file(name: str) -> str:
     """What a file's column is called once it is read."""
     return name if column_name(name) in _KEPT_AS_SPELLED else column_name(name)
@@ -39,21 +43,21 @@ def distinct_columns(where: str, names: list[str]) -> list[str]:
     return [name_in_file(name) for name in names]
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     """None, or one of pandas' stand-ins for it."""
     return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     return is_missing(value) or (isinstance(value, str) and not value.strip())
 
 
-def check_size(row: Mapping[str, Any]) -> None:
+def check_size(row: Row) -> None:
     if (size := characters(row)) > MAX_ROW_CHARACTERS:
         raise ValueError(f"the row has {size:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}. Split it.")
 
 
-def characters(value: Any) -> int:
+def characters(value: object) -> int:
     if isinstance(value, Mapping | list):
         return sum(map(characters, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, str) and not value.isascii():

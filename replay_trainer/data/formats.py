@@ -5,13 +5,20 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
-from transformers import BaseImageProcessor, FeatureExtractionMixin, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import (
+    BaseImageProcessor,
+    FeatureExtractionMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 
 from replay_trainer.data.clipping import Clipper
-from replay_trainer.data.columns import TEMPLATE_COLUMNS, check_size
+from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, check_size
 from replay_trainer.data.templates import ChatTemplate, shared_prefix, template_time, tokenizer_at
 from replay_trainer.data.turns import Messages, is_trained, truth
 from replay_trainer.distributed import uncompiled
@@ -28,40 +35,40 @@ FORMAT_COLUMNS = {
 }
 
 
-def inner_model(model: Any) -> Any:
+def inner_model(model: torch.nn.Module) -> PreTrainedModel:
     """The model inside `torch.compile` and PEFT."""
     model = uncompiled(model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return cast(PreTrainedModel, getattr(model, "get_base_model", lambda: model)())
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: torch.nn.Module) -> PreTrainedConfig | None:
     """The settings of its language model, if it has any."""
     config = getattr(inner_model(model), "config", None)
     return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
 
 
-def model_kind(model: Any) -> ModelKind:
+def model_kind(model: torch.nn.Module) -> ModelKind:
     inner = inner_model(model)
     if not (hasattr(inner, "can_generate") and inner.can_generate()):
         return "other"
     return "seq2seq" if inner.config.is_encoder_decoder else "causal"
 
 
-def model_inputs(model: Any) -> set[str]:
+def model_inputs(model: torch.nn.Module) -> set[str]:
     """The names that the model's forward declares."""
     parameters = inspect.signature(type(inner_model(model)).forward).parameters
     return {name for name, found in parameters.items() if found.kind != found.VAR_KEYWORD} - {"self"}
 
 
-def decoder_ids(model: Any, labels: torch.Tensor) -> torch.Tensor:
+def decoder_ids(model: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor:
     inner = inner_model(model)
-    if hasattr(inner, "prepare_decoder_input_ids_from_labels"):
-        return inner.prepare_decoder_input_ids_from_labels(labels=labels)
+    if prepare := getattr(inner, "prepare_decoder_input_ids_from_labels", None):
+        return prepare(labels=labels)
     start = torch.full_like(labels[:, :1], inner.config.decoder_start_token_id)
     return torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
 
 
-def is_raw(row: Any) -> bool:
+def is_raw(row: object) -> bool:
     if not isinstance(row, Mapping) or row.get("input_ids") is not None:
         return False
     return any(isinstance(row.get(column), str | list) for column in FORMAT_COLUMNS)
@@ -80,7 +87,7 @@ def checked_turns(value: Any, column: str) -> Any:
     )
 
 
-def raw_format(row: Mapping[str, Any]) -> str:
+def raw_format(row: Row) -> str:
     """Which of `FORMAT_COLUMNS` this row is trained or scored by, once it is known to be complete."""
     check_size(row)
     if row.get("messages") is not None:
@@ -106,7 +113,7 @@ def raw_format(row: Mapping[str, Any]) -> str:
     raise ValueError(f"the row needs 'text', 'messages', 'prompt' with 'completion', or 'input_ids'; it has {found}.")
 
 
-def _is_segment(value: Any) -> bool:
+def _is_segment(value: object) -> bool:
     return isinstance(value, Mapping) and isinstance(value.get("text"), str) and truth(value.get("label")) is not None
 
 
@@ -119,13 +126,15 @@ def class_key(label: str) -> str:
 class Encoder:
     """Tokenizes raw rows for one model. Only completions and assistant turns are labelled; `text` is, whole."""
 
-    processing_class: Any
+    processing_class: Processor | None
     kind: ModelKind
     max_length: int | None = None
     label_ids: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def for_model(cls, model: Any, processing_class: Any, max_length: int | None = None) -> "Encoder":
+    def for_model(
+        cls, model: torch.nn.Module, processing_class: Processor | None, max_length: int | None = None
+    ) -> "Encoder":
         config = getattr(inner_model(model), "config", None)
         limits = [getattr(text_config(model), "max_position_embeddings", None)]
         if model_kind(model) != "causal" or limits == [None]:
@@ -139,10 +148,10 @@ class Encoder:
         return cls(processing_class, model_kind(model), max_length or context, label_ids)
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         if self.processing_class is None:
             raise ValueError("raw text needs a tokenizer. Pass one as processing_class, or pass tokenized rows.")
-        return getattr(self.processing_class, "tokenizer", self.processing_class)
+        return cast(PreTrainedTokenizerBase, getattr(self.processing_class, "tokenizer", self.processing_class))
 
     @property
     def has_chat_template(self) -> bool:
@@ -171,7 +180,7 @@ class Encoder:
     def clipper(self, keeps_end: bool = False) -> Clipper:
         return Clipper(lambda text: len(self.ids(text)), self.max_length, keeps_end)
 
-    def prompt_ids(self, prompt: str | Messages, row: Mapping[str, Any] | None = None) -> list[int]:
+    def prompt_ids(self, prompt: str | Messages, row: Row | None = None) -> list[int]:
         """`row` may have tools and other options for the chat template."""
         if isinstance(prompt, str):
             return self.ids(prompt) or [self.start_token]
@@ -190,7 +199,7 @@ class Encoder:
         start = shared_prefix(context, ids)
         return {"input_ids": ids, "labels": [IGNORED] * start + ids[start:]}
 
-    def encode(self, row: Mapping[str, Any], add_eos: bool = False) -> dict[str, Any]:
+    def encode(self, row: Row, add_eos: bool = False) -> Fields:
         """Model inputs for a raw row. They are exact as far as `truncate` will keep them."""
         if self.kind == "other":
             return self._classified(row)
@@ -208,18 +217,18 @@ class Encoder:
         messages = row["messages"] if column == "messages" else row["prompt"] + row["completion"]
         return self._conversation(self.template.for_row(row), messages, len(row["prompt"]) if column == "prompt" else 0)
 
-    def truncate(self, encoded: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    def truncate(self, encoded: Fields) -> tuple[Fields, bool]:
         """The row's first `max_length` tokens, and whether there were more."""
         kept = {key: value[: self.max_length] if isinstance(value, list) else value for key, value in encoded.items()}
         return kept, kept != encoded
 
-    def labelled_tokens(self, encoded: Mapping[str, Any]) -> int:
+    def labelled_tokens(self, encoded: Row) -> int:
         labels = encoded.get("labels")
         if not isinstance(labels, list):
             return 1
         return sum(label != IGNORED for label in labels[self.kind == "causal" :])
 
-    def label_id(self, label: Any) -> Any:
+    def label_id(self, label: object) -> object:
         if not isinstance(label, str):
             return label
         if label in self.label_ids:
@@ -231,7 +240,7 @@ class Encoder:
             return int(digits)
         raise ValueError(f"the label {label!r} is not a class index or one of the model's {list(self.label_ids)[:20]}.")
 
-    def _classified(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def _classified(self, row: Row) -> Fields:
         if not isinstance(row.get("text"), str):
             raise ValueError(f"this model does not generate, so raw rows need 'text' (and 'label'), not {list(row)}.")
         check_size(row)
@@ -240,7 +249,7 @@ class Encoder:
         label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
         return encoded if label is None else {**encoded, "labels": self.label_id(label)}
 
-    def _segments(self, segments: list[Mapping[str, Any]]) -> dict[str, list[int]]:
+    def _segments(self, segments: list[Row]) -> dict[str, list[int]]:
         """As in Axolotl, each is tokenized alone, and nothing is added."""
         ids: list[int] = []
         labels: list[int] = []
@@ -274,7 +283,7 @@ class PaddingCollator:
 
     pad_token_id: int
 
-    def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    def __call__(self, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
         batch = {
             "input_ids": padded([row["input_ids"] for row in rows], self.pad_token_id),
             "attention_mask": padded([[1] * len(row["input_ids"]) for row in rows], 0),

@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from replay_trainer.data.columns import REASONING_COLUMNS, TEMPLATE_COLUMNS, column_name, is_blank, is_missing
+from replay_trainer.data.columns import (
+    REASONING_COLUMNS,
+    TEMPLATE_COLUMNS,
+    Fields,
+    Row,
+    column_name,
+    is_blank,
+    is_missing,
+)
 from replay_trainer.data.turns import (
     Messages,
     as_text,
@@ -21,18 +29,17 @@ from replay_trainer.data.turns import (
     truth,
 )
 
-Row = dict[str, Any]
 _TURN_COLUMNS = ("messages", "prompt", "completion")
 _LISTS = (*_TURN_COLUMNS, "conversations", "chosen", "rejected", "choices", "history", "segments", "tools")
 # With one of these, a prompt is a question to be checked, and a `response` beside it is only what some model said.
 CHECK_COLUMNS = ("choices", "pattern", "schema", "answer")
 
 
-def respelled(row: Any, chat: bool = True) -> Any:
+def respelled(row: Row, chat: bool = True) -> Row:
     """ShareGPT, Alpaca and OpenAI rows as turns, which every TRL trainer takes. Without `chat`, Alpaca's are text."""
     if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
         return row
-    found: Row = {column: None if is_missing(value) else _as_list(column, value) for column, value in row.items()}
+    found: Fields = {column: None if is_missing(value) else _as_list(column, value) for column, value in row.items()}
     if found.get("conversations") is not None and found.get("messages") is None:
         found["messages"] = standard_turns(found.pop("conversations"), "conversations")
     elif found.get("instruction") is not None and not _has(found, "messages", "prompt"):
@@ -53,7 +60,7 @@ def respelled(row: Any, chat: bool = True) -> Any:
     return found
 
 
-def standard_row(row: Any, chat: bool = True, answers: bool = False) -> Any:
+def standard_row(row: Row, chat: bool = True, answers: bool = False) -> Row:
     """A row in any layout, for a model that generates. `chat` says whether it has a chat template.
 
     With `answers`, the `answer` to a `prompt` is its completion too, and not something to check a generation by.
@@ -78,7 +85,7 @@ def standard_row(row: Any, chat: bool = True, answers: bool = False) -> Any:
     return found
 
 
-def is_undesirable(row: Any) -> bool:
+def is_undesirable(row: Row) -> bool:
     """Whether this is one of KTO's examples of what not to say. A `label` of 0 may be a class, and is not taken so."""
     if not isinstance(row, Mapping) or not _has(row, "completion", "messages"):
         return False
@@ -86,15 +93,15 @@ def is_undesirable(row: Any) -> bool:
     return truth(row.get("kto_tag")) is False or (truth(label) is False and str(label).strip().lower() == "false")
 
 
-def _has(row: Mapping[str, Any], *columns: str) -> bool:
+def _has(row: Row, *columns: str) -> bool:
     return any(row.get(column) is not None for column in columns)
 
 
-def _are_turns(value: Any) -> bool:
+def _are_turns(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(turn, Mapping) for turn in value)
 
 
-def _as_list(column: str, value: Any) -> Any:
+def _as_list(column: str, value: object) -> Any:
     """pandas gives a list as an array, at any depth."""
     if column not in _LISTS:
         return value
@@ -103,13 +110,13 @@ def _as_list(column: str, value: Any) -> Any:
     return {key: _as_list(column, entry) for key, entry in value.items()} if isinstance(value, dict) else value
 
 
-def _with_known_names(row: Mapping[str, Any]) -> Row:
+def _with_known_names(row: Row) -> Fields:
     """A file's columns have been renamed as it was read, but not a table's or a list's."""
     names = {column: column_name(column) if isinstance(column, str) else column for column in row}
     return {column if name in row else name: row[column] for column, name in names.items()}
 
 
-def _asked(row: Row, *columns: str) -> str:
+def _asked(row: Fields, *columns: str) -> str:
     """The question and what comes with it, in that order."""
     for column in {"instruction", "question"}.intersection(columns):
         if isinstance(row.get(column), Mapping | list):
@@ -118,7 +125,7 @@ def _asked(row: Row, *columns: str) -> str:
     return "\n\n".join(as_text(value) for value in values if not is_blank(value) and value != [])
 
 
-def _after_system(row: Row, turns: Messages) -> Messages:
+def _after_system(row: Fields, turns: Messages) -> Messages:
     systems = [as_text(text) for name in ("system", "system_prompt") if not is_blank(text := row.pop(name, None))]
     present = [turn.get("content") for turn in turns[:1] if turn.get("role") == "system"]
     return [{"role": "system", "content": text} for text in dict.fromkeys(systems) if text not in present] + turns
@@ -128,7 +135,7 @@ def _as_prompt(turns: Messages, chat: bool) -> Messages | str:
     return turns if chat else "".join(f"{turn['content']}\n\n" for turn in turns)
 
 
-def _from_alpaca(row: Row, chat: bool) -> None:
+def _from_alpaca(row: Fields, chat: bool) -> None:
     """Dolly has `context` and `response` for Alpaca's `input` and `output`."""
     words = [
         as_text(row[name]).strip() for name in ("instruction", "output", "response") if not is_blank(row.get(name))
@@ -152,7 +159,7 @@ def _from_alpaca(row: Row, chat: bool) -> None:
             del row[column]
 
 
-def _take_question(row: Row) -> bool:
+def _take_question(row: Fields) -> bool:
     """`question`, or `input` beside `output`, as the prompt."""
     if "question" in row:
         row["prompt"] = _asked(row, "context", "question")
@@ -161,7 +168,7 @@ def _take_question(row: Row) -> bool:
     return "prompt" in row
 
 
-def _take_chosen(row: Row) -> None:
+def _take_chosen(row: Fields) -> None:
     """The better side of a preference pair."""
     if _are_turns(row.get("messages")) and row["messages"][-1]["role"] == "assistant":
         return  # UltraFeedback has the chosen conversation there too.
@@ -183,13 +190,13 @@ def _take_chosen(row: Row) -> None:
         row["prompt"], row["completion"] = _after_system(row, lead + chosen[:shared] + asked), chosen[shared:]
 
 
-def _as_turns(side: Any) -> Any:
+def _as_turns(side: object) -> Any:
     if isinstance(side, Mapping) and _has(side, "role", "from"):
         return [standard_turn(side)]
     return standard_turns(side, "chosen") if _are_turns(side) else side
 
 
-def _take_reasoning(row: Row) -> None:
+def _take_reasoning(row: Fields) -> None:
     """A column of reasoning belongs to the last answer."""
     column = "messages" if "messages" in row else "completion"
     turns, thought = row.get(column, []), reasoning_of(row)

@@ -2,11 +2,11 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import datasets
 import numpy as np
@@ -14,10 +14,20 @@ import torch
 
 from replay_trainer.data import locations
 from replay_trainer.data.arrow import without_padding
-from replay_trainer.data.columns import TEMPLATE_COLUMNS, is_blank
+from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
 from replay_trainer.data.formats import class_key
 from replay_trainer.data.layouts import respelled
-from replay_trainer.data.rows import Part, as_dataset, first_row, is_stream, may_have, rewritten, underlying
+from replay_trainer.data.rows import (
+    Part,
+    RowSet,
+    as_dataset,
+    first_row,
+    is_stream,
+    may_have,
+    rewritten,
+    size_of,
+    underlying,
+)
 from replay_trainer.data.standardizing import respelled_part
 from replay_trainer.files import PathLike
 
@@ -28,11 +38,11 @@ _SPLITS = datasets.DatasetDict | datasets.IterableDatasetDict
 class _Peeked(torch.utils.data.IterableDataset):
     """A stream that loses nothing when we or TRL look at its first rows, even if it can be read only once."""
 
-    def __init__(self, rows: Any) -> None:
+    def __init__(self, rows: Iterable[Row]) -> None:
         self._rows, self._rest = rows, iter(rows)
         self._head, self._is_past_head = list(islice(self._rest, 2)), False
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Row]:
         if self._is_past_head:
             yield from self._rows
         else:
@@ -41,13 +51,13 @@ class _Peeked(torch.utils.data.IterableDataset):
             yield from self._rest
 
 
-def is_collection(data: Any) -> bool:
+def is_collection(data: object) -> TypeGuard[Sequence[object]]:
     """Whether this is a list of datasets, as opposed to a list of rows."""
     kinds = str | os.PathLike | datasets.Dataset | datasets.IterableDataset | torch.utils.data.Dataset | _SPLITS
     return isinstance(data, list | tuple) and bool(data) and isinstance(data[0], kinds)
 
 
-def load_parts(data: Any, argument: str, name_column: str, default_name: str) -> list[Part]:
+def load_parts(data: object, argument: str, name_column: str, default_name: str) -> list[Part]:
     """A dict's keys name its parts. Within one dataset, `name_column` does."""
     if isinstance(data, Mapping):
         data = _to_train_on(data, argument) if name_column == "source" else data
@@ -60,15 +70,15 @@ def load_parts(data: Any, argument: str, name_column: str, default_name: str) ->
     return parts
 
 
-def _to_train_on(data: Mapping[str, Any], argument: str) -> Mapping[str, Any]:
-    return locations.training_splits(data, argument) if isinstance(data, _SPLITS) else data
+def _to_train_on(data: Mapping[str, object], argument: str) -> Mapping[str, object]:
+    return locations.training_splits(cast(Mapping[str, object], data), argument) if isinstance(data, _SPLITS) else data
 
 
-def whole_parts(data: Any, argument: str) -> list[Part]:
+def whole_parts(data: object, argument: str) -> list[Part]:
     """Each dataset in `data`, whatever its columns say."""
     entries = _to_train_on(data, argument).values() if isinstance(data, Mapping) else data
     entries = entries if isinstance(data, Mapping) or is_collection(data) else [data]
-    return [open_part(entry, argument, argument, "source") for entry in entries]
+    return [open_part(entry, argument, argument, "source") for entry in cast(Iterable[object], entries)]
 
 
 def check_distinct(parts: list[Part], argument: str) -> None:
@@ -86,7 +96,7 @@ def load_rows(
     config: str | None = None,
     revision: str | None = None,
     streaming: bool = False,
-) -> datasets.Dataset:
+) -> datasets.Dataset | datasets.IterableDataset:
     """Open a JSONL, JSON, CSV, TSV, text or Parquet file, a glob, a dataset folder or a Hub id, as the trainers do.
 
     ShareGPT, Alpaca and OpenAI rows come back as turns, which TRL understands. Other layouts keep their columns.
@@ -105,37 +115,38 @@ def load_rows(
     return as_dataset(respelled_part(_unpadded(part)))
 
 
-def _respelled_stream(part: Part) -> Any:
-    features, first = part.rows.features, first_row(part)
+def _respelled_stream(part: Part) -> datasets.IterableDataset:
+    rows = cast(datasets.IterableDataset, part.rows)
+    features, first = rows.features, first_row(part)
     dropped = [column for column in first if column not in respelled(first)]
-    return part.rows.map(lambda row: respelled(_Unpadding(features or {})(row)), remove_columns=dropped)
+    return rows.map(lambda row: respelled(_Unpadding(features or {})(row)), remove_columns=dropped)
 
 
-def open_part(data: Any, argument: str, name: str, name_column: str) -> Part:
+def open_part(data: object, argument: str, name: str, name_column: str) -> Part:
     use: locations.Use = "test" if name_column == "slice" else "train"
     if isinstance(data, Part):
         return replace(data, name=name)
     if isinstance(data, _SPLITS):
-        data = locations.one_split(data, argument, use)
+        data = locations.one_split(cast(Mapping[str, object], data), argument, use)
     elif hasattr(data, "iloc"):  # A pandas table.
-        data = data.to_dict("records")
+        data = cast(Any, data).to_dict("records")
     if isinstance(data, str | os.PathLike):
         part = replace(locations.open_location(data, argument, use), name=name)
     elif isinstance(data, Mapping) or not (hasattr(data, "__getitem__") or hasattr(data, "__iter__")):
         raise TypeError(f"{argument} must be a dataset, a list of rows, a path or a Hub id, not {type(data).__name__}.")
     else:
         is_peeked = is_stream(data) and not isinstance(data, datasets.IterableDataset)
-        part = Part(name, _Peeked(data) if is_peeked else data, argument)
-    if not is_stream(part.rows) and len(part.rows) == 0:
+        part = Part(name, _Peeked(cast(Iterable[Row], data)) if is_peeked else cast(RowSet, data), argument)
+    if size_of(part.rows) == 0:
         raise ValueError(f"{part.origin} is empty. Give it rows, or leave it out.")
     return _unpadded(part)
 
 
 @dataclass(frozen=True)
 class _Unpadding:
-    features: Mapping[str, Any]
+    features: Mapping[str, object]
 
-    def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, row: Row) -> Fields:
         return {column: without_padding(value, self.features.get(column)) for column, value in row.items()}
 
 
@@ -150,7 +161,7 @@ def _unpadded(part: Part) -> Part:
     return rewritten(part, _Unpadding(padded)) if padded else part
 
 
-def stem(data: Any, default: str) -> str:
+def stem(data: object, default: str) -> str:
     return locations.stem(data) if isinstance(data, str | os.PathLike) else default
 
 
@@ -164,7 +175,7 @@ def _split(part: Part, column: str) -> list[Part]:
             names = rows.features[column].int2str(names)
         names = [None if is_blank(name) else name for name in names]
     elif isinstance(rows, Sequence) and may_have(underlying(rows), column):
-        code_of: dict[Any, int] = defaultdict(lambda: len(code_of))
+        code_of: dict[str | None, int] = defaultdict(lambda: len(code_of))
         codes = np.fromiter((code_of[_name_in(row, column)] for row in rows), np.int32)
         names = list(code_of)
     else:
@@ -190,10 +201,10 @@ def _split(part: Part, column: str) -> list[Part]:
     return [replace(part.only(np.flatnonzero(codes == code)), name=str(name)) for code, name in enumerate(names)]
 
 
-def _without(column: str, row: Mapping[str, Any]) -> dict[str, Any]:
+def _without(column: str, row: Row) -> Fields:
     return {key: value for key, value in row.items() if key != column}
 
 
-def _name_in(row: Any, column: str) -> str | None:
+def _name_in(row: Row, column: str) -> str | None:
     name = row.get(column) if isinstance(row, Mapping) else None
     return None if is_blank(name) else str(name).strip()

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import datasets
 from datasets.exceptions import DatasetNotFoundError
@@ -14,11 +14,12 @@ from datasets.exceptions import DatasetNotFoundError
 from replay_trainer.data.arrow import FileRows
 from replay_trainer.data.columns import name_in_file
 from replay_trainer.data.reading import TEXT_SUFFIXES, read_file, uncompressed_name
-from replay_trainer.data.rows import Part
+from replay_trainer.data.rows import Part, Table
 from replay_trainer.files import PathLike
 
 # Which split is taken where none is named: for training, for scoring, or for `load_rows`.
 Use = Literal["train", "test", "any"]
+Split = TypeVar("Split")
 _SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
 _OPTIONS = ("config", "split", "revision", "streaming")
 _HELD_OUT_WORDS = r"test(s|ing|mini|set)?|val|valid(ation)?|dev(elopment)?|eval(uation)?|(hold|held)[\W_]?out"
@@ -57,7 +58,7 @@ def stem(location: PathLike) -> str:
     return "/".join(filter(None, [plain or path.parent.name or "files", options.get("config")]))
 
 
-def open_location(location: PathLike, argument: str, use: Use, **given: Any) -> Part:
+def open_location(location: PathLike, argument: str, use: Use, **given: object) -> Part:
     """`given` are options that the location does not name itself."""
     origin, (name, options) = os.fspath(location), with_options(location)
     if twice := [key for key, value in given.items() if value and options.get(key, value) != value]:
@@ -68,10 +69,10 @@ def open_location(location: PathLike, argument: str, use: Use, **given: Any) -> 
     if (files or is_saved) and (unused := sorted(options.keys() - {"split"})):
         raise ValueError(f"{argument}: {unused[0]} is for a Hub id, and {name} is read in place. Drop it.")
     if files:
-        loaded = {"train": _open_files(files, argument, name)}
+        loaded: Table | Mapping[str, Part | Table] = {"train": _open_files(files, argument, name)}
     elif is_saved:
-        loaded = datasets.load_from_disk(str(path))
-        loaded = loaded if isinstance(loaded, Mapping) else {"train": loaded}
+        saved = datasets.load_from_disk(str(path))
+        loaded = {str(split): rows for split, rows in saved.items()} if isinstance(saved, Mapping) else {"train": saved}
     else:
         loaded = _load_dataset(name, argument, options)
     found = one_split(loaded, origin, use, options.get("split")) if isinstance(loaded, Mapping) else loaded
@@ -82,7 +83,7 @@ def open_location(location: PathLike, argument: str, use: Use, **given: Any) -> 
     return Part("", found.rename_columns(renames) if renames else found, origin)
 
 
-def _load_dataset(name: str, argument: str, options: dict[str, Any]) -> Any:
+def _load_dataset(name: str, argument: str, options: dict[str, Any]) -> Table | Mapping[str, Table]:
     path = Path(name).expanduser()
     is_file_name = uncompressed_name(path).suffix.lower() in _SUFFIXES or re.search(r"[*?]", name)
     if not path.is_dir() and (is_file_name or name.startswith(("/", ".", "~")) or name.count("/") != 1):
@@ -100,7 +101,7 @@ def _load_dataset(name: str, argument: str, options: dict[str, Any]) -> Any:
         ) from None
 
 
-def _open_files(files: list[Path], argument: str, origin: str) -> Any:
+def _open_files(files: list[Path], argument: str, origin: str) -> Part | Table:
     if all(file.suffix.lower() == ".parquet" for file in files):
         return _open_parquet(files)
     for file in files:
@@ -109,7 +110,7 @@ def _open_files(files: list[Path], argument: str, origin: str) -> Any:
             raise ValueError(f"{argument}: cannot read {file}. {remedy}.")
     starts: dict[str, int] = {}
 
-    def numbered() -> Iterator[tuple[int, dict[str, Any]]]:
+    def numbered() -> Iterator[tuple[int, dict[str, object]]]:
         last = 0
         for file in files:
             before = starts[str(file)] = last
@@ -132,11 +133,11 @@ def _open_parquet(files: list[Path]) -> datasets.Dataset:
         ) from None
 
 
-def is_held_out(split: Any) -> bool:
+def is_held_out(split: object) -> bool:
     return bool(_HELD_OUT.search(str(split)))
 
 
-def one_split(splits: Mapping[str, Any], origin: str, use: Use, wanted: str | None = None) -> Any:
+def one_split(splits: Mapping[str, Split], origin: str, use: Use, wanted: str | None = None) -> Split:
     """A split that was held out is never trained on, unless it is asked for by name."""
     preferred = (wanted,) if wanted else ("test", "validation") if use == "test" else ("train",)
     for split in preferred:
@@ -153,7 +154,7 @@ def one_split(splits: Mapping[str, Any], origin: str, use: Use, wanted: str | No
     )
 
 
-def training_splits(splits: Mapping[str, Any], origin: str) -> dict[str, Any]:
+def training_splits(splits: Mapping[str, Split], origin: str) -> dict[str, Split]:
     """Those of a `DatasetDict` that were not held out."""
     kept = {name: rows for name, rows in splits.items() if not is_held_out(name)}
     if not kept:

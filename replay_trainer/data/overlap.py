@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from replay_trainer.data.formats import is_raw
+from replay_trainer.data.columns import Row
+from replay_trainer.data.formats import Processor, is_raw
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.files import digest
 
@@ -34,23 +34,23 @@ class Overlap:
     rows: int = 0
 
 
-def _words(pieces: Iterable[Any]) -> Words:
+def _words(pieces: Iterable[object]) -> Words:
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", " ".join(map(str, pieces))).casefold()))
 
 
-def _turns(value: Any, roles: tuple[str, ...]) -> list[Any]:
+def _turns(value: object, roles: tuple[str, ...]) -> list[object]:
     if isinstance(value, list):
         turns = (turn for turn in value if isinstance(turn, Mapping) and turn.get("role", "user") in roles)
         return [turn.get("content") or turn.get("text") or "" for turn in turns]
     return [] if value is None else [value]
 
 
-def fingerprints(row: Any, tokenizer: Any) -> tuple[Words, Words]:
+def fingerprints(row: Row, tokenizer: Processor | None) -> tuple[Words, Words]:
     """A row's question, if it has one, and all its words. Case, punctuation and system prompts do not count."""
     return next(_in_pieces(row, tokenizer))
 
 
-def _in_pieces(row: Any, tokenizer: Any) -> Iterator[tuple[Words, Words]]:
+def _in_pieces(row: Row, tokenizer: Processor | None) -> Iterator[tuple[Words, Words]]:
     """A long text's words come in overlapping pieces, so that they take bounded memory."""
     with suppress(ValueError):
         row = standard_row(row)
@@ -63,10 +63,14 @@ def _in_pieces(row: Any, tokenizer: Any) -> Iterator[tuple[Words, Words]]:
         yield question, _words([text[start : start + _PIECE]]) or _words(row.get("choices") or ())
 
 
-def _of_features(row: Any, tokenizer: Any) -> tuple[Words, Words]:
+def _of_features(row: Row, tokenizer: Processor | None) -> tuple[Words, Words]:
     if isinstance(row, Mapping) and row.get("input_ids") is not None:
         ids = [int(token) for token in row["input_ids"]]
-        return (), _words([tokenizer.decode(ids, skip_special_tokens=True)] if hasattr(tokenizer, "decode") else ids)
+        return (), _words(
+            [tokenizer.decode(ids, skip_special_tokens=True)]
+            if tokenizer is not None and hasattr(tokenizer, "decode")
+            else ids
+        )
     texts = [value for value in row.values() if isinstance(value, str)] if isinstance(row, Mapping) else []
     if texts and not any(
         isinstance(value, list) or hasattr(value, "__array_interface__") or hasattr(value, "shape")
@@ -76,7 +80,7 @@ def _of_features(row: Any, tokenizer: Any) -> tuple[Words, Words]:
     return (), (_feature_digest(row),)
 
 
-def _feature_digest(row: Any) -> str:
+def _feature_digest(row: Row) -> str:
     inputs = {}
     for key, value in row.items() if isinstance(row, Mapping) else enumerate(row):
         with suppress(TypeError, ValueError):  # Only numbers count.
@@ -91,7 +95,7 @@ def _runs(words: Words) -> set[int]:
 class OverlapIndex:
     """Holds the retention items, so that training rows can stream past."""
 
-    def __init__(self, slices: Iterable[Sequence[Any]], tokenizer: Any) -> None:
+    def __init__(self, slices: Iterable[Sequence[Row]], tokenizer: Processor | None) -> None:
         self.tokenizer = tokenizer
         self._exact: dict[Words, list[int]] = defaultdict(list)
         self._holders: dict[int, list[int]] = defaultdict(list)
@@ -112,12 +116,12 @@ class OverlapIndex:
                 for run in rare if len(rare) >= _FEWEST_RUNS else ():
                     self._holders[run].append(item)
 
-    def resembles(self, row: Any) -> bool:
+    def resembles(self, row: Row) -> bool:
         found = Overlap()
         self.search([row], found)
         return bool(found.exact or found.near)
 
-    def search(self, rows: Iterable[Any], found: Overlap) -> None:
+    def search(self, rows: Iterable[Row], found: Overlap) -> None:
         for row in rows:
             found.rows += 1
             held: set[int] = set()

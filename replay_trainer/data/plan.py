@@ -2,12 +2,14 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+
+from replay_trainer.config.values import NumbersByName
 
 NEW = 0
 
@@ -17,9 +19,9 @@ class Draw(NamedTuple):
     row: int  # An index or, for a stream, how many rows came before.
 
 
-def source_shares(sizes: dict[str, int | None], weights: Any) -> list[float]:
+def source_shares(sizes: dict[str, int | None], weights: NumbersByName) -> list[float]:
     """Each source's share of the replay rows. A stream's size is None."""
-    if weights is None:
+    if not isinstance(weights, Mapping):
         known = [size for size in sizes.values() if size is not None]
         values: Sequence[float] = known if len(known) == len(sizes) else [1] * len(sizes)
     elif unknown := [name for name in weights if name not in sizes]:

@@ -8,14 +8,13 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from replay_trainer.data.columns import MAX_ROW_CHARACTERS, distinct_columns
+from replay_trainer.data.columns import MAX_ROW_CHARACTERS, Fields, distinct_columns
 from replay_trainer.data.tables import DELIMITERS, table_rows
 
-Row = dict[str, Any]
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-_COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_COMPRESSED: dict[str, Callable[..., IO[str]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _CHUNK = 1 << 20
 _LONGEST_JSON = 8 * MAX_ROW_CHARACTERS  # An escaped character takes six.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # Files that were joined bring their BOMs along.
@@ -26,7 +25,7 @@ def uncompressed_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
 
 
-def read_file(path: Path) -> Iterator[tuple[int, Row]]:
+def read_file(path: Path) -> Iterator[tuple[int, Fields]]:
     def opened() -> IO[str]:
         return _COMPRESSED.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig")
 
@@ -46,14 +45,14 @@ def read_file(path: Path) -> Iterator[tuple[int, Row]]:
         raise ValueError(f"{path} cannot be unpacked ({error}). Compress or download it again.") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+def _without_repeats(pairs: list[tuple[str, object]]) -> Fields:
     if len(found := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} appears twice")
     return found
 
 
-def _json_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, Row]]:
+def _json_rows(path: Path, file: IO[str]) -> Iterator[tuple[int, Fields]]:
     """JSON objects one after another, or in one array."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     text, position, line, is_first, is_open = "", 0, 1, True, False

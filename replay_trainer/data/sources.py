@@ -1,21 +1,36 @@
 """Rows that are ready to collate, and a count of what truncation did to them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
 from replay_trainer.data.arrow import spooled_table
+from replay_trainer.data.columns import Fields, Row
 from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, raw_format
-from replay_trainer.data.rows import Part, Rows, RowStream, each_row, first_row, is_stream, rewritten, underlying
+from replay_trainer.data.rows import (
+    Indexed,
+    Part,
+    Rows,
+    RowSet,
+    RowStream,
+    check_rows,
+    each_row,
+    first_row,
+    is_stream,
+    rewritten,
+    size_of,
+    underlying,
+)
 from replay_trainer.files import digest, list_digest
 from replay_trainer.scoped import private_rng
 
@@ -23,7 +38,7 @@ SAMPLE_SIZE, _MOST_HASHED_ROWS = 128, 100_000
 # A replay source with more rows than this is prepared as it is drawn, not beforehand.
 MOST_PREPARED_ROWS = 50_000
 Inputs = Mapping[str, Any]  # Mostly tensors, but a collator may add anything.
-Collator = Callable[[list[Any]], Inputs]
+Collator = Callable[[list[Row]], Inputs]
 
 
 @dataclass
@@ -36,7 +51,7 @@ class Truncation:
     cut: int = 0
     unlabelled: int = 0
 
-    def count(self, cut: Any, labelled: Any) -> None:
+    def count(self, cut: bool | np.ndarray, labelled: bool | np.ndarray) -> None:
         """Add one row, or arrays of rows."""
         self.rows += int(np.size(cut))
         self.cut += int(np.sum(cut))
@@ -51,14 +66,14 @@ class Truncation:
 class Stream:
     """A stream read by position, starting over when it ends. Reading in order costs one pass."""
 
-    def __init__(self, rows: Any, name: str) -> None:
+    def __init__(self, rows: Iterable[Row], name: str) -> None:
         self._source, self._name = rows, name
         self._rows = self._laps()
         # Kept so that looking ahead does not use up a stream that can be read only once.
         self.head = list(islice(self._rows, SAMPLE_SIZE))
         self._position = SAMPLE_SIZE
 
-    def __getitem__(self, position: int) -> Any:
+    def __getitem__(self, position: int) -> Row:
         if position < SAMPLE_SIZE:
             return self.head[position]
         if position < self._position:
@@ -67,7 +82,7 @@ class Stream:
         self._position = position + 1
         return row
 
-    def _laps(self) -> Iterator[Any]:
+    def _laps(self) -> Iterator[Row]:
         lap, self.first_lap_size = 0, None
         while True:
             if hasattr(self._source, "set_epoch"):
@@ -87,31 +102,35 @@ class Source:
     """The new data, or one replay source. `corpus_size` is that of a corpus that is read as a stream."""
 
     name: str
-    rows: Any
+    rows: RowSet
     collator: Collator
     corpus_size: int | None = None
 
     def __post_init__(self) -> None:
         if is_stream(self.rows):
-            self.rows = Stream(self.rows, repr(self.name))
-        elif len(self.rows) == 0:
+            self.rows = Stream(each_row(self.rows), repr(self.name))
+        elif size_of(self.rows) == 0:
             raise ValueError(f"{self.name!r} has no rows with labelled tokens. Check its rows and the maximum length.")
 
     @property
     def size(self) -> int | None:
-        return None if isinstance(self.rows, Stream) else len(self.rows)
+        return size_of(self.rows)
 
     @property
     def known_size(self) -> int | None:
         return self.corpus_size or self.size
 
-    def sample(self) -> list[Any]:
-        if self.size is None:
+    def row(self, index: int) -> Row:
+        return cast(Indexed, self.rows)[index]
+
+    def sample(self) -> list[Row]:
+        if isinstance(self.rows, Stream):
             return self.rows.head
-        return [self.rows[int(index)] for index in np.linspace(0, self.size - 1, min(self.size, SAMPLE_SIZE))]
+        size = self.size or 0
+        return [self.row(int(index)) for index in np.linspace(0, size - 1, min(size, SAMPLE_SIZE))]
 
     @cached_property
-    def fingerprint(self) -> list[Any]:
+    def fingerprint(self) -> list[int | str | None]:
         """The size and a hash. Rows that are made as they are read, which may be slow, are only sampled."""
         step = math.ceil((self.size or 1) / _MOST_HASHED_ROWS)
         if isinstance(self.rows, Sequence):
@@ -154,9 +173,9 @@ def shuffled_stream(part: Part, seed: int) -> Part:
     """A large corpus in a random order, so that only the rows which a run draws are ever tokenized."""
     rows = part.rows
     if isinstance(underlying(rows), Sequence) and is_raw(first_row(part)):
-        for _ in rewritten(part, raw_format).rows:  # These have been read already, so a bad one can still fail early.
-            pass
-    order = np.arange(len(rows), dtype=np.min_scalar_type(len(rows)))
+        check_rows(part, raw_format)  # These have been read already, so a bad one can still fail early.
+    size = size_of(rows) or 0
+    order = np.arange(size, dtype=np.min_scalar_type(size))
     np.random.default_rng(seed).shuffle(order)
     shuffled = Rows(rows, indices=order)
     return replace(
@@ -164,7 +183,9 @@ def shuffled_stream(part: Part, seed: int) -> Part:
     )
 
 
-def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collator, truncation: Truncation) -> Source:
+def tokenized_source(
+    part: Part, model: torch.nn.Module, encoder: Encoder, collator: Collator, truncation: Truncation
+) -> Source:
     """Tokenize a part's raw rows. Tokenized rows go to the user's collator as they are."""
     if not is_raw(first_row(part)):
         _check_columns(part)
@@ -172,20 +193,20 @@ def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collato
 
     is_labelled = any(first_row(part).get(column) is not None for column in ("label", "labels"))
 
-    def tokenize(row: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    def tokenize(row: Row) -> Row:
         encoded, cut = encoder.truncate(encoder.encode(row, add_eos=True))
         if encoder.kind == "other" and is_labelled and "labels" not in encoded:
             raise ValueError("the row has no 'label', although the first row does.")
-        return encoded, cut
+        return {"encoded": encoded, "cut": cut}
 
-    def labelled_rows() -> Iterator[dict[str, Any]]:
-        for encoded, cut in each_row(rewritten(part, tokenize).rows):
-            truncation.count(cut, labelled := encoder.labelled_tokens(encoded) > 0)
+    def labelled_rows() -> Iterator[Fields]:
+        for found in each_row(rewritten(part, tokenize).rows):
+            truncation.count(found["cut"], labelled := encoder.labelled_tokens(found["encoded"]) > 0)
             if labelled:
-                yield encoded
+                yield found["encoded"]
 
     if is_stream(part.rows):
-        rows: Any = RowStream(labelled_rows, part.rows)
+        rows: RowSet = RowStream(labelled_rows, part.rows)
     else:
         rows = spooled_table(labelled_rows(), part.origin, f"Tokenizing {part.name}")
     if encoder.kind == "causal":
@@ -193,7 +214,7 @@ def tokenized_source(part: Part, model: Any, encoder: Encoder, collator: Collato
     elif encoder.kind == "seq2seq":  # With the model it adds the decoder's inputs, which label smoothing needs.
         collator = DataCollatorForSeq2Seq(encoder.tokenizer, model)
     elif is_labelled:  # Without labels, it is the user's collator that makes them, as for a masked LM.
-        collator = DataCollatorWithPadding(encoder.tokenizer)
+        collator = cast(Collator, DataCollatorWithPadding(encoder.tokenizer))
     return Source(part.name, rows, collator)
 
 

@@ -5,19 +5,28 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
-from typing import Any
 
 import datasets
 import numpy as np
 
-from replay_trainer.data.columns import CONTENT_COLUMNS, SETTING_COLUMNS, column_name, is_blank
+from replay_trainer.data.columns import CONTENT_COLUMNS, SETTING_COLUMNS, Row, column_name, is_blank
 from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, is_raw
 from replay_trainer.data.layouts import is_undesirable, respelled, standard_row
-from replay_trainer.data.rows import Part, RowStream, first_row, is_stream, may_have, rewritten, underlying
+from replay_trainer.data.rows import (
+    Part,
+    RowStream,
+    each_row,
+    first_row,
+    is_stream,
+    may_have,
+    rewritten,
+    size_of,
+    underlying,
+)
 from replay_trainer.data.turns import truth
 from replay_trainer.files import digest
 
-LayOut = Callable[[Any], Any]
+LayOut = Callable[[Row], Row]
 # Four words, or eight characters of a script without spaces. Less is an id or a category.
 _PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
 _FEWEST_QUOTED = 40
@@ -43,7 +52,7 @@ def respelled_part(part: Part, chat: bool = True) -> Part:
     return rewritten(part, lambda row: respelled(row, chat))
 
 
-def used_columns(row: Mapping[str, Any]) -> set[str]:
+def used_columns(row: Row) -> set[str]:
     """Those that a row in one of our formats is trained by."""
     name = next((name for name in FORMAT_COLUMNS if row.get(name) is not None), "text")
     is_kto = str(row.get("label")).strip().lower() in ("true", "false")
@@ -58,7 +67,7 @@ class IgnoredColumns:
     origin: str
     _said: set[str] = field(default_factory=set)
 
-    def check(self, row: Mapping[str, Any], used: set[str]) -> None:
+    def check(self, row: Row, used: set[str]) -> None:
         for column in (column for column in row if column not in used and column not in self._said):
             if _holds_text(column, row[column]) and not _is_within(row[column], [row.get(name) for name in used]):
                 self._said.add(column)
@@ -70,7 +79,7 @@ class IgnoredColumns:
                 )
 
 
-def _holds_text(column: Any, value: Any) -> bool:
+def _holds_text(column: object, value: object) -> bool:
     if is_blank(value) or (isinstance(value, list) and not value):
         return False
     if column_name(str(column)) in CONTENT_COLUMNS | {"input", "context", "system", "history", "reasoning"}:
@@ -80,7 +89,7 @@ def _holds_text(column: Any, value: Any) -> bool:
     return isinstance(value, str) and bool(_PROSE.search(value))
 
 
-def _is_within(value: Any, used: Any) -> bool:
+def _is_within(value: object, used: object) -> bool:
     """Many datasets repeat a conversation's first turn in a column of its own. A short text may be within by chance."""
     if isinstance(value, str) and isinstance(used, str):
         return value.strip() == used.strip() or (len(value) >= _FEWEST_QUOTED and value in used)
@@ -94,7 +103,7 @@ def for_training(part: Part, lay_out: LayOut) -> Part:
         return part
     ignored = IgnoredColumns(part.origin)
 
-    def standard(row: Any) -> Any:
+    def standard(row: Row) -> Row:
         if is_raw(row := lay_out(row)):
             ignored.check(row, used_columns(row))
         return row
@@ -108,12 +117,12 @@ def without_undesirable(part: Part, lay_out: LayOut = lambda row: row) -> Part:
     if is_stream(rows):
         if any(str(first_row(part).get(name)).lower() in ("true", "false") for name in ("label", "kto_tag")):
             warnings.warn(f"{notice}.", stacklevel=2)
-        return replace(part, rows=RowStream(lambda: filterfalse(is_undesirable, rows), rows))
+        return replace(part, rows=RowStream(lambda: filterfalse(is_undesirable, each_row(rows)), rows))
     if not (may_have(underlying(rows), "label", "kto_tag") and may_have(underlying(rows), *_ANSWER_COLUMNS)):
         return part
     kept: list[int] = []
     labels: dict[str, bool | None] = {}
-    for index, row in enumerate(rewritten(part, lay_out).rows):
+    for index, row in enumerate(each_row(rewritten(part, lay_out).rows)):
         if not is_undesirable(row):
             kept.append(index)
             label = truth(row.get("label")) if _has_answer(row) and row.get("prompt") else None
@@ -122,13 +131,13 @@ def without_undesirable(part: Part, lay_out: LayOut = lambda row: row) -> Part:
                     f"{part.where(index)}: this prompt stands with a 'label' of both 0 and 1. If 0 marks a bad answer, "
                     "as for KTO, write true and false. Otherwise drop the column."
                 )
-    if len(kept) == len(rows):
+    if len(kept) == (size := size_of(rows) or 0):
         return part
     if not kept:
         raise ValueError(f"{notice}, and it has no others. Give it rows whose label is true.")
-    warnings.warn(f"{notice}: {len(rows) - len(kept):,} of {len(rows):,}.", stacklevel=2)
+    warnings.warn(f"{notice}: {size - len(kept):,} of {size:,}.", stacklevel=2)
     return part.only(np.array(kept))
 
 
-def _has_answer(row: Any) -> bool:
+def _has_answer(row: Row) -> bool:
     return isinstance(row, Mapping) and any(row.get(name) is not None for name in ("completion", "messages"))

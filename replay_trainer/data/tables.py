@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from replay_trainer.data.columns import (
     CONTENT_COLUMNS,
     KNOWN_COLUMNS,
     MAX_ROW_CHARACTERS,
+    Fields,
     column_name,
     distinct_columns,
     name_in_file,
@@ -33,7 +34,7 @@ class _Header(NamedTuple):
     columns: list[str]
 
 
-def table_rows(path: Path, opened: Callable[[], IO[str]], delimiters: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def table_rows(path: Path, opened: Callable[[], IO[str]], delimiters: str) -> Iterator[tuple[int, Fields]]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     with opened() as file:
         head = list(islice(file, _MOST_TITLE_LINES))
@@ -46,7 +47,9 @@ def table_rows(path: Path, opened: Callable[[], IO[str]], delimiters: str) -> It
 
     # A completion's leading space matters, so spaces after separators go only if the header has them too.
     is_spaced = f"{delimiter} " in head[index].rstrip()
-    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and _has_plain_quotes(header, body) else csv.QUOTE_MINIMAL
+    quoting: Literal[0, 3] = (
+        csv.QUOTE_NONE if delimiter == "\t" and _has_plain_quotes(header, body) else csv.QUOTE_MINIMAL
+    )
     reader = csv.reader(body(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)
     line = index + 2
     try:
@@ -136,7 +139,7 @@ def _find_header(path: Path, lines: list[str], delimiters: str) -> _Header:
     )
 
 
-def _decode_cell(column: str, cell: str) -> Any:
+def _decode_cell(column: str, cell: str) -> object:
     """Any other cell stays text."""
     is_json = column in _JSON_CELLS or (column in ("prompt", "completion", "chosen", "rejected") and _TURNS.match(cell))
     is_json = is_json or (column in ("chosen", "rejected") and _ONE_ANSWER.match(cell))

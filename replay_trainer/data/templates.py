@@ -5,13 +5,15 @@ import inspect
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jinja2
+from transformers import PreTrainedTokenizerBase
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.turns import Messages, Turn, as_text, from_json, reasoning_of
 
 # A template that writes the day, as Llama's and gpt-oss's do.
@@ -20,43 +22,47 @@ _MARK = "zq{}qz"
 _MOST_DIRECT_TURNS = 12
 _MOST_SHAPES = 4096
 
+Template = str | dict[str, str] | None
+Templated = TypeVar("Templated")  # A tokenizer, a processor, or None.
 
-def _templates(tokenizer: Any) -> list[str]:
+
+def _templates(tokenizer: object) -> list[str]:
     """A tokenizer may have several, by name."""
     found = getattr(tokenizer, "chat_template", None) or {}
     return [found] if isinstance(found, str) else list(found.values())
 
 
-def template_time(tokenizer: Any) -> str | None:
+def template_time(tokenizer: object) -> str | None:
     """The time as its chat template would find it, or None if that never asks."""
     if not any(map(_NOW.search, _templates(tokenizer))):
         return None
     clock = "{{ strftime_now('%Y-%m-%dT%H:%M:%S') }}"
     inner = getattr(tokenizer, "tokenizer", tokenizer)
-    return inner.apply_chat_template([{"role": "user", "content": ""}], chat_template=clock, tokenize=False)
+    turns = [{"role": "user", "content": ""}]
+    return str(cast(PreTrainedTokenizerBase, inner).apply_chat_template(turns, chat_template=clock, tokenize=False))
 
 
-def template_at(template: Any, time: str | None) -> Any:
+def template_at(template: Template, time: str | None) -> Template:
     """The same template with its clock stopped."""
     if time is None or not template:
         return template
     if not isinstance(template, str):
-        return {name: template_at(own, time) for name, own in template.items()}
+        return {name: str(template_at(own, time)) for name, own in template.items()}
     return _NOW.sub(lambda call: json.dumps(datetime.fromisoformat(time).strftime(call[2])), template)
 
 
-def with_template(tokenizer: Any, template: Any) -> Any:
+def with_template(tokenizer: Templated, template: Template) -> Templated:
     """The user's own keeps its template, which is saved with the model."""
     if template == getattr(tokenizer, "chat_template", None):
         return tokenizer
     twin = copy.copy(tokenizer)
-    twin.chat_template = template
+    cast(PreTrainedTokenizerBase, twin).chat_template = template
     if hasattr(twin, "tokenizer"):
         twin.tokenizer = with_template(twin.tokenizer, template)
     return twin
 
 
-def tokenizer_at(tokenizer: Any, time: str | None) -> Any:
+def tokenizer_at(tokenizer: Templated, time: str | None) -> Templated:
     return with_template(tokenizer, template_at(getattr(tokenizer, "chat_template", None), time))
 
 
@@ -69,12 +75,12 @@ def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
 class ChatTemplate:
     """A tokenizer's, with one row's `tools` and `chat_template_kwargs` as `options`."""
 
-    tokenizer: Any
-    options: Mapping[str, Any] = field(default_factory=dict)
-    _fitters: dict[Any, Callable[[Turn], Turn]] = field(default_factory=dict)  # By the shape of a conversation.
+    tokenizer: PreTrainedTokenizerBase
+    options: Row = field(default_factory=dict)
+    _fitters: dict[Hashable, Callable[[Turn], Turn]] = field(default_factory=dict)  # By the shape of a conversation.
     _said: set[str] = field(default_factory=set)
 
-    def for_row(self, row: Mapping[str, Any]) -> "ChatTemplate":
+    def for_row(self, row: Row) -> "ChatTemplate":
         options = from_json(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
         if not isinstance(options, Mapping):
             raise ValueError(f"'chat_template_kwargs' must be an object, not {options!r:.60}.")
@@ -114,7 +120,7 @@ class ChatTemplate:
             return None
         ids = self.tokenizer(after, add_special_tokens=False)["input_ids"]
         marks = {*self.tokenizer.added_tokens_decoder, self.tokenizer.eos_token_id}
-        return next((token for token in ids if token in marks and self.tokenizer.decode([token]).strip()), None)
+        return next((token for token in ids if token in marks and str(self.tokenizer.decode([token])).strip()), None)
 
     def complete(self, messages: Messages) -> Messages:
         """Turns of which the template loses nothing unannounced. It is tried once on each shape of conversation."""
@@ -206,7 +212,7 @@ class ChatTemplate:
         if ids[: len(through)] == through:
             return start, len(through)
         # Templates such as Qwen3's write the last turn unlike earlier ones. Some then end the whole text too.
-        closing = next(token for token in reversed(through) if self.tokenizer.decode([token]).strip())
+        closing = next(token for token in reversed(through) if str(self.tokenizer.decode([token])).strip())
         ends = [ids.index(token, start) for token in (closing, self.end_of_turn(is_last=False)) if token in ids[start:]]
         if not ends:
             raise ValueError("the chat template does not show where an earlier assistant turn ends. Split the row.")

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
-from replay_trainer.data.columns import REASONING_COLUMNS, is_blank, is_missing
+from replay_trainer.data.columns import REASONING_COLUMNS, Fields, Row, is_blank, is_missing
 
 Turn = dict[str, Any]
 Messages = list[Turn]
@@ -15,24 +15,24 @@ _TRAINING_FLAGS = ("weight", "train", "training", "loss")
 _TRUE, _FALSE = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
 
 
-def truth(value: Any) -> bool | None:
+def truth(value: object) -> bool | None:
     """True or false however it is typed, and None for anything else."""
     word = str(value).strip().lower()
     return True if word in _TRUE else False if word in _FALSE else None
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """An object or a list is JSON, not Python's spelling of it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> object:
     if not hasattr(value, "tolist"):
         raise ValueError(f"a {type(value).__name__} stands where text should. Convert it.")
     return value.tolist()
 
 
-def from_json(value: Any, name: str) -> Any:
+def from_json(value: object, name: str) -> Any:
     """A value that may be given as JSON text, as it is in a table and in OpenAI's files."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -40,7 +40,7 @@ def from_json(value: Any, name: str) -> Any:
         raise ValueError(f"{name} must be JSON, with double quotes ({error}): {value!r:.60}.") from None
 
 
-def is_trained(turn: Mapping[str, Any]) -> bool:
+def is_trained(turn: Row) -> bool:
     """Whether an assistant's turn carries loss, or is only context."""
     flags = {name: truth(turn[name]) for name in _TRAINING_FLAGS if not is_missing(turn.get(name))}
     for name in (name for name, flag in flags.items() if flag is None):
@@ -48,21 +48,21 @@ def is_trained(turn: Mapping[str, Any]) -> bool:
     return all(flags.values())
 
 
-def has_untrained_turn(turns: Any) -> bool:
+def has_untrained_turn(turns: object) -> bool:
     return isinstance(turns, list) and not all(is_trained(turn) for turn in turns if turn.get("role") == "assistant")
 
 
-def reasoning_of(holder: Mapping[str, Any]) -> str | None:
+def reasoning_of(holder: Row) -> str | None:
     return next((as_text(holder[name]) for name in REASONING_COLUMNS if not is_blank(holder.get(name))), None)
 
 
-def standard_turns(turns: Any, column: str) -> list[Any]:
+def standard_turns(turns: object, column: str) -> Messages:
     if not isinstance(turns, list):
         raise ValueError(f"{column!r} must be a list of {{'from': ..., 'value': ...}} turns, not {turns!r:.60}.")
     return [standard_turn(turn) if isinstance(turn, Mapping) else turn for turn in turns]
 
 
-def standard_turn(turn: Mapping[str, Any]) -> Turn:
+def standard_turn(turn: Row) -> Turn:
     named = str(turn.get("role") or turn.get("from") or "").strip().lower()
     content = next((turn[key] for key in ("content", "value") if not is_missing(turn.get(key))), None)
     found = {key: value for key, value in turn.items() if key not in ("from", "value", "function_call")}
@@ -82,7 +82,7 @@ def standard_turn(turn: Mapping[str, Any]) -> Turn:
     return found | {"content": None if content is None else as_text(content)}
 
 
-def _calls_in(content: Any) -> list[Any] | None:
+def _calls_in(content: object) -> list[object] | None:
     """Any other content is a call in the model's own notation, and stays text."""
     with suppress(ValueError):
         content = from_json(content, "")
@@ -90,7 +90,7 @@ def _calls_in(content: Any) -> list[Any] | None:
     return calls if all(isinstance(call, Mapping) and "name" in call for call in calls) else None
 
 
-def _standard_call(call: Any) -> dict[str, Any]:
+def _standard_call(call: object) -> Fields:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
         raise ValueError(f"a tool call needs a 'name' and its 'arguments', not {call!r:.60}.")
@@ -100,10 +100,10 @@ def _standard_call(call: Any) -> dict[str, Any]:
     own = {"name": function["name"], "arguments": {} if is_blank(arguments) else arguments}
     if function is call:
         return {**{key: call[key] for key in ("id",) if key in call}, "type": "function", "function": own}
-    return {**call, "function": {**function, **own}}
+    return {**cast(Row, call), "function": {**function, **own}}
 
 
-def _part_text(part: Any) -> tuple[bool, str] | None:
+def _part_text(part: object) -> tuple[bool, str] | None:
     """Whether a part of a turn's content is a thought, and its text."""
     if not isinstance(part, Mapping):
         return None
@@ -111,7 +111,7 @@ def _part_text(part: Any) -> tuple[bool, str] | None:
     return (part.get("type") in REASONING_COLUMNS, texts[0]) if texts else None
 
 
-def _joined_parts(parts: list[Any]) -> tuple[str, str]:
+def _joined_parts(parts: list[object]) -> tuple[str, str]:
     """The thought, and the rest."""
     texts = [found for part in parts if (found := _part_text(part))]
     if len(texts) < len(parts):

@@ -45,8 +45,8 @@ class Replica:
         try:
             for own, (_, _, whole) in zip(self._shell.parameters(), whole_weights(model), strict=True):
                 own.data = whole.to(engine.device, dtype if whole.is_floating_point() else None, copy=True)
-            for own, buffer in zip(self._shell.buffers(), model.buffers(), strict=True):
-                own.data = buffer.to(engine.device, copy=True)
+            for copied, buffer in zip(self._shell.buffers(), model.buffers(), strict=True):
+                copied.data = buffer.to(engine.device, copy=True)
             yield self._shell
         finally:
             self._empty()

@@ -147,7 +147,9 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
         yield _table(["Setting or count", "Value"], display.replay_rows(report.training))
     if report.settings:
         base, tuned = report.settings["base"], report.settings["tuned"]
-        rows = [[key, *("none" if side[key] is None else str(side[key]) for side in (base, tuned))] for key in base]
+        rows = [
+            [key, *("none" if side.get(key) is None else str(side.get(key)) for side in (base, tuned))] for key in base
+        ]
         yield "<details><summary>How the models were run</summary>"
         yield _table(["Setting", "Base", "Tuned"], rows)
         yield f"The figures are also in [{REPORT_FILE}]({REPORT_FILE}), written by `replay_trainer`."

@@ -1,7 +1,7 @@
 """Our results in a card's `model-index`. The rest of the YAML keeps its text, comments included."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import yaml
 
@@ -19,7 +19,7 @@ def with_results(text: str, report: Report, model_name: str) -> str:
         metadata = yaml.safe_load(text) or {}
     except yaml.YAMLError as error:
         raise ValueError(f"its metadata is not valid YAML: {error}") from None
-    task = report.settings.get("tuned", {}).get("task", "other")
+    task = report.settings["tuned"]["task"] if "tuned" in report.settings else "other"
     ours = [_result(name, result, task) for name, result in report.slices.items() if math.isfinite(result.score)]
     try:
         index = [dict(entry) for entry in metadata.get(_KEY) or [{"name": model_name}]]
@@ -43,7 +43,7 @@ def with_results(text: str, report: Report, model_name: str) -> str:
         return _dump(wanted)
 
 
-def _dump(metadata: dict[str, Any]) -> str:
+def _dump(metadata: Mapping[str, object]) -> str:
     return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1000)
 
 
@@ -58,7 +58,7 @@ def _spliced(text: str, block: str) -> str:
     return "".join([*lines[:start], block, *lines[end:]])
 
 
-def _result(name: str, result: SliceResult, task: str) -> dict[str, Any]:
+def _result(name: str, result: SliceResult, task: str) -> Mapping[str, object]:
     unit = UNITS[result.unit]
     metrics = [{"type": result.metric, "value": round(float(result.score), 4), "name": f"{result.metric} ({unit})"}]
     if not result.is_target:

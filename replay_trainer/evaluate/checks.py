@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
+from replay_trainer.data.columns import Row
+
 Check = Callable[[str], float]
 EVALUATE_PREFIX = "evaluate:"
 
@@ -19,7 +21,7 @@ _REFUSAL = re.compile(
 _OPENING = 160
 
 
-def expected_answers(row: Mapping[str, Any]) -> list[str]:
+def expected_answers(row: Row) -> list[str]:
     """Any one of these is right."""
     answer = next((row[column] for column in ("answer", "completion", "messages") if row.get(column) is not None), None)
     if isinstance(answer, list) and answer and isinstance(answer[-1], Mapping):
@@ -31,18 +33,18 @@ def expected_answers(row: Mapping[str, Any]) -> list[str]:
     return [text for text in texts if text]
 
 
-def needed_answers(row: Mapping[str, Any]) -> list[str]:
+def needed_answers(row: Row) -> list[str]:
     if answers := expected_answers(row):
         return answers
     raise ValueError("this metric needs an 'answer', a 'completion' or a final assistant turn to compare with.")
 
 
-def _exact_match(row: Mapping[str, Any]) -> Check:
+def _exact_match(row: Row) -> Check:
     answers = needed_answers(row)
     return lambda text: text.strip() in answers
 
 
-def _contains(row: Mapping[str, Any]) -> Check:
+def _contains(row: Row) -> Check:
     """In any letter case, but not inside a longer word or number: 4 is not in 14 or in 4.5."""
 
     def whole(answer: str) -> str:
@@ -54,7 +56,7 @@ def _contains(row: Mapping[str, Any]) -> Check:
     return lambda text: bool(pattern.search(text))
 
 
-def _regex(row: Mapping[str, Any]) -> Check:
+def _regex(row: Row) -> Check:
     if not isinstance(row.get("pattern"), str):
         raise ValueError("the metric 'regex' needs a 'pattern'.")
     try:
@@ -64,7 +66,7 @@ def _regex(row: Mapping[str, Any]) -> Check:
     return lambda text: bool(pattern.search(text.strip()))
 
 
-def _json_check(accepts: Callable[[Any], bool]) -> Check:
+def _json_check(accepts: Callable[[object], bool]) -> Check:
     def check(text: str) -> bool:
         try:
             value = json.loads(text, parse_constant=int)  # NaN and Infinity are not JSON, and int refuses them.
@@ -75,14 +77,14 @@ def _json_check(accepts: Callable[[Any], bool]) -> Check:
     return check
 
 
-def _references(schema: Any) -> Iterator[str]:
+def _references(schema: object) -> Iterator[str]:
     if isinstance(schema, Mapping) and isinstance(schema.get("$ref"), str):
         yield schema["$ref"]
     for child in schema.values() if isinstance(schema, Mapping) else schema if isinstance(schema, list) else ():
         yield from _references(child)
 
 
-def _json_schema(row: Mapping[str, Any]) -> Check:
+def _json_schema(row: Row) -> Check:
     import jsonschema
     from referencing import Registry
 
@@ -103,7 +105,7 @@ def _refuses(text: str) -> bool:
     return bool(_REFUSAL.search(text.strip()[:_OPENING].replace("’", "'")))
 
 
-BUILT_IN: dict[str, Callable[[Mapping[str, Any]], Check]] = {
+BUILT_IN: dict[str, Callable[[Row], Check]] = {
     "exact_match": _exact_match,
     "contains": _contains,
     "regex": _regex,
@@ -121,9 +123,7 @@ def _load_metric(name: str) -> Any:
     return evaluate.load(name)
 
 
-def custom_check(
-    metric: Any, row: Mapping[str, Any], key: str | None, value_range: tuple[float, float] | None
-) -> tuple[str, Check]:
+def custom_check(metric: Any, row: Row, key: str | None, value_range: tuple[float, float] | None) -> tuple[str, Check]:
     """The name and the check of a user's function or an `evaluate` metric, which is computed item by item."""
     if isinstance(metric, str):
         metric = _load_metric(metric.removeprefix(EVALUATE_PREFIX))
@@ -133,7 +133,7 @@ def custom_check(
     name = key or (metric.name if is_module else getattr(metric, "__name__", type(metric).__name__))
     answers = needed_answers(row) if is_module else []
 
-    def value_of(result: Any) -> float:
+    def value_of(result: object) -> float:
         if isinstance(result, Mapping):
             if key not in result and (key or len(result) != 1):
                 raise ValueError(f"{name} returns {list(result)}. Choose one with metric_key.")
@@ -142,7 +142,7 @@ def custom_check(
             raise ValueError(f"{name} must return a bool or a number, not {result!r}.")
         if math.isnan(result):
             return math.nan
-        if value_range is None and not 0 <= result <= 1:
+        if value_range is None and not 0 <= float(result) <= 1:
             raise ValueError(f"{name} returned {result}, outside 0 to 1. Give its metric_range as (worst, best).")
         worst, best = value_range or (0, 1)
         return min(max((float(result) - worst) / (best - worst), 0.0), 1.0)

@@ -6,24 +6,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import torch
 from huggingface_hub.constants import HF_HOME
+from peft import PeftModel
+from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
-from replay_trainer.data.formats import IGNORED, Encoder, inner_model
+from replay_trainer.data.formats import IGNORED, Encoder, Processor, inner_model
 from replay_trainer.data.loading import load_parts, whole_parts
 from replay_trainer.data.templates import template_time, tokenizer_at, with_template
 from replay_trainer.distributed import Ranks, input_device
 from replay_trainer.distributed.copies import free_memory
+from replay_trainer.evaluate.findings import ModelSettings
 from replay_trainer.evaluate.items import ItemMaker
-from replay_trainer.evaluate.models import Location, StoredModel, describe, find_model
+from replay_trainer.evaluate.models import FoundModel, Location, StoredModel, describe, find_model
 from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import load_slices
-from replay_trainer.evaluate.suite import Suite
+from replay_trainer.evaluate.suite import Scores, Suite
 from replay_trainer.files import PathLike
 from replay_trainer.scoring.base_scores import cached_answers
 from replay_trainer.scoring.features import AsStored
@@ -32,15 +35,21 @@ from replay_trainer.scoring.requests import Likelihood
 from replay_trainer.scoring.runner import Runner
 
 
+class Loading(TypedDict):
+    dtype: torch.dtype | str | None
+    device: str | None
+    merge: bool
+
+
 def compare(
-    base: Any,
-    tuned: Any,
-    retention_dataset: Any,
-    processing_class: Any = None,
+    base: torch.nn.Module | PathLike,
+    tuned: torch.nn.Module | PathLike,
+    retention_dataset: object,
+    processing_class: Processor | None = None,
     max_drop: Budgeted = None,
     *,
-    train_data: Any = None,
-    replay_data: Any = None,
+    train_data: object = None,
+    replay_data: object = None,
     dtype: str | torch.dtype | None = None,
     device: str | None = None,
     base_revision: str | None = None,
@@ -85,13 +94,15 @@ def compare(
     slices = load_slices(retention_dataset)
     trained = [] if train_data is None else whole_parts(train_data, "train_data")
     replayed = [] if replay_data is None else load_parts(replay_data, "replay_data", "source", "replay")
-    base = find_model("base", base, base_revision, trust_remote_code)
-    tuned = find_model("tuned", tuned, tuned_revision, trust_remote_code, base)
-    loading = loading_options(base, tuned, dtype, device, merge_adapter)
-    tokenizers, borrowing = _tokenizers(base, tuned, processing_class, chat_template, trust_remote_code)
+    first = find_model("base", base, base_revision, trust_remote_code)
+    second = find_model("tuned", tuned, tuned_revision, trust_remote_code, first)
+    loading = loading_options(first, second, dtype, device, merge_adapter)
+    tokenizers, borrowing = _tokenizers(first, second, processing_class, chat_template, trust_remote_code)
     folder = Path(HF_HOME, "replay_trainer") if cache is True else Path(cache) if cache else None
 
-    def run(side: str, source: Any, model: Any, suite: Suite) -> tuple[Any, dict[str, Any]]:
+    def run(
+        side: str, source: FoundModel, model: torch.nn.Module, suite: Suite
+    ) -> tuple[dict[str, Scores], ModelSettings]:
         _check_vocabulary(side, model, suite)
         runner, settings = (
             Runner(model, suite.encoder, batch_size, Ranks()),
@@ -103,33 +114,33 @@ def compare(
         else:
             answers = runner.answer(suite.requests, title)
         if isinstance(source, StoredModel):
-            settings.update(source.origin(merge_adapter))
+            settings = source.with_origin(settings, merge_adapter)
         return suite.judge(answers), settings
 
-    with _loaded(base, loading, shared_with=tuned) as model:
+    with _loaded(first, loading, shared_with=second) as model:
         encoders = [Encoder.for_model(model, tokenizer, max_length) for tokenizer in tokenizers]
         base_suite = tuned_suite = Suite(slices, ItemMaker(encoders[0], AsStored(model), max_new_tokens))
         if tokenizers[1] is not tokenizers[0]:
             tuned_suite = Suite(slices, ItemMaker(encoders[1], AsStored(model), max_new_tokens))
             _check_same_tokens(base_suite, tuned_suite)
         budgets = suite_budgets(max_drop, base_suite)
-        base_scores, base_settings = run("base", base, model, base_suite)
+        base_scores, base_settings = run("base", first, model, base_suite)
         check_base_scores(base_scores)
         base_stops = _stop_settings(model, base_suite.encoder)
         del model
-    with _loaded(tuned, loading) as model:
+    with _loaded(second, loading) as model:
         _check_same_task(base_suite.encoder, Encoder.for_model(model, tokenizers[1]))
-        tuned_scores, tuned_settings = run("tuned", tuned, model, tuned_suite)
+        tuned_scores, tuned_settings = run("tuned", second, model, tuned_suite)
         lost_stops = sorted(base_stops - _stop_settings(model, tuned_suite.encoder))
         del model
 
     notices = [ready.truncation.notice() for ready in base_suite.slices.values()]
-    notices += [borrowing, tuned.notice if isinstance(tuned, StoredModel) else None]
+    notices += [borrowing, second.notice if isinstance(second, StoredModel) else None]
     if lost_stops:  # It may write the token, but whatever runs it goes on generating.
         notices.append(f"The token that ends a turn is not among the tuned model's {' or '.join(lost_stops)}. Add it.")
         for scores in tuned_scores.values():
             scores.endings = [[turns, 0, 0] for turns, *_ in scores.endings]
-    if base is tuned:
+    if first is second:
         notices.append("Both sides are one object. Training changes a model in place, so pass the base model by name.")
     if differing := [
         key for key in ("dtype", "quantization", "chat_template") if base_settings[key] != tuned_settings[key]
@@ -144,7 +155,7 @@ def compare(
     )
 
 
-def _stop_settings(model: Any, encoder: Encoder) -> set[str]:
+def _stop_settings(model: torch.nn.Module, encoder: Encoder) -> set[str]:
     """Which of the model's settings stop generation at the end of a turn."""
     if (end := encoder.end_of_turn) is None:
         return set()
@@ -155,7 +166,9 @@ def _stop_settings(model: Any, encoder: Encoder) -> set[str]:
     return {name for name, tokens in settings.items() if end in tokens}
 
 
-def loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge: bool) -> dict[str, Any]:
+def loading_options(
+    base: FoundModel, tuned: FoundModel, dtype: torch.dtype | str | None, device: str | None, merge: bool
+) -> Loading:
     in_memory = [side for side in (base, tuned) if not isinstance(side, StoredModel)]
     if len(in_memory) == 2 and (dtype or device):
         raise ValueError("dtype and device are for models given by name. Move or cast those in memory yourself.")
@@ -181,20 +194,25 @@ def loading_options(base: Any, tuned: Any, dtype: Any, device: str | None, merge
 
 
 @contextmanager
-def _loaded(source: Any, loading: dict[str, Any], shared_with: Any = None) -> Iterator[Any]:
+def _loaded(source: FoundModel, loading: Loading, shared_with: object = None) -> Iterator[torch.nn.Module]:
     if isinstance(source, StoredModel):
         yield source.load(**loading)
         free_memory()
         return
     # `get_peft_model(base)` puts the adapter inside `base` itself.
-    is_wrapped = hasattr(shared_with, "disable_adapter") and inner_model(shared_with) is source
-    with shared_with.disable_adapter() if is_wrapped else nullcontext():
+    wrapper = cast(PeftModel, shared_with)
+    is_wrapped = hasattr(wrapper, "disable_adapter") and inner_model(wrapper) is source
+    with wrapper.disable_adapter() if is_wrapped else nullcontext():
         yield source
 
 
 def _tokenizers(
-    base: Any, tuned: Any, given: Any, template: str | None, trust_remote_code: bool
-) -> tuple[list[Any], str | None]:
+    base: FoundModel,
+    tuned: FoundModel,
+    given: Processor | PathLike | None,
+    template: str | None,
+    trust_remote_code: bool,
+) -> tuple[list[Processor | None], str | None]:
     """One for each side, and a notice if either had to borrow from the other."""
     if isinstance(given, str | os.PathLike):
         if (found := Location(os.fspath(given), None, trust_remote_code).tokenizer()) is None:
@@ -215,7 +233,7 @@ def _tokenizers(
         own = [found if found is None else with_template(found, template) for found in own]
     notice = None
     for side, name in enumerate(("base", "tuned")):
-        mine, other = own[side], own[1 - side]
+        mine, other = (cast(PreTrainedTokenizerBase | None, own[index]) for index in (side, 1 - side))
         if mine is None:
             own[side] = other
             notice = f"No tokenizer was found with the {name} model, so it was scored with the other's."
@@ -225,8 +243,8 @@ def _tokenizers(
             and not mine.chat_template
             and mine.get_vocab() == other.get_vocab()
         ):
-            own[side] = copy.deepcopy(mine)
-            own[side].chat_template, own[side].eos_token = other.chat_template, other.eos_token
+            own[side] = mine = copy.deepcopy(mine)
+            mine.chat_template, mine.eos_token = other.chat_template, other.eos_token
             notice = f"The {name} model has no chat template, so it was scored with the other's."
     time = template_time(own[0]) or template_time(own[1])
     first = tokenizer_at(own[0], time)
@@ -259,7 +277,7 @@ def _check_same_task(base: Encoder, tuned: Encoder) -> None:
         raise ValueError(f"The two classifiers number the labels {moved} differently, so they cannot share rows.")
 
 
-def _check_vocabulary(side: str, model: Any, suite: Suite) -> None:
+def _check_vocabulary(side: str, model: torch.nn.Module, suite: Suite) -> None:
     if suite.encoder.kind != "other":
         known = getattr(inner_model(model).config.get_text_config(), "vocab_size", None)
         highest = max(max(getattr(request, "input_ids", None) or [0]) for request in suite.requests)

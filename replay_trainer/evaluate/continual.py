@@ -1,11 +1,13 @@
 """ACC, BWT, FWT and forgetting, from the score on each task after each task was trained."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from statistics import fmean
-from typing import Any
+from typing import cast
+
+from replay_trainer.files import Json
 
 Row = list[float | None]
 
@@ -22,11 +24,11 @@ class ContinualMetrics:
         fwt_isolated_per_task: The score just after its training, against training on it alone.
     """
 
-    acc_per_task: dict[Any, float]
-    bwt_per_task: dict[Any, float]
-    forgetting_per_task: dict[Any, float]
-    fwt_per_task: dict[Any, float] | None
-    fwt_isolated_per_task: dict[Any, float] | None
+    acc_per_task: dict[Hashable, float]
+    bwt_per_task: dict[Hashable, float]
+    forgetting_per_task: dict[Hashable, float]
+    fwt_per_task: dict[Hashable, float] | None
+    fwt_isolated_per_task: dict[Hashable, float] | None
 
     @property
     def acc(self) -> float:
@@ -52,10 +54,10 @@ class ContinualMetrics:
 
 
 def continual_metrics(
-    matrix: Any,
+    matrix: object,
     *,
-    base: Any = None,
-    isolated: Any = None,
+    base: object = None,
+    isolated: object = None,
     tasks: Sequence[str] | None = None,
     lower_is_better: bool = False,
 ) -> ContinualMetrics:
@@ -76,10 +78,10 @@ def continual_metrics(
         raise ValueError(f"tasks must be {count} different names, one for each row of the matrix, not {tasks!r}.")
     final, earlier, later = rows[-1], range(count - 1), range(1, count)
 
-    def gain(score: Any, reference: Any) -> float:
-        return sign * (score - reference) + 0.0
+    def gain(score: float | None, reference: float | None) -> float:
+        return sign * (cast(float, score) - cast(float, reference)) + 0.0
 
-    def transfer(argument: str, given: Any, back: int) -> dict[Any, float] | None:
+    def transfer(argument: str, given: object, back: int) -> dict[Hashable, float] | None:
         if given is None:
             return None
         references = _numbers(given, argument)
@@ -101,7 +103,7 @@ def continual_metrics(
     )
 
 
-def _entries(values: Any, where: str) -> list[Any]:
+def _entries(values: object, where: str) -> list[object]:
     values = values.to_numpy() if hasattr(values, "to_numpy") else values
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple):
@@ -109,15 +111,15 @@ def _entries(values: Any, where: str) -> list[Any]:
     return list(values)
 
 
-def _numbers(values: Any, where: str) -> Row:
+def _numbers(values: object, where: str) -> Row:
     entries = _entries(values, where)
     for value in entries:
         if value is not None and (not isinstance(value, Real) or isinstance(value, bool) or math.isinf(value)):
             raise ValueError(f"{where} holds {value!r:.60}, which is not a finite number.")
-    return [None if value is None or math.isnan(value) else float(value) for value in entries]
+    return [None if value is None or math.isnan(value) else float(value) for value in cast(Row, entries)]
 
 
-def _square(matrix: Any) -> list[Row]:
+def _square(matrix: object) -> list[Row]:
     rows = [_numbers(row, f"Row {i} of the matrix") for i, row in enumerate(_entries(matrix, "The matrix"))]
     count = len(rows)
     for i, row in enumerate(rows):
@@ -157,7 +159,7 @@ class SequenceResult:
     items: dict[str, int] = field(default_factory=dict)
     bwt_intervals: dict[str, list[float]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Json] = field(default_factory=dict)
 
     @property
     def metrics(self) -> ContinualMetrics:

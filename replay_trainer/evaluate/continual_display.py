@@ -1,12 +1,12 @@
 """A sequence of tasks as a table and its notes."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from replay_trainer.evaluate.continual import ContinualMetrics, Row, SequenceResult
 from replay_trainer.evaluate.statistics import UNITS, number
 
 
-def _figures(metrics: ContinualMetrics) -> dict[str, tuple[dict[str, float] | None, float | None]]:
+def _figures(metrics: ContinualMetrics) -> dict[str, tuple[dict[Hashable, float] | None, float | None]]:
     return {
         "Final": (metrics.acc_per_task, metrics.acc),
         "BWT": (metrics.bwt_per_task, metrics.bwt),
@@ -20,7 +20,7 @@ def table(result: SequenceResult) -> tuple[list[str], list[list[str]]]:
     """The header and the rows. A column with nothing to show is left out."""
     tasks, unit, has_means = result.tasks, result.unit, len(result.tasks) > 1
 
-    def column(by_task: dict[str, float] | None, mean: float | None = None, signed: bool = False) -> list[str]:
+    def column(by_task: dict[Hashable, float] | None, mean: float | None = None, signed: bool = False) -> list[str]:
         values = [(by_task or {}).get(task) for task in tasks] + [mean]
         return ["" if value is None else number(value, unit, signed) for value in values]
 

@@ -3,11 +3,10 @@
 import string
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
-from replay_trainer.data.columns import check_size, is_blank
+from replay_trainer.data.columns import Row, check_size, is_blank
 from replay_trainer.data.formats import IGNORED, Encoder, checked_turns, is_raw
 from replay_trainer.data.layouts import CHECK_COLUMNS, respelled, standard_row
 from replay_trainer.data.standardizing import IgnoredColumns, used_columns
@@ -49,18 +48,18 @@ class ItemMaker:
     encoder: Encoder
     features: FeatureMaker
     max_new_tokens: int
-    is_collated: Callable[[Any], bool] = lambda row: False
+    is_collated: Callable[[Row], bool] = lambda row: False
 
     def _is_chat(self, settings: Slice) -> bool:
         return self.encoder.has_chat_template and settings.chat is not False
 
-    def laid_out(self, row: Any, settings: Slice) -> Any:
+    def laid_out(self, row: Row, settings: Slice) -> Row:
         if self.encoder.kind == "other" or self.is_collated(row):
             return respelled(row, self._is_chat(settings))
         by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
         return standard_row(row, self._is_chat(settings), answers=by_loss)
 
-    def make(self, given: Any, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
+    def make(self, given: Row, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
         """An item without requests has no labelled tokens."""
         spelled, row = respelled(given, self._is_chat(settings)), self.laid_out(given, settings)
         if not is_raw(row):
@@ -70,7 +69,7 @@ class ItemMaker:
             ignored.check(row, used_columns(row) | {*CHECK_COLUMNS, "task_item"})
         return self._make(row, settings, {**row, **given, **spelled})
 
-    def _make(self, row: Any, settings: Slice, every_column: Any) -> Item:
+    def _make(self, row: Row, settings: Slice, every_column: Row) -> Item:
         fields = row if isinstance(row, Mapping) else {}
         if isinstance(fields.get("task_item"), TaskItem):
             return self._from_task(fields["task_item"], settings)
@@ -99,7 +98,7 @@ class ItemMaker:
             return self._greedy_match(row, self._prompt(row, settings))
         return self._judged_generation(row, metric, settings, every_column)
 
-    def _prompt(self, row: Mapping[str, Any], settings: Slice) -> str | Messages:
+    def _prompt(self, row: Row, settings: Slice) -> str | Messages:
         if row.get("messages") is not None:
             messages = checked_turns(row["messages"], "messages")
             return messages[:-1] if messages[-1]["role"] == "assistant" else messages
@@ -110,7 +109,7 @@ class ItemMaker:
         as_chat = is_question if settings.chat is None else settings.chat
         return [{"role": "user", "content": prompt}] if as_chat and isinstance(prompt, str) else prompt
 
-    def _from_features(self, features: Features, metric: Any, text: str, truncated: bool) -> Item:
+    def _from_features(self, features: Features, metric: object, text: str, truncated: bool) -> Item:
         label = features.get("labels")
         is_class = label is not None and label.numel() == 1 and self.encoder.kind == "other"
         metric = metric or ("accuracy" if is_class and not label.is_floating_point() else "loss")  # type: ignore[union-attr]
@@ -137,9 +136,7 @@ class ItemMaker:
             truncated=truncated,
         )
 
-    def _continuations(
-        self, prompt: str | Messages, texts: list[str], row: Mapping[str, Any]
-    ) -> tuple[list[Request], bool]:
+    def _continuations(self, prompt: str | Messages, texts: list[str], row: Row) -> tuple[list[Request], bool]:
         """Too long a prompt loses its start, since the answer follows its end."""
         requests: list[Request] = []
         cut, keep = False, slice(-(self.encoder.max_length or 0), None)
@@ -153,7 +150,7 @@ class ItemMaker:
             cut |= found["input_ids"][keep] != found["input_ids"]
         return requests, cut
 
-    def _after_thought(self, prompt: Messages, row: Mapping[str, Any]) -> list[int]:
+    def _after_thought(self, prompt: Messages, row: Row) -> list[int]:
         """The tokens before an answer. A thinking model's thought is left empty, as its template would write it."""
         ids, tokenizer = self.encoder.prompt_ids(prompt, row), self.encoder.tokenizer
         template = self.encoder.template.for_row(row)
@@ -166,7 +163,7 @@ class ItemMaker:
         is_chat = not isinstance(prompt, str) and self.encoder.end_of_turn is not None
         return self._end_after(answer.input_ids) if is_chat and isinstance(answer, Likelihood) else []
 
-    def _last_ending(self, row: Mapping[str, Any], scored: Request) -> list[Request]:
+    def _last_ending(self, row: Row, scored: Request) -> list[Request]:
         """For a conversation whose scored tokens end no turn, since it was cut or its template closes none."""
         end, turns = self.encoder.end_of_turn, row.get("messages") or row.get("prompt")
         if end is None or not isinstance(turns, list) or not isinstance(scored, Likelihood) or end in scored.labels:
@@ -188,7 +185,7 @@ class ItemMaker:
         runs_on = isinstance(prompt, str) and prompt[-1:].strip() and text[:1].strip() and self.encoder.kind == "causal"
         return " " + text if runs_on else text
 
-    def _multiple_choice(self, row: Mapping[str, Any], prompt: str | Messages) -> Item:
+    def _multiple_choice(self, row: Row, prompt: str | Messages) -> Item:
         if not isinstance(row.get("choices"), list) or len(row["choices"]) < 2:
             raise ValueError(
                 "'accuracy' needs 'choices', a list of at least two. To judge generated text, name a check."
@@ -211,7 +208,7 @@ class ItemMaker:
             ending=self._ending(prompt, requests[right]),
         )
 
-    def _greedy_match(self, row: Mapping[str, Any], prompt: str | Messages) -> Item:
+    def _greedy_match(self, row: Row, prompt: str | Messages) -> Item:
         answers = checks.needed_answers(row)
         as_written = [row["completion"]] if isinstance(row.get("completion"), str) else None
         texts = as_written or [self._spaced(prompt, answer) for answer in answers]
@@ -227,7 +224,7 @@ class ItemMaker:
         return Item("greedy_match", requests, matches, show, _last_words(prompt), answers[0], cut, ending)
 
     def _generation(
-        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Mapping[str, Any]
+        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row
     ) -> tuple[Generation, bool]:
         ids, context = (
             self.encoder.prompt_ids(self.encoder.clipper(keeps_end=True)(prompt), row),
@@ -238,9 +235,7 @@ class ItemMaker:
             raise ValueError(f"max_new_tokens={limit} leaves no room for a prompt in {context} tokens. Lower it.")
         return Generation(ids[-room:], limit, stop), len(ids) > room
 
-    def _judged_generation(
-        self, row: Mapping[str, Any], metric: Any, settings: Slice, every_column: Mapping[str, Any]
-    ) -> Item:
+    def _judged_generation(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
         prompt = self._prompt(row, settings)
         if isinstance(metric, str) and metric in checks.BUILT_IN:
             name, check = metric, checks.BUILT_IN[metric](row)
@@ -285,7 +280,7 @@ class ItemMaker:
         return Item(f"lm-eval {item.key}", requests, item.judge, show, item.instances[0].args[0], "", truncated)
 
 
-def _chosen_metric(row: Mapping[str, Any], settings: Slice, is_prompted: bool) -> Any:
+def _chosen_metric(row: Row, settings: Slice, is_prompted: bool) -> object:
     """The row's, else the slice's, else what the columns imply. None leaves it to the model's inputs."""
     metric = row.get("metric") or settings.metric
     # Only the slice's settings may name an `evaluate` metric: loading one runs its code.
@@ -299,7 +294,7 @@ def _chosen_metric(row: Mapping[str, Any], settings: Slice, is_prompted: bool) -
     return name
 
 
-def _choice_index(answer: Any, choices: list[str]) -> int:
+def _choice_index(answer: object, choices: list[str]) -> int:
     """An index from 0, a choice's text, or a letter."""
     if isinstance(answer, int | float) and not isinstance(answer, bool):
         readings = {index for index in range(len(choices)) if index == answer}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.rows import Part
 from replay_trainer.scoring.requests import Answer
 
@@ -59,7 +60,7 @@ def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None) 
     return parts
 
 
-def _rows(task: Any, name: str, limit: int | None, key: str | None) -> list[dict[str, Any]]:
+def _rows(task: Any, name: str, limit: int | None, key: str | None) -> list[Row]:
     if task.config.unsafe_code or task.config.repeats != 1:
         raise ValueError(f"The lm-eval task {name} runs generated code or samples repeatedly, which is not supported.")
     means = [metric for metric, mean in task.aggregation().items() if getattr(mean, "__name__", "") == "mean"]

@@ -1,6 +1,7 @@
 """The two sides of a comparison: finding, loading and describing a model and its tokenizer."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,13 @@ from typing import Any
 import peft
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import AutoConfig
+from transformers.models.auto.tokenization_auto import AutoTokenizer
 from transformers.utils import cached_file
 
-from replay_trainer.data.formats import Encoder, inner_model, model_kind
+from replay_trainer.data.formats import Encoder, Processor, inner_model, model_kind
 from replay_trainer.distributed import input_device
+from replay_trainer.evaluate.findings import ModelSettings
 from replay_trainer.files import digest
 
 # PEFT's tasks that have a head of their own, and how such models' class names end.
@@ -46,14 +50,16 @@ class Location:
     def commit(self, file: str) -> str | None:
         """The Hub's cache keeps each commit's files in a folder of that name."""
         return (
-            None if os.path.isdir(self.name) else Path(cached_file(self.name, file, revision=self.revision)).parent.name
+            None
+            if os.path.isdir(self.name)
+            else Path(str(cached_file(self.name, file, revision=self.revision))).parent.name
         )
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Processor | None:
         """None if it has none. AutoTokenizer would make an empty one from the model's config."""
         if not self.name or not any(map(self.has, _TOKENIZER_FILES)):
             return None
-        return transformers.AutoTokenizer.from_pretrained(self.name, **self.options)
+        return AutoTokenizer.from_pretrained(self.name, **self.options)
 
 
 class StoredModel:
@@ -73,13 +79,13 @@ class StoredModel:
         if self.is_adapter:
             self._find_adapters_base(base)
         try:
-            self.config = transformers.AutoConfig.from_pretrained(self.weights.name, **self.weights.options)
+            self.config = AutoConfig.from_pretrained(self.weights.name, **self.weights.options)
         except (OSError, ValueError) as error:
             raise ValueError(f"{argument}: cannot open {self.weights.name} as a model or an adapter. {error}") from None
 
     def _find_adapters_base(self, base: "StoredModel | None") -> None:
         adapter = peft.PeftConfig.from_pretrained(self.location.name, revision=self.location.revision)
-        self._task = adapter.task_type
+        self._task = adapter.task_type or ""
         self.weights = Location(
             adapter.base_model_name_or_path or "", adapter.revision, self.location.trust_remote_code
         )
@@ -89,17 +95,17 @@ class StoredModel:
             self.notice = "The model that the adapter names was not found, so it was applied to the base model."
             self.weights = base.weights
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Processor | None:
         own = self.location.tokenizer()
         return own if own is not None or not self.is_adapter else self.weights.tokenizer()
 
-    def origin(self, merge: bool) -> dict[str, Any]:
+    def with_origin(self, settings: ModelSettings, merge: bool) -> ModelSettings:
         """What `describe` cannot see in the loaded model."""
         commit = self.location.commit("adapter_config.json" if self.is_adapter else "config.json")
         adapter = ("merged" if merge else "not merged") if self.is_adapter else None
-        return {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
+        return settings | {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
-    def load(self, dtype: Any, device: str | None, merge: bool) -> Any:
+    def load(self, dtype: torch.dtype | str | None, device: str | None, merge: bool) -> torch.nn.Module:
         saved = (
             peft.load_peft_weights(self.location.name, "cpu", revision=self.location.revision)
             if self.is_adapter
@@ -109,7 +115,8 @@ class StoredModel:
             name.removeprefix("base_model.model.").replace(".base_layer", ""): v.shape for name, v in saved.items()
         }
         cls, head = self.model_class(shapes)
-        model, found = cls.from_pretrained(
+        load: Callable[..., Any] = cls.from_pretrained  # Its annotation leaves out the loading info.
+        model, found = load(
             self.weights.name, dtype=dtype, device_map=device, output_loading_info=True, **head, **self.weights.options
         )
         if missing := sorted(set(found["missing_keys"]) - shapes.keys()):
@@ -122,7 +129,7 @@ class StoredModel:
         model = peft.PeftModel.from_pretrained(model, self.location.name, revision=self.location.revision)
         return model.merge_and_unload() if merge else model
 
-    def model_class(self, saved: dict[str, torch.Size]) -> tuple[Any, dict[str, int]]:
+    def model_class(self, saved: dict[str, torch.Size]) -> tuple[type[transformers.PreTrainedModel], dict[str, int]]:
         """An adapter can bring a head that its model lacks, and then only that head's shape tells its classes."""
         name = (self.config.architectures or [""])[0]
         if (ending := HEAD_CLASSES.get(self._task)) and not name.endswith(ending):
@@ -133,7 +140,12 @@ class StoredModel:
         return getattr(transformers, name, None) or getattr(transformers, fallback), {}
 
 
-def find_model(argument: str, model: Any, revision: str | None, trust_remote_code: bool, base: Any = None) -> Any:
+FoundModel = StoredModel | torch.nn.Module
+
+
+def find_model(
+    argument: str, model: object, revision: str | None, trust_remote_code: bool, base: object = None
+) -> FoundModel:
     """A model in memory as it is, and a name as a `StoredModel`."""
     if isinstance(model, str | os.PathLike):
         location = Location(os.path.expanduser(model), revision, trust_remote_code)
@@ -150,7 +162,7 @@ def public_name(name: str) -> str | None:
     return (Path(name).resolve().name if os.path.isabs(name) or os.path.exists(name) else name) or None
 
 
-def describe(model: Any, encoder: Encoder, batch_size: int, max_new_tokens: int) -> dict[str, Any]:
+def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_tokens: int) -> ModelSettings:
     """What a score depends on, beside the weights and the items."""
     inner = inner_model(model)
     config, parameter, device = getattr(inner, "config", None), next(model.parameters()), input_device(model).type
@@ -176,7 +188,7 @@ def describe(model: Any, encoder: Encoder, batch_size: int, max_new_tokens: int)
     }
 
 
-def _quantization(settings: dict[str, Any]) -> str:
+def _quantization(settings: Mapping[str, object]) -> str:
     method = settings.get("quant_method", "unknown")
     bits = settings.get("bits") or (4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None)
     return f"{getattr(method, 'value', method)}{f', {bits} bits' if bits else ''}"

@@ -4,10 +4,10 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import matplotlib.style
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -55,7 +55,7 @@ def drops_plot(report: Findings) -> bytes | None:
         return None
     heights = [len(results) + 1 for results in groups.values()]
     with figure(7, 0.27 * sum(heights) + 0.5 * len(groups) + 0.3) as drawn:
-        legend: dict[str, Any] = {}
+        legend: dict[str, Artist] = {}
         panels = drawn.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
         for axes, (unit, results) in zip(panels, groups.items(), strict=True):
             axes.axvline(0, color="#bbbbbb", linewidth=1)
@@ -85,7 +85,7 @@ def history_plot(report: Findings) -> bytes | None:
         for axes, (unit, results, target) in zip(panels, groups, strict=True):
             lines = []
             for index, (name, result) in enumerate(results.items()):
-                drops = [math.nan if entry["drops"][name] is None else entry["drops"][name] for entry in report.history]
+                drops = [math.nan if (drop := entry["drops"][name]) is None else drop for entry in report.history]
                 scores = [result.base + (drop if unit == "loss" else -drop) for drop in drops]
                 lines += axes.plot(steps, scores if target else drops, marker="os^vD"[index % 5], markersize=4)
             names = [label(name) for name in results]
@@ -110,12 +110,13 @@ def history_plot(report: Findings) -> bytes | None:
 
 def selection_plot(report: Findings) -> bytes | None:
     """Replay's share along training by source, the mean score on each side, and each source's share by its need."""
-    selection = (report.training or {}).get("selection")
+    selection = report.training.get("selection") if report.training else None
     if not selection or not selection["windows"]:
         return None
-    windows, allocation, vulnerability = (selection[key] for key in ("windows", "allocation", "vulnerability"))
+    windows, allocation, vulnerability = selection["windows"], selection["allocation"], selection["vulnerability"]
     steps, colours = [window["step"] for window in windows], [f"C{index % 10}" for index in range(len(allocation))]
-    sides = [side for side in ("new", "replay") if any(window[f"rho_{side}"] is not None for window in windows)]
+    means = {"new": [one["rho_new"] for one in windows], "replay": [one["rho_replay"] for one in windows]}
+    sides = [side for side in means if any(mean is not None for mean in means[side])]
     lower = ["scores"] * bool(sides) + ["need"] * bool(vulnerability)
     with figure(7, 5.2 if lower else 2.8) as drawn:
         panels = drawn.subplot_mosaic([["share"] * len(lower), lower] if lower else [["share"]])  # type: ignore[list-item]
@@ -136,13 +137,13 @@ def selection_plot(report: Findings) -> bytes | None:
             axes = panels["scores"]
             axes.axhline(0, color="#bbbbbb", linewidth=1)
             for side, style in zip(sides[::-1], ("k--", "k-"), strict=False):
-                axes.plot(steps, [window[f"rho_{side}"] for window in windows], style, label=f"{side} candidates")
+                axes.plot(steps, np.array(means[side], float), style, label=f"{side} candidates")
             axes.set(xlabel="Training step", ylabel="Mean ρ (nats/token)")
             axes.legend(frameon=False)
         if vulnerability:
             axes = panels["need"]
             for (name, share), colour in zip(allocation.items(), colours, strict=True):
-                axes.plot(vulnerability.get(name), share, "o", color=colour)
+                axes.plot(vulnerability.get(name, math.nan), share, "o", color=colour)
             axes.set(xlabel="Drop without replay (nats/token)", ylabel="Share of trained rows")
             axes.set_ylim(0, 1.15 * max(*allocation.values(), 0.01))
             axes.yaxis.set_major_formatter(PercentFormatter(1))

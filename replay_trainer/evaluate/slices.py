@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from replay_trainer.config.values import check_number
 from replay_trainer.data.examples import example_path
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
-from replay_trainer.data.rows import Part, each_row, is_stream
+from replay_trainer.data.rows import Part, each_row, is_stream, size_of
 from replay_trainer.evaluate import lm_eval_tasks
 
 MAX_ITEMS = 1_000_000
@@ -37,7 +37,7 @@ class Slice:
 
     data: Any
     _: KW_ONLY
-    metric: Any = None
+    metric: object = None
     target: bool = False
     limit: int | None = None
     max_new_tokens: int | None = None
@@ -56,7 +56,7 @@ class Slice:
             raise ValueError(f"metric_range must be two different numbers, worst and best, not {self.metric_range}.")
 
 
-def load_slices(data: Any, argument: str = "retention_dataset") -> list[Slice]:
+def load_slices(data: object, argument: str = "retention_dataset") -> list[Slice]:
     """One `Slice` for each name, whose `data` is a `Part` with its rows in a list."""
     slices = _load(data, argument, "retention")
     smoke = str(example_path("smoke"))
@@ -68,7 +68,7 @@ def load_slices(data: Any, argument: str = "retention_dataset") -> list[Slice]:
     return slices
 
 
-def _load(data: Any, argument: str, default_name: str, name: str | None = None) -> list[Slice]:
+def _load(data: object, argument: str, default_name: str, name: str | None = None) -> list[Slice]:
     if isinstance(data, Mapping) and name is None:
         return [found for key, entry in data.items() for found in _load(entry, argument, default_name, str(key))]
     if name is None and (
@@ -76,7 +76,7 @@ def _load(data: Any, argument: str, default_name: str, name: str | None = None) 
     ):
         return [
             found
-            for entry in data
+            for entry in cast(Sequence[object], data)
             for found in _load(entry, argument, stem(getattr(entry, "data", entry), default_name))
         ]
     settings = data if isinstance(data, Slice) else Slice(data)
@@ -95,7 +95,7 @@ def _load(data: Any, argument: str, default_name: str, name: str | None = None) 
 def _in_memory(part: Part, limit: int | None) -> Part:
     most = MAX_STREAMED_ITEMS if is_stream(part.rows) else MAX_ITEMS
     too_many = f"{part.origin} has more than {most:,} rows. Take a sample, or use Slice(data, limit=...)."
-    if not is_stream(part.rows) and min(len(part.rows), limit or len(part.rows)) > most:
+    if min(size := size_of(part.rows) or 0, limit or size) > most:
         raise ValueError(too_many)
     rows = list(islice(each_row(part.rows), min(limit or most + 1, most + 1)))
     if len(rows) > most:

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any
 
-from replay_trainer.data.columns import is_blank
+from replay_trainer.data.columns import Row, is_blank
 from replay_trainer.data.examples import example_path
 from replay_trainer.data.overlap import Overlap, OverlapIndex
 from replay_trainer.data.rows import Part, each_row, naming
 from replay_trainer.data.sources import Truncation
 from replay_trainer.data.standardizing import IgnoredColumns, without_undesirable
 from replay_trainer.data.turns import truth
+from replay_trainer.evaluate.findings import Overlaps
 from replay_trainer.evaluate.items import Item, ItemMaker
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.statistics import PairedDrop
@@ -45,11 +45,11 @@ class ReadySlice:
         self.name, self.is_built_in = part.name, part.origin == str(example_path("smoke"))
         self.truncation = Truncation(f"the slice {part.name!r}", maker.encoder.max_length)
         self.items: list[Item] = []
-        self.rows: list[Any] = []
+        self.rows: list[Row] = []
         self._places: list[str] = []
         ignored = IgnoredColumns(part.origin)
         part = without_undesirable(part, lambda row: maker.laid_out(row, settings))
-        for index, row in enumerate(part.rows):
+        for index, row in enumerate(each_row(part.rows)):
             with naming(part.where(index)):
                 item = maker.make(row, settings, ignored)
                 if self.items and (item.metric == "loss") != (self.items[0].metric == "loss"):
@@ -75,7 +75,7 @@ class ReadySlice:
             setattr(part, name, [getattr(self, name)[index] for index in indices])
         return part
 
-    def _column(self, name: str) -> list[Any]:
+    def _column(self, name: str) -> list[object]:
         values = (row.get(name) if isinstance(row, Mapping) else None for row in self.rows)
         return [None if is_blank(value) else value for value in values]
 
@@ -120,7 +120,9 @@ class ReadySlice:
 
 
 def _ending(answer: Answer) -> list[float]:
-    return [1, int(not answer["cut"]), int(not answer["cut"])] if "cut" in answer else answer.get("ending", [0, 0, 0])
+    if "cut" in answer:
+        return [1, int(not answer["cut"]), int(not answer["cut"])]
+    return answer.get("ending") or [0, 0, 0]
 
 
 class Suite:
@@ -150,7 +152,7 @@ class Suite:
         tokenizer = getattr(self.encoder.processing_class, "tokenizer", self.encoder.processing_class)
         return OverlapIndex((ready.rows for ready in self.slices.values()), tokenizer)
 
-    def overlap(self, parts: Iterable[tuple[Part, int | None]]) -> dict[str, Any]:
+    def overlap(self, parts: Iterable[tuple[Part, int | None]]) -> Overlaps:
         """How many of each slice's items stand in `parts`, each given with the most rows to read of it."""
         index, found, complete = self.index(), Overlap(), True
         for part, most_rows in parts:

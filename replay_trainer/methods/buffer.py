@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from replay_trainer.config import ReplayConfig, other_old_rows
 from replay_trainer.core.adapter import TrainerAdapter
@@ -14,9 +15,10 @@ from replay_trainer.core.replay import FixedReplay
 from replay_trainer.core.state import RunState
 from replay_trainer.data.batching import Batcher, MixedLoader, Order, StepShape
 from replay_trainer.data.buffer import BufferRows, Entry, ReplayBuffer, storable, task_of
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import is_raw
 from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.data.rows import Row
+from replay_trainer.data.rows import Indexed
 from replay_trainer.data.sources import Inputs, Source, check_rows_repeat
 from replay_trainer.distributed import reshard
 from replay_trainer.files import PRIVATE_FOLDER, Json, digest
@@ -35,7 +37,7 @@ class Keeper:
 
     def __init__(self, adapter: TrainerAdapter, buffer: ReplayBuffer, new: Source) -> None:
         self.adapter, self.ranks, self.buffer, self.new = adapter, adapter.ranks, buffer, new
-        self.sample = [storable(row) for row in new.sample()]
+        self.sample: list[Row] = [storable(row) for row in new.sample()]
         self._reader: OutputReader | None = None
         if buffer.top_k:
             check_rows_repeat([new], "top_k")
@@ -46,7 +48,7 @@ class Keeper:
         """All the new rows, once they are trained."""
         self.record_losses(self.buffer._entries)
         for index in range(self.new.size or 0):
-            self.buffer._offer(task, self.new.rows, index)
+            self.buffer._offer(task, cast(Indexed, self.new.rows), index)
         self.measure_kept([entry for entry in self.buffer._entries if entry.task == task])
 
     def measure_kept(self, kept: Sequence[Entry]) -> None:

@@ -1,16 +1,16 @@
 """Tokenized and numeric rows as unbatched model inputs, and the requests that find their loss."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import IGNORED, Encoder, model_inputs, model_kind
 from replay_trainer.data.sources import Collator
 from replay_trainer.scoring.requests import Forward, Likelihood, Request
 
 Features = dict[str, torch.Tensor]
-FeatureMaker = Callable[[Any], Features]
+FeatureMaker = Callable[[Row], Features]
 _OUR_COLUMNS = ("slice", "metric", "document", "is_target")
 _TOKEN_INPUTS = {"input_ids", "labels", "attention_mask", "position_ids", "decoder_input_ids"}
 
@@ -18,10 +18,10 @@ _TOKEN_INPUTS = {"input_ids", "labels", "attention_mask", "position_ids", "decod
 class AsStored:
     """Takes the columns that the model declares, and the labels that TRL's mask columns stand for."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self.wanted, self.causal = model_inputs(model) | {"labels"}, model_kind(model) == "causal"
 
-    def __call__(self, row: Any) -> Features:
+    def __call__(self, row: Row) -> Features:
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be a dict of columns, not {type(row).__name__}.")
         named = {"labels" if name == "label" else name: value for name, value in row.items() if value is not None}
@@ -40,10 +40,10 @@ class AsStored:
 class ThroughCollator:
     """Lets the user's collator make each row's inputs and labels, as it does in training."""
 
-    def __init__(self, collator: Collator, model: Any) -> None:
+    def __init__(self, collator: Collator, model: torch.nn.Module) -> None:
         self.collator, self.declared = collator, model_inputs(model)
 
-    def __call__(self, row: Any) -> Features:
+    def __call__(self, row: Row) -> Features:
         own = {key: row[key] for key in row if key not in _OUR_COLUMNS} if isinstance(row, Mapping) else row
         try:
             batch = self.collator([own])
@@ -57,7 +57,7 @@ class ThroughCollator:
         return found
 
 
-def _tensor(name: str, value: Any) -> torch.Tensor:
+def _tensor(name: str, value: object) -> torch.Tensor:
     try:
         return torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError):

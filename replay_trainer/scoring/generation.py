@@ -1,12 +1,12 @@
 """Batched greedy generation, whatever the model's own generation settings say."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import takewhile
-from typing import Any
+from typing import cast
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from replay_trainer.data.formats import Encoder, inner_model, padded
 from replay_trainer.scoped import patched
@@ -14,7 +14,7 @@ from replay_trainer.scoring.requests import Answer, Generation
 from replay_trainer.scoring.thoughts import answer_in, open_thought
 
 
-def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+def end_tokens(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
     own = inner_model(model).generation_config.eos_token_id
     tokens = {getattr(tokenizer, "eos_token_id", None), *(own if isinstance(own, list) else [own])}
     return sorted(token for token in tokens if token is not None)
@@ -28,7 +28,7 @@ def _until_stop(text: str, stop: Sequence[str]) -> tuple[str, bool]:
 
 
 def generate_greedily(
-    model: Any, encoder: Encoder, requests: Sequence[Generation], device: torch.device, synced: bool
+    model: torch.nn.Module, encoder: Encoder, requests: Sequence[Generation], device: torch.device, synced: bool
 ) -> list[Answer]:
     """All requests share a token limit and stop strings."""
     tokenizer, limit, stop = encoder.tokenizer, requests[0].max_new_tokens, requests[0].stop
@@ -40,7 +40,7 @@ def generate_greedily(
     def said(rows: list[list[int]]) -> list[tuple[str, bool]]:
         return [_until_stop(answer_in(tokenizer, *row), stop) for row in zip(rows, thinking, strict=True)]
 
-    def has_stopped(ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+    def has_stopped(ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
         return torch.tensor([stopped for _, stopped in said(ids[:, start:].tolist())], device=ids.device)
 
     is_nan = torch.zeros(len(requests), dtype=torch.bool, device=device)
@@ -51,20 +51,20 @@ def generate_greedily(
 
     hooks = {"stopping_criteria": [has_stopped] if stop else None, "logits_processor": [watch], "synced_gpus": synced}
     generated = new_tokens(model, encoder, contexts, limit, end_tokens(model, tokenizer), device, **hooks)
-    answers = []
+    answers: list[Answer] = []
     for ids, (text, stopped), broken in zip(generated, said(generated), is_nan.tolist(), strict=True):
         answers.append({"text": text, "cut": len(ids) >= limit and not stopped, **({"nan": True} if broken else {})})
     return answers
 
 
 def new_tokens(
-    model: Any,
+    model: torch.nn.Module,
     encoder: Encoder,
     contexts: Sequence[list[int]],
     limit: int,
     ends: list[int],
     device: torch.device,
-    **hooks: Any,
+    **hooks: object,
 ) -> list[list[int]]:
     """What follows each context, up to an end token. `hooks` go to `generate`."""
     inner, causal = inner_model(model), encoder.kind == "causal"
@@ -87,6 +87,6 @@ def new_tokens(
                 stack.enter_context(patched(holder, generation_config=settings))
         if getattr(config := inner.config.get_text_config(), "output_router_logits", False):
             stack.enter_context(patched(config, output_router_logits=False))  # Its loss fails with a cache.
-        generated = model.generate(input_ids=input_ids, attention_mask=mask, **hooks)
+        generated = cast(Callable[..., torch.Tensor], model.generate)(input_ids=input_ids, attention_mask=mask, **hooks)
     rows = generated[:, input_ids.shape[1] if causal else 1 :].tolist()
     return [list(takewhile(lambda token: token not in ends, ids)) for ids in rows]

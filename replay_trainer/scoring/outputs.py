@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -33,7 +33,7 @@ class OutputReader:
         self.trunk = layer.trunk if layer else None
         self.scale, self.cap = (layer.scale, layer.cap) if layer else (1.0, None)
 
-    def _inputs(self, batch: Inputs, has_head: bool) -> dict[str, Any]:
+    def _inputs(self, batch: Inputs, has_head: bool) -> Inputs:
         inputs = {name: value for name, value in batch.items() if self._takes_any or name in self._declared}
         if self.kind == "other" and not has_head:  # Its forward may insist on labels.
             return inputs

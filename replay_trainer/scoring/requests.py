@@ -4,7 +4,9 @@ An answer that has no loss to show it says `nan` if the model's logits were NaN.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,19 @@ class Generation:
 class Forward:
     """For any other model. Answered with its own `loss` and `tokens` or, if `classify`, its `prediction`."""
 
-    features: dict[str, Any]
+    features: dict[str, torch.Tensor]
     classify: bool
 
 
 Request = Likelihood | Generation | Forward
-Answer = dict[str, Any]
+
+
+class Answer(TypedDict, total=False):
+    loss: float
+    tokens: int
+    greedy: bool
+    ending: list[float]
+    text: str
+    cut: bool
+    prediction: int
+    nan: bool

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import IGNORED, Encoder
 from replay_trainer.data.plan import Draw
 from replay_trainer.files import digest
@@ -28,7 +29,7 @@ class CandidateMaker:
     def __init__(self, features: Sequence[FeatureMaker], encoder: Encoder, fraction: float, seed: int) -> None:
         self.features, self.encoder, self.fraction, self.seed = features, encoder, fraction, seed
 
-    def __call__(self, draw: Draw, row: Any) -> Candidate:
+    def __call__(self, draw: Draw, row: Row) -> Candidate:
         # A collator that masks at random must give the reference model and every later step the same row.
         with private_rng(self.seed, *draw):
             whole, _ = loss_requests(self.features[draw.source](row), self.encoder)

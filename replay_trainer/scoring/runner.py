@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tqdm.auto import tqdm
@@ -40,7 +40,14 @@ def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]
 
 
 class Runner:
-    def __init__(self, model: Any, encoder: Encoder, batch_size: int, ranks: Ranks, loss_func: Any = None) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        encoder: Encoder,
+        batch_size: int,
+        ranks: Ranks,
+        loss_func: Callable[..., torch.Tensor] | None = None,
+    ) -> None:
         """`loss_func` is a trainer's `compute_loss_func`, for a model that returns no loss of its own."""
         self.loss_func = loss_func
         self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
@@ -58,7 +65,7 @@ class Runner:
         return self._answer(requests or anyones[:1], self.ranks.map_own)[: len(requests)]
 
     def _answer(
-        self, requests: Sequence[Request], share: Callable[..., Any], progress: str | None = None
+        self, requests: Sequence[Request], share: Callable[..., list[list[Answer]]], progress: str | None = None
     ) -> list[Answer]:
         answers: dict[int, Answer] = {}
         bar = tqdm(total=len(requests), desc=progress, disable=not progress or self.ranks.index > 0, leave=False)
@@ -117,8 +124,10 @@ class Runner:
 
     def _likelihoods(self, requests: list[Likelihood]) -> list[Answer]:
         if self.encoder.kind == "causal":
-            row_of: dict[Any, int] = {}
-            rows = [row_of.setdefault(self._batch_key(request), len(row_of)) for request in requests]
+            row_of: dict[tuple[int, ...], int] = {}
+            rows = [
+                row_of.setdefault(cast(tuple[int, ...], self._batch_key(request)), len(row_of)) for request in requests
+            ]
             # Padding on the right comes after every real token, so a causal model needs no mask.
             inputs = {"input_ids": padded(list(row_of), 0)}
             labels = padded([request.labels[1:] for request in requests], IGNORED)
@@ -137,18 +146,13 @@ class Runner:
         counts = owners.bincount(minlength=len(requests)).tolist()
         end = self.encoder.end_of_turn
         is_end = labels[owners, positions] == (IGNORED if end is None else end)
-        answers = []
+        answers: list[Answer] = []
         columns = (column.split(counts) for column in (scores.loss.cpu().double(), scores.is_top.cpu(), is_end))
         for loss, is_top, ends in zip(*columns, strict=True):
             ending = [int(ends.sum()), int(is_top[ends].sum()), float((-loss[ends]).exp().sum())]
-            answers.append(
-                {
-                    "loss": float(loss.sum()),
-                    "tokens": len(loss),
-                    "greedy": bool(is_top.all()),
-                    **({"ending": ending} if ends.any() else {}),
-                }
-            )
+            answers.append({"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(is_top.all())})
+            if ends.any():
+                answers[-1]["ending"] = ending
         return answers
 
     def _generations(self, requests: list[Generation]) -> list[Answer]:

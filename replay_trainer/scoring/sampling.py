@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,7 +34,12 @@ class Sampler:
     """All ranks call it together. `ready` gives the model, and is called only if the cache lacks a sample."""
 
     def __init__(
-        self, ready: Callable[[], Any], encoder: Encoder, config: ReplayConfig, ranks: Ranks, cache: Cache[Drawn] | None
+        self,
+        ready: Callable[[], torch.nn.Module],
+        encoder: Encoder,
+        config: ReplayConfig,
+        ranks: Ranks,
+        cache: Cache[Drawn] | None,
     ) -> None:
         self._ready, self.encoder, self.ranks, self.cache = ready, encoder, ranks, cache
         self.temperature, self.batch_size = config.self_replay_temperature, config.self_replay_batch_size
@@ -43,7 +48,7 @@ class Sampler:
         self._known = ranks.gather({key: sample for drawn in stored for key, sample in drawn.items()})[0]
 
     @cached_property
-    def _model(self) -> Any:
+    def _model(self) -> torch.nn.Module:
         return self._ready()
 
     def sample(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int] = ()) -> list[Sample]:
@@ -87,5 +92,5 @@ class Sampler:
             # Alone, the new tokens would lose their leading space under some tokenizers.
             lead = context[-4:] if self.encoder.kind == "causal" else []
             before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (lead, lead + ids))
-            samples.append(Sample(whole[len(before) :].rstrip("\ufffd"), len(ids) >= limit))
+            samples.append(Sample(str(whole)[len(before) :].rstrip("\ufffd"), len(ids) >= limit))
         return samples

@@ -3,9 +3,11 @@
 import hashlib
 import re
 from itertools import chain
-from typing import Any
+from typing import cast
 
 import torch
+from peft import PeftConfig
+from transformers import PreTrainedConfig
 
 from replay_trainer.distributed import local_weights
 from replay_trainer.distributed.copies import whole_weights
@@ -14,7 +16,7 @@ from replay_trainer.files import digest
 _INCIDENTAL = re.compile(r"_name_or_path|architectures|transformers_version|use_cache|dtype|(bos|eos|pad)_token_id")
 
 
-def weights_digest(model: Any) -> str:
+def weights_digest(model: torch.nn.Module) -> str:
     """A hash of a model's weights and configuration, for keys of caches. Under ZeRO-3 all ranks must call this."""
     found = hashlib.sha256()
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -23,13 +25,13 @@ def weights_digest(model: Any) -> str:
         if torch.is_tensor(tensor):
             _add_tensor(found, name, tensor)
     if hasattr(getattr(model, "config", None), "to_json_string"):
-        found.update(model.config.to_json_string().encode())
+        found.update(cast(PreTrainedConfig, model.config).to_json_string().encode())
     for adapter in getattr(model, "peft_config", {}).values():
         found.update(repr(_adapter_settings(adapter)).encode())
     return found.hexdigest()[:32]
 
 
-def start_digest(model: Any) -> str:
+def start_digest(model: torch.nn.Module) -> str:
     """A hash of the parameters alone, which a resumed run can match after an upgrade or with its adapter made anew."""
     found = hashlib.sha256()
     for name, _, whole in whole_weights(model):
@@ -38,20 +40,20 @@ def start_digest(model: Any) -> str:
     return found.hexdigest()[:32]
 
 
-def settings_digest(model: Any) -> str:
+def settings_digest(model: torch.nn.Module) -> str:
     """A hash of what its outputs depend on beside its parameters, without what training or saving it changes."""
     config = getattr(model, "config", None)
     settings = _lasting(config.to_dict()) if hasattr(config, "to_dict") else None  # type: ignore[union-attr]
     return digest([settings, [_adapter_settings(adapter) for adapter in getattr(model, "peft_config", {}).values()]])
 
 
-def _lasting(settings: Any) -> Any:
+def _lasting(settings: object) -> object:
     if not isinstance(settings, dict):
         return settings
     return {str(key): _lasting(value) for key, value in settings.items() if not _INCIDENTAL.fullmatch(str(key))}
 
 
-def _adapter_settings(adapter: Any) -> dict[str, Any]:
+def _adapter_settings(adapter: PeftConfig) -> dict[str, object]:
     return {key: sorted(value) if isinstance(value, set) else value for key, value in adapter.to_dict().items()}
 
 
@@ -60,7 +62,7 @@ def is_random_factor(name: str) -> bool:
     return "lora_A" in name or "lora_embedding_B" in name
 
 
-def _add_tensor(found: Any, name: str, tensor: torch.Tensor) -> None:
+def _add_tensor(found: "hashlib._Hash", name: str, tensor: torch.Tensor) -> None:
     found.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
     found.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 

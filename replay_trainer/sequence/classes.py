@@ -16,11 +16,11 @@ def is_classifier(model: torch.nn.Module) -> bool:
     inner = inner_model(model)
     names = (cls.__name__ for cls in type(inner).__mro__)
     by_row = any(name.endswith("Classification") and "Token" not in name for name in names)
-    return by_row and inner.config.num_labels > 1 and inner.config.problem_type in (None, "single_label_classification")
+    return by_row and len(labels_of(model)) > 1 and inner.config.problem_type in (None, "single_label_classification")
 
 
 def labels_of(model: torch.nn.Module) -> list[str]:
-    return [name for _, name in sorted(inner_model(model).config.id2label.items())]
+    return [name for _, name in sorted((inner_model(model).config.id2label or {}).items())]
 
 
 def with_labels(known: list[str], found: Iterable[str | int], is_untrained: bool) -> list[str]:
@@ -40,7 +40,7 @@ def name_labels(model: torch.nn.Module, labels: list[str]) -> None:
     inner = inner_model(model)
     inner.config.id2label = dict(enumerate(labels))
     inner.config.label2id = {name: index for index, name in enumerate(labels)}
-    inner.num_labels = len(labels)
+    vars(inner)["num_labels"] = len(labels)
 
 
 def grow(model: torch.nn.Module, labels: list[str]) -> None:
@@ -51,9 +51,9 @@ def grow(model: torch.nn.Module, labels: list[str]) -> None:
     inner = inner_model(model)
     linear = {name: layer for name, layer in inner.named_modules() if isinstance(layer, torch.nn.Linear)}
     heads = [name for name, layer in linear.items() if layer.out_features == inner.config.num_labels]
-    if len(labels) > inner.config.num_labels and not heads:
+    if len(labels) > len(labels_of(model)) and not heads:
         raise ValueError(f"{type(inner).__name__} has no linear head to grow. Make it with all {len(labels)} labels.")
-    for name in heads if len(labels) > inner.config.num_labels else ():
+    for name in heads if len(labels) > len(labels_of(model)) else ():
         layer, is_head = linear[name], _WRAPPER.sub("", name) == _WRAPPER.sub("", heads[-1])
         if is_head and (layer.weight.requires_grad or "modules_to_save" not in name):
             for key, old, whole in list(whole_weights(layer)):

@@ -36,7 +36,7 @@ def describe_start(model: object, loading: dict[str, Any]) -> Start:
             )
         dtype = str(model.dtype).removeprefix("torch.")
         return {
-            "name": model.name_or_path,
+            "name": model.name_or_path or "",
             "weights": start_digest(model),
             "class": type(model).__name__,
             "dtype": dtype,
@@ -58,7 +58,7 @@ class Models:
 
     def __init__(self, root: Path, start: Start, loading: dict[str, Any]) -> None:
         self.root = root
-        self.start, self.loading = start, {"dtype": start["dtype"]} | loading
+        self.start, self.loading = start, {"dtype": start["dtype"], **loading}
         self.origin = str(root / START_FOLDER) if start["weights"] else start["name"]
         self._class = self.loading.pop("model_class", None) or getattr(transformers, start["class"])
 
@@ -82,8 +82,8 @@ class Models:
         model = self.first()
         if task.labels:
             grow(model, task.labels)
-        options = {"is_trainable": training_args is not None, "autocast_adapter_dtype": not is_sharded(model)}
-        return peft.PeftModel.from_pretrained(model, str(folder), **options)
+        trains, widens = training_args is not None, not is_sharded(model)
+        return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=trains, autocast_adapter_dtype=widens)
 
     def tokenizer(self, folders: list[Path]) -> Processor | None:
         """The last task's, or else the starting model's."""
@@ -107,12 +107,12 @@ class Columns:
         if record is None or not (record.carried.get("columns") and record.tasks):
             raise ValueError(f"{root} holds no columns. Give the output_dir of a sequence that had column_rank.")
         models = Models(root, record.start, model_init_kwargs)
-        self._tasks, self._model = record.tasks, models.first()
+        self._tasks, base = record.tasks, models.first()
         for index, task in enumerate(record.tasks):
             if task.labels:
-                grow(self._model, task.labels)
+                grow(base, task.labels)
             if index == 0:
-                self._model = peft.PeftModel.from_pretrained(self._model, str(root / task.name), "column0")
+                self._model = peft.PeftModel.from_pretrained(base, str(root / task.name), "column0")
             else:
                 self._model.load_adapter(str(root / task.name), f"column{index}")
 

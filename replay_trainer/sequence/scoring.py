@@ -9,11 +9,11 @@ import torch
 
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.retention import answers, item_maker, trainers_suite
-from replay_trainer.data.formats import inner_model
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.statistics import slice_score
 from replay_trainer.evaluate.suite import Scores
 from replay_trainer.scoped import private_rng
+from replay_trainer.sequence.classes import labels_of
 from replay_trainer.sequence.tasks import with_label_ids
 
 
@@ -36,7 +36,7 @@ class Scorer:
                 "mean. Give them one kind of metric, with Slice(rows, metric=...)."
             )
         (self.unit,) = units
-        if self.unit == "loss" and labels and len(labels) > inner_model(adapter.model).config.num_labels:
+        if self.unit == "loss" and labels and len(labels) > len(labels_of(adapter.model)):
             raise ValueError("A class that the model lacks has no loss. Score these tasks by accuracy.")
 
     def score(self, names: list[str], model: torch.nn.Module | None = None) -> dict[str, Scores]:

@@ -1,25 +1,34 @@
 """A task as the user gives it, and as it is once read."""
 
 import re
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import datasets
 
 from replay_trainer.data.buffer import storable
+from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import is_raw, raw_format
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.loading import open_part
-from replay_trainer.data.rows import Part, as_dataset, each_row, first_row, is_stream, naming, rewritten, underlying
+from replay_trainer.data.rows import (
+    Part,
+    as_dataset,
+    check_rows,
+    each_row,
+    first_row,
+    is_stream,
+    naming,
+    rewritten,
+    underlying,
+)
 from replay_trainer.data.sources import Source
 from replay_trainer.data.standardizing import respelled_part
 from replay_trainer.evaluate.slices import Slice, load_slices
-from replay_trainer.files import read_stored, stored_json, write_atomically
+from replay_trainer.files import Json, read_stored, stored_json, write_atomically
 
 TEST_VERSION = 1
 MAX_CLASSES = _CHECKED_ROWS = 100_000
@@ -37,10 +46,10 @@ class Task:
     """
 
     name: str
-    train: Any
-    test: Any
+    train: object
+    test: object
     _: KW_ONLY
-    validation: Any = None
+    validation: object = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"[^\W_]([\w .-]{0,62}\w)?", self.name)):
@@ -60,7 +69,7 @@ class ReadTask:
     validation: Part | None
 
     @cached_property
-    def fingerprint(self) -> Any:
+    def fingerprint(self) -> Json:
         """Of the training rows."""
         if self.train is None:
             return None
@@ -82,9 +91,9 @@ class ReadTask:
         return sorted(found)
 
 
-def _label(row: Any) -> Any:
-    label: Any = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
-    label = label.tolist() if hasattr(label, "tolist") else label
+def _label(row: Row) -> str | int:
+    label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
+    label = label.tolist() if label is not None and hasattr(label, "tolist") else label
     if isinstance(label, str) and (digits := label.strip().removesuffix(".0")).lstrip("-").isdecimal():
         label = int(digits)
     if (isinstance(label, str) and label.strip()) or (isinstance(label, int) and 0 <= label < MAX_CLASSES):
@@ -115,11 +124,11 @@ def _rows(task: Task, side: str) -> Part | None:
         raise ValueError(f"{where} is a stream, and a task must end. Take a sample, or see ReplayBuffer for streams.")
     laid_out = rewritten(part := _with_label_names(part), lambda row: standard_row(row, answers=True))
     if _needs_text(first_row(laid_out)):  # Its trainer would find a bad row only after the earlier tasks.
-        deque(islice(rewritten(laid_out, raw_format).rows, _CHECKED_ROWS), 0)
+        check_rows(laid_out, raw_format, _CHECKED_ROWS)
     return part
 
 
-def _needs_text(row: Any) -> bool:
+def _needs_text(row: Row) -> bool:
     """Whether it is raw, or has an answer and nothing to answer."""
     answers = ("label", "labels", "completion")
     return is_raw(row) or (isinstance(row, Mapping) and all(key in answers or row[key] is None for key in row))
@@ -140,15 +149,16 @@ def _with_label_names(part: Part) -> Part:
     """Each dataset numbers its own classes from 0, so only their names tell one task's from another's."""
     for column, feature in (getattr(part.rows, "features", None) or {}).items():
         if column in ("label", "labels") and isinstance(feature, datasets.ClassLabel) and not is_stream(part.rows):
-            names = [feature.names[index] if (index or 0) >= 0 else None for index in part.rows[column]]
-            return replace(part, rows=part.rows.remove_columns(column).add_column(column, names))
+            table = cast(datasets.Dataset, part.rows)
+            names = [feature.names[index] if (index or 0) >= 0 else None for index in table[column]]
+            return replace(part, rows=table.remove_columns(column).add_column(column, names))
     return part
 
 
-def with_label_ids(part: Part, label_id: Any) -> Part:
+def with_label_ids(part: Part, label_id: Callable[[object], object]) -> Part:
     """For rows that go to the user's collator as they are."""
 
-    def numbered(row: Any) -> Any:
+    def numbered(row: Row) -> Row:
         columns = [key for key in ("label", "labels") if isinstance(row, Mapping) and isinstance(row.get(key), str)]
         return {**row, columns[0]: label_id(row[columns[0]])} if columns else row
 

@@ -70,10 +70,11 @@ def train_sequence(
     given = read_tasks(tasks)
     loading = (getattr(args, "model_init_kwargs", None) or {}) | (model_init_kwargs or {})
     loading = {name: value for name, value in loading.items() if value is not None}
-    root, ranks = Path(args.output_dir).expanduser(), ranks_of(args)
+    root, ranks = Path(args.output_dir or "").expanduser(), ranks_of(args)
     # Every task pushes to the one repository.
-    changes = {"hub_model_id": args.hub_model_id or root.resolve().name} if args.push_to_hub else {}
-    args = replace(args, **changes, **({"model_init_kwargs": None} if hasattr(args, "model_init_kwargs") else {}))
+    changes: dict[str, Any] = {"hub_model_id": args.hub_model_id or root.resolve().name} if args.push_to_hub else {}
+    changes |= {"model_init_kwargs": None} if hasattr(args, "model_init_kwargs") else {}
+    args = replace(args, **changes)
     record = _open_record(model, loading, choices, root, ranks)
     waiting, tests = _waiting(given, record, root), _tests(given, record, root)
     if args.eval_strategy != "no" and (lacking := [task.name for task in waiting if task.validation is None]):

@@ -12,12 +12,12 @@ from safetensors.torch import load_file
 from replay_trainer.core.method import Method
 from replay_trainer.distributed.engine import ENGINES
 from replay_trainer.evaluate.report import Report
+from replay_trainer.files import Json
 from replay_trainer.testing.launch import on_two_ranks
 from replay_trainer.testing.trials import Subject, Trial
 
 __all__ = ["check_method"]
 _TOLERANCE = 1e-5
-_SPLIT = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
 
 
 def check_method(make_method: Callable[[], Subject], *, engines: Collection[str] | None = None) -> None:
@@ -46,7 +46,7 @@ def check_method(make_method: Callable[[], Subject], *, engines: Collection[str]
         advice = "What outlasts a task must be in state_dict, and come back from earlier_state in on_task_start."
         _check_same(whole, trial.interrupted_sequence("stopped"), "in a sequence that is taken up again", advice)
         if not trial.suits_one_run:
-            _check_same(whole, trial.sequence("split", **_SPLIT), "with gradient accumulation", "")
+            _check_same(whole, trial.sequence("split", splits=True), "with gradient accumulation", "")
         launched = [engine for engine in (claimed if engines is None else engines) if engine != "single"]
         on_two_ranks(trial, launched)
         advice = "Sum over the ranks with context.sum, leave out duplicate shards, or drop it from `engines`."
@@ -60,21 +60,22 @@ def check_method(make_method: Callable[[], Subject], *, engines: Collection[str]
 def _check_runs(trial: Trial) -> None:
     whole = trial.run("whole")
     advice = "Weigh a loss by batch.weight, and count steps rather than passes."
-    _check_same(whole, trial.run("split", **_SPLIT), "with gradient accumulation", advice)
+    _check_same(whole, trial.run("split", splits=True), "with gradient accumulation", advice)
     if trial.works_without_replay:
-        alone = [trial.run(name, replays=False, **settings) for name, settings in (("own", {}), ("own split", _SPLIT))]
-        _check_same(alone[0], alone[1], "with gradient accumulation and no replay", advice)
+        own, split = (trial.run(f"own {splits}", replays=False, splits=splits) for splits in (False, True))
+        _check_same(own, split, "with gradient accumulation and no replay", advice)
     advice = "Put all that changes in state_dict, and read the starting weights in on_start, not in setup."
     _check_same(whole, trial.run("resumed", resume=whole), "when resumed from a checkpoint", advice)
-    card, training = (whole / "README.md").read_text("utf-8").replace("\\", ""), _report(whole).training
+    card = (whole / "README.md").read_text("utf-8").replace("\\", "")
     if isinstance(method := trial.make(), Method):
-        summary = (training.get("methods", {}) if training else {}).get(method.name)
+        summary = _summaries(whole).get(method.name)
         if summary is None or not all(word in card for word in (method.name, *summary)):
             raise AssertionError(f"The card does not show {method.name} and its summary. Use short, plain names.")
 
 
-def _report(folder: Path) -> Report:
-    return Report.load(folder / "retention" / "report.json")
+def _summaries(folder: Path) -> dict[str, dict[str, Json]]:
+    training = Report.load(folder / "retention" / "report.json").training
+    return training.get("methods", {}) if training else {}
 
 
 def _check_same(expected: Path, found: Path, case: str, advice: str) -> None:
@@ -84,7 +85,7 @@ def _check_same(expected: Path, found: Path, case: str, advice: str) -> None:
     for name in first:
         if not (gap := float((first[name] - second[name]).abs().max())) <= _TOLERANCE:
             raise AssertionError(f"The weights differ {case}: {name} by {gap:.2g}. {advice}".strip())
-    said = [(_report(folder).training or {}).get("methods") for folder in (expected, found)]
+    said = [_summaries(folder) for folder in (expected, found)]
     if not _is_close(*said):
         raise AssertionError(f"The summary differs {case}: {said[1]}, not {said[0]}. {advice}".strip())
 

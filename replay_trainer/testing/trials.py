@@ -11,11 +11,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.models.llama import LlamaConfig, LlamaForCausalLM
 
 from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
 from replay_trainer.core.built_in import Plan, configured
 from replay_trainer.core.method import Method, engines_of, needs_of, overrides
-from replay_trainer.data.rows import Row
+from replay_trainer.data.columns import Row
 from replay_trainer.distributed.engine import ENGINES
 from replay_trainer.methods import built_in_methods
 from replay_trainer.sequence.tasks import Task
@@ -47,7 +48,7 @@ def _model() -> transformers.PreTrainedModel:
     torch.manual_seed(0)
     layers = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     tokens = {"vocab_size": _WORDS, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**layers, **tokens, initializer_range=0.3))
+    return LlamaForCausalLM(LlamaConfig(**layers, **tokens, initializer_range=0.3))
 
 
 def _tokenizer() -> transformers.PreTrainedTokenizerFast:
@@ -105,9 +106,10 @@ class Trial:
     def acts_between_tasks(self) -> bool:
         return overrides(made, "on_task_start") if isinstance(made := self.make(), Method) else not self.suits_one_run
 
-    def _options(self, name: str, replays: bool, settings: dict[str, object]) -> dict[str, Any]:
+    def _options(self, name: str, replays: bool, splits: bool) -> dict[str, Any]:
         made, tokenizer = self.make(), _tokenizer()
-        settings = _SETTINGS | engines.settings(self.engine) | {"output_dir": str(self.folder / name)} | settings
+        settings = _SETTINGS | engines.settings(self.engine) | {"output_dir": str(self.folder / name)}
+        settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4} if splits else {}
         key = {Method: "methods", ReplayConfig: "replay_config", SequenceConfig: "sequence_config"}
         return {
             next(key[cls] for cls in key if isinstance(made, cls)): [made] if isinstance(made, Method) else made,
@@ -118,8 +120,8 @@ class Trial:
             "retention_dataset": {"kept": _rows(30, 2)},
         }
 
-    def run(self, name: str, replays: bool = True, resume: Path | None = None, **settings: object) -> Path:
-        options = self._options(name, replays, settings)
+    def run(self, name: str, replays: bool = True, resume: Path | None = None, splits: bool = False) -> Path:
+        options = self._options(name, replays, splits)
         cls = RoDTrainer if isinstance(options.get("replay_config"), RoDConfig) else ReplayTrainer
         trainer = cls(_model(), train_dataset=_rows(32, 0), **options)
         trainer.train(resume and resume / f"checkpoint-{_SETTINGS['save_steps']}")
@@ -127,9 +129,9 @@ class Trial:
         trainer.accelerator.wait_for_everyone()
         return self.folder / name
 
-    def sequence(self, name: str, count: int = 2, stops: bool = False, **settings: object) -> Path:
+    def sequence(self, name: str, count: int = 2, stops: bool = False, splits: bool = False) -> Path:
         tasks = [Task(f"task {index}", _rows(32, 3 + index), _rows(4, 9 + index)) for index in range(count)]
-        options = self._options(name, self.suits_one_run, settings)
+        options = self._options(name, self.suits_one_run, splits)
         train_sequence(_model(), tasks, callbacks=[_StopAfterTheCheckpoint()] * stops, **options)
         return self.folder / name / tasks[-1].name
 

@@ -128,8 +128,8 @@ class ReplayMixin(StepHooks):
             run.prepare(checkpoint := checkpoints.to_resume(run.adapter, resume_from_checkpoint))
             resume_from_checkpoint = checkpoint and str(checkpoint)
         elif resume_from_checkpoint:
-            is_last = resume_from_checkpoint is True
-            run.check_had_no_methods(get_last_checkpoint(run.adapter.output_dir) if is_last else resume_from_checkpoint)
+            named = resume_from_checkpoint
+            run.check_had_no_methods(get_last_checkpoint(run.adapter.output_dir) if named is True else named)
         with run.training():
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[arg-type]
         run.finish()

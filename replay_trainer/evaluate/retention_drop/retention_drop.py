@@ -1,5 +1,6 @@
 """The retention drop as a metric module. `evaluate.load` wants one import on each line."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import datasets
@@ -23,8 +24,10 @@ Returns:
 
 class RetentionDrop(evaluate.Metric):
     def _info(self) -> evaluate.MetricInfo:
-        features = datasets.Features({name: datasets.Value("float64") for name in ("predictions", "references")})
+        features = datasets.Features(predictions=datasets.Value("float64"), references=datasets.Value("float64"))
         return evaluate.MetricInfo(description=_DESCRIPTION, citation="", inputs_description=_INPUTS, features=features)
 
-    def _compute(self, *, predictions: Any = None, references: Any = None, **options: Any) -> dict[str, Any]:
+    def _compute(
+        self, *, predictions: Iterable[float] = (), references: Iterable[float] = (), **options: Any
+    ) -> dict[str, float | str | None]:
         return paired_summary(list(references), list(predictions), **options)

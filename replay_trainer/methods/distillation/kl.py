@@ -33,7 +33,10 @@ class _WeightedKL(torch.autograd.Function):
         factors: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        gradients = [torch.zeros_like(value, dtype=torch.float32) if needed else None for value, needed in inputs]
+        gradients = [
+            torch.zeros_like(value, dtype=torch.float32) if needed and value is not None else None
+            for value, needed in inputs
+        ]
         to_hidden, to_weight, to_bias = gradients
         divergences = torch.zeros(len(hidden), device=hidden.device)
         # Small factors would vanish in half precision, where the loss scale comes only with the backward pass.

@@ -125,5 +125,5 @@ class ImportanceSource:
             for index, source, row in bar:
                 # Seeded by row, so that neither masking nor sampled labels depend on which rank has it.
                 with private_rng(adapter.data_seed, index, row), adapter.engine.autocast():
-                    counted += sensitivity.add(adapter.on_device(source.collator([source.rows[row]])), parameters, sums)
+                    counted += sensitivity.add(adapter.on_device(source.collator([source.row(row)])), parameters, sums)
         return sums, factors, counted

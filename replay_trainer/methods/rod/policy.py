@@ -13,8 +13,8 @@ from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.policy import MicroBatches
 from replay_trainer.core.replay import FixedReplay
 from replay_trainer.data.batching import MixedLoader, Order
+from replay_trainer.data.columns import Row
 from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.data.rows import Row
 from replay_trainer.data.sources import Source
 from replay_trainer.files import Json
 from replay_trainer.methods.rod.pools import Pool, PoolPlan, PoolReader, PoolSampler, RecordedPlan, first_pools
@@ -41,7 +41,7 @@ class Selector(FixedReplay):
         self.trace = Trace([source.name for source in self.sources], self.shape.rows, self.seed)
         self.trace.template_time = adapter.template_time
         # A row that cannot be scored should fail now, not after the specialist has trained.
-        self.candidate_maker()(Draw(NEW, 0), self.sources[NEW].rows[0])
+        self.candidate_maker()(Draw(NEW, 0), self.sources[NEW].row(0))
         if self.curriculum:
             self._check_curriculum(self.curriculum)
         elif (
@@ -161,7 +161,7 @@ class Selector(FixedReplay):
         make.seed = trace.seed
         for draw in sorted(recorded):
             source = self.sources[draw.source]
-            if draw.row >= (source.size or math.inf) or make(draw, source.rows[draw.row]).row_key != recorded[draw]:
+            if draw.row >= (source.size or math.inf) or make(draw, source.row(draw.row)).row_key != recorded[draw]:
                 raise ValueError(
                     f"The trace {path} is from other data: row {draw.row} of {source.name!r} is not the one it chose. "
                     "Use the same rows, tokenizer and length settings."

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch.utils.data import Dataset
 
 from replay_trainer.data.batching import Batcher, StepShape
+from replay_trainer.data.columns import Row
 from replay_trainer.data.plan import NEW, Draw, ReplayCycle
-from replay_trainer.data.rows import Row
 from replay_trainer.scoring.rows import Candidate
 
 

@@ -4,11 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 import transformers
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.cache import Arrays, Cache
 from replay_trainer.data.formats import inner_model, model_kind
@@ -106,7 +108,9 @@ def check_reference(reference: StoredModel | torch.nn.Module, selector: Selector
                 f"reference_model is of the kind {model_kind(reference)!r}, and the model {model_kind(model)!r}."
             )
     if theirs is not None and hasattr(tokenizer, "get_vocab"):
-        matches = theirs.get_vocab() == tokenizer.get_vocab()
+        matches = (
+            cast(PreTrainedTokenizerBase, theirs).get_vocab() == cast(PreTrainedTokenizerBase, tokenizer).get_vocab()
+        )
     else:
         matches = _vocabulary_size(config) == _vocabulary_size(getattr(inner_model(model), "config", None))
     if not matches:

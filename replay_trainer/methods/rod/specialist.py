@@ -4,16 +4,17 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_model
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from replay_trainer.core.adapter import Lesson
+from replay_trainer.data.columns import Row
 from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.data.rows import Row
 from replay_trainer.data.sources import Source
 from replay_trainer.distributed.copies import free_memory, whole_copy, whole_weights
 from replay_trainer.files import digest, read_stored, stored_json, whole_folder, write_atomically
@@ -55,7 +56,7 @@ class Specialist:
             )
 
     def _row(self, row: int) -> Candidate:
-        return self._make(Draw(NEW, row), self.new.rows[row])
+        return self._make(Draw(NEW, row), self.new.row(row))
 
     def obtain(self) -> tuple[torch.nn.Module, int]:
         """The specialist, from an earlier run or trained now, and how many steps it took."""
@@ -84,8 +85,8 @@ class Specialist:
 
     def _save(self, model: torch.nn.Module, steps: int) -> None:
         with whole_folder(self.folder) as folder:
-            if hasattr(model, "save_pretrained"):
-                model.save_pretrained(folder)
+            if save := getattr(model, "save_pretrained", None):
+                save(folder)
             else:
                 save_model(model, str(folder / "model.safetensors"))
             if self.adapter.tokenizer is not None:
@@ -102,9 +103,9 @@ class Specialist:
     def _load(self) -> torch.nn.Module:
         model = self._copy()
         if hasattr(model, "load_adapter") and getattr(model, "peft_config", None):
-            model.load_adapter(str(self.folder), model.active_adapter)
+            cast(PeftModel, model).load_adapter(str(self.folder), str(model.active_adapter))
         elif hasattr(model, "save_pretrained"):
-            saved = type(model).from_pretrained(self.folder, dtype="auto")
+            saved = type(cast(PreTrainedModel, model)).from_pretrained(self.folder, dtype="auto")
             model.load_state_dict({name: value for name, _, value in whole_weights(saved)}, strict=False)
         else:
             model.load_state_dict(load_file(self.folder / "model.safetensors"), strict=False)
@@ -128,13 +129,13 @@ class Specialist:
 
 class _Subset(torch.utils.data.Dataset):
     def __init__(self, source: Source, indices: Sequence[int] | np.ndarray) -> None:
-        self.rows, self.indices = source.rows, indices
+        self.source, self.indices = source, indices
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, index: int) -> Row:
-        return self.rows[int(self.indices[index])]
+        return self.source.row(int(self.indices[index]))
 
 
 class _Validation(TrainerCallback):
