@@ -48,6 +48,7 @@ def test_the_other_pages():
     distilled = run_page("distillation.md", **given)["trainer"]
     assert distilled.train().metrics["replay/kl_replay"] > 0
     assert run_page("penalties.md", **given)["second"].ewc_gamma and Path("fisher.safetensors").exists()
+    assert "Shrink" in run_page("methods.md", **given)["trainer"]._replay.reporter.report().training["methods"]
     assert run_page("configuration.md")["config"].replay_ratio == 0.125
 
 
