@@ -10,7 +10,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from recipes.freeze_important import FreezeImportant
-from replay_trainer import Method, ReplayBuffer, ReplayConfig, RoDConfig, RoDTrainer, SequenceConfig
+from replay_trainer import Method, ReplayBuffer, ReplayConfig, ReplayTrainer, RoDConfig, RoDTrainer, SequenceConfig
 from replay_trainer.evaluate import plots
 from replay_trainer.testing import check_method
 from tests import tiny
@@ -163,6 +163,7 @@ def named(**attributes):
         ({"methods": [TrainerCallback()]}, "must hold Method objects"),
         ({"methods": [named(needs=["teachers"])]}, "Mine needs 'teachers'"),
         ({"methods": [named(engines=["fsdp2"])]}, "Mine does not work under one process. Use FSDP2"),
+        ({"methods": [named(around_loss=lambda *_: None)]}, "Mine.around_loss must return the loss"),
         ({"methods": [FreezeImportant()]}, "FreezeImportant needs replay rows"),
         ({"methods": [FreezeImportant()], "replay_dataset": ReplayBuffer(4)}, "FreezeImportant needs its rows"),
         ({"methods": [named(state_dict=lambda self: {"a": {1}})]}, r"Mine.state_dict\(\)\['a'\] is a set"),
@@ -174,6 +175,71 @@ def test_what_cannot_work_is_refused_by_name_before_a_step(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         causal(model=model, **options).train()
     assert torch.equal(tiny.weights(model), tiny.weights(tiny.llama()))
+
+
+def wreck(model):
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 3)
+
+
+def test_a_method_cannot_hide_its_damage_in_the_base_scores():
+    gate = {"retention_dataset": {"kept": tiny.rows("text", 20, 5)}, "processing_class": tiny.tokenizer()}
+    config, still = ReplayConfig(max_drop=0.05), arguments(learning_rate=0.0, max_steps=1)
+    with pytest.raises(RuntimeError, match="Mine changed the starting model's weights in on_start"):
+        causal(methods=[named(on_start=lambda self, context: wreck(context.model))]).train()
+    for hook in ("setup", "on_train_end"):
+        model = tiny.llama()
+        trainer = causal(
+            model=model,
+            args=still,
+            methods=[named(**{hook: lambda *_, m=model: wreck(m)})],
+            replay_config=config,
+            **gate,
+        )
+        trainer.train()
+        assert trainer.retention_report().verdict == "fail"
+    method = named(on_task_start=lambda self, task: wreck(task.model))
+    assert (
+        run_sequence("a", {"max_drop": 0.05}, model=tiny.llama(), args=still, methods=[method], **gate).verdict
+        == "fail"
+    )
+
+
+def test_an_error_at_the_end_of_training_does_not_lose_the_weights():
+    trainer = causal(methods=[named(on_train_end=lambda self: 1 / 0)])
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert torch.equal(
+        tiny.weights(trainer.model), tiny.weights(type(trainer.model).from_pretrained("out/_replay/trained"))
+    )
+
+
+def test_a_custom_loss_does_not_grow_with_accumulation():
+    class Custom(ReplayTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return model(**inputs).loss
+
+    split = arguments(per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    assert distance(*(trained(causal(Custom, args=args, methods=[Method()])) for args in (split, None))) < 1e-5
+
+
+def test_a_method_reads_the_present_new_rows_and_never_uses_up_a_stream():
+    seen = []
+    method = named(on_start=lambda self, context: seen.append(len(list(context.batches("new")))))
+    trainer = causal(methods=[method])
+    trainer.train()
+    trainer.train_dataset = data("tokens", 5, 2)
+    trainer.train()
+    assert seen == [21, 5]
+
+    class Once(torch.utils.data.IterableDataset):
+        rows = iter(tiny.rows("tokens", 200, 1))
+
+        def __iter__(self):
+            return self.rows
+
+    with pytest.raises(ValueError, match="would use up its stream"):
+        causal(args=arguments(max_steps=2), train_dataset=Once(), methods=[method]).train()
 
 
 def test_a_sequence_gives_a_method_its_earlier_state_and_refuses_others():

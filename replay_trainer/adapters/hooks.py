@@ -70,7 +70,7 @@ class StepHooks(_Base):
     ) -> torch.Tensor:
         """Rows that differ in weight or collator take separate passes. `inputs` is the first."""
         run, adapter = self._replay, self._replay_adapter
-        if not (run.policy and run.pending):
+        if not run.pending:
             return super().training_step(model, inputs, num_items_in_batch)
         first, *others = run.pending.popleft()
         losses = []
@@ -78,10 +78,7 @@ class StepHooks(_Base):
             with adapter.engine.accumulating():
                 losses.append(adapter.train_pass(model, batch, run.around_loss))
             adapter.count_extra_pass(batch.inputs)
-        if run.policy.weighs:
-            loss = sum(losses, adapter.train_pass(model, replace(first, inputs=inputs), run.around_loss))
-        else:
-            loss = super().training_step(model, inputs, num_items_in_batch)
+        loss = sum(losses, adapter.train_pass(model, replace(first, inputs=inputs), run.around_loss))
         if not run.pending:
             run.after_backward()
         return loss

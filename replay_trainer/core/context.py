@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +18,7 @@ from replay_trainer.core.state import RunState
 from replay_trainer.core.teacher import Teacher
 from replay_trainer.data.formats import Processor, inner_model
 from replay_trainer.data.plan import NEW
+from replay_trainer.data.rows import can_be_read_twice
 from replay_trainer.data.sources import Inputs, Source
 from replay_trainer.distributed.shards import OptimizerShards, Shard
 from replay_trainer.distributed.snapshots import Replica
@@ -87,10 +87,12 @@ class Context:
 
     @property
     def _new_source(self) -> Source:
-        return self._policy.sources[NEW] if isinstance(self._policy, FixedReplay) else self._own_new_source
-
-    @cached_property
-    def _own_new_source(self) -> Source:
+        if isinstance(self._policy, FixedReplay):
+            return self._policy.sources[NEW]
+        if not can_be_read_twice(self._adapter.trainer.train_dataset):
+            raise ValueError(
+                "Reading train_dataset's rows would use up its stream. Make it a datasets.IterableDataset."
+            )
         with private_rng(self._adapter.data_seed):
             return self._adapter.new_source()
 
@@ -112,7 +114,7 @@ class Context:
 
     def log(self, figures: dict[str, float]) -> None:
         """To wherever the trainer logs."""
-        self._adapter.log(figures)
+        self._adapter.log({name: float(value) for name, value in figures.items()})
 
 
 class RunContext(Context):

@@ -22,8 +22,6 @@ MicroBatches = list[list[Pass]]
 class BatchPolicy:
     """All ranks call each method together, except those that describe it."""
 
-    weighs = True  # Or else the trainer's loss stays as it is.
-
     def __init__(self, adapter: TrainerAdapter, sources: int, loss: ReplayLoss) -> None:
         self.adapter, self.ranks, self.loss = adapter, adapter.ranks, loss
         self.causal = model_kind(adapter.model) == "causal"
@@ -77,14 +75,10 @@ class BatchPolicy:
 
 
 class TrainersOwn(BatchPolicy):
-    """The trainer's loader as it is, for methods that add no rows.
+    """The trainer's loader as it is, for methods that add no rows. Its batches are weighed as any others are."""
 
-    A language model's loss is already a mean over the whole step. Others' grow with accumulation, unless weighed.
-    """
-
-    def __init__(self, adapter: TrainerAdapter, must_weigh: bool) -> None:
+    def __init__(self, adapter: TrainerAdapter) -> None:
         super().__init__(adapter, 1, ReplayLoss())
-        self.weighs = must_weigh or not self.causal
 
     def passes(self, batches: Sequence[Inputs]) -> MicroBatches:
         return [[self._pass(inputs)] for inputs in batches]

@@ -98,18 +98,21 @@ class Reporter:
         if self.tracker:
             self.tracker.measure((is_best and state.best_global_step) or state.global_step)
 
-    def measure_or_rescue(self) -> None:
+    @contextmanager
+    def rescuing_weights(self) -> Iterator[None]:
         try:
-            self.measure()
+            yield
         except BaseException as error:
             self._rescue_weights(error)
             raise
 
     def _rescue_weights(self, error: BaseException) -> None:
-        """The script will not get to save them."""
-        if self.can_save():
+        """The script will not get to save them. A fallback has saved its own, and says so."""
+        if self.can_save() and not any(TRAINED_FOLDER in note for note in getattr(error, "__notes__", ())):
             self.context.adapter.save_weights(folder := self.context.adapter.output_dir / TRAINED_FOLDER)
-            error.add_note(f"Training ended, but measuring it failed. The trained weights are in {folder}.")
+            error.add_note(
+                f"Training ended, but measuring it or a last hook failed. The trained weights are in {folder}."
+            )
 
     def can_save(self) -> bool:
         """After a measurement has failed. An engine saves on all ranks together."""

@@ -44,6 +44,8 @@ def method_states(
     before, now = ([name for name in names if name not in free] for names in (stored, methods))
     if state and before != now:
         raise refusal(checkpoint, [f"the methods, from {before} to {now}"])
+    if not state and (users := [name for name, method in methods.items() if not isinstance(method, BuiltIn)]):
+        warnings.warn(f"{checkpoint} was trained without {users}, whose setup will see its weights.", stacklevel=2)
     return stored
 
 

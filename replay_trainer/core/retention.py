@@ -7,7 +7,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import cast
 
-import datasets
 import torch
 
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
@@ -17,7 +16,14 @@ from replay_trainer.core.state import RetentionState, StoredScores
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import is_raw
 from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.rows import Part, RowSet, each_row, first_row, is_stream, rewritten, underlying
+from replay_trainer.data.rows import (
+    Part,
+    can_be_read_twice,
+    each_row,
+    first_row,
+    is_stream,
+    rewritten,
+)
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.findings import Measurement, ModelSettings, judged
@@ -96,7 +102,7 @@ class Tracker:
         given = self.adapter.trainer.eval_dataset
         named = {f"eval_{key}": rows for key, rows in given.items()} if isinstance(given, Mapping) else {"eval": given}
         for name, rows in named.items():
-            if rows is None or name in self.suite.slices or not _can_be_read_twice(rows):
+            if rows is None or name in self.suite.slices or not can_be_read_twice(rows):
                 continue
             try:
                 with private_rng(0):
@@ -122,22 +128,31 @@ class Tracker:
         self.step = 0
         self._measured: tuple[int, list[int]] | None = None
 
-    def score(self, suite: Suite, title: str, ranks: Ranks | None = None) -> dict[str, Scores]:
+    def score(
+        self, suite: Suite, title: str, ranks: Ranks | None = None, model: torch.nn.Module | None = None
+    ) -> dict[str, Scores]:
         ranks = ranks or self.ranks
         self.ranks_agree = ranks.count == 1
-        found = answers(self.adapter, self.adapter.model, suite, self.config.retention_batch_size, title, ranks)
+        found = answers(
+            self.adapter,
+            self.adapter.model if model is None else model,
+            suite,
+            self.config.retention_batch_size,
+            title,
+            ranks,
+        )
         self.ranks_agree = True
         with ranks.together():
             return suite.judge(found)
 
-    def _score(self, side: str, ranks: Ranks) -> dict[str, Scores]:
+    def _score(self, side: str, ranks: Ranks, model: torch.nn.Module) -> dict[str, Scores]:
         size = self.config.retention_batch_size
         with self.adapter.engine.autocast():
-            self.settings[side] = describe(self.adapter.model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
-        return self.score(self.suite, f"Retention ({side} model)", ranks)
+            self.settings[side] = describe(model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
+        return self.score(self.suite, f"Retention ({side} model)", ranks, model)
 
-    def score_base(self, ranks: Ranks | None = None) -> None:
-        self.base = self._score("base", ranks or self.ranks)
+    def score_base(self, ranks: Ranks | None = None, model: torch.nn.Module | None = None) -> None:
+        self.base = self._score("base", ranks or self.ranks, self.adapter.model if model is None else model)
         check_base_scores(self.base)
         self.history = [{"step": 0, "drops": dict.fromkeys(self.base, 0.0)}]
         if self.adapter.args.should_save:
@@ -154,7 +169,7 @@ class Tracker:
         if self.base is None or not (any(self.ranks.gather(moved)) if is_sharded(self.adapter.model) else moved):
             return
         self.tuned = self._measured = None  # If this fails, the last figures are of other weights.
-        self.tuned, self.step, self._measured = self._score("tuned", self.ranks), step, weights
+        self.tuned, self.step, self._measured = self._score("tuned", self.ranks, self.adapter.model), step, weights
         self.settings["tuned"]["model"] = self.adapter.output_dir.resolve().name
         report = paired_report(self.suite, self.base, self.tuned, Budgets(), None)
         if not self.history or step > self.history[-1]["step"]:
@@ -221,13 +236,9 @@ def is_multiple(step: int, every: float, max_steps: int) -> bool:
     return every > 0 and step % math.ceil(every * max_steps if every < 1 else every) == 0
 
 
-def _can_be_read_twice(rows: RowSet) -> bool:
-    return not is_stream(rows) or isinstance(underlying(rows), datasets.IterableDataset)
-
-
 def _readable(part: Part, rewrite: Callable[[Row], Row]) -> tuple[Part, int]:
     """A part of the training data, and how many of its rows the overlap check may read."""
-    if not _can_be_read_twice(part.rows):
+    if not can_be_read_twice(part.rows):
         return replace(part, rows=[], is_whole=False), 0
     row = standard_row(rewrite(first_row(part)))
     is_text = is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row)

@@ -41,6 +41,7 @@ from replay_trainer.data.formats import Processor
 from replay_trainer.distributed import reshard
 from replay_trainer.files import Json, PathLike
 from replay_trainer.scoped import patched, private_rng
+from replay_trainer.scoring.weights import weights_checksum
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ def by_name(methods: Sequence[Method]) -> dict[str, Method]:
     names = [method.name for method in methods]
     counts = [names[: place + 1].count(name) for place, name in enumerate(names)]
     return {f"{one.name} {count}" if count > 1 else one.name: one for one, count in zip(methods, counts, strict=True)}
+
+
+def _loss_of(method: Method, compute: Callable[[], torch.Tensor], batch: Pass) -> torch.Tensor:
+    if not isinstance(loss := method.around_loss(compute, batch), torch.Tensor):
+        raise TypeError(f"{method.name}.around_loss must return the loss, not {loss!r:.40}.")
+    return loss
 
 
 class Run(TrainerCallback):
@@ -142,12 +149,11 @@ class Run(TrainerCallback):
         self.policy = self.context.policy = policy
 
     def _choose_policy(self) -> BatchPolicy | None:
-        methods = list(self.methods.values())
         if self._options.choice:
             return self._options.choice.make(self.context, self.config)
         if self.rows.sources or self._is_task or any(own.chooses_rows for own in self._built_in):
             return FixedReplay(self.adapter, self.rows.sources, self.config, self.rows.ratio)
-        return TrainersOwn(self.adapter, any(overrides(one, "around_loss") for one in methods)) if methods else None
+        return TrainersOwn(self.adapter) if self.methods else None
 
     def _check_overlap(self) -> None:
         if self.context.tracker:
@@ -216,8 +222,17 @@ class Run(TrainerCallback):
             for name, method in self.methods.items():
                 if isinstance(method, BuiltIn):
                     method.resume(self._stored_state(name))
-                method.on_start(context)
+                    method.on_start(context)
+                elif overrides(method, "on_start"):
+                    self._start_unchanged(method, model)
         context.is_new_start = False
+
+    def _start_unchanged(self, method: Method, model: torch.nn.Module) -> None:
+        """The base scores are taken later, and would hide whatever damage it did."""
+        before = weights_checksum(model)
+        method.on_start(self.context)
+        if any(self.context.ranks.gather(weights_checksum(model) != before)):
+            raise RuntimeError(f"{method.name} changed the starting model's weights in on_start. Do that in setup.")
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         context, adapter = self.context, self.adapter
@@ -257,7 +272,7 @@ class Run(TrainerCallback):
 
     def around_loss(self, compute: Callable[[], torch.Tensor], batch: Pass) -> torch.Tensor:
         for method in reversed(self._around):
-            compute = partial(method.around_loss, compute, batch)
+            compute = partial(_loss_of, method, compute, batch)
         return compute()
 
     def after_backward(self) -> None:
@@ -318,13 +333,15 @@ class Run(TrainerCallback):
     def finish(self) -> None:
         """Measure the weights that training left. What the methods keep for later runs does not depend on that."""
         try:
-            self.reporter.measure_or_rescue()
+            with self.reporter.rescuing_weights():
+                self.reporter.measure()
         except BaseException:
             if self.context.tracker and self.context.tracker.ranks_agree:
                 self._end()
             raise
-        self._end()
-        self.reporter.measure()
+        with self.reporter.rescuing_weights():
+            self._end()
+            self.reporter.measure()
 
     def _end(self) -> None:
         for method in self.methods.values():

@@ -113,6 +113,10 @@ def is_stream(rows: object) -> bool:
     return isinstance(rows, torch.utils.data.IterableDataset | datasets.IterableDataset) or not hasattr(rows, "__len__")
 
 
+def can_be_read_twice(rows: RowSet | None) -> bool:
+    return rows is None or not is_stream(rows) or isinstance(underlying(rows), datasets.IterableDataset)
+
+
 def size_of(rows: object) -> int | None:
     return None if is_stream(rows) else len(cast(Sized, rows))
 

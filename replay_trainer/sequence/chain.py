@@ -11,6 +11,7 @@ from transformers import TrainingArguments, set_seed
 from replay_trainer.adapters import adapter_for
 from replay_trainer.core import checkpoints
 from replay_trainer.core.built_in import BuiltIn, SequenceTask
+from replay_trainer.core.method import overrides
 from replay_trainer.core.state import check_same_engine, load_method
 from replay_trainer.core.template_clock import run_time
 from replay_trainer.data.buffer import ReplayBuffer
@@ -161,6 +162,17 @@ class Turn:
                 model = chain.models.after(last, chain.folder / last.name)
                 last.scores |= self.scorer.means(self.scorer.score(missing, model))
         chain.save()
+        users = (method for method in self.run.methods.values() if not isinstance(method, BuiltIn))
+        if (tracker := self.run.context.tracker) and any(overrides(method, "on_task_start") for method in users):
+            # They may have changed the model in hand, which as the base would hide the damage.
+            goes_on = record.tasks and not chain.choices.plan.own_adapters
+            model = (
+                chain.models.after(record.tasks[-1], chain.folder / record.names[-1])
+                if goes_on
+                else chain.models.first()
+            )
+            with self.run.adapter.engine.ready_to_score(model) as ready:
+                tracker.score_base(model=ready)
 
     def train(self) -> Trained:
         """From the task's last whole checkpoint, if it has one. The result is not saved yet."""
