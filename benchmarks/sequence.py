@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, PrinterCallback, TrainerCallback, Traini
 from benchmarks.common import hardware, load, parser
 from benchmarks.frontier_report import markdown
 from benchmarks.tiled_loss import TiledReplayTrainer
-from replay_trainer import Columns, ReplayConfig, SequenceConfig, Task, load_rows, train_sequence
+from replay_trainer import Columns, GatedAdapter, ReplayConfig, SequenceConfig, Task, load_rows, train_sequence
 from replay_trainer.data.formats import Encoder, PaddingCollator
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate import SequenceResult, Slice
@@ -60,6 +60,9 @@ METHODS = {
     "mas": settings("ewc_pull", [0.5, 2], ewc_importance="mas", ewc_rows=64),
     "gem": settings("projection_rows", [8, 24], BUFFER, gradient_projection="gem", replay_ratio=0),
     "a-gem": settings("projection_rows", [8, 24], BUFFER, gradient_projection="agem", replay_ratio=0),
+    "gem_update": settings("projection_rows", [8, 24], BUFFER, gradient_projection="gem_update", replay_ratio=0),
+    "a-gem_update": settings("projection_rows", [8, 24], BUFFER, gradient_projection="agem_update", replay_ratio=0),
+    "hat": rates([10 * RATE, 30 * RATE], hat=True),
     "columns": rates([5 * RATE, 10 * RATE], column_rank=8),
     "der++ewc": {
         "short": combined(1, replay_kl_weight=1, ewc_pull=1),
@@ -112,8 +115,9 @@ class Benchmark:
             data_collator=PaddingCollator(0),
         ).sequence
         seconds = clock() - start
-        if config.column_rank:
-            validation = [self.accuracy(Columns(folder).use(task), "validation", [task])[0] for task in order]
+        if config.column_rank or config.hat:
+            models = GatedAdapter(folder) if config.hat else Columns(folder)
+            validation = [self.accuracy(models.use(task), "validation", [task])[0] for task in order]
         else:
             validation = self.accuracy(load(folder / order[-1]), "validation")
         figures = {"matrix": result.matrix, "base": result.base, "tasks": result.tasks}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from replay_trainer.data.loading import load_rows
     from replay_trainer.distributed.shards import Shard
     from replay_trainer.interpolation import interpolate
+    from replay_trainer.sequence.gated import GatedAdapter
     from replay_trainer.sequence.models import Columns
     from replay_trainer.sequence.tasks import Task
     from replay_trainer.sequence.training import train_sequence
@@ -29,6 +30,7 @@ __all__ = [
     "Batch",
     "Columns",
     "Context",
+    "GatedAdapter",
     "Method",
     "ReplayBuffer",
     "ReplayConfig",
@@ -53,6 +55,7 @@ __getattr__, __dir__ = lazy_names(
     Batch="data.batching",
     Columns="sequence.models",
     Context="core.context",
+    GatedAdapter="sequence.gated",
     Method="core.method",
     ReplayBuffer="data.buffer",
     ReplayConfig="config",

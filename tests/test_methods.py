@@ -279,9 +279,11 @@ BUILT_IN = {
     "ewc": lambda: ReplayConfig(ewc_lambda=5, ewc_labels="data"),
     "si": lambda: ReplayConfig(ewc_lambda=1, ewc_importance="si"),
     "gem": lambda: ReplayConfig(gradient_projection="gem", replay_ratio=0),
+    "gem_update": lambda: ReplayConfig(gradient_projection="gem_update", replay_ratio=0),
     "budget": lambda: ReplayConfig(keep_budget=True, max_drop=0.5, steering_steps=2),
     "rod": lambda: RoDConfig(selection="within_replay", replay_ratio=0.25),
     "columns": lambda: SequenceConfig(column_rank=2),
+    "hat": lambda: SequenceConfig(hat=True, hat_rank=4),
 }
 
 

@@ -183,8 +183,7 @@ class TransformersAdapter(TrainerAdapter):
         self.trainer._track_num_input_tokens(inputs)
 
     def unlogged_pass(self, batch: Pass) -> None:
-        with self.engine.accumulating(is_within_a_step=False):
-            self.train_pass(self.engine.wrapped, batch, None)
+        self.train_pass(self.engine.wrapped, batch, None)
 
     # Weights
 

@@ -126,7 +126,7 @@ def without_settings_for(config: Config, *absent: str, **changes: Any) -> Config
 
 
 @dataclass(kw_only=True)
-class SequenceConfig(sections.ColumnSettings):
+class SequenceConfig(sections.HATSettings, sections.ColumnSettings):
     """What a sequence of tasks carries forward, beside what `ReplayConfig` asks for, and what it is compared with."""
 
     buffer_size: int = setting(0, "Rows kept of the earlier tasks, to replay or to project on.")

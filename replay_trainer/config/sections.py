@@ -192,7 +192,9 @@ class EWCSettings(Section):
 @dataclass(kw_only=True)
 class GEMSettings(Section):
     gradient_projection: str | None = setting(
-        None, "Keep each step from raising the loss on replay data: 'gem' on each source, or 'agem' on their mix."
+        None,
+        "Keep each step from raising the loss on replay data: 'gem' on each source, or 'agem' on their mix. Those move "
+        "the gradient. 'gem_update' and 'agem_update' move the optimizer's update, as Adam needs.",
     )
     projection_rows: int | None = setting(None, "Rows in each of those memory gradients. Defaults to a step's rows.")
 
@@ -200,8 +202,8 @@ class GEMSettings(Section):
 
     def _check(self) -> None:
         self._check_numbers("projection_rows", minimum=1, whole=True)
-        if self.gradient_projection not in (None, "gem", "agem"):
-            raise ValueError(f"gradient_projection must be 'gem' or 'agem', not {self.gradient_projection!r}.")
+        if self.gradient_projection not in (None, *(kinds := ["gem", "agem", "gem_update", "agem_update"])):
+            raise ValueError(f"gradient_projection must be one of {kinds}, not {self.gradient_projection!r}.")
         if self.projection_rows and not self.gradient_projection:
             raise ValueError("projection_rows has no effect without gradient_projection. Set that, or drop it.")
 
@@ -214,3 +216,18 @@ class ColumnSettings(Section):
 
     def _check(self) -> None:
         self._check_numbers("column_rank", minimum=1, whole=True)
+
+
+@dataclass(kw_only=True)
+class HATSettings(Section):
+    hat: bool = setting(False, "Hard Attention to the Task: each task takes and gates some units of one adapter.")
+    hat_rank: int = setting(16, "That adapter's units in each linear layer, for all the tasks together.")
+    hat_sparsity: float = setting(0.75, "HAT's c: the weight of the loss on taking free units.")
+
+    _own_adapters: ClassVar = ("hat",)
+
+    def _check(self) -> None:
+        self._check_numbers("hat_rank", minimum=1, whole=True)
+        self._check_numbers("hat_sparsity")
+        for name in filter(self._is_set, () if self.hat else ("hat_rank", "hat_sparsity")):
+            raise ValueError(f"{name} has no effect without hat=True. Set that, or drop it.")

@@ -144,7 +144,7 @@ class TrainerAdapter(ABC):
 
     @abstractmethod
     def unlogged_pass(self, batch: Pass) -> None:
-        """Before a step, add to this rank's gradients that of the trainer's loss on a pass, times its share."""
+        """Before a step, add to the gradients that of the trainer's loss on a pass, times its share."""
 
     @abstractmethod
     def save_weights(self, folder: Path) -> None:

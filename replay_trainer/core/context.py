@@ -69,6 +69,10 @@ class Context:
         self._shards = self._shards or self._adapter.engine.shards(user)
         return self._shards
 
+    def write_shards(self) -> None:
+        """Give the model the shards' weights, after changing them anywhere but in `before_update` or `after_update`."""
+        self._adapter.engine.write_shards()
+
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         """Over all the ranks."""
         return self._adapter.ranks.sum(values)

@@ -1,16 +1,18 @@
 """How one trainer's model is spread over the ranks, and helper models that run beside it."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import cast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from transformers import Trainer
 
-from replay_trainer.distributed import Ranks, is_zero3
+from replay_trainer.distributed import Ranks, is_zero3, reshard
 from replay_trainer.distributed.copies import whole_copy
 from replay_trainer.distributed.shards import OptimizerShards
+from replay_trainer.scoped import patched
 
 ENGINES = {
     "ddp": "DDP",
@@ -64,6 +66,13 @@ class Engine:
     def step_was_skipped(self) -> bool:
         return self._accelerator.optimizer_step_was_skipped
 
+    @property
+    def loss_scale(self) -> float:
+        """What float16 training multiplies the loss by."""
+        if self._is_deepspeed:
+            return float(getattr(self._optimizer(), "loss_scale", 1.0))
+        return self._accelerator.scaler.get_scale() if self._accelerator.scaler else 1.0
+
     def autocast(self) -> AbstractContextManager[None]:
         return self._accelerator.autocast()
 
@@ -111,6 +120,50 @@ class Engine:
         if refresh := getattr(self._optimizer(), "refresh_fp32_params", None):
             refresh()
 
+    def write_shards(self) -> None:
+        """After the shards were changed outside a step. DeepSpeed has no public call for this, nor types."""
+        reshard(self.model)
+        optimizer: Any = self._optimizer()
+        if self.name == "zero3":
+            optimizer._partition_all_parameters()
+            for group in range(len(optimizer.fp16_groups)):
+                optimizer._reassign_or_swap_out_partitioned_parameters(group)
+            optimizer._post_step(set())
+        elif self._is_deepspeed:
+            optimizer.update_lp_params()
+
+    def gradients_of(self, passes: Sequence[Callable[[], object]], shards: OptimizerShards) -> dict[str, torch.Tensor]:
+        """Between steps: each shard's gradient from some backward passes, up to a factor that they all share.
+
+        DeepSpeed has that only within its optimizer's step, so it takes one in which nothing is updated.
+        """
+        found: dict[str, torch.Tensor] = {}
+
+        def take(optimizer: torch.optim.Optimizer, *_: object, **given: object) -> None:
+            for shard in shards.stepping(optimizer, given):
+                if shard.has_gradient:
+                    found[shard.name] = shard.gradient.float() / shard.gradient_scale
+
+        def step_without_update() -> None:
+            self._optimizer().step()
+            self._optimizer().zero_grad()
+
+        for backward in passes[:-1]:
+            with self.accumulating(is_within_a_step=False):
+                backward()
+        accelerator = self._accelerator
+        with ExitStack() as stack:
+            stack.callback(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
+            accelerator.sync_gradients = True
+            for optimizer in shards.optimizers if self._is_deepspeed else ():
+                stack.enter_context(patched(optimizer, step=partial(take, optimizer)))
+            with patched(self.wrapped, step=step_without_update) if self._is_deepspeed else nullcontext():
+                passes[-1]()
+        if not self._is_deepspeed:
+            take(shards.optimizers[0])
+            self.model.zero_grad()
+        return found
+
     @contextmanager
     def accumulating(self, is_within_a_step: bool = True) -> Iterator[None]:
         """A backward pass that only adds to this rank's gradients. DeepSpeed would otherwise step inside it.
@@ -131,7 +184,7 @@ class Engine:
     @contextmanager
     def unscaled_gradients(self) -> Iterator[None]:
         """Without float16's loss scale, which is a power of two. The scaler's own `unscale_` works once a step."""
-        scale = self._accelerator.scaler.get_scale() if self._accelerator.scaler else 1.0
+        scale = self.loss_scale
         self._scale_gradients(1 / scale)
         yield
         self._scale_gradients(scale)

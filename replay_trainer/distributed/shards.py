@@ -35,6 +35,7 @@ class Shard:
     def __init__(self, name: str, piece: Piece) -> None:
         self.name, self.is_duplicate, self._piece = name, piece.is_duplicate, piece
         self.learning_rate, self.gradient_scale = 0.0, 1.0
+        self._optimizer: Optimizer | None = None
 
     @property
     def weights(self) -> torch.Tensor:
@@ -53,6 +54,15 @@ class Shard:
         if tensor.grad is None:
             tensor.grad = torch.zeros_like(tensor)
         return self._within(tensor.grad)
+
+    def optimizer_state(self, key: str) -> torch.Tensor | None:
+        """Such as Adam's `exp_avg_sq`, where the optimizer keeps a value for each weight."""
+        values = self._optimizer.state.get(self._piece.tensor, {}).get(key) if self._optimizer else None
+        return (
+            self._within(values)
+            if isinstance(values, torch.Tensor) and values.shape == self._piece.tensor.shape
+            else None
+        )
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         """The part of a tensor with the parameter's shape that goes with `weights`, as a copy on their device."""
@@ -102,6 +112,7 @@ class OptimizerShards:
         for group in optimizer.param_groups:
             for shard in (shard for tensor in group["params"] for shard in self._by_tensor.get(id(tensor), ())):
                 shard.learning_rate, shard.gradient_scale = float(group["lr"] or 0), scale
+                shard._optimizer = optimizer
                 found.append(shard)
         return found
 

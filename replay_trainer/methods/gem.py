@@ -1,7 +1,9 @@
 """GEM (Lopez-Paz and Ranzato, arXiv:1706.08840) and A-GEM (Chaudhry et al., arXiv:1812.00420), its one-row case."""
 
-from collections.abc import Mapping, Sequence
-from itertools import islice
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from itertools import compress, islice, repeat
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from replay_trainer.core.context import Context, RunContext
 from replay_trainer.core.replay import FixedReplay
 from replay_trainer.data.plan import NEW, ReplayCycle
 from replay_trainer.data.sources import MOST_PREPARED_ROWS
+from replay_trainer.distributed.shards import Shard
 from replay_trainer.files import Json
 from replay_trainer.scoped import private_rng
 
@@ -34,16 +37,24 @@ def multipliers(gram: np.ndarray, dots: np.ndarray) -> np.ndarray:
     return nnls(roots[:, None] * basis, -(basis @ (dots / lengths)) / roots)[0] / lengths
 
 
-def project(gradients: Sequence[torch.Tensor], memories: Sequence[torch.Tensor]) -> bool:
-    """Move `gradients` in place, and tell if they moved. A parameter's `memories` are stacked, one for a constraint."""
+def project(
+    gradients: Sequence[torch.Tensor],
+    memories: Sequence[torch.Tensor],
+    counted: Sequence[bool] | None = None,
+    total: Callable[[torch.Tensor], torch.Tensor] = lambda own: own,
+) -> bool:
+    """Move `gradients` in place, and tell if they moved. A parameter's `memories` are stacked, one for a constraint.
+
+    They may be one rank's shards. Then `counted` leaves out the duplicates, and `total` sums over the ranks.
+    """
     count, device = len(memories[0]), gradients[0].device
     products = torch.zeros(count, count + 1, dtype=torch.float64, device=device)
-    for gradient, memory in zip(gradients, memories, strict=True):
+    for gradient, memory in compress(zip(gradients, memories, strict=True), counted or repeat(True)):
         most = _CHUNK[gradient.device.type != "cpu"]
         for own, others in zip(gradient.reshape(1, -1).split(most, 1), memory.flatten(1).split(most, 1), strict=True):
             both = torch.cat([others, own]).double()
             products += (both[:-1] @ both.T).to(device)
-    found = products.cpu().numpy()
+    found = total(products).cpu().numpy()
     weights = multipliers(found[:, :-1], found[:, -1])
     for index in np.flatnonzero(weights):
         for gradient, memory in zip(gradients, memories, strict=True):
@@ -51,15 +62,11 @@ def project(gradients: Sequence[torch.Tensor], memories: Sequence[torch.Tensor])
     return bool(weights.any())
 
 
-class GEM(BuiltIn):
-    """Takes each step's memory gradients before it, whose rows depend on its number alone, and projects its own."""
+class _WithMemory(BuiltIn):
+    """Takes each step's memory gradients before it. Their rows depend on its number alone."""
 
-    title, order, chooses_rows, may_join = "gradient_projection", 40, True, True
-    needs = ("replay_rows", "whole_gradients")
-
-    @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
-        return plan.config.gradient_projection is not None
+    order, chooses_rows, may_join = 40, True, True
+    needs: Collection[str] = ("replay_rows",)
 
     @classmethod
     def from_version_1(cls, state: Mapping[str, Json]) -> Json:
@@ -79,7 +86,7 @@ class GEM(BuiltIn):
         alone = [[float(other == index) for other in range(len(sizes))] for index, share in enumerate(shares) if share]
         self._constraints = [
             (ReplayCycle(sizes, own, self._memory.seed), sum(size for size, on in zip(sizes, own, strict=True) if on))
-            for own in (alone if self.config.gradient_projection == "gem" else [shares])
+            for own in (alone if str(self.config.gradient_projection).startswith("gem") else [shares])
         ]
         self.projected_steps = 0
 
@@ -90,22 +97,8 @@ class GEM(BuiltIn):
     def setup(self, context: Context) -> None:
         self.projected_steps = 0
 
-    def _parameters(self) -> list[torch.nn.Parameter]:
-        return [parameter for parameter in self.context.model.parameters() if parameter.requires_grad]
-
-    def on_step_begin(self) -> None:
-        parameters = self._parameters()
-        self._gradients = [found.new_zeros(len(self._constraints), found.numel()) for found in parameters]
-        for index in range(len(self._constraints)):
-            self._backward(index)
-            for parameter, memory in zip(parameters, self._gradients, strict=True):
-                if parameter.grad is not None:
-                    memory[index], parameter.grad = parameter.grad.flatten(), None
-        for index, memory in enumerate(self._gradients):
-            self._gradients[index] = self.context.sum(memory)
-
-    def _backward(self, constraint: int) -> None:
-        """This rank's part of the gradient of the mean loss on a constraint's rows."""
+    def _backward_passes(self, constraint: int) -> list[Callable[[], None]]:
+        """For this rank's part of the gradient of the mean loss on a constraint's rows."""
         memory, step, (cycle, size) = self._memory, self.context.state.global_step, self._constraints[constraint]
         draws, batcher = list(islice(cycle.draws(step * min(self.rows, size)), min(self.rows, size))), memory.batcher()
         with private_rng(memory.seed, step, constraint):
@@ -114,19 +107,7 @@ class GEM(BuiltIn):
         total = max(int(self.context.sum(torch.tensor(sum(tokens)))), 1)
         for batch, own in zip(passes, tokens, strict=True):
             batch.share = own / total
-            self.context.adapter.unlogged_pass(batch)
-
-    def after_backward(self) -> None:
-        """Clipping and the loss scale only rescale the gradients, which leaves the projection as it is."""
-        gradients, memories = [], []
-        for parameter, memory in zip(self._parameters(), self._gradients, strict=True):
-            if parameter.grad is None and memory.any():  # Unused in this step, as an expert may be.
-                parameter.grad = torch.zeros_like(parameter)
-            if parameter.grad is not None:
-                gradients.append(parameter.grad)
-                memories.append(memory)
-        self.projected_steps += project(gradients, memories)
-        self._gradients = []
+        return [partial(self.context.adapter.unlogged_pass, batch) for batch in passes]
 
     def state_dict(self) -> dict[str, float]:
         return {"projected_steps": self.projected_steps}
@@ -143,3 +124,105 @@ class GEM(BuiltIn):
     def identity(self) -> dict[str, Json]:
         memory = {source.name: source.fingerprint for source in self._memory.sources[1:]}
         return self.summary() | {"the memory's rows": memory, "the memory's shares": self._memory.shares}
+
+
+class GEM(_WithMemory):
+    """As published: it moves the gradient, which is the update only under plain SGD."""
+
+    title = "gradient_projection"
+
+    @classmethod
+    def is_wanted(cls, plan: Plan) -> bool:
+        return plan.config.gradient_projection in ("gem", "agem")
+
+    def _parameters(self) -> list[torch.nn.Parameter]:
+        return [parameter for parameter in self.context.model.parameters() if parameter.requires_grad]
+
+    def on_step_begin(self) -> None:
+        parameters = self._parameters()
+        self._gradients = [found.new_zeros(len(self._constraints), found.numel()) for found in parameters]
+        for index in range(len(self._constraints)):
+            for backward in self._backward_passes(index):
+                with self.context.adapter.engine.accumulating(is_within_a_step=False):
+                    backward()
+            for parameter, memory in zip(parameters, self._gradients, strict=True):
+                if parameter.grad is not None:
+                    memory[index], parameter.grad = parameter.grad.flatten(), None
+        for index, memory in enumerate(self._gradients):
+            self._gradients[index] = self.context.sum(memory)
+
+    def after_backward(self) -> None:
+        """Clipping and the loss scale only rescale the gradients, which leaves the projection as it is."""
+        gradients, memories = [], []
+        for parameter, memory in zip(self._parameters(), self._gradients, strict=True):
+            if parameter.grad is None and memory.any():  # Unused in this step, as an expert may be.
+                parameter.grad = torch.zeros_like(parameter)
+            if parameter.grad is not None:
+                gradients.append(parameter.grad)
+                memories.append(memory)
+        self.projected_steps += project(gradients, memories)
+        self._gradients = []
+
+
+class UpdateGEM(_WithMemory):
+    """Moves the optimizer's own update, to the nearest one that raises no memory's loss to first order."""
+
+    title = "gradient_projection"
+
+    @classmethod
+    def is_wanted(cls, plan: Plan) -> bool:
+        return plan.config.gradient_projection in ("gem_update", "agem_update")
+
+    def check_sequence(self, has_general_rows: bool) -> None:
+        if self.plan.own_adapters:
+            raise ValueError(f"Projecting the update would move what {self.plan.own_adapters} holds still. Drop one.")
+
+    def on_step_begin(self) -> None:
+        shards, engine = self.context.optimizer_shards(self.name), self.context.adapter.engine
+        count = len(self._constraints)
+        self._memories = {
+            name: one.weights.new_zeros(count, one.weights.numel(), dtype=torch.float32)
+            for name, one in shards.by_name.items()
+        }
+        for index in range(count):
+            for name, gradient in engine.gradients_of(self._backward_passes(index), shards).items():
+                self._memories[name][index] = gradient.flatten().nan_to_num_(0, 0, 0)  # Half precision may overflow.
+        self._before: dict[str, torch.Tensor] = {}
+
+    def before_update(self, shards: Sequence[Shard]) -> None:
+        self._before |= {shard.name: shard.weights.to(torch.float32, copy=True) for shard in shards}
+
+    @torch.no_grad()
+    def on_step_end(self) -> None:
+        """Only now is the whole update known, since DeepSpeed steps in parts."""
+        context, memories, self._memories = self.context, self._memories, {}
+        if context.adapter.engine.step_was_skipped:
+            return
+        shards = context.shards
+        descents = [self._before[shard.name].sub_(shard.weights) for shard in shards]
+        before = [descent.clone() for descent in descents]
+        nothing = torch.zeros(len(self._constraints), 0)  # A rank may hold no shard, and must still take part.
+        counted = [not shard.is_duplicate for shard in shards]
+        roots = (
+            [
+                (
+                    shard.optimizer_state("exp_avg_sq").div(1 - 0.999**context.state.global_step).sqrt()
+                    + float(os.environ["EPS"])
+                ).rsqrt()
+                for shard in shards
+            ]
+            if os.environ.get("EPS")
+            else None
+        )
+        if roots:
+            for shard, root, descent in zip(shards, roots, descents):
+                descent.div_(root)
+                memories[shard.name].mul_(root.flatten())
+        if project([*descents, nothing[0]], [*memories.values(), nothing], [*counted, False], context.sum):
+            for root, descent in zip(roots or (), descents):
+                descent.mul_(root)
+            for shard, own, moved in zip(shards, before, descents, strict=True):
+                shard.weights.add_(own.sub_(moved))
+            context.write_shards()
+            self.projected_steps += 1
+        self._before = {}

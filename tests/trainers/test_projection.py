@@ -1,5 +1,8 @@
+import copy
+
 import pytest
 import torch
+from transformers import TrainerCallback
 from trl import SFTConfig
 
 from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer
@@ -42,6 +45,48 @@ def test_steps_match_a_naive_loop_on_the_whole_gradient(kind, accumulation):
     assert distance(trained(ours), tiny.weights(model)) < 1e-5
     assert ours.state.log_history[-1]["replay/projected_steps"] == moves > 0
     assert distance(tiny.weights(model), trained(trainer(None, num_train_epochs=5))) > 1e-3
+
+
+@pytest.mark.parametrize("kind", ["gem_update", "agem_update"])
+def test_adams_update_is_the_nearest_that_opposes_no_memory(kind):
+    model, moves = tiny.bert(), 0
+    memories = list(MEMORY.values()) if kind == "gem_update" else [MEMORY["a"] + MEMORY["b"]]
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4, weight_decay=0)
+    for _ in range(8):
+        before, constraints = tiny.weights(model), torch.stack([gradient(model, rows) for rows in memories])
+        parts = gradient(model, tiny.rows("classes", 8, 1)).split([one.numel() for one in model.parameters()])
+        for parameter, part in zip(model.parameters(), parts, strict=True):
+            parameter.grad = part.view_as(parameter)
+        optimizer.step()
+        step, moved = projected((before - tiny.weights(model)).double().numpy(), constraints.double().numpy())
+        moves += moved
+        torch.nn.utils.vector_to_parameters(before - torch.tensor(step).float(), model.parameters())
+    ours = trainer(kind, num_train_epochs=8, optim="adamw_torch", learning_rate=3e-3, adam_epsilon=1e-4)
+    assert distance(trained(ours), tiny.weights(model)) < 1e-5
+    assert ours.state.log_history[-1]["replay/projected_steps"] == moves > 0
+
+
+@pytest.mark.parametrize(("kind", "holds"), [("gem_update", True), ("gem", False)])
+def test_no_update_of_adamw_points_up_a_memory_gradient(kind, holds):
+    class Watching(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **_):
+            self.before = copy.deepcopy(model)
+
+        def on_step_end(self, args, state, control, model, **_):
+            update = (tiny.weights(model) - tiny.weights(self.before)).double()
+            cosines.extend(
+                torch.cosine_similarity(update, gradient(self.before, rows).double(), 0) for rows in MEMORY.values()
+            )
+
+    cosines, ours = (
+        [],
+        trainer(
+            kind, num_train_epochs=20, optim="adamw_torch", learning_rate=3e-3, weight_decay=0.1, max_grad_norm=1.0
+        ),
+    )
+    ours.add_callback(Watching)
+    ours.train()
+    assert len(cosines) == 40 and (max(cosines) <= 1e-4) == holds
 
 
 def test_a_resumed_run_draws_the_same_memory_rows():

@@ -1,0 +1,53 @@
+"""The model that a sequence with HAT leaves."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+
+from replay_trainer.files import PathLike
+from replay_trainer.methods.hat import UP, SharedAdapter
+from replay_trainer.sequence.classes import grow, name_labels
+from replay_trainer.sequence.models import Models
+from replay_trainer.sequence.record import Record
+
+
+class GatedAdapter:
+    """The one adapter that `train_sequence` with `hat=True` left in a folder, on the starting model.
+
+    Args:
+        folder: The sequence's `output_dir`.
+        model_init_kwargs: For `from_pretrained`, such as `dtype` and `device_map`.
+    """
+
+    def __init__(self, folder: PathLike, **model_init_kwargs: Any) -> None:
+        root = Path(folder).expanduser()
+        record = Record.load(root)
+        if record is None or not (record.carried.get("hat_rank") and record.tasks):
+            raise ValueError(f"{root} holds no gated adapter. Give the output_dir of a sequence that had hat=True.")
+        self._labels = {task.name: task.labels for task in record.tasks}
+        self._shared = SharedAdapter([root / name for name in record.names])
+        base = Models(root, record.start, model_init_kwargs).first()
+        if labels := record.tasks[-1].labels:
+            grow(base, labels)
+        self._model = peft.PeftModel.from_pretrained(base, str(root / record.names[-1]))
+
+    @property
+    def names(self) -> list[str]:
+        """The tasks, in the order of training."""
+        return list(self._labels)
+
+    def use(self, name: str) -> torch.nn.Module:
+        """Open a task's gates in the one model, and return it. Its `save_pretrained` writes a standard PEFT adapter."""
+        if name not in self._labels:
+            raise ValueError(f"The model was not trained on a task {name!r}. Choose from {self.names}.")
+        shared = self._shared
+        opened = {f"{layer}.{UP}.weight": gates for layer, gates in shared.gates[name].items()}
+        weights = {key: value * opened.get(key, 1) for key, value in shared.weights.items()} | shared.heads[name]
+        for key, parameter in self._model.named_parameters():
+            if (saved := key.replace(".modules_to_save", "").replace(".default", "")) in weights:
+                parameter.data = weights[saved].to(parameter, copy=True)
+        if labels := self._labels[name]:
+            name_labels(self._model, labels)
+        return self._model
