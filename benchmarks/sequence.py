@@ -32,6 +32,7 @@ from replay_trainer.scoring.runner import Runner
 MODEL, ROWS, RATE, EPOCHS = "EleutherAI/pythia-14m", 16, 1e-4, 1
 ORDERS = [("dbpedia", "agnews", "trec", "clinc"), ("clinc", "trec", "agnews", "dbpedia")]
 BUFFER = {"buffer_size": 120}  # 2% of the 6,000 rows.
+ON_THE_UPDATE = {"replay_ratio": 0, "projection_rows": 8}
 PATIENCE = 2
 # On a CPU, other programs then count for little.
 clock = time.perf_counter if torch.cuda.is_available() else time.process_time
@@ -60,9 +61,10 @@ METHODS = {
     "mas": settings("ewc_pull", [0.5, 2], ewc_importance="mas", ewc_rows=64),
     "gem": settings("projection_rows", [8, 24], BUFFER, gradient_projection="gem", replay_ratio=0),
     "a-gem": settings("projection_rows", [8, 24], BUFFER, gradient_projection="agem", replay_ratio=0),
-    "gem_update": settings("projection_rows", [8, 24], BUFFER, gradient_projection="gem_update", replay_ratio=0),
-    "a-gem_update": settings("projection_rows", [8, 24], BUFFER, gradient_projection="agem_update", replay_ratio=0),
-    "hat": rates([10 * RATE, 30 * RATE], hat=True),
+    "gem_update": settings("projection_margin", [0, 0.1], BUFFER, gradient_projection="gem_update", **ON_THE_UPDATE),
+    "a-gem_update": settings("projection_margin", [0.1], BUFFER, gradient_projection="agem_update", **ON_THE_UPDATE),
+    "hat": rates([30 * RATE, 100 * RATE], hat=True)
+    | {"dense": rates([20 * RATE], hat=True, hat_sparsity=0.25)["0.002"]},
     "columns": rates([5 * RATE, 10 * RATE], column_rank=8),
     "der++ewc": {
         "short": combined(1, replay_kl_weight=1, ewc_pull=1),

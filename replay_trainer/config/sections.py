@@ -197,13 +197,21 @@ class GEMSettings(Section):
         "the gradient. 'gem_update' and 'agem_update' move the optimizer's update, as Adam needs.",
     )
     projection_rows: int | None = setting(None, "Rows in each of those memory gradients. Defaults to a step's rows.")
+    projection_margin: float | None = setting(
+        None, "On the update: the least cosine with each memory's descent. Defaults to 0.1 under Adam, and else to 0."
+    )
 
-    _needs: ClassVar = {REPLAY: ("gradient_projection", "projection_rows")}
+    _needs: ClassVar = {REPLAY: ("gradient_projection", "projection_rows", "projection_margin")}
 
     def _check(self) -> None:
         self._check_numbers("projection_rows", minimum=1, whole=True)
         if self.gradient_projection not in (None, *(kinds := ["gem", "agem", "gem_update", "agem_update"])):
             raise ValueError(f"gradient_projection must be one of {kinds}, not {self.gradient_projection!r}.")
+        self._check_numbers("projection_margin")
+        if self.projection_margin is not None and not str(self.gradient_projection).endswith("_update"):
+            raise ValueError("projection_margin is for gradient_projection='gem_update' or 'agem_update'. Drop it.")
+        if (self.projection_margin or 0) >= 1:
+            raise ValueError(f"projection_margin is a cosine, and must be below 1, not {self.projection_margin}.")
         if self.projection_rows and not self.gradient_projection:
             raise ValueError("projection_rows has no effect without gradient_projection. Set that, or drop it.")
 

@@ -1,6 +1,5 @@
 """GEM (Lopez-Paz and Ranzato, arXiv:1706.08840) and A-GEM (Chaudhry et al., arXiv:1812.00420), its one-row case."""
 
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import compress, islice, repeat
@@ -16,11 +15,15 @@ from replay_trainer.core.replay import FixedReplay
 from replay_trainer.data.plan import NEW, ReplayCycle
 from replay_trainer.data.sources import MOST_PREPARED_ROWS
 from replay_trainer.distributed.shards import Shard
+from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
 from replay_trainer.scoped import private_rng
 
 # Values multiplied at once, in float64. A float32 sum over a whole model is too rough to decide a constraint.
 _CHUNK = 2**18, 2**24
+DEFAULT_MARGIN = 0.1
+# Times the mean, in place of Adam's epsilon. Weights that the new rows never use would otherwise take the whole move.
+_DAMPING = 4.0
 
 
 def multipliers(gram: np.ndarray, dots: np.ndarray) -> np.ndarray:
@@ -42,20 +45,25 @@ def project(
     memories: Sequence[torch.Tensor],
     counted: Sequence[bool] | None = None,
     total: Callable[[torch.Tensor], torch.Tensor] = lambda own: own,
+    margin: float = 0.0,
 ) -> bool:
     """Move `gradients` in place, and tell if they moved. A parameter's `memories` are stacked, one for a constraint.
 
-    They may be one rank's shards. Then `counted` leaves out the duplicates, and `total` sums over the ranks.
+    They may be one rank's shards. Then `counted` leaves out the duplicates, and `total` sums over the ranks. With a
+    `margin`, each dot product must be that share of the two lengths' product, and not just 0.
     """
     count, device = len(memories[0]), gradients[0].device
-    products = torch.zeros(count, count + 1, dtype=torch.float64, device=device)
+    products = torch.zeros(count + 1, count + 1, dtype=torch.float64, device=device)
     for gradient, memory in compress(zip(gradients, memories, strict=True), counted or repeat(True)):
         most = _CHUNK[gradient.device.type != "cpu"]
         for own, others in zip(gradient.reshape(1, -1).split(most, 1), memory.flatten(1).split(most, 1), strict=True):
             both = torch.cat([others, own]).double()
-            products += (both[:-1] @ both.T).to(device)
+            products += (both @ both.T).to(device)
     found = total(products).cpu().numpy()
-    weights = multipliers(found[:, :-1], found[:, -1])
+    gram, dots, lengths = found[:-1, :-1], found[:-1, -1], np.sqrt(found.diagonal())
+    weights = multipliers(gram, dots - margin * lengths[:-1] * lengths[-1])
+    if weights @ gram @ weights > lengths[-1] ** 2 and margin:  # Memories that oppose each other leave no room for it.
+        weights = multipliers(gram, dots)
     for index in np.flatnonzero(weights):
         for gradient, memory in zip(gradients, memories, strict=True):
             gradient.add_(memory[index].view(gradient.shape), alpha=weights[index])
@@ -165,9 +173,13 @@ class GEM(_WithMemory):
 
 
 class UpdateGEM(_WithMemory):
-    """Moves the optimizer's own update, to the nearest one that raises no memory's loss to first order."""
+    """Moves the optimizer's own update, to the nearest one that raises no memory's loss to first order.
+
+    That alone never wins back what the second order loses, so under Adam each update must lower them by a margin.
+    """
 
     title = "gradient_projection"
+    _margin = 0.0
 
     @classmethod
     def is_wanted(cls, plan: Plan) -> bool:
@@ -198,31 +210,44 @@ class UpdateGEM(_WithMemory):
         context, memories, self._memories = self.context, self._memories, {}
         if context.adapter.engine.step_was_skipped:
             return
-        shards = context.shards
-        descents = [self._before[shard.name].sub_(shard.weights) for shard in shards]
-        before = [descent.clone() for descent in descents]
+        shards, before, self._before = context.shards, self._before, {}
+        scales = self._metric(shards)
+        descents = [before[shard.name] - shard.weights for shard in shards]
+        for shard, descent, scale in zip(shards, descents, scales or (), strict=False):
+            descent.div_(scale)
+            memories[shard.name].mul_(scale.flatten())
+        margin = self.config.projection_margin
+        self._margin = (0.0 if scales is None else DEFAULT_MARGIN) if margin is None else margin
         nothing = torch.zeros(len(self._constraints), 0)  # A rank may hold no shard, and must still take part.
-        counted = [not shard.is_duplicate for shard in shards]
-        roots = (
-            [
-                (
-                    shard.optimizer_state("exp_avg_sq").div(1 - 0.999**context.state.global_step).sqrt()
-                    + float(os.environ["EPS"])
-                ).rsqrt()
-                for shard in shards
-            ]
-            if os.environ.get("EPS")
-            else None
-        )
-        if roots:
-            for shard, root, descent in zip(shards, roots, descents):
-                descent.div_(root)
-                memories[shard.name].mul_(root.flatten())
-        if project([*descents, nothing[0]], [*memories.values(), nothing], [*counted, False], context.sum):
-            for root, descent in zip(roots or (), descents):
-                descent.mul_(root)
-            for shard, own, moved in zip(shards, before, descents, strict=True):
-                shard.weights.add_(own.sub_(moved))
+        counted = [*(not shard.is_duplicate for shard in shards), False]
+        if project([*descents, nothing[0]], [*memories.values(), nothing], counted, context.sum, self._margin):
+            for index, (shard, descent) in enumerate(zip(shards, descents, strict=True)):
+                shard.weights.copy_(before[shard.name].sub_(descent.mul_(scales[index]) if scales else descent))
             context.write_shards()
             self.projected_steps += 1
-        self._before = {}
+
+    def _metric(self, shards: Sequence[Shard]) -> list[torch.Tensor] | None:
+        """For each weight, the root of the factor that Adam puts on its gradient. None under another optimizer."""
+        squares = [shard.optimizer_state("exp_avg_sq") for shard in shards]
+        own = (found for found, shard in zip(squares, shards, strict=True) if not shard.is_duplicate)
+        total = float(
+            self.context.sum(
+                torch.tensor(sum(float(found.sum()) for found in own if found is not None), dtype=torch.float64)
+            )
+        )
+        if not total > 0:
+            return None
+        typical = (
+            total / sum(shape.numel() for shape in self.context.optimizer_shards(self.name).shapes.values())
+        ) ** 0.5
+        roots = (
+            torch.zeros_like(one.weights).float() if found is None else found.float().sqrt()
+            for found, one in zip(squares, shards, strict=True)
+        )
+        return [root.div_(typical).add_(_DAMPING).rsqrt_() for root in roots]
+
+    def describe(self, training: Training, notices: list[str]) -> None:
+        training["settings"]["projection_margin"] = self._margin
+
+    def identity(self) -> dict[str, Json]:
+        return super().identity() | {"projection_margin": self.config.projection_margin}

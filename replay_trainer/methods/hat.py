@@ -1,7 +1,7 @@
 """Hard Attention to the Task (Serra et al., arXiv:1801.01423), on the hidden units of one LoRA adapter.
 
-In each linear layer a task adds B·(a ⊙ A·x) to the frozen model, where a = σ(s·e) are its gates. A finished task is saved
-as a plain adapter whose closed units have columns of zeros in B. So its folder also tells which units it owns.
+In each linear layer a task adds B·(a ⊙ A·x) to the frozen model, where a = sigmoid(s·e) are its gates. A finished task
+is saved as a plain adapter whose closed units have columns of zeros in B. So its folder tells which units it owns.
 """
 
 import math
@@ -37,7 +37,7 @@ def sharpness(step: int, steps_in_an_epoch: int) -> float:
 
 
 def embedding_gradient(embeddings: torch.Tensor, to_gates: torch.Tensor, owned: torch.Tensor, c: float) -> torch.Tensor:
-    """With the sparsity term, and compensated. The paper's factor cancels σ′(s·e), which would round to 0."""
+    """With the sparsity term, and compensated. The paper's factor cancels the gate's slope, which rounds to 0."""
     free = (~owned).float()
     return (to_gates + c * free / free.sum().clamp(min=1)) * SHARPEST / (2 * (embeddings.cosh() + 1))
 
@@ -99,8 +99,10 @@ class HAT(BuiltIn):
                     kept = shared.weights[f"{name}.{factor}.weight"].to(weight)
                     weight.copy_(torch.where(units.to(weight.device), kept, weight))
         generator = torch.Generator().manual_seed(task.args.seed + len(task.earlier))
-        self.embeddings, self._task = torch.randn(self.owned.shape, generator=generator), task.name
-        self._set_gates(SHARPEST, torch.device("cpu"))
+        # Other tasks' units start closed. Open, they write those tasks' answers, which free units must then undo.
+        drawn, self._task = torch.randn(self.owned.shape, generator=generator), task.name
+        self.embeddings = torch.where(self.owned, -drawn.abs(), drawn)
+        self._set_gates(None, torch.device("cpu"))
         if (free := float((~self.owned).float().mean())) < _LEAST_FREE_SHARE and task.args.process_index == 0:
             warnings.warn(
                 f"HAT has used up its capacity: {free:.1%} of its units are left for the task {task.name!r}, which may "
@@ -111,8 +113,10 @@ class HAT(BuiltIn):
     def _newly_taken(self, is_open: torch.Tensor) -> float:
         return float((is_open & ~self.owned).float().mean())
 
-    def _set_gates(self, s: float, device: torch.device) -> None:
-        self._gates = [row.clone().requires_grad_() for row in (s * self.embeddings).sigmoid().to(device)]
+    def _set_gates(self, s: float | None, device: torch.device) -> None:
+        """Without an `s` they are rounded, as they will be saved."""
+        gates = (self.embeddings > 0).float() if s is None else (s * self.embeddings).sigmoid()
+        self._gates = [row.clone().requires_grad_() for row in gates.to(device)]
         for down, gate in zip(self._downs.values(), self._gates, strict=True):
             vars(down)["gate"] = gate
 
@@ -138,6 +142,9 @@ class HAT(BuiltIn):
             steps = min(math.ceil(len(loader) / context.args.gradient_accumulation_steps), steps)
         self._set_gates(sharpness(context.state.global_step, steps), context.args.device)
         self._loss_scale = context.adapter.engine.loss_scale
+        # On the optimizer's schedule, or gates would go on closing when the adapter can no longer make up for it.
+        group = context.optimizer_shards(self.name).optimizers[0].param_groups[0]
+        self._rate = _EMBEDDING_RATE * float(group["lr"]) / (float(group.get("initial_lr", group["lr"])) or 1)
 
     def before_update(self, shards: Sequence[Shard]) -> None:
         """A gradient of zero is not enough, since weight decay and momentum move a weight too."""
@@ -153,8 +160,8 @@ class HAT(BuiltIn):
         to_gates = context.sum(own).cpu() / (context.ranks.count * self._loss_scale)
         if to_gates.isfinite().all():  # Or else half precision has overflowed, and the step was skipped.
             slope = embedding_gradient(self.embeddings, to_gates, self.owned, self.plan.sequence.hat_sparsity)
-            self.embeddings = (self.embeddings - _EMBEDDING_RATE * slope).clamp(-_MOST_EMBEDDING, _MOST_EMBEDDING)
-        self._set_gates(SHARPEST, context.args.device)  # For whatever scores the model before the next step.
+            self.embeddings = (self.embeddings - self._rate * slope).clamp(-_MOST_EMBEDDING, _MOST_EMBEDDING)
+        self._set_gates(None, context.args.device)  # For whatever scores the model before the next step.
 
     def on_train_end(self) -> None:
         """Round the gates, or they would leak, and fold them into B."""
@@ -174,7 +181,7 @@ class HAT(BuiltIn):
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         self.embeddings = torch.tensor(state["embeddings"])
-        self._set_gates(SHARPEST, self.context.args.device)
+        self._set_gates(None, self.context.args.device)
 
     def _capacity(self) -> dict[str, float]:
         return self._taken | {self._task: self._newly_taken(self.embeddings > 0)}

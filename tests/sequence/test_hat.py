@@ -60,7 +60,7 @@ def test_earlier_tasks_outputs_never_change_under_adamw_and_each_is_a_plain_adap
             plain = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("tiny"), folder)
             assert tiny.distance(plain(IDS).logits, logits) < 1e-6
         assert tiny.distance(model(IDS).logits, logits) < 1e-6 and tiny.distance(logits, base(IDS).logits) > 0.1
-        assert tiny.distance(logits, trained) < 0.05 * tiny.distance(logits, base(IDS).logits)
+        assert tiny.distance(logits, trained) < 1e-5
     with adapter.use("c").disable_adapter():
         assert adapter.use("c")(IDS).logits.equal(base(IDS).logits)
     with pytest.raises(ValueError, match=r"not trained on a task 'd'. Choose from \['a', 'b', 'c'\]"):

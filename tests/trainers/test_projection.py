@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from transformers import TrainerCallback
@@ -19,8 +20,8 @@ def opposed(seed, count):
 MEMORY = {"a": opposed(1, 4), "b": opposed(2, 3)}
 
 
-def trainer(kind="gem", rows=None, **changes):
-    config = ReplayConfig(replay_ratio=0, gradient_projection=kind, projection_rows=rows)
+def trainer(kind="gem", rows=None, margin=None, **changes):
+    config = ReplayConfig(replay_ratio=0, gradient_projection=kind, projection_rows=rows, projection_margin=margin)
     options = {"processing_class": tiny.tokenizer(), "replay_dataset": MEMORY, "replay_config": config}
     return ReplayTrainer(tiny.bert(), arguments(**changes), None, data("classes", 8, 1), **options)
 
@@ -48,7 +49,8 @@ def test_steps_match_a_naive_loop_on_the_whole_gradient(kind, accumulation):
 
 
 @pytest.mark.parametrize("kind", ["gem_update", "agem_update"])
-def test_adams_update_is_the_nearest_that_opposes_no_memory(kind):
+@pytest.mark.parametrize("margin", [0, None])
+def test_adams_update_is_the_nearest_in_its_metric_that_opposes_no_memory(kind, margin):
     model, moves = tiny.bert(), 0
     memories = list(MEMORY.values()) if kind == "gem_update" else [MEMORY["a"] + MEMORY["b"]]
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4, weight_decay=0)
@@ -58,16 +60,27 @@ def test_adams_update_is_the_nearest_that_opposes_no_memory(kind):
         for parameter, part in zip(model.parameters(), parts, strict=True):
             parameter.grad = part.view_as(parameter)
         optimizer.step()
-        step, moved = projected((before - tiny.weights(model)).double().numpy(), constraints.double().numpy())
+        squares = torch.cat([optimizer.state[one]["exp_avg_sq"].flatten() for one in model.parameters()]).double()
+        scale = (squares.sqrt() + 4 * squares.mean().sqrt()).rsqrt()
+        descent, normals = ((before - tiny.weights(model)) / scale).numpy(), (constraints * scale).numpy()
+        least = (0.1 if margin is None else 0) * np.linalg.norm(descent) * np.linalg.norm(normals, axis=1)
+        corner = np.linalg.lstsq(normals, least)[0]  # From here, the margins are constraints through the origin.
+        step, moved = projected(descent - corner, normals)
         moves += moved
-        torch.nn.utils.vector_to_parameters(before - torch.tensor(step).float(), model.parameters())
-    ours = trainer(kind, num_train_epochs=8, optim="adamw_torch", learning_rate=3e-3, adam_epsilon=1e-4)
+        torch.nn.utils.vector_to_parameters(before - (torch.tensor(step + corner) * scale).float(), model.parameters())
+    ours = trainer(kind, margin=margin, num_train_epochs=8, optim="adamw_torch", learning_rate=3e-3, adam_epsilon=1e-4)
     assert distance(trained(ours), tiny.weights(model)) < 1e-5
     assert ours.state.log_history[-1]["replay/projected_steps"] == moves > 0
 
 
-@pytest.mark.parametrize(("kind", "holds"), [("gem_update", True), ("gem", False)])
-def test_no_update_of_adamw_points_up_a_memory_gradient(kind, holds):
+def test_under_plain_sgd_the_update_is_the_gradient():
+    assert distance(*(trained(trainer(kind, num_train_epochs=5)) for kind in ("gem", "gem_update"))) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "margin", "holds"), [("gem_update", 0, True), ("gem_update", 0.3, True), ("gem", None, False)]
+)
+def test_no_update_of_adamw_points_up_a_memory_gradient(kind, margin, holds):
     class Watching(TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):
             self.before = copy.deepcopy(model)
@@ -81,7 +94,13 @@ def test_no_update_of_adamw_points_up_a_memory_gradient(kind, holds):
     cosines, ours = (
         [],
         trainer(
-            kind, num_train_epochs=20, optim="adamw_torch", learning_rate=3e-3, weight_decay=0.1, max_grad_norm=1.0
+            kind,
+            margin=margin,
+            num_train_epochs=20,
+            optim="adamw_torch",
+            learning_rate=3e-3,
+            weight_decay=0.1,
+            max_grad_norm=1.0,
         ),
     )
     ours.add_callback(Watching)
