@@ -30,7 +30,8 @@ from replay_trainer.evaluate import plots
 from replay_trainer.methods.ewc.importance import Importance, weight_samples
 from replay_trainer.testing import engines
 from tests import tiny
-from tests.distributed.engines import EXACT, HALF, arguments, whole_weights
+from tests.distributed.engines import arguments, whole_weights
+from tests.distributed.matrix import SAVED, is_refused
 from tests.evaluate.test_compare import nudged
 from tests.sequence.test_classes import classifier
 from tests.sequence.test_classes import tasks as class_tasks
@@ -38,77 +39,6 @@ from tests.sequence.test_training import saved, task
 from tests.tiny import data
 from tests.trainers.test_budget import OLD
 from tests.trainers.test_importance import penalized
-
-CASES = (
-    "causal",
-    "weighted",
-    "resumed",
-    "sft",
-    "lora",
-    "bert",
-    "best",
-    "rod resumed",
-    "rod sft",
-    "rod specialist",
-    "rod lora",
-    "kl self resumed",
-    "kl sft lora",
-    "kl stored",
-    "kl budget",
-    "ewc kl resumed",
-    "ewc sft lora",
-    "ewc online",
-    "ewc si resumed",
-    "ewc rod",
-    "ewc stock",
-    "buffer resumed",
-    "gem resumed",
-    "gem sft",
-    "sequence der",
-    "sequence classes",
-    "sequence columns",
-)
-SAVED = ("causal", "resumed", "sft", "best", "kl budget")  # Drawing a card takes as long as the rest of a case.
-ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
-# Each case and each engine at least once, and the engines that shard the model most often.
-_QUICK = {
-    "ddp": ("resumed", "rod specialist", "ewc online", "gem resumed", "gem sft", "sequence columns"),
-    "zero1": ("weighted", "ewc rod", "gem sft"),
-    "zero2": ("bert", "best", "ewc si resumed"),
-    "zero3": (
-        "causal",
-        "rod sft",
-        "rod lora",
-        "kl self resumed",
-        "kl budget",
-        "ewc sft lora",
-        "ewc online",
-        "sequence classes",
-        "buffer resumed",
-    ),
-    "fsdp2": (
-        "sft",
-        "rod resumed",
-        "kl sft lora",
-        "kl stored",
-        "kl budget",
-        "ewc kl resumed",
-        "ewc online",
-        "sequence der",
-    ),
-    "zero2 offload": ("lora", "ewc stock"),
-    "zero3 offload": ("ewc kl resumed",),
-    "zero2 bf16": ("ewc stock",),
-    "zero3 bf16": ("ewc si resumed",),
-    "fsdp2 bf16": ("ewc sft lora",),
-}
-QUICK = [(engine, case) for engine, cases in _QUICK.items() for case in cases]
-
-
-def is_refused(engine, case):
-    shards_weights = engine.startswith(("zero3", "fsdp"))
-    return engine not in ("single", "ddp") if case.startswith("gem") else case == "sequence columns" and shards_weights
-
 
 RETENTION = {
     "text": tiny.rows("text", 11, 4),
@@ -125,7 +55,7 @@ def build(case, engine, folder, variant=None):
     if case in ("rod resumed", "kl self resumed", "ewc si resumed", "ewc stock", "buffer resumed"):
         # FSDP2 cannot resume an optimizer that has no state.
         settings |= {"optim_args": "momentum=0.3", "learning_rate": 0.03}
-    if case in ("resumed", "ewc kl resumed"):
+    if case in ("resumed", "ewc kl resumed", "update"):
         settings |= {"optim": "adamw_torch", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 1.0}
     if case == "best":
         settings |= {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
@@ -136,7 +66,7 @@ def build(case, engine, folder, variant=None):
         return build_distilled(case, settings, folder)
     if case.startswith("ewc"):
         return build_penalized(case, settings, folder, variant)
-    if case.startswith(("buffer", "gem")):
+    if case.startswith(("buffer", "gem", "update")):
         return build_with_memory(case, settings)
     weighting = {"replay_weight": 0.5, "replay_loss_mean": "separate"} if case in ("weighted", "resumed") else {}
     config = ReplayConfig(
@@ -251,6 +181,7 @@ def build_with_memory(case, settings):
     config = {
         "buffer resumed": {"replay_ratio": 0.28, "replay_kl_weight": 1},
         "gem resumed": {"replay_ratio": 0, "gradient_projection": "gem", "projection_rows": 5},
+        "update": {"replay_ratio": 0, "gradient_projection": "gem_update", "projection_rows": 5},
         "gem sft": {"replay_ratio": 0.28, "gradient_projection": "agem", "projection_rows": 1, "lora_rank": 2},
     }[case]
     memory = {"few": data("tokens", 3, 2), "raw": data("messages", 9, 3)}
@@ -269,6 +200,7 @@ def run_sequence(case, engine, folder):
     config, sequence = {
         "sequence der": ({"replay_kl_weight": 1, "lwf_weight": 0.5}, {"buffer_size": 5, "buffer_top_k": 4}),
         "sequence classes": ({"ewc_lambda": 1, "ewc_labels": "data", "lwf_weight": 1}, {"buffer_size": 5}),
+        "sequence hat": ({}, {"hat": True, "hat_rank": 4}),
         "sequence columns": ({}, {"column_rank": 2}),
     }[case]
     model, tasks = folder / "start", [task(name, "prompt", 9) for name in "abc"]

@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from replay_trainer.evaluate import Report
 from replay_trainer.testing.engines import ON_CPU, free_port
 from tests import tiny
-from tests.distributed.cases import ALL, CASES, QUICK, SAVED, is_refused, prepare, run
+from tests.distributed.cases import prepare, run
 from tests.distributed.engines import EXACT, HALF
+from tests.distributed.matrix import ALL, CASES, QUICK, SAVED, is_refused
 from tests.trainers.test_importance import assert_same
 from tests.trainers.test_rod import chosen
 
@@ -102,7 +103,7 @@ def test_two_ranks_match_one_process(results, engine, case):
         if key == "settings" and "ewc_pull" in found:
             assert found.pop("ewc_lambda") == pytest.approx(wanted.pop("ewc_lambda"), rel=1e-4)
         assert found == wanted
-    assert not case.startswith("gem") or alone.training["trained"]["projected_steps"] > 0
+    assert not case.startswith(("gem", "update")) or alone.training["trained"]["projected_steps"] > 0
     if case.startswith("sequence"):
         for found, wanted in zip(*([one.sequence.base, *one.sequence.matrix] for one in (report, alone)), strict=True):
             assert found == pytest.approx(wanted, abs=1e-4)
