@@ -107,7 +107,7 @@ def test_the_zero3_config_runs_the_recipe_on_two_ranks():
         f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} recipe.py --model_name_or_path tiny {OWN_DATA}"
     )
     output = launch("accelerate.commands.launch", "--config_file", "zero3.yaml", *flags.split(), "--output_dir", "out")
-    assert output.count("95% interval") == 1 and list(Path("out").glob("checkpoint-*/global_step*/zero_pp_rank_1*"))
+    assert output.count("Overall drop") == 1 and list(Path("out").glob("checkpoint-*/global_step*/zero_pp_rank_1*"))
     assert Report.load("out/retention/report.json").slices["kept"].drop != 0
 
 

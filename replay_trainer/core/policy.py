@@ -12,6 +12,7 @@ from replay_trainer.core.weighting import Ledger, ReplayLoss, tally
 from replay_trainer.data.batching import MixedLoader, Pass, labelled_positions
 from replay_trainer.data.formats import model_kind
 from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.rows import size_of
 from replay_trainer.data.sources import Inputs
 from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
@@ -79,6 +80,17 @@ class TrainersOwn(BatchPolicy):
 
     def __init__(self, adapter: TrainerAdapter) -> None:
         super().__init__(adapter, 1, ReplayLoss())
+        self._rows: object = None
+        self._fingerprint: Json = None
+
+    def identity(self) -> dict[str, Json]:
+        """A stream is left unread, since it may give its rows only once."""
+        adapter, args, rows = self.adapter, self.adapter.args, self.adapter.trainer.train_dataset
+        if rows is not self._rows:
+            self._rows, self._fingerprint = rows, adapter.new_source().fingerprint if size_of(rows) else None
+        found = super().identity() | {"the seed": adapter.data_seed, "the rows of train_dataset": self._fingerprint}
+        step = adapter.micro_batch_size * args.gradient_accumulation_steps * self.ranks.count
+        return found | ({} if args.auto_find_batch_size else {"the rows in a step": step})
 
     def passes(self, batches: Sequence[Inputs]) -> MicroBatches:
         return [[self._pass(inputs)] for inputs in batches]

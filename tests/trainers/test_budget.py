@@ -73,7 +73,7 @@ def test_steering_items_are_neither_trained_nor_reported():
     run = budgeted(1, {"old": KEPT, "other": documents})._replay
     steered_on, reported = run.methods["keep_budget"].steering.suite.slices, run.context.tracker.suite.slices
     assert ids_of(reported["old"].rows) == ids_of(KEPT)
-    assert ids_of(steered_on["old"].rows) == ids_of(OLD) - ids_of(run.mixer.sources[1].rows) != set()
+    assert ids_of(steered_on["old"].rows) == ids_of(OLD) - ids_of(run.policy.sources[1].rows) != set()
     sides = [set(side["other"].documents) for side in (steered_on, reported)]
     assert list(map(len, sides)) == [10, 20] and sides[0] | sides[1] == set(range(30))
 
