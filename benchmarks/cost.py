@@ -86,7 +86,7 @@ def make_trainer(name, given, folder):
     settings = {"output_dir": folder, "use_cpu": given.cpu, "bf16": given.bf16, "max_steps": given.pairs + 2}
     settings |= {"per_device_train_batch_size": given.rows, "save_strategy": "no", "disable_tqdm": True}
     if issubclass(cls, SFTTrainer):
-        options = {"args": SFTConfig(**settings, activation_checkpointing=False), "processing_class": tokenizer}
+        options = {"args": SFTConfig(**settings, gradient_checkpointing=False), "processing_class": tokenizer}
     else:
         options = {"args": TrainingArguments(**settings), "data_collator": default_data_collator}
     options |= {"model": load(given.model), "train_dataset": new} | ({"replay_config": config} if config else {})

@@ -28,7 +28,8 @@ DEFAULTS = {
     "packing_strategy": "wrapped",  # Documents end to end, so that no text is cut off.
 }
 if not torch.cuda.is_available():
-    DEFAULTS |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None}
+    DEFAULTS |= {"use_cpu": True, "bf16": False, "pad_to_multiple_of": None}
+    DEFAULTS[f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"] = False
 EXAMPLE = {"max_length": 64, "max_steps": 40, "specialist_max_steps": 40, "learning_rate": 1e-4, "save_strategy": "no"}
 
 

@@ -22,7 +22,8 @@ from replay_trainer.evaluate import Slice
 DEFAULTS = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "output_dir": "outputs/sft_with_replay"}
 if not torch.cuda.is_available():
     # TRL's defaults suit a GPU. Most CPUs are far slower in bfloat16, and have the memory to keep activations.
-    DEFAULTS |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None}
+    DEFAULTS |= {"use_cpu": True, "bf16": False, "pad_to_multiple_of": None}
+    DEFAULTS[f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"] = False
 
 # For replay data of your own, unless you set either weight. Self-replay has defaults of its own.
 BEST_WEIGHTS = {"replay_weight": 0.5, "replay_kl_weight": 3.0}

@@ -21,7 +21,8 @@ from replay_trainer.evaluate import Slice
 
 DEFAULTS = {"model_name_or_path": "EleutherAI/pythia-14m", "output_dir": "outputs/task_sequence"}
 if not torch.cuda.is_available():
-    DEFAULTS |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None}
+    DEFAULTS |= {"use_cpu": True, "bf16": False, "pad_to_multiple_of": None}
+    DEFAULTS[f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"] = False
 EXAMPLE = {"metric": "greedy_match", "buffer_size": 30, "replay_ratio": 0.25, "plain_baseline": True}
 EXAMPLE |= {"learning_rate": 2e-4, "num_train_epochs": 1, "save_strategy": "no"}
 # For each of the example's tasks: its prompt, and the endings that each answer stands for.

@@ -16,6 +16,7 @@ from replay_trainer import evaluate
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, SELF_REPLAY_WEIGHTS, ReplayConfig
 from replay_trainer.config.values import check_number
 from replay_trainer.files import json_lines, write_atomically
+from replay_trainer.versions import ALWAYS_USED, check_versions
 
 BAD_INPUT = 2
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
@@ -33,8 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows cannot hold most of Unicode.
     try:
+        check_versions(*ALWAYS_USED)
         return args.run(args)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         print(f"replay-trainer: {error}", file=sys.stderr)
     except Exception:  # Python's own exit code, 1, would read as a failed budget.
         traceback.print_exc()

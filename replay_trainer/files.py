@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,19 +24,25 @@ def _partial(target: Path) -> Path:
     return target.with_name(f"_{target.name}.{uuid.uuid4().hex}.partial")
 
 
-def write_atomically(path: PathLike, content: str | bytes) -> None:
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
     """Leave either the old file or the whole new one, whenever the process dies."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = _partial(target)
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: PathLike, content: str | bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 def stored_json(kind: str, version: int, content: Mapping[str, object]) -> str:
@@ -81,10 +87,10 @@ def list_digest(entries: Iterable[object]) -> str:
 
 
 def canonical_json(value: object, sort_keys: bool = True) -> str:
-    return json.dumps(value, sort_keys=sort_keys, default=_array_digest)
+    return json.dumps(value, sort_keys=sort_keys, default=array_digest)
 
 
-def _array_digest(value: object) -> str:
+def array_digest(value: object) -> str:
     value = value.detach().cpu().double().numpy() if hasattr(value, "detach") else value
     return hashlib.sha256(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
 
@@ -118,15 +124,27 @@ def write_arrays(
     write_atomically(path, save(arrays, {"replay_trainer": header}))
 
 
-def read_arrays(path: PathLike, kind: str, version: int) -> "tuple[dict[str, np.ndarray], dict[str, Any]]":
+@contextmanager
+def opened_arrays(path: PathLike, kind: str, version: int | None = None) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The file, whose class has no types, and with a `version` what it says of itself."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "numpy") as file:
-            about = _parse_stored((file.metadata() or {}).get("replay_trainer", "{}"), path, kind, version)
-            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+            header = (file.metadata() or {}).get("replay_trainer", "{}")
+            yield file, {} if version is None else _parse_stored(header, path, kind, version)
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged, or is not a replay_trainer {kind} file: {error}") from None
+
+
+def check_checksum(path: PathLike, about: Mapping[str, object], arrays: Mapping[str, object]) -> None:
+    """An array's `array_digest` may stand for it."""
     if about.get("checksum") != digest(arrays):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
+
+
+def read_arrays(path: PathLike, kind: str, version: int) -> "tuple[dict[str, np.ndarray], dict[str, Any]]":
+    with opened_arrays(path, kind, version) as (file, about):
+        arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+    check_checksum(path, about, arrays)
     return arrays, about

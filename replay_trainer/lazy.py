@@ -1,7 +1,10 @@
 """Public names that import their module on first use, since torch and transformers take seconds to load."""
 
+import sys
 from collections.abc import Callable
 from importlib import import_module
+
+from replay_trainer.versions import ALWAYS_USED, check_versions
 
 
 def lazy_names(package: str, **module_of: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
@@ -10,6 +13,8 @@ def lazy_names(package: str, **module_of: str) -> tuple[Callable[[str], object],
     def find(name: str) -> object:
         if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{module_of[name]}"), name)
+        if (module := f"{package}.{module_of[name]}") not in sys.modules and module_of[name] != "config":
+            check_versions(*ALWAYS_USED, *["trl"] * module.endswith("sft"))
+        return getattr(import_module(module), name)
 
     return find, lambda: sorted(module_of)

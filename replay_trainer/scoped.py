@@ -7,15 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-
-def check_has(owner: object, *names: str) -> None:
-    """Setting a name that another library has dropped would silently do nothing."""
-    for name in (name for name in names if not hasattr(owner, name)):
-        title = getattr(owner, "__name__", type(owner).__qualname__)
-        raise AttributeError(
-            f"{title} has no {name!r}, which replay_trainer needs. Install versions of transformers, TRL and PEFT "
-            "that it supports."
-        )
+from replay_trainer.versions import check_has
 
 
 @contextmanager

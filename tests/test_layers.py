@@ -9,7 +9,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "replay_trainer"
 ORDER = "__main__ cli __init__ preview testing interpolation sequence trainers adapters methods core evaluate scoring"
-ORDER = f"{ORDER} data distributed cache config files scoped lazy".split()
+ORDER = f"{ORDER} data distributed cache config files scoped lazy versions".split()
 
 
 def imports(package):

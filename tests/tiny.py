@@ -17,6 +17,10 @@ TEMPLATE = (
 )
 SIZES = {"vocab_size": len(VOCABULARY), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
 LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+# Its name changed in transformers 5.23.
+CHECKPOINTING = next(
+    name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(SFTConfig, name)
+)
 
 
 def tokenizer(chat=True, **options):
@@ -117,7 +121,7 @@ def settings(cls):
         "report_to": "none",
     }
     if issubclass(cls, SFTConfig):
-        found |= {"bf16": False, "activation_checkpointing": False, "pad_to_multiple_of": None, "max_length": 32}
+        found |= {"bf16": False, CHECKPOINTING: False, "pad_to_multiple_of": None, "max_length": 32}
     return found
 
 

@@ -87,7 +87,9 @@ class StepHooks(_Base):
         """Trainer takes one step too many if it resumes a run that reached `max_steps` within an epoch."""
         if self._replay.is_on and self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
-        else:
+            return
+        is_ours = isinstance(self.callback_handler.train_dataloader, MixedLoader)
+        with self._replay_adapter.resuming_with(self.get_resumed_dataloader) if is_ours else nullcontext():
             super()._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:

@@ -19,6 +19,7 @@ from replay_trainer.data.rows import Part, RowSet, Table, each_row
 from replay_trainer.data.sources import Source, Truncation
 from replay_trainer.distributed import declare_direct_use
 from replay_trainer.scoped import patched
+from replay_trainer.versions import check_has, check_versions
 
 if TYPE_CHECKING:
     from trl import SFTConfig, SFTTrainer
@@ -27,7 +28,11 @@ if TYPE_CHECKING:
 class SFTAdapter(TransformersAdapter):
     trainer: "SFTTrainer"
     tokenizes_rows = adds_peft_adapter = True
-    overridden = (*TransformersAdapter.overridden, "_prepare_dataset")
+    needed_methods = (*TransformersAdapter.needed_methods, "_prepare_dataset")
+    needed_attributes = (
+        *TransformersAdapter.needed_attributes,
+        *("_skip_prepare_dataset", "_formatting_func", "_metrics", "_total_train_tokens", "completion_only_loss"),
+    )
 
     _raw_rows: RowSet | None = None
     _prepared_rows: RowSet | None = None
@@ -35,6 +40,12 @@ class SFTAdapter(TransformersAdapter):
     @property
     def args(self) -> "SFTConfig":
         return cast("SFTConfig", self.trainer.args)
+
+    def attach(self) -> None:
+        check_versions("trl")
+        if not hasattr(module := sys.modules["trl.trainer.sft_trainer"], "_patch_chunked_ce_lm_head"):
+            check_has(module, "add_fused_lm_head")
+        super().attach()
 
     def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
         """For what is trained on, it also counts the rows that truncation cuts or drops."""
@@ -95,9 +106,10 @@ class SFTAdapter(TransformersAdapter):
 
     def _within_a_pass(self) -> AbstractContextManager[None]:
         """On a CPU, TRL's loss takes the output layer over prompts and padding too. This has it do as on a GPU."""
-        if self.args.device.type != "cpu":
+        utilities = sys.modules["trl.trainer.utils"]
+        if self.args.device.type != "cpu" or not hasattr(utilities, "_use_triton"):
             return nullcontext()
-        return patched(sys.modules["trl.trainer.utils"], _use_triton=lambda device: True)
+        return patched(utilities, _use_triton=lambda device: True)
 
     def unlogged_pass(self, batch: Pass) -> None:
         """TRL would count it among its tokens and running means."""
@@ -105,9 +117,11 @@ class SFTAdapter(TransformersAdapter):
             super().unlogged_pass(batch)
 
     def _twin(self, model: torch.nn.Module, args: TrainingArguments) -> Trainer:
-        from trl.trainer import add_fused_lm_head
-
         twin = cast("SFTTrainer", super()._twin(model, args))
-        add_fused_lm_head(inner_model(model), outputs=("log_probs", "entropy", "is_top1"))
+        module = sys.modules["trl.trainer.sft_trainer"]  # TRL patches the model for its loss, which a copy has lost.
+        if hasattr(module, "add_fused_lm_head"):
+            module.add_fused_lm_head(inner_model(model), outputs=("log_probs", "entropy", "is_top1"))
+        elif self.args.loss_type == "chunked_nll":  # Before TRL 1.15.
+            module._patch_chunked_ce_lm_head(inner_model(model), module._CHUNKED_LM_HEAD_CHUNK_SIZE, twin._is_vlm)
         twin._metrics = copy.deepcopy(self.trainer._metrics)
         return twin

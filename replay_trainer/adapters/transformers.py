@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -10,10 +11,10 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import datasets
 import torch
-from torch.utils.data import Dataset
+import transformers.trainer
+from torch.utils.data import DataLoader, Dataset
 from transformers import DefaultFlowCallback, ProgressCallback, Trainer, TrainerControl, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
-from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from replay_trainer.core import checkpoints
@@ -33,8 +34,9 @@ from replay_trainer.data.sources import (
     shuffled_stream,
     tokenized_source,
 )
-from replay_trainer.scoped import check_has, patched
+from replay_trainer.scoped import patched
 from replay_trainer.scoring.features import AsStored, FeatureMaker, ThroughCollator
+from replay_trainer.versions import check_has
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 # Takes what computes a pass's own loss, and returns the loss to train on.
@@ -54,18 +56,52 @@ class TransformersAdapter(TrainerAdapter):
 
     tokenizes_rows: ClassVar[bool] = False
     adds_peft_adapter: ClassVar[bool] = False
-    # Ours would silently never run, were one of these dropped.
-    overridden: ClassVar[tuple[str, ...]] = (
-        "_run_epoch",
-        "_save_checkpoint",
-        "get_batch_samples",
-        "get_resumed_dataloader",
+    # What we override or call, and what we read or set once the trainer is made. None of it is promised to stay.
+    needed_methods: ClassVar[tuple[str, ...]] = (
+        *("_run_epoch", "_save_checkpoint", "get_batch_samples", "_get_output_dir", "_push_from_checkpoint"),
+        *("_remove_unused_columns", "_get_collator_with_removed_columns", "_get_train_sampler", "_prepare_inputs"),
+        *("_track_num_input_tokens", "_load_best_model", "get_tp_size", "get_cp_size", "get_sp_size"),
     )
+    needed_attributes: ClassVar[tuple[str, ...]] = ("_train_batch_size", "model_accepts_loss_kwargs", "current_flos")
 
     def __init__(self, trainer: Trainer, hooks: type) -> None:
         super().__init__(trainer)
         self._hooks = hooks
-        check_has(self.parent, *self.overridden)
+        parent = type(trainer).__mro__[type(trainer).__mro__.index(hooks) + 1 :]
+        for name in self.needed_methods:
+            check_has(next((cls for cls in parent if hasattr(cls, name)), parent[0]), name)
+        if not hasattr(Trainer, "get_resumed_dataloader"):
+            check_has(transformers.trainer, "skip_first_batches")
+
+    def attach(self) -> None:
+        check_has(self.trainer, *self.needed_attributes)
+        if self.args.n_gpu > 1:
+            self._use_one_gpu()
+        super().attach()
+
+    def _use_one_gpu(self) -> None:
+        """In place of nn.DataParallel, whose replicas no hook can follow. Steps and passes keep their size."""
+        count, steps = self.args.n_gpu, self.args.n_gpu * self.args.gradient_accumulation_steps
+        self.trainer.args = changed(self.args, _n_gpu=1, gradient_accumulation_steps=steps)
+        self.trainer._train_batch_size = self.args.train_batch_size
+        warnings.warn(
+            f"This process sees {count} GPUs, but will train on the first alone, with gradient_accumulation_steps="
+            f"{steps} so that a step has the same rows. To use them all, start a script with `accelerate launch`, or "
+            "in a notebook pass a function that trains to `accelerate.notebook_launcher`.",
+            stacklevel=2,
+        )
+
+    def resuming_with(self, skip: Callable[[DataLoader, int], DataLoader]) -> AbstractContextManager[None]:
+        """Older versions of Trainer have no `get_resumed_dataloader` to override, and call a function instead."""
+        if hasattr(Trainer, "get_resumed_dataloader"):
+            return nullcontext()
+        return patched(transformers.trainer, skip_first_batches=skip)
+
+    @property
+    def checkpoints_activations(self) -> bool:
+        """It was `gradient_checkpointing` before transformers 5.23."""
+        asked = (getattr(self.args, f"{name}_checkpointing", False) for name in ("activation", "gradient"))
+        return any(asked) or bool(getattr(inner_model(self.model), "is_gradient_checkpointing", False))
 
     @property
     def parent(self) -> Trainer:
@@ -135,7 +171,7 @@ class TransformersAdapter(TrainerAdapter):
 
     def row_order(self) -> Sequence[int]:
         sampler = self.trainer._get_train_sampler(cast(Dataset[Row], self.trainer.train_dataset))
-        if isinstance(sampler, BatchRebalanceSampler) or hasattr(sampler, "num_replicas"):
+        if type(sampler).__name__ == "BatchRebalanceSampler" or hasattr(sampler, "num_replicas"):
             raise ValueError(f"Replay deals out the rows itself, so it cannot use a {type(sampler).__name__}.")
         return range(size_of(self.trainer.train_dataset) or 0) if sampler is None else cast(Sequence[int], sampler)
 

@@ -96,6 +96,11 @@ class TrainerAdapter(ABC):
             self.trainer.log(dict(figures))
         self.trainer.control.should_log = due
 
+    def attach(self) -> None:
+        """Once the trainer is made, if any option is on."""
+        self.engine.check_data_parallel()
+        self.engine.adopt(self.model)
+
     # Rows
 
     @property
@@ -138,6 +143,10 @@ class TrainerAdapter(ABC):
     def on_device(self, inputs: Inputs) -> Inputs: ...
 
     # Training
+
+    @property
+    @abstractmethod
+    def checkpoints_activations(self) -> bool: ...
 
     def begin(self) -> None:  # noqa: B027
         """Once the engine holds the model."""

@@ -168,6 +168,7 @@ class RunContext(Context):
     def begin(self) -> None:
         """The engine holds the model, perhaps with a new optimizer."""
         self._shards, self._is_begun = None, True
+        self._teacher.begin()
 
     @property
     def is_a_checkpoint(self) -> bool:

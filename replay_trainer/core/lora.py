@@ -7,13 +7,16 @@ from typing import cast
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel, TrainingArguments
 
 from replay_trainer.data.formats import model_kind
-from replay_trainer.distributed import is_zero3
-from replay_trainer.distributed.copies import whole_weights
+from replay_trainer.distributed import is_zero3, named_weights
+from replay_trainer.distributed.copies import readers, whole_weights
 from replay_trainer.evaluate.models import HEAD_CLASSES
 from replay_trainer.scoring.weights import is_random_factor
+from replay_trainer.versions import check_has
 
 
 @dataclass(frozen=True)
@@ -73,23 +76,32 @@ def has_fresh_adapter(model: torch.nn.Module) -> bool:
     )
 
 
-def fresh_factors(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Parameter, torch.nn.Parameter]]:
-    """By the name of each trainable random factor of a whole model: it, and its partner if that is still zero."""
-    parameters, pairs = dict(model.named_parameters()), {}
-    for name, random in parameters.items():
-        partner = parameters.get(name.replace("lora_A", "lora_B").replace("lora_embedding_B", "lora_embedding_A"))
-        if is_random_factor(name) and random.requires_grad and partner is not None and not partner.any():
-            pairs[name] = random, partner
+def fresh_factors(model: torch.nn.Module) -> dict[str, str]:
+    """The name of each trainable random factor whose partner is still zero, and that partner's."""
+    weights, pairs = readers(model), {}
+    for name, random in named_weights(model):
+        partner = name.replace("lora_A", "lora_B").replace("lora_embedding_B", "lora_embedding_A")
+        if is_random_factor(name) and random.requires_grad and partner in weights and not weights[partner]().any():
+            pairs[name] = partner
     return pairs
 
 
-@contextmanager
-def adapter_off(model: torch.nn.Module) -> Iterator[None]:
-    """PEFT would afterwards unfreeze whatever part of the adapter the user had frozen."""
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    try:
-        with cast(peft.PeftModel, model).disable_adapter():
+class AdapterSwitch:
+    """PEFT's own walks every module several times, and afterwards unfreezes whatever the user had frozen."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+        for layer in layers:
+            check_has(layer, "_disable_adapters")
+        self._layers = [vars(layer) for layer in layers]
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        were_off = [layer.get("_disable_adapters", False) for layer in self._layers]
+        for layer in self._layers:
+            layer["_disable_adapters"] = True
+        try:
             yield
-    finally:
-        for parameter, flag in flags:
-            parameter.requires_grad_(flag)
+        finally:
+            for layer, was_off in zip(self._layers, were_off, strict=True):
+                layer["_disable_adapters"] = was_off

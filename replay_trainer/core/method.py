@@ -140,5 +140,3 @@ def check_can_run(method: Method, engine: Engine, args: TrainingArguments) -> No
     acts_late = is_whole or overrides(method, "before_update", "after_update")
     if acts_late and any(word in optimizer for word in ("lomo", "layerwise")):
         raise ValueError(f"{method.name} cannot work with {optimizer}, which steps within the backward pass.")
-    if "teacher" in needs_of(method) or overrides(method, "on_start"):
-        engine.check_start_is_readable()

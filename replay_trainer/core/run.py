@@ -123,9 +123,11 @@ class Run(TrainerCallback):
     def attach(self) -> None:
         adapter, data = self.adapter, self._options.retention_dataset
         if self.is_on:
-            adapter.engine.check_data_parallel()
+            adapter.attach()
             for method in self.methods.values():
                 check_can_run(method, adapter.engine, adapter.args)
+                if overrides(method, "on_start") and not isinstance(method, BuiltIn):
+                    adapter.engine.check_start_is_everywhere(f"{method.name}.on_start")
             self.stop_clock(adapter.tokenizer, adapter.args)
         with private_rng(adapter.args.seed):
             tracker = None if data is None else Tracker(adapter, data, self.config)
@@ -215,6 +217,7 @@ class Run(TrainerCallback):
         if self.adapter.trainer.model_init is not None:
             context.is_new_start = True
             context.starting_model.forget()
+            self.adapter.engine.adopt(model)
         with context.starting_with(model), private_rng(0):
             if any("teacher" in needs_of(method) for method in self.methods.values()):
                 context.identify_teacher()

@@ -5,8 +5,9 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
-from replay_trainer.core.lora import adapter_off, has_fresh_adapter
-from replay_trainer.distributed.copies import never_run, whole_copy
+from replay_trainer.core.lora import AdapterSwitch, has_fresh_adapter
+from replay_trainer.distributed import reshard
+from replay_trainer.distributed.copies import never_run
 from replay_trainer.distributed.engine import Engine
 from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.weights import start_digest
@@ -20,6 +21,7 @@ class Teacher:
         self.digest: str | None = None
         self._kept: torch.nn.Module | None = None
         self._ready: torch.nn.Module | None = None
+        self._switch: AdapterSwitch | None = None
         self._is_copy = self._is_checked = False
 
     @property
@@ -44,10 +46,17 @@ class Teacher:
         """For one run of training. A further run keeps the first one's. A copy shares the weights that are frozen."""
         if self._kept is None:
             self._is_copy, self._is_checked = not has_fresh_adapter(model), False
-            shares = not self.engine.takes_weights
-            self._kept = whole_copy(model, share_frozen=shares).requires_grad_(False) if self._is_copy else model
-        self._ready = stack.enter_context(self.engine.ready_to_score(self._kept)) if self._is_copy else self._kept
+            self._kept = self.engine.frozen_copy(model) if self._is_copy else model
+        is_ready = self.engine.takes_weights or not self._is_copy
+        self._ready = self._kept if is_ready else stack.enter_context(self.engine.ready_to_score(self._kept))
+        self._switch = None if self._is_copy else AdapterSwitch(model)
         stack.callback(setattr, self, "_ready", None)
+
+    def begin(self) -> None:
+        """DeepSpeed may have rounded the model's buffers, and rotary frequencies that differ tell in a long row."""
+        if self._ready is not None and self._is_copy:
+            for own, theirs in zip(self._ready.buffers(), self.engine.model.buffers(), strict=True):
+                own.data = own.data.to(theirs.dtype)
 
     @contextmanager
     def running(self) -> Iterator[torch.nn.Module]:
@@ -58,7 +67,9 @@ class Teacher:
         with (
             evaluating(self._ready),
             self.engine.autocast(),
-            nullcontext() if self._is_copy else adapter_off(self._ready),
+            self._switch.off() if self._switch else nullcontext(),
             never_run(self.engine.model) if is_untried else nullcontext(),
         ):
             yield self._ready
+        if self._is_copy and self.engine.shards_weights:
+            reshard(self._ready)

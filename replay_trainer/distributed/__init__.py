@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+# Names the attribute of a parameter that does not hold its own value: a function that all ranks call with it, for that.
+FETCH = "_replay_fetch"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,14 @@ class Ranks:
         total = values.to(self.device, copy=True)
         dist.all_reduce(total)
         return total.to(values.device)
+
+    def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first rank's value, on the CPU if it had to be sent. The others' need only its shape and dtype."""
+        if self.count == 1 or not tensor.numel():
+            return tensor.detach()
+        sent = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        dist.broadcast((sent.copy_(tensor.detach()) if self.index == 0 else sent).view(-1).view(torch.uint8), 0)
+        return sent.cpu()
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -84,7 +94,8 @@ def is_zero3(args: "TrainingArguments | None") -> bool:
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_id") for parameter in model.parameters()) or bool(_fsdp_modules(model))
+    marks = (hasattr(parameter, "ds_id") or hasattr(parameter, FETCH) for parameter in model.parameters())
+    return any(marks) or bool(_fsdp_modules(model))
 
 
 def _fsdp_modules(model: torch.nn.Module) -> list["FSDPModule"]:
@@ -115,10 +126,13 @@ def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Parame
         yield name.replace("._checkpoint_wrapped_module", "").replace("._orig_mod", ""), parameter
 
 
+def whole_shape(parameter: torch.Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def trainable_shapes(model: torch.nn.Module) -> dict[str, torch.Size]:
     """Of the whole parameters, however they are sharded."""
-    trainable = ((name, found) for name, found in named_weights(model) if found.requires_grad)
-    return {name: torch.Size(getattr(found, "ds_shape", found.shape)) for name, found in trainable}
+    return {name: whole_shape(found) for name, found in named_weights(model) if found.requires_grad}
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -131,16 +145,21 @@ def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     return (local(getattr(parameter, "ds_tensor", parameter)) for _, parameter in named_weights(model))
 
 
+def computing(layer: torch.nn.Module, forward: Callable[..., object]) -> AbstractContextManager[None]:
+    """Has the layer compute something else, inside the hooks by which an engine or `device_map` brings its weights."""
+    return patched(layer, **{"_old_forward" if hasattr(layer, "_hf_hook") else "forward": forward})
+
+
 def with_gathered(
     layer: torch.nn.Linear,
     work: Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], Result],
     hidden: torch.Tensor,
 ) -> Result:
     """Call `work` with `hidden` and the output layer's whole weight and bias, just after the model's forward pass."""
+    if hasattr(layer.weight, "ds_id") or layer.weight.is_meta:  # They are there only within the layer's call.
+        with computing(layer, lambda states: work(states, layer.weight, layer.bias)):
+            return layer(hidden if layer.weight.is_meta else hidden.to(layer.weight.device))
     hidden = hidden.to(layer.weight.device)
-    if hasattr(layer.weight, "ds_id"):  # ZeRO-3 has them gathered only within the layer's call.
-        with patched(layer, forward=lambda states: work(states, layer.weight, layer.bias)):
-            return layer(hidden)
     # FSDP2 keeps the last layers gathered, and calling one of them alone would upset its bookkeeping.
     return work(
         hidden, _whole(layer.weight, hidden.dtype), None if layer.bias is None else _whole(layer.bias, hidden.dtype)
@@ -166,4 +185,4 @@ def declare_direct_use(model: torch.nn.Module, layer: torch.nn.Module) -> None:
 
 
 def parameter_count(model: torch.nn.Module) -> int:
-    return sum(getattr(parameter, "ds_numel", None) or parameter.numel() for parameter in model.parameters())
+    return sum(whole_shape(parameter).numel() for parameter in model.parameters())

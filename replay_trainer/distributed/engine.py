@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers import Trainer
 
-from replay_trainer.distributed import Ranks, is_zero3, reshard
-from replay_trainer.distributed.copies import whole_copy
+from replay_trainer.distributed import Ranks, reshard, uncompiled
+from replay_trainer.distributed.copies import copy_to_shard, fetch_from_first_rank, hollow_copy, readers, whole_copy
+from replay_trainer.distributed.helpers import fill_and_shard
 from replay_trainer.distributed.shards import OptimizerShards
 from replay_trainer.scoped import patched
+from replay_trainer.versions import check_versions
 
 ENGINES = {
     "ddp": "DDP",
@@ -25,7 +27,11 @@ ENGINES = {
 
 
 class Engine:
-    """`name` is a key of `ENGINES`. With `takes_weights`, the model's parameters cannot be shared with a copy."""
+    """`name` is a key of `ENGINES`.
+
+    With `takes_weights`, the model's parameters cannot be shared with a copy. With `shards_weights`, no rank may have
+    room for all of them.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._accelerator = trainer, trainer.accelerator
@@ -37,6 +43,7 @@ class Engine:
         self.name = "fsdp2" if self._is_fsdp else "ddp" if self.ranks.count > 1 else "single"
         if self._is_deepspeed:
             self.name = f"zero{accelerator.state.deepspeed_plugin.zero_stage or 1}"
+        self.shards_weights = self.name in ("zero3", "fsdp2")
 
     @property
     def model(self) -> torch.nn.Module:
@@ -82,22 +89,32 @@ class Engine:
     def check_data_parallel(self) -> None:
         """Rows are dealt out one share to a process, which other kinds of parallelism contradict."""
         trainer = self._trainer
-        if trainer.args.n_gpu > 1:
-            raise ValueError(
-                "Several GPUs are visible to one process, and nn.DataParallel is not supported. "
-                "Start the script with `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one GPU."
-            )
+        check_versions(*["deepspeed"] * self._is_deepspeed)
         if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
             raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
         if self._is_fsdp and not self._accelerator.is_fsdp2:
             raise ValueError("FSDP version 1 is not supported. Set fsdp_version to 2.")
 
-    def check_start_is_readable(self) -> None:
-        """For options that run or copy the starting model on every rank, before the engine takes it."""
-        if self._is_fsdp and self._accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+    @property
+    def _loads_on_first_rank(self) -> bool:
+        return self._is_fsdp and bool(self._accelerator.state.fsdp_plugin.cpu_ram_efficient_loading)
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        """Make a model that has just been loaded fit to read and to score. All ranks call it together."""
+        if self._loads_on_first_rank and not getattr(model, "is_loaded_in_4bit", False):
+            fetch_from_first_rank(model, self.ranks)
+        for (
+            module
+        ) in model.modules():  # On some CPUs, bitsandbytes would repack a scored layer so that it cannot train.
+            if getattr(module, "support_avx512bf16_for_cpu", False):
+                vars(module)["support_avx512bf16_for_cpu"] = False
+
+    def check_start_is_everywhere(self, user: str) -> None:
+        """For what runs the starting model itself on every rank, before the engine takes it."""
+        if self._loads_on_first_rank:
             raise ValueError(
-                "With FSDP's cpu_ram_efficient_loading only the first rank has the starting model, which these options "
-                "need on every rank. Set fsdp_cpu_ram_efficient_loading to false."
+                f"With FSDP's cpu_ram_efficient_loading only the first rank has the starting model, which {user} needs "
+                "on every rank. Set fsdp_cpu_ram_efficient_loading to false."
             )
 
     def check_saves_whole(self) -> None:
@@ -166,14 +183,15 @@ class Engine:
 
     @contextmanager
     def accumulating(self, is_within_a_step: bool = True) -> Iterator[None]:
-        """A backward pass that only adds to this rank's gradients. DeepSpeed would otherwise step inside it.
+        """A backward pass that only adds to the gradients. DeepSpeed would otherwise step inside it.
 
-        Within `training_step`, Trainer has already seen to that for all but the last micro-batch.
+        DDP is spared a reduction, as Trainer has seen to within `training_step` for all but the last micro-batch.
+        FSDP2 is not, since it would keep every gradient whole until the next one.
         """
         accelerator = self._accelerator
         syncing, accelerator.sync_gradients = accelerator.sync_gradients, False
         try:
-            if (syncing or not is_within_a_step) and not self._is_deepspeed:
+            if (syncing or not is_within_a_step) and not self.takes_weights:
                 with accelerator.no_sync(self.wrapped):
                     yield
             else:
@@ -194,44 +212,59 @@ class Engine:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
 
+    # Helper models. All ranks call these together, before the engine holds the model that is copied.
+
     @contextmanager
     def ready_to_score(self, model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-        """A model on training's device and in its precision; under ZeRO-3 and FSDP2, a sharded copy of it."""
-        if self._is_fsdp:
-            yield self._fully_sharded(whole_copy(model).requires_grad_(False))
+        """A model on training's device and in its precision, or a copy of it. The model is left as it was."""
+        if self.takes_weights:
+            yield self.frozen_copy(model)
             return
-        if not self._is_deepspeed:
-            home = next(model.parameters()).device
-            is_placed = len(getattr(model, "hf_device_map", None) or ()) > 1 or getattr(model, "is_quantized", False)
-            try:
-                yield model if is_placed else model.to(self.device)
-            finally:
-                if not is_placed:
-                    model.to(home)
-            return
-        import deepspeed
-
-        helper, dtype = whole_copy(model).requires_grad_(False), self.dtype
-        for parameter in helper.parameters():
-            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
-        if not is_zero3(self._trainer.args):
-            yield helper.to(self.device)
-            return
-        precision = {"bf16": {"enabled": dtype == torch.bfloat16}, "fp16": {"enabled": dtype == torch.float16}}
-        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}, **precision}
-        engine, *_ = deepspeed.initialize(model=helper, config=config)
+        home, is_quantized = next(model.parameters()).device, getattr(model, "is_quantized", False)
+        is_placed = len(getattr(model, "hf_device_map", None) or ()) > 1 or is_quantized
+        # bitsandbytes rounds the biases in its first pass, and the model would then not be known for itself.
+        biases = [(found, found.data) for found in model.parameters() if is_quantized and found.ndim == 1]
         try:
-            yield helper
+            yield model if is_placed else model.to(self.device)
         finally:
-            engine.destroy()
+            if not is_placed:
+                model.to(home)
+            for bias, value in biases:
+                bias.data = value
 
-    def _fully_sharded(self, helper: torch.nn.Module) -> torch.nn.Module:
-        policy = self._accelerator.state.fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
-        blocks = {name for module in helper.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-        for module in reversed(list(helper.modules())[1:]):
-            if type(module).__name__ in blocks:
-                fully_shard(module, mp_policy=policy)
-        fully_shard(helper, mp_policy=policy, reshard_after_forward=False)
-        if hasattr(helper, "generate"):  # PEFT's goes round the outermost forward.
-            register_fsdp_forward_method(helper, "generate")
-        return helper
+    def frozen_copy(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Under DeepSpeed and FSDP2 it is ready to score. Otherwise it shares the weights that are frozen."""
+        if not self.takes_weights:
+            return whole_copy(model, share_frozen=True).requires_grad_(False)
+        return self.filled(hollow_copy(uncompiled(model)).requires_grad_(False), model, self.shards_weights)
+
+    def copy_to_train(self, model: torch.nn.Module) -> torch.nn.Module:
+        return copy_to_shard(model) if self.shards_weights else whole_copy(model, share_frozen=not self.takes_weights)
+
+    def filled(self, hollow: torch.nn.Module, model: torch.nn.Module, is_sharded: bool) -> torch.nn.Module:
+        """With the model's present weights, as the engine rounds them. Sharded ones that train are kept in float32."""
+        trains, rounded = {name: found.requires_grad for name, found in hollow.named_parameters()}, self.dtype
+        computed = rounded or next((found.dtype for found in hollow.parameters() if found.requires_grad), None)
+
+        def read(name: str, read_whole: Callable[[], torch.Tensor]) -> torch.Tensor:
+            whole = self.ranks.from_first(read_whole()) if self._is_deepspeed else read_whole()  # As DeepSpeed does.
+            whole = whole.to(self.device, rounded if whole.is_floating_point() else None, copy=True)
+            return whole.float() if is_sharded and trains[name] else whole
+
+        weights = {
+            name: partial(read, name, found) for name, found in zip(trains, readers(model).values(), strict=True)
+        }
+        for copied, buffer in zip(hollow.buffers(), model.buffers(), strict=True):
+            copied.data = buffer.to(self.device, copy=True)
+        if not is_sharded:
+            for name, parameter in hollow.named_parameters():
+                parameter.data = weights[name]()
+            return hollow
+        users = self._accelerator.state.fsdp_plugin.mixed_precision_policy if self._is_fsdp else None
+        policy = MixedPrecisionPolicy(
+            param_dtype=(users and users.param_dtype) or (None if computed == torch.float32 else computed),
+            reduce_dtype=torch.float32,
+            output_dtype=users and users.output_dtype,
+            cast_forward_inputs=bool(users and users.cast_forward_inputs),
+        )
+        return fill_and_shard(hollow, weights, self.device, policy)

@@ -75,10 +75,7 @@ class Shard:
 
 
 class OptimizerShards:
-    """Made once the engine holds the model. All ranks call each method together.
-
-    Values by parameter name are either `parts`, which go with this rank's shards, or `whole`, on the first rank alone.
-    """
+    """Made once the engine holds the model. All ranks call each method together."""
 
     def __init__(self, model: torch.nn.Module, outermost: "Optimizer", ranks: Ranks, user: str) -> None:
         """`outermost` may be an engine's wrapper. `user` is the method to name in a refusal."""
@@ -116,25 +113,12 @@ class OptimizerShards:
                 found.append(shard)
         return found
 
-    def scatter(self, whole: Mapping[str, torch.Tensor], parts: Mapping[str, torch.Tensor]) -> None:
-        """Overwrite `parts` with the parameters that the first rank's `whole` names."""
-        for name in self.ranks.gather([name for name in self.shapes if name in whole])[0]:
-            values = whole[name].flatten().float() if self.ranks.index == 0 else torch.empty(self.shapes[name].numel())
-            if self.ranks.count > 1:
-                dist.broadcast(values := values.to(self.ranks.device), 0)
-            if name in self.by_name:
-                parts[name].copy_(self.by_name[name].of(values))
-
-    def gather(self, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        whole = {}
-        for name, shape in self.shapes.items():
-            values, shard = torch.zeros(shape.numel()), self.by_name.get(name)
-            if shard and not shard.is_duplicate:
-                values.narrow(0, shard._piece.start, shard._piece.size).copy_(parts[name].reshape(-1))
-            values = self.ranks.sum(values)
-            if self.ranks.index == 0:
-                whole[name] = values.view(shape)
-        return whole
+    def whole(self, name: str, part: torch.Tensor | None) -> torch.Tensor:
+        """In float32 on the CPU, from each rank's values for its shard of a parameter, if it has one."""
+        values, shard = torch.zeros(self.shapes[name].numel()), self.by_name.get(name)
+        if shard and part is not None and not shard.is_duplicate:
+            values.narrow(0, shard._piece.start, shard._piece.size).copy_(part.reshape(-1))
+        return self.ranks.sum(values).view(self.shapes[name])
 
 
 def _place(

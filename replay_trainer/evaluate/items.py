@@ -4,6 +4,7 @@ import string
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import jinja2
 import torch
 
 from replay_trainer.data.columns import Row, check_size, is_blank
@@ -12,7 +13,7 @@ from replay_trainer.data.layouts import CHECK_COLUMNS, respelled, standard_row
 from replay_trainer.data.standardizing import IgnoredColumns, used_columns
 from replay_trainer.data.turns import Messages
 from replay_trainer.evaluate import checks
-from replay_trainer.evaluate.lm_eval_tasks import TaskItem
+from replay_trainer.evaluate.lm_eval_tasks import Conversation, TaskItem, token_limit
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.scoring.features import FeatureMaker, Features, likelihoods, loss_requests
 from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
@@ -136,12 +137,14 @@ class ItemMaker:
             truncated=truncated,
         )
 
-    def _continuations(self, prompt: str | Messages, texts: list[str], row: Row) -> tuple[list[Request], bool]:
+    def _continuations(
+        self, prompt: str | Messages, texts: list[str], row: Row, opening: str = ""
+    ) -> tuple[list[Request], bool]:
         """Too long a prompt loses its start, since the answer follows its end."""
         requests: list[Request] = []
         cut, keep = False, slice(-(self.encoder.max_length or 0), None)
         prompt = self.encoder.clipper(keeps_end=True)(prompt)
-        context = prompt if isinstance(prompt, str) else self._after_thought(prompt, row)
+        context = prompt if isinstance(prompt, str) else self._after_thought(prompt, row) + self._bare(opening)
         for text in texts:
             found = self.encoder.continuation(context, text)
             if not self.encoder.labelled_tokens(found):
@@ -157,7 +160,10 @@ class ItemMaker:
         asked, before = template.text(prompt, to_answer=True), template.around_answer(prompt)[0]
         thought = before[len(asked) :] if before.startswith(asked) else ""
         thought = thought if has_closing(thought) else open_thought(tokenizer, ids) or ""
-        return ids + tokenizer(thought, add_special_tokens=False)["input_ids"]
+        return ids + self._bare(thought)
+
+    def _bare(self, text: str) -> list[int]:
+        return self.encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def _ending(self, prompt: str | Messages, answer: Request) -> list[Request]:
         is_chat = not isinstance(prompt, str) and self.encoder.end_of_turn is not None
@@ -224,12 +230,13 @@ class ItemMaker:
         return Item("greedy_match", requests, matches, show, _last_words(prompt), answers[0], cut, ending)
 
     def _generation(
-        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row
+        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row, opening: str = ""
     ) -> tuple[Generation, bool]:
-        ids, context = (
-            self.encoder.prompt_ids(self.encoder.clipper(keeps_end=True)(prompt), row),
-            self.encoder.max_length,
-        )
+        prompt, context = self.encoder.clipper(keeps_end=True)(prompt), self.encoder.max_length
+        if opening and not isinstance(prompt, str):
+            ids = self._after_thought(prompt, row) + self._bare(opening)
+        else:
+            ids = self.encoder.prompt_ids(prompt, row)
         room = len(ids) if context is None else context - limit * (self.encoder.kind == "causal")
         if room < 1:
             raise ValueError(f"max_new_tokens={limit} leaves no room for a prompt in {context} tokens. Lower it.")
@@ -255,19 +262,28 @@ class ItemMaker:
         wanted = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
         return Item(name, [request], lambda found: check(_text(found)), _text, _last_words(prompt), wanted, cut)
 
+    def _turns(self, context: Conversation) -> tuple[Messages, str]:
+        try:
+            self.encoder.prompt_ids(context.turns)
+        except (ValueError, jinja2.TemplateError):
+            if context.turns[0]["role"] == "system":  # Some templates take none.
+                return context.without_system_turn(), context.opening
+        return context.turns, context.opening
+
     def _from_task(self, item: TaskItem, settings: Slice) -> Item:
         requests: list[Request] = []
         truncated = False
         for instance in item.instances:
             context, rest = instance.args
-            prompt = [{"role": "user", "content": context}] if settings.chat else context
+            prompt, opening = self._turns(context) if isinstance(context, Conversation) else (context, "")
             if item.generates:
                 until = rest.get("until") or () if settings.stop is None else settings.stop
-                limit = settings.max_new_tokens or rest.get("max_gen_toks", 256)
-                request, cut = self._generation(prompt, limit, (until,) if isinstance(until, str) else tuple(until), {})
+                limit = settings.max_new_tokens or token_limit(rest)
+                stop = (until,) if isinstance(until, str) else tuple(until)
+                request, cut = self._generation(prompt, limit, stop, {}, opening)
                 requests.append(request)
             else:
-                found, cut = self._continuations(prompt, [rest.lstrip() if settings.chat else rest], {})
+                found, cut = self._continuations(prompt, [rest], {}, opening)
                 requests += found
             truncated |= cut
 
@@ -277,7 +293,7 @@ class ItemMaker:
             likeliest = min(range(len(answers)), key=lambda index: answers[index]["loss"])
             return item.instances[likeliest].args[1] if len(answers) > 1 or answers[0]["greedy"] else "(something else)"
 
-        return Item(f"lm-eval {item.key}", requests, item.judge, show, item.instances[0].args[0], "", truncated)
+        return Item(f"lm-eval {item.key}", requests, item.judge, show, str(item.instances[0].args[0]), "", truncated)
 
 
 def _chosen_metric(row: Row, settings: Slice, is_prompted: bool) -> object:

@@ -1,16 +1,42 @@
 """lm-eval's tasks as slices. The task writes the prompts and judges the answers; our harness runs the model."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 from replay_trainer.data.columns import Row
 from replay_trainer.data.rows import Part
+from replay_trainer.data.turns import Messages
 from replay_trainer.scoring.requests import Answer
+from replay_trainer.versions import check_versions
 
 PREFIX = "lm-eval:"
 _SEED = 1234  # lm-eval's own for few-shot examples.
+_TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # The first one counts.
+
+
+class Conversation(str):
+    """Stands in for a chat template, since each model has its own. `opening` is how the answer must begin."""
+
+    turns: Messages
+    opening: str
+
+    def __new__(cls, turns: list[dict[str, str]], add_generation_prompt: bool = True) -> "Conversation":
+        asked = turns if add_generation_prompt else turns[:-1]
+        text = super().__new__(cls, asked[-1]["content"])
+        text.turns, text.opening = list(asked), "" if add_generation_prompt else turns[-1]["content"]
+        return text
+
+    def without_system_turn(self) -> Messages:
+        """With the task's description before the first question."""
+        system, first, *rest = self.turns
+        return [{**first, "content": f"{system['content']}{first['content']}"}, *rest]
+
+
+def token_limit(settings: Mapping[str, int | None]) -> int:
+    return int(next((limit for name in _TOKEN_LIMITS if (limit := settings.get(name)) is not None), 256))
 
 
 @dataclass(frozen=True)
@@ -42,25 +68,43 @@ class TaskItem:
         return float(value)
 
 
-def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None) -> list[Part]:
+def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None, is_chat: bool) -> list[Part]:
     """`lm-eval:` and a task, a group or a task's YAML file. A group gives one slice for each task."""
+    check_versions("lm-eval")
     try:
         from lm_eval.tasks import TaskManager
     except ImportError:
         raise ValueError(f"{spec} needs lm-eval. Install replay_trainer with its `lm-eval` extra.") from None
     wanted = spec.removeprefix(PREFIX)
     try:
-        tasks = TaskManager(include_defaults=not wanted.endswith(".yaml")).load(wanted)["tasks"]
+        manager = TaskManager(include_defaults=not wanted.endswith(".yaml"))
+        tasks = manager.load(wanted)["tasks"] if hasattr(manager, "load") else dict(_older_tasks(manager, wanted))
     except KeyError as error:
         raise ValueError(f"{spec}: {error.args[0]}") from None
     parts = []
     for task_name, task in tasks.items():
         own_name = task_name if name is None else name if len(tasks) == 1 else f"{name}/{task_name}"
-        parts.append(Part(own_name, _rows(task, task_name, limit, key), PREFIX + task_name, unit="document"))
+        parts.append(Part(own_name, _rows(task, task_name, limit, key, is_chat), PREFIX + task_name, unit="document"))
     return parts
 
 
-def _rows(task: Any, name: str, limit: int | None, key: str | None) -> list[Row]:
+def _older_tasks(manager: Any, wanted: str) -> Iterator[tuple[str, Any]]:
+    """In lm-eval 0.4.11, where groups are nested dicts."""
+    from lm_eval.utils import load_yaml_config
+
+    if not wanted.endswith(".yaml") and wanted not in manager.all_tasks:
+        raise KeyError(f"there is no task or group {wanted!r}.")
+    found = manager.load_config(load_yaml_config(wanted)) if wanted.endswith(".yaml") else None
+    waiting = list((found or manager.load_task_or_group(wanted)).items())
+    while waiting:
+        name, task = waiting.pop(0)
+        if isinstance(task, dict):
+            waiting[:0] = task.items()
+        else:
+            yield name, task
+
+
+def _rows(task: Any, name: str, limit: int | None, key: str | None, is_chat: bool) -> list[Row]:
     if task.config.unsafe_code or task.config.repeats != 1:
         raise ValueError(f"The lm-eval task {name} runs generated code or samples repeatedly, which is not supported.")
     means = [metric for metric, mean in task.aggregation().items() if getattr(mean, "__name__", "") == "mean"]
@@ -71,9 +115,10 @@ def _rows(task: Any, name: str, limit: int | None, key: str | None) -> list[Row]
     if key is not None and key not in usable:
         raise ValueError(f"The lm-eval task {name} has no per-item accuracy {key!r}. Choose metric_key from {usable}.")
     task.set_fewshot_seed(_SEED)
-    task.build_all_requests(limit=limit)
+    as_chat = {"apply_chat_template": True, "fewshot_as_multiturn": True, "chat_template": Conversation}
+    task.build_all_requests(limit=limit, **as_chat if is_chat else {})
     by_document = defaultdict(list)
     for instance in task.instances:
         by_document[instance.doc_id].append(instance)
     items = [TaskItem(task, instances, key or usable[0]) for instances in by_document.values()]
-    return [{"prompt": item.instances[0].args[0], "task_item": item} for item in items]
+    return [{"prompt": str(item.instances[0].args[0]), "task_item": item} for item in items]

@@ -86,7 +86,7 @@ def _load(data: object, argument: str, default_name: str, name: str | None = Non
     if isinstance(rows, Part):
         parts = [rows]
     elif isinstance(rows, str) and rows.startswith(lm_eval_tasks.PREFIX):
-        parts = lm_eval_tasks.load_tasks(rows, name, settings.limit, settings.metric_key)
+        parts = lm_eval_tasks.load_tasks(rows, name, settings.limit, settings.metric_key, bool(settings.chat))
     else:
         parts = load_parts(rows if name is None else {name: rows}, argument, "slice", default_name)
     return [replace(settings, data=_in_memory(part, settings.limit)) for part in parts]

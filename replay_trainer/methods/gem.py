@@ -40,6 +40,10 @@ def multipliers(gram: np.ndarray, dots: np.ndarray) -> np.ndarray:
     return nnls(roots[:, None] * basis, -(basis @ (dots / lengths)) / roots)[0] / lengths
 
 
+def _with_float64(device: torch.device) -> torch.device:
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def project(
     gradients: Sequence[torch.Tensor],
     memories: Sequence[torch.Tensor],
@@ -53,12 +57,12 @@ def project(
     `margin`, each dot product must be that share of the two lengths' product, and not just 0.
     """
     count, device = len(memories[0]), gradients[0].device
-    products = torch.zeros(count + 1, count + 1, dtype=torch.float64, device=device)
+    products = torch.zeros(count + 1, count + 1, dtype=torch.float64, device=_with_float64(device))
     for gradient, memory in compress(zip(gradients, memories, strict=True), counted or repeat(True)):
         most = _CHUNK[gradient.device.type != "cpu"]
         for own, others in zip(gradient.reshape(1, -1).split(most, 1), memory.flatten(1).split(most, 1), strict=True):
-            both = torch.cat([others, own]).double()
-            products += (both @ both.T).to(device)
+            both = torch.cat([others, own]).to(_with_float64(own.device)).double()
+            products += (both @ both.T).to(products.device)
     found = total(products).cpu().numpy()
     gram, dots, lengths = found[:-1, :-1], found[:-1, -1], np.sqrt(found.diagonal())
     weights = multipliers(gram, dots - margin * lengths[:-1] * lengths[-1])

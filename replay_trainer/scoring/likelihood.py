@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from replay_trainer.data.formats import model_kind
-from replay_trainer.scoped import patched
+from replay_trainer.data.formats import model_kind, text_config
+from replay_trainer.distributed import computing
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.output_layer import find_output_layer
 
 # Tokens by vocabulary entries in one tile of logits: within the cache on a CPU, large enough to fill a GPU.
 _CPU_TILE, _ACCELERATOR_TILE = (512, 1024), (2048, 16384)
+_MOST_WHOLE_LOGITS = 2**27
 
 
 class Targets(NamedTuple):
@@ -56,8 +57,8 @@ def tiled_scores(
 class TokenScorer:
     """Scores chosen tokens of a language model through its own forward, so that every engine's hooks run.
 
-    The output layer is taken over for the call, while ZeRO-3 and FSDP have its weights gathered. For a model whose
-    logits come about otherwise `tiles` is false, and the caller should pass one row at a time.
+    The output layer is taken over for the call, while ZeRO-3 and FSDP have its weights gathered. A model whose logits
+    come about otherwise makes them whole, and should be given `most_tokens` at a time.
     """
 
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
@@ -65,7 +66,8 @@ class TokenScorer:
         decoder = {"decoder_input_ids": ids} if model_kind(model) == "seq2seq" else {}
         self.model = model
         self.layer = find_output_layer(model, {"input_ids": ids, "attention_mask": ids, **decoder, "use_cache": False})
-        self.tiles = self.layer is not None
+        width = getattr(text_config(model), "vocab_size", _MOST_WHOLE_LOGITS)
+        self.most_tokens = None if self.layer else _MOST_WHOLE_LOGITS // width
 
     def __call__(self, inputs: Mapping[str, torch.Tensor], targets: Targets) -> TokenScores:
         # Prompt tuning puts positions in front, so count from the end.
@@ -82,6 +84,6 @@ class TokenScorer:
             scores.append(tiled_scores(chosen, layer.linear.weight, layer.linear.bias, ids, layer.scale, layer.cap))
             return hidden.new_zeros(len(hidden), 1, layer.linear.out_features)
 
-        with patched(layer.linear, forward=score):
+        with computing(layer.linear, score):
             self.model(**inputs, use_cache=False)
         return scores[0]

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
+from accelerate.hooks import AlignDevicesHook
 
 from replay_trainer.data.formats import inner_model, model_kind, text_config
-from replay_trainer.scoped import patched
+from replay_trainer.distributed import computing
 
 _GAUGE = 0.25  # Too small for a cap to hide the scale, and a power of two, so that no precision rounds it.
 
@@ -30,11 +31,18 @@ def loss_and_logits(output: object) -> tuple[torch.Tensor | None, torch.Tensor |
     return (first, second) if first.ndim == 0 else (None, first)
 
 
+def _is_plain(linear: torch.nn.Linear) -> bool:
+    """A `device_map`'s hook only moves what goes in and out. Any other patch may change it."""
+    if type(getattr(linear, "_hf_hook", None)) is AlignDevicesHook:
+        return getattr(linear._old_forward, "__func__", None) is torch.nn.Linear.forward
+    return "forward" not in vars(linear)
+
+
 def find_output_layer(model: torch.nn.Module, inputs: Mapping[str, object]) -> OutputLayer | None:
     """It takes one forward pass, so under ZeRO-3 and FSDP2 all ranks call it together."""
     inner = inner_model(model)
     linear = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
-    if type(linear) is not torch.nn.Linear or "forward" in vars(linear):
+    if type(linear) is not torch.nn.Linear or not _is_plain(linear):
         return None
     trunk = getattr(inner, "base_model", None) if model_kind(model) == "causal" else None
     ramp = torch.linspace(-50, 50, linear.out_features)
@@ -46,7 +54,7 @@ def find_output_layer(model: torch.nn.Module, inputs: Mapping[str, object]) -> O
         seen.append(hidden)
         return ramp.to(hidden).expand(len(hidden), 1, -1).clone()
 
-    with patched(linear, forward=probe), ExitStack() as stack:
+    with computing(linear, probe), ExitStack() as stack:
         if trunk is not None:
             stack.enter_context(trunk.register_forward_hook(lambda _, __, output: trunks.append(output[0])))
         logits = loss_and_logits(model(**inputs))[1]
@@ -60,4 +68,6 @@ def find_output_layer(model: torch.nn.Module, inputs: Mapping[str, object]) -> O
     expected = given * scale if cap is None else (given * scale / cap).tanh() * cap
     if not torch.allclose(found, expected, rtol=max(rounding, 1e-5)):
         return None
-    return OutputLayer(linear, trunk if trunks and torch.equal(trunks[0], seen[0]) else None, scale, cap)
+    return OutputLayer(
+        linear, trunk if trunks and torch.equal(trunks[0].to(seen[0].device), seen[0]) else None, scale, cap
+    )

@@ -11,8 +11,8 @@ import torch
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.formats import decoder_ids, inner_model, model_inputs, model_kind
 from replay_trainer.data.sources import Inputs
-from replay_trainer.distributed import is_sharded, with_gathered
-from replay_trainer.scoped import evaluating, patched
+from replay_trainer.distributed import computing, is_sharded, with_gathered
+from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.output_layer import find_output_layer, loss_and_logits
 
@@ -47,7 +47,8 @@ class OutputReader:
         logits = self._at_labels(self._forward(batch), batch)
         if self.head is None:
             return logits
-        if not self._is_sharded:
+        if not (self._is_sharded or self.head.weight.is_meta):
+            logits = replace(logits, hidden=logits.hidden.to(self.head.weight.device))
             return replace(logits, weight=self.head.weight, bias=self.head.bias)
         found = []
 
@@ -79,7 +80,7 @@ class OutputReader:
             seen.append(hidden)
             return hidden.new_zeros(len(hidden), 1, width)
 
-        with patched(self.head, forward=skip):
+        with computing(self.head, skip):
             self.model(**self._inputs(batch, has_head=True))
         return seen[0]
 

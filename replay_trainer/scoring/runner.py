@@ -89,7 +89,9 @@ class Runner:
             groups[type(request)][self._batch_key(request)].append(index)
         if sharing := list(groups[Likelihood].values()):
             lengths = [len(requests[indices[0]].input_ids) for indices in sharing]
-            batches = length_batches(lengths, self.batch_size if self._scorer.tiles else 1)
+            most = self._scorer.most_tokens
+            rows = self.batch_size if most is None else min(max(most // TOKENS_PER_ROW, 1), self.batch_size)
+            batches = length_batches(lengths, rows)
             yield self._likelihoods, [[index for row in batch for index in sharing[row]] for batch in batches]
         for indices in groups[Generation].values():
             indices.sort(key=lambda index: -len(requests[index].input_ids))

@@ -96,7 +96,7 @@ def _default_class(args: TrainingArguments, config: ReplayConfig | None) -> type
 def _check_engine(adapter: TrainerAdapter, choices: Choices) -> None:
     """For the later tasks too, whose methods may not be on yet."""
     adapter.engine.check_saves_whole()
-    adapter.engine.check_start_is_readable()
+    adapter.engine.check_start_is_everywhere("a sequence of tasks")
     for method in (*choices.built_in, *choices.methods):
         check_can_run(method, adapter.engine, adapter.args)
 

@@ -32,14 +32,14 @@ def skip_the_long_build() -> None:
 
 
 def settings(engine: str) -> dict[str, object]:
-    """For steps of 8 rows. An engine's name may be followed by `offload` or `bf16`."""
+    """For steps of 8 rows. An engine's name may be followed by `offload`, `lean` or `bf16`."""
     found: dict[str, object] = (
         {} if engine == "single" else {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     )
     if engine.startswith("zero"):
         found["deepspeed"] = _deepspeed_config(engine)
     if engine.startswith("fsdp"):
-        found |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
+        found |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": "lean" in engine}}
     return found | ({"bf16": True} if "bf16" in engine else {})
 
 
@@ -85,5 +85,5 @@ def arguments(cls: type[Arguments], **given: Any) -> Arguments:
 def forget_the_engine() -> None:
     unset_hf_deepspeed_config()
     AcceleratorState._reset_state(reset_partial_state=True)
-    for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_MIXED_PRECISION"):
+    for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_MIXED_PRECISION", "FSDP_CPU_RAM_EFFICIENT_LOADING"):
         os.environ.pop(name, None)

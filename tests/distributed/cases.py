@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -26,12 +27,15 @@ from replay_trainer import (
     SequenceConfig,
     train_sequence,
 )
+from replay_trainer.distributed import Ranks
+from replay_trainer.distributed.spread import Spread
 from replay_trainer.evaluate import plots
 from replay_trainer.methods.ewc.importance import Importance, weight_samples
+from replay_trainer.methods.rod.specialist import Specialist
 from replay_trainer.testing import engines
 from tests import tiny
-from tests.distributed.engines import arguments, whole_weights
-from tests.distributed.matrix import SAVED, is_refused
+from tests.distributed.engines import arguments, loading, whole_weights
+from tests.distributed.matrix import SAVED, refusal
 from tests.evaluate.test_compare import nudged
 from tests.sequence.test_classes import classifier
 from tests.sequence.test_classes import tasks as class_tasks
@@ -139,6 +143,24 @@ def build_distilled(case, settings, folder):
     return ReplayTrainer(model, args, tiny.collator(), data("tokens", 18, 1), **options)
 
 
+class Experts(torch.nn.Module):
+    """Outside training, a row goes to one of two. The ranks then have gradients for different weights."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        self.experts = torch.nn.ModuleList([first, second])
+
+    def forward(self, hidden):
+        chosen = self.experts if self.training else [self.experts[hidden.shape[1] % 2]]
+        return sum(expert(hidden) for expert in chosen) / len(chosen)
+
+
+def with_experts():
+    model = tiny.llama()
+    model.model.layers[1].mlp = Experts(model.model.layers[1].mlp, tiny.llama(1).model.layers[1].mlp)
+    return model
+
+
 def build_penalized(case, settings, folder, variant):
     """The variant "free" has next to no penalty, and "stock" is the parent trainer. One step is a whole epoch there."""
     config = {
@@ -147,11 +169,14 @@ def build_penalized(case, settings, folder, variant):
         "ewc online": {"ewc_pull": 0.01, "ewc_gamma": 0.5, "ewc_labels": "data", "replay_ratio": 0},
         "ewc si resumed": {"ewc_lambda": 0.5, "ewc_importance": "si", "ewc_importance_file": str(folder / "si")},
         "ewc rod": {"ewc_lambda": 1, "ewc_labels": "data"},
+        "ewc experts": {"ewc_lambda": 0.5, "ewc_labels": "data"},
         "ewc stock": {"ewc_lambda": 3, "ewc_importance": "uniform"},
     }[case]
     if variant == "free":
         config |= {name: 1e-9 for name in ("ewc_lambda", "ewc_pull") if name in config}
     options = {"processing_class": tiny.tokenizer(), "retention_dataset": {"text": RETENTION["text"]}}
+    if case == "ewc experts":  # Of one length, so that the ranks score them with the same expert.
+        options["retention_dataset"] = {"text": [{"text": text} for text in tiny.sentences(6, 4, 5, 5)]}
     options["replay_dataset"] = None if case in ("ewc sft lora", "ewc stock") else data("tokens", 9, 3)
     settings["data_seed"] = (
         0  # Without replay the rows are the trainer's to order, and it repeats some in a short step.
@@ -163,8 +188,10 @@ def build_penalized(case, settings, folder, variant):
     if case == "ewc stock":
         settings["num_train_epochs"] = 7
     args = arguments(weight_decay=0.01, **settings)  # Which gives the optimizer two groups.
-    is_loaded = case not in ("ewc online", "ewc stock")
+    is_loaded = case not in ("ewc online", "ewc stock", "ewc experts")
     model = type(tiny.llama()).from_pretrained(folder / "start") if is_loaded else tiny.gpt2()
+    if case == "ewc experts":
+        model = with_experts()
     if case == "ewc rod":
         options |= {"replay_config": RoDConfig(retention_steps=0, **config), "reference_model": folder / "reference"}
         return RoDTrainer(model, args, tiny.collator(), data("tokens", 25, 1), **options)
@@ -226,7 +253,7 @@ def prepare(folder):
     tiny.llama().save_pretrained(folder / "start")
     nudged().save_pretrained(folder / "reference")
     values = {name: torch.rand(found.shape) * 4 for name, found in tiny.llama().named_parameters()}
-    Importance("si", values, weight_samples(tiny.llama())).save(folder / "si")
+    Importance("si", Spread(Ranks(), values.items()), weight_samples(tiny.llama())).save(folder / "si")
 
 
 def held_values(trainer):
@@ -243,6 +270,12 @@ def run(case, engine, folder, variant=None):
         return run_sequence(case, engine, folder)
     trainer = build(case, engine, folder, "stock" if case == "ewc stock" else variant)
     trainer.train()
+    if case == "rod reused":  # The specialist is loaded from where the first run saved it.
+        trainer = build(case, engine, folder)
+        with patch.object(Specialist, "_train", None):
+            shutil.rmtree(folder / engine / case / "_replay/losses", ignore_errors=True)
+            trainer.accelerator.wait_for_everyone()
+            trainer.train()
     if case == "ewc stock" or (case.endswith("resumed") and engine != "single"):
         trainer.accelerator.wait_for_everyone()
         trainer = build(case, engine, folder, variant)
@@ -253,7 +286,7 @@ def run(case, engine, folder, variant=None):
     if case.startswith("ewc"):
         found["held"] = torch.tensor(held_values(trainer))
         penalty = trainer._replay.methods["EWC penalty"].penalty
-        found["anchor"] = torch.cat([torch.zeros(0), *(one.flatten() for one in penalty.whole("anchor").values())])
+        found["anchor"] = torch.cat([torch.zeros(0), *(one.flatten() for _, one in penalty.whole("anchor"))])
         if case != "ewc stock":
             trainer.save_importance(folder / engine / f"{name}.importance")
     if trainer.is_world_process_zero():
@@ -282,7 +315,8 @@ if __name__ == "__main__":
     engines.skip_the_long_build()
     for engine, case in json.loads(sys.argv[2]):
         print("Running", engine, case, flush=True)
-        with pytest.raises(ValueError, match="Use DDP") if is_refused(engine, case) else nullcontext():
+        message = refusal(engine, case)
+        with pytest.raises(ValueError, match=message) if message else nullcontext(), loading(engine):
             run(case, engine, Path(sys.argv[1]))
         engines.forget_the_engine()
     fail_on_one_rank(Path(sys.argv[1]))

@@ -1,14 +1,16 @@
 """Real engines on two CPU ranks."""
 
 import os
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from replay_trainer.testing import engines
 from tests import tiny
 
-EXACT = ("ddp", "zero1", "zero2", "zero3", "fsdp2", "zero2 offload", "zero3 offload")
+EXACT = ("ddp", "zero1", "zero2", "zero3", "fsdp2", "zero2 offload", "zero3 offload", "fsdp2 lean")
 HALF = ("zero2 bf16", "zero3 bf16", "fsdp2 bf16")
 
 
@@ -22,6 +24,20 @@ def join(engine, rank, port):
 
 def arguments(cls=TrainingArguments, **settings):
     return engines.arguments(cls, **tiny.settings(cls) | settings)
+
+
+@contextmanager
+def loading(engine):
+    """With `cpu_ram_efficient_loading` only the first rank's weights are real. The others' are here made NaN."""
+    start = Trainer.__init__
+
+    def spoil(trainer, *args, **kwargs):
+        start(trainer, *args, **kwargs)
+        for parameter in trainer.model.parameters() if "lean" in engine and trainer.args.process_index else ():
+            parameter.data = torch.full_like(parameter, torch.nan)
+
+    with patch.object(Trainer, "__init__", spoil):
+        yield
 
 
 def whole_weights(trainer, engine):

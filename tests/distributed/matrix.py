@@ -24,6 +24,8 @@ CASES = (
     "ewc si resumed",
     "ewc rod",
     "ewc stock",
+    "ewc experts",
+    "rod reused",
     "buffer resumed",
     "gem resumed",
     "gem sft",
@@ -47,6 +49,8 @@ _QUICK = {
         "kl self resumed",
         "kl budget",
         "ewc sft lora",
+        "ewc experts",
+        "rod reused",
         "ewc online",
         "sequence classes",
         "buffer resumed",
@@ -55,12 +59,10 @@ _QUICK = {
         "sft",
         "rod resumed",
         "kl sft lora",
-        "kl stored",
-        "kl budget",
-        "ewc kl resumed",
         "ewc online",
         "sequence der",
     ),
+    "fsdp2 lean": ("kl stored", "kl budget", "ewc kl resumed", "rod reused", "sequence der"),
     "zero2 offload": ("lora", "ewc stock", "sequence hat"),
     "zero3 offload": ("ewc kl resumed", "update"),
     "zero2 bf16": ("ewc stock", "update"),
@@ -70,6 +72,10 @@ _QUICK = {
 QUICK = [(engine, case) for engine, cases in _QUICK.items() for case in cases]
 
 
-def is_refused(engine, case):
-    shards_weights = engine.startswith(("zero3", "fsdp"))
-    return engine not in ("single", "ddp") if case.startswith("gem") else case == "sequence columns" and shards_weights
+def refusal(engine, case):
+    """What the error must say, if there is to be one."""
+    if case.startswith("gem") and engine not in ("single", "ddp"):
+        return "Use DDP"
+    if case == "sequence columns" and engine.startswith(("zero3", "fsdp")):
+        return "Use DDP|cpu_ram_efficient_loading"
+    return "cpu_ram_efficient_loading" if case.startswith("sequence") and "lean" in engine else None

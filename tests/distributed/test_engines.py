@@ -14,13 +14,13 @@ from replay_trainer.testing.engines import ON_CPU, free_port
 from tests import tiny
 from tests.distributed.cases import prepare, run
 from tests.distributed.engines import EXACT, HALF
-from tests.distributed.matrix import ALL, CASES, QUICK, SAVED, is_refused
+from tests.distributed.matrix import ALL, CASES, QUICK, SAVED, refusal
 from tests.trainers.test_importance import assert_same
 from tests.trainers.test_rod import chosen
 
 ROOT = Path(__file__).parents[2]
 LAUNCHED = ALL if os.environ.get("ALL_ENGINES") else QUICK
-PAIRS = [pair for pair in LAUNCHED if not is_refused(*pair)]
+PAIRS = [pair for pair in LAUNCHED if not refusal(*pair)]
 PENALIZED = [case for case in CASES if case.startswith("ewc")]
 
 

@@ -4,7 +4,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from replay_trainer.data.formats import Encoder
 from replay_trainer.evaluate import Slice, compare
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.suite import Suite
 from tests import tiny
 from tests.evaluate.test_compare import CHOICES, PROMPTS, nudged, said
 
@@ -19,7 +23,7 @@ TASKS = {
 }
 
 
-def write_task(kind):
+def write_task(kind, **changes):
     key, settings = TASKS[kind]
     answers = [said(tiny.llama(), prompt, chat=False) for prompt in PROMPTS]
     rows = [
@@ -37,23 +41,54 @@ def write_task(kind):
     Path("task.yaml").write_text(
         yaml.safe_dump(
             {"task": "mine", "output_type": kind, "doc_to_text": "prompt", "metric_list": metrics, **source, **settings}
+            | changes
         )
     )
     return key
 
 
-@pytest.mark.parametrize("kind", TASKS)
-def test_a_task_scores_as_lm_eval_scores_it(kind):
+def by_lm_eval(model, **options):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
+    wrapped, tasks = HFLM(model, tokenizer=tiny.tokenizer()), TaskManager(include_defaults=False)
+    task = yaml.safe_load(Path("task.yaml").read_text())
+    return lm_eval.simple_evaluate(wrapped, tasks=[task], task_manager=tasks, bootstrap_iters=0, **options)
+
+
+@pytest.mark.parametrize("kind", TASKS)
+def test_a_task_scores_as_lm_eval_scores_it(kind):
     key, models = write_task(kind), (tiny.llama().eval(), nudged(0.1).eval())
     found = compare(*models, "lm-eval:task.yaml", tiny.tokenizer()).slices["mine"]
     for model, score in zip(models, (found.base, found.score), strict=True):
-        wrapped, tasks = HFLM(model, tokenizer=tiny.tokenizer()), TaskManager(include_defaults=False)
-        theirs = lm_eval.simple_evaluate(wrapped, tasks=["task.yaml"], task_manager=tasks, bootstrap_iters=0)
+        theirs = by_lm_eval(model)
         assert score == pytest.approx(100 * theirs["results"]["mine"][f"{key},none"])
     assert found.base > 0 and found.drop != 0
+
+
+def items(tokenizer):
+    maker = ItemMaker(Encoder.for_model(tiny.llama(), tokenizer), None, 8)
+    return Suite(load_slices(Slice("lm-eval:task.yaml", chat=True)), maker).slices["mine"].items
+
+
+@pytest.mark.parametrize("opening", [None, "w7 w8"])
+@pytest.mark.parametrize("kind", ["multiple_choice", "generate_until"])
+def test_a_chat_prompt_has_the_tokens_of_lm_evals(kind, opening):
+    changes = {"generation_kwargs": {"until": ["\n"], "max_new_tokens": 2}} if kind == "generate_until" else {}
+    write_task(kind, num_fewshot=2, description="w9 w9 ", gen_prefix=opening, **changes)
+    theirs = by_lm_eval(tiny.llama().eval(), apply_chat_template=True, fewshot_as_multiturn=True, log_samples=True)
+    for item, sample in zip(items(encode := tiny.tokenizer()), theirs["samples"]["mine"], strict=True):
+        for request, (context, rest) in zip(item.requests, sample["arguments"], strict=True):
+            assert context.count("<assistant>") >= 3
+            assert request.input_ids == encode(context if changes else f"{context} {rest}")["input_ids"]
+            assert not changes or request.max_new_tokens == 2
+
+
+def test_a_template_with_no_system_role_gets_the_description_before_the_first_question():
+    write_task("multiple_choice", description="w9 w9 ")
+    encode = tiny.tokenizer()
+    encode.chat_template = "{{ raise_exception('No system role') if messages[0].role == 'system' }}" + tiny.TEMPLATE
+    assert encode.decode(items(encode)[0].requests[0].input_ids).startswith("<user> w9 w9 w")
 
 
 def test_an_unknown_result_is_refused():

@@ -106,7 +106,7 @@ def test_steps_equal_the_definition(name, options):
     )
 
 
-@pytest.mark.parametrize("settings", [{}, {"padding_free": True}, {"activation_checkpointing": True}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"padding_free": True}, {tiny.CHECKPOINTING: True}], ids=str)
 @pytest.mark.parametrize("name", ["llama", "capped", "other head"])
 def test_steps_under_trl_equal_the_definition(name, settings):
     (new, old), config = rows_for(name), ReplayConfig(replay_ratio=0.25, **WEIGHTS)

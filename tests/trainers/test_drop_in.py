@@ -204,8 +204,8 @@ def test_blocks_of_another_length_take_their_own_pass():
     [
         {"dataloader_num_workers": 2},
         {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
-        {"activation_checkpointing": True},
-        {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
+        {tiny.CHECKPOINTING: True},
+        {tiny.CHECKPOINTING: True, f"{tiny.CHECKPOINTING}_kwargs": {"use_reentrant": True}},
     ],
     ids=str,
 )

@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from replay_trainer import ReplayConfig, ReplayTrainer, load_rows
+from replay_trainer.distributed import Ranks
 from replay_trainer.methods.ewc.importance import Importance
 from tests import tiny
 from tests.tiny import arguments, data, trained
@@ -152,7 +153,7 @@ def test_a_file_trains_as_the_estimate_does_and_fits_the_model_in_another_dtype(
 def test_a_file_for_something_else_is_refused():
     saved(penalized(ewc_dataset=tiny.rows("text", 3, 2)))
     Path("cut").write_bytes(Path("importance").read_bytes()[:-9])
-    broken = Importance.load("importance")
+    broken = Importance.load("importance", Ranks())
     broken.values["lm_head.weight"][0, 0] = torch.nan
     broken.save("nan")
     for model, config, message in [

@@ -25,7 +25,7 @@ from replay_trainer.methods.rod.trace import Trace
 from tests import tiny
 
 SETTINGS = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
-SETTINGS |= {"optim": "adamw_torch", "learning_rate": 1e-2, "max_grad_norm": 1.0, "activation_checkpointing": True}
+SETTINGS |= {"optim": "adamw_torch", "learning_rate": 1e-2, "max_grad_norm": 1.0, tiny.CHECKPOINTING: True}
 OPTIONS = {
     "replay": {"replay_ratio": 0.25},
     "distillation": {"replay_ratio": 0.25, "replay_kl_weight": 1, "lwf_weight": 0.5},

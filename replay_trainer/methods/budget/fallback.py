@@ -52,7 +52,8 @@ class Fallback:
         # With one factor held, a LoRA product moves in a straight line, as whole weights do.
         is_held = is_random_factor if has_fresh_adapter(model) else lambda name: False
         self.start = Snapshot(model, policy.ranks)
-        self.start.values = {name: value for name, value in self.start.values.items() if not is_held(name)}
+        for name in list(filter(is_held, self.start.values)):
+            del self.start.values[name]
 
     def run(self, step: int, checkpoints: list[Path]) -> Outcome:
         """Leave the best weights that pass in the model, or else the trained ones. Returns what the report says."""

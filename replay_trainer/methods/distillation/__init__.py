@@ -140,7 +140,8 @@ class Distillation(BuiltIn):
             student = self._student.reuse(seen, batch.inputs)
             if teacher is None or not is_needed:
                 student = teacher = Logits(student.hidden[:0])
-            factors, sides = self._factors(batch, len(student.hidden)).to(student.hidden.device, non_blocking=True).T
+            device = student.hidden.device  # Only CUDA is sure to finish a copy before it is read.
+            factors, sides = self._factors(batch, len(student.hidden)).to(device, non_blocking=device.type == "cuda").T
             if (known := self.plan.task and self.plan.task.known_classes) and is_taught and isinstance(teacher, Logits):
                 student, teacher = over_known_classes(student, teacher, known, sides == 0)
             total, divergences = self._student.through_head(student, lambda ours: weighted_kl(ours, teacher, factors))

@@ -14,13 +14,13 @@ from replay_trainer.core.context import Context, RunContext
 from replay_trainer.core.lora import has_fresh_adapter
 from replay_trainer.core.resuming import refusal
 from replay_trainer.data.rows import is_stream
-from replay_trainer.distributed import uncompiled
+from replay_trainer.distributed.copies import whole_weights
 from replay_trainer.distributed.shards import Shard
-from replay_trainer.distributed.snapshots import Snapshot
+from replay_trainer.distributed.spread import Spread
 from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json, PathLike
 from replay_trainer.methods.ewc.estimation import RECORDED_FILE, ImportanceSource
-from replay_trainer.methods.ewc.importance import Importance, Whole, weight_samples
+from replay_trainer.methods.ewc.importance import Importance, weight_samples
 from replay_trainer.methods.ewc.penalty import ShardedPenalty, read_parts
 from replay_trainer.scoring.weights import is_random_factor
 
@@ -42,7 +42,7 @@ class PenaltyState(TypedDict):
 
 
 class EWC(BuiltIn):
-    """Only the first rank holds anything whole."""
+    """No rank holds more than its share of the anchor and the importance, beside one whole parameter."""
 
     title, order = "EWC penalty", 30
 
@@ -51,7 +51,7 @@ class EWC(BuiltIn):
         self.kind, self.strength = self.config.ewc_importance, float(self.config.ewc_lambda)
         self._penalty: ShardedPenalty | None = None
         self._recorded: Importance | None = None
-        self._waiting: dict[str, Whole] = {}  # For the engine to shard.
+        self._waiting: dict[str, Spread] = {}  # For the engine to shard, by the prefix that `take` needs.
         self._logs: dict[str, float] = {}
 
     @classmethod
@@ -104,8 +104,8 @@ class EWC(BuiltIn):
             warnings.warn(ONLY_RECORDS, stacklevel=2)
 
     def _take_importance(self) -> None:
-        if self.source.has_importance and "importance" not in self._waiting:
-            self._waiting["importance"] = self.source.at_the_start()
+        if self.source.has_importance and "importance/" not in self._waiting:
+            self._waiting["importance/"] = self.source.at_the_start()
 
     def resume(self, state: Mapping[str, object] | None) -> None:
         """A stock checkpoint has no state. The penalty then starts from the model that was passed."""
@@ -128,17 +128,18 @@ class EWC(BuiltIn):
             self.source.on_start()
         if self._resumed and context.checkpoint:
             self.strength = self._resumed["strength"]
-            self._waiting = read_parts(context.checkpoint / STATE_FILE, context.ranks)
+            self._waiting = {"": read_parts(context.checkpoint / STATE_FILE, context.ranks)}
         elif self._penalty is None:
             self._take_importance()
             if context.checkpoint:
-                self._waiting["anchor"] = self._starting_weights()
+                self._waiting["anchor/"] = self._starting_weights()
 
-    def _starting_weights(self) -> Whole:
+    def _starting_weights(self) -> Spread:
         """As the engine will round them. A fresh adapter's A is left out: the checkpoint's may be another draw."""
         model, dtype = self.context.model, self.context.adapter.engine.dtype
-        is_fresh, values = has_fresh_adapter(model), Snapshot(uncompiled(model), self.context.ranks).values.items()
-        return {name: one.to(dtype or one.dtype) for name, one in values if not (is_fresh and is_random_factor(name))}
+        is_fresh, weights = has_fresh_adapter(model), whole_weights(model, trained_only=True)
+        kept = ((name, whole) for name, _, whole in weights if not (is_fresh and is_random_factor(name)))
+        return Spread(self.context.ranks, ((name, whole.to(dtype or whole.dtype)) for name, whole in kept))
 
     def setup(self, _: Context) -> None:
         if self.config.ewc_pull and self.has_importance and self.context.state.max_steps < 3:
@@ -150,8 +151,8 @@ class EWC(BuiltIn):
             shards, self.kind == "uniform", self.kind == "si"
         )
         self.penalty.shards, self.penalty.strength = shards, 0.0
-        for part in list(self._waiting):
-            shards.scatter(self._waiting.pop(part), self.penalty.parts[part])
+        for prefix in list(self._waiting):
+            self.penalty.take(self._waiting.pop(prefix), prefix)
 
     def _is_calibrating(self, step: int) -> bool:
         is_due = step >= max(2, math.ceil(_CALIBRATION_SHARE * self.context.state.max_steps))
@@ -204,9 +205,10 @@ class EWC(BuiltIn):
         config, context = self.config, self.context
         if not config._records_importance or self._penalty is None:
             return
-        values = self.penalty.path_importance(config.ewc_si_damping) if self.kind == "si" else self.source.of_new_rows()
-        for name, earlier in self.penalty.whole("importance").items():
-            values[name].add_(earlier, alpha=1 if config.ewc_gamma is None else config.ewc_gamma)
+        path = self.penalty.path_importance(config.ewc_si_damping)
+        values = Spread(context.ranks, path) if self.kind == "si" else self.source.of_new_rows()
+        for name, earlier in self.penalty.whole("importance"):
+            values[name] = values[name].add_(earlier, alpha=1 if config.ewc_gamma is None else config.ewc_gamma)
         self._recorded = Importance(self.kind, values, weight_samples(context.model))
         self.save_importance(context.adapter.output_dir / RECORDED_FILE)
 
@@ -216,13 +218,11 @@ class EWC(BuiltIn):
             cause = "is 1 for every weight" if self.has_importance else "is recorded by train(), which has not finished"
             raise ValueError(f"There is no importance to save: it {cause}.")
         if found is None and self._penalty:
-            found = Importance(self.kind, self._penalty.whole("importance"), self._samples)
+            found = Importance(self.kind, Spread(ranks, self._penalty.whole("importance")), self._samples)
         elif found is None:
             self._take_importance()
-            found = Importance(self.kind, self._waiting["importance"], weight_samples(self.context.model))
-        with ranks.together():
-            if ranks.index == 0:
-                found.save(Path(path).expanduser())
+            found = Importance(self.kind, self._waiting["importance/"], weight_samples(self.context.model))
+        found.save(Path(path).expanduser())
 
     def state_dict(self) -> PenaltyState:
         settings = {name: getattr(self.config, name) for name in _SETTINGS}

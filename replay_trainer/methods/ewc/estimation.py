@@ -1,27 +1,37 @@
 """Where a run's importance comes from: a file, or Fisher or MAS over a sample of rows that the ranks share."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from tqdm.auto import tqdm
 
 from replay_trainer.core.built_in import Plan
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.replay_rows import GivenRows, sampled_rows
 from replay_trainer.data.sources import Source
-from replay_trainer.distributed import trainable_shapes
+from replay_trainer.distributed import is_sharded, trainable_shapes
+from replay_trainer.distributed.copies import free_memory
+from replay_trainer.distributed.gradients import GradientSums, ShardedGradientSums, recomputing
 from replay_trainer.distributed.snapshots import Replica
+from replay_trainer.distributed.spread import Spread
 from replay_trainer.files import PRIVATE_FOLDER, Json
-from replay_trainer.methods.ewc.importance import Importance, Whole, weight_samples
+from replay_trainer.methods.ewc.importance import Importance, weight_samples
 from replay_trainer.methods.ewc.sensitivity import Sensitivity, adapter_awake
 from replay_trainer.scoped import evaluating, private_rng
 
 RECORDED_FILE = f"{PRIVATE_FOLDER}/importance.safetensors"
+_TOO_LARGE = (
+    "Importance could not be estimated from one row at a time, even with activation checkpointing and the sums on the "
+    "CPU. Lower replay_max_length, shard the model with ZeRO-3 or FSDP2, or use 'si' or 'uniform' importance."
+)
+_Rows = list[tuple[int, Source, int]]  # Each with its source's place among the sources.
 
 
 class ImportanceSource:
-    """All ranks call each method together. The values are on the first rank's CPU."""
+    """All ranks call each method together."""
 
     def __init__(self, plan: Plan) -> None:
         """Refuses a penalty that has nothing to estimate importance from."""
@@ -60,15 +70,15 @@ class ImportanceSource:
         if self.config.ewc_gamma is not None and self.config.ewc_importance != "si":
             self._replica = Replica(self.context.model, self.context.adapter.engine)
 
-    def at_the_start(self) -> Whole:
+    def at_the_start(self) -> Spread:
         file = self.config.ewc_importance_file
         return self._load(Path(file).expanduser()) if file else self._estimate(self._sources, self._shares)
 
-    def of_new_rows(self) -> Whole:
+    def of_new_rows(self) -> Spread:
         return self._estimate(self.context.new_sources, [1.0])
 
-    def _load(self, path: Path) -> Whole:
-        model, ranks, values = self.context.model, self.context.ranks, {}
+    def _load(self, path: Path) -> Spread:
+        model, ranks = self.context.model, self.context.ranks
         if (
             self.config._records_importance
             and path.resolve() == (self.context.adapter.output_dir / RECORDED_FILE).resolve()
@@ -78,52 +88,76 @@ class ImportanceSource:
                 "another output_dir, or a copy of the file."
             )
         samples, shapes = weight_samples(model), trainable_shapes(model)
+        found = Importance.load(path, ranks)
+        if self._task and self._task.known_classes:
+            found.grow(shapes)
         with ranks.together():
-            if ranks.index == 0:
-                found = Importance.load(path)
-                if self._task and self._task.known_classes:
-                    found.grow(shapes)
+            if ranks.index == 0:  # Until an engine holds the model, the others' new layers may be other draws.
                 found.check_fits(path, self.config.ewc_importance, shapes, samples)
-                values, self._file_digest = found.values, found.checksum
-        self._file_digest = ranks.gather(self._file_digest)[0]
-        return values
+        self._file_digest = found.checksum
+        return found.values
 
-    def _estimate(self, sources: Sequence[Source], shares: Sequence[float]) -> Whole:
-        adapter, ranks, kind, model = (
-            self.context.adapter,
-            self.context.ranks,
-            self.config.ewc_importance,
-            self.context.model,
-        )
-        with private_rng(0):
-            own = sampled_rows(sources, shares, self.config.ewc_rows, adapter.data_seed)[ranks.index :: ranks.count]
-            with (self._replica or Replica(model, adapter.engine)).of(model) as whole, evaluating(whole):
-                sums, factors, counted = self._sums(whole, [(index, sources[index], row) for index, row in own])
-        if not (counted := int(ranks.sum(torch.tensor(counted)))):
-            raise ValueError(
-                "None of the rows that importance is estimated from has a labelled token. Check their labels."
-            )
-        power, means = 2 if kind == "fisher" else 1, {}
-        for name in list(sums):
-            total = ranks.sum(sums.pop(name))
-            if ranks.index == 0:
-                means[name] = total.cpu() * (factors.get(name, 1.0) ** power / counted)
-        with ranks.together():
-            remedy = "Check that the model's loss is finite on those rows, or use a wider dtype."
-            Importance(kind, means, {}).check_values("The estimated importance", remedy)
+    def _estimate(self, sources: Sequence[Source], shares: Sequence[float]) -> Spread:
+        adapter, ranks, model = self.context.adapter, self.context.ranks, self.context.model
+        replica, shapes = self._replica or Replica(model, adapter.engine), trainable_shapes(model)
+        is_float16 = adapter.args.fp16 or any(found.dtype == torch.float16 for found in model.parameters())
+        with (
+            private_rng(0),
+            replica.of(model, may_shard=True) as ready,
+            evaluating(ready),
+            adapter_awake(ready, is_float16) as factors,
+        ):
+            drawn = sampled_rows(sources, shares, self.config.ewc_rows, adapter.data_seed)
+            sums, counted = self._sums(ready, [(index, sources[index], row) for index, row in drawn])
+            if not (counted := int(ranks.sum(torch.tensor(counted)))):
+                raise ValueError(
+                    "None of the rows that importance is estimated from has a labelled token. Check their labels."
+                )
+            means = Spread(ranks)
+            for name, total in sums.totals():
+                means[name] = total.cpu().view(shapes[name]) * (factors.get(name, 1.0) ** sums.power / counted)
+        del ready, sums
+        free_memory()
+        remedy = "Check that the model's loss is finite on those rows, or use a wider dtype."
+        Importance(self.config.ewc_importance, means, {}).check_values("The estimated importance", remedy)
         return means
 
-    def _sums(self, model: torch.nn.Module, rows: list[tuple[int, Source, int]]) -> tuple[Whole, dict[str, float], int]:
-        """Over this rank's rows; the factors of `adapter_awake`; and how many rows counted."""
+    def _sums(self, model: torch.nn.Module, rows: _Rows) -> tuple[GradientSums | ShardedGradientSums, int]:
+        """And how many of this rank's rows counted. Short of memory, it starts again in a way that needs less."""
+        ranks, power = self.context.ranks, 2 if self.config.ewc_importance == "fisher" else 1
+        own = rows[ranks.index :: ranks.count]
+        if is_sharded(model):  # One rank cannot start again alone, so it takes the least memory from the start.
+            shards, fillers = ShardedGradientSums(model, power), rows[:1] * (len(rows[:: ranks.count]) - len(own))
+            with recomputing(model):
+                return shards, self._add(model, shards, own, fillers)
+        ways = [(False, False), (True, False), (True, True)][self.context.adapter.checkpoints_activations :]
+        with ranks.together():
+            for recomputes, is_on_cpu in ways:
+                try:
+                    sums = GradientSums(model, power, ranks, is_on_cpu)
+                    with recomputing(model) if recomputes else nullcontext():
+                        counted = self._add(model, sums, own, [])
+                    break
+                except RuntimeError as error:
+                    if not should_reduce_batch_size(error):
+                        raise
+                    if is_on_cpu:
+                        error.add_note(_TOO_LARGE)
+                        raise
+                sums = None  # type: ignore[assignment]
+                free_memory()
+        return sums, counted
+
+    def _add(self, model: torch.nn.Module, sums: GradientSums | ShardedGradientSums, own: _Rows, fillers: _Rows) -> int:
         adapter, counted = self.context.adapter, 0
-        parameters = {name: found for name, found in model.named_parameters() if found.requires_grad}
-        sums = {name: torch.zeros(found.shape, device=found.device) for name, found in parameters.items()}
         sensitivity = Sensitivity(model, self.config.ewc_importance, self.config.ewc_labels == "data")
-        is_float16 = adapter.args.fp16 or any(found.dtype == torch.float16 for found in model.parameters())
-        bar = tqdm(rows, desc="Estimating importance", unit=" rows", disable=not adapter.shows_progress, leave=False)
-        with adapter.ranks.together(), adapter_awake(model, is_float16) as factors:
-            for index, source, row in bar:
-                # Seeded by row, so that neither masking nor sampled labels depend on which rank has it.
-                with private_rng(adapter.data_seed, index, row), adapter.engine.autocast():
-                    counted += sensitivity.add(adapter.on_device(source.collator([source.row(row)])), parameters, sums)
-        return sums, factors, counted
+        hidden = not adapter.shows_progress
+        bar = tqdm(own + fillers, desc="Estimating importance", unit=" rows", disable=hidden, leave=False)
+        for place, (index, source, row) in enumerate(bar):
+            # Seeded by row, so that neither masking nor sampled labels depend on which rank has it.
+            with private_rng(adapter.data_seed, index, row), adapter.engine.autocast():
+                logits, slope = sensitivity.slope(adapter.on_device(source.collator([source.row(row)])))
+            counts = place < len(own) and len(logits) > 0
+            sums.add(logits, slope, 1 / len(logits) if counts else 0.0)
+            counted += counts
+        return counted

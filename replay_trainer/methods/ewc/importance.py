@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import whole_weights
-from replay_trainer.files import PathLike, digest, read_arrays, write_arrays
+from replay_trainer.distributed.spread import Spread, read_spread, write_spread
+from replay_trainer.files import PathLike, array_digest, digest
 from replay_trainer.scoring.weights import is_random_factor
 
-Whole = dict[str, torch.Tensor]  # By parameter name.
 FORMAT_VERSION = 1
 _SAMPLED_VALUES = 32
 # Twice the rounding of bfloat16, so that a model is still itself in another dtype.
@@ -29,41 +30,42 @@ def weight_samples(model: torch.nn.Module) -> dict[str, list[float]]:
 
 @dataclass
 class Importance:
-    """`samples` are `weight_samples` of the model that it was measured at."""
+    """`samples` are `weight_samples` of the model that it was measured at. All ranks call each method together."""
 
     kind: str
-    values: Whole
+    values: Spread
     samples: dict[str, list[float]]
     checksum: str | None = None  # Of the file that it was loaded from.
 
     def check_values(self, origin: str, remedy: str) -> None:
-        for name, values in self.values.items():
-            if not (values.isfinite().all() and (values >= 0).all()):
-                raise ValueError(f"{origin} is negative or not finite for {name}. {remedy}")
+        with self.values.ranks.together():
+            for name, values in self.values.parts.items():
+                if not (values.isfinite().all() and (values >= 0).all()):
+                    raise ValueError(f"{origin} is negative or not finite for {name}. {remedy}")
 
     def save(self, path: PathLike) -> None:
-        arrays = {name: values.numpy() for name, values in self.values.items()}
-        write_arrays(path, "importance", FORMAT_VERSION, arrays, {"kind": self.kind, "samples": self.samples})
+        about, values = {"kind": self.kind, "samples": self.samples}, self.values
+        shapes = {name: blank.shape for name, blank in values.blanks.items()}
+        write_spread(path, "importance", FORMAT_VERSION, about, shapes, iter(values.values()), values.ranks)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Importance":
-        if not os.path.isfile(path):
+    def load(cls, path: PathLike, ranks: Ranks) -> "Importance":
+        if not ranks.gather(os.path.isfile(path))[0]:
             raise ValueError(f"ewc_importance_file: there is no file {path}. trainer.save_importance(path) writes one.")
-        arrays, about = read_arrays(path, "importance", FORMAT_VERSION)
-        values = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        values, about = read_spread(path, "importance", FORMAT_VERSION, ranks)
         found = cls(about["kind"], values, about["samples"], about["checksum"])
         found.check_values(f"The importance in {path}", "Estimate it again.")
         return found
 
     def grow(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """To a classifier that has gained classes, whose weights have no importance."""
-        changed = [name for name, values in self.values.items() if values.shape != shapes.get(name)]
+        changed = [name for name, blank in self.values.blanks.items() if blank.shape != shapes.get(name)]
         for name in changed:
             values = self.values[name]
             self.values[name] = torch.cat([values, values.new_zeros(shapes[name][0] - len(values), *values.shape[1:])])
         heads = tuple(name.rsplit(".", 1)[0].split(".modules_to_save")[0] for name in changed)
         self.samples = {name: values for name, values in self.samples.items() if not name.startswith(heads)}
-        self.checksum = digest({name: values.numpy() for name, values in self.values.items()})
+        self.checksum = digest({name: array_digest(values.numpy()) for name, values in self.values.items()})
 
     def check_fits(
         self, path: PathLike, kind: str, shapes: Mapping[str, Sequence[int]], samples: Mapping[str, list[float]]
@@ -73,7 +75,7 @@ class Importance:
             raise ValueError(f"{path} holds {self.kind!r} importance. Set ewc_importance={self.kind!r}.")
         other = f"{path} holds importance for another model"
         for name, shape in shapes.items():
-            if name not in self.values or tuple(self.values[name].shape) != tuple(shape):
+            if name not in self.values or tuple(self.values.blanks[name].shape) != tuple(shape):
                 raise ValueError(
                     f"{other}, or another adapter: it has no {name} of shape {list(shape)}. Estimate it for this one."
                 )

@@ -8,8 +8,7 @@ import torch
 
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.shards import OptimizerShards, Shard
-from replay_trainer.files import read_arrays, write_arrays
-from replay_trainer.methods.ewc.importance import Whole
+from replay_trainer.distributed.spread import Spread, read_spread, write_spread
 
 FORMAT_VERSION = 1
 # Values worked on at once. An embedding may have a billion, and temporaries should not double that.
@@ -136,27 +135,27 @@ class ShardedPenalty:
         own = (float(one.importance.max()) for one in self.penalties.values() if one.importance.numel())
         return rate * self.strength * max(self.shards.ranks.gather(max(own, default=0.0)))
 
-    def whole(self, part: str) -> Whole:
-        return self.shards.gather(self.parts[part])
+    def take(self, values: Spread, prefix: str = "") -> None:
+        """And empty them. With the prefix, each is named `part/parameter`. Those that do not train are passed over."""
+        for key in list(values):
+            (part, _, name), whole = (prefix + key).partition("/"), values.pop(key)
+            if name in self.shards.by_name:
+                self.parts[part][name].copy_(self.shards.by_name[name].of(whole))
 
-    def path_importance(self, damping: float) -> Whole:
-        shards = self.shards
-        return shards.gather(
-            {name: path.importance(shards.by_name[name].weights, damping) for name, path in self.paths.items()}
-        )
+    def whole(self, part: str) -> Iterator[tuple[str, torch.Tensor]]:
+        return ((name, self.shards.whole(name, self.parts[part].get(name))) for name in self.shards.shapes)
+
+    def path_importance(self, damping: float) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in self.shards.shapes:
+            shard = self.shards.by_name.get(name)
+            yield name, self.shards.whole(name, self.paths[name].importance(shard.weights, damping) if shard else None)
 
     def write_parts(self, path: Path) -> None:
-        """Whole, so that the file does not depend on the engine or the number of ranks."""
-        arrays = {f"{part}/{name}": values.numpy() for part in self.parts for name, values in self.whole(part).items()}
-        with self.shards.ranks.together():
-            if self.shards.ranks.index == 0:
-                write_arrays(path, "penalty", FORMAT_VERSION, arrays, {})
+        """Unsharded, so that the file does not depend on the engine or the number of ranks."""
+        shapes = {f"{part}/{name}": shape for part in self.parts for name, shape in self.shards.shapes.items()}
+        values = (whole for part in self.parts for _, whole in self.whole(part))
+        write_spread(path, "penalty", FORMAT_VERSION, {}, shapes, values, self.shards.ranks)
 
 
-def read_parts(path: Path, ranks: Ranks) -> dict[str, Whole]:
-    parts: dict[str, Whole] = {}
-    with ranks.together():
-        for key, array in read_arrays(path, "penalty", FORMAT_VERSION)[0].items() if ranks.index == 0 else ():
-            part, name = key.split("/", 1)
-            parts.setdefault(part, {})[name] = torch.from_numpy(array)
-    return {part: parts.get(part, {}) for part in ranks.gather(list(parts))[0]}
+def read_parts(path: Path, ranks: Ranks) -> Spread:
+    return read_spread(path, "penalty", FORMAT_VERSION, ranks)[0]

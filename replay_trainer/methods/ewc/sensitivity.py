@@ -1,6 +1,6 @@
 """One row's share of the Fisher or MAS importance."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,8 @@ from replay_trainer.core.lora import fresh_factors
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.sources import Inputs
+from replay_trainer.distributed import local, named_weights
+from replay_trainer.distributed.copies import readers, set_whole
 from replay_trainer.scoring.output_layer import loss_and_logits
 from replay_trainer.scoring.outputs import OutputReader
 
@@ -23,20 +25,11 @@ class Sensitivity:
     uses_labels: bool
     _reader: OutputReader | None = None
 
-    def add(self, row: Inputs, parameters: Mapping[str, torch.Tensor], sums: Mapping[str, torch.Tensor]) -> bool:
-        """Add a batch of one row to `sums`. False if it has no labelled token, and so does not count."""
+    def slope(self, row: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a batch of one row: the logits at its labelled tokens, and the gradient to take back from them."""
         with torch.enable_grad():
             logits, labels = self._outputs(row)
-        if not len(logits):
-            return False
-        slope = 2 * logits.detach() if self.kind == "mas" else self._likelihood_slope(logits.detach(), labels)
-        gradients = torch.autograd.grad(logits, list(parameters.values()), slope, allow_unused=True)
-        for name, gradient in zip(parameters, gradients, strict=True):
-            if gradient is not None and self.kind == "mas":
-                sums[name].add_(gradient.abs(), alpha=1 / len(logits))
-            elif gradient is not None:
-                sums[name].addcmul_(wide := gradient.float(), wide, value=1 / len(logits))
-        return True
+        return logits, 2 * logits.detach() if self.kind == "mas" else self._likelihood_slope(logits.detach(), labels)
 
     def _outputs(self, row: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The logits and the labels, one line for each labelled token. Without labels every output counts."""
@@ -53,8 +46,9 @@ class Sensitivity:
                 logits, labels = logits[labelled], labels[labelled]
             return logits, labels
         self._reader = self._reader or OutputReader(self.model, row)
-        found, shifts = self._reader.read(row), self._reader.kind == "causal" and "shift_labels" not in row
-        logits = replace(found, cap=None)[:]  # Its own cap works in place, which autograd cannot follow.
+        found, shifts = self._reader.reuse([], row), self._reader.kind == "causal" and "shift_labels" not in row
+        # Its own cap works in place, which autograd cannot follow.
+        logits = self._reader.through_head(found, lambda whole: replace(whole, cap=None)[:])
         logits = logits if found.cap is None else found.cap * (logits / found.cap).tanh()
         return logits, (labels.roll(-1, 1) if shifts else labels)[
             labelled_positions(row, self._reader.kind == "causal")
@@ -86,12 +80,12 @@ def adapter_awake(model: torch.nn.Module, is_float16: bool) -> Iterator[dict[str
     in B. Yields the factor on each A's gradient that makes it what it would be were B as large as A.
     """
     sliver, pairs = 2.0**-8 if is_float16 else 2.0**-20, fresh_factors(model)
-    generator = torch.Generator().manual_seed(0)
-    for random, zero in pairs.values():
-        signs = torch.randint(2, zero.shape, generator=generator) * 2 - 1
-        zero.data.copy_(signs.to(zero.device) * sliver * random.data.float().square().mean().sqrt())
+    generator, parameters, weights = torch.Generator().manual_seed(0), dict(named_weights(model)), readers(model)
+    for random, zero in pairs.items():
+        signs, start = torch.randint(2, parameters[zero].shape, generator=generator) * 2 - 1, weights[random]()
+        set_whole(parameters[zero], signs.to(start.device) * sliver * start.float().square().mean().sqrt())
     try:
         yield dict.fromkeys(pairs, 1 / sliver)
     finally:
-        for _, zero in pairs.values():
-            zero.data.zero_()
+        for zero in pairs.values():
+            local(parameters[zero]).zero_()

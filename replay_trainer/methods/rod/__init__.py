@@ -54,7 +54,6 @@ class OnDemand(PolicyChoice):
 
     def make(self, context: RunContext, config: ReplayConfig) -> "ReplayOnDemand":
         adapter, reference, self._reference = context.adapter, self._reference, None
-        adapter.engine.check_start_is_readable()
         folder = self.shared_folder or adapter.private_folder
         return ReplayOnDemand(adapter, context.rows.sources, cast(RoDConfig, config), reference, folder)
 
@@ -94,6 +93,8 @@ class ReplayOnDemand(Selector):
             self._loaded = given.load(dtype=next(model.parameters()).dtype, device=None, merge=False)
         elif given is not None:
             self._reference_name, self._loaded = public_name(getattr(given, "name_or_path", "")) or "given", given
+        if self._loaded is not None:
+            self.adapter.engine.adopt(self._loaded)
         reference = None if self._loaded is None else start_digest(self._loaded)
         self._digests = {"the starting model": start_digest(model), "the reference model": reference}
 

@@ -1,22 +1,33 @@
 """RoD's specialist: a copy of the starting model, trained on the new data alone until validation loss stops falling."""
 
+import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_model
-from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from safetensors.torch import load_file
+from transformers import (
+    PreTrainedConfig,
+    PreTrainedModel,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from replay_trainer.core.adapter import Lesson
 from replay_trainer.data.columns import Row
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.data.sources import Source
-from replay_trainer.distributed.copies import free_memory, whole_copy, whole_weights
+from replay_trainer.distributed import named_weights, uncompiled
+from replay_trainer.distributed.copies import Readers, free_memory, lazy_copy, readers, set_whole, whole_weights
+from replay_trainer.distributed.spread import Spread, write_safetensors, write_together
 from replay_trainer.files import digest, read_stored, stored_json, whole_folder, write_atomically
 from replay_trainer.methods.rod.plateau import PlateauSchedule
 from replay_trainer.methods.rod.policy import Selector
@@ -72,59 +83,89 @@ class Specialist:
         )
         weights, steps = self._train()
         free_memory()
-        model = self._copy()
-        model.load_state_dict(weights, strict=False)
-        with self.selector.ranks.together():
-            try:
-                if self.adapter.args.should_save and not self.folder.exists():
-                    self._save(model, steps)
-            except OSError:
-                if not (self.folder / RECORD_FILE).exists():  # Or else a run that shares the cache was first.
-                    raise
+        model = self._with(weights.readers())
+        self._save(model, steps)
         return model, steps
 
     def _save(self, model: torch.nn.Module, steps: int) -> None:
-        with whole_folder(self.folder) as folder:
-            if save := getattr(model, "save_pretrained", None):
-                save(folder)
-            else:
-                save_model(model, str(folder / "model.safetensors"))
-            if self.adapter.tokenizer is not None:
-                self.adapter.tokenizer.save_pretrained(folder)
-            write_atomically(folder / RECORD_FILE, stored_json("specialist", FORMAT_VERSION, {"steps": steps}))
+        """An adapter saves itself. A model is written a weight at a time, since it may fit on no rank."""
+        is_adapter = _is_adapter(model)
+        stored = model.state_dict().keys()
+        buffers = {name: value for name, value in model.named_buffers() if name in stored}
+        blanks = {} if is_adapter else dict(named_weights(model)) | buffers
+        values = (read() for read in {**readers(model), **_constant(buffers)}.values() if blanks)
+
+        def write(wholes: Iterator[torch.Tensor]) -> None:
+            try:
+                with whole_folder(self.folder) as folder:
+                    if not is_adapter:
+                        write_safetensors(folder / "model.safetensors", blanks, wholes, lambda: {"format": "pt"})
+                    for part in (model if is_adapter else _saved_config(model), self.adapter.tokenizer):
+                        if part is not None:
+                            cast(PreTrainedModel, part).save_pretrained(folder)
+                    write_atomically(folder / RECORD_FILE, stored_json("specialist", FORMAT_VERSION, {"steps": steps}))
+            except OSError:
+                if not (self.folder / RECORD_FILE).exists():  # Or else a run that shares the cache was first.
+                    raise
+
+        write_together(self.selector.ranks, self.adapter.args.should_save and not self.folder.exists(), values, write)
 
     def _say(self, message: str) -> None:
         if self.selector.ranks.index == 0:
             print(message, file=sys.stderr)
 
-    def _copy(self) -> torch.nn.Module:
-        return whole_copy(self.adapter.model, share_frozen=not self.adapter.engine.takes_weights)
-
-    def _load(self) -> torch.nn.Module:
-        model = self._copy()
-        if hasattr(model, "load_adapter") and getattr(model, "peft_config", None):
-            cast(PeftModel, model).load_adapter(str(self.folder), str(model.active_adapter))
-        elif hasattr(model, "save_pretrained"):
-            saved = type(cast(PreTrainedModel, model)).from_pretrained(self.folder, dtype="auto")
-            model.load_state_dict({name: value for name, _, value in whole_weights(saved)}, strict=False)
-        else:
-            model.load_state_dict(load_file(self.folder / "model.safetensors"), strict=False)
+    def _with(self, weights: Readers) -> torch.nn.Module:
+        """A copy of the starting model, with those of its parameters and buffers replaced."""
+        start, engine = uncompiled(self.adapter.model), self.adapter.engine
+        is_lazy = engine.shards_weights
+        model = lazy_copy(start, weights, _is_adapter(start)) if is_lazy else engine.copy_to_train(start)
+        trainable = () if is_lazy else ((name, found) for name, found in named_weights(model) if found.requires_grad)
+        for name, tensor in chain(trainable, model.named_buffers()):
+            if name in weights:
+                set_whole(tensor, weights[name]())
         return model
 
-    def _train(self) -> tuple[dict[str, torch.Tensor], int]:
+    def _load(self) -> torch.nn.Module:
+        start = uncompiled(self.adapter.model)
+        if _is_adapter(start):
+            model = cast(PeftModel, self._with({}))
+            model.load_adapter(str(self.folder), str(model.active_adapter))
+            return model
+        if not isinstance(start, PreTrainedModel):
+            return self._with(_constant(load_file(self.folder / "model.safetensors")))
+        self.adapter.engine.adopt(saved := type(start).from_pretrained(self.folder, dtype="auto"))
+        return self._with({**readers(saved), **_constant(dict(saved.named_buffers()))})
+
+    def _train(self) -> tuple[Spread, int]:
         """By a twin of the user's trainer, so that its loss and optimizer are the user's too."""
-        ranks, weights = self.selector.ranks, {}
+        ranks, weights = self.selector.ranks, Spread(self.selector.ranks)
         own = [self._row(int(row)) for row in self.validation_rows[ranks.index :: ranks.count]]
 
         def keep(model: torch.nn.Module) -> None:
-            weights.update({name: value.to("cpu", copy=True) for name, _, value in whole_weights(model, True)})
-            weights.update({name: value.cpu() for name, value in model.named_buffers()})
+            weights.update((name, value) for name, _, value in whole_weights(model, trained_only=True))
+            weights.update(uncompiled(model).named_buffers())
 
         rows, schedule = _Subset(self.new, self.training_rows), self.schedule
-        lesson = Lesson(
-            self._copy(), rows, schedule.end, schedule.rate, _Validation(schedule, self.selector, own), keep
-        )
+        start = self.adapter.engine.copy_to_train(self.adapter.model)
+        lesson = Lesson(start, rows, schedule.end, schedule.rate, _Validation(schedule, self.selector, own), keep)
         return weights, self.adapter.train_twin(lesson)
+
+
+def _is_adapter(model: torch.nn.Module) -> bool:
+    return hasattr(model, "load_adapter") and bool(getattr(model, "peft_config", None))
+
+
+def _constant(values: Mapping[str, torch.Tensor]) -> Readers:
+    return {name: value.detach for name, value in values.items()}
+
+
+def _saved_config(model: torch.nn.Module) -> PreTrainedConfig | None:
+    """As `save_pretrained` would write it, so that the folder can be another run's `reference_model`."""
+    if not isinstance(model, PreTrainedModel):
+        return None
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    return config
 
 
 class _Subset(torch.utils.data.Dataset):
