@@ -70,6 +70,7 @@ OPTIONS = {
     "ewc": Option(ReplayTrainer, ReplayConfig(ewc_lambda=1, ewc_rows=6, replay_ratio=0)),
     "si": Option(ReplayTrainer, ReplayConfig(ewc_lambda=1, ewc_importance="si")),
     "a-gem": Option(ReplayTrainer, ReplayConfig(gradient_projection="agem", replay_ratio=0)),
+    "a-gem_update": Option(ReplayTrainer, ReplayConfig(gradient_projection="agem_update", replay_ratio=0)),
     "rod": Option(RoDTrainer, RoDConfig()),
     "sft_replay": Option(ReplaySFTTrainer, ReplayConfig(**REPLAY), "sft"),
     "sft_distillation": Option(ReplaySFTTrainer, ReplayConfig(**DISTILLED), "sft"),

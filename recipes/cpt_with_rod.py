@@ -88,6 +88,7 @@ def main():
         "revision": model.model_revision,
         "dtype": model.dtype,
         "attn_implementation": model.attn_implementation,
+        **({"device_map": None} if training.world_size > 1 else {}),  # Older versions of TRL may not see to that.
         **(training.model_init_kwargs or {}),
     }
 

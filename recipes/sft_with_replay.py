@@ -78,6 +78,7 @@ def main():
     if "self" not in data.replay_dataset and replay.replay_weight is None and replay.replay_kl_weight is None:
         replay = replace(replay, **BEST_WEIGHTS)
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
+    loading |= {"device_map": None} if training.world_size > 1 else {}  # Older versions of TRL may not see to that.
     training.model_init_kwargs = loading | (training.model_init_kwargs or {})
     retention = list(data.retention_dataset or [])
     if data.target_dataset:

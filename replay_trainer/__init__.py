@@ -1,6 +1,6 @@
 """Drop-in Hugging Face trainers that limit forgetting and measure what was lost.
 
-The names here, in `replay_trainer.evaluate` and in `replay_trainer.testing` are public. Every other module is private.
+The names here, and in the `__all__` of `evaluate`, `testing` and `axolotl`, are public. Every other module is private.
 """
 
 from typing import TYPE_CHECKING

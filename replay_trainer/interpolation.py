@@ -5,6 +5,7 @@ from typing import cast
 
 import peft
 import torch
+from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
 from replay_trainer.config.values import check_number
@@ -43,7 +44,7 @@ def interpolate(
 def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir: PathLike | None) -> torch.nn.Module:
     result = _own_copy(tuned)
     if isinstance(tuned, peft.PeftModel) and inner_model(tuned) is base:
-        start = whole_copy(tuned).unload()  # `get_peft_model(base)` puts the adapter inside `base` itself.
+        start = _without_adapter(whole_copy(tuned))  # `get_peft_model(base)` puts the adapter inside `base` itself.
     else:
         start = _own_copy(base) if isinstance(base, StoredModel | peft.PeftModel) else base
     start = start.merge_and_unload() if isinstance(start, peft.PeftModel) else start
@@ -62,6 +63,14 @@ def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir
                 if part is not None:
                     cast(PreTrainedModel, part).save_pretrained(folder)
     return result
+
+
+def _without_adapter(model: peft.PeftModel) -> torch.nn.Module:
+    """PEFT 0.20 would leave the trained copy of each of `modules_to_save` in its original's place."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):
+            model.set_submodule(name, module.original_module)
+    return model.unload()
 
 
 def _own_copy(source: FoundModel) -> torch.nn.Module:

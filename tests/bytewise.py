@@ -4,6 +4,7 @@ import math
 from importlib.resources import files
 from itertools import pairwise
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -33,8 +34,13 @@ def tokenizer(template=TEMPLATE, words=(), special=()):
     return made
 
 
+LATER_TEMPLATES = ("gemma4", "mistral_v3", "smollm2")
+
+
 def real_template(name):
-    return (files("trl") / f"chat_templates/{name}.jinja").read_text("utf-8")
+    if not (path := files("trl") / f"chat_templates/{name}.jinja").is_file() and name in LATER_TEMPLATES:
+        pytest.skip(f"This version of TRL has no template of {name}.")
+    return path.read_text("utf-8")
 
 
 def llama(encode=None, **changes):

@@ -15,7 +15,6 @@ _HUB, _HOME = Hub(), tempfile.mkdtemp()
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
 for _name in ("HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
     os.environ.pop(_name, None)
-os.environ.setdefault("HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ.update(
     HF_ENDPOINT=_HUB.url,
     HF_HOME=_HOME,
@@ -26,8 +25,9 @@ os.environ.update(
     HF_DATASETS_DISABLE_PROGRESS_BARS="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     OMP_NUM_THREADS="1",
-    CUDA_VISIBLE_DEVICES="",
+    CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] if os.environ.get("ON_GPU") else "",
 )
+os.environ.setdefault("TRITON_INTERPRET", "0" if os.environ.get("ON_GPU") else "1")  # Liger then runs on a CPU.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ from benchmarks import cost
 from benchmarks.tiled_loss import TiledLoss
 from replay_trainer.files import json_lines, write_atomically
 from tests import tiny
+from tests.distributed.test_engines import launch
 from tests.evaluate.test_compare import save
 
 
@@ -39,3 +41,8 @@ def test_the_option_whose_cost_is_measured_is_at_work(option, log):
     trainer = cost.make_trainer(option, given, "out")
     trainer.train()
     assert trainer.state.log_history[-1][log] > 0
+
+
+def test_the_gpu_benchmark_runs_at_a_small_size_on_a_cpu():
+    table = launch("benchmarks.gpu", "--no-tests", "--rows", "8", "ewc")
+    assert re.search(r"\| `stock` \| \d+ ms \| .*\n\| `ewc` \| [\d.]+× \| [\d.]+× \|", table)

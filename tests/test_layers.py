@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "replay_trainer"
-ORDER = "__main__ cli __init__ preview testing interpolation sequence trainers adapters methods core evaluate scoring"
-ORDER = f"{ORDER} data distributed cache config files scoped lazy versions".split()
+ORDER = "__main__ cli __init__ axolotl preview testing interpolation sequence trainers adapters methods core"
+ORDER = f"{ORDER} evaluate scoring data distributed cache config files scoped lazy versions".split()
 
 
 def imports(package):

@@ -10,9 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import yaml
 
-from replay_trainer.evaluate import Report
+from replay_trainer.evaluate import Report, compare
 from tests import tiny
 from tests.distributed.test_engines import ROOT, free_port, launch
 from tests.evaluate.test_compare import save
@@ -95,20 +94,42 @@ def test_lora_flags_without_use_peft_are_refused(run, capsys):
     assert "without --use_peft" in capsys.readouterr().err
 
 
-def test_the_zero3_config_runs_the_recipe_on_two_ranks():
-    config = yaml.safe_load((ROOT / "recipes/accelerate/zero3.yaml").read_text())
-    Path("zero3.yaml").write_text(yaml.safe_dump(config | {"mixed_precision": "no"}))
-    Path("recipe.py").write_text(
-        "import deepspeed, runpy\n"
-        "deepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
-        f"runpy.run_path({str(SFT)!r}, run_name='__main__')\n"
+# On a CPU, Accelerate would run DDP in place of FSDP2. This has it do as on GPUs, and says what ran.
+ON_A_CPU = """
+import os, runpy, trl
+from replay_trainer import ReplaySFTTrainer
+from replay_trainer.testing import engines
+
+if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+    engines.skip_the_long_build()
+if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+    trl.SFTConfig = engines.keeping_fsdp(trl.SFTConfig)
+train = ReplaySFTTrainer.train
+
+def train_and_tell(trainer, **options):
+    train(trainer, **options)
+    model, accelerator = trainer.model_wrapped, trainer.accelerator
+    stage = model.zero_optimization_stage() if trainer.deepspeed else ""
+    print(f"Ran {type(model).__name__}{stage} on {accelerator.num_processes} in {accelerator.mixed_precision}.")
+
+ReplaySFTTrainer.train = train_and_tell
+runpy.run_path(RECIPE, run_name="__main__")
+"""
+WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPLlamaForCausalLM"}
+WRAPPERS |= {f"zero{stage}": f"DeepSpeedEngine{stage}" for stage in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("recipes/accelerate/*")), ids=lambda path: path.stem)
+def test_each_accelerate_config_runs_the_recipe_on_two_ranks(config):
+    Path("recipe.py").write_text(ON_A_CPU.replace("RECIPE", repr(str(SFT))))
+    flags = f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} recipe.py --model_name_or_path tiny"
+    flags += f" {OWN_DATA} --bf16 --output_dir out --max_steps 2 --learning_rate 0.01"
+    output = launch("accelerate.commands.launch", "--config_file", config, *flags.split())
+    assert output.count("Overall drop") == 1 and output.count(f"Ran {WRAPPERS[config.stem]} on 2 in bf16.") == 2
+    drop = Report.load("out/retention/report.json").slices["kept"].drop
+    assert abs(drop) > 0.03 and compare("tiny", "out", ["kept.jsonl"]).slices["kept"].drop == pytest.approx(
+        drop, abs=0.02
     )
-    flags = (
-        f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} recipe.py --model_name_or_path tiny {OWN_DATA}"
-    )
-    output = launch("accelerate.commands.launch", "--config_file", "zero3.yaml", *flags.split(), "--output_dir", "out")
-    assert output.count("Overall drop") == 1 and list(Path("out").glob("checkpoint-*/global_step*/zero_pp_rank_1*"))
-    assert Report.load("out/retention/report.json").slices["kept"].drop != 0
 
 
 def test_the_readme_example_runs_from_a_wheel_outside_the_checkout():

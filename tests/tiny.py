@@ -21,6 +21,7 @@ LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "n
 CHECKPOINTING = next(
     name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(SFTConfig, name)
 )
+PADDING_FREE = {"padding_free": True, "max_length": None}  # Older versions of TRL refuse a limit with it.
 
 
 def tokenizer(chat=True, **options):

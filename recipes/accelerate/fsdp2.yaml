@@ -9,4 +9,4 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT
-  fsdp_cpu_ram_efficient_loading: false  # Every rank needs the starting model.
+  fsdp_cpu_ram_efficient_loading: true  # Only the first rank loads the model. A sequence of tasks needs false.

@@ -2,10 +2,19 @@
 
 import sys
 
+from replay_trainer.adapters.axolotl import AxolotlAdapter
 from replay_trainer.adapters.sft import SFTAdapter
 from replay_trainer.adapters.transformers import TransformersAdapter
 
+# By the trainer's module and name. There is no need to import a library for those who do not use it.
+_FAMILIES: dict[tuple[str, str], type[TransformersAdapter]] = {
+    ("trl.trainer.sft_trainer", "SFTTrainer"): SFTAdapter,
+    ("axolotl.core.trainers.base", "AxolotlTrainer"): AxolotlAdapter,
+}
+
 
 def adapter_for(trainer_class: type) -> type[TransformersAdapter]:
-    module = sys.modules.get("trl.trainer.sft_trainer")  # No need to import TRL for those who do not use it.
-    return SFTAdapter if module is not None and issubclass(trainer_class, module.SFTTrainer) else TransformersAdapter
+    for (module, name), adapter in _FAMILIES.items():
+        if issubclass(trainer_class, getattr(sys.modules.get(module), name, ())):
+            return adapter
+    return TransformersAdapter

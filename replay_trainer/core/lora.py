@@ -87,21 +87,25 @@ def fresh_factors(model: torch.nn.Module) -> dict[str, str]:
 
 
 class AdapterSwitch:
-    """PEFT's own walks every module several times, and afterwards unfreezes whatever the user had frozen."""
+    """Turns off the adapter and dropout, by flags that are found once.
+
+    PEFT's own walks every module several times, and afterwards unfreezes whatever the user had frozen.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)]
-        for layer in layers:
-            check_has(layer, "_disable_adapters")
-        self._layers = [vars(layer) for layer in layers]
+        self._flags = [(vars(module), "training", False) for module in model.modules()]
+        for module in model.modules():
+            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                check_has(module, "_disable_adapters")
+                self._flags.append((vars(module), "_disable_adapters", True))
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        were_off = [layer.get("_disable_adapters", False) for layer in self._layers]
-        for layer in self._layers:
-            layer["_disable_adapters"] = True
+        before = [own.get(name, False) for own, name, _ in self._flags]
+        for own, name, value in self._flags:
+            own[name] = value
         try:
             yield
         finally:
-            for layer, was_off in zip(self._layers, were_off, strict=True):
-                layer["_disable_adapters"] = was_off
+            for (own, name, _), value in zip(self._flags, before, strict=True):
+                own[name] = value

@@ -9,7 +9,6 @@ from replay_trainer.core.lora import AdapterSwitch, has_fresh_adapter
 from replay_trainer.distributed import reshard
 from replay_trainer.distributed.copies import never_run
 from replay_trainer.distributed.engine import Engine
-from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.weights import start_digest
 
 
@@ -46,15 +45,17 @@ class Teacher:
         """For one run of training. A further run keeps the first one's. A copy shares the weights that are frozen."""
         if self._kept is None:
             self._is_copy, self._is_checked = not has_fresh_adapter(model), False
-            self._kept = self.engine.frozen_copy(model) if self._is_copy else model
+            self._kept = self.engine.frozen_copy(model).eval() if self._is_copy else model
         is_ready = self.engine.takes_weights or not self._is_copy
         self._ready = self._kept if is_ready else stack.enter_context(self.engine.ready_to_score(self._kept))
         self._switch = None if self._is_copy else AdapterSwitch(model)
         stack.callback(setattr, self, "_ready", None)
 
     def begin(self) -> None:
-        """DeepSpeed may have rounded the model's buffers, and rotary frequencies that differ tell in a long row."""
-        if self._ready is not None and self._is_copy:
+        """The engine may have wrapped the model's layers, or rounded buffers such as its rotary frequencies."""
+        if self._ready is not None and not self._is_copy:
+            self._switch = AdapterSwitch(self._ready)
+        elif self._ready is not None:
             for own, theirs in zip(self._ready.buffers(), self.engine.model.buffers(), strict=True):
                 own.data = own.data.to(theirs.dtype)
 
@@ -65,7 +66,7 @@ class Teacher:
             raise RuntimeError("There is a teacher only during training, for a method whose `needs` has 'teacher'.")
         is_untried, self._is_checked = self._is_copy and not self._is_checked, True
         with (
-            evaluating(self._ready),
+            torch.no_grad(),
             self.engine.autocast(),
             self._switch.off() if self._switch else nullcontext(),
             never_run(self.engine.model) if is_untried else nullcontext(),

@@ -14,7 +14,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.turns import Messages, Turn, as_text, from_json, reasoning_of
+from replay_trainer.data.turns import Messages, Turn, as_text, from_json, reasoning_of, with_reasoning_names
 
 # A template that writes the day, as Llama's and gpt-oss's do.
 _NOW = re.compile(r"""strftime_now\(\s*(["'])((?:(?!\1)[^\\])*)\1\s*\)""")
@@ -132,7 +132,7 @@ class ChatTemplate:
             if len(self._fitters) > _MOST_SHAPES:
                 self._fitters.clear()
             self._fitters[shape] = self._try(messages)
-        return list(map(self._fitters[shape], messages))
+        return [with_reasoning_names(self._fitters[shape](turn)) for turn in messages]
 
     def _try(self, messages: Messages) -> Callable[[Turn], Turn]:
         """Refuse or warn of what is left out. Returns what fits a turn's tool calls to the template."""

@@ -56,6 +56,12 @@ def reasoning_of(holder: Row) -> str | None:
     return next((as_text(holder[name]) for name in REASONING_COLUMNS if not is_blank(holder.get(name))), None)
 
 
+def with_reasoning_names(turn: Turn) -> Turn:
+    """Templates read one name or the other. Only later versions of transformers fill in both themselves."""
+    thought = reasoning_of(turn)
+    return {"thinking": thought, **turn, "reasoning_content": thought} if thought else turn
+
+
 def standard_turns(turns: object, column: str) -> Messages:
     if not isinstance(turns, list):
         raise ValueError(f"{column!r} must be a list of {{'from': ..., 'value': ...}} turns, not {turns!r:.60}.")

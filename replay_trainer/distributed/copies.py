@@ -134,7 +134,8 @@ def _copy_with(model: Model, copies: dict[int, object]) -> Model:
         raise ValueError("A model that FSDP2 has already sharded cannot be copied. Load it anew, for a new trainer.")
     copied = copy.deepcopy(model, copies)
     for module in copied.modules():
-        _drop_closures(module)
+        if uncompiled(module) is module:  # `torch.compile` has made its copy a forward of its own.
+            _drop_closures(module)
     return copied
 
 

@@ -235,7 +235,7 @@ class Engine:
     def frozen_copy(self, model: torch.nn.Module) -> torch.nn.Module:
         """Under DeepSpeed and FSDP2 it is ready to score. Otherwise it shares the weights that are frozen."""
         if not self.takes_weights:
-            return whole_copy(model, share_frozen=True).requires_grad_(False)
+            return whole_copy(uncompiled(model), share_frozen=True).requires_grad_(False)
         return self.filled(hollow_copy(uncompiled(model)).requires_grad_(False), model, self.shards_weights)
 
     def copy_to_train(self, model: torch.nn.Module) -> torch.nn.Module:

@@ -85,5 +85,10 @@ def arguments(cls: type[Arguments], **given: Any) -> Arguments:
 def forget_the_engine() -> None:
     unset_hf_deepspeed_config()
     AcceleratorState._reset_state(reset_partial_state=True)
-    for name in ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_MIXED_PRECISION", "FSDP_CPU_RAM_EFFICIENT_LOADING"):
+    for name in (
+        "ACCELERATE_USE_DEEPSPEED",
+        "ACCELERATE_USE_FSDP",
+        "ACCELERATE_MIXED_PRECISION",
+        "FSDP_CPU_RAM_EFFICIENT_LOADING",
+    ):
         os.environ.pop(name, None)

@@ -150,7 +150,7 @@ def test_every_spelling_of_a_tool_call(use):
 def test_keys_that_arrow_added_to_calls_and_tools_are_not_written(use):
     rows = [
         with_call(tool_calls=[{"function": {"name": "f", "arguments": {key: 1}}}])
-        | {"tools": [{"name": "f", key: "x"}]}
+        | {"tools": [{key: "x", "name": "f"}]}  # Older versions of Arrow sort the keys.
         for key in "ab"
     ]
     rows = json.loads(json.dumps(rows).replace('{"ok": true}', '"ok"'))

@@ -84,6 +84,7 @@ def test_tool_turns_are_context_and_tools_reach_the_template(make):
     encode.chat_template = "{{ tools[0].function.name ~ ' ' if tools }}" + tiny.TEMPLATE.replace(
         "{{ m.content }} <eos>", calls
     )
+    encode.chat_template = encode.chat_template.replace(" {% endgeneration %}", "{% endgeneration %} ")
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "w5", "arguments": '{"a": 1}'}}]}
     tools = [{"type": "function", "function": {"name": "w9"}}]
     rows = [

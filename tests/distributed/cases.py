@@ -83,7 +83,7 @@ def build(case, engine, folder, variant=None):
     options = {"processing_class": tiny.tokenizer(), "replay_config": config, "retention_dataset": RETENTION}
     options["replay_dataset"] = {"raw": data("messages", 5, 2), "tokenized": data("tokens", 4, 3)}
     if case == "sft":
-        args = arguments(SFTConfig, padding_free=True, **settings)
+        args = arguments(SFTConfig, **tiny.PADDING_FREE, **settings)
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
     if case == "bert" and "fsdp" in settings:  # By default Accelerate shards BERT's embeddings twice, and fails.
         settings["fsdp_config"]["transformer_layer_cls_to_wrap"] = "BertLayer"
@@ -136,6 +136,7 @@ def build_distilled(case, settings, folder):
         "retention_dataset": {"text": OLD[:24] if case == "kl budget" else RETENTION["text"]},
     }
     if "sft" in case:
+        settings["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         args = arguments(SFTConfig, **settings)
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
     args = arguments(**settings)
@@ -169,7 +170,7 @@ def build_penalized(case, settings, folder, variant):
         "ewc online": {"ewc_pull": 0.01, "ewc_gamma": 0.5, "ewc_labels": "data", "replay_ratio": 0},
         "ewc si resumed": {"ewc_lambda": 0.5, "ewc_importance": "si", "ewc_importance_file": str(folder / "si")},
         "ewc rod": {"ewc_lambda": 1, "ewc_labels": "data"},
-        "ewc experts": {"ewc_lambda": 0.5, "ewc_labels": "data"},
+        "ewc experts": {"ewc_lambda": 0.1, "ewc_labels": "data"},
         "ewc stock": {"ewc_lambda": 3, "ewc_importance": "uniform"},
     }[case]
     if variant == "free":
@@ -269,6 +270,8 @@ def run(case, engine, folder, variant=None):
     if case.startswith("sequence"):
         return run_sequence(case, engine, folder)
     trainer = build(case, engine, folder, "stock" if case == "ewc stock" else variant)
+    if case == "kl sft lora" and engine.startswith("fsdp"):  # It would keep every gradient whole.
+        trainer.accelerator.no_sync = None
     trainer.train()
     if case == "rod reused":  # The specialist is loaded from where the first run saved it.
         trainer = build(case, engine, folder)

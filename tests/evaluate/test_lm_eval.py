@@ -51,9 +51,8 @@ def by_lm_eval(model, **options):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
-    wrapped, tasks = HFLM(model, tokenizer=tiny.tokenizer()), TaskManager(include_defaults=False)
-    task = yaml.safe_load(Path("task.yaml").read_text())
-    return lm_eval.simple_evaluate(wrapped, tasks=[task], task_manager=tasks, bootstrap_iters=0, **options)
+    wrapped, tasks = HFLM(model, tokenizer=tiny.tokenizer()), TaskManager(include_path=".", include_defaults=False)
+    return lm_eval.simple_evaluate(wrapped, tasks=["mine"], task_manager=tasks, bootstrap_iters=0, **options)
 
 
 @pytest.mark.parametrize("kind", TASKS)

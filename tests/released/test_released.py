@@ -68,6 +68,11 @@ def assert_same_figures(report, name):
 def test_a_checkpoint_resumes_to_the_same_weights(stored, name):
     trainer, expected = runs.trainer(name), load_file(f"expected/{name}.safetensors")["weights"]
     assert tiny.distance(tiny.weights(trainer.model), expected) > 1e-3
+    if name == "sft" and 3 in trainer.train_dataset[0]["labels"]:
+        # Older transformers label the user's turn if an answer's mark ends in a space. The rows then do differ.
+        with pytest.raises(ValueError, match="these changed: the rows of train_dataset"):
+            trainer.train(resume_from_checkpoint=True)
+        return
     assert tiny.distance(tiny.trained(trainer, resume_from_checkpoint=True), expected) < 1e-5
     assert_same_figures(trainer.retention_report(), name)
 

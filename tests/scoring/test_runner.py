@@ -1,5 +1,6 @@
 import random
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -50,7 +51,26 @@ def adapted_head():
     return peft.get_peft_model(tiny.llama(), peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
 
 
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.t5, capped, adapted_head])
+def placed(head="cpu"):
+    places = {"model": "cpu", "lm_head": head}
+    return accelerate.dispatch_model(
+        capped() if head == "cpu" else tiny.llama(), places, offload_dir="disk", force_hooks=True
+    )
+
+
+def offloaded_head():
+    return placed("disk")
+
+
+@pytest.mark.parametrize("make", [capped, placed, offloaded_head, adapted_head])
+def test_rows_share_a_pass_whatever_the_output_layer_and_only_a_changed_one_makes_whole_logits(make):
+    model, shapes = make(), []
+    model.register_forward_hook(lambda _, __, output: shapes.append(tuple(output.logits.shape[:2])))
+    answer(model, [Likelihood(row, row) for row in torch.randint(8, 64, (8, 6)).tolist()], batch_size=8)
+    assert shapes[-1] == (8, 5 if make is adapted_head else 1)
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.t5, capped, placed, offloaded_head, adapted_head])
 def test_likelihoods_match_one_row_at_a_time(make):
     model = make().eval()
     rows = tiny.rows("pairs" if make is tiny.t5 else "tokens", 11, 1)

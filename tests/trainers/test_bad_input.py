@@ -1,9 +1,12 @@
+from inspect import getsource
+
 import datasets
 import peft
 import pytest
 import torch
+from torch.utils.data import DistributedSampler
 
-from replay_trainer import ReplayConfig
+from replay_trainer import ReplayConfig, ReplayTrainer
 from tests import tiny
 from tests.tiny import arguments, data
 from tests.trainers.test_drop_in import causal, sft
@@ -65,8 +68,15 @@ def test_tokenized_replay_needs_the_new_datas_labels():
 
 
 def test_a_sampler_that_deals_rows_itself_is_refused():
-    with pytest.raises(ValueError, match="BatchRebalanceSampler"):
-        causal(args=arguments(train_sampling_strategy="batch_rebalance"), replay_dataset=TEXT)
+    class Dealing(ReplayTrainer):
+        def _get_train_sampler(self, rows):
+            return DistributedSampler(rows, 2, 0)
+
+    with pytest.raises(ValueError, match="DistributedSampler"):
+        causal(Dealing, replay_dataset=TEXT)
+    if "BatchRebalanceSampler(" in getsource(ReplayTrainer._get_train_sampler):
+        with pytest.raises(ValueError, match="BatchRebalanceSampler"):
+            causal(args=arguments(train_sampling_strategy="batch_rebalance"), replay_dataset=TEXT)
 
 
 def test_the_report_needs_data_and_training():

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDSFTTrainer, RoDTrainer
+from replay_trainer.core.lora import AdapterSwitch
 from tests import tiny
 from tests.tiny import arguments, data, distance, trained
 from tests.trainers.test_drop_in import Seq2Seq, causal, sft, shaped
@@ -106,7 +107,7 @@ def test_steps_equal_the_definition(name, options):
     )
 
 
-@pytest.mark.parametrize("settings", [{}, {"padding_free": True}, {tiny.CHECKPOINTING: True}], ids=str)
+@pytest.mark.parametrize("settings", [{}, tiny.PADDING_FREE, {tiny.CHECKPOINTING: True}], ids=str)
 @pytest.mark.parametrize("name", ["llama", "capped", "other head"])
 def test_steps_under_trl_equal_the_definition(name, settings):
     (new, old), config = rows_for(name), ReplayConfig(replay_ratio=0.25, **WEIGHTS)
@@ -277,3 +278,16 @@ def test_regression_is_refused():
     rows = [{"input_ids": [9, 10], "labels": 0.3}] * 4
     with pytest.raises(ValueError, match="regression"):
         ReplayTrainer(tiny.bert(), arguments(), None, rows, replay_config=ReplayConfig(lwf_weight=1))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"target_modules": ["embed_tokens", "lm_head"]}], ids=str)
+def test_switching_an_adapter_off_equals_pefts_own_and_walks_no_modules(options, monkeypatch):
+    model = peft.get_peft_model(tiny.llama(), peft.LoraConfig(init_lora_weights=False, **options))
+    ids, switch = torch.tensor([[8, 9, 10]]), AdapterSwitch(model)
+    adapted = model(ids).logits
+    with model.disable_adapter():
+        expected = model(ids).logits
+    monkeypatch.setattr(torch.nn.Module, "named_modules", None)
+    with switch.off():
+        assert torch.equal(model(ids).logits, expected) and not torch.equal(adapted, expected)
+    assert torch.equal(model(ids).logits, adapted)

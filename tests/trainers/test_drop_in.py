@@ -75,7 +75,7 @@ def shaped(kind, batch, accumulation, **config):
     shape = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
     options = {"replay_config": ReplayConfig(replay_ratio=0.3, **config), "processing_class": tiny.tokenizer()}
     if kind.startswith("sft"):
-        settings = {"sft": {}, "sft packing": {"packing": True}, "sft padding-free": {"padding_free": True}}[kind]
+        settings = {"sft": {}, "sft packing": {"packing": True}, "sft padding-free": tiny.PADDING_FREE}[kind]
         replay = {"chat": data("messages", 7, 2), "text": data("text", 9, 3)}
         return sft(settings=settings | shape, replay_dataset=replay, **options)
     if kind == "t5":

@@ -89,7 +89,7 @@ def test_under_autocast_the_first_row_counts_for_every_weight():
 
 def test_trl_prepares_the_rows_and_gives_the_same():
     config = ReplayConfig(ewc_lambda=1, ewc_labels="data", ewc_dataset=tiny.rows("tokens", 5, 2))
-    trainer = sft(settings={"padding_free": True}, replay_config=config)
+    trainer = sft(settings=tiny.PADDING_FREE, replay_config=config)
     assert_same(saved(trainer), naive(tiny.llama(), tiny.rows("tokens", 5, 2)))
 
 
@@ -209,3 +209,31 @@ def test_a_run_does_not_record_over_the_file_that_it_starts_from():
     first.train()
     with pytest.raises(ValueError, match="Use another output_dir"):
         penalized(first.model, ewc_gamma=1, ewc_importance_file="./out/_replay/importance.safetensors")
+
+
+def short_of_memory(fails):
+    """A model that runs out in its third row, in so many attempts. It notes how often its first layer runs."""
+    model, calls = tiny.llama(), {"layer": 0, "rows": 0, "fails": fails}
+
+    def run_out(gradient):
+        calls["rows"] += 1
+        if calls["rows"] == 3 and calls["fails"]:
+            calls.update(rows=0, layer=0, fails=calls["fails"] - 1)
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.model.embed_tokens.weight.register_hook(run_out)
+    model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.update(layer=calls["layer"] + 1))
+    return model, calls
+
+
+@pytest.mark.parametrize(("fails", "is_checkpointed"), [(0, False), (0, True), (1, False), (2, False)])
+def test_an_estimate_recomputes_activations_if_asked_or_short_of_memory(fails, is_checkpointed):
+    (model, calls), rows = short_of_memory(fails), tiny.rows("tokens", 5, 2)
+    trainer = penalized(model, arguments(**{tiny.CHECKPOINTING: is_checkpointed}), ewc_dataset=rows, ewc_labels="data")
+    assert_same(saved(trainer), naive(tiny.llama(), rows))
+    assert calls["layer"] == 1 + len(rows) * (2 if fails or is_checkpointed else 1)
+
+
+def test_an_estimate_that_cannot_fit_names_the_remedies():
+    with pytest.raises(torch.OutOfMemoryError, match="Lower replay_max_length"):
+        penalized(short_of_memory(3)[0], ewc_dataset=tiny.rows("tokens", 5, 2)).train()

@@ -104,7 +104,7 @@ def test_ties_and_rounding_noise_favour_neither_side():
 def kinds(kind, batch, accumulation, **settings):
     settings |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
     if kind in ("packing", "padding_free"):
-        args = arguments(SFTConfig, **{kind: True}, **settings)
+        args = arguments(SFTConfig, **tiny.PADDING_FREE if kind == "padding_free" else {kind: True}, **settings)
         replay = {"chat": data("messages", 9, 2), "text": data("text", 20, 3)}
         return RoDSFTTrainer(
             tiny.llama(),

@@ -45,7 +45,9 @@ def test_a_device_maps_hooks_change_nothing(make, config):
         shutil.rmtree("out", ignore_errors=True)
         cls = [{causal: RoDTrainer, sft: RoDSFTTrainer}[make]] if "specialist_max_steps" in config else []
         settings = (RoDConfig if cls else ReplayConfig)(**config)
-        trainer = make(*cls, model=model, replay_dataset=OLD, retention_dataset=KEPT[:4], replay_config=settings)
+        # Before TRL 1.15 its default loss fails on a hooked model, with or without us.
+        own = {"settings": {"loss_type": "nll"}} if make is sft else {}
+        trainer = make(*cls, model=model, replay_dataset=OLD, retention_dataset=KEPT[:4], replay_config=settings, **own)
         return trained(trainer), trainer.retention_report().slices["retention"].drop
 
     (expected, drop), found = run(tiny.llama()), run(hooked())

@@ -1,0 +1,106 @@
+"""A plugin for Axolotl. Name `replay_trainer.axolotl.ReplayPlugin` in `plugins`, and add a `replay_trainer` section."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any
+
+from axolotl.integrations.base import BasePlugin, PluginManager
+from pydantic import BaseModel
+from transformers import Trainer
+
+from replay_trainer.config import ReplayConfig
+from replay_trainer.core.policy import ChoosesRows
+from replay_trainer.data.rows import size_of
+from replay_trainer.trainers.mixin import ReplayMixin
+
+__all__ = ["ReplayPlugin"]
+_DATA = ("replay_dataset", "retention_dataset")
+_OTHER_TRAINER = "trains with another loss or trainer"
+_CHANGED_LATER = "changes the weights after they were measured"
+_REFUSED = {
+    **dict.fromkeys(("rl", "reward_model", "process_reward_model", "trainer_cls"), _OTHER_TRAINER),
+    **dict.fromkeys(("qat", "relora", "llmcompressor"), _CHANGED_LATER),
+    "processor_type": "is for images and audio, which Axolotl prepares in its own way",
+}
+
+
+class ReplayArguments(BaseModel):
+    """Axolotl drops any key that no plugin declares."""
+
+    replay_trainer: dict[str, Any] | None = None
+
+
+def _options(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """The trainer's arguments."""
+    section = cfg.get("replay_trainer")
+    if not section or not isinstance(section, Mapping):
+        raise ValueError("ReplayPlugin needs a replay_trainer section, with a replay_dataset or a retention_dataset.")
+    causes = {key: cause for key, cause in _REFUSED.items() if cfg.get(key)}
+    causes |= (
+        {"context_parallel_size": "splits a row among ranks"} if (cfg.get("context_parallel_size") or 1) > 1 else {}
+    )
+    for key, cause in causes.items():
+        raise ValueError(
+            f"ReplayPlugin cannot work with {key}, which {cause}. Drop one of them. `replay-trainer compare` can "
+            "still measure the saved model."
+        )
+    settings = section.to_dict() if hasattr(section, "to_dict") else dict(section)
+    if "lora_rank" in settings:
+        raise ValueError("Axolotl would not save the adapter of replay_trainer.lora_rank. Use its adapter and lora_r.")
+    known = [*_DATA, *(field.name for field in fields(ReplayConfig))]
+    for key in (key for key in settings if key not in known):
+        likely = "".join(f" Did you mean {name}?" for name in get_close_matches(key, known, 1))
+        raise ValueError(f"The replay_trainer section has no setting {key!r}.{likely}")
+    data = {name: settings.pop(name, None) for name in _DATA}
+    return data | {"replay_config": ReplayConfig(**settings)}
+
+
+class ReplayPlugin(BasePlugin):
+    """Gives Axolotl's supervised trainer replay, the methods of `ReplayConfig`, and a retention section in its card."""
+
+    _trainer: ReplayMixin | None = None
+
+    def get_input_args(self) -> str:
+        return f"{__name__}.ReplayArguments"
+
+    def register(self, cfg: Mapping[str, Any]) -> None:
+        _options(cfg)
+
+    def pre_model_load(self, cfg: Mapping[str, Any]) -> None:
+        """Axolotl takes the first plugin's trainer, and passes over the others' without a word."""
+        for name, plugin in PluginManager.get_instance().plugins.items():
+            if plugin is not self and plugin.get_trainer_cls(cfg):
+                raise ValueError(f"ReplayPlugin and {name} each bring a trainer. Drop one of them.")
+
+    def get_trainer_cls(self, cfg: Mapping[str, Any]) -> type[Trainer]:
+        from axolotl.core.trainers import AxolotlMambaTrainer, AxolotlTrainer
+
+        parent = AxolotlMambaTrainer if cfg.get("model_config_type") == "mamba" else AxolotlTrainer
+
+        def start(trainer: ReplayMixin, *args: Any, **kwargs: Any) -> None:
+            ReplayMixin.__init__(trainer, *args, **kwargs, **_options(cfg))
+
+        return type(f"Replay{parent.__name__}", (ReplayMixin, parent), {"__init__": start})
+
+    def post_trainer_create(self, cfg: Mapping[str, Any], trainer: ReplayMixin) -> None:
+        """Axolotl has turned epochs into steps without replay, which would leave the last new rows untrained."""
+        self._trainer, self._has_printed = trainer, False
+        if (
+            isinstance(trainer._replay.policy, ChoosesRows)
+            and not cfg.get("max_steps")
+            and size_of(trainer.train_dataset)
+        ):
+            trainer.args.max_steps = -1
+
+    def post_train(self, cfg: Mapping[str, Any], model: object) -> None:
+        """Axolotl calls this before it saves the model, and again after."""
+        if self._trainer is None:
+            return
+        run = self._trainer._replay
+        if self._has_printed:
+            run.reporter.write_card(run.adapter.output_dir)
+            self._trainer = None
+        elif run.reporter.tracker:
+            self._trainer.accelerator.print(run.reporter.report())
+        self._has_printed = True
