@@ -65,7 +65,9 @@ def as_a_rank(engine, option, folder):
         engines.skip_the_long_build()
         # By default it keeps a billion weights gathered, which here would be all of them.
         sizes = "reduce_bucket_size sub_group_size stage3_prefetch_bucket_size stage3_max_live_parameters"
-        settings["deepspeed"]["zero_optimization"] |= dict.fromkeys([*sizes.split(), "stage3_max_reuse_distance"], 2**21)
+        settings["deepspeed"]["zero_optimization"] |= dict.fromkeys(
+            [*sizes.split(), "stage3_max_reuse_distance"], 2**21
+        )
     settings |= {"use_cpu": True, "optim": "adamw_torch", "max_steps": STEPS, "save_steps": STEPS, "disable_tqdm": True}
     args = engines.arguments(transformers.TrainingArguments, output_dir=f"{folder}/out", **settings)
     model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/model", dtype=torch.float32)
@@ -90,7 +92,7 @@ def measure(engine, option, ranks, folder):
     launcher = f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1 --local_addr 127.0.0.1"
     launcher = f"{launcher} --master_port {engines.free_port()}".split() * (ranks > 1)
     command = [sys.executable, *launcher, "-m", __spec__.name, "--as-a-rank", engine, option, folder]
-    returning = {"MALLOC_MMAP_THRESHOLD_": "131072", "OMP_NUM_THREADS": "1"}  # What is freed leaves the process at once.
+    returning = {"MALLOC_MMAP_THRESHOLD_": "131072", "OMP_NUM_THREADS": "1"}  # What is freed leaves the process.
     done = subprocess.run(command, env=os.environ | engines.ON_CPU | returning, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-6000:])

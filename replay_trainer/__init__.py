@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from replay_trainer.sequence.tasks import Task
     from replay_trainer.sequence.training import train_sequence
     from replay_trainer.trainers.mixin import ReplayMixin
+    from replay_trainer.trainers.preference import ReplayDPOTrainer, ReplayGRPOTrainer, ReplayKTOTrainer
     from replay_trainer.trainers.rod import RoDTrainer
     from replay_trainer.trainers.sft import ReplaySFTTrainer, RoDSFTTrainer
-    from replay_trainer.trainers.standard import ReplayTrainer
+    from replay_trainer.trainers.standard import ReplaySeq2SeqTrainer, ReplayTrainer
 
 __all__ = [
     "Batch",
@@ -34,8 +35,12 @@ __all__ = [
     "Method",
     "ReplayBuffer",
     "ReplayConfig",
+    "ReplayDPOTrainer",
+    "ReplayGRPOTrainer",
+    "ReplayKTOTrainer",
     "ReplayMixin",
     "ReplaySFTTrainer",
+    "ReplaySeq2SeqTrainer",
     "ReplayTrainer",
     "RoDConfig",
     "RoDSFTTrainer",
@@ -59,8 +64,12 @@ __getattr__, __dir__ = lazy_names(
     Method="core.method",
     ReplayBuffer="data.buffer",
     ReplayConfig="config",
+    ReplayDPOTrainer="trainers.preference",
+    ReplayGRPOTrainer="trainers.preference",
+    ReplayKTOTrainer="trainers.preference",
     ReplayMixin="trainers.mixin",
     ReplaySFTTrainer="trainers.sft",
+    ReplaySeq2SeqTrainer="trainers.standard",
     ReplayTrainer="trainers.standard",
     RoDConfig="config",
     RoDSFTTrainer="trainers.sft",

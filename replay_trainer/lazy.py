@@ -14,7 +14,7 @@ def lazy_names(package: str, **module_of: str) -> tuple[Callable[[str], object],
         if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         if (module := f"{package}.{module_of[name]}") not in sys.modules and module_of[name] != "config":
-            check_versions(*ALWAYS_USED, *["trl"] * module.endswith("sft"))
+            check_versions(*ALWAYS_USED, *["trl"] * module.endswith(("sft", "preference")))
         return getattr(import_module(module), name)
 
     return find, lambda: sorted(module_of)

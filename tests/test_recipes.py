@@ -123,7 +123,7 @@ WRAPPERS |= {f"zero{stage}": f"DeepSpeedEngine{stage}" for stage in (1, 2, 3)}
 def test_each_accelerate_config_runs_the_recipe_on_two_ranks(config):
     Path("recipe.py").write_text(ON_A_CPU.replace("RECIPE", repr(str(SFT))))
     flags = f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} recipe.py --model_name_or_path tiny"
-    flags += f" {OWN_DATA} --bf16 --output_dir out --max_steps 2 --learning_rate 0.01"
+    flags += f" {OWN_DATA} --bf16 true --output_dir out --max_steps 2 --learning_rate 0.01"
     output = launch("accelerate.commands.launch", "--config_file", config, *flags.split())
     assert output.count("Overall drop") == 1 and output.count(f"Ran {WRAPPERS[config.stem]} on 2 in bf16.") == 2
     drop = Report.load("out/retention/report.json").slices["kept"].drop

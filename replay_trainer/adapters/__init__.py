@@ -3,12 +3,18 @@
 import sys
 
 from replay_trainer.adapters.axolotl import AxolotlAdapter
+from replay_trainer.adapters.embeddings import EmbeddingsAdapter
+from replay_trainer.adapters.preference import DPOAdapter, GRPOAdapter, PreferenceAdapter
 from replay_trainer.adapters.sft import SFTAdapter
 from replay_trainer.adapters.transformers import TransformersAdapter
 
 # By the trainer's module and name. There is no need to import a library for those who do not use it.
 _FAMILIES: dict[tuple[str, str], type[TransformersAdapter]] = {
     ("trl.trainer.sft_trainer", "SFTTrainer"): SFTAdapter,
+    ("trl.trainer.dpo_trainer", "DPOTrainer"): DPOAdapter,
+    ("trl.trainer.kto_trainer", "KTOTrainer"): PreferenceAdapter,
+    ("trl.trainer.grpo_trainer", "GRPOTrainer"): GRPOAdapter,
+    ("sentence_transformers", "SentenceTransformerTrainer"): EmbeddingsAdapter,
     ("axolotl.core.trainers.base", "AxolotlTrainer"): AxolotlAdapter,
 }
 

@@ -34,13 +34,17 @@ class Packs(Dataset):
 
 
 class AxolotlAdapter(TransformersAdapter):
-    trainer: Any  # Axolotl is not installed where types are checked.
     needed_methods = (*TransformersAdapter.needed_methods, "_create_multipack_sampler")
     _new_packs: tuple[object, Packs] | None = None
 
     @property
+    def _axolotl(self) -> Any:
+        """The trainer. Axolotl is not installed where types are checked."""
+        return self.trainer
+
+    @property
     def _packs_rows(self) -> bool:
-        return bool(self.trainer.args.sample_packing and not self.trainer.args.pretraining)
+        return bool(self._axolotl.args.sample_packing and not self._axolotl.args.pretraining)
 
     def _packed(self, rows: object, name: str) -> Packs:
         if not isinstance(rows, datasets.Dataset) or not {"input_ids", "labels"} <= set(rows.column_names):
@@ -48,11 +52,11 @@ class AxolotlAdapter(TransformersAdapter):
                 f"With sample_packing, {name} must be raw rows, or a table of input_ids and labels, and no more than "
                 f"{MOST_PREPARED_ROWS:,} of them if they are raw. Take a sample, or set sample_packing to false."
             )
-        sampler = self.trainer._create_multipack_sampler(SequentialSampler(rows), rows)
+        sampler = self._axolotl._create_multipack_sampler(SequentialSampler(rows), rows)
         sampler.drop_last = False
         sampler.set_epoch(0)
         bins = [pack for batch in sampler.generate_batches() for pack in batch]
-        return Packs(rows, bins, not self.trainer.args.sample_packing_drop_attention_mask)
+        return Packs(rows, bins, not self._axolotl.args.sample_packing_drop_attention_mask)
 
     def new_source(self) -> Source:
         if not self._packs_rows:
@@ -63,7 +67,7 @@ class AxolotlAdapter(TransformersAdapter):
         return Source("train_dataset", self._new_packs[1], self.collator())
 
     def replay_source(self, part: Part, max_length: int | None) -> Source:
-        source = super().replay_source(part, max_length or self.trainer.args.max_seq_length)
+        source = super().replay_source(part, max_length or self._axolotl.args.max_seq_length)
         if not self._packs_rows:
             return source
         return Source(part.name, self._packed(source.rows, f"the replay source {part.name!r}"), self.collator())
@@ -72,9 +76,9 @@ class AxolotlAdapter(TransformersAdapter):
         if not self._packs_rows:
             return super().row_order()
         packs = range(self.new_source().size or 0)
-        return packs if self.trainer.args.curriculum_sampling else cast(Sequence[int], RandomSampler(packs))
+        return packs if self._axolotl.args.curriculum_sampling else cast(Sequence[int], RandomSampler(packs))
 
     @property
     def micro_batch_size(self) -> int:
         """Unless it is told otherwise, Axolotl puts a whole micro-batch in one long pack."""
-        return 1 if self._packs_rows and not self.trainer.args.multipack_real_batches else super().micro_batch_size
+        return 1 if self._packs_rows and not self._axolotl.args.multipack_real_batches else super().micro_batch_size

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from replay_trainer.adapters.transformers import TransformersAdapter
+from replay_trainer.core.added_replay import AddedReplay
 from replay_trainer.core.policy import ChoosesRows, TrainersOwn
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import MixedLoader
@@ -38,7 +39,8 @@ class StepHooks(_Base):
     def get_train_dataloader(self) -> DataLoader:
         """With replay on, each item is a micro-batch as a list of passes, whose `inputs` are the collated rows."""
         policy = self._replay.policy
-        return policy.loader() if isinstance(policy, ChoosesRows) else super().get_train_dataloader()
+        is_ours = isinstance(policy, ChoosesRows) and not isinstance(policy, AddedReplay)
+        return cast(ChoosesRows, policy).loader() if is_ours else super().get_train_dataloader()
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
         if isinstance(dataloader, MixedLoader):
@@ -52,7 +54,7 @@ class StepHooks(_Base):
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], torch.Tensor | int | None]:
         run, policy = self._replay, self._replay.policy
-        if isinstance(policy, ChoosesRows):
+        if isinstance(policy, ChoosesRows) and not isinstance(policy, AddedReplay):
             if not isinstance(self.callback_handler.train_dataloader, MixedLoader):
                 raise RuntimeError(
                     "Replay happens in get_train_dataloader, so an override must return super()'s loader."
@@ -60,7 +62,7 @@ class StepHooks(_Base):
             run.pending = deque(policy.micro_batches(epoch_iterator, num_batches))
             return [passes[0].inputs for passes in run.pending], torch.tensor(policy.weigh(list(run.pending)))
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if isinstance(policy, TrainersOwn):
+        if isinstance(policy, TrainersOwn | AddedReplay):
             run.pending = deque(policy.passes(batches))
             policy.weigh(list(run.pending))
         return batches, count
@@ -78,7 +80,11 @@ class StepHooks(_Base):
             with adapter.engine.accumulating():
                 losses.append(adapter.train_pass(model, batch, run.around_loss))
             adapter.count_extra_pass(batch.inputs)
-        loss = sum(losses, adapter.train_pass(model, replace(first, inputs=inputs), run.around_loss))
+        first = replace(first, inputs=inputs)
+        if first.is_parents:
+            loss = sum(losses, adapter.parents_pass(model, first, run.around_loss, num_items_in_batch))
+        else:
+            loss = sum(losses, adapter.train_pass(model, first, run.around_loss))
         if not run.pending:
             run.after_backward()
         return loss

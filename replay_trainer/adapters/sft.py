@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class SFTAdapter(TransformersAdapter):
     trainer: "SFTTrainer"
-    tokenizes_rows = adds_peft_adapter = True
+    tokenizes_rows = is_for_trl = True
     needed_methods = (*TransformersAdapter.needed_methods, "_prepare_dataset")
     needed_attributes = (
         *TransformersAdapter.needed_attributes,

@@ -3,44 +3,36 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
-import datasets
 import torch
 import transformers.trainer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 from transformers import DefaultFlowCallback, ProgressCallback, Trainer, TrainerControl, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
+from replay_trainer.adapters.trainer_rows import TrainerRows
 from replay_trainer.core import checkpoints
-from replay_trainer.core.adapter import Lesson, TrainerAdapter
+from replay_trainer.core.adapter import Lesson
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import Pass
-from replay_trainer.data.buffer import BufferRows
-from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import inner_model, is_raw
-from replay_trainer.data.rows import Part, RowSet, Table, first_row, size_of, underlying
+from replay_trainer.data.formats import inner_model
 from replay_trainer.data.sources import (
-    MOST_PREPARED_ROWS,
-    Collator,
     Inputs,
-    Source,
-    Truncation,
-    shuffled_stream,
-    tokenized_source,
 )
 from replay_trainer.scoped import patched
-from replay_trainer.scoring.features import AsStored, FeatureMaker, ThroughCollator
 from replay_trainer.versions import check_has
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 # Takes what computes a pass's own loss, and returns the loss to train on.
 AroundLoss = Callable[[Callable[[], torch.Tensor], Pass], torch.Tensor]
+_MOST_LONE_ZEROS = 3
 
 
 def changed(args: Arguments, **values: object) -> Arguments:
@@ -51,11 +43,8 @@ def changed(args: Arguments, **values: object) -> Arguments:
     return args
 
 
-class TransformersAdapter(TrainerAdapter):
-    """`hooks` is the class of ours that the trainer inherits. What follows that in its bases is the `parent`."""
-
+class TransformersAdapter(TrainerRows):
     tokenizes_rows: ClassVar[bool] = False
-    adds_peft_adapter: ClassVar[bool] = False
     # What we override or call, and what we read or set once the trainer is made. None of it is promised to stay.
     needed_methods: ClassVar[tuple[str, ...]] = (
         *("_run_epoch", "_save_checkpoint", "get_batch_samples", "_get_output_dir", "_push_from_checkpoint"),
@@ -65,8 +54,8 @@ class TransformersAdapter(TrainerAdapter):
     needed_attributes: ClassVar[tuple[str, ...]] = ("_train_batch_size", "model_accepts_loss_kwargs", "current_flos")
 
     def __init__(self, trainer: Trainer, hooks: type) -> None:
-        super().__init__(trainer)
-        self._hooks = hooks
+        super().__init__(trainer, hooks)
+        self._lone_zeros: int | None = 0
         parent = type(trainer).__mro__[type(trainer).__mro__.index(hooks) + 1 :]
         for name in self.needed_methods:
             check_has(next((cls for cls in parent if hasattr(cls, name)), parent[0]), name)
@@ -103,86 +92,6 @@ class TransformersAdapter(TrainerAdapter):
         asked = (getattr(self.args, f"{name}_checkpointing", False) for name in ("activation", "gradient"))
         return any(asked) or bool(getattr(inner_model(self.model), "is_gradient_checkpointing", False))
 
-    @property
-    def parent(self) -> Trainer:
-        return cast(Trainer, super(self._hooks, self.trainer))
-
-    # Rows
-
-    def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
-        """TRL's hook, which its trainers call as they are made."""
-        return self.parent._prepare_dataset(*args, **kwargs)  # type: ignore[attr-defined]
-
-    @property
-    def given_new_rows(self) -> RowSet | None:
-        return self.trainer.train_dataset
-
-    def _trimmed(self, rows: RowSet) -> RowSet:
-        return self.trainer._remove_unused_columns(rows) if isinstance(rows, datasets.Dataset) else rows
-
-    def collator(self) -> Collator:
-        return self.trainer._get_collator_with_removed_columns(self.trainer.data_collator)
-
-    def new_source(self) -> Source:
-        if self.trainer.train_dataset is None:
-            raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
-        return Source("train_dataset", self._trimmed(self.trainer.train_dataset), self.collator())
-
-    @property
-    def _prepares_rows(self) -> bool:
-        return False
-
-    def replay_source(self, part: Part, max_length: int | None) -> Source:
-        size = size_of(part.rows) if isinstance(underlying(part.rows), Sequence | datasets.Dataset) else None
-        if (size or 0) > MOST_PREPARED_ROWS and (self._prepares_rows or is_raw(first_row(part))):
-            source = self.replay_source(shuffled_stream(part, self.data_seed), max_length)
-            source.corpus_size = size
-            return source
-        if isinstance(part.rows, BufferRows) and not is_raw(first_row(part)):  # A trainer has prepared them before.
-            return Source(part.name, part.rows, self.collator())
-        return self._tokenized(part, f"replay source {part.name!r}", max_length)
-
-    def _tokenized(self, part: Part, title: str, max_length: int | None) -> Source:
-        encoder = self.encoder(max_length)
-        if not is_raw(first_row(part)):
-            try:
-                part = replace(part, rows=self._trimmed(part.rows))
-            except ValueError:
-                wanted = "'text', 'messages', 'prompt' with 'completion', or the model's inputs"
-                raise ValueError(f"{part.origin} needs {wanted}; it has {list(first_row(part))}.") from None
-        self.truncations.append(Truncation(title, encoder.max_length))
-        return tokenized_source(part, inner_model(self.model), encoder, self.collator(), self.truncations[-1])
-
-    def as_new_rows(self) -> Callable[[Row], Row]:
-        return lambda row: row
-
-    def collated_rows(self) -> Callable[[Row], bool]:
-        rows = self.trainer.train_dataset
-        if rows is None or self._prepares_rows or self.args.remove_unused_columns:
-            return lambda row: False
-        first = rows[0] if size_of(rows) else dict.fromkeys(getattr(rows, "column_names", None) or ())
-        columns = first.keys() - {"source", "slice"} if isinstance(first, Mapping) else set()
-        is_for_collator = bool(columns) and "input_ids" not in columns
-        return lambda row: is_for_collator and isinstance(row, Mapping) and columns <= row.keys()
-
-    def feature_maker(self) -> FeatureMaker:
-        is_trls = type(self.trainer.data_collator).__module__.startswith("trl.")
-        return AsStored(self.model) if is_trls else ThroughCollator(self.collator(), self.model)
-
-    def row_order(self) -> Sequence[int]:
-        sampler = self.trainer._get_train_sampler(cast(Dataset[Row], self.trainer.train_dataset))
-        if type(sampler).__name__ == "BatchRebalanceSampler" or hasattr(sampler, "num_replicas"):
-            raise ValueError(f"Replay deals out the rows itself, so it cannot use a {type(sampler).__name__}.")
-        return range(size_of(self.trainer.train_dataset) or 0) if sampler is None else cast(Sequence[int], sampler)
-
-    @property
-    def micro_batch_size(self) -> int:
-        accelerator = self.trainer.accelerator
-        return self.trainer._train_batch_size // (accelerator.num_processes if accelerator.split_batches else 1)
-
-    def on_device(self, inputs: Inputs) -> Inputs:
-        return self.trainer._prepare_inputs(dict(inputs))
-
     # Training
 
     def train_pass(self, model: torch.nn.Module, batch: Pass, around_loss: AroundLoss | None) -> torch.Tensor:
@@ -191,12 +100,14 @@ class TransformersAdapter(TrainerAdapter):
         It is told that this pass is the whole step on a single process. Then it returns the pass's mean, whether or
         not the model heeds `num_items_in_batch`.
         """
-        trainer, compute_loss, share = self.trainer, self.trainer.compute_loss, batch.share
+        trainer, compute_loss, share = self.trainer, self._rows_loss, batch.share
 
         def weighted(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
             def own() -> torch.Tensor:
                 # A loss may take the labels out of its inputs, and a mean over no tokens is NaN.
                 loss = cast(torch.Tensor, compute_loss(model, copy.copy(inputs), *args, **kwargs))
+                if share and len(batch.draws) == 1 and "labels" not in inputs:
+                    self._check_stands_alone(loss)
                 return loss * share if share else loss.nan_to_num(0, 0, 0) * 0
 
             return around_loss(own, replace(batch, inputs=inputs)) if around_loss else own()
@@ -209,7 +120,42 @@ class TransformersAdapter(TrainerAdapter):
             self._within_a_pass(),
         ):
             inputs = cast(dict[str, Any], batch.inputs)
-            return self.parent.training_step(model, inputs, count if is_counted and "labels" in inputs else None)
+            return self._rows_step(model, inputs, count if is_counted and "labels" in inputs else None)
+
+    @property
+    def _rows_loss(self) -> Callable[..., object]:
+        return self.trainer.compute_loss
+
+    def _rows_step(self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None) -> torch.Tensor:
+        return self.parent.training_step(model, inputs, count)
+
+    def _check_stands_alone(self, loss: torch.Tensor) -> None:
+        """A hinge is often 0 too, so one row alone that has a loss settles it, and only a run of zeros is a fault."""
+        if self._lone_zeros is not None:
+            self._lone_zeros = self._lone_zeros + 1 if loss == 0 else None
+        if self._lone_zeros == _MOST_LONE_ZEROS:
+            warnings.warn(
+                "The loss has been exactly 0 for each row that had a pass to itself, so those rows teach nothing. If "
+                "it compares a batch's rows with each other, set whole_batches=True.",
+                stacklevel=2,
+            )
+
+    def parents_pass(
+        self, model: torch.nn.Module, batch: Pass, around_loss: AroundLoss, count: torch.Tensor | int | None
+    ) -> torch.Tensor:
+        """The parent's own step. Trainer divides its loss among the micro-batches, unless the loss has seen to that."""
+        trainer, compute_loss = self.trainer, self.trainer.compute_loss
+        is_counted = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func is not None
+        is_divided = getattr(trainer, "loss_is_scaled_for_ga", None)
+        is_divided = is_counted if is_divided is None else is_divided
+        weight = 1 / trainer.current_gradient_accumulation_steps if is_divided else 1
+
+        def with_methods(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+            own = cast(Callable[[], torch.Tensor], partial(compute_loss, model, inputs, *args, **kwargs))
+            return around_loss(own, replace(batch, inputs=inputs, weight=weight))
+
+        with patched(trainer, compute_loss=with_methods):
+            return self.parent.training_step(model, cast(dict[str, Any], batch.inputs), count)
 
     def _within_a_pass(self) -> AbstractContextManager[None]:
         return nullcontext()

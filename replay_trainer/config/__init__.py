@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, ClassVar, TypeVar
 
 from replay_trainer.config import sections
-from replay_trainer.config.sections import OLD_ROWS, REPLAY, RETENTION
+from replay_trainer.config.sections import ANY_ROWS, OLD_ROWS, REPLAY, RETENTION
 from replay_trainer.config.values import (
     Budgeted,
     NumbersByName,
@@ -50,6 +50,9 @@ class ReplayConfig(
     replay_max_length: int | None = setting(
         None, "Tokens kept of each raw replay row. Defaults to SFTConfig's max_length, or else the model's context."
     )
+    whole_batches: bool = setting(
+        False, "For a loss of your own that couples a batch's rows: give replay and retention rows whole batches."
+    )
     lora_rank: int | None = setting(
         None, "Train a LoRA adapter of this rank on all linear layers, with alpha twice the rank."
     )
@@ -70,6 +73,7 @@ class ReplayConfig(
 
     _needs: ClassVar = {
         REPLAY: ("replay_ratio", "replay_source_weights", "replay_weight", "replay_loss_mean"),
+        ANY_ROWS: ("whole_batches",),
         OLD_ROWS: ("replay_max_length",),
         RETENTION: ("max_drop", "retention_steps", "retention_batch_size", "publish_examples"),
     }

@@ -10,6 +10,7 @@ from replay_trainer.config.values import Data, check_number, setting
 
 # What a setting may have no effect without.
 REPLAY, RETENTION = "replay_dataset", "retention_dataset"
+ANY_ROWS = "replay_dataset or retention_dataset"
 SELF_REPLAY, OLD_ROWS = 'replay_dataset="self"', "replay_dataset or ewc_dataset"
 _NO_PENALTY = float("0")  # Told by its identity from a 0 that the user gave.
 

@@ -1,26 +1,27 @@
 """What the run asks of a family of trainers. Only the classes in `adapters` know how each answers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from replay_trainer.data.batching import Pass
+from replay_trainer.data.batching import Pass, rows_of
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import Encoder, Processor
+from replay_trainer.data.formats import Encoder, Processor, is_contrastive
 from replay_trainer.data.rows import Part, RowSet
 from replay_trainer.data.sources import Collator, Inputs, Source, Truncation
 from replay_trainer.data.templates import tokenizer_at
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.engine import Engine
 from replay_trainer.files import PRIVATE_FOLDER
-from replay_trainer.scoped import evaluating
+from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.features import FeatureMaker
 from replay_trainer.scoring.runner import Runner
 
@@ -40,8 +41,12 @@ class Lesson:
 class TrainerAdapter(ABC):
     """Made before the trainer's own `__init__`, so until that ends it may use little of it."""
 
+    always_keeps_own_batches: ClassVar[bool] = False
+    has_logits: ClassVar[bool] = True
+
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
+        self.wants_whole_batches = False  # The user has said that the loss couples rows.
         self.template_time: str | None = None  # What a chat template that writes the date is to write.
         self.stop_clock: Callable[[Processor | None, TrainingArguments], None] | None = None  # Sets that.
         self.truncations: list[Truncation] = []
@@ -86,7 +91,8 @@ class TrainerAdapter(ABC):
         return Encoder.for_model(self.model, tokenizer_at(self.tokenizer, self.template_time), max_length)
 
     def runner(self, model: torch.nn.Module, encoder: Encoder, batch_size: int, ranks: Ranks | None = None) -> Runner:
-        return Runner(model, encoder, batch_size, ranks or self.ranks, self.trainer.compute_loss_func)
+        batch_loss = self.trainer.compute_loss if self.couples_rows else None
+        return Runner(model, encoder, batch_size, ranks or self.ranks, self.trainer.compute_loss_func, batch_loss)
 
     def log(self, figures: dict[str, float]) -> None:
         """Between the trainer's own logs."""
@@ -102,6 +108,45 @@ class TrainerAdapter(ABC):
         self.engine.adopt(self.model)
 
     # Rows
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether a row's loss depends on the others of its batch."""
+        return self.wants_whole_batches or is_contrastive(self.model)
+
+    @property
+    def keeps_own_batches(self) -> bool:
+        """Whether replay rows go beside the trainer's batches, and not among them."""
+        return self.always_keeps_own_batches or self.couples_rows
+
+    def check_mixes_rows(self, user: str, remedy: str) -> None:
+        """For what must choose, score or learn from the new rows one by one."""
+        if self.keeps_own_batches:
+            cause = "its loss couples a batch's rows" if self.couples_rows else "it keeps its own batches and loss"
+            raise ValueError(f"{user} cannot work with this {type(self.trainer).__name__}: {cause}. {remedy}.")
+
+    def check_rows_stand_alone(self, user: str, remedy: str) -> None:
+        if self.couples_rows:
+            self.check_mixes_rows(user, remedy)
+
+    def rows_in(self, inputs: Inputs) -> int:
+        """Of one of the trainer's own batches."""
+        return rows_of(inputs)
+
+    def planned_steps(self) -> int:
+        """Of a trainer that keeps its own batches."""
+        if self.args.max_steps > 0:
+            return self.args.max_steps
+        with private_rng(0):
+            steps = math.ceil(len(self.own_loader()) / self.args.gradient_accumulation_steps)
+        return math.ceil(self.args.num_train_epochs * steps)
+
+    @abstractmethod
+    def own_loader(self) -> DataLoader: ...
+
+    def target_rows(self, rows: RowSet) -> RowSet | None:
+        """An `eval_dataset` as a slice that shows what was gained, if it can be one."""
+        return rows
 
     @property
     @abstractmethod
@@ -147,6 +192,11 @@ class TrainerAdapter(ABC):
     @property
     @abstractmethod
     def checkpoints_activations(self) -> bool: ...
+
+    @property
+    def reference_model(self) -> torch.nn.Module | None:
+        """One that the trainer keeps frozen and ready to run. It may not be the starting model."""
+        return None
 
     def begin(self) -> None:  # noqa: B027
         """Once the engine holds the model."""

@@ -81,6 +81,9 @@ class Context:
         """Model inputs for about so many rows, one row each, on the device. Every rank gets the same."""
         if source not in ("new", "replay"):
             raise ValueError(f"source must be 'new' or 'replay', not {source!r}.")
+        self._adapter.check_rows_stand_alone("context.batches", "Read the rows in the method")
+        if source == "new":
+            self._adapter.check_mixes_rows("context.batches('new')", "Ask for 'replay' rows")
         sources, shares = ([self._new_source], [1.0]) if source == "new" else self._rows.replay_sources(rows)
         if not sources:
             raise ValueError("There are no replay rows. Add 'replay_rows' to the method's `needs`, to refuse early.")

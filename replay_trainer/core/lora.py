@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel, TrainingArguments
 
-from replay_trainer.data.formats import model_kind
+from replay_trainer.data.formats import model_inputs, model_kind
 from replay_trainer.distributed import is_zero3, named_weights
 from replay_trainer.distributed.copies import readers, whole_weights
 from replay_trainer.evaluate.models import HEAD_CLASSES
@@ -39,16 +39,21 @@ class NewAdapter:
             return self.config
         if getattr(model, "peft_config", None):
             raise ValueError("lora_rank adds an adapter, but the model has one. Drop lora_rank, or merge the adapter.")
+        if isinstance(model, torch.nn.Sequential) and hasattr(model, "add_adapter"):  # Its loss would hold it unwrapped.
+            raise ValueError(f"lora_rank cannot wrap a {type(model).__name__}. Call its add_adapter first.")
         kind = "causal" if isinstance(model, str) else model_kind(model)
         classes = tuple(cls.__name__ for cls in type(model).__mro__)
         # PEFT trains and saves a task's head only when it is told the task.
         heads = (task for task, ending in HEAD_CLASSES.items() if any(name.endswith(ending) for name in classes))
         task = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind) or next(heads, None)
+        # Its wrapper for a task passes input_ids, which a model that hears or sees cannot take.
+        task = task if isinstance(model, str) or "input_ids" in model_inputs(model) else None
         has_other_head = task is None and isinstance(getattr(model, "classifier", None), torch.nn.Module)
         return peft.LoraConfig(
             r=self.rank,
             lora_alpha=2 * self.rank,
             target_modules="all-linear",
+            exclude_modules=["classifier", "score", "qa_outputs"] if task in ("TOKEN_CLS", "QUESTION_ANS") else None,
             task_type=task,
             modules_to_save=["classifier"] if has_other_head else None,
         )

@@ -1,5 +1,6 @@
 """Fixed replay: the new data and the replay sources, checked and joined into one loader."""
 
+import copy
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from replay_trainer.data.batching import Batcher, LoaderOptions, MixedLoader, St
 from replay_trainer.data.buffer import has_outputs
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import inner_model
+from replay_trainer.data.media import MEDIA_INPUTS, check_reached
 from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
 from replay_trainer.data.sources import Inputs, Source, Stream
 from replay_trainer.files import Json
@@ -48,7 +50,7 @@ class FixedReplay(ChoosesRows):
         self.ratio, self.seed = ratio, adapter.data_seed
         self.shares = source_shares({source.name: source.known_size for source in replay}, config.replay_source_weights)
         self.sources = list(replay)
-        self._new_rows = object()
+        self._new_rows, self._aligns = object(), False
         self._collator = adapter.trainer.data_collator
         self.check(new)
 
@@ -70,15 +72,21 @@ class FixedReplay(ChoosesRows):
                 adapter.row_order()
             self.sources, self._new_rows = [new, *replay], trainer.train_dataset
             samples = [source.sample() for source in self.sources]
-            batches = [_collated(source, rows[:2]) for source, rows in zip(self.sources, samples, strict=True)]
+            batches = [collated(source, rows[:2]) for source, rows in zip(self.sources, samples, strict=True)]
             for source, batch in zip(replay, batches[1:], strict=True):
                 self._check_inputs(source, batch, batches[NEW])
+            has_media = [any(name in batch for name in MEDIA_INPUTS) for batch in batches]
+            self._aligns = len(set(has_media)) > 1
+            samples = [
+                rows[:: math.ceil(len(rows) / 8) if slow else 1] for rows, slow in zip(samples, has_media, strict=True)
+            ]
             self.groups = self._groups(samples)
             self._check_tokens([self._mean_tokens(*pair) for pair in zip(self.sources, samples, strict=True)])
 
     def _check_inputs(self, source: Source, batch: Inputs, new: Inputs) -> None:
         main = getattr(inner_model(self.adapter.model), "main_input_name", None)
         needed = {main, "labels", *self.adapter.trainer.label_names} if main else new.keys() - _OPTIONAL_INPUTS
+        check_reached(source.row(0), batch, f"The rows of the replay source {source.name!r}")
         if missing := sorted(key for key in needed if new.get(key) is not None and batch.get(key) is None):
             raise ValueError(
                 f"The replay source {source.name!r} lacks {missing}, which train_dataset's batches have. Give its "
@@ -98,8 +106,8 @@ class FixedReplay(ChoosesRows):
             if collators[0] != collators[1] or columns[0] != columns[1]:
                 return False
             try:
-                self.sources[first].collator(samples[first][:2] + samples[second][:2])
-            except (ValueError, RuntimeError, TypeError):  # Such as rows padded to two different lengths.
+                collated(self.sources[first], samples[first][:2] + samples[second][:2])
+            except ValueError:  # Such as rows padded to two different lengths.
                 return False
             return True
 
@@ -114,14 +122,15 @@ class FixedReplay(ChoosesRows):
 
     def _mean_tokens(self, source: Source, rows: list[Row]) -> float:
         pairs = [rows[start : start + 2] for start in range(0, len(rows), 2)]
-        return sum(sum(labelled_tokens(_collated(source, pair), pair, self.causal)) for pair in pairs) / len(rows)
+        return sum(sum(labelled_tokens(collated(source, pair), pair, self.causal)) for pair in pairs) / len(rows)
+
+    def _check_labelled(self, source: Source, mean_tokens: float) -> None:
+        if not mean_tokens:
+            raise ValueError(f"{source.name!r} has no labelled tokens in the rows sampled from it. Check its labels.")
 
     def _check_tokens(self, means: list[float]) -> None:
         for source, mean in zip(self.sources, means, strict=True):
-            if not mean:
-                raise ValueError(
-                    f"{source.name!r} has no labelled tokens in the rows sampled from it. Check its labels."
-                )
+            self._check_labelled(source, mean)
         notice = self.ratio and token_share_warning(self.ratio, means[NEW], float(np.dot(self.shares, means[1:])))
         if notice and not self.loss.separate and self.ranks.index == 0:
             warnings.warn(notice, stacklevel=2)
@@ -158,7 +167,7 @@ class FixedReplay(ChoosesRows):
         )
 
     def batcher(self) -> Batcher:
-        return Batcher(self.sources, self.groups, self.causal)
+        return Batcher(self.sources, self.groups, self.causal, self._aligns)
 
     def training_batcher(self) -> Batcher:
         return self.batcher()
@@ -209,9 +218,9 @@ def _bare(collator: object) -> object:
     return getattr(collator, "data_collator", collator)
 
 
-def _collated(source: Source, rows: list[Row]) -> Inputs:
+def collated(source: Source, rows: list[Row]) -> Inputs:
     try:
-        return source.collator(rows)
+        return source.collator([copy.copy(row) if type(row) is dict else row for row in rows])  # It may change them.
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         columns = f", which have the columns {list(rows[0])}" if isinstance(rows[0], Mapping) else ""
         raise ValueError(f"The data collator failed on rows of {source.name!r}{columns}: {error!r}") from error

@@ -20,6 +20,7 @@ from replay_trainer.data.layouts import respelled
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts
 from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.plan import source_shares
+from replay_trainer.data.processing import Processing
 from replay_trainer.data.rows import Part, size_of
 from replay_trainer.data.sources import Source, Stream
 from replay_trainer.data.standardizing import for_training, training_layout
@@ -118,7 +119,10 @@ class ReplayRows:
     def drawn_rows(self, ratio: float) -> int:
         """As many replay rows as the run would draw at that ratio, within the limits on writing them."""
         args, new = self._adapter.args, self._adapter.trainer.train_dataset
-        if args.max_steps > 0 or new is None or (size := size_of(new)) is None:
+        if self._adapter.keeps_own_batches:
+            step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            rows = self._adapter.planned_steps() * step / (1 - ratio)
+        elif args.max_steps > 0 or new is None or (size := size_of(new)) is None:
             rows = float(args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
         else:
             rows = args.num_train_epochs * size / (1 - ratio)
@@ -137,7 +141,9 @@ class ReplayRows:
         def lay_out(row: Row) -> Row:
             return respelled(row, encoder.has_chat_template) if is_collated(row) else standard(as_new(row))
 
-        return [for_training(part, lay_out) for part in given.parts]
+        as_given = self._adapter.couples_rows  # Their columns are for its collator, whatever they are called.
+        claims = Processing(encoder).claims_part
+        return [part if as_given or claims(part) else for_training(part, lay_out) for part in given.parts]
 
     def _tokenized(self, parts: Sequence[Part]) -> list[Source]:
         with _bars_only_if_slow(parts):

@@ -17,7 +17,7 @@ from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.files import Json
 
 # How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
-_ROUNDING = {"loss": 0.005, "accuracy": 0.1}
+_ROUNDING = {"loss": 0.005, "accuracy": 0.1, "error_rate": 0.1}
 
 
 def refusal(checkpoint: Path, changed: Iterable[str], alternative: str = "") -> ValueError:

@@ -16,6 +16,7 @@ from replay_trainer.core.state import RetentionState, StoredScores
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import is_raw
 from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.media import has_media
 from replay_trainer.data.rows import (
     Part,
     can_be_read_twice,
@@ -45,7 +46,10 @@ _OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
 
 
 def item_maker(adapter: TrainerAdapter) -> ItemMaker:
-    return ItemMaker(adapter.encoder(), adapter.feature_maker(), DEFAULT_MAX_NEW_TOKENS, adapter.collated_rows())
+    collator = adapter.collator() if adapter.couples_rows else None
+    return ItemMaker(
+        adapter.encoder(), adapter.feature_maker(), DEFAULT_MAX_NEW_TOKENS, adapter.collated_rows(), collator
+    )
 
 
 def trainers_suite(slices: list[Slice], maker: ItemMaker, adapter: TrainerAdapter) -> Suite:
@@ -90,7 +94,8 @@ class Tracker:
             return
         self.replayed, self._checked_rows = [part.name for part in replayed], self.adapter.trainer.train_dataset
         new, as_new = self.adapter.given_new_rows, self.adapter.as_new_rows()
-        trained = [] if new is None else [_readable(Part("train_dataset", new, "train_dataset"), as_new)]
+        tables = new.values() if isinstance(new, Mapping) else [] if new is None else [new]
+        trained = [_readable(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables]
         self.overlap = self.suite.overlap(trained + [_readable(part, lambda row: row) for part in replayed])
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
         flattered = [f"Items of {shared} also stand in the training or replay data."] if shared else []
@@ -101,7 +106,8 @@ class Tracker:
         """With no slice marked as the target, `eval_dataset` shows what was gained."""
         given = self.adapter.trainer.eval_dataset
         named = {f"eval_{key}": rows for key, rows in given.items()} if isinstance(given, Mapping) else {"eval": given}
-        for name, rows in named.items():
+        for name, held_out in named.items():
+            rows = None if held_out is None else self.adapter.target_rows(held_out)
             if rows is None or name in self.suite.slices or not can_be_read_twice(rows):
                 continue
             try:
@@ -241,6 +247,6 @@ def _readable(part: Part, rewrite: Callable[[Row], Row]) -> tuple[Part, int]:
     if not can_be_read_twice(part.rows):
         return replace(part, rows=[], is_whole=False), 0
     row = standard_row(rewrite(first_row(part)))
-    is_text = is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row)
+    is_text = not has_media(row) and (is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row))
     most = OVERLAP_TEXT_ROWS if is_text and not is_stream(part.rows) else OVERLAP_OTHER_ROWS
     return replace(part, rows=map(rewrite, each_row(part.rows))), most

@@ -2,25 +2,26 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 from transformers import TrainerCallback, TrainingArguments
 
-from replay_trainer.config import ReplayConfig, check_data_is_given, with_default_weights
-from replay_trainer.config.sections import RETENTION
+from replay_trainer.config import ReplayConfig, check_data_is_given
+from replay_trainer.config.sections import ANY_ROWS, RETENTION
 from replay_trainer.core import resuming
 from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.built_in import BuiltIn, Plan, PolicyChoice, configured
+from replay_trainer.core.added_replay import AddedReplay
+from replay_trainer.core.built_in import BuiltIn, configured
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method, check_can_run, needs_of, overrides
+from replay_trainer.core.options import Options, by_name, plan_for
 from replay_trainer.core.policy import BatchPolicy, ChoosesRows, TrainersOwn
 from replay_trainer.core.replay import FixedReplay
-from replay_trainer.core.replay_rows import ReplayRows, without_self
+from replay_trainer.core.replay_rows import ReplayRows
 from replay_trainer.core.reporting import Reporter
 from replay_trainer.core.retention import Tracker
 from replay_trainer.core.state import (
@@ -44,30 +45,6 @@ from replay_trainer.scoped import patched, private_rng
 from replay_trainer.scoring.weights import weights_checksum
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a trainer was given. `kinds` are the built-in methods, and `planned` those that a sequence has made."""
-
-    config: ReplayConfig
-    replay_dataset: object = None
-    retention_dataset: object = None
-    methods: Sequence[Method] = ()
-    kinds: Sequence[type[BuiltIn]] = ()
-    choice: PolicyChoice | None = None
-    planned: Sequence[BuiltIn] | None = None
-
-
-def plan_for(config: ReplayConfig, replay_dataset: object) -> Plan:
-    return Plan(with_default_weights(config, without_self(replay_dataset)[1] is not None), replay_dataset is not None)
-
-
-def by_name(methods: Sequence[Method]) -> dict[str, Method]:
-    """A second of one name is `NAME 2`."""
-    names = [method.name for method in methods]
-    counts = [names[: place + 1].count(name) for place, name in enumerate(names)]
-    return {f"{one.name} {count}" if count > 1 else one.name: one for one, count in zip(methods, counts, strict=True)}
-
-
 def _loss_of(method: Method, compute: Callable[[], torch.Tensor], batch: Pass) -> torch.Tensor:
     if not isinstance(loss := method.around_loss(compute, batch), torch.Tensor):
         raise TypeError(f"{method.name}.around_loss must return the loss, not {loss!r:.40}.")
@@ -78,8 +55,10 @@ class Run(TrainerCallback):
     """Made before the parent trainer is, so that bad input fails before a model loads; `attach` completes it."""
 
     def __init__(self, adapter: TrainerAdapter, options: Options) -> None:
-        check_data_is_given(options.config, {RETENTION: options.retention_dataset is not None})
-        self.adapter, self._options = adapter, options
+        is_measured = options.retention_dataset is not None
+        has_data = is_measured or options.replay_dataset is not None
+        check_data_is_given(options.config, {RETENTION: is_measured, ANY_ROWS: has_data})
+        self.adapter, self._options, adapter.wants_whole_batches = adapter, options, options.config.whole_batches
         self.rows = ReplayRows(options.config, options.replay_dataset)
         plan = plan_for(options.config, options.replay_dataset)
         self.config = plan.config
@@ -92,7 +71,6 @@ class Run(TrainerCallback):
                 options.choice.check(method)
             if "replay_rows" in needs_of(method) and not plan.has_replay:
                 raise ValueError(f'{method.name} needs replay rows. Pass a replay_dataset, or "self" if you have none.')
-        has_data = plan.has_replay or options.retention_dataset is not None
         self._is_task = options.planned is not None  # All of a sequence's tasks train alike, with options or without.
         self.is_on = has_data or bool(self.methods) or self._is_task
         adapter.stop_clock = self.stop_clock if self.is_on else None
@@ -151,8 +129,12 @@ class Run(TrainerCallback):
         self.policy = self.context.policy = policy
 
     def _choose_policy(self) -> BatchPolicy | None:
+        if self._options.choice or self._is_task:
+            self.adapter.check_mixes_rows("RoD, a ReplayBuffer or a sequence of tasks", "Use a fixed replay_dataset")
         if self._options.choice:
             return self._options.choice.make(self.context, self.config)
+        if self.adapter.keeps_own_batches and (self.rows.sources or self.methods):
+            return AddedReplay(self.adapter, self.rows.sources, self.config, self.rows.ratio)
         if self.rows.sources or self._is_task or any(own.chooses_rows for own in self._built_in):
             return FixedReplay(self.adapter, self.rows.sources, self.config, self.rows.ratio)
         return TrainersOwn(self.adapter) if self.methods else None
@@ -189,12 +171,10 @@ class Run(TrainerCallback):
     def _check_resume(self, checkpoint: Path, state: RunState) -> None:
         resuming.check_time(state, self.adapter.template_time, checkpoint)
         self._stored = resuming.method_states(state, self.methods, self._options.kinds, checkpoint)
-        if (
-            isinstance(self.policy, TrainersOwn)
-            and (stored := state.get("mixing"))
-            and not stored.get("is_trainers_own")
-        ):
-            self.use(FixedReplay(self.adapter, [], self.config, 0.0))  # The run goes on in the order that it began in.
+        stored = state.get("mixing")
+        if isinstance(self.policy, TrainersOwn | AddedReplay) and stored and not stored.get("is_trainers_own"):
+            # An earlier release dealt out the rows itself, and the run goes on in the order that it began in.
+            self.use(FixedReplay(self.adapter, self.rows.sources, self.config, self.rows.ratio))
         chooses_rows, may_change = isinstance(self.policy, ChoosesRows), self.adapter.args.ignore_data_skip
         self._ledger = resuming.ledger(state, self._identity(), chooses_rows, may_change, checkpoint)
         if self.context.tracker:
@@ -221,7 +201,7 @@ class Run(TrainerCallback):
         with context.starting_with(model), private_rng(0):
             if any("teacher" in needs_of(method) for method in self.methods.values()):
                 context.identify_teacher()
-                context.starting_model.take(model, self._helpers)
+                context.starting_model.take(model, self._helpers, self.adapter.reference_model)
             for name, method in self.methods.items():
                 if isinstance(method, BuiltIn):
                     method.resume(self._stored_state(name))
@@ -313,7 +293,7 @@ class Run(TrainerCallback):
             "methods": self.save_methods(checkpoint, self.methods),
         }
         if self.policy:
-            is_own = isinstance(self.policy, TrainersOwn)
+            is_own = isinstance(self.policy, TrainersOwn | AddedReplay)
             state["mixing"] = {
                 "identity": self._identity(),
                 "ledger": self.policy.ledger.state_dict(),

@@ -1,4 +1,4 @@
-"""The starting model, to run beside the one in training: with its adapter off, or as a frozen copy."""
+"""The starting model, beside the one in training: with its adapter off, or as a frozen copy, maybe the trainer's."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -7,9 +7,9 @@ import torch
 
 from replay_trainer.core.lora import AdapterSwitch, has_fresh_adapter
 from replay_trainer.distributed import reshard
-from replay_trainer.distributed.copies import never_run
+from replay_trainer.distributed.copies import never_run, readers
 from replay_trainer.distributed.engine import Engine
-from replay_trainer.scoring.weights import start_digest
+from replay_trainer.scoring.weights import settings_digest, start_digest
 
 
 class Teacher:
@@ -21,10 +21,12 @@ class Teacher:
         self._kept: torch.nn.Module | None = None
         self._ready: torch.nn.Module | None = None
         self._switch: AdapterSwitch | None = None
-        self._is_copy = self._is_checked = False
+        self._is_copy = self._is_borrowed = self._is_checked = False
 
     @property
     def name(self) -> str:
+        if self._is_borrowed:
+            return "the trainer's reference model"
         return "a frozen copy" if self._is_copy else "the model with its adapter off"
 
     def forget(self) -> None:
@@ -41,15 +43,28 @@ class Teacher:
         self.digest = found
         return found
 
-    def take(self, model: torch.nn.Module, stack: ExitStack) -> None:
+    def take(self, model: torch.nn.Module, stack: ExitStack, reference: torch.nn.Module | None = None) -> None:
         """For one run of training. A further run keeps the first one's. A copy shares the weights that are frozen."""
         if self._kept is None:
-            self._is_copy, self._is_checked = not has_fresh_adapter(model), False
-            self._kept = self.engine.frozen_copy(model).eval() if self._is_copy else model
+            self._is_checked, self._is_borrowed = False, reference is not None and self._is_same(reference, model)
+            self._is_copy = not (self._is_borrowed or has_fresh_adapter(model))
+            own = reference if self._is_borrowed else model
+            self._kept = self.engine.frozen_copy(model).eval() if self._is_copy else own
+        assert self._kept is not None
         is_ready = self.engine.takes_weights or not self._is_copy
         self._ready = self._kept if is_ready else stack.enter_context(self.engine.ready_to_score(self._kept))
-        self._switch = None if self._is_copy else AdapterSwitch(model)
+        self._switch = None if self._is_copy else AdapterSwitch(self._kept)
         stack.callback(setattr, self, "_ready", None)
+
+    def _is_same(self, reference: torch.nn.Module, model: torch.nn.Module) -> bool:
+        """As the engine will round it."""
+        ours, theirs = readers(model), readers(reference)
+        if list(ours) != list(theirs) or settings_digest(model) != settings_digest(reference):
+            return False
+        pairs = ((ours[name]().cpu(), theirs[name]().cpu()) for name in ours)
+        # A list, since every rank must read them all.
+        same = [one.to(self.engine.dtype or one.dtype).float().equal(other.float()) for one, other in pairs]
+        return all(self.engine.ranks.gather(all(same)))
 
     def begin(self) -> None:
         """The engine may have wrapped the model's layers, or rounded buffers such as its rotary frequencies."""
@@ -72,5 +87,5 @@ class Teacher:
             never_run(self.engine.model) if is_untried else nullcontext(),
         ):
             yield self._ready
-        if self._is_copy and self.engine.shards_weights:
+        if (self._is_copy or self._is_borrowed) and self.engine.shards_weights:
             reshard(self._ready)

@@ -40,7 +40,7 @@ class ReplayLoss:
         """The factor on one token's KL."""
         return self.kl_weight(source) / max(self._divisor(source, step_tokens), 1) * self.kl_boosts.get(source, 1.0)
 
-    def _divisor(self, source: int, step_tokens: Sequence[int]) -> int:
+    def _divisor(self, source: int, step_tokens: Sequence[int]) -> float:
         if not self.separate:
             return sum(step_tokens)
         return step_tokens[NEW] if source == NEW else sum(step_tokens) - step_tokens[NEW]

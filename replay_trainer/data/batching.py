@@ -54,17 +54,27 @@ class Batch:
 
 @dataclass(kw_only=True)
 class Pass(Batch):
-    """A filler has no weight: it keeps this rank in step with the others. `share` is the factor on its own loss."""
+    """A filler has no weight: it keeps this rank in step with the others. `share` is the factor on its own loss.
+
+    One that `is_parents` is the trainer's own batch, and keeps its loss as it is.
+    """
 
     draws: list[Draw]
     tokens: list[int]
     filler: bool = False
+    is_parents: bool = False
     anyones_sources: frozenset[int] = frozenset()
     share: float = 0.0
 
     def pin_memory(self) -> "Pass":
         inputs = {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in self.inputs.items()}
         return replace(self, inputs=inputs)
+
+
+def rows_of(batch: Inputs) -> int:
+    """Images may be more or fewer than the rows, so the text or the labels tell if there are any."""
+    values = (batch.get(name) for name in ("input_ids", "labels", *batch))
+    return next((len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim), 1)
 
 
 def labelled_positions(batch: Inputs, causal: bool) -> torch.Tensor:
@@ -97,11 +107,12 @@ def labelled_tokens(batch: Inputs, rows: Sequence[object], causal: bool) -> list
 class Batcher(Dataset):
     """Turns a step's draws into micro-batches, each a list of passes.
 
-    Sources share a pass when they share a group. `groups` gives each source's, as the index of its first member.
+    Sources share a pass when they share a group. `groups` gives each source's, as the index of its first member. If
+    `aligns`, the ranks also take the same group at the same time, since only some may run a sharded vision tower.
     """
 
-    def __init__(self, sources: Sequence[Source], groups: Sequence[int], causal: bool) -> None:
-        self.groups, self.causal = groups, causal
+    def __init__(self, sources: Sequence[Source], groups: Sequence[int], causal: bool, aligns: bool = False) -> None:
+        self.groups, self.causal, self.aligns = groups, causal, aligns
         self.collators: list[Collator] = [source.collator for source in sources]
         self.rows = [None if source.size is None else cast(Indexed, source.rows) for source in sources]
         self._streams = [source.rows if isinstance(source.rows, Stream) else None for source in sources]
@@ -123,17 +134,18 @@ class Batcher(Dataset):
         width = shape.batch_size * shape.ranks
         for start in range(0, len(draws), width):
             window = draws[start : start + width]
-            hands = [self._by_group(window[rank :: shape.ranks]) for rank in range(shape.ranks)]
+            shared = [self.groups[draw.source] for draw in window if self.aligns]
+            hands = [self._by_group(window[rank :: shape.ranks], shared) for rank in range(shape.ranks)]
             orders = []
             for together in zip_longest(*hands, fillvalue=[]):
-                own = together[shape.rank] or window[:1]
+                own = together[shape.rank] or (max(together) if self.aligns else window)[:1]
                 rows = {draw: streamed[draw] for draw in own if draw in streamed}
                 sources = frozenset(draw.source for hand in together for draw in hand)
                 orders.append(Order(own, rows, not together[shape.rank], sources))
             yield orders
 
-    def _by_group(self, draws: Sequence[Draw]) -> list[list[Draw]]:
-        grouped: dict[int, list[Draw]] = {}
+    def _by_group(self, draws: Sequence[Draw], groups: Sequence[int]) -> list[list[Draw]]:
+        grouped: dict[int, list[Draw]] = {group: [] for group in groups}
         for draw in draws:
             grouped.setdefault(self.groups[draw.source], []).append(draw)
         return list(grouped.values())

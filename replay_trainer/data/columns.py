@@ -12,9 +12,11 @@ SETTING_COLUMNS = {"source", "slice", "metric", "is_target", "document", "max_ne
 # A table's header has one of these.
 CONTENT_COLUMNS = {"text", "messages", "prompt", "completion", "input_ids", "choices", "answer", "label", "labels"}
 CONTENT_COLUMNS |= {"conversations", "instruction", "question", "output", "response", "chosen", "segments"}
+CONTENT_COLUMNS |= {"image", "audio"}
 # `load_rows` returns these as the file spells them, and users' programs rely on that.
 _KEPT_AS_SPELLED = {*REASONING_COLUMNS, "chat_template_kwargs", "context", "system_prompt", "history", "functions"}
 _KEPT_AS_SPELLED |= {"chosen", "rejected", "segments", "kto_tag"}
+_KEPT_AS_SPELLED |= {"image", "images", "audio", "audios", "video", "videos"}
 KNOWN_COLUMNS = CONTENT_COLUMNS | SETTING_COLUMNS | _KEPT_AS_SPELLED
 KNOWN_COLUMNS |= {"pattern", "schema", "text_pair", "input", "system", "tools"}
 

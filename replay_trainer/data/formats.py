@@ -1,9 +1,10 @@
 """Row formats, and the tokens and label mask that each one stands for."""
 
+import copy
 import inspect
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, cast
 
@@ -19,6 +20,7 @@ from transformers import (
 
 from replay_trainer.data.clipping import Clipper
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, check_size
+from replay_trainer.data.languages import Languages, languages_of, with_languages
 from replay_trainer.data.templates import ChatTemplate, shared_prefix, template_time, tokenizer_at
 from replay_trainer.data.turns import Messages, is_trained, truth
 from replay_trainer.distributed import uncompiled
@@ -58,6 +60,11 @@ def model_inputs(model: torch.nn.Module) -> set[str]:
     """The names that the model's forward declares."""
     parameters = inspect.signature(type(inner_model(model)).forward).parameters
     return {name for name, found in parameters.items() if found.kind != found.VAR_KEYWORD} - {"self"}
+
+
+def is_contrastive(model: torch.nn.Module) -> bool:
+    """As CLIP is: it has no labels, and finds a loss among a batch's rows when asked to."""
+    return "return_loss" in (inputs := model_inputs(model)) and "labels" not in inputs
 
 
 def decoder_ids(model: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor:
@@ -122,14 +129,32 @@ def class_key(label: str) -> str:
     return unicodedata.normalize("NFKC", label).strip().casefold()
 
 
+class ClassIndex(int):
+    """A class as a dataset numbers it, with the `names` of all."""
+
+    names: tuple[str, ...]
+
+    def __new__(cls, index: int, names: tuple[str, ...] = ()) -> "ClassIndex":
+        found = super().__new__(cls, index)
+        found.names = names
+        return found
+
+
 @dataclass(frozen=True)
 class Encoder:
-    """Tokenizes raw rows for one model. Only completions and assistant turns are labelled; `text` is, whole."""
+    """Tokenizes raw rows for one model. Only completions and assistant turns are labelled; `text` is, whole.
+
+    `inputs` are the names that the model takes, and `start` the token that its decoder begins with.
+    """
 
     processing_class: Processor | None
     kind: ModelKind
     max_length: int | None = None
     label_ids: Mapping[str, int] = field(default_factory=dict)
+    inputs: frozenset[str] = frozenset()
+    context: int | None = None
+    start: int | None = None
+    is_contrastive: bool = False
 
     @classmethod
     def for_model(
@@ -145,7 +170,32 @@ class Encoder:
         label_ids = {name: int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
         # A template that writes the time must write the same each time it sees a row.
         processing_class = tokenizer_at(processing_class, template_time(processing_class))
-        return cls(processing_class, model_kind(model), max_length or context, label_ids)
+        context = getattr(config, "max_target_positions", None) or context  # A speech model's decoder's.
+        own = frozenset(model_inputs(model)), context, getattr(config, "decoder_start_token_id", None)
+        return cls(processing_class, model_kind(model), max_length or context, label_ids, *own, is_contrastive(model))
+
+    @cached_property
+    def _by_languages(self) -> "dict[Languages, Encoder]":
+        return {}
+
+    def for_languages(self, row: Row) -> "Encoder":
+        """With the language tags that the row names, if it names any."""
+        if self.kind != "seq2seq" or not isinstance(row, Mapping) or not any(languages := languages_of(row)):
+            return self
+        if languages not in self._by_languages:
+            own = tokenizer = with_languages(self.tokenizer, languages)
+            if self.tokenizer is not self.processing_class:
+                vars(own := copy.copy(cast(PreTrainedTokenizerBase, self.processing_class)))["tokenizer"] = tokenizer
+            found = self._by_languages[languages] = replace(self, processing_class=own)
+            found._by_languages[languages] = found
+        return self._by_languages[languages]
+
+    def target_ids(self, text: str) -> list[int]:
+        """The labels of what is said or shown. The decoder adds its own start, which Whisper's tokenizer writes too."""
+        if not callable(getattr(self.tokenizer, "decode", None)):
+            raise ValueError("the row's words need a tokenizer. Pass the model's whole processor as processing_class.")
+        ids = self.tokenizer(text_target=text)["input_ids"]
+        return ids[1:] if len(ids) > 1 and ids[0] == self.start else ids
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -155,7 +205,8 @@ class Encoder:
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(getattr(self.processing_class, "chat_template", None))
+        holders = (self.processing_class, getattr(self.processing_class, "tokenizer", None))
+        return any(getattr(holder, "chat_template", None) for holder in holders)
 
     @property
     def start_token(self) -> int:
@@ -167,7 +218,7 @@ class Encoder:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate.of(self.processing_class, self.tokenizer)
 
     @cached_property
     def end_of_turn(self) -> int | None:
@@ -201,6 +252,8 @@ class Encoder:
 
     def encode(self, row: Row, add_eos: bool = False) -> Fields:
         """Model inputs for a raw row. They are exact as far as `truncate` will keep them."""
+        if (tagged := self.for_languages(row)) is not self:
+            return tagged.encode(row, add_eos)
         if self.kind == "other":
             return self._classified(row)
         column, ending = raw_format(row), self.tokenizer.eos_token or "" if add_eos and self.kind == "causal" else ""
@@ -229,6 +282,10 @@ class Encoder:
         return sum(label != IGNORED for label in labels[self.kind == "causal" :])
 
     def label_id(self, label: object) -> object:
+        if isinstance(label, ClassIndex):
+            ours = {class_key(name): index for name, index in self.label_ids.items()}
+            agrees = all(ours.get(class_key(name), index) == index for index, name in enumerate(label.names))
+            label = int(label) if agrees or label < 0 else label.names[label]
         if not isinstance(label, str):
             return label
         if label in self.label_ids:

@@ -19,6 +19,7 @@ from replay_trainer.data.columns import (
     is_blank,
     is_missing,
 )
+from replay_trainer.data.media import media_parts
 from replay_trainer.data.turns import (
     Messages,
     as_text,
@@ -38,6 +39,8 @@ CHECK_COLUMNS = ("choices", "pattern", "schema", "answer")
 def respelled(row: Row, chat: bool = True) -> Row:
     """ShareGPT, Alpaca and OpenAI rows as turns, which every TRL trainer takes. Without `chat`, Alpaca's are text."""
     if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
+        return row
+    if any(True for _ in media_parts(row)):  # They are as TRL takes them. `with_marks` comes before our own reading.
         return row
     found: Fields = {column: None if is_missing(value) else _as_list(column, value) for column, value in row.items()}
     if found.get("conversations") is not None and found.get("messages") is None:

@@ -12,6 +12,7 @@ import numpy as np
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import Processor, is_raw
 from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.media import has_media, media_columns, media_parts
 from replay_trainer.files import digest
 
 # A near duplicate has this share of an item's runs of three words in one training row.
@@ -52,6 +53,9 @@ def fingerprints(row: Row, tokenizer: Processor | None) -> tuple[Words, Words]:
 
 def _in_pieces(row: Row, tokenizer: Processor | None) -> Iterator[tuple[Words, Words]]:
     """A long text's words come in overlapping pieces, so that they take bounded memory."""
+    if has_media(row):  # The same question about another image is another item.
+        yield (), (digest([[row[column] for column in media_columns(row)], list(media_parts(row))]),)
+        return
     with suppress(ValueError):
         row = standard_row(row)
     if not is_raw(row):

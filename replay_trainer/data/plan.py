@@ -51,9 +51,9 @@ class ReplayCycle:
             _, source, turn = due[0]
             heapq.heapreplace(due, ((turn + 1.5) / self.shares[source], source, turn + 1))
             if position >= start:
-                yield Draw(source + 1, self._row(source, turn))
+                yield Draw(source + 1, self.row(source, turn))
 
-    def _row(self, source: int, turn: int) -> int:
+    def row(self, source: int, turn: int) -> int:
         size = self.sizes[source]
         if size is None:
             return turn

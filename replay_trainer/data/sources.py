@@ -17,12 +17,14 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 from replay_trainer.data.arrow import spooled_table
 from replay_trainer.data.columns import Fields, Row
 from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, raw_format
+from replay_trainer.data.processing import Processing, with_class_names
 from replay_trainer.data.rows import (
     Indexed,
     Part,
     Rows,
     RowSet,
     RowStream,
+    can_be_read_twice,
     check_rows,
     each_row,
     first_row,
@@ -31,10 +33,11 @@ from replay_trainer.data.rows import (
     size_of,
     underlying,
 )
+from replay_trainer.data.standardizing import without_undesirable
 from replay_trainer.files import digest, list_digest
 from replay_trainer.scoped import private_rng
 
-SAMPLE_SIZE, _MOST_HASHED_ROWS = 128, 100_000
+SAMPLE_SIZE, _MOST_HASHED_ROWS, _MOST_CHECKED_ROWS = 128, 100_000, 10_000
 # A replay source with more rows than this is prepared as it is drawn, not beforehand.
 MOST_PREPARED_ROWS = 50_000
 Inputs = Mapping[str, Any]  # Mostly tensors, but a collator may add anything.
@@ -216,6 +219,28 @@ def tokenized_source(
     elif is_labelled:  # Without labels, it is the user's collator that makes them, as for a masked LM.
         collator = cast(Collator, DataCollatorWithPadding(encoder.tokenizer))
     return Source(part.name, rows, collator)
+
+
+class _Lazy(torch.utils.data.Dataset):
+    """Rows that are slow to read, so that a fingerprint only samples them."""
+
+    def __init__(self, rows: RowSet) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return size_of(self.rows) or 0
+
+    def __getitem__(self, index: int) -> Row:
+        return cast(Indexed, self.rows)[index]
+
+
+def processed_source(part: Part, processing: Processing) -> Source:
+    """Rows with images, sounds or tags. Their first few are tried whole, and many more without being decoded."""
+    part = without_undesirable(with_class_names(part))
+    if can_be_read_twice(part.rows):
+        check_rows(part, processing.check, _MOST_CHECKED_ROWS)
+        check_rows(part, lambda row: processing([row]), 4)
+    return Source(part.name, part.rows if is_stream(part.rows) else _Lazy(part.rows), processing)
 
 
 def _check_columns(part: Part) -> None:

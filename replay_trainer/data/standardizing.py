@@ -12,6 +12,7 @@ import numpy as np
 from replay_trainer.data.columns import CONTENT_COLUMNS, SETTING_COLUMNS, Row, column_name, is_blank
 from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, is_raw
 from replay_trainer.data.layouts import is_undesirable, respelled, standard_row
+from replay_trainer.data.media import has_media, media_columns
 from replay_trainer.data.rows import (
     Part,
     RowStream,
@@ -35,9 +36,15 @@ _ANSWER_COLUMNS = ("completion", "messages", "conversations", "output", "respons
 
 def training_layout(encoder: Encoder) -> LayOut:
     """Rewrites a row as that model is trained on it."""
-    if encoder.kind == "other":
-        return respelled
-    return lambda row: standard_row(row, encoder.has_chat_template, answers=True)
+
+    def lay_out(row: Row) -> Row:
+        if has_media(row) and encoder.inputs.isdisjoint(media_columns(row)):
+            raise ValueError(
+                "the row has an image or a sound, but its source's first row has none. Put such a row first."
+            )
+        return respelled(row) if encoder.kind == "other" else standard_row(row, encoder.has_chat_template, answers=True)
+
+    return lay_out
 
 
 def respelled_part(part: Part, chat: bool = True) -> Part:

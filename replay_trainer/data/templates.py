@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, TypeVar, cast
@@ -14,6 +15,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.data.columns import Row
+from replay_trainer.data.media import as_parts
 from replay_trainer.data.turns import Messages, Turn, as_text, from_json, reasoning_of, with_reasoning_names
 
 # A template that writes the day, as Llama's and gpt-oss's do.
@@ -73,12 +75,25 @@ def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """A tokenizer's, with one row's `tools` and `chat_template_kwargs` as `options`."""
+    """A tokenizer's, with one row's `tools` and `chat_template_kwargs` as `options`. A processor's `takes_parts`."""
 
     tokenizer: PreTrainedTokenizerBase
+    takes_parts: bool = False
     options: Row = field(default_factory=dict)
     _fitters: dict[Hashable, Callable[[Turn], Turn]] = field(default_factory=dict)  # By the shape of a conversation.
     _said: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, processing_class: object, tokenizer: PreTrainedTokenizerBase) -> "ChatTemplate":
+        """A processor's template comes before its tokenizer's. Most take a turn only as parts, a few only as text."""
+        own = None if processing_class is tokenizer else getattr(processing_class, "chat_template", None)
+        if not own:
+            return cls(tokenizer)
+        found = cls(with_template(tokenizer, own), takes_parts=True)
+        with suppress(ValueError, jinja2.TemplateError):
+            if "'type'" not in found.text([{"role": "user", "content": "?"}]):
+                return found
+        return replace(found, takes_parts=False)
 
     def for_row(self, row: Row) -> "ChatTemplate":
         options = from_json(row.get("chat_template_kwargs"), "'chat_template_kwargs'") or {}
@@ -101,6 +116,8 @@ class ChatTemplate:
         if not self.tokenizer.chat_template:
             raise ValueError("the row is a conversation, but the tokenizer has no chat template. Give it one.")
         turns = [{key: value for key, value in turn.items() if value is not None} for turn in messages]
+        for turn in (turn for turn in turns if self.takes_parts and "content" in turn):
+            turn["content"] = as_parts(turn["content"])
         try:
             return self.tokenizer.apply_chat_template(turns, return_dict=True, **self.options, **how)
         except TypeError as error:

@@ -17,6 +17,7 @@ from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
 from replay_trainer.data.formats import IGNORED, Encoder, Processor, inner_model
 from replay_trainer.data.loading import load_parts, whole_parts
+from replay_trainer.data.media import has_media
 from replay_trainer.data.templates import template_time, tokenizer_at, with_template
 from replay_trainer.distributed import Ranks, input_device
 from replay_trainer.distributed.copies import free_memory
@@ -31,7 +32,7 @@ from replay_trainer.files import PathLike
 from replay_trainer.scoring.base_scores import cached_answers
 from replay_trainer.scoring.features import AsStored
 from replay_trainer.scoring.generation import end_tokens
-from replay_trainer.scoring.requests import Likelihood
+from replay_trainer.scoring.requests import Batched, Likelihood
 from replay_trainer.scoring.runner import Runner
 
 
@@ -97,7 +98,8 @@ def compare(
     first = find_model("base", base, base_revision, trust_remote_code)
     second = find_model("tuned", tuned, tuned_revision, trust_remote_code, first)
     loading = loading_options(first, second, dtype, device, merge_adapter)
-    tokenizers, borrowing = _tokenizers(first, second, processing_class, chat_template, trust_remote_code)
+    for_media = any(has_media(row) for found in slices for row in found.data.rows)
+    tokenizers, borrowing = _tokenizers(first, second, processing_class, chat_template, trust_remote_code, for_media)
     folder = Path(HF_HOME, "replay_trainer") if cache is True else Path(cache) if cache else None
 
     def run(
@@ -212,16 +214,17 @@ def _tokenizers(
     given: Processor | PathLike | None,
     template: str | None,
     trust_remote_code: bool,
+    for_media: bool,
 ) -> tuple[list[Processor | None], str | None]:
     """One for each side, and a notice if either had to borrow from the other."""
     if isinstance(given, str | os.PathLike):
-        if (found := Location(os.fspath(given), None, trust_remote_code).tokenizer()) is None:
+        if (found := Location(os.fspath(given), None, trust_remote_code).tokenizer(for_media)) is None:
             raise ValueError(f"There is no tokenizer at {given}.")
         given = found
     own = [
         given if given is not None
-        else side.tokenizer() if isinstance(side, StoredModel)
-        else Location(getattr(inner_model(side), "name_or_path", ""), None, trust_remote_code).tokenizer()
+        else side.tokenizer(for_media) if isinstance(side, StoredModel)
+        else Location(getattr(inner_model(side), "name_or_path", ""), None, trust_remote_code).tokenizer(for_media)
         for side in (base, tuned)
     ]  # fmt: skip
     if own[0] is None and own[1] is None:
@@ -238,7 +241,8 @@ def _tokenizers(
             own[side] = other
             notice = f"No tokenizer was found with the {name} model, so it was scored with the other's."
         elif (
-            other is not None
+            isinstance(mine, PreTrainedTokenizerBase)
+            and isinstance(other, PreTrainedTokenizerBase)
             and other.chat_template
             and not mine.chat_template
             and mine.get_vocab() == other.get_vocab()
@@ -256,9 +260,12 @@ def _check_same_tokens(base: Suite, tuned: Suite) -> None:
 
     def labelled(suite: Suite, name: str) -> list[list[int]]:
         requests = [request for item in suite.slices[name].items for request in item.requests]
-        return [[label for label in one.labels if label != IGNORED] for one in requests if isinstance(one, Likelihood)]
+        labels = [one.labels for one in requests if isinstance(one, Likelihood)]
+        made = (one.inputs.get("labels") for one in requests if isinstance(one, Batched))
+        labels += [found.flatten().tolist() for found in made if isinstance(found, torch.Tensor)]
+        return [[label for label in own if label != IGNORED] for own in labels]
 
-    before, after = (suite.encoder.tokenizer.get_vocab() for suite in (base, tuned))
+    before, after = (getattr(suite.encoder.tokenizer, "get_vocab", dict[str, int])() for suite in (base, tuned))
     renumbered = any(after.get(token, number) != number for token, number in before.items())
     for name, ready in base.slices.items():
         if ready.unit == "loss" and (renumbered or labelled(base, name) != labelled(tuned, name)):

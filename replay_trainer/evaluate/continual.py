@@ -171,7 +171,7 @@ class SequenceResult:
         return None if self.plain is None else self._metrics(self.plain)
 
     def _metrics(self, matrix: list[Row]) -> ContinualMetrics:
-        lower = self.unit == "loss"
+        lower = self.unit != "accuracy"
         return continual_metrics(
             matrix, base=self.base, isolated=self.isolated, tasks=self.tasks, lower_is_better=lower
         )

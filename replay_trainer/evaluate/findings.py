@@ -87,7 +87,7 @@ class SliceResult:
 
     Attributes:
         metric: How its items are judged; `accuracy` where they differ.
-        unit: `loss`, in nats per token, or `accuracy`, in points out of 100.
+        unit: `loss`, in nats per token; `accuracy`, in points out of 100; or `error_rate`, in errors per 100.
         base: The base model's score.
         score: The tuned model's score.
         drop: Positive when the model got worse.

@@ -1,67 +1,85 @@
 """From a retention row to an item: what to ask the model, and how to score its answers."""
 
+import math
 import string
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
-import jinja2
 import torch
 
 from replay_trainer.data.columns import Row, check_size, is_blank
-from replay_trainer.data.formats import IGNORED, Encoder, checked_turns, is_raw
+from replay_trainer.data.formats import checked_turns, is_raw
 from replay_trainer.data.layouts import CHECK_COLUMNS, respelled, standard_row
+from replay_trainer.data.media import described, in_words
+from replay_trainer.data.processing import Collated, merged
+from replay_trainer.data.sources import Collator
 from replay_trainer.data.standardizing import IgnoredColumns, used_columns
 from replay_trainer.data.turns import Messages
-from replay_trainer.evaluate import checks
+from replay_trainer.evaluate import checks, corpus
+from replay_trainer.evaluate.asking import Asker
+from replay_trainer.evaluate.judging import ERROR_RATES, Item
 from replay_trainer.evaluate.lm_eval_tasks import Conversation, TaskItem, token_limit
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.scoring.features import FeatureMaker, Features, likelihoods, loss_requests
-from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
-from replay_trainer.scoring.thoughts import has_closing, open_thought
+from replay_trainer.scoring.features import FeatureMaker, Features, collated, likelihoods, loss_requests
+from replay_trainer.scoring.requests import Answer, Batched, Forward, Request
 
-METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN)
-
-
-@dataclass
-class Item:
-    """`judge` gives the summed loss of a loss item, and from 0 to 1 for any other. `show` words the answers.
-
-    `ending` asks whether the model would end its turn after the right answer, where the requests do not show it.
-    """
-
-    metric: str
-    requests: list[Request]
-    judge: Callable[[list[Answer]], float]
-    show: Callable[[list[Answer]], str] = lambda answers: ""
-    prompt: str = ""
-    expected: str = ""
-    truncated: bool = False
-    ending: list[Request] = field(default_factory=list)
+METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "entity_f1")
 
 
 @dataclass(frozen=True)
-class ItemMaker:
+class ItemMaker(Asker):
     """`features` turns a row that is not raw text into unbatched model inputs.
 
     `is_collated` says which rows are in columns that the user's own collator reads, whatever they are called.
+    `batch_collator` is given where the loss couples a batch's rows.
     """
 
-    encoder: Encoder
     features: FeatureMaker
     max_new_tokens: int
     is_collated: Callable[[Row], bool] = lambda row: False
+    batch_collator: Collator | None = None
+
+    @property
+    def couples_rows(self) -> bool:
+        return self.batch_collator is not None or self.encoder.is_contrastive
+
+    def _has_media(self, row: Row, settings: Slice) -> bool:
+        """For the processor. A user's collator can make a row's loss or class, but no question to answer."""
+        if not self.processing.claims(row):
+            return False
+        metric = _chosen_metric(row, settings, False)
+        is_for_collator = metric in (None, "loss") or (metric == "accuracy" and self.encoder.kind == "other")
+        return not (is_for_collator and self.is_collated(row))
+
+    def of_batch(self, rows: list[Row], settings: Slice) -> Item:
+        if str(rows[0].get("metric") or settings.metric or "loss").strip().lower() != "loss":
+            raise ValueError("the loss couples a batch's rows, and is the only metric for them. Drop the metric.")
+        collator = self.processing if self._has_media(rows[0], settings) else self.batch_collator or self._stacked
+        return Item("loss", [Batched(collated(collator, rows), len(rows))], _summed_loss)
+
+    def _stacked(self, rows: list[Row]) -> Collated:
+        features = [{name: value[None] for name, value in self.features(row).items()} for row in rows]
+        return Collated(merged(features), return_loss=True)
 
     def _is_chat(self, settings: Slice) -> bool:
         return self.encoder.has_chat_template and settings.chat is not False
 
     def laid_out(self, row: Row, settings: Slice) -> Row:
+        by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
+        if self._has_media(row, settings):
+            return self.processing.laid_out(row, self._is_chat(settings), answers=by_loss)
         if self.encoder.kind == "other" or self.is_collated(row):
             return respelled(row, self._is_chat(settings))
-        by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
         return standard_row(row, self._is_chat(settings), answers=by_loss)
 
     def make(self, given: Row, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
         """An item without requests has no labelled tokens."""
+        if self._has_media(given, settings):
+            return self._of_media(self.laid_out(given, settings), settings, given)
+        if self.processing.claims(given):  # The user's collator reads its media.
+            return self._from_features(self.features(given), _chosen_metric(given, settings, False), described(given), False)
+        if (encoder := self.encoder.for_languages(given)) is not self.encoder:
+            return replace(self, encoder=encoder).make(given, settings, ignored)
         spelled, row = respelled(given, self._is_chat(settings)), self.laid_out(given, settings)
         if not is_raw(row):
             return self._make(spelled, settings, spelled)
@@ -69,6 +87,30 @@ class ItemMaker:
         if ignored and not callable(settings.metric):  # A function may read any column.
             ignored.check(row, used_columns(row) | {*CHECK_COLUMNS, "task_item"})
         return self._make(row, settings, {**row, **given, **spelled})
+
+    def _of_media(self, row: Row, settings: Slice, every_column: Row) -> Item:
+        metric = _chosen_metric(row, settings, self.encoder.kind != "other")
+        if self.encoder.kind != "other" and metric != "loss":
+            return self._answered(row, metric, settings, every_column)
+        inputs = self.processing.encode(row)
+        if metric in ERROR_RATES and row.get("completion") is not None:  # A model with CTC's outputs.
+            heard = Batched(Collated(self.processing.perceived(row)), predicts=True)
+            decode = self.encoder.tokenizer.decode
+            return corpus.error_rate_item(
+                str(metric), heard, row, lambda found: str(decode(found[0]["predictions"])), "[audio]"
+            )
+        if self.encoder.kind != "other":
+            return Item("loss", [Batched(inputs)], _summed_loss)
+        is_tagged = "input_ids" in inputs and corpus.has_entity_tags(self._class_names)
+        features, words = (
+            {name: value[0] for name, value in inputs.items()},
+            " ".join(row.get("tokens") or [described(row)]),
+        )
+        return self._from_features(features, metric or ("entity_f1" if is_tagged else None), words, False)
+
+    @property
+    def _class_names(self) -> dict[int, str]:
+        return {index: name for name, index in self.encoder.label_ids.items()}
 
     def _make(self, row: Row, settings: Slice, every_column: Row) -> Item:
         fields = row if isinstance(row, Mapping) else {}
@@ -93,6 +135,11 @@ class ItemMaker:
             requests, cut = likelihoods([self.encoder.encode(row)], self.encoder)
             ending = self._last_ending(row, requests[0]) if requests else []
             return Item("loss", requests, _summed_loss, truncated=cut, ending=ending)
+        return self._answered(row, metric, settings, every_column)
+
+    def _answered(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
+        if metric == "entity_f1":
+            raise ValueError("'entity_f1' needs a model that tags each token.")
         if metric == "accuracy":
             return self._multiple_choice(row, self._prompt(row, settings))
         if metric == "greedy_match":
@@ -111,8 +158,11 @@ class ItemMaker:
         return [{"role": "user", "content": prompt}] if as_chat and isinstance(prompt, str) else prompt
 
     def _from_features(self, features: Features, metric: object, text: str, truncated: bool) -> Item:
+        if metric == "entity_f1":
+            return corpus.entity_item(features, text, self._class_names)
         label = features.get("labels")
-        is_class = label is not None and label.numel() == 1 and self.encoder.kind == "other"
+        is_one_row = self.encoder.kind == "other" and not isinstance(features, Collated)
+        is_class = is_one_row and isinstance(label, torch.Tensor) and label.numel() == 1
         metric = metric or ("accuracy" if is_class and not label.is_floating_point() else "loss")  # type: ignore[union-attr]
         if metric not in ("loss", "accuracy"):
             raise ValueError(f"the metric {metric!r} needs a model that generates, and a 'prompt' as text.")
@@ -124,7 +174,7 @@ class ItemMaker:
         return Item("loss", requests, _summed_loss, truncated=truncated or cut)
 
     def _classification(self, features: Features, label: int, text: str, truncated: bool) -> Item:
-        names = {index: name for name, index in self.encoder.label_ids.items()}
+        names = self._class_names
         if label < 0 or (names and label >= max(len(names), 2)):
             raise ValueError(f"the label {label} is not one of the model's classes, which count from 0.")
         return Item(
@@ -136,56 +186,6 @@ class ItemMaker:
             expected=str(names.get(label, label)),
             truncated=truncated,
         )
-
-    def _continuations(
-        self, prompt: str | Messages, texts: list[str], row: Row, opening: str = ""
-    ) -> tuple[list[Request], bool]:
-        """Too long a prompt loses its start, since the answer follows its end."""
-        requests: list[Request] = []
-        cut, keep = False, slice(-(self.encoder.max_length or 0), None)
-        prompt = self.encoder.clipper(keeps_end=True)(prompt)
-        context = prompt if isinstance(prompt, str) else self._after_thought(prompt, row) + self._bare(opening)
-        for text in texts:
-            found = self.encoder.continuation(context, text)
-            if not self.encoder.labelled_tokens(found):
-                raise ValueError(f"the continuation {text!r} has no tokens to score.")
-            requests.append(Likelihood(found["input_ids"][keep], found["labels"][keep]))
-            cut |= found["input_ids"][keep] != found["input_ids"]
-        return requests, cut
-
-    def _after_thought(self, prompt: Messages, row: Row) -> list[int]:
-        """The tokens before an answer. A thinking model's thought is left empty, as its template would write it."""
-        ids, tokenizer = self.encoder.prompt_ids(prompt, row), self.encoder.tokenizer
-        template = self.encoder.template.for_row(row)
-        asked, before = template.text(prompt, to_answer=True), template.around_answer(prompt)[0]
-        thought = before[len(asked) :] if before.startswith(asked) else ""
-        thought = thought if has_closing(thought) else open_thought(tokenizer, ids) or ""
-        return ids + self._bare(thought)
-
-    def _bare(self, text: str) -> list[int]:
-        return self.encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
-
-    def _ending(self, prompt: str | Messages, answer: Request) -> list[Request]:
-        is_chat = not isinstance(prompt, str) and self.encoder.end_of_turn is not None
-        return self._end_after(answer.input_ids) if is_chat and isinstance(answer, Likelihood) else []
-
-    def _last_ending(self, row: Row, scored: Request) -> list[Request]:
-        """For a conversation whose scored tokens end no turn, since it was cut or its template closes none."""
-        end, turns = self.encoder.end_of_turn, row.get("messages") or row.get("prompt")
-        if end is None or not isinstance(turns, list) or not isinstance(scored, Likelihood) or end in scored.labels:
-            return []
-        turns = turns if row.get("messages") else turns + row["completion"]
-        last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=len(turns))
-        template = self.encoder.template.for_row(row)
-        ids = template.ids(template.complete(self.encoder.clipper(keeps_end=True)(turns[: last + 1])))
-        is_closed = template.end_of_turn() == end and end in ids
-        return self._end_after(ids[: -1 - ids[::-1].index(end)] if is_closed else ids)
-
-    def _end_after(self, ids: list[int]) -> list[Request]:
-        end = self.encoder.end_of_turn
-        assert end is not None
-        ids = [*ids, end][-(self.encoder.max_length or 0) :]
-        return [Likelihood(ids, [IGNORED] * (len(ids) - 1) + [end])]
 
     def _spaced(self, prompt: str | Messages, text: str) -> str:
         runs_on = isinstance(prompt, str) and prompt[-1:].strip() and text[:1].strip() and self.encoder.kind == "causal"
@@ -229,21 +229,14 @@ class ItemMaker:
         ending = self._ending(prompt, requests[0])
         return Item("greedy_match", requests, matches, show, _last_words(prompt), answers[0], cut, ending)
 
-    def _generation(
-        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row, opening: str = ""
-    ) -> tuple[Generation, bool]:
-        prompt, context = self.encoder.clipper(keeps_end=True)(prompt), self.encoder.max_length
-        if opening and not isinstance(prompt, str):
-            ids = self._after_thought(prompt, row) + self._bare(opening)
-        else:
-            ids = self.encoder.prompt_ids(prompt, row)
-        room = len(ids) if context is None else context - limit * (self.encoder.kind == "causal")
-        if room < 1:
-            raise ValueError(f"max_new_tokens={limit} leaves no room for a prompt in {context} tokens. Lower it.")
-        return Generation(ids[-room:], limit, stop), len(ids) > room
-
     def _judged_generation(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
         prompt = self._prompt(row, settings)
+        if isinstance(metric, str) and metric in ERROR_RATES:
+            # Room for twice the reference, in a few sizes so that rows share batches.
+            room = 2 ** math.ceil(math.log2(2 * len(self._bare(checks.needed_answers(row)[0])) + 16))
+            default = min(max(room, self.max_new_tokens), (self.encoder.context or 2 * room) // 2 or 1)
+            request, _ = self._generation(prompt, _token_limit(row, settings, default), tuple(settings.stop or ()), row)
+            return corpus.error_rate_item(metric, request, row, _text, _last_words(prompt) or described(row))
         if isinstance(metric, str) and metric in checks.BUILT_IN:
             name, check = metric, checks.BUILT_IN[metric](row)
         else:
@@ -254,21 +247,9 @@ class ItemMaker:
         # A model with no chat format does not end its answer, so a one-line answer ends with the line.
         one_line = name == "exact_match" and isinstance(prompt, str) and "\n" not in "".join(expected)
         stop = tuple(settings.stop) if settings.stop is not None else ("\n",) * one_line
-        own = None if is_blank(row.get("max_new_tokens")) else row["max_new_tokens"]
-        limit = str(own or settings.max_new_tokens or self.max_new_tokens).strip().removesuffix(".0")
-        if not limit.isdecimal() or not int(limit):
-            raise ValueError(f"'max_new_tokens' must be a whole number of at least 1, not {limit!r}.")
-        request, cut = self._generation(prompt, int(limit), stop, row)
+        request, cut = self._generation(prompt, _token_limit(row, settings, self.max_new_tokens), stop, row)
         wanted = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
         return Item(name, [request], lambda found: check(_text(found)), _text, _last_words(prompt), wanted, cut)
-
-    def _turns(self, context: Conversation) -> tuple[Messages, str]:
-        try:
-            self.encoder.prompt_ids(context.turns)
-        except (ValueError, jinja2.TemplateError):
-            if context.turns[0]["role"] == "system":  # Some templates take none.
-                return context.without_system_turn(), context.opening
-        return context.turns, context.opening
 
     def _from_task(self, item: TaskItem, settings: Slice) -> Item:
         requests: list[Request] = []
@@ -294,6 +275,14 @@ class ItemMaker:
             return item.instances[likeliest].args[1] if len(answers) > 1 or answers[0]["greedy"] else "(something else)"
 
         return Item(f"lm-eval {item.key}", requests, item.judge, show, str(item.instances[0].args[0]), "", truncated)
+
+
+def _token_limit(row: Row, settings: Slice, default: int) -> int:
+    own = None if is_blank(row.get("max_new_tokens")) else row["max_new_tokens"]
+    limit = str(own or settings.max_new_tokens or default).strip().removesuffix(".0")
+    if not limit.isdecimal() or not int(limit):
+        raise ValueError(f"'max_new_tokens' must be a whole number of at least 1, not {limit!r}.")
+    return int(limit)
 
 
 def _chosen_metric(row: Row, settings: Slice, is_prompted: bool) -> object:
@@ -338,4 +327,4 @@ def _text(answers: list[Answer]) -> str:
 
 
 def _last_words(prompt: str | Messages) -> str:
-    return prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+    return in_words(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")))

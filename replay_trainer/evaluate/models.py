@@ -10,6 +10,7 @@ import peft
 import torch
 import transformers
 from transformers.models.auto.configuration_auto import AutoConfig
+from transformers.models.auto.processing_auto import AutoProcessor
 from transformers.models.auto.tokenization_auto import AutoTokenizer
 from transformers.utils import cached_file
 
@@ -25,6 +26,17 @@ HEAD_CLASSES = {
     "QUESTION_ANS": "ForQuestionAnswering",
 }
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+# The Hub's names for tasks, by a part of the model's class name.
+_TASKS = {
+    "SequenceClassification": "text-classification",
+    "TokenClassification": "token-classification",
+    "QuestionAnswering": "question-answering",
+    "ImageClassification": "image-classification",
+    "AudioClassification": "audio-classification",
+    "ForCTC": "automatic-speech-recognition",
+    "WhisperForConditionalGeneration": "automatic-speech-recognition",
+}
 
 
 @dataclass(frozen=True)
@@ -55,11 +67,18 @@ class Location:
             else Path(str(cached_file(self.name, file, revision=self.revision))).parent.name
         )
 
-    def tokenizer(self) -> Processor | None:
-        """None if it has none. AutoTokenizer would make an empty one from the model's config."""
-        if not self.name or not any(map(self.has, _TOKENIZER_FILES)):
-            return None
-        return AutoTokenizer.from_pretrained(self.name, **self.options)
+    def tokenizer(self, for_media: bool = False) -> Processor | None:
+        """None if it has none. AutoTokenizer would make an empty one from the model's config.
+
+        A processor may need further libraries, so it is loaded only `for_media`, or if it alone has the chat template.
+        """
+        found = None
+        if self.name and any(map(self.has, _TOKENIZER_FILES)):
+            found = AutoTokenizer.from_pretrained(self.name, **self.options)
+        is_wanted = for_media or (found is not None and not found.chat_template and self.has("chat_template.json"))
+        if self.name and is_wanted and any(map(self.has, _PROCESSOR_FILES)):
+            return AutoProcessor.from_pretrained(self.name, **self.options)
+        return found
 
 
 class StoredModel:
@@ -95,9 +114,9 @@ class StoredModel:
             self.notice = "The model that the adapter names was not found, so it was applied to the base model."
             self.weights = base.weights
 
-    def tokenizer(self) -> Processor | None:
-        own = self.location.tokenizer()
-        return own if own is not None or not self.is_adapter else self.weights.tokenizer()
+    def tokenizer(self, for_media: bool = False) -> Processor | None:
+        own = self.location.tokenizer(for_media)
+        return own if own is not None or not self.is_adapter else self.weights.tokenizer(for_media)
 
     def with_origin(self, settings: ModelSettings, merge: bool) -> ModelSettings:
         """What `describe` cannot see in the loaded model."""
@@ -176,7 +195,7 @@ def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_
     return {
         "model": public_name(getattr(inner, "name_or_path", "")) or type(inner).__name__,
         "revision": None,  # A model in memory does not know it.
-        "task": task or ("text-classification" if "SequenceClassification" in type(inner).__name__ else "other"),
+        "task": next((name for part, name in _TASKS.items() if part in type(inner).__name__), task or "other"),
         "dtype": (f"{dtype}, autocast to {autocast}" if autocast else str(dtype)).replace("torch.", ""),
         "device": device,
         "quantization": quantization and _quantization(quantization),

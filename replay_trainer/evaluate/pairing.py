@@ -9,7 +9,7 @@ from replay_trainer.config import Budgeted
 from replay_trainer.evaluate.budgets import Budget, Budgets, assign_budgets
 from replay_trainer.evaluate.findings import Example, SliceResult
 from replay_trainer.evaluate.report import Report
-from replay_trainer.evaluate.statistics import Drop, MeanDrop, PairedDrop, can_fail, runs_on, slice_score
+from replay_trainer.evaluate.statistics import Drop, MeanDrop, can_fail, runs_on, slice_score
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
 
 EXAMPLES_PER_SLICE = 3
@@ -37,7 +37,7 @@ def paired_report(
 ) -> Report:
     """The slices, with targets last, and each unit's mean."""
     slices: dict[str, SliceResult] = {}
-    drops: dict[str, dict[str, PairedDrop]] = {}
+    drops: dict[str, dict[str, Drop]] = {}
     replayed = None if replay_sources is None else {name.casefold() for name in replay_sources}
     for ready in sorted(suite.slices.values(), key=lambda ready: ready.is_target):
         name, before, after = ready.name, base[ready.name], tuned[ready.name]
@@ -49,7 +49,7 @@ def paired_report(
             repeats=len(ready.items) - paired.items,
             base_cut_short=before.cut_short,
             tuned_cut_short=after.cut_short,
-            base_never_answered=not (ready.is_target or ready.is_built_in or start)
+            base_never_answered=not (ready.is_target or ready.is_built_in or (start and ready.unit != "error_rate"))
             and before.cut_short == len(ready.items),
             has_replay=None if replayed is None else name.casefold() in replayed,
             examples=_broken_items(ready, before, after),
@@ -114,7 +114,12 @@ def _with_endings(result: SliceResult, ready: ReadySlice, before: Scores, after:
 def _broken_items(ready: ReadySlice, before: Scores, after: Scores) -> list[Example]:
     if ready.unit == "loss" or ready.is_target:
         return []
-    lost = {index: a - b for index, (a, b) in enumerate(zip(before.values, after.values, strict=True)) if a > b}
+    old, new = (
+        [value / weight if weight else 1 for value, weight in zip(side.values, side.weights, strict=True)]
+        for side in (before, after)
+    )
+    pairs = zip(old, new, strict=True) if ready.unit == "accuracy" else zip(new, old, strict=True)
+    lost = {index: a - b for index, (a, b) in enumerate(pairs) if a > b}
     worst = sorted(lost, key=lambda index: -lost[index])[:EXAMPLES_PER_SLICE]
     base, tuned = (scores.outputs or ["(not kept)"] * len(scores.values) for scores in (before, after))
     return [Example(ready.items[i].prompt, ready.items[i].expected, base[i], tuned[i]) for i in worst]

@@ -86,7 +86,7 @@ def history_plot(report: Findings) -> bytes | None:
             lines = []
             for index, (name, result) in enumerate(results.items()):
                 drops = [math.nan if (drop := entry["drops"][name]) is None else drop for entry in report.history]
-                scores = [result.base + (drop if unit == "loss" else -drop) for drop in drops]
+                scores = [result.base + (-drop if unit == "accuracy" else drop) for drop in drops]
                 lines += axes.plot(steps, scores if target else drops, marker="os^vD"[index % 5], markersize=4)
             names = [label(name) for name in results]
             budgets = {result.max_drop for result in results.values() if result.max_drop is not None}
@@ -159,7 +159,7 @@ def heat_map(result: SequenceResult) -> bytes:
         for title, matrix in {"This model": result.matrix, "Plain fine-tuning": result.plain}.items()
         if matrix
     }
-    values, is_loss = np.concatenate(list(grids.values())), result.unit == "loss"
+    values, is_loss = np.concatenate(list(grids.values())), result.unit != "accuracy"
     low, high = (np.nanmin(values), np.nanmax(values)) if is_loss else (0, 100)
     side = min(0.6, 9 / count)
     with figure(2.6 + len(grids) * (0.4 + side * count), 1.4 + 0.7 * side * len(titles)) as drawn:

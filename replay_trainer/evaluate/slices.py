@@ -9,6 +9,7 @@ from typing import Any, cast
 from replay_trainer.config.values import check_number
 from replay_trainer.data.examples import example_path
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
+from replay_trainer.data.processing import with_class_names
 from replay_trainer.data.rows import Part, each_row, is_stream, size_of
 from replay_trainer.evaluate import lm_eval_tasks
 
@@ -89,7 +90,7 @@ def _load(data: object, argument: str, default_name: str, name: str | None = Non
         parts = lm_eval_tasks.load_tasks(rows, name, settings.limit, settings.metric_key, bool(settings.chat))
     else:
         parts = load_parts(rows if name is None else {name: rows}, argument, "slice", default_name)
-    return [replace(settings, data=_in_memory(part, settings.limit)) for part in parts]
+    return [replace(settings, data=_in_memory(with_class_names(part), settings.limit)) for part in parts]
 
 
 def _in_memory(part: Part, limit: int | None) -> Part:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-UNITS = {"loss": "nats/token", "accuracy": "points"}
+UNITS = {"loss": "nats/token", "accuracy": "points", "error_rate": "errors/100"}
 _MOST_ITEMS = 1e9
 # A model that only grew wordier also ends fewer turns where a reference or a token limit does.
 _MOST_ENDINGS_LOST = 1 / 3
@@ -72,6 +72,20 @@ class Drop(ABC):
         return math.ceil(items / step) * step
 
 
+def clustered(
+    keys: Sequence[Hashable], documents: Sequence[Hashable], outcomes: Sequence[Hashable]
+) -> tuple[list[int], list[int], list[Hashable]]:
+    """The items that count, the cluster of each, and the clusters' names."""
+    name_of: dict[Hashable, Hashable] = {}
+    distinct: dict[Hashable, int] = {}
+    for index, (key, document, outcome) in enumerate(zip(keys, documents, outcomes, strict=True)):
+        name_of.setdefault(key, key if document is None else ("document", str(document)))
+        distinct.setdefault((key, outcome), index)
+    cluster_of: dict[Hashable, int] = {}
+    clusters = [cluster_of.setdefault(name_of[keys[index]], len(cluster_of)) for index in distinct.values()]
+    return list(distinct.values()), clusters, list(cluster_of)
+
+
 @dataclass(frozen=True)
 class PairedDrop(Drop):
     """Summed differences and weights for each cluster of items that share a document. `names` are the clusters'."""
@@ -100,18 +114,12 @@ class PairedDrop(Drop):
         change = np.asarray(tuned, dtype=float) - np.asarray(base, dtype=float)
         worse = change if unit == "loss" else -100 * change
         documents, keys = documents or [None] * len(change), keys or range(len(change))
-        name_of: dict[Hashable, Hashable] = {}
-        distinct: dict[Hashable, int] = {}
-        for index, (key, document) in enumerate(zip(keys, documents, strict=True)):
-            name_of.setdefault(key, key if document is None else ("document", str(document)))
-            # Two batches may round one loss differently.
-            distinct.setdefault(key if unit == "loss" else (key, base[index], tuned[index]), index)
-        counted = list(distinct.values())
-        cluster_of: dict[Hashable, int] = {}
-        clusters = [cluster_of.setdefault(name_of[keys[index]], len(cluster_of)) for index in counted]
+        # Two batches may round one loss differently.
+        outcomes = [None] * len(change) if unit == "loss" else list(zip(base, tuned, strict=True))
+        counted, clusters, names = clustered(keys, documents, outcomes)
         sums = (np.bincount(clusters, np.asarray(values)[counted]) for values in (worse, weights))
         drop = float(worse.sum() / np.sum(weights)) + 0.0  # Never -0.0.
-        return cls(next(sums), next(sums), list(cluster_of), unit, len(counted), drop)
+        return cls(next(sums), next(sums), names, unit, len(counted), drop)
 
     @property
     def clusters(self) -> int:
@@ -141,7 +149,7 @@ class PairedDrop(Drop):
 class MeanDrop(Drop):
     """The signed mean of several slices' drops. An item or a document that two of them share is one cluster."""
 
-    def __init__(self, slices: Sequence[PairedDrop]) -> None:
+    def __init__(self, slices: Sequence[Drop]) -> None:
         self.slices, self.unit = slices, slices[0].unit
         self.items, self.drop = sum(found.items for found in slices), fmean(found.drop for found in slices)
 
@@ -164,8 +172,8 @@ class MeanDrop(Drop):
 
 
 def can_fail(unit: str, base: float, budget: float) -> bool:
-    """A score in points cannot drop by more than it is. A loss has no such limit."""
-    return unit == "loss" or base > budget + 1e-9
+    """A score in points cannot drop by more than it is. A loss or an error rate has no such limit."""
+    return unit != "accuracy" or base > budget + 1e-9
 
 
 def runs_on(turns: int, base_ended: float, tuned_ended: float, points: float | None) -> bool:
@@ -191,8 +199,8 @@ def paired_summary(
     max_drop: float | None = None,
 ) -> dict[str, float | str | None]:
     """What the `evaluate` metric module returns. Losses are each item's mean."""
-    if unit not in UNITS:
-        raise ValueError(f"unit must be one of {list(UNITS)}, not {unit!r}.")
+    if unit not in (units := ["loss", "accuracy"]):
+        raise ValueError(f"unit must be one of {units}, not {unit!r}.")
     if not len(base) or any(len(column) != len(base) for column in (tuned, tokens, documents) if column is not None):
         raise ValueError("predictions, references, tokens and documents need one entry for each item, and an item.")
     if unit == "accuracy" and (tokens is not None or not all(0 <= value <= 1 for value in (*base, *tuned))):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 
 from replay_trainer.data.columns import Row, is_blank
 from replay_trainer.data.examples import example_path
@@ -14,13 +14,17 @@ from replay_trainer.data.rows import Part, each_row, naming
 from replay_trainer.data.sources import Truncation
 from replay_trainer.data.standardizing import IgnoredColumns, without_undesirable
 from replay_trainer.data.turns import truth
+from replay_trainer.evaluate.bootstrap import CorpusDrop
 from replay_trainer.evaluate.findings import Overlaps
-from replay_trainer.evaluate.items import Item, ItemMaker
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.judging import Item
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.evaluate.statistics import PairedDrop
+from replay_trainer.evaluate.statistics import Drop, PairedDrop
 from replay_trainer.files import digest
 from replay_trainer.scoped import private_rng
-from replay_trainer.scoring.requests import Answer, Generation, Request
+from replay_trainer.scoring.requests import Answer, Decoding, Generation, Request
+
+COUPLED_ROWS = 8
 
 
 @dataclass
@@ -49,10 +53,17 @@ class ReadySlice:
         self._places: list[str] = []
         ignored = IgnoredColumns(part.origin)
         part = without_undesirable(part, lambda row: maker.laid_out(row, settings))
-        for index, row in enumerate(each_row(part.rows)):
+        rows = list(each_row(part.rows))
+        self.all_rows = rows if maker.couples_rows else None  # Beside `rows`, which then has each batch's first.
+        for index, end in pairwise(_bounds(len(rows), maker.couples_rows, part.origin)):
             with naming(part.where(index)):
-                item = maker.make(row, settings, ignored)
-                if self.items and (item.metric == "loss") != (self.items[0].metric == "loss"):
+                row = rows[index]
+                item = (
+                    maker.of_batch(rows[index:end], settings)
+                    if maker.couples_rows
+                    else maker.make(row, settings, ignored)
+                )
+                if self.items and item.kind != self.items[0].kind:
                     metrics = f"{self.items[0].metric!r} and {item.metric!r}"
                     raise ValueError(f"the slice {part.name!r} mixes {metrics}, which share no unit. Make two slices.")
             self.truncation.count(item.truncated, bool(item.requests))
@@ -63,7 +74,9 @@ class ReadySlice:
         if not self.items:
             raise ValueError(f"The slice {part.name!r} ({part.origin}) has no labelled tokens, so it cannot be scored.")
         metrics_used = {item.metric for item in self.items}
-        self.unit = "loss" if metrics_used == {"loss"} else "accuracy"
+        self.unit = self.items[0].unit
+        if self.items[0].weigh and not any(item.expected for item in self.items):
+            raise ValueError(f"The slice {part.name!r} ({part.origin}) has no entities, so it has no F1.")
         self.metric = metrics_used.pop() if len(metrics_used) == 1 else "accuracy"
         self.is_target = settings.target or self._is_marked_target()
         self.documents = self._column("document")
@@ -98,9 +111,12 @@ class ReadySlice:
 
     @property
     def generates(self) -> bool:
-        return all(isinstance(item.requests[0], Generation) for item in self.items)
+        return all(isinstance(item.requests[0], Generation | Decoding) for item in self.items)
 
-    def paired(self, base: Scores, tuned: Scores) -> PairedDrop:
+    def paired(self, base: Scores, tuned: Scores) -> Drop:
+        if self.items[0].weigh:
+            columns = (base.values, base.weights, tuned.values, tuned.weights)
+            return CorpusDrop.of(columns, self.unit, self.documents, self.keys)
         return PairedDrop.of(base.values, tuned.values, base.weights, self.unit, self.documents, self.keys)
 
     def judge(self, answers: Iterable[Answer]) -> Scores:
@@ -111,12 +127,20 @@ class ReadySlice:
             with naming(place):
                 is_nan = any(answer.get("nan") or math.isnan(answer.get("loss", 0)) for answer in own)
                 scores.values.append(math.nan if is_nan else float(item.judge(own)))
-            scores.weights.append(sum(answer["tokens"] for answer in own) if self.unit == "loss" else 1)
+            tokens = sum(answer["tokens"] for answer in own) if self.unit == "loss" else 1
+            scores.weights.append(item.weigh(own) if item.weigh else tokens)
             scores.outputs.append(item.show(own))
             scores.cut_short += any(answer.get("cut") for answer in own)
             endings = [_ending(answer) for answer in own + list(islice(answers, len(item.ending)))]
             scores.endings.append([sum(counts) for counts in zip(*endings, strict=True)])
         return scores
+
+
+def _bounds(rows: int, are_coupled: bool, origin: str) -> list[int]:
+    """Of each item's rows. Coupled ones go in batches of one size, but that a last row alone joins the one before."""
+    if are_coupled and rows < 2:
+        raise ValueError(f"{origin} has one row, but the loss compares a batch's rows with each other. Add some.")
+    return [*(range(0, rows - 1, COUPLED_ROWS) if are_coupled else range(rows)), rows]
 
 
 def _ending(answer: Answer) -> list[float]:
@@ -150,7 +174,7 @@ class Suite:
 
     def index(self) -> OverlapIndex:
         tokenizer = getattr(self.encoder.processing_class, "tokenizer", self.encoder.processing_class)
-        return OverlapIndex((ready.rows for ready in self.slices.values()), tokenizer)
+        return OverlapIndex((ready.all_rows or ready.rows for ready in self.slices.values()), tokenizer)
 
     def overlap(self, parts: Iterable[tuple[Part, int | None]]) -> Overlaps:
         """How many of each slice's items stand in `parts`, each given with the most rows to read of it."""
@@ -162,6 +186,6 @@ class Suite:
                 complete &= part.is_whole and next(rows, None) is None
         counts, start = {}, 0
         for name, ready in self.slices.items():
-            own = set(range(start, start := start + len(ready.items)))
+            own = set(range(start, start := start + len(ready.all_rows or ready.rows)))
             counts[name] = {"exact": len(own & found.exact), "near": len(own & found.near)}
         return {"rows_checked": found.rows, "complete": complete, "slices": counts}

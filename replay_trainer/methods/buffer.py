@@ -24,7 +24,6 @@ from replay_trainer.distributed import reshard
 from replay_trainer.files import PRIVATE_FOLDER, Json, digest
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.features import ThroughCollator
-from replay_trainer.scoring.logits import TopTokens
 from replay_trainer.scoring.outputs import OutputReader
 from replay_trainer.scoring.rows import CandidateMaker, mean_losses
 
@@ -76,7 +75,7 @@ class Keeper:
 
         with private_rng(0), evaluating(adapter.model), adapter.engine.autocast():
             reader = self._reader = self._reader or OutputReader(adapter.model, inputs(entries[0]))
-            tops = self.ranks.map(lambda entry: TopTokens.of(reader.read(inputs(entry)), count).arrays(), entries)
+            tops = self.ranks.map(lambda entry: reader.top_tokens(inputs(entry), count).arrays(), entries)
         reshard(adapter.model)
         for entry, top in zip(entries, tops, strict=True):
             entry.outputs = top
@@ -103,7 +102,7 @@ class _LiveBatcher(Batcher):
     """Puts rows of the buffer, as it is at that step, in the places that the plan has for replay."""
 
     def __init__(self, policy: "BufferReplay") -> None:
-        super().__init__(policy.sources, policy.groups, policy.causal)
+        super().__init__(policy.sources, policy.groups, policy.causal, policy.batcher().aligns)
         self.policy = policy
 
     def streamed(self, draws: Sequence[Draw]) -> dict[Draw, Row]:

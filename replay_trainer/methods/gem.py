@@ -9,9 +9,9 @@ import torch
 from scipy.optimize import nnls
 
 from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig
+from replay_trainer.core.added_replay import fixed_replay
 from replay_trainer.core.built_in import BuiltIn, Plan
 from replay_trainer.core.context import Context, RunContext
-from replay_trainer.core.replay import FixedReplay
 from replay_trainer.data.plan import NEW, ReplayCycle
 from replay_trainer.data.sources import MOST_PREPARED_ROWS
 from replay_trainer.distributed.shards import Shard
@@ -86,6 +86,7 @@ class _WithMemory(BuiltIn):
 
     def prepare(self, context: RunContext) -> None:
         super().prepare(context)
+        context.adapter.check_rows_stand_alone(self.title, "Use replay")
         sources, shares = context.rows.replay_sources(context.rows.drawn_rows(DEFAULT_REPLAY_RATIO))
         if streams := [source.name for source in sources if source.size is None]:
             raise ValueError(
@@ -93,7 +94,7 @@ class _WithMemory(BuiltIn):
                 f"{MOST_PREPARED_ROWS:,} rows to tokenize. Take a sample."
             )
         weighted = ReplayConfig(replay_source_weights=self.config.replay_source_weights)
-        self._memory = FixedReplay(context.adapter, sources, weighted, 0.0, context.replay.sources[NEW])
+        self._memory = fixed_replay(context.adapter, sources, weighted, 0.0, context.replay.sources[NEW])
         sizes = [source.size or 0 for source in sources]
         alone = [[float(other == index) for other in range(len(sizes))] for index, share in enumerate(shares) if share]
         self._constraints = [

@@ -1,13 +1,15 @@
 """Tokenized and numeric rows as unbatched model inputs, and the requests that find their loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import IGNORED, Encoder, model_inputs, model_kind
+from replay_trainer.data.media import check_reached
+from replay_trainer.data.processing import Collated
 from replay_trainer.data.sources import Collator
-from replay_trainer.scoring.requests import Forward, Likelihood, Request
+from replay_trainer.scoring.requests import Batched, Forward, Likelihood, Request
 
 Features = dict[str, torch.Tensor]
 FeatureMaker = Callable[[Row], Features]
@@ -25,6 +27,7 @@ class AsStored:
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be a dict of columns, not {type(row).__name__}.")
         named = {"labels" if name == "label" else name: value for name, value in row.items() if value is not None}
+        check_reached(row, self.wanted, "these rows")
         found = {name: _tensor(name, value) for name, value in named.items() if name in self.wanted}
         if not found.keys() - {"labels"}:
             raise ValueError(f"the row needs 'text', 'messages', 'prompt' or the model's inputs; it has {list(named)}.")
@@ -44,17 +47,41 @@ class ThroughCollator:
         self.collator, self.declared = collator, model_inputs(model)
 
     def __call__(self, row: Row) -> Features:
-        own = {key: row[key] for key in row if key not in _OUR_COLUMNS} if isinstance(row, Mapping) else row
-        try:
-            batch = self.collator([own])
-        except (KeyError, IndexError, TypeError, AttributeError) as error:
-            raise ValueError(f"the data collator failed on this row ({error!r}). Check its columns.") from error
+        batch = collated(self.collator, [row])
+        check_reached(row, batch, "these rows")
+        # Several images, their patches, or a list of boxes cannot be told apart by row.
+        if any(_is_irregular(value) for name, value in batch.items() if name in self.declared):
+            return Collated({name: value for name, value in batch.items() if name in self.declared | {"labels"}})
         tensors = {name: value[0] for name, value in batch.items() if torch.is_tensor(value) and value.ndim}
         wanted = self.declared | {"labels"} if self.declared else tensors.keys()  # Else it takes only **kwargs.
         found = {name: value for name, value in tensors.items() if name in wanted}
         if not found.keys() - {"labels"}:
             raise ValueError("the row has no 'text', 'messages' or 'prompt', and none of the model's inputs.")
         return found
+
+
+def collated(collator: Collator, rows: Sequence[Row]) -> Collated:
+    """Without the columns that say how a row is scored."""
+    own: list[Row] = [
+        {key: row[key] for key in row if key not in _OUR_COLUMNS} if isinstance(row, Mapping) else row for row in rows
+    ]
+    try:
+        return Collated({name: _plain(value) for name, value in collator(own).items()})
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise ValueError(f"the data collator failed on this row ({error!r}). Check its columns.") from error
+
+
+def _plain(value: object) -> object:
+    """So that it can be hashed."""
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return {name: _plain(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
+
+
+def _is_irregular(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim > 0 and len(value) != 1 and value.ndim + value.is_floating_point() > 1
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping | torch.Tensor)
 
 
 def _tensor(name: str, value: object) -> torch.Tensor:
@@ -66,6 +93,8 @@ def _tensor(name: str, value: object) -> torch.Tensor:
 
 def loss_requests(features: Features, encoder: Encoder) -> tuple[list[Request], bool]:
     """What to ask for a row's loss, which is nothing if it has no labelled tokens, and whether the row was cut."""
+    if isinstance(features, Collated):
+        return [Batched(features)], False
     if encoder.kind != "other" and {"input_ids", "labels"} <= features.keys() <= _TOKEN_INPUTS:
         return likelihoods(_sequences(features, encoder.kind == "causal"), encoder)
     unlabelled = "labels" in features and bool((features["labels"] == IGNORED).all())

@@ -20,7 +20,7 @@ def end_tokens(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None
     return sorted(token for token in tokens if token is not None)
 
 
-def _until_stop(text: str, stop: Sequence[str]) -> tuple[str, bool]:
+def until_stop(text: str, stop: Sequence[str]) -> tuple[str, bool]:
     """Leading white space does not count, or a model that opens with a line break would never answer."""
     lead = len(text) - len(text.lstrip())
     ends = [found for mark in stop if (found := text.find(mark, lead)) >= 0]
@@ -28,7 +28,12 @@ def _until_stop(text: str, stop: Sequence[str]) -> tuple[str, bool]:
 
 
 def generate_greedily(
-    model: torch.nn.Module, encoder: Encoder, requests: Sequence[Generation], device: torch.device, synced: bool
+    model: torch.nn.Module,
+    encoder: Encoder,
+    requests: Sequence[Generation],
+    device: torch.device,
+    synced: bool,
+    **media: object,
 ) -> list[Answer]:
     """All requests share a token limit and stop strings."""
     tokenizer, limit, stop = encoder.tokenizer, requests[0].max_new_tokens, requests[0].stop
@@ -38,7 +43,7 @@ def generate_greedily(
     thinking = [encoder.kind == "causal" and bool(open_thought(tokenizer, context)) for context in contexts]
 
     def said(rows: list[list[int]]) -> list[tuple[str, bool]]:
-        return [_until_stop(answer_in(tokenizer, *row), stop) for row in zip(rows, thinking, strict=True)]
+        return [until_stop(answer_in(tokenizer, *row), stop) for row in zip(rows, thinking, strict=True)]
 
     def has_stopped(ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
         return torch.tensor([stopped for _, stopped in said(ids[:, start:].tolist())], device=ids.device)
@@ -50,7 +55,7 @@ def generate_greedily(
         return scores
 
     hooks = {"stopping_criteria": [has_stopped] if stop else None, "logits_processor": [watch], "synced_gpus": synced}
-    generated = new_tokens(model, encoder, contexts, limit, end_tokens(model, tokenizer), device, **hooks)
+    generated = new_tokens(model, encoder, contexts, limit, end_tokens(model, tokenizer), device, **hooks, **media)
     answers: list[Answer] = []
     for ids, (text, stopped), broken in zip(generated, said(generated), is_nan.tolist(), strict=True):
         answers.append({"text": text, "cut": len(ids) >= limit and not stopped, **({"nan": True} if broken else {})})

@@ -9,6 +9,7 @@ from replay_trainer.data.formats import model_kind, text_config
 from replay_trainer.distributed import computing
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.output_layer import find_output_layer
+from replay_trainer.scoring.requests import Answer
 
 # Tokens by vocabulary entries in one tile of logits: within the cache on a CPU, large enough to fill a GPU.
 _CPU_TILE, _ACCELERATOR_TILE = (512, 1024), (2048, 16384)
@@ -26,6 +27,14 @@ class Targets(NamedTuple):
 class TokenScores(NamedTuple):
     loss: torch.Tensor
     is_top: torch.Tensor
+
+
+def summary(loss: torch.Tensor, is_top: torch.Tensor, ids: torch.Tensor, end_of_turn: int | None) -> Answer:
+    """Of one request's labelled tokens."""
+    answer: Answer = {"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(is_top.all())}
+    if end_of_turn is not None and (ends := ids == end_of_turn).any():
+        answer["ending"] = [int(ends.sum()), int(is_top[ends].sum()), float((-loss[ends]).exp().sum())]
+    return answer
 
 
 def tiled_scores(

@@ -31,6 +31,17 @@ def loss_and_logits(output: object) -> tuple[torch.Tensor | None, torch.Tensor |
     return (first, second) if first.ndim == 0 else (None, first)
 
 
+def all_logits(output: object) -> torch.Tensor | None:
+    """Those of several heads, as for an answer's start and end, are stacked after the batch's dimension."""
+    logits = loss_and_logits(output)[1]
+    if logits is not None or not isinstance(output, Mapping):
+        return logits
+    heads = [value for name, value in output.items() if "logits" in name and isinstance(value, torch.Tensor)]
+    if len({head.shape for head in heads}) > 1:
+        raise ValueError(f"The model's heads have logits of different shapes, {list(output)}, which is not supported.")
+    return torch.stack(heads, 1) if heads else None
+
+
 def _is_plain(linear: torch.nn.Linear) -> bool:
     """A `device_map`'s hook only moves what goes in and out. Any other patch may change it."""
     if type(getattr(linear, "_hf_hook", None)) is AlignDevicesHook:

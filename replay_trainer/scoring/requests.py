@@ -1,4 +1,4 @@
-"""The three questions that evaluation asks of a model. Their answers are plain JSON.
+"""The questions that evaluation asks of a model. Their answers are plain JSON.
 
 An answer that has no loss to show it says `nan` if the model's logits were NaN.
 """
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 import torch
+
+from replay_trainer.data.processing import Collated
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,30 @@ class Forward:
     classify: bool
 
 
-Request = Likelihood | Generation | Forward
+@dataclass(frozen=True)
+class Batched:
+    """Inputs that are a batch of so many `rows` already.
+
+    Answered as a `Likelihood` is if the model generates, and else with its `loss` and `tokens`. If it `predicts`, with
+    the `predictions` at each position instead.
+    """
+
+    inputs: Collated
+    rows: int = 1
+    predicts: bool = False
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A `Generation` from inputs other than tokens alone. `silence` is the labels of an empty answer, tags included."""
+
+    inputs: Collated
+    max_new_tokens: int
+    stop: tuple[str, ...] = ()
+    silence: tuple[int, ...] = ()
+
+
+Request = Likelihood | Generation | Forward | Batched | Decoding
 
 
 class Answer(TypedDict, total=False):
@@ -48,4 +73,5 @@ class Answer(TypedDict, total=False):
     text: str
     cut: bool
     prediction: int
+    predictions: list[int]
     nan: bool

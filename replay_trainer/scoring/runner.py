@@ -12,10 +12,11 @@ from replay_trainer.data.batching import labelled_tokens
 from replay_trainer.data.formats import IGNORED, Encoder, decoder_ids, model_inputs, padded
 from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
 from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.batched import BatchedScorer, BatchLoss
 from replay_trainer.scoring.generation import generate_greedily
-from replay_trainer.scoring.likelihood import Targets, TokenScorer
+from replay_trainer.scoring.likelihood import Targets, TokenScorer, summary
 from replay_trainer.scoring.output_layer import loss_and_logits
-from replay_trainer.scoring.requests import Answer, Forward, Generation, Likelihood, Request
+from replay_trainer.scoring.requests import Answer, Batched, Decoding, Forward, Generation, Likelihood, Request
 
 # A batch holds at most this many tokens for each row it is allowed, so long rows go in smaller batches.
 TOKENS_PER_ROW = 64
@@ -47,9 +48,10 @@ class Runner:
         batch_size: int,
         ranks: Ranks,
         loss_func: Callable[..., torch.Tensor] | None = None,
+        batch_loss: BatchLoss | None = None,
     ) -> None:
         """`loss_func` is a trainer's `compute_loss_func`, for a model that returns no loss of its own."""
-        self.loss_func = loss_func
+        self.loss_func, self.batch_loss = loss_func, batch_loss
         self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
         self.device = ranks.device or input_device(model)
 
@@ -104,8 +106,27 @@ class Runner:
             size = self.batch_size if getattr(config, "pad_token_id", 0) is not None else 1
             sized = [(indices, size if requests[indices[0]].classify else 1) for indices in alike]
             yield self._forwards, [ids[at : at + size] for ids, size in sized for at in range(0, len(ids), size)]
+        if groups[Batched] or groups[Decoding]:
+            yield from self._batched_jobs(requests, [*groups[Batched].values(), *groups[Decoding].values()])
+
+    def _batched_jobs(
+        self, requests: Sequence[Batched | Decoding], groups: list[list[int]]
+    ) -> Iterator[tuple[Callable[..., list[Answer]], list[list[int]]]]:
+        in_step = self.ranks if self._is_sharded else Ranks()
+        scorer = BatchedScorer(self.model, self.encoder, self.device, in_step, self.batch_loss)
+        for ids in groups:
+            work: Callable[..., list[Answer]]
+            if isinstance(first := requests[ids[0]], Decoding):  # A sound is as long as a long row.
+                work, size = scorer.decodings, 1 if self.encoder.kind == "causal" else max(self.batch_size // 4, 1)
+            else:
+                work, size = (scorer.predictions, self.batch_size) if first.predicts else (scorer.losses, 1)
+            yield work, [ids[at : at + size] for at in range(0, len(ids), size)]
 
     def _batch_key(self, request: Request) -> Hashable:
+        if isinstance(request, Decoding):
+            return tuple(request.inputs), request.max_new_tokens, request.stop, request.silence
+        if isinstance(request, Batched):
+            return tuple((name, request.predicts and value.shape) for name, value in request.inputs.items())
         if isinstance(request, Likelihood):  # Choices of one token each share their forward.
             if self.encoder.kind == "causal":
                 return tuple(request.input_ids[:-1])
@@ -146,16 +167,9 @@ class Runner:
         )
         scores = self._scorer({name: value.to(self.device) for name, value in inputs.items()}, targets)
         counts = owners.bincount(minlength=len(requests)).tolist()
-        end = self.encoder.end_of_turn
-        is_end = labels[owners, positions] == (IGNORED if end is None else end)
-        answers: list[Answer] = []
-        columns = (column.split(counts) for column in (scores.loss.cpu().double(), scores.is_top.cpu(), is_end))
-        for loss, is_top, ends in zip(*columns, strict=True):
-            ending = [int(ends.sum()), int(is_top[ends].sum()), float((-loss[ends]).exp().sum())]
-            answers.append({"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(is_top.all())})
-            if ends.any():
-                answers[-1]["ending"] = ending
-        return answers
+        columns = (scores.loss.cpu().double(), scores.is_top.cpu(), labels[owners, positions])
+        rows_scores = zip(*(column.split(counts) for column in columns), strict=True)
+        return [summary(loss, is_top, ids, self.encoder.end_of_turn) for loss, is_top, ids in rows_scores]
 
     def _generations(self, requests: list[Generation]) -> list[Answer]:
         return generate_greedily(self.model, self.encoder, requests, self.device, synced=self._is_sharded)

@@ -18,8 +18,8 @@ from replay_trainer.config.sections import REPLAY
 from replay_trainer.config.values import NumbersByName
 from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask, configured
 from replay_trainer.core.method import Method, needs_of
+from replay_trainer.core.options import by_name, plan_for
 from replay_trainer.core.replay_rows import SELF, data_given, without_self
-from replay_trainer.core.run import by_name, plan_for
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.loading import load_parts
 from replay_trainer.data.plan import source_shares

@@ -10,7 +10,7 @@ import torch
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.retention import answers, item_maker, trainers_suite
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.evaluate.statistics import slice_score
+from replay_trainer.evaluate.statistics import UNITS, slice_score
 from replay_trainer.evaluate.suite import Scores
 from replay_trainer.scoped import private_rng
 from replay_trainer.sequence.classes import labels_of
@@ -31,8 +31,9 @@ class Scorer:
         self.fingerprints = self.suite.fingerprints()
         units = {ready.unit: name for name, ready in self.suite.slices.items()}
         if len(units) > 1:
+            first, second, *_ = (unit for unit in UNITS if unit in units)
             raise ValueError(
-                f"The task {units['loss']!r} is scored by loss and {units['accuracy']!r} by accuracy, which have no "
+                f"The task {units[first]!r} is scored by {first} and {units[second]!r} by {second}, which have no "
                 "mean. Give them one kind of metric, with Slice(rows, metric=...)."
             )
         (self.unit,) = units

@@ -2,8 +2,10 @@
 
 import os
 import socket
+from functools import cache
 from typing import Any, TypeVar
 
+import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from transformers import TrainingArguments
@@ -73,7 +75,14 @@ def keeping_fsdp(cls: type[Arguments]) -> type[Arguments]:
     return globals().setdefault(name, type(name, (cls,), {"__post_init__": __post_init__, "__module__": __name__}))
 
 
+@cache
+def _allow_numbered_cpus() -> None:
+    """On several CPU ranks, older versions of Trainer resume an optimizer onto "cpu:0", which torch does not know."""
+    torch.serialization.register_package(9, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
+
+
 def arguments(cls: type[Arguments], **given: Any) -> Arguments:
+    _allow_numbered_cpus()
     args = (keeping_fsdp(cls) if "fsdp" in given else cls)(**given)
     if "deepspeed" in given:  # Accelerate leaves that out if another engine has started the ranks.
         import deepspeed

@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import CommitInfo
@@ -18,17 +18,31 @@ from replay_trainer.core import checkpoints
 from replay_trainer.core.built_in import BuiltIn, PolicyChoice
 from replay_trainer.core.lora import NewAdapter
 from replay_trainer.core.method import Method, check_methods
-from replay_trainer.core.run import Options, Run
+from replay_trainer.core.options import Options
+from replay_trainer.core.run import Run
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PathLike
 from replay_trainer.methods import built_in_methods
 from replay_trainer.methods.buffer import FromBuffer
 
+Mixed = TypeVar("Mixed", bound=type)
+
 
 def given(scope: Mapping[str, object]) -> dict[str, Any]:
     """An `__init__`'s arguments from its `locals()`, to pass on without listing them twice."""
     return {name: value for name, value in scope.items() if name not in ("self", "__class__")}
+
+
+def with_parents_signature(cls: Mixed) -> Mixed:
+    """For `help()`, where the parent's arguments differ between versions and so cannot be spelled out."""
+    ours, theirs = (inspect.signature(base).parameters for base in cls.__bases__)
+    added = [found for found in ours.values() if found.kind == found.KEYWORD_ONLY]
+    added += [inspect.Parameter("peft_config", inspect.Parameter.KEYWORD_ONLY, default=None)] * (
+        "peft_config" not in theirs
+    )
+    cls.__signature__ = inspect.Signature([*theirs.values(), *added])  # type: ignore[attr-defined]
+    return cls
 
 
 class ReplayMixin(StepHooks):
@@ -89,7 +103,7 @@ class ReplayMixin(StepHooks):
         model = args[0] if is_positional else kwargs.get("model")
         if kwargs.get("optimizers", (None,))[0] is not None:
             raise ValueError("An optimizer made beforehand would miss the new adapter. Use optimizer_cls_and_kwargs.")
-        if self._replay_adapter.adds_peft_adapter or "peft_config" in inspect.signature(super().__init__).parameters:
+        if self._replay_adapter.is_for_trl or "peft_config" in inspect.signature(super().__init__).parameters:
             kwargs["peft_config"] = self._replay_lora.config_for(model or "")
         elif model is not None:
             training = next((one for one in (*args, *kwargs.values()) if isinstance(one, TrainingArguments)), None)

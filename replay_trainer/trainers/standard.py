@@ -6,14 +6,14 @@ import torch
 from peft import PeftConfig
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
+from transformers import EvalPrediction, Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
 
 from replay_trainer.config import ReplayConfig
 from replay_trainer.core.method import Method
 from replay_trainer.data.formats import Processor
 from replay_trainer.data.rows import RowSet
 from replay_trainer.data.sources import Collator
-from replay_trainer.trainers.mixin import ReplayMixin, given
+from replay_trainer.trainers.mixin import ReplayMixin, given, with_parents_signature
 
 
 class ReplayTrainer(ReplayMixin, Trainer):
@@ -52,3 +52,8 @@ class ReplayTrainer(ReplayMixin, Trainer):
         methods: Sequence[Method] | None = None,
     ) -> None:
         super().__init__(**given(locals()))
+
+
+@with_parents_signature
+class ReplaySeq2SeqTrainer(ReplayMixin, Seq2SeqTrainer):
+    """A `transformers.Seq2SeqTrainer` with the arguments of `ReplayTrainer` too, for translation and speech."""

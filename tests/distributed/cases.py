@@ -34,6 +34,7 @@ from replay_trainer.methods.ewc.importance import Importance, weight_samples
 from replay_trainer.methods.rod.specialist import Specialist
 from replay_trainer.testing import engines
 from tests import tiny
+from tests.distributed import kinds
 from tests.distributed.engines import arguments, loading, whole_weights
 from tests.distributed.matrix import SAVED, refusal
 from tests.evaluate.test_compare import nudged
@@ -64,6 +65,8 @@ def build(case, engine, folder, variant=None):
     if case == "best":
         settings |= {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
         settings |= {"metric_for_best_model": "loss", "greater_is_better": True}
+    if case[0].isupper():
+        return kinds.on_an_engine(case.removesuffix(" resumed"), settings)
     if case.startswith("rod"):
         return build_rod(case, settings, folder)
     if case.startswith("kl"):

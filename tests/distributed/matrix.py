@@ -34,6 +34,10 @@ CASES = (
     "sequence der",
     "sequence classes",
     "sequence columns",
+    "DPO resumed",
+    "KTO",
+    "Vision-language",
+    "Whisper",
 )
 SAVED = ("causal", "resumed", "sft", "best", "kl budget")  # Drawing a card takes as long as the rest of a case.
 ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
@@ -41,7 +45,7 @@ ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
 _QUICK = {
     "ddp": ("resumed", "rod specialist", "ewc online", "gem resumed", "gem sft", "sequence columns"),
     "zero1": ("weighted", "ewc rod", "gem sft"),
-    "zero2": ("bert", "best", "ewc si resumed"),
+    "zero2": ("KTO", "bert", "best", "ewc si resumed"),
     "zero3": (
         "causal",
         "rod sft",
@@ -54,8 +58,11 @@ _QUICK = {
         "ewc online",
         "sequence classes",
         "buffer resumed",
+        "DPO resumed",
+        "Vision-language",
     ),
     "fsdp2": (
+        "Whisper",
         "sft",
         "rod resumed",
         "kl sft lora",

@@ -28,7 +28,7 @@ _LEAST_KEPT = 0.25
 
 
 class Candidate(NamedTuple):
-    """`loss` is on a sample of the new rows."""
+    """`loss` is on a sample of the new rows or, where those have none of their own, the share of training undone."""
 
     name: str
     load: Callable[[], None]
@@ -71,29 +71,30 @@ class Fallback:
             raise
 
     def _search(self, step: int, checkpoints: list[Path], before: Report, blend: Callable[[float], None]) -> Outcome:
-        trained_loss = self._new_loss()
+        trained_loss = self._new_loss(1)
         # Steering's items may be harder than the report's, which should not hold a good candidate back.
         excess = {name: top - judged(before)[name].high for name, top in self.steering.tops().items()}
         limits = {
             name: self.tracker.limits()[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
         }
         blend(0.0)
-        start_loss = self._new_loss()
+        start_loss = self._new_loss(0)
 
         def kept(loss: float) -> float:
             gain = start_loss - (trained_loss if math.isfinite(trained_loss) else loss)
             return (start_loss - loss) / gain if gain > 0 else 0.0
 
         offers = [
-            (f"{w:.0%} of the way from the start to the trained weights", partial(blend, w)) for w in _INTERPOLATIONS
+            (f"{w:.0%} of the way from the start to the trained weights", partial(blend, w), w) for w in _INTERPOLATIONS
         ]
         saved = self.policy.ranks.gather([path for path in checkpoints if path.is_dir()])[0]  # Some were rotated out.
         for path in saved[-_MOST_CHECKPOINTS:]:
-            offers.append((f"those of {path.name}", partial(self.adapter.load_weights, path)))
+            done = int(path.name.rpartition("-")[2]) / max(step, 1) if self.adapter.keeps_own_batches else 0
+            offers.append((f"those of {path.name}", partial(self.adapter.load_weights, path), done))
         candidates = []
-        for name, load in offers:
+        for name, load, done in offers:
             load()
-            candidates.append(Candidate(name, load, self._new_loss()))
+            candidates.append(Candidate(name, load, self._new_loss(done)))
         looks = 0
         for found in sorted((one for one in candidates if kept(one.loss) >= _LEAST_KEPT), key=lambda one: one.loss):
             found.load()
@@ -102,11 +103,16 @@ class Fallback:
             looks += 1
             self.tracker.measure(step)
             if not misses(after := self.tracker.report()):
-                costs = [f"the loss on new rows {trained_loss:.3f} to {found.loss:.3f}", *_target_costs(before, after)]
+                costs = _target_costs(before, after)
+                if self.adapter.keeps_own_batches:
+                    cost = f"That took {' and '.join(costs)}. " * bool(costs)
+                else:
+                    costs.insert(0, f"the loss on new rows {trained_loss:.3f} to {found.loss:.3f}")
+                    cost = f"That took {' and '.join(costs)}, keeping {kept(found.loss):.0%} of the fall in that loss. "
                 notice = (
-                    f"{_miss(before)} These weights are {found.name}. That took {' and '.join(costs)}, keeping "
-                    f"{kept(found.loss):.0%} of the fall in that loss. The steering items screened them, and they are "
-                    f"candidate {looks} to be scored on the table's items. The trained weights are in {TRAINED_FOLDER}."
+                    f"{_miss(before)} These weights are {found.name}. {cost}The steering items screened them, and they "
+                    f"are candidate {looks} to be scored on the table's items. The trained weights are in "
+                    f"{TRAINED_FOLDER}."
                 )
                 return {"weights": found.name, "kept": kept(found.loss), "looks": looks, "notice": notice}
         blend(1.0)
@@ -117,7 +123,9 @@ class Fallback:
         )
         return {"weights": None, "kept": 1.0, "looks": looks, "notice": notice}
 
-    def _new_loss(self) -> float:
+    def _new_loss(self, done: float) -> float:
+        if self.adapter.keeps_own_batches:
+            return 1 - done
         adapter, ranks, new = self.adapter, self.policy.ranks, self.policy.sources[NEW]
         encoder = adapter.encoder()
         make = CandidateMaker([ThroughCollator(new.collator, adapter.model)], encoder, 1, self.policy.seed)

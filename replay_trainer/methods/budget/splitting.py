@@ -6,7 +6,7 @@ import numpy as np
 
 from replay_trainer.data.rows import Part, size_of
 from replay_trainer.evaluate.statistics import PairedDrop
-from replay_trainer.evaluate.suite import ReadySlice
+from replay_trainer.evaluate.suite import COUPLED_ROWS, ReadySlice
 
 FEWEST_DOCUMENTS, MOST_DOCUMENTS = 8, 64
 _SLICE_SHARE, _SOURCE_SHARE = 1 / 3, 0.1
@@ -38,7 +38,8 @@ def split_slice(ready: ReadySlice, budget: float) -> tuple[ReadySlice, ReadySlic
         raise ValueError(f"No number of items shows a drop of at most {budget:g} on {ready.name!r}. Raise max_drop.")
     needed = max(3 * FEWEST_DOCUMENTS, min(math.ceil(1.5 * to_pass), to_pass + MOST_DOCUMENTS))
     if len(documents) < needed:
-        things = "items" if len(documents) == len(ready.items) else "documents"
+        things = f"batches of {COUPLED_ROWS} rows" if ready.all_rows else "items"
+        things = things if len(documents) == len(ready.items) else "documents"
         raise ValueError(
             f"keep_budget steers on part of the slice {ready.name!r} and reports on the rest. At a budget of "
             f"{budget:g} that needs {needed:,} {things}, and it has {len(documents):,}. Add some, or leave the slice "
@@ -51,4 +52,4 @@ def split_slice(ready: ReadySlice, budget: float) -> tuple[ReadySlice, ReadySlic
 
 def _items_to_pass(unit: str, budget: float) -> int | None:
     """The fewest whose interval is within the budget when none of them changes."""
-    return PairedDrop.of([0, 0], [0, 0], [1, 1], unit).items_to_decide(budget)
+    return PairedDrop.of([0, 0], [0, 0], [1, 1], "loss" if unit == "loss" else "accuracy").items_to_decide(budget)

@@ -43,7 +43,12 @@ class Steering:
             budget, place = tracker.budgets.slices.get(name), places.get(name.casefold())
             if budget is None and (ready.is_target or ready.unit not in tracker.budgets.overall):
                 continue
-            if ready.unit == "loss" and place is not None and (found := held_out_rows(self.parts[place])):
+            if (
+                ready.unit == "loss"
+                and not tracker.adapter.couples_rows
+                and place is not None
+                and (found := held_out_rows(self.parts[place]))
+            ):
                 with private_rng(0):
                     self.suite.slices[name] = ReadySlice(Slice(found[0], metric="loss"), tracker.maker)
                 self.suite.slices[name].name, self.parts[place] = name, found[1]

@@ -10,7 +10,7 @@ from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
 from replay_trainer.core.context import Context, RunContext
 from replay_trainer.data.batching import Batch, Order, Pass
 from replay_trainer.data.buffer import has_outputs
-from replay_trainer.data.formats import inner_model
+from replay_trainer.data.formats import inner_model, model_kind
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.data.sources import check_rows_repeat
 from replay_trainer.distributed import is_sharded
@@ -64,21 +64,29 @@ class Distillation(BuiltIn):
         if top_k and not self.taught:
             raise ValueError("teacher_top_k has no effect where all the replay rows have stored outputs. Drop it.")
         if top_k:
+            context.adapter.check_rows_stand_alone("teacher_top_k", "Drop it")
             check_rows_repeat([sources[index] for index in self.taught], "teacher_top_k")
 
     def _sample(self, draw: Draw) -> Pass:
         batcher = self.context.replay.batcher()
         with private_rng(self.context.replay.seed):
-            return batcher[[Order([draw], batcher.streamed([draw]), False)]][0]
+            draws = [draw, draw._replace(row=1)] if self.context.adapter.couples_rows else [draw]
+            return batcher[[Order(draws, batcher.streamed(draws), False)]][0]
 
     def _check_labels(self) -> None:
+        if not self.context.adapter.has_logits:
+            raise ValueError("Distillation needs logits, which embeddings lack. Drop the KL weights and keep_budget.")
         config = getattr(inner_model(self.context.model), "config", None)
         for source in self.distilled:
             labels = self._sample(Draw(source, 0)).inputs.get("labels")
-            if labels is None:
+            if labels is None and model_kind(self.context.model) != "other":
                 name = self.context.replay.sources[source].name
                 raise ValueError(f"Distillation is over labelled positions, but {name!r} has no 'labels'.")
-            is_real = labels.is_floating_point() and not ((labels == 0) | (labels == 1)).all()
+            is_real = (
+                isinstance(labels, torch.Tensor)
+                and labels.is_floating_point()
+                and not ((labels == 0) | (labels == 1)).all()
+            )
             if is_real or getattr(config, "problem_type", "") == "regression" or getattr(config, "num_labels", 0) == 1:
                 raise ValueError("Distillation compares probabilities, which regression lacks. Drop the KL weights.")
 
@@ -152,10 +160,15 @@ class Distillation(BuiltIn):
     def _factors(self, batch: Pass, outputs: int) -> torch.Tensor:
         """For each output, the factor on its KL and whether it is a replay row's."""
         policy = self.context.replay
-        choices = outputs // max(sum(batch.tokens), 1)  # A multi-label row's choices of yes or no share its weight.
-        scale = policy.ranks.count / max(choices, 1)  # Every engine averages the ranks' gradients.
-        rows = [[policy.loss.kl_factor(source, policy.step_tokens) * scale, source != NEW] for source, _ in batch.draws]
-        return torch.tensor(rows).repeat_interleave(torch.tensor(batch.tokens) * choices, 0)
+        tokens, ranks = torch.tensor(batch.tokens), policy.ranks.count  # Every engine averages the ranks' gradients.
+        rows = torch.tensor(
+            [[policy.loss.kl_factor(one, policy.step_tokens) * ranks, one != NEW] for one, _ in batch.draws]
+        )
+        if outputs == sum(batch.tokens):
+            return rows.repeat_interleave(tokens, 0)
+        each = outputs // len(rows)  # A row's outputs share its weight, as its yes-or-no choices or two ends do.
+        rows[:, 0] *= tokens / max(each, 1)
+        return rows.repeat_interleave(each, 0)
 
     def on_step_end(self) -> None:
         """For a log, the mean KL per token on each side since the last one."""

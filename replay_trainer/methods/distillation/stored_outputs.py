@@ -63,7 +63,7 @@ class StoredOutputs:
         reader = self._reader
 
         def top(row: Pass) -> Outputs:
-            return TopTokens.of(reader.read(adapter.on_device(row.inputs)), self.count).arrays()
+            return reader.top_tokens(adapter.on_device(row.inputs), self.count).arrays()
 
         with evaluating(reader.model), adapter.engine.autocast():
             tops = ranks.map(top, rows)

@@ -51,6 +51,10 @@ class ImportanceSource:
 
     def prepare(self, context: RunContext) -> None:
         self.context, rows = context, self.config.ewc_rows
+        if self._given or self.uses_replay_rows:
+            context.adapter.check_rows_stand_alone("Estimating importance", "Use 'si' or 'uniform' importance")
+        if self.config.ewc_gamma is not None and self.config.ewc_importance != "si":
+            context.adapter.check_mixes_rows("Online EWC", "Drop ewc_gamma, or use ewc_importance='si'")
         if self._given:
             self._sources, self._shares = context.rows.sources_of(self._given, rows)
         elif self.uses_replay_rows:

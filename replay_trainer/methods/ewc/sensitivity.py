@@ -12,8 +12,10 @@ from replay_trainer.data.formats import inner_model
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import local, named_weights
 from replay_trainer.distributed.copies import readers, set_whole
-from replay_trainer.scoring.output_layer import loss_and_logits
+from replay_trainer.scoring.output_layer import all_logits
 from replay_trainer.scoring.outputs import OutputReader
+
+_NO_LABELS = "ewc_labels='data' needs rows that have labels, one for each output. Add them, or drop that setting."
 
 
 @dataclass
@@ -34,10 +36,11 @@ class Sensitivity:
     def _outputs(self, row: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The logits and the labels, one line for each labelled token. Without labels every output counts."""
         labels = row.get("shift_labels", row.get("labels"))
+        labels = labels if isinstance(labels, torch.Tensor) else None
         if labels is None and self.uses_labels:
-            raise ValueError("ewc_labels='data' needs rows that have labels. Add them, or drop that setting.")
+            raise ValueError(_NO_LABELS)
         if labels is None or labels.is_floating_point() or labels.ndim == 1:
-            logits = loss_and_logits(self.model(**row))[1]
+            logits = all_logits(self.model(**row))
             if logits is None:
                 raise ValueError("Fisher and MAS need a model that returns 'logits'. Use 'si' or 'uniform'.")
             logits = logits.float().reshape(-1, logits.shape[-1] if logits.ndim > 1 else 1)
@@ -50,6 +53,10 @@ class Sensitivity:
         # Its own cap works in place, which autograd cannot follow.
         logits = self._reader.through_head(found, lambda whole: replace(whole, cap=None)[:])
         logits = logits if found.cap is None else found.cap * (logits / found.cap).tanh()
+        if not self._reader.is_at_labels:
+            if self.uses_labels:
+                raise ValueError(_NO_LABELS)
+            return logits, None
         return logits, (labels.roll(-1, 1) if shifts else labels)[
             labelled_positions(row, self._reader.kind == "causal")
         ]

@@ -1,0 +1,118 @@
+"""TRL's DPO, KTO and GRPO trainers. They keep their batches and loss, and replay rows get a language model's."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, cast
+
+import torch
+from transformers import Trainer
+
+from replay_trainer.adapters.transformers import TransformersAdapter
+from replay_trainer.data.columns import Row
+from replay_trainer.data.formats import PaddingCollator
+from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.rows import Part, RowSet, Table, rewritten
+from replay_trainer.data.sources import Collator, Inputs, Source
+from replay_trainer.scoped import patched
+from replay_trainer.scoring.features import AsStored, FeatureMaker
+from replay_trainer.versions import check_versions
+
+
+class PreferenceAdapter(TransformersAdapter):
+    """As it stands, for KTO."""
+
+    is_for_trl = always_keeps_own_batches = True
+    needed_attributes = (*TransformersAdapter.needed_attributes, "ref_model")
+
+    def __init__(self, trainer: Trainer, hooks: type) -> None:
+        check_versions("trl")
+        super().__init__(trainer, hooks)
+        self._given: list[tuple[object, Table]] = []  # Each prepared dataset, and what it was.
+
+    def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
+        prepared = super().prepare_dataset(*args, **kwargs)
+        self._given += [(prepared, args[0])] if args and not hasattr(self.trainer, "accelerator") else []
+        return prepared
+
+    def attach(self) -> None:
+        """`precompute_ref_log_probs` has replaced the prepared datasets by now, in the order that they were made."""
+        held_out = self.trainer.eval_dataset
+        now = [self.trainer.train_dataset, *(held_out.values() if isinstance(held_out, Mapping) else [held_out])]
+        self._given = [(prepared, given) for prepared, (_, given) in zip(now, self._given, strict=False)]
+        super().attach()
+
+    def _as_given(self, rows: RowSet | None) -> RowSet | None:
+        return next((given for prepared, given in self._given if prepared is rows), rows)
+
+    @property
+    def given_new_rows(self) -> RowSet | None:
+        return self._as_given(self.trainer.train_dataset)
+
+    def target_rows(self, rows: RowSet) -> RowSet | None:
+        return None
+
+    def _trimmed(self, rows: RowSet) -> RowSet:
+        return rows
+
+    def collator(self) -> Collator:
+        return PaddingCollator(self.encoder().tokenizer.pad_token_id or 0)
+
+    def replay_source(self, part: Part, max_length: int | None) -> Source:
+        limits = (getattr(self.args, "max_length", None), self.encoder().max_length)
+        return super().replay_source(part, max_length or min(filter(None, limits), default=None))
+
+    def collated_rows(self) -> Callable[[Row], bool]:
+        return lambda row: False
+
+    def feature_maker(self) -> FeatureMaker:
+        return AsStored(self.model)
+
+    def rows_in(self, inputs: Inputs) -> int:
+        return len(inputs["label"])
+
+    def on_device(self, inputs: Inputs) -> Inputs:
+        return Trainer._prepare_inputs(self.trainer, dict(inputs))
+
+    @property
+    def reference_model(self) -> torch.nn.Module | None:
+        found = None if getattr(self.args, "sync_ref_model", False) else vars(self.trainer)["ref_model"]
+        return getattr(found, "module", found)  # Within DeepSpeed's engine.
+
+    @property
+    def _rows_loss(self) -> Callable[..., object]:
+        return lambda model, inputs, **_: model(**inputs, use_cache=False).loss
+
+    def _rows_step(self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None) -> torch.Tensor:
+        return Trainer.training_step(self.trainer, model, inputs, count)
+
+    def _within_a_pass(self) -> AbstractContextManager[None]:
+        """GRPO's own would generate."""
+        return patched(self.trainer, _prepare_inputs=partial(Trainer._prepare_inputs, self.trainer))
+
+
+class DPOAdapter(PreferenceAdapter):
+    def rows_in(self, inputs: Inputs) -> int:
+        return len(inputs["input_ids"]) // 2
+
+    def target_rows(self, rows: RowSet) -> RowSet | None:
+        """The share of pairs whose better answer is the likelier. DPO often makes both less likely."""
+        return rewritten(Part("eval", cast(RowSet, self._as_given(rows)), "eval_dataset"), _as_a_choice).rows
+
+
+def _as_a_choice(row: Row) -> Row:
+    sides = [standard_row({**row, "chosen": row.get(one), "rejected": row.get(other)}) for one, other in _ORDERS]
+    if not all("completion" in side for side in sides):
+        raise ValueError("a pair needs a 'prompt', or two conversations, to be scored.")
+    answers = [side["completion"] for side in sides]
+    choices = [answer if isinstance(answer, str) else answer[0]["content"] for answer in answers]
+    return {**sides[0], "choices": choices, "answer": 0}
+
+
+_ORDERS = (("chosen", "rejected"), ("rejected", "chosen"))
+
+
+class GRPOAdapter(PreferenceAdapter):
+    def rows_in(self, inputs: Inputs) -> int:
+        """Completions. What its loader gives is the prompts of a whole round of generation."""
+        return self.micro_batch_size
