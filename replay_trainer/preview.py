@@ -11,13 +11,14 @@ from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import IGNORED, Encoder, is_raw
 from replay_trainer.data.layouts import CHECK_COLUMNS, is_undesirable
 from replay_trainer.data.loading import load_parts
+from replay_trainer.data.media import described, has_media
 from replay_trainer.data.rows import Part, each_row, is_stream, naming, size_of
 from replay_trainer.data.standardizing import training_layout, used_columns
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import StoredModel
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.scoring.features import AsStored
-from replay_trainer.scoring.requests import Forward, Generation
+from replay_trainer.scoring.requests import Batched, Decoding, Forward, Generation
 
 OPEN, CLOSE = "«", "»"
 
@@ -27,13 +28,14 @@ def preview(data: str, stored: StoredModel, rows: int, max_length: int | None, a
     cls, _ = stored.model_class({})
     with torch.device("meta"):
         model = getattr(cls, "from_config", cls)(stored.config)
-    encoder = Encoder.for_model(model, stored.tokenizer(), max_length)
-    maker = ItemMaker(encoder, AsStored(model), DEFAULT_MAX_NEW_TOKENS)
     with warnings.catch_warnings(record=True, action="always") as caught:
         if as_retention:
             parts = [found.data for found in load_slices([Slice(data, limit=rows)], "DATA")]
         else:
             parts = load_parts([data], "DATA", "source", "rows")
+        for_media = any(has_media(row) for part in parts for row in islice(each_row(part.rows), rows))
+        encoder = Encoder.for_model(model, stored.tokenizer(for_media), max_length)
+        maker = ItemMaker(encoder, AsStored(model), DEFAULT_MAX_NEW_TOKENS)
         yield f"{'Scored' if as_retention else 'Trained'} tokens stand between {OPEN} and {CLOSE}."
         for part in parts:
             yield from _part(part, maker, rows, as_retention)
@@ -46,6 +48,11 @@ def _part(part: Part, maker: ItemMaker, count: int, as_retention: bool) -> Itera
     lay_out, has_messages = training_layout(maker.encoder), False
     columns: dict[str, bool] = {}
     for index, given in enumerate(islice(each_row(part.rows), count)):
+        if maker.processing.claims(given):
+            with naming(part.where(index)):
+                title, texts = _item(given, maker) if as_retention else _processed(given, maker)
+            yield from (f"\n--- {part.where(index)}: {title} {described(given)}".rstrip(), *texts)
+            continue
         with naming(part.where(index)):
             row = lay_out(given)
             title, texts = _item(given, maker) if as_retention else _trained(row, maker)
@@ -57,7 +64,7 @@ def _part(part: Part, maker: ItemMaker, count: int, as_retention: bool) -> Itera
         for column in (column for column, value in given.items() if value is not None):
             columns[column] = columns.get(column, False) or column in used or column not in row
         has_messages |= row.get("messages") is not None and not as_retention
-    for title, is_used in {"\nColumns used": True, "Columns ignored": False}.items():
+    for title, is_used in {"\nColumns used": True, "Columns ignored": False}.items() if columns else ():
         yield f"{title}: {', '.join(column for column in columns if columns[column] is is_used) or 'none'}."
     if has_messages:
         yield "Under TRL's trainers the other turns of `messages` are trained too, unless assistant_only_loss is set."
@@ -76,29 +83,40 @@ def _trained(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
     return title + ", cut at the limit" * is_cut + ", so it is left out" * (not trained), [_marked(encoded, encoder)]
 
 
+def _processed(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
+    return "through the processor", [_marked(_first_of(maker.processing([row])), maker.encoder)]
+
+
+def _first_of(inputs: Row) -> Row:
+    return {name: value[0].tolist() if name in ("input_ids", "labels") else None for name, value in inputs.items()}
+
+
 def _item(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
     if is_undesirable(row):
         return "left out, since its label marks a bad answer", []
     item, texts = maker.make(row, Slice(None)), []
     for request in item.requests:
-        features = (
-            {k: v.tolist() for k, v in request.features.items()} if isinstance(request, Forward) else vars(request)
-        )
-        more = f"{OPEN}up to {request.max_new_tokens} new tokens{CLOSE}" if isinstance(request, Generation) else ""
+        features: Row = _first_of(request.inputs) if isinstance(request, Batched | Decoding) else vars(request)
+        if isinstance(request, Forward):
+            features = {name: value.tolist() for name, value in request.features.items()}
+        limit = request.max_new_tokens if isinstance(request, Generation | Decoding) else 0
+        more = f"{OPEN}up to {limit} new tokens{CLOSE}" if limit else ""
         texts.append(_marked(features, maker.encoder) + more)
     expected = f", expecting {item.expected!r}" if item.expected else ""
     return item.metric + expected + ", cut at the limit" * item.truncated, texts
 
 
 def _marked(encoded: Row, encoder: Encoder) -> str:
-    ids, labels, decode = encoded.get("input_ids"), encoded.get("labels"), encoder.tokenizer.decode
-    if ids is None or labels is None:
-        return f"(numbers: {', '.join(encoded)})" if ids is None else str(decode(ids))
-    if encoder.kind != "causal":
+    ids, labels = encoded.get("input_ids"), encoded.get("labels")
+    decode = getattr(encoder.tokenizer, "decode", str)
+    given = f"(numbers: {', '.join(name for name in encoded if name != 'labels')})" if ids is None else str(decode(ids))
+    if labels is None:
+        return given
+    if encoder.kind != "causal" or ids is None:
         names = {index: name for name, index in encoder.label_ids.items()}
         is_text = encoder.kind == "seq2seq"
         answer = decode([label for label in labels if label != IGNORED]) if is_text else labels
-        return f"{decode(ids)}\n{OPEN}{names.get(answer, answer) if isinstance(answer, int) else answer}{CLOSE}"
+        return f"{given}\n{OPEN}{names.get(answer, answer) if isinstance(answer, int) else answer}{CLOSE}"
     text, shown, end = "", "", 0
     # Nothing predicts the first token. A token alone may decode without its leading space.
     for is_trained, run in groupby(index > 0 and label != IGNORED for index, label in enumerate(labels)):

@@ -7,12 +7,14 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
-from trl import SFTConfig
+from datasets import Dataset
+from trl import DPOConfig, SFTConfig
 
 import replay_trainer
 from replay_trainer.evaluate import Report, write_model_card
 from tests import tiny
 from tests.evaluate.test_compare import save
+from tests.kinds.trainers import pairs
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -35,6 +37,13 @@ def test_sequences():
     write_rows("prompt", *(f"{month}.{side}.jsonl" for month in ("march", "april") for side in ("train", "test")))
     found = run_page("sequences.md")
     assert found["report"].sequence.tasks == ["march", "april"] and len(found["buffer"]) == 18
+
+
+def test_trainers():
+    write_rows("messages", "general.jsonl", "held_out.jsonl")
+    args = tiny.arguments(DPOConfig, bf16=False, max_steps=2)
+    (trainer := run_page("trainers.md", args=args, pairs=Dataset.from_list(pairs(8, 1)))["trainer"]).train()
+    assert trainer.retention_report().training["trained"]["row_share"] == pytest.approx(0.25, abs=0.02)
 
 
 def test_the_other_pages():

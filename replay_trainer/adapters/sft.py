@@ -17,7 +17,6 @@ from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import inner_model
 from replay_trainer.data.rows import Part, RowSet, Table, each_row
 from replay_trainer.data.sources import Source, Truncation
-from replay_trainer.distributed import declare_direct_use
 from replay_trainer.scoped import patched
 from replay_trainer.versions import check_has, check_versions
 
@@ -100,9 +99,6 @@ class SFTAdapter(TransformersAdapter):
             return {"text": text, **{key: row[key] for key in ("document", "is_target") if key in row}}
 
         return rewrite
-
-    def begin(self) -> None:
-        declare_direct_use(self.model, inner_model(self.model).get_output_embeddings())
 
     def _within_a_pass(self) -> AbstractContextManager[None]:
         """On a CPU, TRL's loss takes the output layer over prompts and padding too. This has it do as on a GPU."""

@@ -31,7 +31,7 @@ from replay_trainer.scoring.features import AsStored, FeatureMaker, ThroughColla
 class TrainerRows(TrainerAdapter):
     """`hooks` is the class of ours that the trainer inherits. What follows that in its bases is the `parent`."""
 
-    is_for_trl: ClassVar[bool] = False  # Its trainers add the PEFT adapter themselves.
+    is_for_trl: ClassVar[bool] = False  # Its trainers add a PEFT adapter themselves, and fuse their losses.
 
     def __init__(self, trainer: Trainer, hooks: type) -> None:
         super().__init__(trainer)

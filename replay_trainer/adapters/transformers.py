@@ -26,6 +26,7 @@ from replay_trainer.data.formats import inner_model
 from replay_trainer.data.sources import (
     Inputs,
 )
+from replay_trainer.distributed import declare_direct_use
 from replay_trainer.scoped import patched
 from replay_trainer.versions import check_has
 
@@ -93,6 +94,10 @@ class TransformersAdapter(TrainerRows):
         return any(asked) or bool(getattr(inner_model(self.model), "is_gradient_checkpointing", False))
 
     # Training
+
+    def begin(self) -> None:
+        if self.is_for_trl:  # Its losses read the output layer's weight without calling the layer.
+            declare_direct_use(self.model, inner_model(self.model).get_output_embeddings())
 
     def train_pass(self, model: torch.nn.Module, batch: Pass, around_loss: AroundLoss | None) -> torch.Tensor:
         """Scale whatever `compute_loss` is in force, so that users' losses and models need know nothing of replay.

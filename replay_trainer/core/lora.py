@@ -39,7 +39,9 @@ class NewAdapter:
             return self.config
         if getattr(model, "peft_config", None):
             raise ValueError("lora_rank adds an adapter, but the model has one. Drop lora_rank, or merge the adapter.")
-        if isinstance(model, torch.nn.Sequential) and hasattr(model, "add_adapter"):  # Its loss would hold it unwrapped.
+        if isinstance(model, torch.nn.Sequential) and hasattr(
+            model, "add_adapter"
+        ):  # Its loss would hold it unwrapped.
             raise ValueError(f"lora_rank cannot wrap a {type(model).__name__}. Call its add_adapter first.")
         kind = "causal" if isinstance(model, str) else model_kind(model)
         classes = tuple(cls.__name__ for cls in type(model).__mro__)

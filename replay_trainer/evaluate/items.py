@@ -77,7 +77,9 @@ class ItemMaker(Asker):
         if self._has_media(given, settings):
             return self._of_media(self.laid_out(given, settings), settings, given)
         if self.processing.claims(given):  # The user's collator reads its media.
-            return self._from_features(self.features(given), _chosen_metric(given, settings, False), described(given), False)
+            return self._from_features(
+                self.features(given), _chosen_metric(given, settings, False), described(given), False
+            )
         if (encoder := self.encoder.for_languages(given)) is not self.encoder:
             return replace(self, encoder=encoder).make(given, settings, ignored)
         spelled, row = respelled(given, self._is_chat(settings)), self.laid_out(given, settings)

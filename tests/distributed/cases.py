@@ -57,7 +57,7 @@ def build(case, engine, folder, variant=None):
     settings = engines.settings(engine) | {"output_dir": str(folder / engine / case)}
     if case.endswith("resumed") or case in ("best", "kl budget", "ewc stock"):
         settings |= {"save_strategy": "steps", "save_steps": 3}
-    if case in ("rod resumed", "kl self resumed", "ewc si resumed", "ewc stock", "buffer resumed"):
+    if case in ("rod resumed", "kl self resumed", "ewc si resumed", "ewc stock", "buffer resumed", "DPO resumed"):
         # FSDP2 cannot resume an optimizer that has no state.
         settings |= {"optim_args": "momentum=0.3", "learning_rate": 0.03}
     if case in ("resumed", "ewc kl resumed", "update"):

@@ -36,6 +36,7 @@ CASES = (
     "sequence columns",
     "DPO resumed",
     "KTO",
+    "GRPO",
     "Vision-language",
     "Whisper",
 )
@@ -44,7 +45,7 @@ ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
 # Each case and each engine at least once, and the engines that shard the model most often.
 _QUICK = {
     "ddp": ("resumed", "rod specialist", "ewc online", "gem resumed", "gem sft", "sequence columns"),
-    "zero1": ("weighted", "ewc rod", "gem sft"),
+    "zero1": ("GRPO", "weighted", "ewc rod", "gem sft"),
     "zero2": ("KTO", "bert", "best", "ewc si resumed"),
     "zero3": (
         "causal",

@@ -93,7 +93,11 @@ def whisper(seed=0):
     config = hf.WhisperConfig(
         **{f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in layers.items()},
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), tokenizer.eos_token_id),
-        **{"d_model": 16, "num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 32, "init_std": 0.3},
+        d_model=16,
+        num_mel_bins=8,
+        max_source_positions=10,
+        max_target_positions=32,
+        init_std=0.3,
         vocab_size=len(tokenizer),
         decoder_start_token_id=tokenizer.convert_tokens_to_ids("<|startoftranscript|>"),
         begin_suppress_tokens=None,

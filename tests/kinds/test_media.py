@@ -11,6 +11,7 @@ import soundfile
 import torch
 import transformers as hf
 
+from replay_trainer.cli import main
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.media import load_audio
 from replay_trainer.data.processing import Processing
@@ -119,7 +120,7 @@ def test_a_sound_in_a_file_is_mixed_down_and_resampled():
 
 
 def test_a_sound_longer_than_the_model_hears_is_an_error():
-    with pytest.raises(ValueError, match="lasts 2.0 s, and the model hears 1 s"):
+    with pytest.raises(ValueError, match=r"lasts 2.0 s, and the model hears 1 s"):
         scored(models.whisper, models.whisper_processor(), [{"audio": models.sound(0, 2), "text": "a"}])
 
 
@@ -174,3 +175,13 @@ def test_image_classes_are_matched_by_name_however_a_table_numbers_them():
     assert [scored(models.vit, models.image_processor(), one).base for one in (rows, table)] == [100, 100]
     processing = Processing(Encoder.for_model(models.vit(), models.image_processor()))
     assert processing(rows)["labels"].tolist() == guesses
+
+
+@pytest.mark.parametrize("flags", [[], ["--retention"]])
+def test_preview_shows_an_images_place_and_the_answer(flags, capsys):
+    models.llava().save_pretrained("model"), models.llava_processor().save_pretrained("model")
+    models.picture(0).save("tile.png")
+    Path("rows.csv").write_text("image,question,answer\ntile.png,w1,w2\n")
+    assert main(["preview", "rows.csv", "--model", "model", *flags]) == 0
+    shown = capsys.readouterr().out
+    assert "[tile.png]" in shown and "<image> <image> w1 <assistant>« w2 <eos>»" in shown

@@ -54,8 +54,8 @@ def test_a_resume_ends_with_the_same_weights_and_writes_a_card(name):
         config = {"replay_ratio": 0.3, "replay_kl_weight": 2, "ewc_lambda": 1, "ewc_importance": "si"}
         return make(name, config, 7, kept=4, settings={"max_steps": 4, "save_strategy": "steps", "save_steps": 2})
 
-    whole = tiny.trained(trainer())
-    assert tiny.trained(resumed := trainer(), resume_from_checkpoint="out/checkpoint-2").equal(whole)
+    whole, resumed = tiny.trained(trainer()), trainer()
+    assert tiny.trained(resumed, resume_from_checkpoint="out/checkpoint-2").equal(whole)
     resumed.save_model()
     assert Report.load("out/retention/report.json").training["step"] == 4
 
