@@ -2,7 +2,7 @@
 
     python -m benchmarks.kinds DATA --folder outputs/kinds
 
-It needs Debian's dataset-fashion-mnist, and asterisk-core-sounds-en and -it with their -wav packages. Choose settings
+It needs Debian's dataset-fashion-mnist, and asterisk-core-sounds-en and -fr with their -wav packages. Choose settings
 with `--split validation`. A run that has a report is not repeated.
 """
 
@@ -34,9 +34,9 @@ KINDS = {
         "--replay_dataset old_classes.replay.jsonl --replay_ratio 0.25",
     ),
     "speech": (
-        "speech_with_replay.py --dataset_name italian.train.jsonl",
-        "--target_dataset italian.{split}.jsonl --retention_dataset english.{split}.jsonl --max_drop 10 "
-        "--learning_rate 1e-4 --warmup_steps 4 --per_device_train_batch_size 4 --num_train_epochs 2",
+        "speech_with_replay.py --dataset_name french.train.jsonl",
+        "--target_dataset french.{split}.jsonl --retention_dataset english.{split}.jsonl --max_drop 5 "
+        "--freeze_encoder --learning_rate 3e-4 --warmup_steps 4 --per_device_train_batch_size 4 --num_train_epochs 4",
         "--replay_dataset english.train.jsonl --replay_ratio 0.25 --replay_kl_weight 1",
     ),
     "dpo": (
@@ -89,19 +89,20 @@ def prompts(code):
 
 def speech(folder, _):
     (folder / "sounds").mkdir(exist_ok=True)
-    for language, code in (("english", "en"), ("italian", "it")):
+    for language, code in (("english", "en"), ("french", "fr")):
         found, clips = prompts(code), [[]]
         random.Random(0).shuffle(found)
         for text, samples, rate in found:
             clips += [[]] * (sum(len(own) for _, own in clips[-1]) + len(samples) > LONGEST_CLIP * rate)
             clips[-1].append((text, np.append(samples, np.zeros(rate // 5))))
-        rows = []
-        for index, clip in enumerate(clips):
-            texts, sounds = zip(*clip, strict=True)
-            soundfile.write(folder / (path := f"sounds/{code}-{index}.wav"), np.concatenate(sounds), rate)
-            rows.append({"audio": path, "text": " ".join(texts), "language": code})
         for part, chosen in {"test": slice(24), "validation": slice(24, 32), "train": slice(32, None)}.items():
-            write(folder / f"{language}.{part}.jsonl", rows[chosen])
+            is_judged = code == "en" and part != "train"  # More items give a narrower interval.
+            rows, own = [], [[one] for clip in clips[chosen] for one in clip] if is_judged else clips[chosen]
+            for index, clip in enumerate(own):
+                texts, sounds = zip(*clip, strict=True)
+                soundfile.write(folder / (path := f"sounds/{code}-{part}-{index}.wav"), np.concatenate(sounds), rate)
+                rows.append({"audio": path, "text": " ".join(texts), "language": code})
+            write(folder / f"{language}.{part}.jsonl", rows)
 
 
 def dpo(folder, data):

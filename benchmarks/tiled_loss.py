@@ -7,7 +7,7 @@ training than it is.
 import torch
 
 from replay_trainer import ReplayTrainer, RoDTrainer
-from replay_trainer.data.formats import inner_model
+from replay_trainer.data.model_kinds import inner_model
 
 HEIGHT, WIDTH = 512, 1024
 

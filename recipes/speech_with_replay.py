@@ -30,6 +30,7 @@ class DataArguments:
     replay_dataset: list[str] | None = field(default=None, metadata={"help": "Rows of what the model knows."})
     model_name_or_path: str = field(default="openai/whisper-tiny", metadata={"help": "The model to start from."})
     metric: str = field(default="wer", metadata={"help": "Or cer, for a language without spaces."})
+    freeze_encoder: bool = field(default=False, metadata={"help": "Train the decoder alone, in a third of the time."})
 
 
 def collator(processor):
@@ -57,8 +58,11 @@ def main():
     parser = TrlParser((DataArguments, Seq2SeqTrainingArguments, ReplayConfig))
     parser.set_defaults_with_config(output_dir="outputs/speech_with_replay", remove_unused_columns=False)
     data, training, replay = parser.parse_args_and_config()
+    model = AutoModelForSpeechSeq2Seq.from_pretrained(data.model_name_or_path)
+    if data.freeze_encoder:
+        model.freeze_encoder()
     trainer = ReplaySeq2SeqTrainer(
-        model=AutoModelForSpeechSeq2Seq.from_pretrained(data.model_name_or_path),
+        model=model,
         args=training,
         data_collator=collator(AutoProcessor.from_pretrained(data.model_name_or_path)),  # It changes its own.
         train_dataset=load_rows(data.dataset_name),

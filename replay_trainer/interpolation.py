@@ -9,7 +9,7 @@ from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
 from replay_trainer.config.values import check_number
-from replay_trainer.data.formats import inner_model
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed.copies import whole_copy
 from replay_trainer.evaluate.models import FoundModel, StoredModel, find_model
 from replay_trainer.files import PathLike, whole_folder

@@ -8,10 +8,11 @@ import torch
 
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import IGNORED, Encoder, is_raw
+from replay_trainer.data.formats import Encoder, is_raw
 from replay_trainer.data.layouts import CHECK_COLUMNS, is_undesirable
 from replay_trainer.data.loading import load_parts
 from replay_trainer.data.media import described, has_media
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.rows import Part, each_row, is_stream, naming, size_of
 from replay_trainer.data.standardizing import training_layout, used_columns
 from replay_trainer.evaluate.items import ItemMaker

@@ -1,9 +1,9 @@
 """`SentenceTransformerTrainer`, whose losses compare each row with the others of its batch."""
 
 from replay_trainer.adapters.transformers import TransformersAdapter
-from replay_trainer.data.columns import Row
+from replay_trainer.data.columns import SETTING_COLUMNS, Fields, Row
 from replay_trainer.data.rows import RowSet
-from replay_trainer.data.sources import Collator, Inputs
+from replay_trainer.data.sources import Collator
 
 
 class EmbeddingsAdapter(TransformersAdapter):
@@ -27,7 +27,12 @@ class EmbeddingsAdapter(TransformersAdapter):
         known, collate = getattr(self.trainer.train_dataset, "column_names", None), self.trainer.data_collator
         order = known if isinstance(known, list) else []
 
-        def in_order(rows: list[Row]) -> Inputs:
-            return collate([{name: row[name] for name in (order if row.keys() == set(order) else row)} for row in rows])
+        def in_order(row: Row) -> Fields:
+            own = [name for name in row if name in order or name not in SETTING_COLUMNS]
+            if not (order and set(order) <= set(own)):
+                return {name: row[name] for name in own}
+            if unknown := [name for name in own if name not in order and not name.startswith("negative")]:
+                raise ValueError(f"the columns {unknown}, which train_dataset lacks, would be embedded too. Drop them.")
+            return {name: row[name] for name in dict.fromkeys([*order, *own])}
 
-        return in_order
+        return lambda rows: collate(list(map(in_order, rows)))

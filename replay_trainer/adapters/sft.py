@@ -14,7 +14,7 @@ from replay_trainer.adapters.sft_rows import Preparer
 from replay_trainer.adapters.transformers import TransformersAdapter, changed
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import inner_model
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.rows import Part, RowSet, Table, each_row
 from replay_trainer.data.sources import Source, Truncation
 from replay_trainer.scoped import patched

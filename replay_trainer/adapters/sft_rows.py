@@ -15,9 +15,10 @@ from datasets.iterable_dataset import ExamplesIterable
 from replay_trainer.adapters.transformers import changed
 from replay_trainer.data.arrow import spooled_table
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
-from replay_trainer.data.formats import FORMAT_COLUMNS, IGNORED, Encoder, Processor, is_raw, raw_format
+from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, Processor, is_raw, raw_format
 from replay_trainer.data.layouts import is_undesirable, respelled
 from replay_trainer.data.loading import open_part
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.rows import Part, RowSet, RowStream, Table, each_row, first_row, is_stream, rewritten
 from replay_trainer.data.sources import Truncation
 from replay_trainer.data.standardizing import for_training, training_layout

@@ -11,8 +11,9 @@ from transformers import Trainer
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.data.buffer import BufferRows
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import inner_model, is_raw
-from replay_trainer.data.media import check_reached
+from replay_trainer.data.formats import is_raw
+from replay_trainer.data.media import MEDIA_COLUMNS, check_reached, has_media
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.processing import Processing
 from replay_trainer.data.rows import Part, RowSet, Table, first_row, size_of, underlying
 from replay_trainer.data.sources import (
@@ -113,14 +114,17 @@ class TrainerRows(TrainerAdapter):
         rows = self.trainer.train_dataset
         if rows is None or self._prepares_rows or self.args.remove_unused_columns or self._has_trls_collator:
             return lambda row: False
-        first = (
-            rows[0]
-            if size_of(rows) and not isinstance(rows, Mapping)
-            else dict.fromkeys(getattr(rows, "column_names", None) or ())
-        )
+        is_indexed = size_of(rows) and not isinstance(rows, Mapping)
+        first = rows[0] if is_indexed else dict.fromkeys(getattr(rows, "column_names", None) or ())
         columns = first.keys() - {"source", "slice"} if isinstance(first, Mapping) else set()
         is_for_collator = bool(columns) and "input_ids" not in columns
-        return lambda row: is_for_collator and isinstance(row, Mapping) and columns <= row.keys()
+        knows_media = has_media(first) or not columns.isdisjoint(MEDIA_COLUMNS)
+
+        def is_collated(row: Row) -> bool:
+            has_columns = is_for_collator and isinstance(row, Mapping) and columns <= row.keys()
+            return has_columns and (knows_media or not has_media(row))
+
+        return is_collated
 
     @property
     def _has_trls_collator(self) -> bool:

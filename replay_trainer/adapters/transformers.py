@@ -22,7 +22,7 @@ from replay_trainer.core import checkpoints
 from replay_trainer.core.adapter import Lesson
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import Pass
-from replay_trainer.data.formats import inner_model
+from replay_trainer.data.model_kinds import inner_model, sums_its_loss
 from replay_trainer.data.sources import (
     Inputs,
 )
@@ -111,6 +111,7 @@ class TransformersAdapter(TrainerRows):
             def own() -> torch.Tensor:
                 # A loss may take the labels out of its inputs, and a mean over no tokens is NaN.
                 loss = cast(torch.Tensor, compute_loss(model, copy.copy(inputs), *args, **kwargs))
+                loss = loss / max(sum(batch.tokens), 1) if sums_its_loss(self.model) else loss
                 if share and len(batch.draws) == 1 and "labels" not in inputs:
                     self._check_stands_alone(loss)
                 return loss * share if share else loss.nan_to_num(0, 0, 0) * 0
@@ -153,7 +154,7 @@ class TransformersAdapter(TrainerRows):
         is_counted = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func is not None
         is_divided = getattr(trainer, "loss_is_scaled_for_ga", None)
         is_divided = is_counted if is_divided is None else is_divided
-        weight = 1 / trainer.current_gradient_accumulation_steps if is_divided else 1
+        weight = batch.weight / (trainer.current_gradient_accumulation_steps if is_divided else 1)
 
         def with_methods(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
             own = cast(Callable[[], torch.Tensor], partial(compute_loss, model, inputs, *args, **kwargs))

@@ -14,7 +14,8 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from replay_trainer.data.batching import Pass, rows_of
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import Encoder, Processor, is_contrastive
+from replay_trainer.data.formats import Encoder, Processor
+from replay_trainer.data.model_kinds import is_contrastive
 from replay_trainer.data.rows import Part, RowSet
 from replay_trainer.data.sources import Collator, Inputs, Source, Truncation
 from replay_trainer.data.templates import tokenizer_at

@@ -9,10 +9,9 @@ from itertools import islice
 from replay_trainer.config import ReplayConfig
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.policy import MicroBatches
-from replay_trainer.core.replay import FixedReplay, collated
+from replay_trainer.core.replay import FixedReplay, collated, has_media_inputs
 from replay_trainer.core.weighting import ReplayLoss
 from replay_trainer.data.batching import Order, Pass
-from replay_trainer.data.media import MEDIA_INPUTS, check_reached
 from replay_trainer.data.plan import NEW, Draw, ReplayCycle
 from replay_trainer.data.rows import size_of
 from replay_trainer.data.sources import Inputs, Source
@@ -41,9 +40,7 @@ class AddedReplay(FixedReplay):
 
     def __init__(self, adapter: TrainerAdapter, replay: Sequence[Source], config: ReplayConfig, ratio: float) -> None:
         if config.lwf_weight:
-            adapter.check_mixes_rows(
-                "lwf_weight", "Use replay_kl_weight, with replay_dataset='self' if you have no data"
-            )
+            adapter.check_mixes_rows("lwf_weight", "Use replay_kl_weight, with replay_dataset='self' if need be")
         super().__init__(adapter, replay, config, ratio)
         if adapter.couples_rows and replay:
             if small := [source.name for source in replay if source.size == 1]:
@@ -63,9 +60,9 @@ class AddedReplay(FixedReplay):
         with private_rng(self.seed):
             samples = [source.sample() for source in replay]
             batches = [collated(source, sample[:2]) for source, sample in zip(replay, samples, strict=True)]
-            self._aligns = len({any(name in batch for name in MEDIA_INPUTS) for batch in batches}) > 1
-            for source, sample, batch in zip(replay, samples, batches, strict=True):
-                check_reached(sample[0], batch, f"The rows of the replay source {source.name!r}")
+            self._check_media(replay, samples, batches)
+            self._aligns = len(set(map(has_media_inputs, batches))) > 1
+            for source, sample in zip(replay, samples, strict=True):
                 self._check_labelled(source, self._mean_tokens(source, sample[:16]))
             self.groups = self._groups([[], *samples])
 
@@ -120,6 +117,13 @@ class AddedReplay(FixedReplay):
         if found and self.ratio:
             found[0] += self._replay_passes(self.adapter.trainer.state.global_step)
         return found
+
+    def weigh(self, micro_batches: MicroBatches) -> int:
+        """A method's own term is shared between the two kinds of pass by their rows."""
+        tokens, parents = super().weigh(micro_batches), 1 / (1 + self.loss.rows_for_one)
+        for batch in (batch for own in micro_batches for batch in own):
+            batch.weight = parents if batch.is_parents else batch.weight * (1 - parents)
+        return tokens
 
     def trained(self) -> dict[str, float]:
         return {name: value for name, value in super().trained().items() if name != "token_share"}

@@ -16,7 +16,8 @@ from replay_trainer.core.replay_rows import ReplayRows, sampled_rows
 from replay_trainer.core.retention import Tracker
 from replay_trainer.core.state import RunState
 from replay_trainer.core.teacher import Teacher
-from replay_trainer.data.formats import Processor, inner_model
+from replay_trainer.data.formats import Processor
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.plan import NEW
 from replay_trainer.data.rows import can_be_read_twice
 from replay_trainer.data.sources import Inputs, Source

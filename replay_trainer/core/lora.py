@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from transformers import PreTrainedModel, TrainingArguments
 
-from replay_trainer.data.formats import model_inputs, model_kind
+from replay_trainer.data.model_kinds import model_inputs, model_kind
 from replay_trainer.distributed import is_zero3, named_weights
 from replay_trainer.distributed.copies import readers, whole_weights
 from replay_trainer.evaluate.models import HEAD_CLASSES

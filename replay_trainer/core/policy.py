@@ -10,7 +10,7 @@ from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.state import RunState
 from replay_trainer.core.weighting import Ledger, ReplayLoss, tally
 from replay_trainer.data.batching import MixedLoader, Pass, labelled_positions
-from replay_trainer.data.formats import model_kind
+from replay_trainer.data.model_kinds import model_kind
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.data.rows import size_of
 from replay_trainer.data.sources import Inputs

@@ -16,9 +16,10 @@ from replay_trainer.core.weighting import ReplayLoss, token_share_warning
 from replay_trainer.data.batching import Batcher, LoaderOptions, MixedLoader, StepSampler, StepShape, labelled_tokens
 from replay_trainer.data.buffer import has_outputs
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import inner_model
-from replay_trainer.data.media import MEDIA_INPUTS, check_reached
+from replay_trainer.data.media import MEDIA_INPUTS, check_processed, check_reached, has_media
+from replay_trainer.data.model_kinds import inner_model, model_inputs
 from replay_trainer.data.plan import NEW, Draw, MixingPlan, ReplayCycle, source_shares
+from replay_trainer.data.rows import naming
 from replay_trainer.data.sources import Inputs, Source, Stream
 from replay_trainer.files import Json
 from replay_trainer.scoped import private_rng
@@ -75,18 +76,29 @@ class FixedReplay(ChoosesRows):
             batches = [collated(source, rows[:2]) for source, rows in zip(self.sources, samples, strict=True)]
             for source, batch in zip(replay, batches[1:], strict=True):
                 self._check_inputs(source, batch, batches[NEW])
-            has_media = [any(name in batch for name in MEDIA_INPUTS) for batch in batches]
-            self._aligns = len(set(has_media)) > 1
+            self._check_media(replay, samples[1:], batches[1:])
+            self._aligns = len(set(are_slow := list(map(has_media_inputs, batches)))) > 1
             samples = [
-                rows[:: math.ceil(len(rows) / 8) if slow else 1] for rows, slow in zip(samples, has_media, strict=True)
+                rows[:: math.ceil(len(rows) / 8) if slow else 1] for rows, slow in zip(samples, are_slow, strict=True)
             ]
             self.groups = self._groups(samples)
             self._check_tokens([self._mean_tokens(*pair) for pair in zip(self.sources, samples, strict=True)])
 
+    def _check_media(self, replay: Sequence[Source], samples: Sequence[list[Row]], batches: Sequence[Inputs]) -> None:
+        for source, rows, batch in zip(replay, samples, batches, strict=True):
+            check_reached(rows[0], batch, f"The rows of the replay source {source.name!r}")
+            with naming(f"the replay source {source.name!r}"):
+                check_processed(rows[0], batch, model_inputs(self.adapter.model))
+            # One rank would gather a tower's weights while another skipped it.
+            if self.adapter.engine.shards_weights and len(set(map(has_media, rows))) > 1:
+                raise ValueError(
+                    f"The replay source {source.name!r} has rows with images or sounds and rows without, which a "
+                    "sharded model cannot train side by side. Give them as two sources."
+                )
+
     def _check_inputs(self, source: Source, batch: Inputs, new: Inputs) -> None:
         main = getattr(inner_model(self.adapter.model), "main_input_name", None)
         needed = {main, "labels", *self.adapter.trainer.label_names} if main else new.keys() - _OPTIONAL_INPUTS
-        check_reached(source.row(0), batch, f"The rows of the replay source {source.name!r}")
         if missing := sorted(key for key in needed if new.get(key) is not None and batch.get(key) is None):
             raise ValueError(
                 f"The replay source {source.name!r} lacks {missing}, which train_dataset's batches have. Give its "
@@ -211,6 +223,10 @@ class FixedReplay(ChoosesRows):
         if not self.adapter.args.auto_find_batch_size:
             found["the rows in a step"] = self.shape.rows
         return found | {f"the rows of {source.name}": source.fingerprint for source in self.sources}
+
+
+def has_media_inputs(batch: Inputs) -> bool:
+    return any(name in batch for name in MEDIA_INPUTS)
 
 
 def _bare(collator: object) -> object:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import IGNORED
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.plan import NEW, Draw, MixingPlan
 from replay_trainer.data.rows import Indexed
 from replay_trainer.data.sources import Collator, Inputs, Source, Stream

@@ -1,19 +1,16 @@
 """Row formats, and the tokens and label mask that each one stands for."""
 
 import copy
-import inspect
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from transformers import (
     BaseImageProcessor,
     FeatureExtractionMixin,
-    PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
     ProcessorMixin,
 )
@@ -21,13 +18,19 @@ from transformers import (
 from replay_trainer.data.clipping import Clipper
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, check_size
 from replay_trainer.data.languages import Languages, languages_of, with_languages
+from replay_trainer.data.model_kinds import (
+    IGNORED,
+    ModelKind,
+    inner_model,
+    is_contrastive,
+    model_inputs,
+    model_kind,
+    text_config,
+)
 from replay_trainer.data.templates import ChatTemplate, shared_prefix, template_time, tokenizer_at
 from replay_trainer.data.turns import Messages, is_trained, truth
-from replay_trainer.distributed import uncompiled
 
-IGNORED = -100
 Processor = PreTrainedTokenizerBase | ProcessorMixin | BaseImageProcessor | FeatureExtractionMixin
-ModelKind = Literal["causal", "seq2seq", "other"]
 # The columns that each format reads.
 FORMAT_COLUMNS = {
     "messages": ("messages", *TEMPLATE_COLUMNS),
@@ -35,44 +38,6 @@ FORMAT_COLUMNS = {
     "text": ("text",),
     "segments": ("segments",),
 }
-
-
-def inner_model(model: torch.nn.Module) -> PreTrainedModel:
-    """The model inside `torch.compile` and PEFT."""
-    model = uncompiled(model)
-    return cast(PreTrainedModel, getattr(model, "get_base_model", lambda: model)())
-
-
-def text_config(model: torch.nn.Module) -> PreTrainedConfig | None:
-    """The settings of its language model, if it has any."""
-    config = getattr(inner_model(model), "config", None)
-    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
-
-
-def model_kind(model: torch.nn.Module) -> ModelKind:
-    inner = inner_model(model)
-    if not (hasattr(inner, "can_generate") and inner.can_generate()):
-        return "other"
-    return "seq2seq" if inner.config.is_encoder_decoder else "causal"
-
-
-def model_inputs(model: torch.nn.Module) -> set[str]:
-    """The names that the model's forward declares."""
-    parameters = inspect.signature(type(inner_model(model)).forward).parameters
-    return {name for name, found in parameters.items() if found.kind != found.VAR_KEYWORD} - {"self"}
-
-
-def is_contrastive(model: torch.nn.Module) -> bool:
-    """As CLIP is: it has no labels, and finds a loss among a batch's rows when asked to."""
-    return "return_loss" in (inputs := model_inputs(model)) and "labels" not in inputs
-
-
-def decoder_ids(model: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor:
-    inner = inner_model(model)
-    if prepare := getattr(inner, "prepare_decoder_input_ids_from_labels", None):
-        return prepare(labels=labels)
-    start = torch.full_like(labels[:, :1], inner.config.decoder_start_token_id)
-    return torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
 
 
 def is_raw(row: object) -> bool:
@@ -194,7 +159,10 @@ class Encoder:
         """The labels of what is said or shown. The decoder adds its own start, which Whisper's tokenizer writes too."""
         if not callable(getattr(self.tokenizer, "decode", None)):
             raise ValueError("the row's words need a tokenizer. Pass the model's whole processor as processing_class.")
-        ids = self.tokenizer(text_target=text)["input_ids"]
+        ids, end = self.tokenizer(text_target=text)["input_ids"], self.tokenizer.eos_token_id
+        if self.kind == "other" and 2 * ids.count(self.tokenizer.unk_token_id) > len(ids) - text.count(" "):
+            raise ValueError(f"most of {text!r:.60} is not in the tokenizer's vocabulary. Check its letter case.")
+        ids += [end] * (self.kind == "seq2seq" and end is not None and end not in ids[-2:])
         return ids[1:] if len(ids) > 1 and ids[0] == self.start else ids
 
     @property

@@ -24,7 +24,7 @@ def _listed(value: object) -> list[object]:
     """A list of numbers is one sound or image."""
     if isinstance(value, list | tuple) and not (value and isinstance(value[0], int | float | list)):
         return [entry for entry in value if not is_blank(entry)]
-    return [] if is_blank(value) else [value]
+    return [] if is_blank(value) or isinstance(value, int | float) else [value]
 
 
 def media_columns(row: Row) -> dict[str, str]:
@@ -54,6 +54,13 @@ def check_reached(row: object, inputs: Container[str], whose: str) -> None:
     """What a processor has made of a row's media must be among the model's `inputs`."""
     if isinstance(row, Mapping) and (lost := [n for n in MEDIA_INPUTS if row.get(n) is not None and n not in inputs]):
         raise ValueError(f"{whose} have {lost}, which the model would never receive. Check the collator, or drop them.")
+
+
+def check_processed(row: object, batch: Container[str], declared: Container[str]) -> None:
+    """A user's collator may know only the text of a row. `declared` are the model's inputs."""
+    wanted = [name for name in MEDIA_INPUTS if name in declared]
+    if wanted and has_media(row) and not any(name in batch for name in wanted):
+        raise ValueError(f"the data collator made no {wanted[0]!r} of a row's image or sound. Have it do so.")
 
 
 def _within(part: Row) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -11,15 +12,15 @@ from transformers import BaseImageProcessor, FeatureExtractionMixin
 
 from replay_trainer.data import media
 from replay_trainer.data.columns import Fields, Row, column_name, is_blank
-from replay_trainer.data.formats import IGNORED, ClassIndex, Encoder, raw_format
+from replay_trainer.data.formats import ClassIndex, Encoder, raw_format
 from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.rows import Part, each_row, first_row, is_stream, may_have, rewritten, underlying
 from replay_trainer.data.turns import Messages
 
 TAG_COLUMNS = ("ner_tags", "tags", "labels")
 _WORDS_OF_MEDIA = ("text", "sentence", "transcription", "transcript", "caption", "completion", "answer")
 _BY_TOKEN = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
-_HEADER_TOKENS = 4
 
 
 class Collated(dict[str, Any]):
@@ -39,7 +40,7 @@ def merged(batches: Sequence[Mapping[str, torch.Tensor]], pad_token_id: int = 0)
 
 
 def _tags_of(row: Row) -> Sequence[object] | None:
-    words = row.get("tokens") if row.get("input_ids") is None else None
+    words = row.get("tokens") if row.get("input_ids") is None and is_blank(row.get("label")) else None
     has_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
     tags = (row.get(column) for column in TAG_COLUMNS if has_words)
     return next((found for found in tags if isinstance(found, list)), None)
@@ -87,6 +88,8 @@ class Processing:
             raise ValueError("this model takes no prompt beside an image or a sound. Drop it, or tokenize the rows.")
         names = {str(name).strip().lower(): name for name in found if not is_blank(found[name])}
         words = next((found.pop(names[name]) for name in _WORDS_OF_MEDIA if name in names), None)
+        if isinstance(words, list | Mapping):
+            raise ValueError(f"the row's words must be one text, not {words!r:.60}. Give each text a row.")
         found |= {column_name(name): found[name] for name in names.values() if name in found}
         return found | ({} if words is None else {"prompt": "", "completion": str(words)})
 
@@ -110,11 +113,8 @@ class Processing:
     def _extractor(self, kind: str) -> Any:
         """Each is called in its own way, and has settings of its own."""
         given, inputs = self.encoder.processing_class, self.encoder.inputs
-        name, cls = (
-            ("image_processor", BaseImageProcessor)
-            if kind == "image"
-            else ("feature_extractor", FeatureExtractionMixin)
-        )
+        name = "image_processor" if kind == "image" else "feature_extractor"
+        cls = BaseImageProcessor if kind == "image" else FeatureExtractionMixin
         if inputs.isdisjoint(("pixel_values",) if kind == "image" else ("input_features", "input_values")):
             raise ValueError(f"the row has an {kind}, which this model would never receive. Drop that column or part.")
         if (found := given if isinstance(given, cls) else getattr(given, name, None)) is None:
@@ -172,6 +172,8 @@ class Processing:
         if not isinstance(prompt, str):
             return self._processed(row, self._written(row, prompt, True), add_special_tokens=False)
         for kind, mark in media.MARKS.items():
+            if mark in prompt and not self._tokens[kind]:
+                raise ValueError(f"the processor has no token for an {kind}. Give rows of the model's inputs instead.")
             prompt = prompt.replace(mark, self._tokens[kind] or "")
         return self._processed(row, prompt)
 
@@ -237,27 +239,18 @@ def _last_mark(text: str) -> str:
 
 def _labels_within(plain: list[int], labels: list[int], expanded: list[int]) -> list[int]:
     """The labels of a text's tokens, once a processor has put many tokens in the place of each image's one."""
-    found, shift, end = [IGNORED] * len(expanded), 0, 0
-    while (start := next((at for at in range(end, len(labels)) if labels[at] != IGNORED), None)) is not None:
-        end = next((at for at in range(start, len(labels)) if labels[at] == IGNORED), len(labels))
-        for lead in range(max(start - _HEADER_TOKENS, 0), start + 1):  # An image may come just before a short header.
-            places = (
-                at for at in range(lead + shift, len(expanded)) if expanded[at : at + end - lead] == plain[lead:end]
-            )
-            if (place := next(places, None)) is not None:
-                break
-        else:
-            raise ValueError(
-                "an answer's tokens are not among those that the processor made. Put no image in an answer."
-            )
-        shift = place - lead
-        found[start + shift : end + shift] = labels[start:end]
+    found = [IGNORED] * len(expanded)
+    for start, place, length in SequenceMatcher(None, plain, expanded, autojunk=False).get_matching_blocks():
+        found[place : place + length] = labels[start : start + length]
+    if len(found) - found.count(IGNORED) != len(labels) - labels.count(IGNORED):
+        raise ValueError("an answer's tokens are not among those that the processor made. Put no image in an answer.")
     return found
 
 
 def with_class_names(part: Part) -> Part:
     """A table of images or words numbers its classes in its own way, which need not be the model's."""
-    features = part.rows.features if isinstance(part.rows, datasets.Dataset) else {}
+    is_table = isinstance(part.rows, datasets.Dataset | datasets.IterableDataset)
+    features: Row = cast(datasets.Dataset, part.rows).features or {} if is_table else {}
     inner = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
     names = {column: tuple(one.names) for column, one in inner.items() if isinstance(one, datasets.ClassLabel)}
     is_raw = not {"tokens", *media.MEDIA_COLUMNS}.isdisjoint(features) and "input_ids" not in features

@@ -7,8 +7,8 @@ import jinja2
 import torch
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import IGNORED, Encoder
-from replay_trainer.data.languages import languages_of
+from replay_trainer.data.formats import Encoder
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.processing import Collated, Processing
 from replay_trainer.data.turns import Messages
 from replay_trainer.evaluate.lm_eval_tasks import Conversation
@@ -101,7 +101,7 @@ class Asker:
         room = len(ids) if context is None else context - limit * (self.encoder.kind == "causal")
         if room < 1:
             raise ValueError(f"max_new_tokens={limit} leaves no room for a prompt in {context} tokens. Lower it.")
-        if self.encoder.kind == "seq2seq" and languages_of(row)[1] and hasattr(self.encoder.tokenizer, "tgt_lang"):
+        if self.encoder.kind == "seq2seq" and getattr(self.encoder.tokenizer, "tgt_lang", None):
             inputs = Collated(input_ids=(kept := torch.tensor([ids[-room:]])), attention_mask=torch.ones_like(kept))
             silence = tuple(self.encoder.tokenizer(text_target="")["input_ids"])
             return Decoding(inputs, limit, stop, silence), len(ids) > room

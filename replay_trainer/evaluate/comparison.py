@@ -15,9 +15,10 @@ from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
-from replay_trainer.data.formats import IGNORED, Encoder, Processor, inner_model
+from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.loading import load_parts, whole_parts
 from replay_trainer.data.media import has_media
+from replay_trainer.data.model_kinds import IGNORED, inner_model
 from replay_trainer.data.templates import template_time, tokenizer_at, with_template
 from replay_trainer.distributed import Ranks, input_device
 from replay_trainer.distributed.copies import free_memory

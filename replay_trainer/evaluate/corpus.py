@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import IGNORED
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.processing import Collated
 from replay_trainer.evaluate.checks import needed_answers
 from replay_trainer.evaluate.judging import Item

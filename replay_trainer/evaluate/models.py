@@ -14,7 +14,8 @@ from transformers.models.auto.processing_auto import AutoProcessor
 from transformers.models.auto.tokenization_auto import AutoTokenizer
 from transformers.utils import cached_file
 
-from replay_trainer.data.formats import Encoder, Processor, inner_model, model_kind
+from replay_trainer.data.formats import Encoder, Processor
+from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.distributed import input_device
 from replay_trainer.evaluate.findings import ModelSettings
 from replay_trainer.files import digest

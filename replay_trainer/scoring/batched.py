@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from replay_trainer.data.batching import labelled_positions, labelled_tokens
-from replay_trainer.data.formats import Encoder, decoder_ids
+from replay_trainer.data.formats import Encoder
+from replay_trainer.data.model_kinds import decoder_ids, sums_its_loss
 from replay_trainer.data.processing import Collated, merged
 from replay_trainer.distributed import Ranks
 from replay_trainer.scoring.generation import end_tokens, generate_greedily, until_stop
@@ -49,7 +50,7 @@ class BatchedScorer:
                 f"The model returned no loss for a row with the inputs {list(inputs)}, so it has no score."
             )
         tokens = sum(labelled_tokens(request.inputs, range(request.rows), causal=False))
-        return [{"loss": float(loss) * tokens, "tokens": tokens}]
+        return [{"loss": float(loss) * (1 if sums_its_loss(self.model) else tokens), "tokens": tokens}]
 
     def _by_token(self, inputs: dict[str, Any]) -> Answer:
         is_causal, labelled = self.encoder.kind == "causal", labelled_positions(inputs, self.encoder.kind == "causal")

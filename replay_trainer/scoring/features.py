@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import IGNORED, Encoder, model_inputs, model_kind
-from replay_trainer.data.media import check_reached
+from replay_trainer.data.formats import Encoder
+from replay_trainer.data.media import check_processed, check_reached
+from replay_trainer.data.model_kinds import IGNORED, model_inputs, model_kind
 from replay_trainer.data.processing import Collated
 from replay_trainer.data.sources import Collator
 from replay_trainer.scoring.requests import Batched, Forward, Likelihood, Request
@@ -49,6 +50,7 @@ class ThroughCollator:
     def __call__(self, row: Row) -> Features:
         batch = collated(self.collator, [row])
         check_reached(row, batch, "these rows")
+        check_processed(row, batch, self.declared)
         # Several images, their patches, or a list of boxes cannot be told apart by row.
         if any(_is_irregular(value) for name, value in batch.items() if name in self.declared):
             return Collated({name: value for name, value in batch.items() if name in self.declared | {"labels"}})

@@ -8,7 +8,8 @@ from typing import cast
 import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from replay_trainer.data.formats import Encoder, inner_model, padded
+from replay_trainer.data.formats import Encoder, padded
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.scoped import patched
 from replay_trainer.scoring.requests import Answer, Generation
 from replay_trainer.scoring.thoughts import answer_in, open_thought

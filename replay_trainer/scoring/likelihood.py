@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from replay_trainer.data.formats import model_kind, text_config
+from replay_trainer.data.model_kinds import model_kind, text_config
 from replay_trainer.distributed import computing
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.output_layer import find_output_layer

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from accelerate.hooks import AlignDevicesHook
 
-from replay_trainer.data.formats import inner_model, model_kind, text_config
+from replay_trainer.data.model_kinds import inner_model, model_kind, text_config
 from replay_trainer.distributed import computing
 
 _GAUGE = 0.25  # Too small for a cap to hide the scale, and a power of two, so that no precision rounds it.

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from replay_trainer.data.batching import labelled_positions, rows_of
-from replay_trainer.data.formats import decoder_ids, inner_model, is_contrastive, model_inputs, model_kind
+from replay_trainer.data.model_kinds import decoder_ids, inner_model, is_contrastive, model_inputs, model_kind
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import computing, is_sharded, with_gathered
 from replay_trainer.scoped import evaluating

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import IGNORED, Encoder
+from replay_trainer.data.formats import Encoder
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.plan import Draw
 from replay_trainer.files import digest
 from replay_trainer.scoped import private_rng

@@ -9,7 +9,8 @@ import torch
 from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import labelled_tokens
-from replay_trainer.data.formats import IGNORED, Encoder, decoder_ids, model_inputs, padded
+from replay_trainer.data.formats import Encoder, padded
+from replay_trainer.data.model_kinds import IGNORED, decoder_ids, model_inputs, sums_its_loss
 from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.batched import BatchedScorer, BatchLoss
@@ -202,4 +203,4 @@ class Runner:
         elif loss is None:
             assert logits is not None
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten())
-        return [{"loss": float(loss) * tokens, "tokens": tokens}]
+        return [{"loss": float(loss) * (1 if sums_its_loss(self.model) else tokens), "tokens": tokens}]

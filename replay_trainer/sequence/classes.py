@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from replay_trainer.data.formats import class_key, inner_model
+from replay_trainer.data.formats import class_key
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed.copies import whole_weights
 
 _WRAPPER = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")

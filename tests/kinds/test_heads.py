@@ -10,7 +10,7 @@ from replay_trainer.evaluate import compare
 from replay_trainer.evaluate.bootstrap import CorpusDrop
 from tests import tiny
 from tests.kinds import models
-from tests.kinds.trainers import make, pixels
+from tests.kinds.trainers import alike, make, pixels
 
 
 def test_entity_f1_is_seqevals():
@@ -111,3 +111,13 @@ def test_a_users_own_coupled_loss_can_ask_for_whole_batches():
     config = {"replay_ratio": 0.2, "whole_batches": True}
     make("Classes", config, 8, settings={"max_steps": 4}, compute_loss_func=loss).train()
     assert sizes == [4] * 5
+
+
+def test_a_column_that_would_be_embedded_by_mistake_is_refused():
+    with pytest.raises(ValueError, match=r"columns \['id'\]"):
+        make("Embeddings", replay=[{"id": "w1", **row} for row in alike(4, 2)])
+
+
+def test_a_sentences_label_comes_before_its_words_tags():
+    rows = [{"text": "w1 w2", "label": "red", "tokens": ["w1", "w2"], "tags": ["O", "O"], "video": False}]
+    assert compare(tiny.bert(), tiny.bert(1), {"kept": rows}, tiny.tokenizer(), progress=False).slices["kept"].n == 1

@@ -172,7 +172,9 @@ def test_image_classes_are_matched_by_name_however_a_table_numbers_them():
     guesses = models.vit()(pixels(rows)).logits.argmax(1).tolist()
     rows = [row | {"label": models.CLASSES[guess]} for row, guess in zip(rows, guesses, strict=True)]
     table = datasets.Dataset.from_list(rows).cast_column("label", datasets.ClassLabel(names=["green", "blue", "red"]))
-    assert [scored(models.vit, models.image_processor(), one).base for one in (rows, table)] == [100, 100]
+    assert [
+        scored(models.vit, models.image_processor(), one).base for one in (rows, table, table.to_iterable_dataset())
+    ] == [100] * 3
     processing = Processing(Encoder.for_model(models.vit(), models.image_processor()))
     assert processing(rows)["labels"].tolist() == guesses
 
@@ -185,3 +187,57 @@ def test_preview_shows_an_images_place_and_the_answer(flags, capsys):
     assert main(["preview", "rows.csv", "--model", "model", *flags]) == 0
     shown = capsys.readouterr().out
     assert "[tile.png]" in shown and "<image> <image> w1 <assistant>« w2 <eos>»" in shown
+
+
+def test_an_earlier_turn_with_the_same_answer_is_not_labelled():
+    first, second = (row["messages"] for row in models.pictured(2, 1, "images"))
+    row = {"prompt": [*first, second[0]], "completion": first[1:], "images": [models.picture(0)] * 9}
+    batch = Processing(Encoder.for_model(models.llava(), models.llava_processor()))([row])
+    length = len(first[1]["content"].split()) + 1
+    assert (batch["labels"][0] != -100).tolist() == [False] * (batch["labels"].shape[1] - length) + [True] * length
+
+
+@pytest.mark.parametrize("new_has_images", [False, True])
+def test_a_collator_of_text_alone_never_hides_a_rows_image(new_has_images):
+    def collate(rows):
+        ids = torch.tensor([[8, 9, 10]] * len(rows))
+        return {"input_ids": ids, "labels": ids}
+
+    def trainer():
+        given = {"model": models.llava(), "processing_class": models.llava_processor(), "data_collator": collate}
+        new = models.pictured(8, 1) if new_has_images else tiny.rows("messages", 8, 1)
+        kept, settings = {"kept": models.pictured(3, 1)}, {"remove_unused_columns": False}
+        return make("Text", kept=kept, settings=settings, train_dataset=new, **given)
+
+    if new_has_images:
+        with pytest.raises(ValueError, match="made no 'pixel_values'"):
+            trainer()
+    else:
+        (found := trainer()).train()
+        wanted = scored(models.llava, models.llava_processor(), models.pictured(3, 1)).base
+        assert found.retention_report().slices["kept"].base == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize(("text", "message"), [("W WW", "letter case"), (["w1", "w2"], "one text")])
+def test_a_transcript_that_would_be_misread_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        make("CTC", replay=[{"audio": models.sound(0), "text": text}] * 4)
+
+
+def test_a_summed_ctc_loss_is_scored_per_token():
+    (summed := models.ctc()).config.ctc_loss_reduction = "sum"
+    found = compare(models.ctc(), summed, {"kept": models.spoken(3, 1)}, models.ctc_processor(), progress=False)
+    assert found.slices["kept"].drop == pytest.approx(0, abs=1e-4)
+
+
+def test_a_translation_is_generated_after_the_tokenizers_own_tag():
+    words = {word: at for at, word in enumerate(["<s>", "<pad>", "</s>", "<unk>", "▁", "a"])}
+    tokenizer = hf.NllbTokenizer(vocab=words, merges=[], src_lang="eng_Latn", tgt_lang="deu_Latn")
+    shape = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    model, seen = hf.M2M100ForConditionalGeneration(hf.M2M100Config(vocab_size=len(tokenizer), d_model=4, **shape)), []
+    model.model.decoder.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].flatten().tolist()))
+    rows = [{"prompt": "a", "answer": "a"}, {"prompt": "a a", "answer": "a", "tgt_lang": "ita_Latn"}]
+    scored(lambda _: model, tokenizer, rows, max_new_tokens=1)
+    assert all([2, tokenizer.convert_tokens_to_ids(tag)] in seen for tag in ("deu_Latn", "ita_Latn"))

@@ -89,9 +89,12 @@ def test_a_methods_own_term_counts_once_in_a_step_of_any_shape(name):
         def around_loss(self, compute, batch):
             return compute() + batch.weight * self.model.lm_head.weight.sum()
 
-    for batch, accumulation in ((4, 1), (2, 2)):
+    for batch, accumulation, old in ((4, 1, None), (2, 2, OLD)):
         shape = {"max_steps": 1, "per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
-        plain, lifted = (tiny.trained(make(name, settings=shape, methods=own)) for own in (None, [Lift()]))
+        plain, lifted = (
+            tiny.trained(make(name, old and {"replay_ratio": 0.5}, old, 0, shape, methods=own))
+            for own in (None, [Lift()])
+        )
         assert (plain - lifted)[-1] == pytest.approx(RATE, rel=1e-3)
 
 

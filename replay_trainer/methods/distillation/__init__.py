@@ -10,7 +10,7 @@ from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
 from replay_trainer.core.context import Context, RunContext
 from replay_trainer.data.batching import Batch, Order, Pass
 from replay_trainer.data.buffer import has_outputs
-from replay_trainer.data.formats import inner_model, model_kind
+from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.data.sources import check_rows_repeat
 from replay_trainer.distributed import is_sharded

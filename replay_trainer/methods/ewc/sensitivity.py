@@ -8,7 +8,7 @@ import torch
 
 from replay_trainer.core.lora import fresh_factors
 from replay_trainer.data.batching import labelled_positions
-from replay_trainer.data.formats import inner_model
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import local, named_weights
 from replay_trainer.distributed.copies import readers, set_whole

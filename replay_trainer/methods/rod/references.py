@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.cache import Arrays, Cache
-from replay_trainer.data.formats import inner_model, model_kind
+from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.evaluate.models import Location, StoredModel
 from replay_trainer.methods.rod.policy import Selector
