@@ -31,7 +31,7 @@ KINDS = {
         "new_image_classes.py --model_name_or_path images_start --dataset_name new_classes.train.jsonl",
         "--target_dataset new_classes.{split}.jsonl --retention_dataset old_classes.{split}.jsonl --max_drop 20 "
         "--learning_rate 5e-5 --warmup_steps 10 --per_device_train_batch_size 32",
-        "--replay_dataset old_classes.replay.jsonl --replay_ratio 0.25",
+        "--replay_dataset old_classes.replay.jsonl --replay_ratio 0.33",
     ),
     "speech": (
         "speech_with_replay.py --dataset_name french.train.jsonl",

@@ -64,7 +64,9 @@ def answers(
         to_evaluate()  # Schedule-free optimizers keep two sets of weights.
     with adapter.engine.autocast():
         runner = adapter.runner(model, suite.encoder, size, ranks)
-        return runner.answer(suite.requests, None if adapter.args.disable_tqdm else title)
+        found = runner.answer(suite.requests, None if adapter.args.disable_tqdm else title)
+    adapter.engine.drop_prefetched()
+    return found
 
 
 def without_outputs(scores: Mapping[str, Scores] | None) -> dict[str, StoredScores]:

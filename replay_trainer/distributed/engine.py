@@ -83,6 +83,12 @@ class Engine:
     def autocast(self) -> AbstractContextManager[None]:
         return self._accelerator.autocast()
 
+    def drop_prefetched(self) -> None:
+        """After passes that skip a layer. Older versions of ZeRO-3 cannot gather a weight that is still on its way."""
+        states = (getattr(parameter, "ds_status", None) for parameter in self.model.parameters())
+        if self._trainer.deepspeed is not None and any(state and state.name == "INFLIGHT" for state in states):
+            self._trainer.deepspeed.empty_partition_cache()
+
     def wait_for_all(self) -> None:
         self._accelerator.wait_for_everyone()
 

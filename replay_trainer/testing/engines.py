@@ -53,6 +53,8 @@ def _deepspeed_config(engine: str) -> dict[str, object]:
     if "zero3" in engine:
         sharding |= {"sub_group_size": 700, "stage3_gather_16bit_weights_on_model_save": True}
         sharding |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 500}
+        # Older versions wait only for the last of several gathers, which on a CPU may not be the last to end.
+        sharding |= {"stage3_allgather_sequential": True}
     automatic = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
     optimizer = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     return {
