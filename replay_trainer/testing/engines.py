@@ -1,8 +1,10 @@
 """The real engines, on two CPU ranks."""
 
+import inspect
 import os
 import socket
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +12,8 @@ from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from replay_trainer.scoped import patched
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 ON_CPU = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "CUDA_VISIBLE_DEVICES": ""}
@@ -31,6 +35,26 @@ def skip_the_long_build() -> None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _wait_for_each_gather()
+
+
+@cache
+def _wait_for_each_gather() -> None:
+    """Older versions of ZeRO-3 wait only for the last of several, which on a CPU may not be the last to end."""
+    from deepspeed import comm
+    from deepspeed.runtime.zero.partition_parameters import Init
+
+    def waiting(gather: Callable[..., Any], *args: object, **kwargs: object) -> object:
+        (handle := gather(*args, **kwargs)).wait()
+        return handle
+
+    def gather_all(*args: object, **kwargs: object) -> object:
+        names = ("all_gather", "all_gather_into_tensor")
+        with patched(comm, **{name: partial(waiting, getattr(comm, name)) for name in names}):
+            return coalesced(*args, **kwargs)
+
+    if "launch_handles[-1]" in inspect.getsource(coalesced := Init._allgather_params_coalesced):
+        Init._allgather_params_coalesced = gather_all
 
 
 def settings(engine: str) -> dict[str, object]:
@@ -53,8 +77,6 @@ def _deepspeed_config(engine: str) -> dict[str, object]:
     if "zero3" in engine:
         sharding |= {"sub_group_size": 700, "stage3_gather_16bit_weights_on_model_save": True}
         sharding |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 500}
-        # Older versions wait only for the last of several gathers, which on a CPU may not be the last to end.
-        sharding |= {"stage3_allgather_sequential": True}
     automatic = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
     optimizer = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     return {
