@@ -64,6 +64,7 @@ _QUICK = {
     ),
     "fsdp2": (
         "Whisper",
+        "Vision-language",
         "sft",
         "rod resumed",
         "kl sft lora",
