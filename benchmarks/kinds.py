@@ -43,7 +43,8 @@ KINDS = {
         "dpo_with_replay.py --dataset_name pairs.train.jsonl",
         "--target_dataset pairs.{split}.jsonl --retention_dataset general.{split}.jsonl --max_drop loss=0.1 "
         "--learning_rate 3e-4 --warmup_steps 4 --per_device_train_batch_size 8",
-        "--replay_dataset general.train.jsonl --replay_ratio 0.25 --replay_kl_weight 3 --replay_max_length 160",
+        "--replay_dataset general.train.jsonl --replay_ratio 0.125 --replay_weight 0.5 --replay_kl_weight 1 "
+        "--replay_max_length 160",
     ),
 }
 FIRST_CLASSES = (

@@ -1,6 +1,7 @@
 """The recipes and the README's example, with a tiny model in place of the pretrained one."""
 
 import json
+import os
 import re
 import runpy
 import shutil
@@ -117,9 +118,10 @@ runpy.run_path(RECIPE, run_name="__main__")
 """
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPLlamaForCausalLM"}
 WRAPPERS |= {f"zero{stage}": f"DeepSpeedEngine{stage}" for stage in (1, 2, 3)}
+CONFIGS = sorted(ROOT.glob("recipes/accelerate/" + ("*" if os.environ.get("ALL_CONFIGS") else "zero3.yaml")))
 
 
-@pytest.mark.parametrize("config", sorted(ROOT.glob("recipes/accelerate/*")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_each_accelerate_config_runs_the_recipe_on_two_ranks(config):
     Path("recipe.py").write_text(ON_A_CPU.replace("RECIPE", repr(str(SFT))))
     flags = f"--main_process_ip 127.0.0.1 --main_process_port {free_port()} recipe.py --model_name_or_path tiny"

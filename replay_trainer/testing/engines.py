@@ -35,12 +35,16 @@ def skip_the_long_build() -> None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    _wait_for_each_gather()
+    _gather_as_on_gpus()
 
 
 @cache
-def _wait_for_each_gather() -> None:
-    """Older versions of ZeRO-3 wait only for the last of several, which on a CPU may not be the last to end."""
+def _gather_as_on_gpus() -> None:
+    """For older versions of DeepSpeed, on Gloo.
+
+    ZeRO-3 waits only for the last of several gathers, which there may not be the last to end. ZeRO-1 and 2 gather into
+    a tensor that needs a gradient, which it refuses.
+    """
     from deepspeed import comm
     from deepspeed.runtime.zero.partition_parameters import Init
 
@@ -53,8 +57,13 @@ def _wait_for_each_gather() -> None:
         with patched(comm, **{name: partial(waiting, getattr(comm, name)) for name in names}):
             return coalesced(*args, **kwargs)
 
+    def detached(output: torch.Tensor, own: torch.Tensor, *args: object, **kwargs: object) -> object:
+        return into_tensor(output.detach(), own.detach(), *args, **kwargs)
+
+    into_tensor = comm.all_gather_into_tensor
     if "launch_handles[-1]" in inspect.getsource(coalesced := Init._allgather_params_coalesced):
         Init._allgather_params_coalesced = gather_all
+        comm.all_gather_into_tensor = detached
 
 
 def settings(engine: str) -> dict[str, object]:
