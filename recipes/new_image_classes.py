@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, TrainingArguments
+from transformers import AutoConfig, AutoModelForImageClassification, AutoProcessor, TrainingArguments
 from trl import TrlParser
 
 from replay_trainer import ReplayConfig, ReplayTrainer, load_rows
@@ -50,7 +50,7 @@ def main():
     data, training, replay = parser.parse_args_and_config()
     rows, side = load_rows(data.dataset_name), data.image_size
     sizes = {"size": {"shortest_edge": side}, "crop_size": {"height": side, "width": side}} if side else {}
-    processor = AutoImageProcessor.from_pretrained(data.model_name_or_path, **sizes)
+    processor = AutoProcessor.from_pretrained(data.model_name_or_path, **sizes)
     model = with_classes(data.model_name_or_path, sorted({row["label"] for row in rows}))
 
     def collate(rows):
