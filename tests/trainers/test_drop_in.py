@@ -9,7 +9,7 @@ from transformers import Trainer
 from trl import SFTConfig, SFTTrainer
 
 from replay_trainer import ReplayConfig, ReplayMixin, ReplaySFTTrainer, ReplayTrainer, RoDSFTTrainer, RoDTrainer
-from replay_trainer.adapters import transformers as adapter
+from replay_trainer.adapters import trainer_rows
 from tests import tiny
 from tests.tiny import arguments, data, distance, trained
 
@@ -273,7 +273,7 @@ def test_a_streamed_training_set_reads_its_rows_in_order():
 
 @pytest.mark.parametrize(("make", "form"), [(causal, "text"), (sft, "messages"), (sft, "tokens")])
 def test_a_large_corpus_is_prepared_only_as_it_is_drawn(make, form, monkeypatch):
-    monkeypatch.setattr(adapter, "MOST_PREPARED_ROWS", 500)
+    monkeypatch.setattr(trainer_rows, "MOST_PREPARED_ROWS", 500)
     trainer = make(replay_dataset={"large": data(form, 3000, 2), "small": data(form, 300, 3)})
     trainer.train()
     (large,) = (found for found in trainer._replay.adapter.truncations if "large" in found.name)
