@@ -150,8 +150,8 @@ def test_every_spelling_of_a_tool_call(use):
 def test_keys_that_arrow_added_to_calls_and_tools_are_not_written(use):
     rows = [
         with_call(tool_calls=[{"function": {"name": "f", "arguments": {key: 1}}}])
-        | {"tools": [{key: "x", "name": "f"}]}  # Older versions of Arrow sort the keys.
-        for key in "ab"
+        | {"tools": [{"name": "f", key: "x"}]}  # Older versions of Arrow sort the keys.
+        for key in "xy"
     ]
     rows = json.loads(json.dumps(rows).replace('{"ok": true}', '"ok"'))
     assert seen(use, datasets.Dataset.from_list(rows)) == seen(use, rows)
