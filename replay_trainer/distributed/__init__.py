@@ -103,6 +103,10 @@ def _fsdp_modules(model: torch.nn.Module) -> list["FSDPModule"]:
     return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)] if fsdp else []
 
 
+def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    return any(found is module for found in _fsdp_modules(module))
+
+
 def reshard(model: torch.nn.Module) -> None:
     """FSDP2 keeps the last layers gathered for a backward pass. Without one, they would hide the shards."""
     for module in _fsdp_modules(model):

@@ -8,7 +8,7 @@ import torch
 from accelerate.hooks import AlignDevicesHook
 
 from replay_trainer.data.model_kinds import inner_model, model_kind, text_config
-from replay_trainer.distributed import computing
+from replay_trainer.distributed import computing, is_fsdp_unit
 
 _GAUGE = 0.25  # Too small for a cap to hide the scale, and a power of two, so that no precision rounds it.
 
@@ -43,7 +43,9 @@ def all_logits(output: object) -> torch.Tensor | None:
 
 
 def _is_plain(linear: torch.nn.Linear) -> bool:
-    """A `device_map`'s hook only moves what goes in and out. Any other patch may change it."""
+    """A `device_map`'s hook only moves what goes in and out, and FSDP2's subclass the weights. Others may change it."""
+    if (type(linear).__bases__[-1] if is_fsdp_unit(linear) else type(linear)) is not torch.nn.Linear:
+        return False
     if type(getattr(linear, "_hf_hook", None)) is AlignDevicesHook:
         return getattr(linear._old_forward, "__func__", None) is torch.nn.Linear.forward
     return "forward" not in vars(linear)
@@ -53,7 +55,7 @@ def find_output_layer(model: torch.nn.Module, inputs: Mapping[str, object]) -> O
     """It takes one forward pass, so under ZeRO-3 and FSDP2 all ranks call it together."""
     inner = inner_model(model)
     linear = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
-    if type(linear) is not torch.nn.Linear or not _is_plain(linear):
+    if not (isinstance(linear, torch.nn.Linear) and _is_plain(linear)):
         return None
     trunk = getattr(inner, "base_model", None) if model_kind(model) == "causal" else None
     ramp = torch.linspace(-50, 50, linear.out_features)
