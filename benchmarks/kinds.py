@@ -134,8 +134,8 @@ def run(folder, name, flags):
 
 
 def lost_and_gained(report):
-    """The mean drop over the retention slices, and the gain on the target."""
-    lost = np.mean([found.drop for found in report.slices.values() if not found.is_target])
+    """The mean drop over the retention slices, with gains as 0, and the gain on the target."""
+    lost = np.mean([max(found.drop, 0) for found in report.slices.values() if not found.is_target])
     return lost, -next(found.drop for found in report.slices.values() if found.is_target)
 
 

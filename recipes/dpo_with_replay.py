@@ -1,7 +1,7 @@
 """Tune on preferences with replay, print what was lost, and write the model and its card.
 
     accelerate launch recipes/dpo_with_replay.py --dataset_name pairs.jsonl --target_dataset pairs.test.jsonl \\
-        --replay_dataset general.jsonl --retention_dataset held_out.jsonl --replay_ratio 0.25 --replay_kl_weight 3
+        --replay_dataset general.jsonl --retention_dataset held_out.jsonl --replay_ratio 0.125 --replay_kl_weight 1
 
 A pair has a `prompt`, and a `chosen` and a `rejected` answer. It takes TRL's flags and those of `ReplayConfig`, or
 `--config FILE.yaml`. Without `--replay_dataset` it only measures.

@@ -43,7 +43,7 @@ def test_trainers():
     write_rows("messages", "general.jsonl", "held_out.jsonl")
     args = tiny.arguments(DPOConfig, bf16=False, max_steps=2)
     (trainer := run_page("trainers.md", args=args, pairs=Dataset.from_list(pairs(8, 1)))["trainer"]).train()
-    assert trainer.retention_report().training["trained"]["row_share"] == pytest.approx(0.25, abs=0.02)
+    assert trainer.retention_report().training["trained"]["row_share"] == pytest.approx(0.125, abs=0.02)
 
 
 def test_the_other_pages():

@@ -21,7 +21,8 @@ def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     def within(parent: torch.nn.Module) -> Iterator[torch.nn.Module]:
         for module in parent.children():
             is_listed = isinstance(parent, torch.nn.ModuleList) and not isinstance(module, torch.nn.ModuleList)
-            yield from [module] if (type(module).__name__ in names if names else is_listed) else within(module)
+            is_named = any(cls.__name__ in names for cls in type(module).__mro__)  # FSDP2 makes a subclass.
+            yield from [module] if (is_named if names else is_listed) else within(module)
 
     def uses(module: torch.nn.Module) -> Counter[int]:
         return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))

@@ -11,8 +11,7 @@ def on_an_engine(kind, settings):
     config = {"replay_ratio": 0.28, "replay_kl_weight": 2, "retention_batch_size": 3}
     settings = {"max_steps": 7, "per_device_train_batch_size": 8, "data_seed": 0, "max_grad_norm": 0.0} | settings
     kept, replay, changes = {"text": tiny.rows("text", 7, 4)}, 7, {}
-    if kind == "Vision-language":  # By default Accelerate looks for layers that CLIP's vision tower lacks.
-        settings.get("fsdp_config", {})["transformer_layer_cls_to_wrap"] = ["LlamaDecoderLayer", "CLIPEncoderLayer"]
+    if kind == "Vision-language":
         kept, replay = (
             {"text": models.pictured(5, 3)},
             {"seen": models.pictured(4, 2), "read": tiny.rows("messages", 4, 5)},

@@ -42,6 +42,8 @@ CASES = (
 )
 SAVED = ("causal", "resumed", "sft", "best", "kl budget")  # Drawing a card takes as long as the rest of a case.
 ALL = [(engine, case) for engine in EXACT + HALF for case in CASES]
+# There the stock SFTTrainer does not average the output layer's gradient. See docs/trainers.md.
+ALL = [(engine, case) for engine, case in ALL if not (case == "Vision-language" and "fsdp" in engine)]
 # Each case and each engine at least once, and the engines that shard the model most often.
 _QUICK = {
     "ddp": ("resumed", "rod specialist", "ewc online", "gem resumed", "gem sft", "sequence columns"),
@@ -64,7 +66,6 @@ _QUICK = {
     ),
     "fsdp2": (
         "Whisper",
-        "Vision-language",
         "sft",
         "rod resumed",
         "kl sft lora",
