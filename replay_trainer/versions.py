@@ -49,6 +49,10 @@ def check_versions(*libraries: str) -> None:
         raise ImportError(f"replay_trainer does not support {names}. Run `pip install {command}`. {_ELSEWHERE}")
 
 
+def is_before(library: str, release: str) -> bool:
+    return bool(own := _installed(library)) and _release(str(own)) < _release(release)
+
+
 def check_has(owner: object, *names: str) -> None:
     """Setting or overriding a name that another library has dropped would silently do nothing."""
     for name in (name for name in names if not hasattr(owner, name)):

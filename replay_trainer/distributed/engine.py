@@ -14,7 +14,7 @@ from replay_trainer.distributed.copies import copy_to_shard, fetch_from_first_ra
 from replay_trainer.distributed.helpers import fill_and_shard
 from replay_trainer.distributed.shards import OptimizerShards
 from replay_trainer.scoped import patched
-from replay_trainer.versions import check_versions
+from replay_trainer.versions import check_versions, is_before
 
 ENGINES = {
     "ddp": "DDP",
@@ -93,13 +93,20 @@ class Engine:
         self._accelerator.wait_for_everyone()
 
     def check_data_parallel(self) -> None:
-        """Rows are dealt out one share to a process, which other kinds of parallelism contradict."""
+        """Rows are dealt out one share to a process, and the gradients of their passes are summed."""
         trainer = self._trainer
         check_versions(*["deepspeed"] * self._is_deepspeed)
         if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
             raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
         if self._is_fsdp and not self._accelerator.is_fsdp2:
             raise ValueError("FSDP version 1 is not supported. Set fsdp_version to 2.")
+        if self.name in ("zero1", "zero2") and is_before("deepspeed", "0.19"):
+            plugin = self._accelerator.state.deepspeed_plugin
+            if plugin.get_value("zero_optimization.offload_optimizer.device", "none") != "none":
+                raise ValueError(
+                    "Before DeepSpeed 0.19, ZeRO-1 and 2 with an offloaded optimizer lose the gradients of some of a "
+                    'step\'s backward passes. Run `pip install "deepspeed>=0.19"`, use ZeRO-3, or turn the offload off.'
+                )
 
     @property
     def _loads_on_first_rank(self) -> bool:

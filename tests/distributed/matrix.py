@@ -1,5 +1,6 @@
 """Which cases run on which engines."""
 
+from replay_trainer.versions import is_before
 from tests.distributed.engines import EXACT, HALF
 
 CASES = (
@@ -84,6 +85,8 @@ QUICK = [(engine, case) for engine, cases in _QUICK.items() for case in cases]
 
 def refusal(engine, case):
     """What the error must say, if there is to be one."""
+    if engine == "zero2 offload" and is_before("deepspeed", "0.19"):
+        return "Before DeepSpeed 0.19"
     if case.startswith("gem") and engine not in ("single", "ddp"):
         return "Use DDP"
     if case == "sequence columns" and engine.startswith(("zero3", "fsdp")):

@@ -113,7 +113,7 @@ def test_two_ranks_match_one_process(results, engine, case):
     if case == "kl budget":
         fallbacks = [found.training["steering"]["fallback"]["weights"] for found in (report, alone)]
         assert report.passed and fallbacks[0] == fallbacks[1] is not None
-    assert case == "bert" or abs(alone.slices["text"].drop) > 1e-3
+    assert case == "bert" or max(-alone.slices["text"].low, alone.slices["text"].high) > 1e-3
     for name, result in alone.slices.items():
         found = report.slices[name]
         assert (found.base, found.score, found.high) == pytest.approx(
