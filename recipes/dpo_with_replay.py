@@ -24,7 +24,7 @@ if not torch.cuda.is_available():
 @dataclass
 class DataArguments:
     dataset_name: str = field(metadata={"help": "The pairs to learn from."})
-    retention_dataset: list[str] = field(metadata={"help": "Files, Hub ids or 'smoke'."})
+    retention_dataset: list[str] = field(metadata={"help": "Files, Hub ids or 'standard'."})
     target_dataset: str | None = field(default=None, metadata={"help": "Held-out pairs."})
     replay_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'self'."})
     model_name_or_path: str = field(default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "To start from."})

@@ -46,7 +46,7 @@ EXAMPLE = {
 @dataclass
 class DataArguments(ScriptArguments):
     replay_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids, or the default: 'self'."})
-    retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'smoke'."})
+    retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'standard'."})
     target_dataset: str | None = field(
         default=None, metadata={"help": "Held-out rows of the new task, also for evaluation."}
     )

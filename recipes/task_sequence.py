@@ -40,7 +40,7 @@ class DataArguments:
     task_folder: str = field(default=".", metadata={"help": "Where their files are."})
     metric: str | None = field(default=None, metadata={"help": "How to score them, such as exact_match."})
     replay_dataset: list[str] | None = field(default=None, metadata={"help": "General rows to replay, or 'self'."})
-    retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'smoke'."})
+    retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'standard'."})
 
 
 def parse(defaults):

@@ -19,7 +19,7 @@ from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import StoredModel
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.scoring.features import AsStored
-from replay_trainer.scoring.requests import Batched, Decoding, Forward, Generation
+from replay_trainer.scoring.requests import Batched, Decoding, Draft, Forward, Generation
 
 OPEN, CLOSE = "«", "»"
 
@@ -38,7 +38,7 @@ def preview(data: str, stored: StoredModel, rows: int, max_length: int | None, a
         encoder = Encoder.for_model(model, stored.tokenizer(for_media), max_length)
         maker = ItemMaker(encoder, AsStored(model), DEFAULT_MAX_NEW_TOKENS)
         yield f"{'Scored' if as_retention else 'Trained'} tokens stand between {OPEN} and {CLOSE}."
-        for part in parts:
+        for part in (part for part in parts if not as_retention or maker.can_ask(Slice(part))):
             yield from _part(part, maker, rows, as_retention)
     yield from (f"\nWarning: {message}" for message in dict.fromkeys(str(found.message) for found in caught))
 
@@ -100,6 +100,8 @@ def _item(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
         features: Row = _first_of(request.inputs) if isinstance(request, Batched | Decoding) else vars(request)
         if isinstance(request, Forward):
             features = {name: value.tolist() for name, value in request.features.items()}
+        if isinstance(request, Draft):
+            features = {**features, "labels": [IGNORED] * request.start + request.input_ids[request.start :]}
         limit = request.max_new_tokens if isinstance(request, Generation | Decoding) else 0
         more = f"{OPEN}up to {limit} new tokens{CLOSE}" if limit else ""
         texts.append(_marked(features, maker.encoder) + more)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import cast
 
@@ -12,7 +11,7 @@ from replay_trainer.core.built_in import BuiltIn
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method
 from replay_trainer.core.retention import Tracker
-from replay_trainer.core.state import LedgerState, MethodState, RetentionState, RunState, StoredScores
+from replay_trainer.core.state import LedgerState, MethodState, RetentionState, RunState
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.files import Json
 
@@ -94,5 +93,5 @@ def _with_endings(stored: RetentionState, tracker: Tracker) -> RetentionState:
         values, leeway = np.array(base[name]["values"]), _ROUNDING[tracker.suite.slices[name].unit]
         if not np.abs(values - found[name].values).sum() <= leeway * sum(found[name].weights):
             return stored
-    base = {name: cast(StoredScores, asdict(found[name])) | (base[name] if name in same else {}) for name in now}
+    base = {name: own | (base[name] if name in same else {}) for name, own in tracker.stored(found).items()}
     return stored | {"slices": now, "base": base}

@@ -3,9 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 import torch
 
@@ -13,6 +12,7 @@ from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.best_model import figures
 from replay_trainer.core.state import RetentionState, StoredScores
+from replay_trainer.core.stored_scores import for_checkpoint, restored
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import is_raw
 from replay_trainer.data.layouts import standard_row
@@ -27,10 +27,11 @@ from replay_trainer.data.rows import (
 )
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
-from replay_trainer.evaluate.findings import Measurement, ModelSettings, judged
+from replay_trainer.evaluate.findings import Measurement, ModelSettings, Provenance, judged
 from replay_trainer.evaluate.items import ItemMaker
-from replay_trainer.evaluate.models import describe
+from replay_trainer.evaluate.models import cached_commit, describe
 from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
+from replay_trainer.evaluate.provenance import provenance
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
@@ -69,11 +70,6 @@ def answers(
     return found
 
 
-def without_outputs(scores: Mapping[str, Scores] | None) -> dict[str, StoredScores]:
-    """Numbers only: checkpoints may be pushed, and the base model's answers can quote the items."""
-    return {name: cast(StoredScores, asdict(replace(own, outputs=[]))) for name, own in (scores or {}).items()}
-
-
 class Tracker:
     """All ranks call each method together, except `report`."""
 
@@ -86,7 +82,7 @@ class Tracker:
         if not any(ready.is_target for ready in self.suite.slices.values()):
             self._add_targets(maker)
         self.budgets = suite_budgets(config.max_drop, self.suite)
-        self.notices += filter(None, (ready.truncation.notice() for ready in self.suite.slices.values()))
+        self.notices += self.suite.notices()
         self.ranks_agree = True  # False after an error that the other ranks may know nothing of.
         self.forget()
 
@@ -157,11 +153,13 @@ class Tracker:
         size = self.config.retention_batch_size
         with self.adapter.engine.autocast():
             self.settings[side] = describe(model, self.suite.encoder, size, DEFAULT_MAX_NEW_TOKENS)
-        return self.score(self.suite, f"Retention ({side} model)", ranks, model)
+        suite = self.suite.following(self.base) if side == "tuned" and self.base else self.suite
+        return self.score(suite, f"Retention ({side} model)", ranks, model)
 
     def score_base(self, ranks: Ranks | None = None, model: torch.nn.Module | None = None) -> None:
         self.base = self._score("base", ranks or self.ranks, self.adapter.model if model is None else model)
         check_base_scores(self.base)
+        self.settings["base"]["revision"] = cached_commit(self.adapter.model if model is None else model)
         self.history = [{"step": 0, "drops": dict.fromkeys(self.base, 0.0)}]
         if self.adapter.args.should_save:
             outputs = {"slices": self.suite.fingerprints(), "outputs": {n: s.outputs for n, s in self.base.items()}}
@@ -210,16 +208,26 @@ class Tracker:
         settings = {side: found.copy() for side, found in self.settings.items()}
         return replace(
             report,
+            provenance=self._provenance() if "base" in settings else None,
             settings=settings,
             overlap=self.overlap,
             history=list(self.history),
             notices=list(self.notices),
         )
 
+    def _provenance(self) -> Provenance:
+        args, limit = self.adapter.args, self.suite.encoder.max_length
+        flags = {"max-length": limit != self.suite.encoder.context and limit}
+        found = provenance(self.suite, self.settings, self.config.max_drop, flags)
+        return found | {"seed": args.seed, "learning_rate": args.learning_rate}
+
+    def stored(self, scores: Mapping[str, Scores] | None) -> dict[str, StoredScores]:
+        return for_checkpoint(scores or {}, self.adapter.output_dir if self.adapter.args.should_save else None)
+
     def state_dict(self) -> RetentionState:
         return {
             "slices": self.suite.fingerprints(),
-            "base": without_outputs(self.base),
+            "base": self.stored(self.base),
             "settings": self.settings.get("base"),
             "history": self.history,
         }
@@ -231,12 +239,13 @@ class Tracker:
                 f"The retention slices {changed} are not the checkpoint's, so they have no base scores. Restore them."
             )
         self.forget()
-        self.base = {name: Scores(**state["base"][name]) for name in now}
+        self.base = restored({name: state["base"][name] for name in now}, self.suite, run_folder)
         self.settings, self.history = {"base": state["settings"]} if state["settings"] else {}, state["history"]
         if (run_folder / _OUTPUTS_FILE).exists():
             stored = read_stored(run_folder / _OUTPUTS_FILE, "base_outputs", _OUTPUTS_VERSION)
             for name, scores in self.base.items():
-                scores.outputs = stored["outputs"][name] if stored["slices"].get(name) == now[name] else []
+                if stored["slices"].get(name) == now[name] and not scores.references:
+                    scores.outputs = stored["outputs"][name]
 
 
 def is_multiple(step: int, every: float, max_steps: int) -> bool:

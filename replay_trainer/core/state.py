@@ -17,13 +17,14 @@ _TENSOR, _PAIRS, _TUPLE = "replay_trainer.tensor", "replay_trainer.pairs", "repl
 
 
 class StoredScores(TypedDict, total=False):
-    """The fields of `Scores`. Version 1 has no `endings`."""
+    """The fields of `Scores`. Version 1 has no `endings`. `references` is their hash, since they quote the items."""
 
     values: list[float]
     weights: list[int]
     cut_short: int
     outputs: list[str]
     endings: list[list[float]]
+    references: str
 
 
 class RetentionState(TypedDict):

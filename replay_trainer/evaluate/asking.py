@@ -44,7 +44,7 @@ class Asker:
         requests: list[Request] = []
         cut, keep = False, slice(-(self.encoder.max_length or 0), None)
         prompt = self.encoder.clipper(keeps_end=True)(prompt)
-        context = prompt if isinstance(prompt, str) else self._after_thought(prompt, row) + self._bare(opening)
+        context = prompt if isinstance(prompt, str) else self.after_thought(prompt, row) + self.bare(opening)
         for text in texts:
             found = self.encoder.continuation(context, text)
             if not self.encoder.labelled_tokens(found):
@@ -53,16 +53,16 @@ class Asker:
             cut |= found["input_ids"][keep] != found["input_ids"]
         return requests, cut
 
-    def _after_thought(self, prompt: Messages, row: Row) -> list[int]:
+    def after_thought(self, prompt: Messages, row: Row) -> list[int]:
         """The tokens before an answer. A thinking model's thought is left empty, as its template would write it."""
         ids, tokenizer = self.encoder.prompt_ids(prompt, row), self.encoder.tokenizer
         template = self.encoder.template.for_row(row)
         asked, before = template.text(prompt, to_answer=True), template.around_answer(prompt)[0]
         thought = before[len(asked) :] if before.startswith(asked) else ""
         thought = thought if has_closing(thought) else open_thought(tokenizer, ids) or ""
-        return ids + self._bare(thought)
+        return ids + self.bare(thought)
 
-    def _bare(self, text: str) -> list[int]:
+    def bare(self, text: str) -> list[int]:
         return self.encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def _ending(self, prompt: str | Messages, answer: Request) -> list[Request]:
@@ -87,7 +87,7 @@ class Asker:
         ids = [*ids, end][-(self.encoder.max_length or 0) :]
         return [Likelihood(ids, [IGNORED] * (len(ids) - 1) + [end])]
 
-    def _generation(
+    def generation(
         self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row, opening: str = ""
     ) -> tuple[Request, bool]:
         if self.processing.claims(row):
@@ -95,7 +95,7 @@ class Asker:
             return Decoding(self._with_media(prompt, row), limit, stop, silence), False
         prompt, context = self.encoder.clipper(keeps_end=True)(prompt), self.encoder.max_length
         if opening and not isinstance(prompt, str):
-            ids = self._after_thought(prompt, row) + self._bare(opening)
+            ids = self.after_thought(prompt, row) + self.bare(opening)
         else:
             ids = self.encoder.prompt_ids(prompt, row)
         room = len(ids) if context is None else context - limit * (self.encoder.kind == "causal")

@@ -46,7 +46,12 @@ def assign_budgets(max_drop: Budgeted, units: Mapping[str, str], targets: Mappin
                 "max_drop is one number, but the slices have two units. Give 'loss=0.05,accuracy=2', or a share of "
                 "each base score, such as '10%'."
             )
-        given = dict.fromkeys(UNITS, given)
+        given = {unit: given for unit in UNITS if not (unit == "drift" and isinstance(given, str))}
+    for key in (key for key, value in given.items() if isinstance(value, str)):
+        if units.get(key, OVERALL.get(key, key)) == "drift":
+            raise ValueError(
+                f"max_drop gives {key!r} a share, but the base model's drift is 0. Give a KL, such as 0.1."
+            )
     for key in given.keys() - units.keys() - UNITS.keys():
         if key in targets or OVERALL.get(key) not in units.values():
             cause = "is a target, which never counts as forgetting" if key in targets else "is not a slice or a unit"

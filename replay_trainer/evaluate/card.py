@@ -1,14 +1,14 @@
 """The model card's retention section. Everything else in the card is the owner's, and stays as it is."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-from replay_trainer.evaluate import continual_display, display, plots
+from replay_trainer.evaluate import continual_display, display, markdown, plots
 from replay_trainer.evaluate.card_metadata import with_results
 from replay_trainer.evaluate.findings import is_pending
 from replay_trainer.evaluate.report import Report, report_json
-from replay_trainer.evaluate.text import markdown_text, quoted
+from replay_trainer.evaluate.text import markdown_text
 from replay_trainer.files import PathLike, write_atomically
 
 START, END = "<!-- replay_trainer:start -->", "<!-- replay_trainer:end -->"
@@ -97,6 +97,16 @@ def _edited(existing: bytes, report: Report, model_name: str, section: str) -> b
     return card.replace("\n", newline).encode()
 
 
+def write_summary(section: str, path: PathLike) -> None:
+    """Into a Markdown file, in place of an earlier one. Whatever else the file holds stays."""
+    existing = Path(path).read_text("utf-8-sig") if Path(path).is_file() else ""
+    try:
+        text = _with_section(existing, f"{START}\n\n{section}\n\n{END}")
+    except ValueError as error:
+        raise ValueError(f"{path} was left as it is: {error}") from None
+    write_atomically(path, text if existing else text.lstrip())
+
+
 def _with_section(body: str, section: str) -> str:
     if START not in body and END not in body:
         if later := _LATER_SECTION.search(body):
@@ -107,50 +117,32 @@ def _with_section(body: str, section: str) -> str:
     return body[: body.index(START)] + section + body[body.index(END) + len(END) :]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> str:
-    lines = [header, ["--:" if name in numeric else "---" for name in header]]
-    lines += [[markdown_text(cell) for cell in row] for row in rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _bullets(notes: Iterable[str]) -> str:
-    return "\n".join(f"- {markdown_text(note)}" for note in notes)
-
-
 def _section(report: Report, attachments: dict[str, bytes], include_examples: bool) -> Iterator[str]:
     if report.sequence:
         header, cells = continual_display.table(report.sequence)
         yield "## Sequence of tasks"
-        yield _table(header, cells, header[1:])
-        yield _bullets([*continual_display.notes(report.sequence), *(() if report.slices else report.notices)])
+        yield markdown.table(header, cells, header[1:])
+        yield markdown.bullets([*continual_display.notes(report.sequence), *(() if report.slices else report.notices)])
         yield f"![The score on each task after each task]({_HEAT_MAP})"
     yield "## Retention"
     if report.slices:
-        yield f"**{markdown_text(display.verdict_line(report))}**"
-        yield "The base model and this one were scored on the same items. A positive drop means this model is worse."
-        yield _table(display.COLUMNS, display.table_rows(report), display.NUMERIC_COLUMNS)
-        yield _bullets(display.notes(report))
+        yield from markdown.figures(report)
     else:
         yield f"Retention was not measured{' beyond these tasks' * bool(report.sequence)}."
         yield from filter(None, [not is_pending(report) and display.progress_note(report)])
     yield from (f"![{caption}]({name})" for name, (caption, _) in _PLOTS.items() if name in attachments)
-    if include_examples and (broken := display.worst_first(report)):
-        yield "### What broke"
-        rows = [
-            [name, quoted(e.prompt, keep_end=True), quoted(e.base), quoted(e.tuned)]
-            for name, s in broken
-            for e in s.examples
-        ]
-        yield _table(["Slice", "Prompt", "Base", "Tuned"], rows)
+    if include_examples:
+        yield from markdown.examples(report)
     if report.training:
         yield "### Replay"
-        yield _table(["Setting or count", "Value"], display.replay_rows(report.training))
+        yield markdown.table(["Setting or count", "Value"], display.replay_rows(report.training))
+    yield from markdown.how_to_repeat(report)
     if report.settings:
         base, tuned = report.settings["base"], report.settings["tuned"]
         rows = [
             [key, *("none" if side.get(key) is None else str(side.get(key)) for side in (base, tuned))] for key in base
         ]
         yield "<details><summary>How the models were run</summary>"
-        yield _table(["Setting", "Base", "Tuned"], rows)
+        yield markdown.table(["Setting", "Base", "Tuned"], rows)
         yield f"The figures are also in [{REPORT_FILE}]({REPORT_FILE}), written by `replay_trainer`."
         yield "</details>"

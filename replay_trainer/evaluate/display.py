@@ -20,7 +20,7 @@ _RULE_UNDER_HEADER = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  #
 _ABOUT_REPLAY_ROWS = ("replay_source_weights", "replay_weight", "replay_loss_mean", "row_share", "token_share")
 
 
-def _interval(result: SliceResult) -> str:
+def interval(result: SliceResult) -> str:
     low, high = (number(value, result.unit, signed=True) for value in (result.low, result.high))
     return f"{low} to {high}" if math.isfinite(result.high) else "unknown"
 
@@ -33,7 +33,7 @@ def table_rows(report: Findings) -> Iterator[list[str]]:
             budget = f"{number(result.max_drop, result.unit)} ({result.max_drop_percent:g}%)"
         unjudged = "no budget" if not budget else "pending" if is_pending(report) else "not judged"
         verdict = result.verdict or ("target" if result.is_target else unjudged)
-        figures = [str(result.n), base, score, number(result.drop, result.unit, signed=True), _interval(result)]
+        figures = [str(result.n), base, score, number(result.drop, result.unit, signed=True), interval(result)]
         yield [name, result.metric, UNITS[result.unit], *figures, budget, verdict]
 
 
@@ -81,7 +81,7 @@ def notes(report: Findings) -> Iterator[str]:
     slices = report.slices
     yield from filter(None, [progress_note(report)])
     if report.overall:
-        means = (f"{number(s.drop, u, True)} {UNITS[u]} ({_interval(s)})" for u, s in report.overall.items())
+        means = (f"{number(s.drop, u, True)} {UNITS[u]} ({interval(s)})" for u, s in report.overall.items())
         yield f"Overall drop, the signed mean with its 95% interval: {' and '.join(means)}."
     if report.forgetting:
         means = (f"{number(value, unit)} {UNITS[unit]}" for unit, value in report.forgetting.items())
@@ -100,13 +100,17 @@ def notes(report: Findings) -> Iterator[str]:
     ]
     if cut:
         yield f"Generations cut short by the token limit (base/tuned): {', '.join(cut)}."
-    yield _overlap_note(report.overlap)
+    yield overlap_note(report.overlap)
     yield from report.notices
 
 
 def _slice_notes(result: SliceResult) -> Iterator[str]:
+    if result.unanswered:
+        yield unanswered(result)
     if result.verdict == "inconclusive":
         yield _remedy(result)
+    if result.changed is not None:
+        yield f"{result.changed:.0%} of its answers are no longer the base model's."
     if result.runs_on:
         remedy = " If its answers are only longer, raise max_new_tokens." * bool(result.tuned_cut_short)
         counts = f"the base model ends {result.base_ended:,} and this one {result.tuned_ended:,}"
@@ -120,15 +124,22 @@ def _slice_notes(result: SliceResult) -> Iterator[str]:
         yield f"{result.repeats:,} of its {result.n:,} items repeat another, and do not count in its interval."
 
 
+def unanswered(result: SliceResult) -> str:
+    causes = ", ".join(f"{cause} {count:,}" for cause, count in result.unanswered.items())
+    return f"the server failed on items, which neither score has: {causes}."
+
+
 def _remedy(result: SliceResult) -> str:
     if result.items_to_decide:
         return f"about {result.items_to_decide:,} items would decide it, if the drop stays as it is."
+    if result.max_drop is not None and (result.unanswered or result.high <= result.max_drop):
+        return "it could be over the budget, had the items that the server failed on been lost."
     if not math.isfinite(result.high):
         return "an interval needs at least two documents."
     return "the drop is at the budget, so more items are unlikely to decide it."
 
 
-def _overlap_note(overlap: Overlaps | None) -> str:
+def overlap_note(overlap: Overlaps | None) -> str:
     if overlap is None:
         return "Overlap with training data: not checked."
     scope = f"{overlap['rows_checked']:,} rows checked{'' if overlap['complete'] else ', which is not all of them'}"
@@ -169,7 +180,7 @@ def worst_first(report: Findings) -> list[tuple[str, SliceResult]]:
     return sorted(((n, s) for n, s in report.slices.items() if s.examples), key=lambda pair: -pair[1].drop)
 
 
-def _table_lines(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str]) -> list[str]:
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str]) -> list[str]:
     table = Table(box=_RULE_UNDER_HEADER, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in header:
         table.add_column(column, justify="right" if column in numeric else "left", no_wrap=True)
@@ -184,16 +195,18 @@ def as_text(report: Findings) -> str:
     lines = []
     if report.sequence:
         header, rows = continual_display.table(report.sequence)
-        lines += [*_table_lines(header, rows, header[1:]), ""]
+        lines += [*table_lines(header, rows, header[1:]), ""]
         lines += [f"- {one_line(note)}" for note in continual_display.notes(report.sequence)]
         if not report.slices:
             return "\n".join(lines + [f"- {one_line(notice)}" for notice in report.notices])
         lines.append("")
-    lines += _table_lines(COLUMNS, table_rows(report), NUMERIC_COLUMNS)
+    lines += table_lines(COLUMNS, table_rows(report), NUMERIC_COLUMNS)
     lines += ["", one_line(verdict_line(report)), *(f"- {one_line(note)}" for note in notes(report))]
+    is_short = len(worst_first(report)) <= 7  # Or the table would scroll out of sight.
     for name, result in worst_first(report):
+        verb = "Drifted" if result.unit == "drift" else "Broke"
         # A failed slice deserves a closer look than one that lost an item or two.
-        for example in result.examples[: None if result.verdict == "fail" or result.low > 0 else 1]:
-            lines += ["", f"Broke in {one_line(name)}: {quoted(example.prompt, keep_end=True)}".rstrip()]
+        for example in result.examples[: None if (result.verdict == "fail" or result.low > 0) and is_short else 1]:
+            lines += ["", f"{verb} in {one_line(name)}: {quoted(example.prompt, keep_end=True)}".rstrip()]
             lines += [f"  base:  {quoted(example.base)}", f"  tuned: {quoted(example.tuned)}"]
     return "\n".join(lines)

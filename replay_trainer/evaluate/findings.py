@@ -23,6 +23,17 @@ class ModelSettings(TypedDict):
     batch_size: int
 
 
+class Provenance(TypedDict):
+    """`items` has a hash of the rows of each file or suite. `command` repeats the measurement."""
+
+    software: str
+    suite: str | None
+    items: dict[str, str]
+    command: str
+    seed: int | None
+    learning_rate: float | None
+
+
 class Overlaps(TypedDict):
     """`slices` has each one's `exact` and `near` counts."""
 
@@ -73,7 +84,7 @@ class Training(TypedDict):
 
 @dataclass(frozen=True)
 class Example:
-    """An item that the base model got right and the tuned model gets wrong."""
+    """An item that the base model got right and the tuned model gets wrong, or that has drifted far."""
 
     prompt: str
     expected: str
@@ -87,7 +98,8 @@ class SliceResult:
 
     Attributes:
         metric: How its items are judged; `accuracy` where they differ.
-        unit: `loss`, in nats per token; `accuracy`, in points out of 100; or `error_rate`, in errors per 100.
+        unit: `loss`, in nats per token; `accuracy`, in points out of 100; `error_rate`, in errors per 100; or `drift`,
+            the KL from the base model in nats per token.
         base: The base model's score.
         score: The tuned model's score.
         drop: Positive when the model got worse.
@@ -106,6 +118,8 @@ class SliceResult:
         base_end_chance, tuned_end_chance: Each model's mean chance of ending one.
         runs_on: Whether the tuned model has stopped ending them, which fails any budget.
         repeats: Items that repeat another, and so do not count in the interval.
+        changed: For drift, the share of the answers that are no longer the base model's, from 0 to 1.
+        unanswered: Items that a server failed to answer, by cause. Neither score has them, and `n` does not.
         has_replay: Whether a replay source has this slice's name; None where replay is unknown.
         examples: A few items that broke, each with `prompt`, `expected`, `base` and `tuned`.
     """
@@ -135,6 +149,8 @@ class SliceResult:
     tuned_end_chance: float = 0.0
     runs_on: bool = False
     repeats: int = 0
+    changed: float | None = None
+    unanswered: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -149,6 +165,7 @@ class Findings:
     notices: list[str] = field(default_factory=list)
     sequence: SequenceResult | None = None
     overall: dict[str, SliceResult] = field(default_factory=dict)
+    provenance: Provenance | None = None
 
     @property
     def verdict(self) -> str | None:

@@ -13,17 +13,20 @@ from replay_trainer.data.layouts import CHECK_COLUMNS, respelled, standard_row
 from replay_trainer.data.media import described, in_words
 from replay_trainer.data.processing import Collated, merged
 from replay_trainer.data.sources import Collator
+from replay_trainer.data.standard.building import Question
 from replay_trainer.data.standardizing import IgnoredColumns, used_columns
 from replay_trainer.data.turns import Messages
 from replay_trainer.evaluate import checks, corpus
 from replay_trainer.evaluate.asking import Asker
+from replay_trainer.evaluate.drift import drift_item
 from replay_trainer.evaluate.judging import ERROR_RATES, Item
 from replay_trainer.evaluate.lm_eval_tasks import Conversation, TaskItem, token_limit
-from replay_trainer.evaluate.slices import Slice
+from replay_trainer.evaluate.questions import QuestionMaker
+from replay_trainer.evaluate.slices import Slice, standard_suite_of
 from replay_trainer.scoring.features import FeatureMaker, Features, collated, likelihoods, loss_requests
 from replay_trainer.scoring.requests import Answer, Batched, Forward, Request
 
-METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "entity_f1")
+METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "entity_f1", "drift")
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,14 @@ class ItemMaker(Asker):
     """`features` turns a row that is not raw text into unbatched model inputs.
 
     `is_collated` says which rows are in columns that the user's own collator reads, whatever they are called.
-    `batch_collator` is given where the loss couples a batch's rows.
+    `batch_collator` is given where the loss couples a batch's rows. `gives_openings` is false beside a served model.
     """
 
     features: FeatureMaker
     max_new_tokens: int
     is_collated: Callable[[Row], bool] = lambda row: False
     batch_collator: Collator | None = None
+    gives_openings: bool = True
 
     @property
     def couples_rows(self) -> bool:
@@ -64,6 +68,16 @@ class ItemMaker(Asker):
     def _is_chat(self, settings: Slice) -> bool:
         return self.encoder.has_chat_template and settings.chat is not False
 
+    def can_ask(self, settings: Slice) -> bool:
+        """Not a chat's slice of the standard suite, without a chat template."""
+        if not standard_suite_of(settings.data):
+            return True
+        if self.encoder.kind == "other":
+            raise ValueError("The standard suite is for models that write text. Give this one rows of its own task.")
+        if settings.metric is not None:
+            raise ValueError("The standard suite's items have their own checks. Drop the metric.")
+        return self._is_chat(settings) or not any(row["task_item"].needs_chat for row in settings.data.rows)
+
     def laid_out(self, row: Row, settings: Slice) -> Row:
         by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
         if self._has_media(row, settings):
@@ -74,6 +88,9 @@ class ItemMaker(Asker):
 
     def make(self, given: Row, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
         """An item without requests has no labelled tokens."""
+        if isinstance(given, Mapping) and isinstance(question := given.get("task_item"), Question):
+            maker = QuestionMaker(self, self._is_chat(settings), self.gives_openings and self.encoder.kind == "causal")
+            return maker.make(question, settings.max_new_tokens, tuple(settings.stop or ()))
         if self._has_media(given, settings):
             return self._of_media(self.laid_out(given, settings), settings, given)
         if self.processing.claims(given):  # The user's collator reads its media.
@@ -142,6 +159,10 @@ class ItemMaker(Asker):
     def _answered(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
         if metric == "entity_f1":
             raise ValueError("'entity_f1' needs a model that tags each token.")
+        if metric == "drift":
+            prompt, limit = self._prompt(row, settings), _token_limit(row, settings, self.max_new_tokens)
+            request, cut = self.generation(prompt, limit, tuple(settings.stop or ()), row)
+            return drift_item(request, self.encoder, _last_words(prompt), cut)
         if metric == "accuracy":
             return self._multiple_choice(row, self._prompt(row, settings))
         if metric == "greedy_match":
@@ -235,9 +256,9 @@ class ItemMaker(Asker):
         prompt = self._prompt(row, settings)
         if isinstance(metric, str) and metric in ERROR_RATES:
             # Room for twice the reference, in a few sizes so that rows share batches.
-            room = 2 ** math.ceil(math.log2(2 * len(self._bare(checks.needed_answers(row)[0])) + 16))
+            room = 2 ** math.ceil(math.log2(2 * len(self.bare(checks.needed_answers(row)[0])) + 16))
             default = min(max(room, self.max_new_tokens), (self.encoder.context or 2 * room) // 2 or 1)
-            request, _ = self._generation(prompt, _token_limit(row, settings, default), tuple(settings.stop or ()), row)
+            request, _ = self.generation(prompt, _token_limit(row, settings, default), tuple(settings.stop or ()), row)
             return corpus.error_rate_item(metric, request, row, _text, _last_words(prompt) or described(row))
         if isinstance(metric, str) and metric in checks.BUILT_IN:
             name, check = metric, checks.BUILT_IN[metric](row)
@@ -249,7 +270,7 @@ class ItemMaker(Asker):
         # A model with no chat format does not end its answer, so a one-line answer ends with the line.
         one_line = name == "exact_match" and isinstance(prompt, str) and "\n" not in "".join(expected)
         stop = tuple(settings.stop) if settings.stop is not None else ("\n",) * one_line
-        request, cut = self._generation(prompt, _token_limit(row, settings, self.max_new_tokens), stop, row)
+        request, cut = self.generation(prompt, _token_limit(row, settings, self.max_new_tokens), stop, row)
         wanted = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
         return Item(name, [request], lambda found: check(_text(found)), _text, _last_words(prompt), wanted, cut)
 
@@ -263,7 +284,7 @@ class ItemMaker(Asker):
                 until = rest.get("until") or () if settings.stop is None else settings.stop
                 limit = settings.max_new_tokens or token_limit(rest)
                 stop = (until,) if isinstance(until, str) else tuple(until)
-                request, cut = self._generation(prompt, limit, stop, {}, opening)
+                request, cut = self.generation(prompt, limit, stop, {}, opening)
                 requests.append(request)
             else:
                 found, cut = self._continuations(prompt, [rest], {}, opening)

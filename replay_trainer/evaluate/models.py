@@ -1,14 +1,15 @@
 """The two sides of a comparison: finding, loading and describing a model and its tokenizer."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import peft
 import torch
 import transformers
+from huggingface_hub import constants
 from transformers.models.auto.configuration_auto import AutoConfig
 from transformers.models.auto.processing_auto import AutoProcessor
 from transformers.models.auto.tokenization_auto import AutoTokenizer
@@ -177,6 +178,56 @@ def find_model(
     return model
 
 
+class Loading(TypedDict):
+    dtype: torch.dtype | str | None
+    device: str | None
+    merge: bool
+
+
+def loading_options(
+    sides: Sequence[FoundModel], dtype: torch.dtype | str | None, device: str | None, merge: bool
+) -> Loading:
+    in_memory = [side for side in sides if not isinstance(side, StoredModel)]
+    if len(in_memory) == len(sides) and (dtype or device):
+        raise ValueError("dtype and device are for models that are loaded here. Move or cast those in memory yourself.")
+    if merge and not any(isinstance(side, StoredModel) and side.is_adapter for side in sides):
+        raise ValueError("merge_adapter needs the folder or Hub id of an adapter, and no model is one.")
+    if (
+        isinstance(dtype, str)
+        and not isinstance(dtype := getattr(torch, dtype, dtype), torch.dtype)
+        and dtype != "auto"
+    ):
+        raise ValueError(f"dtype must be float32, bfloat16, float16 or auto, not {dtype!r}.")
+    device = device or (
+        str(input_device(in_memory[0])) if in_memory else "cuda" if torch.cuda.is_available() else "cpu"
+    )
+    try:
+        torch.empty(0, device="cpu" if device == "auto" else device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"The device {device!r} cannot be used: {error}") from None
+    default = (
+        next(in_memory[0].parameters()).dtype if in_memory else torch.float32 if device == "cpu" else torch.bfloat16
+    )
+    return {"dtype": dtype or default, "device": device, "merge": merge}
+
+
+def cached_commit(model: torch.nn.Module) -> str | None:
+    """A model in memory may not know its commit. The Hub's cache does, if that has only one set of its weights."""
+    inner = inner_model(model)
+    name = getattr(inner, "name_or_path", "")
+    if known := getattr(getattr(inner, "config", None), "_commit_hash", None):
+        return known
+    if not name or os.path.exists(name):
+        return None
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots").glob("*")
+    weights = {
+        folder: frozenset(path.resolve() for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+        for folder in snapshots
+    }
+    loadable = {folder: own for folder, own in weights.items() if own}
+    return max(loadable, key=os.path.getmtime).name if len(set(loadable.values())) == 1 else None
+
+
 def public_name(name: str) -> str | None:
     """A folder's path is not for the card."""
     return (Path(name).resolve().name if os.path.isabs(name) or os.path.exists(name) else name) or None
@@ -195,7 +246,7 @@ def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     return {
         "model": public_name(getattr(inner, "name_or_path", "")) or type(inner).__name__,
-        "revision": None,  # A model in memory does not know it.
+        "revision": None,
         "task": next((name for part, name in _TASKS.items() if part in type(inner).__name__), task or "other"),
         "dtype": (f"{dtype}, autocast to {autocast}" if autocast else str(dtype)).replace("torch.", ""),
         "device": device,

@@ -1,8 +1,10 @@
 """Two models' scores on one suite, judged against the budget."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from operator import ne
 from statistics import fmean
 
 from replay_trainer.config import Budgeted
@@ -40,7 +42,7 @@ def paired_report(
     drops: dict[str, dict[str, Drop]] = {}
     replayed = None if replay_sources is None else {name.casefold() for name in replay_sources}
     for ready in sorted(suite.slices.values(), key=lambda ready: ready.is_target):
-        name, before, after = ready.name, base[ready.name], tuned[ready.name]
+        name, (ready, before, after, unanswered) = ready.name, _answered(ready, base[ready.name], tuned[ready.name])
         paired = ready.paired(before, after)
         start, score = (slice_score(side.values, side.weights, ready.unit) for side in (before, after))
         result = replace(
@@ -49,12 +51,14 @@ def paired_report(
             repeats=len(ready.items) - paired.items,
             base_cut_short=before.cut_short,
             tuned_cut_short=after.cut_short,
-            base_never_answered=not (ready.is_target or ready.is_built_in or (start and ready.unit != "error_rate"))
+            base_never_answered=not (ready.is_target or ready.suite or (start and ready.unit != "error_rate"))
             and before.cut_short == len(ready.items),
             has_replay=None if replayed is None else name.casefold() in replayed,
+            changed=fmean(map(ne, before.outputs, after.outputs)) if ready.unit == "drift" else None,
+            unanswered=unanswered,
             examples=_broken_items(ready, before, after),
         )
-        result = _with_endings(result, ready, before, after)
+        result = _with_endings(_doubted(result, [result]), ready, before, after)
         # A broken model passes no gate, whichever slice shows it.
         is_broken = math.isnan(paired.drop) or (result.runs_on and not ready.is_target)
         slices[name] = replace(result, verdict="fail", items_to_decide=None) if budgets and is_broken else result
@@ -64,8 +68,34 @@ def paired_report(
     for unit, own in drops.items():
         base_mean, mean = (fmean(getattr(slices[name], side) for name in own) for side in ("base", "score"))
         items = sum(slices[name].n for name in own)
-        overall[unit] = _judged(MeanDrop(list(own.values())), "mean", base_mean, mean, items, budgets.overall.get(unit))
+        result = _judged(MeanDrop(list(own.values())), "mean", base_mean, mean, items, budgets.overall.get(unit))
+        overall[unit] = _doubted(result, [slices[name] for name in own])
     return Report(slices=slices, overall=overall)
+
+
+def _answered(ready: ReadySlice, before: Scores, after: Scores) -> tuple[ReadySlice, Scores, Scores, dict[str, int]]:
+    """The items that both models answered, and the number of the others by cause."""
+    failures = {
+        at: f"{cause} ({side})"
+        for side, own in (("base", before), ("tuned", after))
+        for at, cause in own.failures.items()
+    }
+    if not failures:
+        return ready, before, after, {}
+    counts, kept = dict(Counter(failures.values())), [at for at in range(len(ready.items)) if at not in failures]
+    if not kept:
+        raise ValueError(f"The server answered no item of the slice {ready.name!r}: {counts}.")
+    return ready.only(kept), before.only(kept), after.only(kept), counts
+
+
+def _doubted(result: SliceResult, slices: list[SliceResult]) -> SliceResult:
+    """A broken model may be why a server gave no answer. So a pass must hold even if each such item was lost."""
+    shares = [(lost := sum(found.unanswered.values())) / (lost + found.n) for found in slices]
+    if not any(shares) or result.max_drop is None or result.verdict not in ("pass", None):
+        return result
+    could_lose = 100 * fmean(shares) if result.unit == "accuracy" else math.inf
+    top = result.high if result.verdict else result.base
+    return result if top + could_lose <= result.max_drop else replace(result, verdict="inconclusive")
 
 
 def _judged(drop: Drop, metric: str, base: float, score: float, items: int, budget: Budget | None) -> SliceResult:
@@ -99,7 +129,8 @@ def _with_endings(result: SliceResult, ready: ReadySlice, before: Scores, after:
         return replace(result, turns=int(new[0]), base_ended=None, tuned_ended=int(new[1]))
     if not (turns := int(max(old[0], new[0]))):
         return result
-    points = result.max_drop if ready.generates else None  # An answer that never ends is as lost as a wrong one.
+    # An answer that never ends is as lost as a wrong one.
+    points = result.max_drop if ready.generates and ready.unit != "drift" else None
     return replace(
         result,
         turns=turns,
@@ -121,5 +152,8 @@ def _broken_items(ready: ReadySlice, before: Scores, after: Scores) -> list[Exam
     pairs = zip(old, new, strict=True) if ready.unit == "accuracy" else zip(new, old, strict=True)
     lost = {index: a - b for index, (a, b) in enumerate(pairs) if a > b}
     worst = sorted(lost, key=lambda index: -lost[index])[:EXAMPLES_PER_SLICE]
+    if ready.unit == "drift":
+        changed = (index for index in lost if before.outputs[index] != after.outputs[index])
+        worst = sorted(changed, key=lambda index: -lost[index])[:EXAMPLES_PER_SLICE]
     base, tuned = (scores.outputs or ["(not kept)"] * len(scores.values) for scores in (before, after))
     return [Example(ready.items[i].prompt, ready.items[i].expected, base[i], tuned[i]) for i in worst]

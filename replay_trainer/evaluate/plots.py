@@ -2,8 +2,9 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from statistics import fmean
 
 import matplotlib.style
 import numpy as np
@@ -74,9 +75,47 @@ def drops_plot(report: Findings) -> bytes | None:
         return png(drawn)
 
 
+def trade_off_plot(
+    reports: Mapping[str, Findings], best: str | None, targets: Callable[..., list[SliceResult]]
+) -> bytes:
+    """For each unit, every model's overall drop with its interval, against its target if there is one."""
+    first = next(iter(reports.values()))
+    aims = targets(first)
+    if not first.overall:
+        raise ValueError("Every slice is a target, so there is no forgetting to plot.")
+    with figure(1.5 + 5.5 * len(first.overall), 4.2) as drawn:
+        legend: dict[str, Artist] = {}
+        panels = drawn.subplots(1, len(first.overall), squeeze=False, sharey=True)[0]
+        for axes, unit in zip(panels, first.overall, strict=True):
+            axes.axvline(0, color="#bbbbbb", linewidth=1)
+            if aims:
+                (legend["base"],) = axes.plot(0, fmean(found.base for found in aims), "s", color="black")
+            for index, (name, report) in enumerate(reports.items()):
+                mean, colour = report.overall[unit], _COLOURS[report.verdict]
+                y = fmean(found.score for found in targets(report)) if aims else -index
+                if math.isfinite(mean.high):
+                    axes.plot([mean.low, mean.high], [y, y], color=colour, linewidth=1.5, alpha=0.6)
+                (legend[report.verdict or "no verdict"],) = axes.plot(mean.drop, y, "o", color=colour)
+                if name == best:
+                    (legend["best"],) = axes.plot(mean.drop, y, "o", color="black", fillstyle="none", markersize=12)
+                place = {"xytext": (6, 6 if index % 2 else -13), "textcoords": "offset points", "fontsize": 8}
+                axes.annotate(label(name), (mean.drop, y), **place)
+            if (budget := first.overall[unit].max_drop) is not None:
+                legend["budget"] = axes.axvline(budget, color="black", linestyle="--", linewidth=1)
+            axes.set_xlabel(f"Overall drop in {UNITS[unit]}, with its 95% interval (right is worse)")
+            axes.margins(0.1)
+        if aims:
+            panels[0].set_ylabel(f"Target, in {UNITS[aims[0].unit]} (up is better)")
+            panels[0].yaxis.set_inverted(aims[0].unit != "accuracy")
+        else:
+            panels[0].set_yticks([])
+        drawn.legend(legend.values(), legend.keys(), loc="outside upper right", ncols=len(legend), frameon=False)
+        return png(drawn)
+
+
 def history_plot(report: Findings) -> bytes | None:
-    """Each slice along training: drops, and targets' own scores."""
-    if len(report.history) < 2:
+    """Each slice along training: drops, and targets' own scores. Two points say no more than the drops do."""
+    if len(report.history) <= 2:
         return None
     groups = [(unit, found, target) for target in (False, True) for unit, found in _by_unit(report, target).items()]
     steps = [entry["step"] for entry in report.history]

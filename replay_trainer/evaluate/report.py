@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from replay_trainer.evaluate import markdown
 from replay_trainer.evaluate.continual import SequenceResult
 from replay_trainer.evaluate.display import as_text
 from replay_trainer.evaluate.findings import Example, Findings, SliceResult
@@ -29,6 +30,7 @@ class Report(Findings):
         history: From a trainer: each measurement's `step`, and its `drops` by slice.
         notices: Whatever else bears on the figures, such as truncation.
         sequence: From `train_sequence`: every task's score after every task.
+        provenance: What is needed to repeat the measurement, such as a hash of the items and the `command`.
     """
 
     def save(self, path: PathLike, *, include_examples: bool = True) -> None:
@@ -37,21 +39,29 @@ class Report(Findings):
 
     @classmethod
     def load(cls, path: PathLike) -> "Report":
-        stored = read_stored(path, "report", FORMAT_VERSION)
-        try:
-            slices = {name: _stored_result(found) for name, found in stored["slices"].items()}
-            rest = {name: stored[name] for name in ("settings", "overlap", "training", "history", "notices")}
-            overall = {unit: _stored_result(found) for unit, found in stored.get("overall", {}).items()}
-            rest["overall"] = overall if "overall" in stored else _overall_from_intervals(slices)
-            rest["sequence"] = stored.get("sequence") and SequenceResult(**stored["sequence"])
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not a whole report: {error!r}.") from None
-        return cls(slices=slices, **rest)
+        return stored_report(read_stored(path, "report", FORMAT_VERSION), path)
+
+    def markdown(self, *, include_examples: bool = False) -> str:
+        """The table and its notes, for a pull request or a job's summary."""
+        quotes = markdown.examples(self) if include_examples else ()
+        return "\n\n".join(["## Retention", *markdown.figures(self), *quotes, *markdown.how_to_repeat(self)])
 
     def __str__(self) -> str:
         return as_text(self)
 
     __repr__ = __str__
+
+
+def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
+    try:
+        slices = {name: _stored_result(found) for name, found in stored["slices"].items()}
+        rest = {name: stored[name] for name in ("settings", "overlap", "training", "history", "notices")}
+        overall = {unit: _stored_result(found) for unit, found in stored.get("overall", {}).items()}
+        rest["overall"] = overall if "overall" in stored else _overall_from_intervals(slices)
+        rest["sequence"] = stored.get("sequence") and SequenceResult(**stored["sequence"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a whole report: {error!r}.") from None
+    return Report(slices=slices, provenance=stored.get("provenance"), **rest)
 
 
 def pending(report: Report) -> Report:

@@ -12,6 +12,7 @@ from replay_trainer.data.loading import check_distinct, is_collection, load_part
 from replay_trainer.data.processing import with_class_names
 from replay_trainer.data.rows import Part, each_row, is_stream, size_of
 from replay_trainer.evaluate import lm_eval_tasks
+from replay_trainer.evaluate.questions import is_standard, standard_parts
 
 MAX_ITEMS = 1_000_000
 MAX_STREAMED_ITEMS = 100_000
@@ -22,7 +23,7 @@ class Slice:
     """Retention data with settings. It goes wherever a dataset does: alone, in a list, or in a dict by name.
 
     Args:
-        data: A dataset, a list of rows, a path, a Hub id, `"smoke"` or `"lm-eval:TASK"`.
+        data: A dataset, a list of rows, a path, a Hub id, `"standard"`, `"smoke"` or `"lm-eval:TASK"`.
         metric: For rows that name none: a built-in metric's name, `"evaluate:NAME"`, a loaded `evaluate` metric,
             or a function of the generated text and the row that returns a bool or a number from 0 to 1.
         target: Whether this is what the fine-tune is meant to change. It is shown, but is never forgetting.
@@ -60,13 +61,25 @@ class Slice:
 def load_slices(data: object, argument: str = "retention_dataset") -> list[Slice]:
     """One `Slice` for each name, whose `data` is a `Part` with its rows in a list."""
     slices = _load(data, argument, "retention")
-    smoke = str(example_path("smoke"))
-    taken = {found.data.name for found in slices if found.data.origin != smoke}
+    taken = {found.data.name for found in slices if not suite_of(found.data)}
     for index, found in enumerate(slices):
-        if found.data.origin == smoke and found.data.name in taken:  # Its names are common ones.
-            slices[index] = replace(found, data=replace(found.data, name=f"smoke/{found.data.name}"))
+        if suite := suite_of(found.data):
+            if found.data.name in taken:  # A suite's names are common ones.
+                slices[index] = replace(found, data=replace(found.data, name=f"{suite}/{found.data.name}"))
+            taken.add(found.data.name)
     check_distinct([found.data for found in slices], argument)
     return slices
+
+
+def suite_of(part: Part) -> str | None:
+    """The name of the built-in suite that it comes from."""
+    if part.origin == str(example_path("smoke")):
+        return "smoke"
+    return part.origin if is_standard(part.origin) and part.unit == "item" else None
+
+
+def standard_suite_of(part: Part) -> str | None:
+    return suite if is_standard(suite := suite_of(part)) else None
 
 
 def _load(data: object, argument: str, default_name: str, name: str | None = None) -> list[Slice]:
@@ -86,6 +99,8 @@ def _load(data: object, argument: str, default_name: str, name: str | None = Non
         rows = example_path("smoke")
     if isinstance(rows, Part):
         parts = [rows]
+    elif is_standard(rows) and not os.path.isfile(rows):
+        parts = [replace(part, name=f"{name}/{part.name}") if name else part for part in standard_parts(rows)]
     elif isinstance(rows, str) and rows.startswith(lm_eval_tasks.PREFIX):
         parts = lm_eval_tasks.load_tasks(rows, name, settings.limit, settings.metric_key, bool(settings.chat))
     else:

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-UNITS = {"loss": "nats/token", "accuracy": "points", "error_rate": "errors/100"}
+UNITS = {"loss": "nats/token", "accuracy": "points", "error_rate": "errors/100", "drift": "KL/token"}
+PER_TOKEN = ("loss", "drift")
+_DECIMALS = {"loss": 3, "drift": 4}
 _MOST_ITEMS = 1e9
 # A model that only grew wordier also ends fewer turns where a reference or a token limit does.
 _MOST_ENDINGS_LOST = 1 / 3
 
 
 def number(value: float, unit: str, signed: bool = False) -> str:
-    return f"{value:{'+z' if signed else ''}.{3 if unit == 'loss' else 1}f}"
+    return f"{value:{'+z' if signed else ''}.{_DECIMALS.get(unit, 1)}f}"
 
 
 class Spread(NamedTuple):
@@ -51,7 +53,7 @@ class Drop(ABC):
         margin = stdtrit(spread.freedom, 0.975) * math.hypot(*spread.errors.values())
         bound = 100.0 if self.unit == "accuracy" else math.inf
         low, high = min(spread.centre - margin, self.drop), max(spread.centre + margin, self.drop)
-        return float(max(low, -bound)), float(min(high, bound))
+        return float(max(low, 0.0 if self.unit == "drift" else -bound)), float(min(high, bound))
 
     def verdict(self, budget: float) -> str:
         # 100 * 3 / 300 should meet a budget of 1, whatever the rounding.
@@ -112,10 +114,10 @@ class PairedDrop(Drop):
         Items with one key ask the same of the model. They share a cluster, and count once if they score alike.
         """
         change = np.asarray(tuned, dtype=float) - np.asarray(base, dtype=float)
-        worse = change if unit == "loss" else -100 * change
+        worse = change if unit in PER_TOKEN else -100 * change
         documents, keys = documents or [None] * len(change), keys or range(len(change))
         # Two batches may round one loss differently.
-        outcomes = [None] * len(change) if unit == "loss" else list(zip(base, tuned, strict=True))
+        outcomes = [None] * len(change) if unit in PER_TOKEN else list(zip(base, tuned, strict=True))
         counted, clusters, names = clustered(keys, documents, outcomes)
         sums = (np.bincount(clusters, np.asarray(values)[counted]) for values in (worse, weights))
         drop = float(worse.sum() / np.sum(weights)) + 0.0  # Never -0.0.
@@ -187,7 +189,7 @@ def runs_on(turns: int, base_ended: float, tuned_ended: float, points: float | N
 
 
 def slice_score(values: Sequence[float], weights: Sequence[float], unit: str) -> float:
-    return (1 if unit == "loss" else 100) * float(np.sum(values)) / sum(weights)
+    return (1 if unit in PER_TOKEN else 100) * float(np.sum(values)) / sum(weights)
 
 
 def paired_summary(

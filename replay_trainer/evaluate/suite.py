@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice, pairwise
+from typing import TypeVar
 
 from replay_trainer.data.columns import Row, is_blank
-from replay_trainer.data.examples import example_path
 from replay_trainer.data.overlap import Overlap, OverlapIndex
 from replay_trainer.data.rows import Part, each_row, naming
 from replay_trainer.data.sources import Truncation
@@ -18,13 +18,16 @@ from replay_trainer.evaluate.bootstrap import CorpusDrop
 from replay_trainer.evaluate.findings import Overlaps
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.judging import Item
-from replay_trainer.evaluate.slices import Slice
+from replay_trainer.evaluate.lm_eval_tasks import TaskItem
+from replay_trainer.evaluate.questions import is_standard
+from replay_trainer.evaluate.slices import Slice, suite_of
 from replay_trainer.evaluate.statistics import Drop, PairedDrop
-from replay_trainer.files import digest
+from replay_trainer.files import digest, list_digest
 from replay_trainer.scoped import private_rng
-from replay_trainer.scoring.requests import Answer, Decoding, Generation, Request
+from replay_trainer.scoring.requests import Answer, Decoding, Generation, Prompt, Request
 
 COUPLED_ROWS = 8
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Scores:
     """One model on one slice. The slice's score is sum(values) / sum(weights).
 
     `endings` has each item's turns that should end, how many the model ended, and the sum of its chances of doing so.
+    `references` are the base model's answers that drift is measured from. `failures` name, by item, what a server did
+    in place of answering.
     """
 
     values: list[float]
@@ -39,6 +44,14 @@ class Scores:
     cut_short: int
     outputs: list[str] = field(default_factory=list)
     endings: list[list[float]] = field(default_factory=list)
+    references: list[Answer] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)
+
+    def only(self, indices: list[int]) -> "Scores":
+        def kept(column: list[Value]) -> list[Value]:
+            return [column[at] for at in indices]
+
+        return Scores(kept(self.values), kept(self.weights), self.cut_short, kept(self.outputs), kept(self.endings))
 
 
 class ReadySlice:
@@ -46,7 +59,7 @@ class ReadySlice:
 
     def __init__(self, settings: Slice, maker: ItemMaker) -> None:
         part: Part = settings.data
-        self.name, self.is_built_in = part.name, part.origin == str(example_path("smoke"))
+        self.name, self.settings, self.suite = part.name, settings, suite_of(part)
         self.truncation = Truncation(f"the slice {part.name!r}", maker.encoder.max_length)
         self.items: list[Item] = []
         self.rows: list[Row] = []
@@ -75,7 +88,8 @@ class ReadySlice:
             raise ValueError(f"The slice {part.name!r} ({part.origin}) has no labelled tokens, so it cannot be scored.")
         metrics_used = {item.metric for item in self.items}
         self.unit = self.items[0].unit
-        if self.items[0].weigh and not any(item.expected for item in self.items):
+        self._is_ratio = bool(self.items[0].weigh) and self.unit != "drift"
+        if self._is_ratio and not any(item.expected for item in self.items):
             raise ValueError(f"The slice {part.name!r} ({part.origin}) has no entities, so it has no F1.")
         self.metric = metrics_used.pop() if len(metrics_used) == 1 else "accuracy"
         self.is_target = settings.target or self._is_marked_target()
@@ -83,10 +97,20 @@ class ReadySlice:
 
     def only(self, indices: list[int]) -> "ReadySlice":
         part = copy.copy(self)
-        vars(part).pop("keys", None)
+        for name in ("keys", "rows_digest"):
+            vars(part).pop(name, None)
         for name in ("items", "rows", "documents", "_places"):
             setattr(part, name, [getattr(self, name)[index] for index in indices])
         return part
+
+    def following(self, base: Scores) -> "ReadySlice":
+        """As any model but the base is asked it."""
+        if not base.references:
+            return self
+        later = copy.copy(self)
+        pairs = zip(self.items, base.references, strict=True)
+        later.items = [item.following(reference) for item, reference in pairs if item.following]
+        return later
 
     def _column(self, name: str) -> list[object]:
         values = (row.get(name) if isinstance(row, Mapping) else None for row in self.rows)
@@ -109,12 +133,24 @@ class ReadySlice:
         """The same for items that ask the same of the model."""
         return [digest([vars(request) for request in item.requests]) for item in self.items]
 
+    @cached_property
+    def rows_digest(self) -> str:
+        """The same for any model. An lm-eval task's items count by their prompts."""
+
+        def content(row: Row) -> object:
+            if not isinstance(row, Mapping):
+                return row
+            kept = {key: value for key, value in row.items() if not (value is None or isinstance(value, TaskItem))}
+            return {str(key): value for key, value in kept.items() if key != "slice"}
+
+        return list_digest(map(content, self.all_rows or self.rows))
+
     @property
     def generates(self) -> bool:
-        return all(isinstance(item.requests[0], Generation | Decoding) for item in self.items)
+        return all(isinstance(item.requests[0], Generation | Decoding | Prompt) for item in self.items)
 
     def paired(self, base: Scores, tuned: Scores) -> Drop:
-        if self.items[0].weigh:
+        if self._is_ratio:
             columns = (base.values, base.weights, tuned.values, tuned.weights)
             return CorpusDrop.of(columns, self.unit, self.documents, self.keys)
         return PairedDrop.of(base.values, tuned.values, base.weights, self.unit, self.documents, self.keys)
@@ -123,15 +159,23 @@ class ReadySlice:
         """Takes this slice's answers from the front of an iterator."""
         scores = Scores([], [], 0)
         for item, place in zip(self.items, self._places, strict=True):
-            own = list(islice(answers, len(item.requests)))
+            own, after = list(islice(answers, len(item.requests))), list(islice(answers, len(item.ending)))
+            if failure := next((answer["failure"] for answer in own + after if "failure" in answer), None):
+                scores.failures[len(scores.values)] = failure
+                scores.values.append(0)
+                scores.weights.append(0)
+                scores.outputs.append("")
+                scores.endings.append([0, 0, 0])
+                continue
             with naming(place):
                 is_nan = any(answer.get("nan") or math.isnan(answer.get("loss", 0)) for answer in own)
                 scores.values.append(math.nan if is_nan else float(item.judge(own)))
             tokens = sum(answer["tokens"] for answer in own) if self.unit == "loss" else 1
             scores.weights.append(item.weigh(own) if item.weigh else tokens)
             scores.outputs.append(item.show(own))
-            scores.cut_short += any(answer.get("cut") for answer in own)
-            endings = [_ending(answer) for answer in own + list(islice(answers, len(item.ending)))]
+            scores.references += own if item.following else []
+            scores.cut_short += item.must_end and any(answer.get("cut") for answer in own)
+            endings = [_ending(answer) for answer in own + after] if item.must_end else [[0, 0, 0]]
             scores.endings.append([sum(counts) for counts in zip(*endings, strict=True)])
         return scores
 
@@ -151,9 +195,26 @@ def _ending(answer: Answer) -> list[float]:
 
 class Suite:
     def __init__(self, slices: list[Slice], maker: ItemMaker) -> None:
-        self.encoder = maker.encoder
+        self.encoder, self.gives_openings = maker.encoder, maker.gives_openings
         with private_rng(0):  # A collator may mask tokens at random.
-            self.slices = {ready.name: ready for ready in (ReadySlice(settings, maker) for settings in slices)}
+            self.slices = {own.data.name: ReadySlice(own, maker) for own in slices if maker.can_ask(own)}
+        self._left_out = [own.data.name for own in slices if own.data.name not in self.slices]
+
+    def notices(self) -> list[str]:
+        found = [ready.truncation.notice() for ready in self.slices.values()]
+        if self._left_out:
+            found.append(f"These slices need a chat template, and were left out: {', '.join(self._left_out)}.")
+        if not self.gives_openings and any(is_standard(ready.suite) for ready in self.slices.values()):
+            found.append(
+                "A server cannot be given an answer's opening, so both models wrote whole answers to the standard "
+                "suite. Such scores differ from those of two local models."
+            )
+        return [notice for notice in found if notice]
+
+    def following(self, base: Mapping[str, Scores]) -> "Suite":
+        later = copy.copy(self)
+        later.slices = {name: ready.following(base[name]) for name, ready in self.slices.items()}
+        return later
 
     @property
     def requests(self) -> list[Request]:

@@ -13,7 +13,7 @@ from replay_trainer.data.processing import Collated, merged
 from replay_trainer.distributed import Ranks
 from replay_trainer.scoring.generation import end_tokens, generate_greedily, until_stop
 from replay_trainer.scoring.likelihood import TokenScores, summary
-from replay_trainer.scoring.output_layer import loss_and_logits
+from replay_trainer.scoring.output_layer import cache_of, loss_and_logits
 from replay_trainer.scoring.requests import Answer, Batched, Decoding, Generation
 
 BatchLoss = Callable[[torch.nn.Module, dict[str, Any]], object]
@@ -91,7 +91,7 @@ class BatchedScorer:
         has_ended = is_nan = torch.zeros(len(requests), dtype=torch.bool, device=self.device)
         for _ in range(first.max_new_tokens):
             output = self.model(**inputs, **later, decoder_input_ids=ids, use_cache=True)
-            later.update(encoder_outputs=(output.encoder_last_hidden_state,), past_key_values=output.past_key_values)
+            later.update(encoder_outputs=(output.encoder_last_hidden_state,), **cache_of(output))
             made.append(ids := output.logits[:, -1].argmax(1, keepdim=True))
             is_nan = is_nan | (output.logits[:, -1, 0].isnan() & ~has_ended)
             has_ended = has_ended | torch.isin(ids[:, 0], torch.tensor(ends, device=self.device))

@@ -11,7 +11,8 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from replay_trainer.data.formats import Encoder, padded
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.scoped import patched
-from replay_trainer.scoring.requests import Answer, Generation
+from replay_trainer.scoring.prefix_tree import greedy_in_tree
+from replay_trainer.scoring.requests import Answer, Generation, Reference
 from replay_trainer.scoring.thoughts import answer_in, open_thought
 
 
@@ -34,9 +35,10 @@ def generate_greedily(
     requests: Sequence[Generation],
     device: torch.device,
     synced: bool,
+    in_tree: bool = False,
     **media: object,
 ) -> list[Answer]:
-    """All requests share a token limit and stop strings."""
+    """All requests share a token limit and stop strings. `in_tree` runs them as a `PrefixTree`."""
     tokenizer, limit, stop = encoder.tokenizer, requests[0].max_new_tokens, requests[0].stop
     contexts = [request.input_ids for request in requests]
     start = max(map(len, contexts)) if encoder.kind == "causal" else 1
@@ -56,10 +58,17 @@ def generate_greedily(
         return scores
 
     hooks = {"stopping_criteria": [has_stopped] if stop else None, "logits_processor": [watch], "synced_gpus": synced}
-    generated = new_tokens(model, encoder, contexts, limit, end_tokens(model, tokenizer), device, **hooks, **media)
+    ends = end_tokens(model, tokenizer)
+    if in_tree:
+        generated, broken = greedy_in_tree(model, contexts, limit, ends, device)
+    else:
+        generated = new_tokens(model, encoder, contexts, limit, ends, device, **hooks, **media)
+        broken = is_nan.tolist()
     answers: list[Answer] = []
-    for ids, (text, stopped), broken in zip(generated, said(generated), is_nan.tolist(), strict=True):
-        answers.append({"text": text, "cut": len(ids) >= limit and not stopped, **({"nan": True} if broken else {})})
+    for request, ids, (text, stopped), nan in zip(requests, generated, said(generated), broken, strict=True):
+        answers.append({"text": text, "cut": len(ids) >= limit and not stopped, **({"nan": True} if nan else {})})
+        if isinstance(request, Reference):
+            answers[-1]["predictions"] = ids
     return answers
 
 

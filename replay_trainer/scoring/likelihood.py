@@ -1,7 +1,8 @@
 """The per-token loss that evaluation and selection share. It never holds a whole batch's logits."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -14,6 +15,7 @@ from replay_trainer.scoring.requests import Answer
 # Tokens by vocabulary entries in one tile of logits: within the cache on a CPU, large enough to fill a GPU.
 _CPU_TILE, _ACCELERATOR_TILE = (512, 1024), (2048, 16384)
 _MOST_WHOLE_LOGITS = 2**27
+Result = TypeVar("Result")
 
 
 class Targets(NamedTuple):
@@ -35,6 +37,12 @@ def summary(loss: torch.Tensor, is_top: torch.Tensor, ids: torch.Tensor, end_of_
     if end_of_turn is not None and (ends := ids == end_of_turn).any():
         answer["ending"] = [int(ends.sum()), int(is_top[ends].sum()), float((-loss[ends]).exp().sum())]
     return answer
+
+
+def summaries(scores: TokenScores, ids: torch.Tensor, counts: list[int], end_of_turn: int | None) -> list[Answer]:
+    """Of several requests, which have so many labelled tokens each."""
+    columns = (column.split(counts) for column in (scores.loss.cpu().double(), scores.is_top.cpu(), ids))
+    return [summary(loss, is_top, own, end_of_turn) for loss, is_top, own in zip(*columns, strict=True)]
 
 
 def tiled_scores(
@@ -63,6 +71,14 @@ def tiled_scores(
     return TokenScores(torch.cat(losses), torch.cat(tops))
 
 
+def token_scores(logits: Logits, ids: torch.Tensor) -> TokenScores:
+    ids = ids.to(logits.hidden.device)
+    if logits.weight is not None:
+        return tiled_scores(logits.hidden, logits.weight, logits.bias, ids, logits.scale, logits.cap)
+    picked = (whole := logits[:]).gather(1, ids[:, None])[:, 0]
+    return TokenScores(whole.logsumexp(1) - picked, picked >= whole.amax(1))
+
+
 class TokenScorer:
     """Scores chosen tokens of a language model through its own forward, so that every engine's hooks run.
 
@@ -79,20 +95,27 @@ class TokenScorer:
         self.most_tokens = None if self.layer else _MOST_WHOLE_LOGITS // width
 
     def __call__(self, inputs: Mapping[str, torch.Tensor], targets: Targets) -> TokenScores:
-        # Prompt tuning puts positions in front, so count from the end.
-        positions = targets.positions - inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
-        if (layer := self.layer) is None:
-            logits = self.model(**inputs, use_cache=False).logits[targets.rows, positions].float()
-            picked = logits.gather(1, targets.ids[:, None])[:, 0]
-            return TokenScores(logits.logsumexp(1) - picked, picked >= logits.amax(1))
-        scores = []
+        return self.with_logits(inputs, targets.rows, targets.positions, partial(token_scores, ids=targets.ids))
 
-        def score(hidden: torch.Tensor) -> torch.Tensor:
-            chosen = hidden[targets.rows.to(hidden.device), positions.to(hidden.device)]
-            ids = targets.ids.to(hidden.device)
-            scores.append(tiled_scores(chosen, layer.linear.weight, layer.linear.bias, ids, layer.scale, layer.cap))
+    def with_logits(
+        self,
+        inputs: Mapping[str, torch.Tensor],
+        rows: torch.Tensor,
+        positions: torch.Tensor,
+        work: Callable[[Logits], Result],
+    ) -> Result:
+        """What `work` makes of the logits at those places."""
+        # Prompt tuning puts positions in front, so count from the end.
+        positions = positions - inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+        if (layer := self.layer) is None:
+            return work(Logits(self.model(**inputs, use_cache=False).logits[rows, positions]))
+        results = []
+
+        def take(hidden: torch.Tensor) -> torch.Tensor:
+            chosen = hidden[rows.to(hidden.device), positions.to(hidden.device)]
+            results.append(work(Logits(chosen, layer.linear.weight, layer.linear.bias, layer.scale, layer.cap)))
             return hidden.new_zeros(len(hidden), 1, layer.linear.out_features)
 
-        with computing(layer.linear, score):
+        with computing(layer.linear, take):
             self.model(**inputs, use_cache=False)
-        return scores[0]
+        return results[0]

@@ -31,6 +31,11 @@ def loss_and_logits(output: object) -> tuple[torch.Tensor | None, torch.Tensor |
     return (first, second) if first.ndim == 0 else (None, first)
 
 
+def cache_of(output: Mapping[str, object]) -> dict[str, object]:
+    """As the next pass takes it. Versions of transformers differ on its name."""
+    return {name: output[name] for name in ("cache", "past_key_values") if name in output.keys()}  # noqa: SIM118
+
+
 def all_logits(output: object) -> torch.Tensor | None:
     """Those of several heads, as for an answer's start and end, are stacked after the batch's dimension."""
     logits = loss_and_logits(output)[1]

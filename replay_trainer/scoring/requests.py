@@ -1,6 +1,7 @@
 """The questions that evaluation asks of a model. Their answers are plain JSON.
 
-An answer that has no loss to show it says `nan` if the model's logits were NaN.
+An answer that has no loss to show it says `nan` if the model's logits were NaN. One that a server did not give
+names its `failure`.
 """
 
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import TypedDict
 
 import torch
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.processing import Collated
+from replay_trainer.data.turns import Messages
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,32 @@ class Generation:
     input_ids: list[int]
     max_new_tokens: int
     stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Answered with the `predictions` that greedy generation makes after `start` tokens, as far as one pass shows them.
+
+    That is to the first one that is not the draft's, or to the one that follows the draft.
+    """
+
+    input_ids: list[int]
+    start: int
+
+
+@dataclass(frozen=True)
+class Reference(Generation):
+    """Also answered with what was said as `predictions` and, if `with_top`, the model's `top` tokens at each."""
+
+    with_top: bool = True
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Answered as a `Likelihood` is, but that `loss` is the KL from `top` at the last tokens of `input_ids`."""
+
+    input_ids: list[int]
+    top: "Top"
 
 
 @dataclass(frozen=True)
@@ -62,7 +91,25 @@ class Decoding:
     silence: tuple[int, ...] = ()
 
 
-Request = Likelihood | Generation | Forward | Batched | Decoding
+@dataclass(frozen=True)
+class Prompt:
+    """A `Generation` for a server, which has its own tokenizer and chat template. `options` are for that template."""
+
+    prompt: str | Messages
+    max_new_tokens: int
+    stop: tuple[str, ...]
+    options: Row
+
+
+Request = Likelihood | Generation | Draft | Divergence | Forward | Batched | Decoding | Prompt
+
+
+class Top(TypedDict):
+    """At each position, the likeliest tokens and their log-probabilities, and that of all the `rest`."""
+
+    ids: list[list[int]]
+    log_probs: list[list[float]]
+    rest: list[float]
 
 
 class Answer(TypedDict, total=False):
@@ -75,3 +122,5 @@ class Answer(TypedDict, total=False):
     prediction: int
     predictions: list[int]
     nan: bool
+    top: Top
+    failure: str

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -11,18 +12,33 @@ from tqdm.auto import tqdm
 from replay_trainer.data.batching import labelled_tokens
 from replay_trainer.data.formats import Encoder, padded
 from replay_trainer.data.model_kinds import IGNORED, decoder_ids, model_inputs, sums_its_loss
+from replay_trainer.data.templates import shared_prefix
 from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.batched import BatchedScorer, BatchLoss
+from replay_trainer.scoring.drafts import DraftScorer
 from replay_trainer.scoring.generation import generate_greedily
-from replay_trainer.scoring.likelihood import Targets, TokenScorer, summary
+from replay_trainer.scoring.likelihood import Targets, TokenScorer, summaries
 from replay_trainer.scoring.output_layer import loss_and_logits
-from replay_trainer.scoring.requests import Answer, Batched, Decoding, Forward, Generation, Likelihood, Request
+from replay_trainer.scoring.prefix_tree import LONGEST_ROW, tree_batches, tree_width
+from replay_trainer.scoring.requests import (
+    Answer,
+    Batched,
+    Decoding,
+    Divergence,
+    Draft,
+    Forward,
+    Generation,
+    Likelihood,
+    Reference,
+    Request,
+)
 
 # A batch holds at most this many tokens for each row it is allowed, so long rows go in smaller batches.
 TOKENS_PER_ROW = 64
 # A pass is cut short rather than filled with more padding than this.
 _MOST_PADDING = 0.1
+_FEWEST_FOR_TREES, _LEAST_SHARED = 32, 0.25
 
 
 def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]:
@@ -39,6 +55,11 @@ def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]
         tokens += lengths[index]
     if batch:
         yield batch
+
+
+def _labels_its_end(request: Likelihood) -> bool:
+    labels = request.labels[1:]
+    return IGNORED not in (labelled := labels[labels.count(IGNORED) :]) and bool(labelled)
 
 
 class Runner:
@@ -90,13 +111,26 @@ class Runner:
         groups: dict[type, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, request in enumerate(requests):
             groups[type(request)][self._batch_key(request)].append(index)
-        if sharing := list(groups[Likelihood].values()):
+        sharing = list(groups[Likelihood].values())
+        if trees := self._likelihood_trees([requests[index] for own in sharing for index in own]):
+            scorer, order = DraftScorer(self._scorer, self.device, True), [index for own in sharing for index in own]
+            yield (
+                partial(scorer.likelihoods, end_of_turn=self.encoder.end_of_turn),
+                [[order[at] for at in tree] for tree in trees],
+            )
+        elif sharing:
             lengths = [len(requests[indices[0]].input_ids) for indices in sharing]
-            most = self._scorer.most_tokens
-            rows = self.batch_size if most is None else min(max(most // TOKENS_PER_ROW, 1), self.batch_size)
-            batches = length_batches(lengths, rows)
+            batches = length_batches(lengths, self._scored_rows)
             yield self._likelihoods, [[index for row in batch for index in sharing[row]] for batch in batches]
-        for indices in groups[Generation].values():
+        for kind in (Draft, Divergence):
+            for indices in groups[kind].values():
+                yield from self._draft_jobs(kind, [requests[index].input_ids for index in indices], indices)
+        for indices in (*groups[Generation].values(), *groups[Reference].values()):
+            first, rows = requests[indices[0]], [requests[index].input_ids for index in indices]
+            # A tree's generation looks for no stop strings.
+            if not first.stop and (trees := self._trees(rows, first.max_new_tokens)):
+                yield partial(self._generations, in_tree=True), [[indices[at] for at in tree] for tree in trees]
+                continue
             indices.sort(key=lambda index: -len(requests[index].input_ids))
             longest = len(requests[indices[0]].input_ids)
             size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // longest))
@@ -109,6 +143,40 @@ class Runner:
             yield self._forwards, [ids[at : at + size] for ids, size in sized for at in range(0, len(ids), size)]
         if groups[Batched] or groups[Decoding]:
             yield from self._batched_jobs(requests, [*groups[Batched].values(), *groups[Decoding].values()])
+
+    def _draft_jobs(
+        self, kind: type, rows: list[list[int]], indices: list[int]
+    ) -> Iterator[tuple[Callable[..., list[Answer]], list[list[int]]]]:
+        trees = self._trees(rows)
+        scorer = DraftScorer(self._scorer, self.device, in_tree=bool(trees))
+        batches = trees or length_batches(list(map(len, rows)), self._scored_rows)
+        yield scorer.drafts if kind is Draft else scorer.divergences, [[indices[at] for at in own] for own in batches]
+
+    def _likelihood_trees(self, requests: list[Likelihood]) -> list[list[int]] | None:
+        """Where they save much, as for several choices after one prompt."""
+        if len(requests) < 8 * _FEWEST_FOR_TREES or not all(map(_labels_its_end, requests)):
+            return None
+        rows = [request.input_ids[:-1] for request in requests]
+        distinct = sorted(set(map(tuple, rows)))
+        shared = sum(shared_prefix(*pair) for pair in pairwise(distinct))
+        return self._trees(rows) if shared > _LEAST_SHARED * sum(map(len, distinct)) else None
+
+    def _trees(self, rows: list[list[int]], new_tokens: int = 0) -> list[list[int]] | None:
+        """Batches to run as prefix trees, if there are enough short rows to pay for trying whether the model can."""
+        if len(rows) < _FEWEST_FOR_TREES or max(map(len, rows)) + new_tokens > LONGEST_ROW or not self._tree_width:
+            return None
+        width = min(self._tree_width, max(self.batch_size * TOKENS_PER_ROW, LONGEST_ROW))
+        return list(tree_batches(rows, width, self.batch_size if new_tokens else len(rows), new_tokens))
+
+    @cached_property
+    def _tree_width(self) -> int | None:
+        # A pass that fails would leave a sharded model half gathered.
+        return tree_width(self.model, self.device) if self.encoder.kind == "causal" and not self._is_sharded else None
+
+    @property
+    def _scored_rows(self) -> int:
+        most = self._scorer.most_tokens
+        return self.batch_size if most is None else min(max(most // TOKENS_PER_ROW, 1), self.batch_size)
 
     def _batched_jobs(
         self, requests: Sequence[Batched | Decoding], groups: list[list[int]]
@@ -133,7 +201,9 @@ class Runner:
                 return tuple(request.input_ids[:-1])
             return tuple(request.input_ids), tuple(request.labels)
         if isinstance(request, Generation):
-            return request.max_new_tokens, request.stop
+            return request.max_new_tokens, request.stop, isinstance(request, Reference) and request.with_top
+        if not isinstance(request, Forward):
+            return None
         # Rows of one shape need no padding, which an arbitrary model might not mask.
         return request.classify, tuple((name, tuple(value.shape)) for name, value in request.features.items())
 
@@ -168,12 +238,24 @@ class Runner:
         )
         scores = self._scorer({name: value.to(self.device) for name, value in inputs.items()}, targets)
         counts = owners.bincount(minlength=len(requests)).tolist()
-        columns = (scores.loss.cpu().double(), scores.is_top.cpu(), labels[owners, positions])
-        rows_scores = zip(*(column.split(counts) for column in columns), strict=True)
-        return [summary(loss, is_top, ids, self.encoder.end_of_turn) for loss, is_top, ids in rows_scores]
+        return summaries(scores, labels[owners, positions], counts, self.encoder.end_of_turn)
 
-    def _generations(self, requests: list[Generation]) -> list[Answer]:
-        return generate_greedily(self.model, self.encoder, requests, self.device, synced=self._is_sharded)
+    def _generations(self, requests: list[Generation], in_tree: bool = False) -> list[Answer]:
+        answers = generate_greedily(self.model, self.encoder, requests, self.device, self._is_sharded, in_tree)
+        if isinstance(requests[0], Reference) and requests[0].with_top:
+            self._add_tops(requests, answers)
+        return answers
+
+    def _add_tops(self, requests: list[Generation], answers: list[Answer]) -> None:
+        """At each token of an answer, and at the one that ended it."""
+        counts = [min(len(found["predictions"]) + 1, requests[0].max_new_tokens) for found in answers]
+        rows = [
+            request.input_ids + found["predictions"][: count - 1]
+            for request, found, count in zip(requests, answers, counts, strict=True)
+        ]
+        tops = DraftScorer(self._scorer, self.device).tops(rows, counts)
+        for found, top, count in zip(answers, tops, counts, strict=True):
+            found.update({"tokens": count, "top": top} if top else {"tokens": count, "nan": True})
 
     def _forwards(self, requests: list[Forward]) -> list[Answer]:
         batch = {name: torch.stack([r.features[name] for r in requests]) for name in requests[0].features}

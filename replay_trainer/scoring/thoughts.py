@@ -35,6 +35,12 @@ def may_think(tokenizer: PreTrainedTokenizerBase) -> bool:
     return any(len(token) > 3 and token in marks for token in tokenizer.get_added_vocab())
 
 
+def without_thought(text: str) -> str:
+    """For text that comes without its tokens."""
+    rest = _OPENING.split(_CLOSING.split(text)[-1])[0]
+    return text if rest == text else rest.lstrip()
+
+
 def answer_in(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], is_thinking: bool) -> str:
     """What follows the thought, without any that is unfinished. `is_thinking` if the prompt opened one."""
     *thoughts, rest = _CLOSING.split(str(tokenizer.decode(list(ids))))  # The marks may be special tokens.

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from replay_trainer.core.stored_scores import without_references
 from replay_trainer.evaluate.continual import Row, SequenceResult
 from replay_trainer.evaluate.pairing import paired_report
 from replay_trainer.evaluate.report import Report
-from replay_trainer.evaluate.suite import Scores
 from replay_trainer.sequence.chain import Turn
 from replay_trainer.sequence.record import Record, Trained
 
@@ -50,7 +50,11 @@ def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
     notices = [f"Test items that are in or near this task's training rows: {', '.join(shared)}."] * bool(shared)
     notices += filter(None, (ready.truncation.notice() for ready in turn.scorer.suite.slices.values()))
     same = (
-        [name for name, own in tracker.suite.fingerprints().items() if first["slices"].get(name) == own]
+        [
+            name
+            for name, own in tracker.suite.fingerprints().items()
+            if first["slices"].get(name) == own and "references" not in first["base"][name]
+        ]
         if tracker and first
         else []
     )
@@ -59,13 +63,18 @@ def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
         report = replace(report, sequence=result, notices=report.notices + notices)
         if not (last and tracker and tracker.base and tracker.tuned and report.slices):
             return report
-        base = tracker.base | {name: Scores(**first["base"][name]) for name in same if first}
+        base = tracker.base | {name: without_references(first["base"][name]) for name in same if first}
         notice = "Base is the model that the sequence started from"
         if others := [name for name in report.slices if name not in same]:
             notice += f", but the one after the task {last} for these, which it was not scored on: {', '.join(others)}"
         found = paired_report(tracker.suite, base, tracker.tuned, tracker.budgets, tracker.replayed)
         return replace(
-            report, slices=found.slices, overall=found.overall, history=[], notices=[*report.notices, f"{notice}."]
+            report,
+            slices=found.slices,
+            overall=found.overall,
+            history=[],
+            notices=[*report.notices, f"{notice}."],
+            provenance=None,
         )
 
     return amend

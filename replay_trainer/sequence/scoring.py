@@ -30,6 +30,10 @@ class Scorer:
         self.suite = trainers_suite(slices, maker, adapter)
         self.fingerprints = self.suite.fingerprints()
         units = {ready.unit: name for name, ready in self.suite.slices.items()}
+        if "drift" in units:
+            raise ValueError(
+                f"The task {units['drift']!r} is scored by drift, which no model can learn. Use another metric."
+            )
         if len(units) > 1:
             first, second, *_ = (unit for unit in UNITS if unit in units)
             raise ValueError(

@@ -27,6 +27,7 @@ from replay_trainer.data.rows import (
 )
 from replay_trainer.data.sources import Source
 from replay_trainer.data.standardizing import respelled_part
+from replay_trainer.evaluate.questions import is_standard
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.files import Json, read_stored, stored_json, write_atomically
 
@@ -137,7 +138,10 @@ def _needs_text(row: Row) -> bool:
 def _test(task: Task) -> Slice:
     settings = task.test if isinstance(task.test, Slice) else Slice(task.test)
     where = f"The test data of the task {task.name!r}"
-    if not (isinstance(settings.data, str) and settings.data.startswith(("lm-eval:", "smoke"))):
+    if not (
+        (isinstance(settings.data, str) and settings.data.startswith(("lm-eval:", "smoke")))
+        or is_standard(settings.data)
+    ):
         settings = replace(settings, data=_with_label_names(open_part(settings.data, where, task.name, "slice")))
     found = load_slices({task.name: replace(settings, target=True)}, where)
     if len(found) > 1:

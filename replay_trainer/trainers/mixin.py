@@ -52,7 +52,7 @@ class ReplayMixin(StepHooks):
 
     Args:
         replay_dataset: Rows to mix into training: a dataset, a path, a Hub id, or a dict of those by source name.
-        retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"smoke"` or a `Slice`.
+        retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
         peft_config: A PEFT adapter to add to the model.

@@ -48,7 +48,7 @@ class RoDTrainer(RoDMixin, Trainer):
 
     Args:
         replay_dataset: The replay candidates: a dataset, a path, a Hub id, or a dict of those by source name.
-        retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"smoke"` or a `Slice`.
+        retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
         reference_model: A model tuned on the new data, or the folder or Hub id of one or of an adapter. It may be

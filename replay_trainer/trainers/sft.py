@@ -29,7 +29,7 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
     Args:
         replay_dataset: Rows to mix into training: a dataset, a path, a Hub id, or a dict of those by source name.
             Each source is prepared by `SFTConfig`, in its own format.
-        retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"smoke"` or a `Slice`.
+        retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
     """

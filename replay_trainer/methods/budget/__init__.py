@@ -49,7 +49,7 @@ class Budget(BuiltIn):
         if context.is_new_start:
             self.steering.forget()
         if context.checkpoint and context.resumed.get("retention"):
-            self.steering.load_state_dict(stored["steering"] if stored else None)
+            self.steering.load_state_dict(stored["steering"] if stored else None, context.checkpoint.resolve().parent)
             self._earlier = checkpoints.still_beside(context.checkpoint, (stored and stored["fallbacks"]) or {})
         elif context.checkpoint and self.steering.base is None:
             self.steering.score_base(Ranks())

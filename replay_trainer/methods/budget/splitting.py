@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from replay_trainer.data.rows import Part, size_of
-from replay_trainer.evaluate.statistics import PairedDrop
+from replay_trainer.evaluate.statistics import PER_TOKEN, PairedDrop
 from replay_trainer.evaluate.suite import COUPLED_ROWS, ReadySlice
 
 FEWEST_DOCUMENTS, MOST_DOCUMENTS = 8, 64
@@ -52,4 +52,4 @@ def split_slice(ready: ReadySlice, budget: float) -> tuple[ReadySlice, ReadySlic
 
 def _items_to_pass(unit: str, budget: float) -> int | None:
     """The fewest whose interval is within the budget when none of them changes."""
-    return PairedDrop.of([0, 0], [0, 0], [1, 1], "loss" if unit == "loss" else "accuracy").items_to_decide(budget)
+    return PairedDrop.of([0, 0], [0, 0], [1, 1], "loss" if unit in PER_TOKEN else "accuracy").items_to_decide(budget)

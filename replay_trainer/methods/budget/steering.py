@@ -2,13 +2,17 @@
 
 import copy
 import math
+from dataclasses import replace
+from pathlib import Path
 from typing import TypedDict
 
-from replay_trainer.core.retention import Tracker, without_outputs
+from replay_trainer.core.retention import Tracker
 from replay_trainer.core.state import StoredScores
+from replay_trainer.core.stored_scores import restored
 from replay_trainer.data.rows import Part
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate.pairing import check_base_scores
+from replay_trainer.evaluate.questions import is_standard, validation_twin
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.statistics import Drop, MeanDrop
 from replay_trainer.evaluate.suite import ReadySlice, Scores
@@ -43,7 +47,10 @@ class Steering:
             budget, place = tracker.budgets.slices.get(name), places.get(name.casefold())
             if budget is None and (ready.is_target or ready.unit not in tracker.budgets.overall):
                 continue
-            if (
+            if is_standard(ready.suite) and (twin := validation_twin(ready.settings.data)):
+                self.suite.slices[name] = ReadySlice(replace(ready.settings, data=twin), tracker.maker)
+                self.origins[name] = "the suite's validation items"
+            elif (
                 ready.unit == "loss"
                 and not tracker.adapter.couples_rows
                 and place is not None
@@ -72,7 +79,7 @@ class Steering:
     def _drops(self) -> dict[str, tuple[Drop, int]]:
         """Of all that can miss its budget, each with the number of documents that the report has of it."""
         assert self.base is not None
-        now, slices = self.tracker.score(self.suite, "Steering"), self.suite.slices
+        now, slices = self.tracker.score(self.suite.following(self.base), "Steering"), self.suite.slices
         paired = {name: ready.paired(self.base[name], now[name]) for name, ready in slices.items()}
         drops: dict[str, tuple[Drop, int]] = {name: (paired[name], self._reported[name]) for name in slices}
         for unit in self.tracker.budgets.overall:
@@ -113,12 +120,12 @@ class Steering:
         return f"The KL weight was steered, and ended at {ended}, by items that the table does not use: {used}."
 
     def state_dict(self) -> SteeringState:
-        return {"slices": self.suite.fingerprints(), "base": without_outputs(self.base), "history": self.history}
+        return {"slices": self.suite.fingerprints(), "base": self.tracker.stored(self.base), "history": self.history}
 
-    def load_state_dict(self, state: SteeringState | None) -> None:
+    def load_state_dict(self, state: SteeringState | None, run_folder: Path) -> None:
         if state is None or state["slices"] != self.suite.fingerprints():
             raise ValueError(
                 "keep_budget cannot resume: the checkpoint was not steered on these items, so they have no base "
                 "scores. Restore keep_budget, max_drop and the data as they were."
             )
-        self.base, self.history = {name: Scores(**found) for name, found in state["base"].items()}, state["history"]
+        self.base, self.history = restored(state["base"], self.suite, run_folder), state["history"]

@@ -3,29 +3,25 @@
 import argparse
 import io
 import os
-import re
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from replay_trainer import evaluate
-from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, SELF_REPLAY_WEIGHTS, ReplayConfig
+from replay_trainer.cli.comparing import add_compare
+from replay_trainer.config import SELF_REPLAY_WEIGHTS, ReplayConfig
 from replay_trainer.config.values import check_number
 from replay_trainer.files import json_lines, write_atomically
 from replay_trainer.versions import ALWAYS_USED, check_versions
 
 BAD_INPUT = 2
-EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="replay-trainer", description="Measure and publish what a fine-tune lost.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add_compare(commands)
+    add_compare(commands)
     _add_preview(commands)
     _add_publish(commands)
     _add_interpolate(commands)
@@ -41,43 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:  # Python's own exit code, 1, would read as a failed budget.
         traceback.print_exc()
     return BAD_INPUT
-
-
-def _add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "compare",
-        help="score a base and a tuned model on the same items",
-        epilog="Exit code: 0 pass or no budget, 1 fail, 2 bad input or another error, 3 inconclusive.",
-    )
-    parser.set_defaults(run=_compare)
-    add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend")
-    add("base", help="the folder or Hub id of the model before fine-tuning")
-    add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
-    add_several("--retention", required=True, metavar="[NAME=]DATA", help="files, Hub ids, 'smoke' or 'lm-eval:TASK'")
-    add_several(
-        "--max-drop", metavar="BUDGET", help="such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1"
-    )
-    add_several("--target", metavar="SLICE", help="slices that were meant to change", default=[])
-    add_several("--metric", metavar="SLICE=METRIC", help="such as qa=contains or sum=evaluate:rouge#rougeL", default=[])
-    add("--limit", type=int, help="use the first so many rows of each slice")
-    add_several("--train-data", metavar="DATA", help="enables the overlap check")
-    add_several("--replay-data", metavar="DATA", help="joins the overlap check, and names the replayed slices")
-    add("--json", metavar="OUT", help="save the report, examples included")
-    add("--card", metavar="FOLDER", help="write the report into this folder's model card")
-    add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
-    add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
-    add("--base-revision", help="a branch, tag or commit")
-    add("--tuned-revision", help="a branch, tag or commit")
-    add("--merge-adapter", action="store_true", help="merge the adapter before scoring")
-    add("--tokenizer", help="one tokenizer for both models (default: each one's own)")
-    add("--chat-template", metavar="FILE", help="one Jinja template for both models")
-    add("--max-new-tokens", type=int, default=DEFAULT_MAX_NEW_TOKENS, help="for rows that give none (%(default)s)")
-    add_several("--stop", metavar="TEXT", help="strings that end a generation")
-    add("--max-length", type=int, help="the most tokens of an item (default: the model's context)")
-    add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows in a forward pass (%(default)s)")
-    add("--cache-dir", help="where base scores are kept (default: replay_trainer in the Hugging Face cache)")
-    add("--no-cache", action="store_true", help="neither read nor write base scores")
-    add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
 def _add_preview(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -131,96 +90,6 @@ def _add_self_replay(commands: "argparse._SubParsersAction[argparse.ArgumentPars
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
-def _named(entry: str) -> tuple[str, str]:
-    """`NAME=DATA` as the two, where `DATA` may have options of its own, as in `owner/name:split=test`."""
-    name, _, location = entry.partition("=")
-    is_whole = (
-        os.path.exists(entry) or not location or re.search(r":(streaming,)?(config|split|revision|streaming)$", name)
-    )
-    return ("", entry) if is_whole else (name, location)
-
-
-def _slices(args: argparse.Namespace) -> list["evaluate.Slice"]:
-    from replay_trainer.evaluate.slices import load_slices
-
-    metrics = {name: metric for name, _, metric in (entry.partition("=") for entry in args.metric)}
-    slices = []
-    for entry in args.retention:
-        name, location = _named(entry)
-        data = evaluate.Slice(location, limit=args.limit, stop=args.stop)
-        slices += load_slices({name: data} if name else [data], "--retention")
-    slices = load_slices(slices, "--retention")  # Together, for the names to be distinct.
-    names = [found.data.name for found in slices]
-    for flag, wanted in (("--target", args.target), ("--metric", metrics)):
-        if unknown := [name for name in wanted if name not in names]:
-            raise ValueError(f"{flag} names {unknown}, but the slices are {names}.")
-    for index, name in enumerate(names):
-        metric, _, key = metrics.get(name, "").partition("#")
-        if name in metrics and not metric:
-            raise ValueError(f"--metric should look like {name}=contains.")
-        slices[index] = replace(
-            slices[index], target=name in args.target, metric=metric or None, metric_key=key or None
-        )
-    return slices
-
-
-def _check_outputs(args: argparse.Namespace) -> None:
-    """An output may replace an earlier report, but nothing that the command reads."""
-    from replay_trainer.data.locations import matching_files, with_options
-    from replay_trainer.evaluate.card import card_files, is_report
-
-    if args.json and Path(args.json).is_dir():
-        raise ValueError(f"--json needs a file's name, and {args.json} is a folder.")
-    readme, *attachments = card_files(args.card) if args.card else [None]
-    data = [_named(entry)[1] for entry in args.retention] + (args.train_data or []) + (args.replay_data or [])
-    names = [with_options(name.removeprefix("lm-eval:"))[0] for name in data]
-    files = [path for name in names for path in matching_files(name)]
-    files += [Path(args.chat_template)] if args.chat_template and os.path.isfile(args.chat_template) else []
-    folders = [Path(name).expanduser() for name in (*names, args.base, args.tuned, args.tokenizer) if name]
-    folders = [folder.resolve() for folder in folders if folder.is_dir()]
-    for flag, path in [("--json", args.json), *(("--card", path) for path in (readme, *attachments))]:
-        if path and os.path.isfile(path):
-            is_inside = flag == "--json" and any(
-                folder in Path(path).parent.resolve().joinpath("_").parents for folder in folders
-            )
-            if any(map(Path(path).samefile, files)) or (is_inside and not is_report(path)):
-                raise ValueError(f"{flag} would write over {path}, which is one of the inputs. Name another file.")
-    if readme and args.json and readme.resolve() == Path(args.json).resolve():
-        raise ValueError(f"--json and --card both name {readme}. Give each its own file.")
-    if (
-        readme
-        and readme.name == "README.md"
-        and Path(args.base).resolve() == readme.parent.resolve() != Path(args.tuned).resolve()
-    ):
-        raise ValueError(
-            f"--card names the base model's card, but the verdict is about {args.tuned}. Name that folder."
-        )
-
-
-def _compare(args: argparse.Namespace) -> int:
-    _check_outputs(args)
-    passed_on = "train_data replay_data dtype device base_revision tuned_revision merge_adapter chat_template"
-    passed_on += " max_new_tokens max_length batch_size trust_remote_code"
-    report = evaluate.compare(
-        args.base,
-        args.tuned,
-        _slices(args),
-        args.tokenizer,
-        args.max_drop and ",".join(entry.strip(",") for entry in args.max_drop),
-        cache=not args.no_cache and (args.cache_dir or True),
-        **{name: getattr(args, name) for name in passed_on.split()},
-    )
-    try:
-        if args.json:
-            report.save(args.json)
-        if args.card:
-            evaluate.write_model_card(report, args.card)
-    finally:  # The table took long to make, even if a file cannot be written.
-        with suppress(BrokenPipeError):
-            print(report, flush=True)
-    return EXIT_CODES[report.verdict]
-
-
 def _preview(args: argparse.Namespace) -> int:
     from replay_trainer.evaluate.models import Location, StoredModel
     from replay_trainer.preview import preview
@@ -253,15 +122,14 @@ def _self_replay(args: argparse.Namespace) -> int:
     from replay_trainer.data.formats import Encoder
     from replay_trainer.data.overlap import OverlapIndex
     from replay_trainer.distributed import Ranks
-    from replay_trainer.evaluate.comparison import loading_options
-    from replay_trainer.evaluate.models import Location, StoredModel
+    from replay_trainer.evaluate.models import Location, StoredModel, loading_options
     from replay_trainer.evaluate.slices import load_slices
     from replay_trainer.scoring.sampling import Sampler
 
     stored = StoredModel("model", Location(os.path.expanduser(args.model), None, args.trust_remote_code))
     tokenizer, prompts = stored.tokenizer(), None if args.prompts is None else load_prompts(args.prompts)
     slices = load_slices(args.retention, "--retention") if args.retention else []
-    model = stored.load(**loading_options(stored, stored, args.dtype, args.device, merge=False))
+    model = stored.load(**loading_options([stored], args.dtype, args.device, merge=False))
     writer = Writer(Encoder.for_model(model, tokenizer), config, prompts, args.seed)
     sampler = Sampler(lambda: model, writer.encoder, config, Ranks(), None)
     rows = writer.write(args.rows, sampler, OverlapIndex((found.data.rows for found in slices), tokenizer), True)

@@ -1,0 +1,55 @@
+"""A report as Markdown, for a card, a pull request or a job's summary."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from replay_trainer.evaluate import display
+from replay_trainer.evaluate.findings import Findings
+from replay_trainer.evaluate.text import markdown_text, one_line, quoted
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> str:
+    lines = [[markdown_text(name) for name in header], ["--:" if name in numeric else "---" for name in header]]
+    lines += [[markdown_text(cell) for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def bullets(notes: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(note)}" for note in notes)
+
+
+def figures(report: Findings) -> Iterator[str]:
+    yield f"**{markdown_text(display.verdict_line(report))}**"
+    yield "The base model and this one were scored on the same items. A positive drop means this model is worse."
+    yield table(display.COLUMNS, display.table_rows(report), display.NUMERIC_COLUMNS)
+    yield bullets(display.notes(report))
+
+
+def examples(report: Findings) -> Iterator[str]:
+    rows = [
+        [name, quoted(e.prompt, keep_end=True), quoted(e.base), quoted(e.tuned)]
+        for name, s in display.worst_first(report)
+        for e in s.examples
+    ]
+    if rows:
+        yield "### What broke"
+        yield table(["Slice", "Prompt", "Base", "Tuned"], rows)
+
+
+def how_to_repeat(report: Findings) -> Iterator[str]:
+    if (found := report.provenance) is None:
+        return
+    base = report.settings["base"]
+    facts = {
+        "Base model": f"{base['model']}, " + (f"commit {base['revision']}" if base["revision"] else "commit not known"),
+        "Training seed": found["seed"],
+        "Learning rate": found["learning_rate"],
+        "Suite": found["suite"],
+        **{f"Hash of the items of {name}": own for name, own in found["items"].items()},
+        "Software": found["software"],
+    }
+    yield "### Repeating this measurement"
+    yield table(["Fact", "Value"], [[name, str(value)] for name, value in facts.items() if value is not None])
+    # Only a quoted word can hold these. To a shell, two quotes within one are nothing.
+    command = re.sub(r"<(?=\S)|`(?=`)", r"\g<0>''", one_line(found["command"]))
+    yield f"```bash\n{command}\n```"
