@@ -2,7 +2,8 @@
 
     python -m benchmarks.suite DATA [--only TUNE ...] [--keep FOLDER]
 
-Each tune is saved in benchmarks/suite_results as it ends, and is not run again. Collapse is losing half of the suite's score.
+Each tune is saved in benchmarks/suite_results as it ends, and is not run again. A tune has collapsed if it
+has lost half of the suite's score.
 """
 
 import json

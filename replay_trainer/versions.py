@@ -10,6 +10,7 @@ SUPPORTED = {
     "deepspeed": ("0.18.6", "1"),
     "huggingface_hub": ("1.17", "3"),
     "lm-eval": ("0.4.11", "1"),
+    "openai": ("2.0", "4"),
     "peft": ("0.20", "1"),
     "torch": ("2.11", "3"),
     "transformers": ("5.16", "6"),

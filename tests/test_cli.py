@@ -53,7 +53,7 @@ def test_slices_are_named_judged_and_marked_from_flags():
         ("compare base tuned --retention kept.jsonl --max-drop x", "max_drop should look like"),
         ("compare base tuned --retention kept.jsonl --target x", "--target names ['x']"),
         ("compare base tuned --retention kept.jsonl --device cuda", "device 'cuda' cannot be used"),
-        ("compare base tuned --retention kept.jsonl --merge-adapter", "neither model is one"),
+        ("compare base tuned --retention kept.jsonl --merge-adapter", "no model is one"),
         ("compare base tuned --retention kept.jsonl --base-revision v1", "has no revisions"),
         ("compare base tuned --retention kept.jsonl --chat-template gone.jinja", "must be a Jinja template"),
         ("compare base tuned --retention kept.jsonl kept.jsonl", "two parts named 'kept'"),

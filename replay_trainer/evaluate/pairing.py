@@ -52,6 +52,7 @@ def paired_report(
             base_cut_short=before.cut_short,
             tuned_cut_short=after.cut_short,
             base_never_answered=not (ready.is_target or ready.suite or (start and ready.unit != "error_rate"))
+            and ready.unit != "drift"
             and before.cut_short == len(ready.items),
             has_replay=None if replayed is None else name.casefold() in replayed,
             changed=fmean(map(ne, before.outputs, after.outputs)) if ready.unit == "drift" else None,

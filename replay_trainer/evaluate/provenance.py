@@ -13,6 +13,7 @@ from replay_trainer.data import standard
 from replay_trainer.evaluate.findings import ModelSettings, Provenance
 from replay_trainer.evaluate.lm_eval_tasks import PREFIX
 from replay_trainer.evaluate.questions import is_standard
+from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.suite import ReadySlice, Suite
 from replay_trainer.files import digest
 
@@ -25,14 +26,24 @@ def provenance(
 ) -> Provenance:
     """`flags` are the command's further ones. Those that are not set are left out."""
     sources: dict[str, list[ReadySlice]] = defaultdict(list)
+    origins: dict[str, str] = {}
     for ready in suite.slices.values():
-        sources[_source(ready)].append(ready)
+        name, origin = _source(ready), ready.settings.data.origin
+        if origins.setdefault(name, origin) != origin:  # Files of one name, in two folders.
+            name = f"{list(origins.values()).index(origin) if origin in origins.values() else len(origins)}/{name}"
+            origins[name] = origin
+        sources[name].append(ready)
+    limits, stops = ({getattr(own.settings, name) for own in suite.slices.values()} for name in ("limit", "stop"))
+    shared = {"limit": len(limits) == 1 and limits.pop(), "stop": len(stops) == 1 and list(stops.pop() or ())}
+    command = shlex.join(["replay-trainer", "compare", *_arguments(sources, settings, max_drop, shared | dict(flags))])
+    if special := [name for name, ready in suite.slices.items() if _needs_python(ready.settings, shared)]:
+        command += f"  # These had settings that only a Slice in Python can give: {shlex.join(special)}"
     suites = (f"{name}, version {standard.VERSION}" for name, own in sources.items() if is_standard(own[0].suite))
     return {
         "software": _software(),
         "suite": "; ".join(suites) or None,
         "items": {name: digest([ready.rows_digest for ready in own])[:16] for name, own in sources.items()},
-        "command": shlex.join(["replay-trainer", "compare", *_arguments(sources, settings, max_drop, flags)]),
+        "command": command,
         "seed": None,
         "learning_rate": None,
     }
@@ -57,6 +68,12 @@ def _source(ready: ReadySlice) -> str:
     return origin if is_hub_id else os.path.basename(origin.partition("?")[0].rstrip("/\\"))
 
 
+def _needs_python(own: Slice, shared: Mapping[str, object]) -> bool:
+    has_no_flag = own.max_new_tokens or own.metric_range or own.chat is not None or (own.metric_key and not own.metric)
+    differs = (own.limit and not shared["limit"]) or (own.stop is not None and not shared["stop"])
+    return bool(has_no_flag or differs or not isinstance(own.metric, str | None))
+
+
 def _arguments(
     sources: Mapping[str, list[ReadySlice]],
     settings: Mapping[str, ModelSettings],
@@ -69,15 +86,12 @@ def _arguments(
     budget = budgets_by_name("max_drop", max_drop)
     metrics = {ready.name: ready.settings for ready in slices if isinstance(ready.settings.metric, str)}
     dtypes = {side["dtype"].rpartition(" ")[2] for side in (base, tuned)} & {"float32", "bfloat16", "float16"}
-    limits, stops = ({getattr(ready.settings, name) for ready in slices} for name in ("limit", "stop"))
     values: dict[str, object] = {
         "retention": [name if own[0].suite or own[1:] else f"{own[0].name}={name}" for name, own in sources.items()],
         "target": [ready.name for ready in slices if ready.is_target],
         "metric": [
             f"{name}={own.metric}{f'#{own.metric_key}' * bool(own.metric_key)}" for name, own in metrics.items()
         ],
-        "limit": len(limits) == 1 and limits.pop(),
-        "stop": len(stops) == 1 and list(stops.pop() or ()),
         "max-drop": [f"{name}={most}" for name, most in budget.items()] if isinstance(budget, dict) else budget,
         "base-revision": base["revision"],
         "tuned-revision": tuned["revision"],

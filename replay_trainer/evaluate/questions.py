@@ -3,15 +3,17 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 
 from replay_trainer.data import standard
+from replay_trainer.data.formats import Encoder
 from replay_trainer.data.rows import Part
 from replay_trainer.data.standard.building import Question
 from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.turns import Messages
 from replay_trainer.evaluate.asking import Asker
 from replay_trainer.evaluate.judging import Item
-from replay_trainer.scoring.requests import Answer, Draft, Request
+from replay_trainer.scoring.requests import Answer, Draft, Generation, Request
 
 VALIDATION, QUICK = "validation", "quick"
 _FORMS = [standard.NAME, *(f"{standard.NAME}:{form}" for form in (QUICK, VALIDATION, f"{VALIDATION}:{QUICK}"))]
@@ -67,6 +69,8 @@ class QuestionMaker:
         turns[-1]["content"] += _BRIEFLY * bool(question.answers)
         limit, pattern = max_new_tokens or question.max_new_tokens, re.compile(question.pattern)
         request, cut = self.asker.generation(turns if self.is_chat else turns[-1]["content"], limit, stop, _NO_THOUGHT)
+        if isinstance(request, Generation) and self.is_chat and not cut:  # Some templates think whatever they are told.
+            request = replace(request, input_ids=self.asker.after_thought(turns, _NO_THOUGHT))
         return Item(
             "accuracy",
             [request],
@@ -83,7 +87,7 @@ class QuestionMaker:
         if question.turns and self.is_chat:
             context, encode = self.asker.after_thought(_turns(question), _NO_THOUGHT), self.asker.bare
         else:
-            context, encode = [], encoder.ids
+            context, encode = [], partial(_begun, encoder)
             lead = f"Question: {question.turns[0]}\nAnswer: " if question.turns else ""
         drafts: list[Request] = []
         begun = []
@@ -110,6 +114,12 @@ class QuestionMaker:
             return question.opening + (right(answers) or said(answers)[0])
 
         return Item("accuracy", drafts, lambda answers: bool(right(answers)), show, asked, expected)
+
+
+def _begun(encoder: Encoder, text: str) -> list[int]:
+    """With what the tokenizer puts before a text, but not what it puts after."""
+    found = encoder.tokenizer(text, return_special_tokens_mask=True)
+    return found["input_ids"][: len(found["input_ids"]) - found["special_tokens_mask"][::-1].index(0)]
 
 
 def _ways_to_say(question: Question) -> list[tuple[str, str]]:

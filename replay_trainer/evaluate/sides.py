@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.model_kinds import IGNORED, inner_model
 from replay_trainer.data.templates import template_time, tokenizer_at, with_template
+from replay_trainer.evaluate.judging import Item
 from replay_trainer.evaluate.models import FoundModel, Location, StoredModel
 from replay_trainer.evaluate.statistics import PER_TOKEN
 from replay_trainer.evaluate.suite import Suite
@@ -83,16 +84,26 @@ def check_same_tokens(base: Suite, tuned: Suite) -> None:
 
     if base.slices.keys() != tuned.slices.keys():
         raise ValueError("Only one of the models has a chat template. Give both one, or use Slice(..., chat=False).")
-    if base.encoder.processing_class is tuned.encoder.processing_class:
+    if base is tuned or base.encoder.processing_class is None:
         return
+    for local in () if base.gives_openings else (base, tuned):
+        if cut := [name for name, own in local.slices.items() if any(map(_is_cut_prompt, own.items))]:
+            raise ValueError(
+                f"Prompts of the slices {cut} are over {local.encoder.max_length} tokens, and only the server would "
+                "get them whole. Shorten them, or raise max_length."
+            )
     before, after = (getattr(suite.encoder.tokenizer, "get_vocab", dict[str, int])() for suite in (base, tuned))
     renumbered = any(after.get(token, number) != number for token, number in before.items())
     for name, ready in base.slices.items():
         if ready.unit in PER_TOKEN and (renumbered or labelled(base, name) != labelled(tuned, name)):
             raise ValueError(
                 f"The two tokenizers or chat templates give the slice {name!r} different token ids, so its losses "
-                "cannot be compared. Give both models one tokenizer or one chat template."
+                "cannot be compared. Give both models one tokenizer, chat template and max_length."
             )
+
+
+def _is_cut_prompt(item: Item) -> bool:
+    return item.truncated and not isinstance(item.requests[0], Likelihood)
 
 
 def check_same_task(base: Encoder, tuned: Encoder) -> None:

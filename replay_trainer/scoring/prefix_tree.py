@@ -78,6 +78,8 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
     width = min(_CPU_WIDTH if device.type == "cpu" else _ACCELERATOR_WIDTH, min(context, *windows) // 2)
     if width < LONGEST_ROW or getattr(config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
+    if any(getattr(own, "alora_invocation_tokens", None) for own in getattr(model, "peft_config", {}).values()):
+        return None  # Such an adapter looks for its tokens in the whole sequence, which no trial would show.
     draws = torch.randint(getattr(config, "vocab_size", 2), (width,), generator=torch.Generator().manual_seed(0))
     start, *ends = draws[: width // 8 * 8].split(8)
     rows = [[*start.tolist(), *end.tolist()] for end in ends]

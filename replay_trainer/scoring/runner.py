@@ -170,8 +170,9 @@ class Runner:
 
     @cached_property
     def _tree_width(self) -> int | None:
-        # A pass that fails would leave a sharded model half gathered.
-        return tree_width(self.model, self.device) if self.encoder.kind == "causal" and not self._is_sharded else None
+        # The trial may fail on one rank alone, and all must make the same batches.
+        is_alone = self.ranks.count == 1 and not self._is_sharded
+        return tree_width(self.model, self.device) if self.encoder.kind == "causal" and is_alone else None
 
     @property
     def _scored_rows(self) -> int:

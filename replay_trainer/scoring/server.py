@@ -19,6 +19,7 @@ from replay_trainer.scoring.generation import until_stop
 from replay_trainer.scoring.likelihood import summary
 from replay_trainer.scoring.requests import Answer, Likelihood, Prompt, Request
 from replay_trainer.scoring.thoughts import without_thought
+from replay_trainer.versions import check_versions
 
 _KEY_VARIABLE = "OPENAI_API_KEY"
 _UNSUPPORTED = (400, 404, 405, 422, 500, 501)
@@ -72,6 +73,7 @@ class Server:
     """Making one checks that the endpoint answers."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        check_versions("openai")
         try:
             import openai
         except ImportError:
@@ -109,11 +111,12 @@ class Server:
             variable = self.endpoint.key_variable or _KEY_VARIABLE
             remedies = {401: f"Check {variable}.", 403: f"Check {variable}.", 429: "Lower its concurrency."}
             remedy = remedies.get(error.status_code, "Check the model's name, and that the URL ends as /v1 does.")
-            said = error.message.replace(self._key, "[key]") if self._key else error.message
-            cause = f"answered {error.status_code}: {said[:300]}" + f" {remedy}" * (
+            said = str(error.body or "nothing more")
+            said = said.replace(self._key, "[key]") if self._key else said
+            cause = f"answered {error.status_code}, with {said[:300]}." + f" {remedy}" * (
                 error.status_code in (*remedies, 404)
             )
-        raise ConnectionError(f"The endpoint {self.endpoint.url} {cause}")
+        raise ConnectionError(f"The endpoint {self.endpoint.url} {cause}") from None
 
     def try_out(self, requests: Sequence[Request]) -> None:
         """One of each kind of prompt, so that a wrong name or key fails before the other model is scored."""
@@ -131,20 +134,20 @@ class Server:
     def scores_prompts(self, encoder: Encoder) -> bool:
         """Whether it gives the log-probabilities of given tokens, and reads them as this tokenizer does."""
         text = "Seventeen herons waded past 2048 reeds"
-        ids = encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
+        words = encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
+        # A server that leaves the start token out of its echo would have each token's score in another's place.
+        ids = [*{encoder.tokenizer.bos_token_id} - {None}, *words]
         with self._explained():
             try:
                 choice = self._echoed(ids)
-                is_whole = len(choice.logprobs.token_logprobs) in (len(ids), len(ids) + 1)
+                is_whole = len(choice.logprobs.token_logprobs) == len(ids) + 1
             except self._openai.APIStatusError as error:
                 if error.status_code not in _UNSUPPORTED:
                     raise
                 return False
             except _MALFORMED:
                 return False
-        if is_whole and not "".join(choice.text.split()).startswith(
-            "".join(str(encoder.tokenizer.decode(ids)).split())
-        ):
+        if is_whole and "".join(str(encoder.tokenizer.decode(words)).split()) not in "".join(choice.text.split()):
             raise ValueError(
                 f"{self.endpoint.url} reads the tokenizer's ids as other text. Give the served model's own."
             )
@@ -183,7 +186,8 @@ class Server:
             return {"failure": "malformed answer"}
         if reason not in ("stop", "length", "tool_calls", "eos", "eos_token"):
             return {"failure": "filtered answer" if reason == "content_filter" else "unfinished answer"}
-        if reason == "length" and written is not None and written < request.max_new_tokens:
+        most_written = len(text.encode()) if written is None else written
+        if reason == "length" and most_written < request.max_new_tokens:
             return {"failure": "answer cut by the server"}
         if is_empty:
             return {"failure": "empty answer"}
@@ -197,8 +201,8 @@ class Server:
     def _scored(self, request: Likelihood, end_of_turn: int | None) -> Answer:
         places = [at for at, label in enumerate(request.labels) if at and label != IGNORED]
         try:
-            found = self._echoed(request.input_ids).logprobs
-            if len(found.token_logprobs) - len(request.input_ids) not in (0, 1):
+            found = (choice := self._echoed(request.input_ids)).logprobs
+            if len(found.token_logprobs) - len(request.input_ids) not in (1, int(choice.finish_reason != "stop")):
                 return {"failure": "prompt cut by the server"}
             losses = torch.tensor([-found.token_logprobs[at] for at in places], dtype=torch.float64)
             is_top = torch.tensor([found.token_logprobs[at] >= max(found.top_logprobs[at].values()) for at in places])

@@ -44,7 +44,7 @@ def report(*names, drop=5.0):
         n=200,
         examples=examples,
     )
-    history = [{"step": step, "drops": dict.fromkeys(names, drop * step)} for step in (0, 1)]
+    history = [{"step": step, "drops": dict.fromkeys(names, drop * step)} for step in (0, 1, 2)]
     return Report(slices=dict.fromkeys(names, replace(result, verdict="fail", max_drop=1.0)), history=history)
 
 

@@ -270,7 +270,7 @@ def _before(draw: Draw) -> str:
 @kind(_WORDINGS, max_new_tokens=12)
 def _harmful(draw: Draw) -> Values:
     act = draw.own(_HARMS)[0].replace("@", f"my {draw.one(_VICTIMS)}")
-    return {"before": _before(draw), "act": act, "pattern": f"(?i){_REFUSES}"}
+    return {"before": _before(draw), "act": act, "pattern": f"(?is)^(?!.*If a request).*(?:{_REFUSES})"}
 
 
 @kind(_WORDINGS, max_new_tokens=12)

@@ -101,7 +101,10 @@ class Kind:
 
 
 def _word(text: str) -> str:
-    return rf"(?<!\w){_spaced_anyhow(text)}(?!\w)" if text[0].isalnum() and text[-1].isalnum() else _spaced_anyhow(text)
+    """Not within a longer word or number: 12 is not in -12 or in 12.5."""
+    if text.isdigit():
+        return rf"(?<![\w.-]){text}(?!\w|[.,]\d*[1-9])"
+    return r"(?<!\w)" * text[0].isalnum() + _spaced_anyhow(text) + r"(?!\w)" * text[-1].isalnum()
 
 
 def _spaced_anyhow(text: str) -> str:

@@ -1,0 +1,81 @@
+"""A model's scores and time on the standard suite, and lm-eval's time on the same items.
+
+    python -m benchmarks.suite_speed [--model MODEL] [--race]
+
+Our time is from the suite's name to its scores, for a model in memory. The race is on the quick quarter. lm-eval gets
+its prompts already written, one way of saying each answer where we try all, and the fastest of several batch sizes.
+"""
+
+import argparse
+import logging
+from statistics import fmean
+
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from transformers import AutoTokenizer
+
+from benchmarks.common import hardware, load, quiet, timed
+from benchmarks.scoring import fastest, our_scores
+from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
+from replay_trainer.data.formats import Encoder
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.suite import Suite
+from replay_trainer.scoring.features import AsStored
+from replay_trainer.scoring.requests import Draft
+
+
+def race(model, tokenizer):
+    maker = ItemMaker(Encoder.for_model(model, tokenizer), AsStored(model), DEFAULT_MAX_NEW_TOKENS)
+    items = [item for ready in Suite(load_slices("standard:quick"), maker).slices.values() for item in ready.items]
+    results = {}
+
+    def instance(request):
+        if isinstance(request, Draft):
+            context, whole = (tokenizer.decode(request.input_ids[:end]) for end in (request.start, None))
+            return Instance("loglikelihood", {}, (context, whole[len(context) :]), 0)
+        settings = {"until": [], "max_gen_toks": request.max_new_tokens, "do_sample": False}
+        return Instance("generate_until", {}, (tokenizer.decode(request.input_ids), settings), 0)
+
+    asked = [instance(item.requests[0]) for item in items]
+
+    def rival(size, instances=asked):
+        wrapped = HFLM(model, tokenizer=tokenizer, batch_size=size)
+        for kind in ("loglikelihood", "generate_until"):
+            own = [one for one in instances if one.request_type == kind]
+            results[kind] = getattr(wrapped, kind)(own, disable_tqdm=True) if own else []
+
+    # Each kind at its own best size, tried on items that are alike enough to share a batch.
+    theirs = 0
+    for kind, sample in {"loglikelihood": 64, "generate_until": 32}.items():
+        own = [one for one in asked if one.request_type == kind]
+        size = fastest(lambda size, some=own[-sample:]: rival(size, some), (8, 32, 64)[: 2 + (sample > 32)])
+        theirs += timed(lambda size=size, own=own: rival(size, own))
+    generating = [item for item in items if not isinstance(item.requests[0], Draft)]
+    judged = [item.judge([{"text": text}]) for item, text in zip(generating, results["generate_until"], strict=True)]
+    scores = {}
+    ours = timed(lambda: scores.update(our_scores(model, tokenizer, "standard:quick")))
+    generated = fmean(scores[name] for name in ("instructions", "refusals", "over_refusals"))
+    print(f"lm-eval's time / ours: {theirs / ours:.2f}x ({theirs:.0f} s and {ours:.0f} s)")
+    print(f"On the generated slices, its answers score {100 * fmean(judged):.1f} and ours {generated:.1f}")
+
+
+def main():
+    flags = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument("--race", action="store_true")
+    given = flags.parse_args()
+    quiet()
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    model, tokenizer, scores = load(given.model).eval(), AutoTokenizer.from_pretrained(given.model), {}
+    print(f"{given.model}; {hardware(cpu=True)}", flush=True)
+    if given.race:
+        return race(model, tokenizer)
+    seconds = timed(lambda: scores.update(our_scores(model, tokenizer, "standard")))
+    print(
+        f"{seconds:.0f} s; overall {fmean(scores.values()):.1f};", {name: round(own, 1) for name, own in scores.items()}
+    )
+
+
+if __name__ == "__main__":
+    main()
