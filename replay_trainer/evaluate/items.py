@@ -1,13 +1,12 @@
 """From a retention row to an item: what to ask the model, and how to score its answers."""
 
 import math
-import string
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
-from replay_trainer.data.columns import Row, check_size, is_blank
+from replay_trainer.data.columns import Row, check_size
 from replay_trainer.data.formats import checked_turns, is_raw
 from replay_trainer.data.layouts import CHECK_COLUMNS, respelled, standard_row
 from replay_trainer.data.media import described, in_words
@@ -22,11 +21,10 @@ from replay_trainer.evaluate.drift import drift_item
 from replay_trainer.evaluate.judging import ERROR_RATES, Item
 from replay_trainer.evaluate.lm_eval_tasks import Conversation, TaskItem, token_limit
 from replay_trainer.evaluate.questions import QuestionMaker
+from replay_trainer.evaluate.row_settings import choice_index, chosen_metric, generation_limit
 from replay_trainer.evaluate.slices import Slice, standard_suite_of
 from replay_trainer.scoring.features import FeatureMaker, Features, collated, likelihoods, loss_requests
 from replay_trainer.scoring.requests import Answer, Batched, Forward, Request
-
-METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "entity_f1", "drift")
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class ItemMaker(Asker):
         """For the processor. A user's collator can make a row's loss or class, but no question to answer."""
         if not self.processing.claims(row):
             return False
-        metric = _chosen_metric(row, settings, False)
+        metric = chosen_metric(row, settings, False)
         is_for_collator = metric in (None, "loss") or (metric == "accuracy" and self.encoder.kind == "other")
         return not (is_for_collator and self.is_collated(row))
 
@@ -95,7 +93,7 @@ class ItemMaker(Asker):
             return self._of_media(self.laid_out(given, settings), settings, given)
         if self.processing.claims(given):  # The user's collator reads its media.
             return self._from_features(
-                self.features(given), _chosen_metric(given, settings, False), described(given), False
+                self.features(given), chosen_metric(given, settings, False), described(given), False
             )
         if (encoder := self.encoder.for_languages(given)) is not self.encoder:
             return replace(self, encoder=encoder).make(given, settings, ignored)
@@ -108,7 +106,7 @@ class ItemMaker(Asker):
         return self._make(row, settings, {**row, **given, **spelled})
 
     def _of_media(self, row: Row, settings: Slice, every_column: Row) -> Item:
-        metric = _chosen_metric(row, settings, self.encoder.kind != "other")
+        metric = chosen_metric(row, settings, self.encoder.kind != "other")
         if self.encoder.kind != "other" and metric != "loss":
             return self._answered(row, metric, settings, every_column)
         inputs = self.processing.encode(row)
@@ -136,7 +134,7 @@ class ItemMaker(Asker):
         if isinstance(fields.get("task_item"), TaskItem):
             return self._from_task(fields["task_item"], settings)
         raw = is_raw(row) or (fields.get("choices") is not None and fields.get("input_ids") is None)
-        metric = _chosen_metric(fields, settings, raw and self.encoder.kind != "other")
+        metric = chosen_metric(fields, settings, raw and self.encoder.kind != "other")
         if not raw:
             return self._from_features(self.features(row), metric, "", truncated=False)
         if self.encoder.kind == "other":
@@ -160,7 +158,8 @@ class ItemMaker(Asker):
         if metric == "entity_f1":
             raise ValueError("'entity_f1' needs a model that tags each token.")
         if metric == "drift":
-            prompt, limit = self._prompt(row, settings), _token_limit(row, settings, self.max_new_tokens)
+            row = {"prompt": row["text"]} if row.get("text") and not (row.get("prompt") or row.get("messages")) else row
+            prompt, limit = self._prompt(row, settings), generation_limit(row, settings, self.max_new_tokens)
             request, cut = self.generation(prompt, limit, tuple(settings.stop or ()), row)
             return drift_item(request, self.encoder, _last_words(prompt), cut)
         if metric == "accuracy":
@@ -220,7 +219,7 @@ class ItemMaker(Asker):
                 "'accuracy' needs 'choices', a list of at least two. To judge generated text, name a check."
             )
         choices = [str(choice) for choice in row["choices"]]
-        right = _choice_index(row.get("answer"), choices)
+        right = choice_index(row.get("answer"), choices)
         requests, cut = self._continuations(prompt, [self._spaced(prompt, choice) for choice in choices], row)
 
         def chosen(answers: list[Answer]) -> int:
@@ -258,7 +257,9 @@ class ItemMaker(Asker):
             # Room for twice the reference, in a few sizes so that rows share batches.
             room = 2 ** math.ceil(math.log2(2 * len(self.bare(checks.needed_answers(row)[0])) + 16))
             default = min(max(room, self.max_new_tokens), (self.encoder.context or 2 * room) // 2 or 1)
-            request, _ = self.generation(prompt, _token_limit(row, settings, default), tuple(settings.stop or ()), row)
+            request, _ = self.generation(
+                prompt, generation_limit(row, settings, default), tuple(settings.stop or ()), row
+            )
             return corpus.error_rate_item(metric, request, row, _text, _last_words(prompt) or described(row))
         if isinstance(metric, str) and metric in checks.BUILT_IN:
             name, check = metric, checks.BUILT_IN[metric](row)
@@ -270,7 +271,7 @@ class ItemMaker(Asker):
         # A model with no chat format does not end its answer, so a one-line answer ends with the line.
         one_line = name == "exact_match" and isinstance(prompt, str) and "\n" not in "".join(expected)
         stop = tuple(settings.stop) if settings.stop is not None else ("\n",) * one_line
-        request, cut = self.generation(prompt, _token_limit(row, settings, self.max_new_tokens), stop, row)
+        request, cut = self.generation(prompt, generation_limit(row, settings, self.max_new_tokens), stop, row)
         wanted = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
         return Item(name, [request], lambda found: check(_text(found)), _text, _last_words(prompt), wanted, cut)
 
@@ -298,47 +299,6 @@ class ItemMaker(Asker):
             return item.instances[likeliest].args[1] if len(answers) > 1 or answers[0]["greedy"] else "(something else)"
 
         return Item(f"lm-eval {item.key}", requests, item.judge, show, str(item.instances[0].args[0]), "", truncated)
-
-
-def _token_limit(row: Row, settings: Slice, default: int) -> int:
-    own = None if is_blank(row.get("max_new_tokens")) else row["max_new_tokens"]
-    limit = str(own or settings.max_new_tokens or default).strip().removesuffix(".0")
-    if not limit.isdecimal() or not int(limit):
-        raise ValueError(f"'max_new_tokens' must be a whole number of at least 1, not {limit!r}.")
-    return int(limit)
-
-
-def _chosen_metric(row: Row, settings: Slice, is_prompted: bool) -> object:
-    """The row's, else the slice's, else what the columns imply. None leaves it to the model's inputs."""
-    metric = row.get("metric") or settings.metric
-    # Only the slice's settings may name an `evaluate` metric: loading one runs its code.
-    if metric is settings.metric and not (isinstance(metric, str) and not metric.startswith(checks.EVALUATE_PREFIX)):
-        by_column = {"choices": "accuracy", "schema": "json_schema", "pattern": "regex", "answer": "exact_match"}
-        implied = next((name for column, name in by_column.items() if not is_blank(row.get(column))), "loss")
-        return metric if metric is not None else implied if is_prompted else None
-    name = str(metric).strip().lower().replace(" ", "_").replace("-", "_")
-    if name not in METRICS:
-        raise ValueError(f"there is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
-    return name
-
-
-def _choice_index(answer: object, choices: list[str]) -> int:
-    """An index from 0, a choice's text, or a letter."""
-    if isinstance(answer, int | float) and not isinstance(answer, bool):
-        readings = {index for index in range(len(choices)) if index == answer}
-    else:
-        text = str(answer).strip()
-        names = zip(range(len(choices)), choices, [*string.ascii_uppercase, *[""] * len(choices)], strict=False)
-        readings = {index for index, choice, letter in names if text in (str(index), choice.strip(), letter or None)}
-    if len(readings) > 1:
-        raise ValueError(
-            f"the answer {answer!r} could mean choices {sorted(readings)}. Give a letter, or a JSON number."
-        )
-    if not readings:
-        raise ValueError(
-            f"'answer' must be an index from 0 to {len(choices) - 1}, a letter or a choice, not {answer!r}."
-        )
-    return readings.pop()
 
 
 def _summed_loss(answers: list[Answer]) -> float:

@@ -1,7 +1,7 @@
 """Answers requests with a model: in batches of like length, shared among the ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, cast
@@ -39,6 +39,7 @@ TOKENS_PER_ROW = 64
 # A pass is cut short rather than filled with more padding than this.
 _MOST_PADDING = 0.1
 _FEWEST_FOR_TREES, _LEAST_SHARED = 32, 0.25
+Job = tuple[Callable[..., list[Answer]], list[list[int]]]  # What answers a batch, and the batches of indices.
 
 
 def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]:
@@ -55,6 +56,10 @@ def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]
         tokens += lengths[index]
     if batch:
         yield batch
+
+
+def _among(indices: list[int], batches: Iterable[list[int]]) -> list[list[int]]:
+    return [[indices[at] for at in batch] for batch in batches]
 
 
 def _labels_its_end(request: Likelihood) -> bool:
@@ -106,35 +111,17 @@ class Runner:
         reshard(self.model)
         return [answers[index] for index in range(len(requests))]
 
-    def _jobs(self, requests: Sequence[Any]) -> Iterator[tuple[Callable[..., list[Answer]], list[list[int]]]]:
+    def _jobs(self, requests: Sequence[Any]) -> Iterator[Job]:
         """One kind at a time, since the ranks of a sharded model must all do the same kind of work."""
         groups: dict[type, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, request in enumerate(requests):
             groups[type(request)][self._batch_key(request)].append(index)
-        sharing = list(groups[Likelihood].values())
-        if trees := self._likelihood_trees([requests[index] for own in sharing for index in own]):
-            scorer, order = DraftScorer(self._scorer, self.device, True), [index for own in sharing for index in own]
-            yield (
-                partial(scorer.likelihoods, end_of_turn=self.encoder.end_of_turn),
-                [[order[at] for at in tree] for tree in trees],
-            )
-        elif sharing:
-            lengths = [len(requests[indices[0]].input_ids) for indices in sharing]
-            batches = length_batches(lengths, self._scored_rows)
-            yield self._likelihoods, [[index for row in batch for index in sharing[row]] for batch in batches]
-        for kind in (Draft, Divergence):
-            for indices in groups[kind].values():
-                yield from self._draft_jobs(kind, [requests[index].input_ids for index in indices], indices)
+        if groups[Likelihood]:
+            yield self._likelihood_job(requests, list(groups[Likelihood].values()))
+        for indices in (*groups[Draft].values(), *groups[Divergence].values()):
+            yield self._draft_job(requests, indices)
         for indices in (*groups[Generation].values(), *groups[Reference].values()):
-            first, rows = requests[indices[0]], [requests[index].input_ids for index in indices]
-            # A tree's generation looks for no stop strings.
-            if not first.stop and (trees := self._trees(rows, first.max_new_tokens)):
-                yield partial(self._generations, in_tree=True), [[indices[at] for at in tree] for tree in trees]
-                continue
-            indices.sort(key=lambda index: -len(requests[index].input_ids))
-            longest = len(requests[indices[0]].input_ids)
-            size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // longest))
-            yield self._generations, [indices[start : start + size] for start in range(0, len(indices), size)]
+            yield self._generation_job(requests, indices)
         if alike := list(groups[Forward].values()):
             # A model's own loss is a mean over the batch, and a causal classifier without a pad token takes one row.
             config = getattr(self.model, "config", None)
@@ -144,22 +131,34 @@ class Runner:
         if groups[Batched] or groups[Decoding]:
             yield from self._batched_jobs(requests, [*groups[Batched].values(), *groups[Decoding].values()])
 
-    def _draft_jobs(
-        self, kind: type, rows: list[list[int]], indices: list[int]
-    ) -> Iterator[tuple[Callable[..., list[Answer]], list[list[int]]]]:
+    def _likelihood_job(self, requests: Sequence[Likelihood], sharing: list[list[int]]) -> Job:
+        """In trees only where they save much, as for several choices after one prompt."""
+        indices = [index for own in sharing for index in own]
+        if len(indices) >= 8 * _FEWEST_FOR_TREES and all(_labels_its_end(requests[index]) for index in indices):
+            distinct = sorted(requests[own[0]].input_ids[:-1] for own in sharing)
+            is_worth = sum(shared_prefix(*pair) for pair in pairwise(distinct)) > _LEAST_SHARED * sum(
+                map(len, distinct)
+            )
+            if is_worth and (trees := self._trees([requests[index].input_ids[:-1] for index in indices])):
+                scorer = DraftScorer(self._scorer, self.device, in_tree=True)
+                return partial(scorer.likelihoods, end_of_turn=self.encoder.end_of_turn), _among(indices, trees)
+        batches = length_batches([len(requests[own[0]].input_ids) for own in sharing], self._scored_rows)
+        return self._likelihoods, [[index for row in batch for index in sharing[row]] for batch in batches]
+
+    def _draft_job(self, requests: Sequence[Draft | Divergence], indices: list[int]) -> Job:
+        rows = [requests[index].input_ids for index in indices]
         trees = self._trees(rows)
         scorer = DraftScorer(self._scorer, self.device, in_tree=bool(trees))
-        batches = trees or length_batches(list(map(len, rows)), self._scored_rows)
-        yield scorer.drafts if kind is Draft else scorer.divergences, [[indices[at] for at in own] for own in batches]
+        batches = _among(indices, trees or length_batches(list(map(len, rows)), self._scored_rows))
+        return scorer.drafts if isinstance(requests[indices[0]], Draft) else scorer.divergences, batches
 
-    def _likelihood_trees(self, requests: list[Likelihood]) -> list[list[int]] | None:
-        """Where they save much, as for several choices after one prompt."""
-        if len(requests) < 8 * _FEWEST_FOR_TREES or not all(map(_labels_its_end, requests)):
-            return None
-        rows = [request.input_ids[:-1] for request in requests]
-        distinct = sorted(set(map(tuple, rows)))
-        shared = sum(shared_prefix(*pair) for pair in pairwise(distinct))
-        return self._trees(rows) if shared > _LEAST_SHARED * sum(map(len, distinct)) else None
+    def _generation_job(self, requests: Sequence[Generation], indices: list[int]) -> Job:
+        first, rows = requests[indices[0]], [requests[index].input_ids for index in indices]
+        if not first.stop and (trees := self._trees(rows, first.max_new_tokens)):  # A tree looks for no stop strings.
+            return partial(self._generations, in_tree=True), _among(indices, trees)
+        indices.sort(key=lambda index: -len(requests[index].input_ids))
+        size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // max(map(len, rows))))
+        return self._generations, [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def _trees(self, rows: list[list[int]], new_tokens: int = 0) -> list[list[int]] | None:
         """Batches to run as prefix trees, if there are enough short rows to pay for trying whether the model can."""
@@ -179,9 +178,7 @@ class Runner:
         most = self._scorer.most_tokens
         return self.batch_size if most is None else min(max(most // TOKENS_PER_ROW, 1), self.batch_size)
 
-    def _batched_jobs(
-        self, requests: Sequence[Batched | Decoding], groups: list[list[int]]
-    ) -> Iterator[tuple[Callable[..., list[Answer]], list[list[int]]]]:
+    def _batched_jobs(self, requests: Sequence[Batched | Decoding], groups: list[list[int]]) -> Iterator[Job]:
         in_step = self.ranks if self._is_sharded else Ranks()
         scorer = BatchedScorer(self.model, self.encoder, self.device, in_step, self.batch_loss)
         for ids in groups:

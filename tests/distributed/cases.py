@@ -27,6 +27,7 @@ from replay_trainer import (
     SequenceConfig,
     train_sequence,
 )
+from replay_trainer.data.standard.building import Question
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.spread import Spread
 from replay_trainer.evaluate import plots
@@ -49,6 +50,17 @@ RETENTION = {
     "text": tiny.rows("text", 11, 4),
     "chosen": [{"prompt": text, "choices": ["w1 w2", "w3", "w4"], "answer": 0} for text in tiny.sentences(9, 5)],
     "asked": [{"prompt": text, "pattern": "^w[0-2]", "max_new_tokens": 5} for text in tiny.sentences(7, 6)],
+}
+BY_DRAFTS = {
+    "logs": [{"prompt": text, "metric": "drift", "max_new_tokens": 3} for text in tiny.sentences(7, 7)],
+    "opened": [
+        {
+            "task_item": Question(
+                (text,), "w1", tuple(f" {word}" for word in tiny.WORDS[::2]), "", 1, False, False, 0, ""
+            )
+        }
+        for text in tiny.sentences(5, 8)
+    ],
 }
 
 
@@ -85,6 +97,8 @@ def build(case, engine, folder, variant=None):
     )
     options = {"processing_class": tiny.tokenizer(), "replay_config": config, "retention_dataset": RETENTION}
     options["replay_dataset"] = {"raw": data("messages", 5, 2), "tokenized": data("tokens", 4, 3)}
+    if case in ("sft", "causal"):
+        options["retention_dataset"] = RETENTION | BY_DRAFTS
     if case == "sft":
         args = arguments(SFTConfig, **tiny.PADDING_FREE, **settings)
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)

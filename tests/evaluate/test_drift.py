@@ -54,6 +54,21 @@ def test_a_model_has_not_drifted_from_itself_and_a_cached_base_gives_the_same():
     assert run(LOGS, base, tuned, cache="cache").slices == run(LOGS, base, tuned, cache=False).slices
 
 
+def test_logs_give_the_same_in_any_layout():
+    tuned = nudged()
+    Path("logs.csv").write_text(
+        "\ufeffPrompt;Response\r\n" + "".join(f"{prompt};w1\r\n" for prompt in PROMPTS), "utf-8"
+    )
+    layouts = {
+        "csv": Path("logs.csv"),
+        "text": [{"text": prompt} for prompt in PROMPTS],
+        "turns": [{"messages": [{"role": "user", "content": prompt}]} for prompt in PROMPTS],
+    }
+    report = run({name: Slice(rows, metric="drift", max_new_tokens=6) for name, rows in layouts.items()}, tuned=tuned)
+    expected = run(LOGS, tuned=tuned).slices["logs"].drop
+    assert [found.drop for found in report.slices.values()] == pytest.approx([expected] * 3, rel=1e-4)
+
+
 def test_only_a_budget_in_its_own_unit_applies():
     data = LOGS | {"text": tiny.rows("text", 9, 2)}
     for budget in ("loss=1", "50%"):

@@ -5,7 +5,7 @@ It is frozen. Any change to an item makes scores incomparable with published one
 
 from functools import cache
 
-from replay_trainer.data.standard import behaviour, knowledge, languages, reasoning, recall, structured
+from replay_trainer.data.standard import behaviour, knowledge, languages, programming, reasoning, recall, structured
 from replay_trainer.data.standard.building import Question, both_splits
 
 NAME, VERSION = "standard", 1
@@ -18,7 +18,7 @@ _SLICES = {
     "reasoning": reasoning.REASONING,
     "context": recall.CONTEXT,
     "turns": recall.TURNS,
-    "code": structured.CODE,
+    "code": programming.CODE,
     "languages": languages.LANGUAGES,
     "knowledge": knowledge.KNOWLEDGE,
     "plain_text": languages.PLAIN_TEXT,
