@@ -16,6 +16,7 @@ from transformers import AutoTokenizer, PrinterCallback, TrainingArguments, defa
 
 from benchmarks.common import blocks, by_name, hardware, load, parser, read
 from benchmarks.frontier_report import budget_table, plot, table
+from benchmarks.peers import Shield, with_corda, with_osf
 from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
 from replay_trainer import ReplayConfig, RoDConfig, interpolate
 from replay_trainer.evaluate import compare
@@ -32,6 +33,15 @@ def distilled(kind, ratio, kl, own):
     """An arm named by its replay percentage, its KL weight and the weight of the replay rows' own loss."""
     config = {"replay_kl_weight": kl, "replay_weight": own}
     return {f"{kind}_{100 * ratio:g}_{kl:g}_{own:g}": {"ratio": ratio, "config": config, "self": kind == "self"}}
+
+
+def taught(kl):
+    return {"replay_kl_weight": kl, "replay_weight": 0.5}
+
+
+def faster(name, times, **arm):
+    """An arm at so many times the learning rate."""
+    return {f"{name}_x{times}": arm | {"learning_rate": times * LEARNING_RATE}}
 
 
 ARMS = {
@@ -58,6 +68,22 @@ ARMS = {
     },
     # Adapters are usually trained at ten times the rate of whole weights.
     **{f"lora_{rank}": {"config": {"lora_rank": rank}, "learning_rate": 10 * LEARNING_RATE} for rank in (2, 8, 32)},
+    **{name: arm for times in (1, 2, 4) for name, arm in faster("dft", times, weighting="chance").items()},
+    **{name: arm for times in (1, 2, 4) for name, arm in faster("eaft", times, weighting="entropy").items()},
+    **{name: arm for times in (4, 16) for name, arm in faster("osf", times, osf=0.75).items()},
+    **{name: arm for times in (4, 16) for name, arm in faster("corda", times, corda=32).items()},
+    **{
+        name: arm
+        for strength, kl, times in [(4, 10, 4), (1, 6, 2), (16, 10, 8)]
+        for name, arm in faster(
+            f"shield_{strength}_{kl}", times, shield=strength, ratio=0.125, config=taught(kl)
+        ).items()
+    },
+    **{
+        name: arm
+        for kl, times in [(12, 2), (30, 4)]
+        for name, arm in faster(f"kl_12.5_{kl}_0.5", times, ratio=0.125, config=taught(kl)).items()
+    },
     "short_no_replay": SHORT,
     "short_rod": {**SHORT, "rod": {}, "specialist": "short_no_replay"},
     "70m_curriculum": {**SHORT, "model": LARGE, "follows": "short_rod"},
@@ -117,7 +143,10 @@ class Frontier:
             disable_tqdm=True,
         )
         new = self.new.select(range(arm["blocks"])) if "blocks" in arm else self.new
-        shared = (load(arm.get("model", SMALL)), args, default_data_collator, new, None, self.tokenizer)
+        model, old = load(arm.get("model", SMALL)), [row for rows in self.replay.values() for row in sample(rows, 42)]
+        model = with_osf(model, arm["osf"]) if "osf" in arm else model
+        model = with_corda(model, arm["corda"], old) if "corda" in arm else model
+        shared = (model, args, default_data_collator, new, None, self.tokenizer)
         if "follows" in arm:
             trace = self.trained(arm["follows"]) / "_replay/selection_trace.safetensors"
             return TiledRoDTrainer(
@@ -128,12 +157,15 @@ class Frontier:
             if "budget" in arm:
                 settings = {"max_drop": arm["budget"], "keep_budget": True, "retention_steps": 0}
                 retention = {name: self.slices[f"test/{name}"] for name in self.replay}
-            return TiledReplayTrainer(
+            trainer = TiledReplayTrainer(
                 *shared,
                 replay_dataset="self" if arm.get("self") else self.replay,
                 retention_dataset=retention,
                 replay_config=ReplayConfig(replay_ratio=arm.get("ratio", 0), **settings),
+                methods=[Shield(arm["shield"], list(sample(new, len(old))), old)] if "shield" in arm else None,
             )
+            trainer.weighting = arm.get("weighting")
+            return trainer
         rule = arm["rod"].get("selection", "joint")
         config = RoDConfig(**arm["rod"], reference_cache_dir=None if rule == "uniform" else str(self.work / "cache"))
         reference = self.trained(arm.get("specialist", "no_replay")) if rule in ("joint", "each_side") else None
@@ -146,7 +178,10 @@ class Frontier:
             trainer = self.trainer(name, ARMS[name])
             trainer.remove_callback(PrinterCallback)
             trainer.train()
-            trainer.save_model()
+            if ARMS[name].keys() & {"osf", "corda"}:  # Both have rewritten the model beneath them.
+                trainer.model.merge_and_unload().save_pretrained(folder)
+            else:
+                trainer.save_model()
             trainer.state.save_to_json(folder / "trainer_state.json")
             training = trainer._replay.reporter.report().training
             write_atomically(folder / "trained.json", json.dumps({**training, "compute": compute(trainer, ARMS[name])}))
@@ -193,20 +228,19 @@ def compute(trainer, arm):
     rows, run = trainer.state.global_step * ROWS, trainer._replay
     plain = (SHORT["steps"] if "blocks" in arm else STEPS) * ROWS
     if "rod" in arm:
-        selector = run.mixer
+        selector = run.policy
         scored = sum(selector.is_scored) * sum(step.offered for step in selector.trace.steps)
         scored += sum(map(len, selector.references))
         rows += scored * selector.config.score_fraction / 3 + selector.is_scored[0] * plain
-    if run.distiller:
-        rows += run.mixer.ledger.counts[0, 1:].sum().item() / 3
-    if run.old_rows.own_source:
-        rows += len(run.parts[-1].rows) / 3
-    if run.penalizer:
+    if "distillation" in run.methods:
+        rows += sum(run.policy.ledger.state_dict()["rows"][1:]) / 3
+    rows += (run.rows.written or 0) / 3
+    if "penalty" in arm:
         rows += run.config.ewc_rows
-    if run.config.lora_rank:  # Frozen weights get no gradient.
+    if run.config.lora_rank or "corda" in arm:  # Frozen weights get no gradient.
         rows *= 2 / 3
-    if run.steering:
-        rows += (1 + len(run.steering.history)) * len(run.steering.suite.requests) / 3
+    if budget := run.methods.get("keep_budget"):
+        rows += (1 + len(budget.steering.history)) * len(budget.steering.suite.requests) / 3
     return rows / plain
 
 

@@ -22,6 +22,11 @@ FAMILIES = {
     "ewc": ("EWC", "tab:pink", "<", True),
     "mas": ("MAS", "tab:cyan", ">", True),
     "lora": ("LoRA", "navy", "1", True),
+    "dft": ("DFT", "gold", "p", True),
+    "eaft": ("EAFT", "salmon", "h", True),
+    "osf": ("OSF", "teal", "2", True),
+    "corda": ("CorDA", "indigo", "3", True),
+    "shield": ("KL, each step filtered", "lime", "H", False),
     "budget": ("keep_budget", "tab:olive", "P", False),
 }
 
@@ -77,7 +82,11 @@ def plot(results, split):
             for family, (label, colour, marker, is_joined) in FAMILIES.items():
                 found = {name: summary(result, split) for name, result in results.items() if name.startswith(family)}
                 points = sorted((one["target"], one[measure], name) for name, one in found.items())
-                line = [point[:2] for point in points if is_joined and "@" not in point[2]]
+                line = [
+                    point[:2]
+                    for point in points
+                    if is_joined and not (family == "kl" and "_x" in point[2]) and "@" not in point[2]
+                ]
                 if line:
                     axes.plot(*zip(*line, strict=True), color=colour, linewidth=1)
                 if points:

@@ -66,8 +66,8 @@ def drift_prompts(data):
     return {"drift": Slice(read(data / "sft/retention.jsonl")[::5], metric="drift", max_new_tokens=32)}
 
 
-def train(name, rows, folder):
-    _, rate, steps, size, options = TUNES[name]
+def train(tune, rows, folder):
+    _, rate, steps, size, options = tune
     settings = {"learning_rate": rate, "max_steps": steps, "per_device_train_batch_size": size, "max_length": 128}
     checkpointing = next(
         one for one in ("activation_checkpointing", "gradient_checkpointing") if hasattr(SFTConfig, one)
@@ -88,7 +88,7 @@ def train(name, rows, folder):
 def measure(name, data, folder):
     rows, target = task_rows(TUNES[name][0], data)
     if not Path(folder, "tokenizer_config.json").exists():
-        train(name, rows, folder)
+        train(TUNES[name], rows, folder)
 
     def against_base(items, budget=None):
         return compare(MODEL, folder, items, max_drop=budget, merge_adapter="lora" in name, progress=False)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from replay_trainer.data.loading import load_rows
     from replay_trainer.distributed.shards import Shard
     from replay_trainer.interpolation import interpolate
+    from replay_trainer.mend import repair
     from replay_trainer.sequence.gated import GatedAdapter
     from replay_trainer.sequence.models import Columns
     from replay_trainer.sequence.tasks import Task
@@ -52,6 +53,7 @@ __all__ = [
     "example_path",
     "interpolate",
     "load_rows",
+    "repair",
     "train_sequence",
 ]
 
@@ -81,5 +83,6 @@ __getattr__, __dir__ = lazy_names(
     example_path="data.examples",
     interpolate="interpolation",
     load_rows="data.loading",
+    repair="mend",
     train_sequence="sequence.training",
 )

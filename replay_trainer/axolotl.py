@@ -15,7 +15,7 @@ from replay_trainer.data.rows import size_of
 from replay_trainer.trainers.mixin import ReplayMixin
 
 __all__ = ["ReplayPlugin"]
-_DATA = ("replay_dataset", "retention_dataset")
+_DATA = ("replay_dataset", "retention_dataset", "base_model")
 _OTHER_TRAINER = "trains with another loss or trainer"
 _CHANGED_LATER = "changes the weights after they were measured"
 _REFUSED = {

@@ -5,13 +5,13 @@ from typing import cast
 
 import peft
 import torch
-from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
 from replay_trainer.config.values import check_number
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed.copies import whole_copy
 from replay_trainer.evaluate.models import FoundModel, StoredModel, find_model
+from replay_trainer.evaluate.relatives import plain_base
 from replay_trainer.files import PathLike, whole_folder
 
 
@@ -43,11 +43,7 @@ def interpolate(
 
 def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir: PathLike | None) -> torch.nn.Module:
     result = _own_copy(tuned)
-    if isinstance(tuned, peft.PeftModel) and inner_model(tuned) is base:
-        start = _without_adapter(whole_copy(tuned))  # `get_peft_model(base)` puts the adapter inside `base` itself.
-    else:
-        start = _own_copy(base) if isinstance(base, StoredModel | peft.PeftModel) else base
-    start = start.merge_and_unload() if isinstance(start, peft.PeftModel) else start
+    start = plain_base(base, tuned)
     with torch.no_grad():
         if _is_plain_lora_on(result, start):
             for name, parameter in result.named_parameters():
@@ -63,14 +59,6 @@ def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir
                 if part is not None:
                     cast(PreTrainedModel, part).save_pretrained(folder)
     return result
-
-
-def _without_adapter(model: peft.PeftModel) -> torch.nn.Module:
-    """PEFT 0.20 would leave the trained copy of each of `modules_to_save` in its original's place."""
-    for name, module in list(model.named_modules()):
-        if isinstance(module, ModulesToSaveWrapper):
-            model.set_submodule(name, module.original_module)
-    return model.unload()
 
 
 def _own_copy(source: FoundModel) -> torch.nn.Module:

@@ -13,11 +13,14 @@ from tests.distributed.test_engines import launch
 from tests.evaluate.test_compare import save
 
 
-def test_the_benchmarks_loss_and_gradients_match_whole_logits():
+@pytest.mark.parametrize("weighting", [None, "chance", "entropy"])
+def test_the_benchmarks_loss_and_gradients_match_whole_logits(weighting):
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 8, dtype=torch.float64, requires_grad=True) for rows in (700, 2500))
     ids = torch.randint(2500, (700,))
-    losses = TiledLoss.apply(hidden, weight, ids, {}) / 700, torch.nn.functional.cross_entropy(hidden @ weight.T, ids)
+    each = torch.nn.functional.cross_entropy(logits := hidden @ weight.T, ids, reduction="none")
+    factors = {None: each**0, "chance": (-each).exp(), "entropy": torch.special.entr(logits.softmax(1)).sum(1)}
+    losses = TiledLoss.apply(hidden, weight, ids, {}, weighting), (each * factors[weighting].detach()).sum()
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (hidden, weight))) for loss in losses))
 
 

@@ -12,6 +12,7 @@ from trl import DPOConfig, SFTConfig
 
 import replay_trainer
 from replay_trainer.evaluate import Report, write_model_card
+from tests import test_repair as mended
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.kinds.trainers import pairs
@@ -44,6 +45,16 @@ def test_trainers():
     args = tiny.arguments(DPOConfig, bf16=False, max_steps=2)
     (trainer := run_page("trainers.md", args=args, pairs=Dataset.from_list(pairs(8, 1)))["trainer"]).train()
     assert trainer.retention_report().training["trained"]["row_share"] == pytest.approx(0.125, abs=0.02)
+
+
+def test_repair():
+    base, tuned = mended.folders()
+    for name, rows in {"goal": mended.NEW, "old": mended.OLD}.items():
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    given = {name: getattr(replay_trainer, name) for name in ("repair", "ReplaySFTTrainer")}
+    args, new = tiny.arguments(SFTConfig, max_steps=2), Dataset.from_list(mended.NEW)
+    found = run_page("repair.md", base=base, tuned=tuned, args=args, new=new, **given)
+    assert found["report"].repair.chosen and found["trainer"].train().metrics["replay/kl_replay"] > 0.1
 
 
 def test_the_other_pages():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "replay_trainer"
-ORDER = "__main__ cli __init__ axolotl preview testing interpolation sequence trainers adapters methods core"
+ORDER = "__main__ cli __init__ axolotl preview testing mend interpolation sequence trainers adapters methods core"
 ORDER = f"{ORDER} evaluate scoring data distributed cache config files scoped lazy versions".split()
 
 

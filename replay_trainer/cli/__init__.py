@@ -10,6 +10,7 @@ from pathlib import Path
 
 from replay_trainer import evaluate
 from replay_trainer.cli.comparing import add_compare
+from replay_trainer.cli.repairing import add_repair
 from replay_trainer.config import SELF_REPLAY_WEIGHTS, ReplayConfig
 from replay_trainer.config.values import check_number
 from replay_trainer.files import json_lines, write_atomically
@@ -19,9 +20,12 @@ BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="replay-trainer", description="Measure and publish what a fine-tune lost.")
+    parser = argparse.ArgumentParser(
+        prog="replay-trainer", description="Measure, mend and publish what a fine-tune lost."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add_compare(commands)
+    add_repair(commands)
     _add_preview(commands)
     _add_publish(commands)
     _add_interpolate(commands)

@@ -13,37 +13,18 @@ from replay_trainer import evaluate
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+EXIT_HELP = "Exit code: 0 pass or no budget, 1 fail, 2 bad input or another error, 3 inconclusive."
 _STANDARD_OUTPUT = "-"
 
 
 def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "compare",
-        help="score a base and a tuned model on the same items",
-        epilog="Exit code: 0 pass or no budget, 1 fail, 2 bad input or another error, 3 inconclusive.",
-    )
+    parser = commands.add_parser("compare", help="score a base and a tuned model on the same items", epilog=EXIT_HELP)
     parser.set_defaults(run=_compare)
     add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend")
     add("base", help="the folder or Hub id of the model before fine-tuning, or a server's URL[#MODEL]")
     add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter, or a server's URL[#MODEL]")
     add("more", nargs="*", default=[], help="further tuned models, to rank in one table")
-    add_several(
-        "--retention",
-        required=True,
-        metavar="[NAME=]DATA",
-        help="'standard', files, Hub ids, 'smoke' or 'lm-eval:TASK'",
-    )
-    add_several(
-        "--max-drop", metavar="BUDGET", help="such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1"
-    )
-    add_several("--target", metavar="SLICE", help="slices that were meant to change", default=[])
-    add_several(
-        "--metric",
-        metavar="SLICE=METRIC",
-        help="such as qa=contains, logs=drift or sum=evaluate:rouge#rougeL",
-        default=[],
-    )
-    add("--limit", type=int, help="use the first so many rows of each slice")
+    add_slice_flags(parser, is_required=True)
     add_several("--train-data", metavar="DATA", help="enables the overlap check")
     add_several("--replay-data", metavar="DATA", help="joins the overlap check, and names the replayed slices")
     add("--json", metavar="OUT", help="save the report, examples included")
@@ -73,6 +54,31 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("--endpoint-timeout", type=float, metavar="SECONDS", help="of each request to a server (120)")
 
 
+def add_slice_flags(parser: argparse.ArgumentParser, is_required: bool) -> None:
+    add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend")
+    add_several(
+        "--retention",
+        required=is_required,
+        metavar="[NAME=]DATA",
+        help="'standard', files, Hub ids, 'smoke' or 'lm-eval:TASK'",
+    )
+    add_several(
+        "--max-drop", metavar="BUDGET", help="such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1"
+    )
+    add_several("--target", metavar="SLICE", help="slices that were meant to change", default=[])
+    add_several(
+        "--metric",
+        metavar="SLICE=METRIC",
+        help="such as qa=contains, logs=drift or sum=evaluate:rouge#rougeL",
+        default=[],
+    )
+    add("--limit", type=int, help="use the first so many rows of each slice")
+
+
+def budget_of(args: argparse.Namespace) -> str | None:
+    return args.max_drop and ",".join(entry.strip(",") for entry in args.max_drop)
+
+
 def _named(entry: str) -> tuple[str, str]:
     """`NAME=DATA` as the two, where `DATA` may have options of its own, as in `owner/name:split=test`."""
     name, _, location = entry.partition("=")
@@ -82,14 +88,14 @@ def _named(entry: str) -> tuple[str, str]:
     return ("", entry) if is_whole else (name, location)
 
 
-def _slices(args: argparse.Namespace) -> list["evaluate.Slice"]:
+def slices_of(args: argparse.Namespace) -> list["evaluate.Slice"]:
     from replay_trainer.evaluate.slices import load_slices
 
     metrics = {name: metric for name, _, metric in (entry.partition("=") for entry in args.metric)}
     slices = []
     for entry in args.retention:
         name, location = _named(entry)
-        data = evaluate.Slice(location, limit=args.limit, stop=args.stop)
+        data = evaluate.Slice(location, limit=args.limit, stop=vars(args).get("stop"))
         slices += load_slices({name: data} if name else [data], "--retention")
     slices = load_slices(slices, "--retention")  # Together, for the names to be distinct.
     names = [found.data.name for found in slices]
@@ -186,9 +192,9 @@ def _compare(args: argparse.Namespace) -> int:
     ranking = evaluate.compare_all(
         base,
         tuned,
-        _slices(args),
+        slices_of(args),
         processing_class=args.tokenizer,
-        max_drop=args.max_drop and ",".join(entry.strip(",") for entry in args.max_drop),
+        max_drop=budget_of(args),
         cache=not args.no_cache and (args.cache_dir or True),
         **{name: getattr(args, name) for name in passed_on.split()},
     )

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from replay_trainer.core.origin import Origin
 from replay_trainer.data.batching import Pass, rows_of
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import Encoder, Processor
@@ -51,6 +52,7 @@ class TrainerAdapter(ABC):
         self.template_time: str | None = None  # What a chat template that writes the date is to write.
         self.stop_clock: Callable[[Processor | None, TrainingArguments], None] | None = None  # Sets that.
         self.truncations: list[Truncation] = []
+        self.origin = Origin()
 
     @cached_property
     def engine(self) -> Engine:
@@ -59,6 +61,11 @@ class TrainerAdapter(ABC):
     @property
     def model(self) -> torch.nn.Module:
         return self.engine.model
+
+    @property
+    def base_model(self) -> torch.nn.Module:
+        """Before training: the model that the run protects, which is the one in hand unless the user gave another."""
+        return self.origin.of(self.model, self.engine)
 
     @property
     def args(self) -> TrainingArguments:

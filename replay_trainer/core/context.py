@@ -1,7 +1,8 @@
 """What a method may touch."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from transformers import TrainerState, TrainingArguments
 
 from replay_trainer.cache import Cache
 from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.origin import earlier_base
 from replay_trainer.core.policy import BatchPolicy
 from replay_trainer.core.replay import FixedReplay
 from replay_trainer.core.replay_rows import ReplayRows, sampled_rows
@@ -105,7 +107,7 @@ class Context:
             return self._adapter.new_source()
 
     def teacher(self) -> AbstractContextManager[torch.nn.Module]:
-        """`with context.teacher() as model:` runs the starting model, without dropout or gradient."""
+        """`with context.teacher() as model:` runs `base_model`, or else the starting model, without gradient."""
         return self._teacher.running()
 
     @contextmanager
@@ -139,6 +141,23 @@ class RunContext(Context):
         self.checkpoint: Path | None = None
         self.resumed: RunState = {}
         self.checkpoints: list[Path] = []  # Those that this run has written.
+        self.notices: list[str] = []
+
+    @property
+    def base_model(self) -> torch.nn.Module:
+        """Until training begins: the user's `base_model`, or else the starting model. A further run has neither."""
+        return self.adapter.origin.of(self.model, self.adapter.engine) if self.is_new_start else self.model
+
+    def check_base(self, may_warn: bool) -> None:
+        origin = self.adapter.origin
+        origin.check_tokenizer(self.tokenizer)
+        if self.base_model is self.model and may_warn and not origin.is_given and (earlier := earlier_base(self.model)):
+            self.notices.append(
+                f"The starting model was itself tuned from {earlier}. What it forgot then is neither measured nor "
+                "brought back. For that, pass the earlier model as base_model."
+            )
+            if self.ranks.index == 0:
+                warnings.warn(self.notices[-1], stacklevel=2)
 
     @property
     def policy(self) -> BatchPolicy | None:
@@ -183,11 +202,15 @@ class RunContext(Context):
 
     def check_is_start(self, role: str) -> None:
         """For a role, such as the teacher's, that the checkpoint leaves to the model in hand."""
-        if self.is_a_checkpoint:
+        if self.is_a_checkpoint and not self.adapter.origin.is_given:
             raise ValueError(f"The {role} must be the starting model, but this one is itself a checkpoint. Pass that.")
 
     def identify_teacher(self) -> str:
         """The digest of its weights."""
         if not self.resumed.get("start"):
             self.check_is_start("teacher")
-        return self._teacher.identify(self.model, self.resumed.get("start"))
+        return self._teacher.identify(self.base_model, self.resumed.get("start"))
+
+    def take_teacher(self, stack: ExitStack) -> None:
+        self.identify_teacher()
+        self._teacher.take(self.base_model, stack, self.adapter.reference_model, self.adapter.origin.differs)

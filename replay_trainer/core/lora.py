@@ -15,7 +15,7 @@ from replay_trainer.data.model_kinds import model_inputs, model_kind
 from replay_trainer.distributed import is_zero3, named_weights
 from replay_trainer.distributed.copies import readers, whole_weights
 from replay_trainer.evaluate.models import HEAD_CLASSES
-from replay_trainer.scoring.weights import is_random_factor
+from replay_trainer.scoring.weights import is_random_factor, is_zero_factor
 from replay_trainer.versions import check_has
 
 
@@ -78,7 +78,7 @@ def has_fresh_adapter(model: torch.nn.Module) -> bool:
     if not isinstance(config, peft.LoraConfig) or config.init_lora_weights not in (True, "gaussian"):
         return False
     return all(
-        not value.any() if "lora_B" in name or "lora_embedding_A" in name else is_random_factor(name)
+        not value.any() if is_zero_factor(name) else is_random_factor(name)
         for name, _, value in whole_weights(model, trained_only=True)
     )
 

@@ -20,6 +20,7 @@ class Options:
     kinds: Sequence[type[BuiltIn]] = ()
     choice: PolicyChoice | None = None
     planned: Sequence[BuiltIn] | None = None
+    base_model: object = None
 
 
 def plan_for(config: ReplayConfig, replay_dataset: object) -> Plan:

@@ -151,7 +151,7 @@ class ReplayRows:
 
     def _write(self, name: str, drawn: int) -> Part:
         adapter, wanted = self._adapter, self._config.self_replay_rows or drawn
-        model, engine, encoder = adapter.model, adapter.engine, adapter.encoder()
+        model, engine, encoder = adapter.base_model, adapter.engine, adapter.encoder()
         writer = Writer(encoder, self._config, self._prompts, adapter.data_seed)
         weights = [start_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]

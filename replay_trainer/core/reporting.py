@@ -56,6 +56,8 @@ class Reporter:
         """Only now has the engine rounded and sharded the weights that training starts from."""
         if self.tracker and self.tracker.base is None:
             self.tracker.score_base()
+            if self.context.adapter.origin.differs:  # The drop that the run starts with.
+                self.tracker.start_again()
         elif self.tracker and self.context.state.global_step == 0:
             self.tracker.start_again()
 
@@ -177,7 +179,7 @@ class Reporter:
             training["stopped"] = {"step": state.global_step, "by_error": not self._has_returned}
         if self._users:
             training["methods"] = self._summaries()
-        notices = self.truncation_notices() + report.notices
+        notices = self.context.notices + self.truncation_notices() + report.notices
         if policy:
             policy.describe(training)
         for own in self._built_in:

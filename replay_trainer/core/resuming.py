@@ -66,7 +66,7 @@ def ledger(
 
 def restore_scores(tracker: Tracker, context: RunContext, checkpoint: Path) -> None:
     """From the checkpoint or, if it has none, from the model in hand."""
-    can_score = not (is_sharded(context.model) or context.is_a_checkpoint)
+    can_score = context.adapter.origin.differs or not (is_sharded(context.model) or context.is_a_checkpoint)
     if stored := context.resumed.get("retention"):
         tracker.load_state_dict(_with_endings(stored, tracker) if can_score else stored, checkpoint.resolve().parent)
     elif tracker.base is None:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,10 +28,10 @@ from replay_trainer.data.rows import (
 )
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
-from replay_trainer.evaluate.findings import Measurement, ModelSettings, Provenance, judged
+from replay_trainer.evaluate.findings import Measurement, ModelSettings, Provenance
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import cached_commit, describe
-from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
+from replay_trainer.evaluate.pairing import check_base_scores, limits_of, paired_report, suite_budgets
 from replay_trainer.evaluate.provenance import provenance
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import Slice, load_slices
@@ -156,10 +157,16 @@ class Tracker:
         suite = self.suite.following(self.base) if side == "tuned" and self.base else self.suite
         return self.score(suite, f"Retention ({side} model)", ranks, model)
 
+    def base_model(self) -> AbstractContextManager[torch.nn.Module]:
+        """Ready to score."""
+        base = self.adapter.base_model
+        return nullcontext(base) if base is self.adapter.model else self.adapter.engine.ready_to_score(base)
+
     def score_base(self, ranks: Ranks | None = None, model: torch.nn.Module | None = None) -> None:
-        self.base = self._score("base", ranks or self.ranks, self.adapter.model if model is None else model)
+        with self.base_model() if model is None else nullcontext(model) as ready:
+            self.base = self._score("base", ranks or self.ranks, ready)
+            self.settings["base"]["revision"] = cached_commit(ready)
         check_base_scores(self.base)
-        self.settings["base"]["revision"] = cached_commit(self.adapter.model if model is None else model)
         self.history = [{"step": 0, "drops": dict.fromkeys(self.base, 0.0)}]
         if self.adapter.args.should_save:
             outputs = {"slices": self.suite.fingerprints(), "outputs": {n: s.outputs for n, s in self.base.items()}}
@@ -185,15 +192,13 @@ class Tracker:
         self.adapter.log(self.figures)
 
     def start_again(self) -> None:
-        """For a further `train()`. The base is still the first model, but the steps count from 0 again."""
+        """For a run that does not start at the base, such as a further `train()`. The steps count from 0."""
         self.history, self._measured = [], None
         self.measure(0)
 
     def limits(self) -> dict[str, float]:
-        """The budgets that can be missed, in their units."""
         assert self.base is not None
-        results = judged(paired_report(self.suite, self.base, self.base, self.budgets, None))
-        return {name: found.max_drop for name, found in results.items() if found.verdict and found.max_drop is not None}
+        return limits_of(self.suite, self.base, self.budgets)
 
     def is_due(self, step: int, max_steps: int) -> bool:
         every = self.config.retention_steps

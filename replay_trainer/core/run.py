@@ -19,6 +19,7 @@ from replay_trainer.core.built_in import BuiltIn, configured
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method, check_can_run, needs_of, overrides
 from replay_trainer.core.options import Options, by_name, plan_for
+from replay_trainer.core.origin import Origin
 from replay_trainer.core.policy import BatchPolicy, ChoosesRows, TrainersOwn
 from replay_trainer.core.replay import FixedReplay
 from replay_trainer.core.replay_rows import ReplayRows
@@ -73,6 +74,9 @@ class Run(TrainerCallback):
                 raise ValueError(f'{method.name} needs replay rows. Pass a replay_dataset, or "self" if you have none.')
         self._is_task = options.planned is not None  # All of a sequence's tasks train alike, with options or without.
         self.is_on = has_data or bool(self.methods) or self._is_task
+        if options.base_model is not None and not self.is_on:
+            raise ValueError("base_model has no effect without replay_dataset, retention_dataset or a method.")
+        adapter.origin = Origin(options.base_model)
         adapter.stop_clock = self.stop_clock if self.is_on else None
         self.policy: BatchPolicy | None = None
         self.pending: deque[list[Pass]] = deque()
@@ -113,6 +117,7 @@ class Run(TrainerCallback):
             self.reporter = Reporter(self.context, self.config, self.methods, self.is_on)
             if not self.is_on:
                 return
+            self.context.check_base(may_warn=not self._is_task)
             self.rows.attach(adapter, tracker.suite if tracker else None)
             for own in self._built_in:
                 own.take_rows(self.context)
@@ -170,6 +175,8 @@ class Run(TrainerCallback):
 
     def _check_resume(self, checkpoint: Path, state: RunState) -> None:
         resuming.check_time(state, self.adapter.template_time, checkpoint)
+        if state and state.get("base_model") != self.adapter.origin.digest:
+            raise resuming.refusal(checkpoint, ["base_model"])
         self._stored = resuming.method_states(state, self.methods, self._options.kinds, checkpoint)
         stored = state.get("mixing")
         if isinstance(self.policy, TrainersOwn | AddedReplay) and stored and not stored.get("is_trainers_own"):
@@ -197,11 +204,11 @@ class Run(TrainerCallback):
         if self.adapter.trainer.model_init is not None:
             context.is_new_start = True
             context.starting_model.forget()
+            self.adapter.origin.forget()
             self.adapter.engine.adopt(model)
         with context.starting_with(model), private_rng(0):
             if any("teacher" in needs_of(method) for method in self.methods.values()):
-                context.identify_teacher()
-                context.starting_model.take(model, self._helpers, self.adapter.reference_model)
+                context.take_teacher(self._helpers)
             for name, method in self.methods.items():
                 if isinstance(method, BuiltIn):
                     method.resume(self._stored_state(name))
@@ -233,6 +240,7 @@ class Run(TrainerCallback):
                 method.load_state_dict(state)
             if not isinstance(method, BuiltIn):  # What cannot be saved should fail now, not at the first checkpoint.
                 as_tree(method.state_dict(), f"{name}.state_dict()", {})
+        adapter.origin.release()
         reshard(adapter.model)  # A setup may have run it.
         updating = [method for method in self.methods.values() if overrides(method, "before_update", "after_update")]
         shards = context.optimizer_shards(updating[0].name) if updating else None
@@ -289,6 +297,7 @@ class Run(TrainerCallback):
             "mixing": None,
             "retention": tracker.state_dict() if tracker else None,
             "start": context.starting_model.digest,
+            "base_model": self.adapter.origin.digest,
             "template_time": self.adapter.template_time,
             "methods": self.save_methods(checkpoint, self.methods),
         }

@@ -60,6 +60,7 @@ class RunState(TypedDict, total=False):
     mixing: PolicyState | None
     retention: RetentionState | None
     start: str | None
+    base_model: str | None
     specialist: str | None
     template_time: str | None
     methods: dict[str, MethodState]

@@ -21,12 +21,14 @@ class Teacher:
         self._kept: torch.nn.Module | None = None
         self._ready: torch.nn.Module | None = None
         self._switch: AdapterSwitch | None = None
-        self._is_copy = self._is_borrowed = self._is_checked = False
+        self._is_copy = self._is_borrowed = self._is_checked = self._is_stand_in = False
 
     @property
     def name(self) -> str:
         if self._is_borrowed:
             return "the trainer's reference model"
+        if self._is_stand_in:
+            return "a frozen copy of base_model"
         return "a frozen copy" if self._is_copy else "the model with its adapter off"
 
     def forget(self) -> None:
@@ -43,12 +45,14 @@ class Teacher:
         self.digest = found
         return found
 
-    def take(self, model: torch.nn.Module, stack: ExitStack, reference: torch.nn.Module | None = None) -> None:
+    def take(
+        self, model: torch.nn.Module, stack: ExitStack, reference: torch.nn.Module | None, is_stand_in: bool
+    ) -> None:
         """For one run of training. A further run keeps the first one's. A copy shares the weights that are frozen."""
         if self._kept is None:
             self._is_checked, self._is_borrowed = False, reference is not None and self._is_same(reference, model)
-            self._is_copy = not (self._is_borrowed or has_fresh_adapter(model))
-            own = reference if self._is_borrowed else model
+            self._is_copy = not (self._is_borrowed or (has_fresh_adapter(model) and not is_stand_in))
+            self._is_stand_in, own = is_stand_in, reference if self._is_borrowed else model
             self._kept = self.engine.frozen_copy(model).eval() if self._is_copy else own
         assert self._kept is not None
         is_ready = self.engine.takes_weights or not self._is_copy

@@ -76,7 +76,7 @@ def whole_copy(model: Model, share_frozen: bool = False) -> Model:
             copies[id(parameter)] = torch.nn.Parameter(whole, parameter.requires_grad)
         elif share_frozen and not parameter.requires_grad:
             copies[id(parameter)] = parameter
-    return _copy_with(model, copies)
+    return copy_with(model, copies)
 
 
 def _alias(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
@@ -95,7 +95,7 @@ def hollow_copy(model: Model) -> Model:
             torch.nn.Parameter(nothing, parameter.requires_grad) if parameter.is_meta else _alias(parameter)
         )
         own.data = nothing
-    return _copy_with(model, copies)
+    return copy_with(model, copies)
 
 
 def copy_to_shard(model: Model) -> Model:
@@ -107,7 +107,7 @@ def copy_to_shard(model: Model) -> Model:
         if hasattr(parameter, "ds_id"):
             own.data = _whole_value(model, name, parameter)
             parameter.convert_to_zero_parameters([own])
-    return _copy_with(model, copies)
+    return copy_with(model, copies)
 
 
 def lazy_copy(model: Model, weights: Readers, holds_trainable: bool) -> Model:
@@ -125,10 +125,10 @@ def lazy_copy(model: Model, weights: Readers, holds_trainable: bool) -> Model:
             nothing = torch.empty(whole_shape(parameter), dtype=parameter.dtype, device="meta")
             copies[id(parameter)] = own = torch.nn.Parameter(nothing, parameter.requires_grad)
             setattr(own, FETCH, fetch)
-    return _copy_with(model, copies)
+    return copy_with(model, copies)
 
 
-def _copy_with(model: Model, copies: dict[int, object]) -> Model:
+def copy_with(model: Model, copies: dict[int, object]) -> Model:
     """`copies` stand in for the parameters that have those ids."""
     if any(hasattr(parameter, "full_tensor") for parameter in model.parameters()):
         raise ValueError("A model that FSDP2 has already sharded cannot be copied. Load it anew, for a new trainer.")

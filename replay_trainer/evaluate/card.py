@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from replay_trainer.evaluate import continual_display, display, markdown, plots
+from replay_trainer.evaluate import continual_display, display, markdown, plots, repair_display
 from replay_trainer.evaluate.card_metadata import with_results
 from replay_trainer.evaluate.findings import is_pending
 from replay_trainer.evaluate.report import Report, report_json
@@ -18,6 +18,7 @@ _PLOTS = {
     "retention/drops.png": ("The drop on each slice, with its interval and budget", plots.drops_plot),
     "retention/history.png": ("Each slice along training", plots.history_plot),
     "retention/selection.png": ("What Replay on Demand chose", plots.selection_plot),
+    "retention/repair.png": ("The repair's candidates, on validation rows", plots.repair_plot),
 }
 _ATTACHMENTS = {REPORT_FILE, _HEAT_MAP, *_PLOTS}
 # In the cards that Trainer and TRL write, results belong above these.
@@ -136,6 +137,9 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
     if report.training:
         yield "### Replay"
         yield markdown.table(["Setting or count", "Value"], display.replay_rows(report.training))
+    if report.repair:
+        yield "### Repair"
+        yield markdown.table(["Setting or count", "Value"], repair_display.setting_rows(report.repair))
     yield from markdown.how_to_repeat(report)
     if report.settings:
         base, tuned = report.settings["base"], report.settings["tuned"]
@@ -143,6 +147,6 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
             [key, *("none" if side.get(key) is None else str(side.get(key)) for side in (base, tuned))] for key in base
         ]
         yield "<details><summary>How the models were run</summary>"
-        yield markdown.table(["Setting", "Base", "Tuned"], rows)
+        yield markdown.table(["Setting", "Base", "Repaired" if report.repair else "Tuned"], rows)
         yield f"The figures are also in [{REPORT_FILE}]({REPORT_FILE}), written by `replay_trainer`."
         yield "</details>"

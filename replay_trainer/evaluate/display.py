@@ -9,13 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from replay_trainer.evaluate import continual_display
+from replay_trainer.evaluate import continual_display, repair_display
 from replay_trainer.evaluate.findings import Findings, Overlaps, SliceResult, Training, is_pending, judged
 from replay_trainer.evaluate.statistics import UNITS, number
 from replay_trainer.evaluate.text import one_line, quoted
 
-COLUMNS = ("Slice", "Metric", "Unit", "n", "Base", "Tuned", "Drop", "95% interval", "Budget", "Verdict")
-NUMERIC_COLUMNS = COLUMNS[3:9]
 _RULE_UNDER_HEADER = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # Any terminal or pipe can encode it.
 _ABOUT_REPLAY_ROWS = ("replay_source_weights", "replay_weight", "replay_loss_mean", "row_share", "token_share")
 
@@ -25,15 +23,27 @@ def interval(result: SliceResult) -> str:
     return f"{low} to {high}" if math.isfinite(result.high) else "unknown"
 
 
+def columns(report: Findings) -> tuple[list[str], list[str]]:
+    """All of the table's, and those that hold numbers."""
+    numeric = ["n", "Base", "Tuned", *["Repaired"] * bool(report.repair), "Drop", "95% interval", "Budget"]
+    return ["Slice", "Metric", "Unit", *numeric, "Verdict"], numeric
+
+
+def base_name(report: Findings) -> str:
+    return (report.settings["base"]["model"] if "base" in report.settings else None) or "whose name was not kept"
+
+
 def table_rows(report: Findings) -> Iterator[list[str]]:
+    before = report.repair and {f"overall_{u}": one for u, one in report.repair.overall.items()} | report.repair.tuned
     for name, result in judged(report).items():
-        base, score = (number(value, result.unit) for value in (result.base, result.score))
+        scores = [result.base, *([before[name].score] if before else []), result.score]
         budget = "" if result.max_drop is None else f"{result.max_drop:g}"
         if result.max_drop is not None and result.max_drop_percent is not None:
             budget = f"{number(result.max_drop, result.unit)} ({result.max_drop_percent:g}%)"
         unjudged = "no budget" if not budget else "pending" if is_pending(report) else "not judged"
         verdict = result.verdict or ("target" if result.is_target else unjudged)
-        figures = [str(result.n), base, score, number(result.drop, result.unit, signed=True), interval(result)]
+        figures = [str(result.n), *(number(score, result.unit) for score in scores)]
+        figures += [number(result.drop, result.unit, signed=True), interval(result)]
         yield [name, result.metric, UNITS[result.unit], *figures, budget, verdict]
 
 
@@ -200,13 +210,19 @@ def as_text(report: Findings) -> str:
         if not report.slices:
             return "\n".join(lines + [f"- {one_line(notice)}" for notice in report.notices])
         lines.append("")
-    lines += table_lines(COLUMNS, table_rows(report), NUMERIC_COLUMNS)
-    lines += ["", one_line(verdict_line(report)), *(f"- {one_line(note)}" for note in notes(report))]
+    header, numeric = columns(report)
+    lines += [*table_lines(header, table_rows(report), numeric), ""]
+    lines += [one_line(repair_display.outcome(report, report.repair))] if report.repair else []
+    lines += [one_line(verdict_line(report)), *(f"- {one_line(note)}" for note in notes(report))]
+    lines += [f"- Measured against {one_line(base_name(report))}."] * ("base" in report.settings)
     is_short = len(worst_first(report)) <= 7  # Or the table would scroll out of sight.
     for name, result in worst_first(report):
         verb = "Drifted" if result.unit == "drift" else "Broke"
         # A failed slice deserves a closer look than one that lost an item or two.
         for example in result.examples[: None if (result.verdict == "fail" or result.low > 0) and is_short else 1]:
             lines += ["", f"{verb} in {one_line(name)}: {quoted(example.prompt, keep_end=True)}".rstrip()]
-            lines += [f"  base:  {quoted(example.base)}", f"  tuned: {quoted(example.tuned)}"]
+            lines += [
+                f"  base:  {quoted(example.base)}",
+                f"  {'now:  ' if report.repair else 'tuned:'} {quoted(example.tuned)}",
+            ]
     return "\n".join(lines)

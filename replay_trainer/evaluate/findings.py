@@ -153,6 +153,34 @@ class SliceResult:
     unanswered: dict[str, int] = field(default_factory=dict)
 
 
+class Candidate(TypedDict):
+    """On validation rows: the share of the tune's gain that it `kept`, and its rise in loss on old rows."""
+
+    strength: float
+    steps: int
+    kept: float
+    forgetting: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repair:
+    """What a repair started from and tried.
+
+    Attributes:
+        tuned: The results of the model before its repair, by slice.
+        overall: Their means, by unit.
+        candidates: Each one's filter `strength`, training `steps`, and figures. The first is the tuned model.
+        chosen: The place among them of the one that was saved.
+        settings: Such as the learning rate, and the numbers of rows.
+    """
+
+    tuned: dict[str, SliceResult]
+    overall: dict[str, SliceResult]
+    candidates: list[Candidate]
+    chosen: int
+    settings: dict[str, Json]
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Findings:
     """A `Report`'s figures and verdict, which is all that showing it needs."""
@@ -166,6 +194,7 @@ class Findings:
     sequence: SequenceResult | None = None
     overall: dict[str, SliceResult] = field(default_factory=dict)
     provenance: Provenance | None = None
+    repair: Repair | None = None
 
     @property
     def verdict(self) -> str | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from replay_trainer.evaluate import display
+from replay_trainer.evaluate import display, repair_display
 from replay_trainer.evaluate.findings import Findings
 from replay_trainer.evaluate.text import markdown_text, one_line, quoted
 
@@ -20,8 +20,11 @@ def bullets(notes: Iterable[str]) -> str:
 
 def figures(report: Findings) -> Iterator[str]:
     yield f"**{markdown_text(display.verdict_line(report))}**"
-    yield "The base model and this one were scored on the same items. A positive drop means this model is worse."
-    yield table(display.COLUMNS, display.table_rows(report), display.NUMERIC_COLUMNS)
+    if report.repair:
+        yield f"**{markdown_text(repair_display.outcome(report, report.repair))}**"
+    base, (header, numeric) = markdown_text(display.base_name(report)), display.columns(report)
+    yield f"This model and its base, {base}, were scored on the same items. A positive drop means this model is worse."
+    yield table(header, display.table_rows(report), numeric)
     yield bullets(display.notes(report))
 
 
@@ -33,7 +36,7 @@ def examples(report: Findings) -> Iterator[str]:
     ]
     if rows:
         yield "### What broke"
-        yield table(["Slice", "Prompt", "Base", "Tuned"], rows)
+        yield table(["Slice", "Prompt", "Base", "Repaired" if report.repair else "Tuned"], rows)
 
 
 def how_to_repeat(report: Findings) -> Iterator[str]:

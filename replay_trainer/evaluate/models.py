@@ -126,7 +126,9 @@ class StoredModel:
         adapter = ("merged" if merge else "not merged") if self.is_adapter else None
         return settings | {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
-    def load(self, dtype: torch.dtype | str | None, device: str | None, merge: bool) -> torch.nn.Module:
+    def load(
+        self, dtype: torch.dtype | str | None, device: str | dict[str, str] | None, merge: bool, **options: str
+    ) -> torch.nn.Module:
         saved = (
             peft.load_peft_weights(self.location.name, "cpu", revision=self.location.revision)
             if self.is_adapter
@@ -138,7 +140,12 @@ class StoredModel:
         cls, head = self.model_class(shapes)
         load: Callable[..., Any] = cls.from_pretrained  # Its annotation leaves out the loading info.
         model, found = load(
-            self.weights.name, dtype=dtype, device_map=device, output_loading_info=True, **head, **self.weights.options
+            self.weights.name,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            **head,
+            **self.weights.options | options,
         )
         if missing := sorted(set(found["missing_keys"]) - shapes.keys()):
             raise ValueError(f"{self.weights.name} lacks weights, which would be random: {missing[:5]}.")

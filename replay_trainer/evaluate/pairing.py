@@ -9,7 +9,7 @@ from statistics import fmean
 
 from replay_trainer.config import Budgeted
 from replay_trainer.evaluate.budgets import Budget, Budgets, assign_budgets
-from replay_trainer.evaluate.findings import Example, SliceResult
+from replay_trainer.evaluate.findings import Example, SliceResult, judged
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.statistics import Drop, MeanDrop, can_fail, runs_on, slice_score
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
@@ -72,6 +72,12 @@ def paired_report(
         result = _judged(MeanDrop(list(own.values())), "mean", base_mean, mean, items, budgets.overall.get(unit))
         overall[unit] = _doubted(result, [slices[name] for name in own])
     return Report(slices=slices, overall=overall)
+
+
+def limits_of(suite: Suite, base: dict[str, Scores], budgets: Budgets) -> dict[str, float]:
+    """The budgets that can be missed, in their units."""
+    results = judged(paired_report(suite, base, base, budgets, None))
+    return {name: found.max_drop for name, found in results.items() if found.verdict and found.max_drop is not None}
 
 
 def _answered(ready: ReadySlice, before: Scores, after: Scores) -> tuple[ReadySlice, Scores, Scores, dict[str, int]]:

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from statistics import fmean
 
 import matplotlib.style
@@ -14,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from replay_trainer.evaluate.continual import SequenceResult
 from replay_trainer.evaluate.findings import Findings, SliceResult
+from replay_trainer.evaluate.repair_display import candidate_name
 from replay_trainer.evaluate.statistics import UNITS, number
 from replay_trainer.evaluate.text import one_line
 
@@ -110,6 +112,35 @@ def trade_off_plot(
         else:
             panels[0].set_yticks([])
         drawn.legend(legend.values(), legend.keys(), loc="outside upper right", ncols=len(legend), frameon=False)
+        return png(drawn)
+
+
+def repair_plot(report: Findings) -> bytes | None:
+    """The filter's curve from the tuned model, and a line for each training from where it began."""
+    if not report.repair or len(found := report.repair.candidates) < 2:
+        return None
+    filtered = sorted((one for one in found if not one["steps"]), key=lambda one: one["strength"])
+    lines = [filtered]
+    for before, one in pairwise(found):
+        if one["steps"] and (one["steps"] <= before["steps"] or not before["steps"]):
+            lines.append([next(start for start in filtered if start["strength"] == one["strength"])])
+        lines[-1] += [one] * bool(one["steps"])
+    with figure(7, 4) as drawn:
+        axes, legend = drawn.subplots(), {}
+        for index, line in reversed(list(enumerate(lines))):
+            name, style = ("then trained", "s-C1") if index else ("filtered", "o-C0")
+            (legend[name],) = axes.plot([one["forgetting"] for one in line], [one["kept"] for one in line], style)
+        for one in found:
+            text, offset = str(one["steps"] or candidate_name(one)), (-4, 7) if one["steps"] else (5, -11)
+            axes.annotate(text, (one["forgetting"], one["kept"]), offset, textcoords="offset points", fontsize=8)
+        best = found[report.repair.chosen]
+        (legend["saved"],) = axes.plot(best["forgetting"], best["kept"], "ko", fillstyle="none", markersize=14)
+        axes.axvline(0, color="#bbbbbb", linewidth=1)
+        axes.set(xlabel="Rise in loss on old rows (nats/token; left is better)", ylabel="Share of the tune's gain kept")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.margins(0.1)
+        names = [f"{name}, for so many steps" if name == "then trained" else name for name in legend]
+        drawn.legend(legend.values(), names, loc="outside upper right", ncols=len(legend), frameon=False)
         return png(drawn)
 
 

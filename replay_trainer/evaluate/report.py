@@ -3,12 +3,12 @@
 import math
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from replay_trainer.evaluate import markdown
 from replay_trainer.evaluate.continual import SequenceResult
 from replay_trainer.evaluate.display import as_text
-from replay_trainer.evaluate.findings import Example, Findings, SliceResult
+from replay_trainer.evaluate.findings import Example, Findings, Repair, SliceResult
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 
 FORMAT_VERSION = 2
@@ -31,6 +31,7 @@ class Report(Findings):
         notices: Whatever else bears on the figures, such as truncation.
         sequence: From `train_sequence`: every task's score after every task.
         provenance: What is needed to repeat the measurement, such as a hash of the items and the `command`.
+        repair: From `repair`: the `tuned` model's results, the `candidates` that were tried, and which was `chosen`.
     """
 
     def save(self, path: PathLike, *, include_examples: bool = True) -> None:
@@ -59,6 +60,7 @@ def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
         overall = {unit: _stored_result(found) for unit, found in stored.get("overall", {}).items()}
         rest["overall"] = overall if "overall" in stored else _overall_from_intervals(slices)
         rest["sequence"] = stored.get("sequence") and SequenceResult(**stored["sequence"])
+        rest["repair"] = stored.get("repair") and _stored_repair(stored["repair"])
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a whole report: {error!r}.") from None
     return Report(slices=slices, provenance=stored.get("provenance"), **rest)
@@ -92,11 +94,15 @@ def _overall_from_intervals(slices: dict[str, SliceResult]) -> dict[str, SliceRe
 
 def report_json(report: Report, include_examples: bool) -> str:
     if not include_examples:
-        report = replace(report, slices={name: replace(found, examples=[]) for name, found in report.slices.items()})
+        repair = report.repair and replace(report.repair, tuned=_without_examples(report.repair.tuned))
+        report = replace(report, slices=_without_examples(report.slices), repair=repair)
     content = {"verdict": report.verdict, "forgetting": report.forgetting, **asdict(report)}
-    if report.sequence is None:
-        del content["sequence"]
+    content = {key: value for key, value in content.items() if value or key not in ("sequence", "repair")}
     return stored_json("report", FORMAT_VERSION, {key: _finite(value) for key, value in content.items()})
+
+
+def _without_examples(results: dict[str, SliceResult]) -> dict[str, SliceResult]:
+    return {name: replace(found, examples=[]) for name, found in results.items()}
 
 
 def _finite(value: object) -> object:
@@ -110,3 +116,13 @@ def _finite(value: object) -> object:
 def _stored_result(stored: dict[str, Any]) -> SliceResult:
     restored = {name: value for name, value in _NOT_FINITE.items() if stored[name] is None}
     return SliceResult(**{**stored, **restored, "examples": [Example(**example) for example in stored["examples"]]})
+
+
+def _stored_repair(stored: dict[str, Any]) -> Repair:
+    results: dict[str, Any] = {
+        key: {name: _stored_result(one) for name, one in stored[key].items()} for key in ("tuned", "overall")
+    }
+    candidates = [
+        {key: math.nan if value is None else value for key, value in one.items()} for one in stored["candidates"]
+    ]
+    return Repair(**stored | results | {"candidates": cast(Any, candidates)})

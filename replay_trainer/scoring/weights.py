@@ -42,9 +42,12 @@ def start_digest(model: torch.nn.Module) -> str:
 
 def settings_digest(model: torch.nn.Module) -> str:
     """A hash of what its outputs depend on beside its parameters, without what training or saving it changes."""
-    config = getattr(model, "config", None)
-    settings = _lasting(config.to_dict()) if hasattr(config, "to_dict") else None  # type: ignore[union-attr]
+    settings = lasting_settings(getattr(model, "config", None))
     return digest([settings, [_adapter_settings(adapter) for adapter in getattr(model, "peft_config", {}).values()]])
+
+
+def lasting_settings(config: object) -> object:
+    return _lasting(config.to_dict()) if hasattr(config, "to_dict") else None
 
 
 def _lasting(settings: object) -> object:
@@ -60,6 +63,10 @@ def _adapter_settings(adapter: PeftConfig) -> dict[str, object]:
 def is_random_factor(name: str) -> bool:
     """Whether this is the factor of a LoRA product that starts at random. The other starts at zero."""
     return "lora_A" in name or "lora_embedding_B" in name
+
+
+def is_zero_factor(name: str) -> bool:
+    return "lora_B" in name or "lora_embedding_A" in name
 
 
 def _add_tensor(found: "hashlib._Hash", name: str, tensor: torch.Tensor) -> None:

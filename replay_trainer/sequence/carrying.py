@@ -33,6 +33,7 @@ _SET_BY_SEQUENCE = {
     "eval_dataset": "Give each Task its validation rows.",
     "model_init": "Pass model.",
     "optimizers": "Each task has a new optimizer. Use optimizer_cls_and_kwargs.",
+    "base_model": "Each task protects the one before. Start from the base, or repair the model first.",
     "reference_model": "Each task trains its own specialist.",
 }
 

@@ -72,6 +72,7 @@ def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
             report,
             slices=found.slices,
             overall=found.overall,
+            settings=report.settings | ({"base": first["settings"]} if first and first["settings"] else {}),
             history=[],
             notices=[*report.notices, f"{notice}."],
             provenance=None,

@@ -55,6 +55,8 @@ class ReplayMixin(StepHooks):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
+        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
+            author of self-replay rows and the report's baseline, in place of the starting model.
         peft_config: A PEFT adapter to add to the model.
     """
 
@@ -68,6 +70,7 @@ class ReplayMixin(StepHooks):
         retention_dataset: object = None,
         replay_config: ReplayConfig | None = None,
         methods: Sequence[Method] | None = None,
+        base_model: torch.nn.Module | PathLike | None = None,
         **kwargs: Any,
     ) -> None:
         config = self.replay_config = self._own_config(replay_config)
@@ -79,6 +82,7 @@ class ReplayMixin(StepHooks):
             built_in_methods(),
             self._policy_choice(replay_dataset, kwargs),
             self._planned_methods,
+            base_model,
         )
         self._replay = Run(adapter_for(type(self))(self, StepHooks), options)
         self._replay_lora = NewAdapter(config.lora_rank, kwargs.pop("peft_config", None))

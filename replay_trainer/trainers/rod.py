@@ -51,6 +51,8 @@ class RoDTrainer(RoDMixin, Trainer):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
+        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
+            author of self-replay rows and the report's baseline, in place of the starting model.
         reference_model: A model tuned on the new data, or the folder or Hub id of one or of an adapter. It may be
             smaller, but must have the same tokenizer. Without one, `train` first trains such a specialist.
         peft_config: A PEFT adapter to add to the model.
@@ -78,5 +80,6 @@ class RoDTrainer(RoDMixin, Trainer):
         reference_model: torch.nn.Module | PathLike | None = None,
         peft_config: PeftConfig | None = None,
         methods: Sequence[Method] | None = None,
+        base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
         super().__init__(**given(locals()))

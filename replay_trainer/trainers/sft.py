@@ -32,6 +32,8 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
+        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
+            author of self-replay rows and the report's baseline, in place of the starting model.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
         retention_dataset: object = None,
         replay_config: ReplayConfig | None = None,
         methods: Sequence[Method] | None = None,
+        base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
         super().__init__(**given(locals()))
 
@@ -89,5 +92,6 @@ class RoDSFTTrainer(RoDMixin, SFTTrainer):
         replay_config: RoDConfig | None = None,
         reference_model: torch.nn.Module | PathLike | None = None,
         methods: Sequence[Method] | None = None,
+        base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
         super().__init__(**given(locals()))

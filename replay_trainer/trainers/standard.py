@@ -13,6 +13,7 @@ from replay_trainer.core.method import Method
 from replay_trainer.data.formats import Processor
 from replay_trainer.data.rows import RowSet
 from replay_trainer.data.sources import Collator
+from replay_trainer.files import PathLike
 from replay_trainer.trainers.mixin import ReplayMixin, given, with_parents_signature
 
 
@@ -26,6 +27,8 @@ class ReplayTrainer(ReplayMixin, Trainer):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
+        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
+            author of self-replay rows and the report's baseline, in place of the starting model.
         peft_config: A PEFT adapter to add to the model.
     """
 
@@ -50,6 +53,7 @@ class ReplayTrainer(ReplayMixin, Trainer):
         replay_config: ReplayConfig | None = None,
         peft_config: PeftConfig | None = None,
         methods: Sequence[Method] | None = None,
+        base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
         super().__init__(**given(locals()))
 

@@ -29,7 +29,7 @@ def documents_of(ready: ReadySlice) -> list[list[int]]:
     return list(members.values())
 
 
-def split_slice(ready: ReadySlice, budget: float) -> tuple[ReadySlice, ReadySlice]:
+def split_slice(ready: ReadySlice, budget: float, user: str = "keep_budget steers") -> tuple[ReadySlice, ReadySlice]:
     """The items to steer on and those to report. A document stays on one side."""
     documents = documents_of(ready)
     held = min(int(_SLICE_SHARE * len(documents)), MOST_DOCUMENTS)
@@ -41,7 +41,7 @@ def split_slice(ready: ReadySlice, budget: float) -> tuple[ReadySlice, ReadySlic
         things = f"batches of {COUPLED_ROWS} rows" if ready.all_rows else "items"
         things = things if len(documents) == len(ready.items) else "documents"
         raise ValueError(
-            f"keep_budget steers on part of the slice {ready.name!r} and reports on the rest. At a budget of "
+            f"{user} on part of the slice {ready.name!r} and reports on the rest. At a budget of "
             f"{budget:g} that needs {needed:,} {things}, and it has {len(documents):,}. Add some, or leave the slice "
             "out of max_drop."
         )

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
@@ -11,11 +12,12 @@ from replay_trainer.core.state import StoredScores
 from replay_trainer.core.stored_scores import restored
 from replay_trainer.data.rows import Part
 from replay_trainer.distributed import Ranks
+from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.pairing import check_base_scores
 from replay_trainer.evaluate.questions import is_standard, validation_twin
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.statistics import Drop, MeanDrop
-from replay_trainer.evaluate.suite import ReadySlice, Scores
+from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
 from replay_trainer.methods.budget.rule import expected_top, pressure, steered
 from replay_trainer.methods.budget.splitting import documents_of, held_out_rows, split_slice
 from replay_trainer.scoped import private_rng
@@ -32,6 +34,18 @@ class SteeringState(TypedDict):
     slices: dict[str, str]
     base: dict[str, StoredScores]
     history: list[Move]
+
+
+def budgeted_drops(
+    suite: Suite, base: Mapping[str, Scores], now: Mapping[str, Scores], reported: Mapping[str, int], budgets: Budgets
+) -> dict[str, tuple[Drop, int]]:
+    """By the names that `max_drop` gives them, each with the number of documents that the report has of it."""
+    paired = {name: ready.paired(base[name], now[name]) for name, ready in suite.slices.items()}
+    drops: dict[str, tuple[Drop, int]] = {name: (found, reported[name]) for name, found in paired.items()}
+    for unit in budgets.overall:
+        own = [name for name, ready in suite.slices.items() if ready.unit == unit]
+        drops[f"overall_{unit}"] = MeanDrop([paired[name] for name in own]), sum(reported[name] for name in own)
+    return drops
 
 
 class Steering:
@@ -73,21 +87,15 @@ class Steering:
         self.history: list[Move] = []
 
     def score_base(self, ranks: Ranks | None = None) -> None:
-        self.base = self.tracker.score(self.suite, "Steering (base model)", ranks)
+        with self.tracker.base_model() as model:
+            self.base = self.tracker.score(self.suite, "Steering (base model)", ranks, model)
         check_base_scores(self.base)
 
     def _drops(self) -> dict[str, tuple[Drop, int]]:
-        """Of all that can miss its budget, each with the number of documents that the report has of it."""
+        """Of all that can miss its budget."""
         assert self.base is not None
-        now, slices = self.tracker.score(self.suite.following(self.base), "Steering"), self.suite.slices
-        paired = {name: ready.paired(self.base[name], now[name]) for name, ready in slices.items()}
-        drops: dict[str, tuple[Drop, int]] = {name: (paired[name], self._reported[name]) for name in slices}
-        for unit in self.tracker.budgets.overall:
-            own = [name for name, ready in slices.items() if ready.unit == unit]
-            drops[f"overall_{unit}"] = (
-                MeanDrop([paired[name] for name in own]),
-                sum(map(self._reported.__getitem__, own)),
-            )
+        now = self.tracker.score(self.suite.following(self.base), "Steering")
+        drops = budgeted_drops(self.suite, self.base, now, self._reported, self.tracker.budgets)
         limits = self.tracker.limits()
         return {name: found for name, found in drops.items() if name in limits}
 

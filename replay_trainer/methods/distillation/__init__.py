@@ -92,7 +92,7 @@ class Distillation(BuiltIn):
 
     def on_start(self, _: Context) -> None:
         context, top_k = self.context, self.config.teacher_top_k
-        self._is_checked = not (self.taught and context.is_new_start)
+        self._is_checked = context.adapter.origin.differs or not (self.taught and context.is_new_start)
         self._teacher_reader: OutputReader | None = None
         if top_k:
             weights = context.identify_teacher()
@@ -100,7 +100,7 @@ class Distillation(BuiltIn):
                 draws = [draw for draw in context.replay.drawn_rows() if draw.source in self.taught]
                 self._checked_row = draws[0] if draws else self._checked_row
                 self._stored = StoredOutputs(
-                    context.model, context.replay, draws or [self._checked_row], top_k, weights
+                    context.base_model, context.replay, draws or [self._checked_row], top_k, weights
                 )
         if self.taught:
             self._teacher_name = f"its top {top_k} outputs, stored" if top_k else context.starting_model.name

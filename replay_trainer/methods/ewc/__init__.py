@@ -95,6 +95,11 @@ class EWC(BuiltIn):
 
     def prepare(self, context: RunContext) -> None:
         super().prepare(context)
+        if context.adapter.origin.differs_where_frozen:
+            raise ValueError(
+                "A penalty holds the weights that train, but base_model differs in some that are frozen. Train those "
+                "too, or use distillation."
+            )
         self.source.prepare(context)
         self.has_importance = self.source.has_importance or self.kind == "uniform"
         self._notice: str | None = None if self.has_importance else ONLY_RECORDS
@@ -124,19 +129,19 @@ class EWC(BuiltIn):
         if context.adapter.trainer.model_init is not None:
             self._penalty, self._waiting, self.strength = None, {}, float(self.config.ewc_lambda)
         if self._penalty is None:
-            self._samples = weight_samples(context.model)
+            self._samples = weight_samples(context.base_model)
             self.source.on_start()
         if self._resumed and context.checkpoint:
             self.strength = self._resumed["strength"]
             self._waiting = {"": read_parts(context.checkpoint / STATE_FILE, context.ranks)}
         elif self._penalty is None:
             self._take_importance()
-            if context.checkpoint:
+            if context.checkpoint or context.base_model is not context.model:
                 self._waiting["anchor/"] = self._starting_weights()
 
     def _starting_weights(self) -> Spread:
         """As the engine will round them. A fresh adapter's A is left out: the checkpoint's may be another draw."""
-        model, dtype = self.context.model, self.context.adapter.engine.dtype
+        model, dtype = self.context.base_model, self.context.adapter.engine.dtype
         is_fresh, weights = has_fresh_adapter(model), whole_weights(model, trained_only=True)
         kept = ((name, whole) for name, _, whole in weights if not (is_fresh and is_random_factor(name)))
         return Spread(self.context.ranks, ((name, whole.to(dtype or whole.dtype)) for name, whole in kept))
@@ -221,7 +226,7 @@ class EWC(BuiltIn):
             found = Importance(self.kind, Spread(ranks, self._penalty.whole("importance")), self._samples)
         elif found is None:
             self._take_importance()
-            found = Importance(self.kind, self._waiting["importance/"], weight_samples(self.context.model))
+            found = Importance(self.kind, self._waiting["importance/"], weight_samples(self.context.base_model))
         found.save(Path(path).expanduser())
 
     def state_dict(self) -> PenaltyState:

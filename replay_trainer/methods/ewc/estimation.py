@@ -76,13 +76,15 @@ class ImportanceSource:
 
     def at_the_start(self) -> Spread:
         file = self.config.ewc_importance_file
-        return self._load(Path(file).expanduser()) if file else self._estimate(self._sources, self._shares)
+        if file:
+            return self._load(Path(file).expanduser())
+        return self._estimate(self.context.base_model, self._sources, self._shares)
 
     def of_new_rows(self) -> Spread:
-        return self._estimate(self.context.new_sources, [1.0])
+        return self._estimate(self.context.model, self.context.new_sources, [1.0])
 
     def _load(self, path: Path) -> Spread:
-        model, ranks = self.context.model, self.context.ranks
+        model, ranks = self.context.base_model, self.context.ranks
         if (
             self.config._records_importance
             and path.resolve() == (self.context.adapter.output_dir / RECORDED_FILE).resolve()
@@ -101,8 +103,8 @@ class ImportanceSource:
         self._file_digest = found.checksum
         return found.values
 
-    def _estimate(self, sources: Sequence[Source], shares: Sequence[float]) -> Spread:
-        adapter, ranks, model = self.context.adapter, self.context.ranks, self.context.model
+    def _estimate(self, model: torch.nn.Module, sources: Sequence[Source], shares: Sequence[float]) -> Spread:
+        adapter, ranks = self.context.adapter, self.context.ranks
         replica, shapes = self._replica or Replica(model, adapter.engine), trainable_shapes(model)
         is_float16 = adapter.args.fp16 or any(found.dtype == torch.float16 for found in model.parameters())
         with (

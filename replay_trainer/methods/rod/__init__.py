@@ -127,7 +127,8 @@ class ReplayOnDemand(Selector):
             del scorer, reference
             free_memory()
         with ExitStack() as stack:
-            scorer = ReferenceScorer(self, model, start, self._folder, stack)
+            base = self.adapter.base_model
+            scorer = ReferenceScorer(self, base, start if base is model else weights_digest(base), self._folder, stack)
             self.references = new, scorer.table(1, "Reference losses of replay rows")
             self._vulnerability = after and {name: after[name] - loss for name, loss in scorer.source_means().items()}
 

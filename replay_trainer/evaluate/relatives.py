@@ -1,0 +1,112 @@
+"""A model and the base that it was tuned from: whether they are one architecture, and which weight stands for which."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import peft
+import torch
+from peft.utils import ModulesToSaveWrapper
+
+from replay_trainer.data.model_kinds import inner_model, text_config
+from replay_trainer.distributed import named_weights, uncompiled, whole_shape
+from replay_trainer.distributed.copies import readers, whole_copy
+from replay_trainer.evaluate.models import FoundModel, StoredModel
+from replay_trainer.scoring.weights import lasting_settings
+
+Read = Callable[[], torch.Tensor]
+_UNPADDED = 0.98  # Resizing to the tokenizer drops the unused rows at the end of many embeddings.
+_ADAPTERS_PARTS = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.[^.]+")
+# What tools change in a config without changing what the weights compute on rows that both models can take.
+_FREE_SETTINGS = re.compile(
+    r"vocab_size|.*drop.*|id2label|label2id|problem_type|max_position_embeddings|tie_word_embeddings|_.*|output_.*"
+    r"|quantization_config|task_specific_params|router_aux_loss_coef|transformers.js_config"
+)
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name in the model without its adapter."""
+    return _ADAPTERS_PARTS.sub("", name)
+
+
+def without_adapter(model: peft.PeftModel) -> torch.nn.Module:
+    """PEFT 0.20 would leave the trained copy of each of `modules_to_save` in its original's place."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):
+            model.set_submodule(name, module.original_module)
+    return model.unload()
+
+
+def plain_base(base: FoundModel, tuned: object, device: str | None = "cpu") -> torch.nn.Module:
+    """To read, not to change: it may be the caller's own. An adapter of its own is merged."""
+    if isinstance(base, StoredModel):
+        return base.load(dtype="auto", device=device, merge=True)
+    if isinstance(tuned, peft.PeftModel) and inner_model(tuned) is base:  # `get_peft_model` has put the adapter in it.
+        return without_adapter(whole_copy(tuned, share_frozen=True))
+    return whole_copy(base).merge_and_unload() if isinstance(base, peft.PeftModel) else uncompiled(base)
+
+
+def vocabulary_of(model: torch.nn.Module) -> int | None:
+    return getattr(text_config(model), "vocab_size", None)
+
+
+def base_weights(base: torch.nn.Module, tuned: torch.nn.Module, argument: str) -> dict[str, Read]:
+    """For each of the tuned model's parameters, its adapter's own aside, what reads the base's value in its shape.
+
+    An added token gets the mean of the base's rows, so that the base never favours it.
+    """
+    _check_settings(base, tuned, argument)
+    by_identity = {
+        id(one): (one, read) for (_, one), read in zip(named_weights(base), readers(base).values(), strict=True)
+    }
+    theirs = {name: by_identity[id(one)] for name, one in base.named_parameters(remove_duplicate=False)}
+    ours = {plain_name(name) for name, _ in uncompiled(tuned).named_parameters(remove_duplicate=False)}
+    if lacking := sorted(theirs.keys() - ours):
+        raise _unrelated(argument, f"only it has the weight {lacking[0]}")
+    found: dict[str, Read] = {}
+    for name, parameter in named_weights(tuned):
+        if plain_name(name) not in theirs:
+            if not getattr(tuned, "peft_config", None):
+                raise _unrelated(argument, f"it has no weight {name}")
+            continue
+        (own, read), shape = theirs[plain_name(name)], whole_shape(parameter)
+        before = whole_shape(own)
+        is_by_token = len(before) == len(shape) > 0 and before[0] == vocabulary_of(base) and before[1:] == shape[1:]
+        if before != shape and parameter.is_floating_point() and not (is_by_token and shape[0] > _UNPADDED * before[0]):
+            raise _unrelated(argument, f"its {plain_name(name)} has the shape {list(before)}, not {list(shape)}")
+        found[name] = partial(_resized, read, shape[0]) if is_by_token and before != shape else read
+    return found
+
+
+def _resized(read: Read, tokens: int) -> torch.Tensor:
+    rows = read()
+    mean = rows.mean(0, keepdim=True, dtype=torch.float32).to(rows.dtype)
+    return torch.cat([rows[:tokens], mean.expand(max(tokens - len(rows), 0), *rows.shape[1:])])
+
+
+def _check_settings(base: torch.nn.Module, tuned: torch.nn.Module, argument: str) -> None:
+    configs = [getattr(inner_model(side), "config", None) for side in (base, tuned)]
+    before, after = (_flat(lasting_settings(config)) for config in configs)
+    for key in sorted(before.keys() & after.keys(), key=lambda key: (key != ("model_type",), key)):
+        if before[key] != after[key] and not any(map(_FREE_SETTINGS.fullmatch, key)):
+            raise _unrelated(argument, f"its {'.'.join(key)} is {before[key]!r}, not {after[key]!r}")
+
+
+def _flat(settings: object, *path: str) -> dict[tuple[str, ...], object]:
+    if not isinstance(settings, dict):
+        return {path: list(settings) if isinstance(settings, tuple) else settings}
+    return {key: value for name, entry in settings.items() for key, value in _flat(entry, *path, name).items()}
+
+
+def _unrelated(argument: str, cause: str) -> ValueError:
+    return ValueError(f"{argument} has another architecture: {cause}. Give the model that this one was tuned from.")
+
+
+def check_same_vocabulary(base: object, tuned: object, argument: str) -> None:
+    """Of two tokenizers, or None. The tuned one may have added tokens."""
+    before, after = (getattr(getattr(side, "tokenizer", side), "get_vocab", dict[str, int])() for side in (base, tuned))
+    if after and (moved := [token for token, number in before.items() if after.get(token) != number]):
+        raise ValueError(
+            f"{argument} has another vocabulary: {len(moved):,} of its tokens, such as {min(moved)!r}, have other ids "
+            "or none. Only added tokens may differ. Give the model that this one was tuned from."
+        )

@@ -1,0 +1,220 @@
+"""One repair, from the user's arguments to a model and its card."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
+from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
+from replay_trainer.core.replay_rows import GivenRows
+from replay_trainer.core.self_replay import Writer
+from replay_trainer.data.formats import Encoder, Processor
+from replay_trainer.data.loading import whole_parts
+from replay_trainer.data.rows import Part
+from replay_trainer.distributed import Ranks
+from replay_trainer.distributed.copies import free_memory
+from replay_trainer.evaluate.comparison import compare_all
+from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.models import StoredModel, find_model, loading_options
+from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.files import PathLike
+from replay_trainer.mend import reporting, search
+from replay_trainer.mend.folder import OutputFolder
+from replay_trainer.mend.models import Models
+from replay_trainer.mend.rows import Reader, Share, Split
+from replay_trainer.mend.screening import Screen
+from replay_trainer.mend.search import Plan, Search
+from replay_trainer.scoring.features import AsStored
+from replay_trainer.scoring.sampling import Sampler, sample_cache
+from replay_trainer.scoring.weights import start_digest
+
+DEFAULT_SUITE = "standard:quick"
+NEW_VALIDATION, OLD_VALIDATION = Share(96, 5000), Share(24, 2500)
+_NEW_REPORTED, _OLD_REPORTED, _NONE = Share(256), Share(64), Share(0)
+_LONGEST_ROW, _SUITE_CONTEXT = 2048, 512
+_SHORTEST_WRITTEN, _LONGEST_WRITTEN, _MOST_WRITTEN = 48, 128, 4096
+
+
+@dataclass(kw_only=True)
+class Job:
+    """The arguments of `repair`. Making it refuses all that can be refused without loading a model."""
+
+    base: torch.nn.Module | PathLike
+    tuned: torch.nn.Module | PathLike
+    new_data: object
+    replay_dataset: object
+    retention_dataset: object
+    max_drop: Budgeted
+    output_dir: PathLike
+    processing_class: Processor | PathLike | None
+    distill_steps: int | None
+    filter_strength: float | None
+    learning_rate: float | None
+    keep_gain: float
+    max_length: int | None
+    batch_size: int
+    dtype: str | torch.dtype | None
+    device: str | None
+    seed: int
+    trust_remote_code: bool
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self._check_numbers()
+        self.max_drop = budgets_by_name("max_drop", self.max_drop)
+        self.steps = search.STEPS if self.distill_steps is None else self.distill_steps
+        self.first = find_model("base", self.base, None, self.trust_remote_code)
+        self.second = find_model("tuned", self.tuned, None, self.trust_remote_code, self.first)
+        self.folder = OutputFolder(self.output_dir, {"base": self.first, "tuned": self.second})
+        self.new_parts = whole_parts(self.new_data, "new_data")
+        self.old_rows = GivenRows("self" if self.replay_dataset is None else self.replay_dataset, "replay_dataset")
+        self.slices = [] if self.retention_dataset is None else load_slices(self.retention_dataset)
+        self.loading = loading_options([self.first, self.second], self.dtype, self.device, merge=False)
+
+    def _check_numbers(self) -> None:
+        wholes = {"distill_steps": 0, "seed": 0, "batch_size": 1, "max_length": 2}
+        for name in (*wholes, "filter_strength", "learning_rate", "keep_gain"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), minimum=wholes.get(name, 0), whole=name in wholes)
+        if not 0 < self.keep_gain <= 1:
+            raise ValueError(f"keep_gain is a share of the tune's gain, above 0 and at most 1, not {self.keep_gain}.")
+        if self.distill_steps == 0 and self.filter_strength == 0:
+            raise ValueError("With distill_steps=0 and filter_strength=0 there is nothing to do. Drop one.")
+        if self.learning_rate == 0 or (self.distill_steps == 0 and self.learning_rate):
+            raise ValueError("learning_rate must be above 0, and has no effect with distill_steps=0. Drop it.")
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise ValueError("A repair runs in one process. For several GPUs, start it plainly with device='auto'.")
+
+    def run(self) -> Report:
+        started, scratch = time.perf_counter(), self.folder.work / "offloaded"
+        try:
+            self.models = Models(self.first, self.second, self.processing_class, self.loading, scratch)
+            found, chosen = self._search()
+            candidate = found.saved(chosen)
+            if tokenizer := self.models.tokenizers[1]:
+                tokenizer.save_pretrained(candidate)
+            seconds = round(time.perf_counter() - started)
+            report = reporting.repair_report(self._compared(found, candidate), found, chosen, self.folder.path, seconds)
+            report = replace(report, notices=[*self._notices(), *report.notices])
+            self.folder.deliver(candidate, report)
+        finally:
+            self.folder.tidy()
+        return report
+
+    def _search(self) -> tuple[Search, str]:
+        models, plan = self.models, self._plan()
+        limit = self.max_length or min(Encoder.for_model(models.tuned, None).max_length or _LONGEST_ROW, _LONGEST_ROW)
+        self.old_encoder, encoder = (Encoder.for_model(models.tuned, own, limit) for own in models.tokenizers)
+        self.reader = Reader(AsStored(models.tuned), self.seed)
+        shown = _NONE if any(map(reporting.is_target, self.slices)) else _NEW_REPORTED
+        wanted = max(self.steps * search.NEW_ROWS, search.FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
+        new = Split.of(self.reader.sample(self.new_parts, encoder, wanted), NEW_VALIDATION, shown, "new_data")
+        maker = ItemMaker(
+            Encoder.for_model(models.tuned, models.tokenizers[1]), AsStored(models.tuned), DEFAULT_MAX_NEW_TOKENS
+        )
+        if (
+            self.retention_dataset is None
+            and encoder.has_chat_template
+            and (encoder.context or _SUITE_CONTEXT) >= _SUITE_CONTEXT
+        ):
+            self.slices = load_slices(DEFAULT_SUITE)  # A loss can miss that a task has taken over.
+        has_slices = bool(self.slices)
+        screen = Screen(self.slices, maker, self.max_drop, self.batch_size) if has_slices else None
+        weights = [start_digest(models.base), start_digest(models.tuned)]
+        base = models.ready_base()
+        old = self._old_rows(base, weights[0], new, screen, _NONE if has_slices else _OLD_REPORTED)
+        screen = screen or Screen(reporting.by_source(old.reported), maker, self.max_drop, self.batch_size)
+        self.slices, self.is_like_training = screen.reported, not has_slices
+        work = self.folder.work_for(
+            [
+                weights,
+                new.train,
+                new.validation,
+                old.train,
+                old.validation,
+                vars(plan) | {"shows_progress": None},
+                str(self.loading),
+            ]
+        )
+        found = Search(models, encoder, (new, old), plan, work, screen.passes if screen.budgets else None)
+        found.begin(base)
+        if screen.budgets:
+            screen.score_base(base)
+        del base
+        free_memory()
+        return found, found.run()
+
+    def _plan(self) -> Plan:
+        strengths: tuple[float, ...] = search.STRENGTHS
+        if self.max_drop is not None or not self.steps:
+            strengths += search.FURTHER_STRENGTHS
+        if not self.models.can_filter and (self.filter_strength or not self.steps):
+            raise ValueError(
+                "Only a whole model or a plain LoRA adapter can be filtered. Merge this adapter, or leave "
+                "filter_strength and distill_steps unset, to repair it by training alone."
+            )
+        if self.filter_strength is not None or not self.models.can_filter:
+            strengths = (float(self.filter_strength or 0),)
+        return Plan(
+            strengths=sorted(strengths),
+            steps=self.steps,
+            learning_rate=self.learning_rate or search.RATE * self.models.typical_change,
+            keep_gain=self.keep_gain,
+            has_real_rows=bool(self.old_rows.parts),
+            batch_size=self.batch_size,
+            shows_progress=self.progress,
+        )
+
+    def _old_rows(self, base: torch.nn.Module, weights: str, new: Split, screen: Screen | None, shown: Share) -> Split:
+        wanted = max(self.steps * search.OLD_ROWS, search.FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
+        parts = list(self.old_rows.parts)
+        if name := self.old_rows.own_source:
+            if self.old_encoder.kind == "seq2seq":
+                raise ValueError("A sequence-to-sequence model cannot write its own inputs. Pass a replay_dataset.")
+            typical = median(sum(label >= 0 for label in row["labels"]) for row in new.train)
+            config = ReplayConfig(self_replay_length=int(min(max(typical, _SHORTEST_WRITTEN), _LONGEST_WRITTEN)))
+            writer = Writer(self.old_encoder, config, None, self.seed)
+            cache = sample_cache(self.folder.work, True).within([weights, str(self.loading)])
+            sampler = Sampler(lambda: base, self.old_encoder, config, Ranks(), cache)
+            count = min(-(-wanted // (len(parts) + 1)) * (1 + bool(parts)), _MOST_WRITTEN)
+            rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)
+            parts.append(Part(name, rows, "the base model's own rows"))
+        return Split.of(self.reader.sample(parts, self.old_encoder, wanted), OLD_VALIDATION, shown, "replay_dataset")
+
+    def _compared(self, found: Search, candidate: Path) -> dict[str, Report]:
+        """A base that lacks the tune's tokens is given them, so that both can read the same rows."""
+        models = self.models
+        is_stored = isinstance(self.second, StoredModel) or not models.is_adapter
+        pair = {"tuned": self.tuned, "repaired": candidate if is_stored else models.ready(candidate)}
+        base = models.ready_base() if models.is_resized else self.base
+        is_loaded = not all(isinstance(side, torch.nn.Module) for side in (base, *pair.values()))
+        rows = [row for side in (found.new, found.old) for row in (*side.train, *side.validation)]
+        return compare_all(
+            base,
+            pair,
+            self.slices + reporting.targets(found.new.reported, found.scale.has_exact_answers, self.slices),
+            processing_class=models.tokenizers[1] if models.is_resized else self.processing_class,
+            max_drop=self.max_drop,
+            train_data=rows,
+            dtype=self.loading["dtype"] if is_loaded else None,
+            device=self.loading["device"] if is_loaded else None,
+            batch_size=self.batch_size,
+            trust_remote_code=self.trust_remote_code,
+            progress=self.progress,
+        ).reports
+
+    def _notices(self) -> Iterator[str]:
+        yield from self.models.notices
+        yield from filter(None, (truncation.notice() for truncation in self.reader.truncations))
+        if not self.models.can_filter:
+            yield "This kind of adapter cannot be filtered, so it was repaired by training alone."
+        if self.models.is_resized:
+            yield "The base was resized to the tuned model's vocabulary, and scored with its tokenizer and template."
+        if self.is_like_training:
+            yield "The slices are held-out replay rows, and say nothing of what those leave out. Give retention items."

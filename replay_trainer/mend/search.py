@@ -1,0 +1,176 @@
+"""Makes the candidates and chooses among them. Each is kept with its figures, so an interrupted search goes on."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from tqdm.auto import tqdm
+
+from replay_trainer.cache import Cache
+from replay_trainer.data.formats import Encoder
+from replay_trainer.distributed import named_weights
+from replay_trainer.distributed.copies import free_memory
+from replay_trainer.mend.choosing import Measured, Scale, measure
+from replay_trainer.mend.models import Models
+from replay_trainer.mend.rows import Split
+from replay_trainer.mend.training import Lesson, Side, lessons, train
+from replay_trainer.methods.filtering import filtered_parts, unpadded_batches
+from replay_trainer.methods.filtering.streaming import Streamed
+
+Step = TypeVar("Step")
+STEPS, NEW_ROWS, OLD_ROWS, FILTER_ROWS = 32, 12, 4, 128
+STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
+KL_WEIGHT, REAL_ROWS_WEIGHT = 1.0, 0.15
+RATE = 0.05  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
+_REGAINED = 0.1  # About the share of the gain that training wins back from the filter.
+_MOST_ROUNDS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """`strengths` may be only 0, for no filter. `has_real_rows` is false if the base wrote all the old ones."""
+
+    strengths: Sequence[float]
+    steps: int
+    learning_rate: float
+    keep_gain: float
+    has_real_rows: bool
+    batch_size: int
+    shows_progress: bool
+
+
+class Search:
+    """`passes` says whether a model will keep the budget, if there is one."""
+
+    def __init__(
+        self,
+        models: Models,
+        encoder: Encoder,
+        rows: tuple[Split, Split],
+        plan: Plan,
+        work: Path,
+        passes: Callable[[torch.nn.Module], bool] | None,
+    ) -> None:
+        self.models, self.encoder, (self.new, self.old), self.plan = models, encoder, rows, plan
+        self._work, self._passes, self._figures = work, passes, Cache[dict[str, object]](work, "repair")
+        self.candidates: dict[str, Measured] = {}
+        self._verdicts: dict[str, bool] = {}
+        self._old_lessons: list[list[Lesson]] = []
+
+    def begin(self, base: torch.nn.Module) -> None:
+        """All that needs the base model, so that no two models are ever loaded together."""
+        self._base = self._measured("base", 0, 0, lambda: base)
+        if self.plan.steps:
+            self._old_lessons = lessons(self.old.train, self.plan.steps, OLD_ROWS, base)
+
+    def saved(self, name: str) -> Path:
+        """Its folder. The tuned model gets one too, in case it is the best."""
+        if not (self._work / name).exists():
+            with self.models.writing(self._work / name) as parts:
+                for _, block in groupby(self.models.end.items(), lambda pair: re.findall(r"\d+", pair[0])[:1]):
+                    parts.add({key: read() for key, read in block})
+        return self._work / name
+
+    def _folder(self, name: str) -> Path | None:
+        return None if name == "tuned" else self._work / name
+
+    def run(self) -> str:
+        """The name of the best candidate, which may be `tuned`."""
+        self.candidates["tuned"] = self._measured("tuned", 0, 0, lambda: self.models.ready(None))
+        self.scale, plan = Scale(self._base, self.candidates["tuned"]), self.plan
+        if self._passes and self._verdict("tuned"):
+            return "tuned"
+        self._filter([strength for strength in plan.strengths if strength])
+        starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
+        gentle = [name for name in starts if self.scale.keeps(self.candidates[name], plan.keep_gain - _REGAINED)]
+        place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT
+        for attempt in range(_MOST_ROUNDS if plan.steps else 0):
+            self._train(starts[place], kl_weight, attempt)
+            if (best := self._best()) and (self._passes or self.candidates[best].steps):
+                return best
+            way = 1 if self._passes else -1  # Over the budget, or short of the gain.
+            place, kl_weight = min(max(place + way, 0), len(starts) - 1), kl_weight * 3.0**way
+        return self._best() or self._least_forgetting()
+
+    def _least_forgetting(self) -> str:
+        found = {name: one for name, one in self.candidates.items() if self.scale.keeps(one, self.plan.keep_gain)}
+        return min(found, key=lambda name: found[name].old_loss, default="tuned")
+
+    def _best(self) -> str | None:
+        if self._passes is None:
+            return self._least_forgetting()
+        least = float("inf")
+        for name in sorted(self.candidates, key=lambda name: -self.scale.kept(self.candidates[name])):
+            if self.candidates[name].old_loss < least:  # Else one that forgets less has failed already.
+                least = self.candidates[name].old_loss
+                if self._verdict(name):
+                    return name
+        return None
+
+    def _verdict(self, name: str) -> bool:
+        assert self._passes is not None
+        if name not in self._verdicts:
+            self._verdicts[name] = self._passes(self.models.ready(self._folder(name)))
+            free_memory()
+        return self._verdicts[name]
+
+    def _measured(self, name: str, strength: float, steps: int, model: Callable[[], torch.nn.Module]) -> Measured:
+        if stored := self._figures.get(name):
+            return Measured(**stored)  # type: ignore[arg-type]
+        rows = self.new.validation, self.old.validation
+        found = Measured(strength, steps, *measure(model(), self.encoder, *rows, self.plan.batch_size))
+        self._figures.put(name, asdict(found))
+        return found
+
+    def _filter(self, strengths: Sequence[float]) -> None:
+        models, names = self.models, {strength: f"filter_{strength!r}" for strength in strengths}
+        if missing := [strength for strength, name in names.items() if not (self._work / name).exists()]:
+            device = torch.device(_one_device(models.loading["device"]))
+            base, tuned = (
+                Streamed(model, unpadded_batches(rows.train[:FILTER_ROWS], model), device)
+                for model, rows in ((models.base, self.old), (models.tuned, self.new))
+            )
+            with ExitStack() as stack:
+                files = {one: stack.enter_context(models.writing(self._work / names[one])) for one in missing}
+                parts = filtered_parts(base, tuned, models.start, models.end, missing)
+                for strength, weights in self._bar(parts, "Filtering", len(missing) * len(base)):
+                    files[strength].add(weights)
+            del base, tuned
+        for strength, name in names.items():
+            self.candidates[name] = self._measured(name, strength, 0, lambda: models.ready(self._work / name))  # noqa: B023
+
+    def _train(self, start: str, kl_weight: float, attempt: int) -> None:
+        plan, strength = self.plan, self.candidates[start].strength
+        names = {step: f"trained_{attempt}_{step}" for step in (plan.steps // 2, plan.steps) if step}
+        if not all(self._figures.get(name) and (self._work / name).exists() for name in names.values()):
+            model = self.models.ready(self._folder(start), to_train=True)
+            sides = [
+                Side(self._new_lessons, 1.0, 0.0),
+                Side(self._old_lessons, REAL_ROWS_WEIGHT * kl_weight * plan.has_real_rows, kl_weight),
+            ]
+            for step in self._bar(train(model, sides, plan.steps, plan.learning_rate), "Distilling", plan.steps):
+                if step in names and not (self._work / names[step]).exists():
+                    with self.models.writing(self._work / names[step]) as parts:
+                        parts.add({name: value for name, value in named_weights(model) if name in self.models.end})
+                if step in names:
+                    self._measured(names[step], strength, step, lambda: model)
+            del model
+            free_memory()
+        self.candidates |= {name: Measured(**self._figures.get(name)) for name in names.values()}  # type: ignore[arg-type]
+
+    @cached_property
+    def _new_lessons(self) -> list[list[Lesson]]:
+        return lessons(self.new.train, self.plan.steps, NEW_ROWS, None)
+
+    def _bar(self, steps: Iterable[Step], title: str, total: int) -> Iterable[Step]:
+        return tqdm(steps, title, total, leave=False, disable=not self.plan.shows_progress)
+
+
+def _one_device(device: str | None) -> str:
+    return ("cuda" if torch.cuda.is_available() else "cpu") if device in (None, "auto") else str(device)
