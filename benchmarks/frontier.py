@@ -18,7 +18,7 @@ from benchmarks.common import blocks, by_name, hardware, load, parser, read
 from benchmarks.frontier_report import budget_table, plot, table
 from benchmarks.peers import Shield, with_corda, with_osf
 from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
-from replay_trainer import ReplayConfig, RoDConfig, interpolate
+from replay_trainer import ReplayConfig, RoDConfig, interpolate, repair
 from replay_trainer.evaluate import compare
 from replay_trainer.files import write_atomically
 
@@ -84,6 +84,9 @@ ARMS = {
         for kl, times in [(12, 2), (30, 4)]
         for name, arm in faster(f"kl_12.5_{kl}_0.5", times, ratio=0.125, config=taught(kl)).items()
     },
+    # What a budget's fallback could do with a protected run.
+    **{f"back_merge_{weight}": {"merge": weight, "of": "kl_12.5_3_0.5"} for weight in (0.6, 0.8)},
+    **{f"back_filter_{strength}": {"filter": strength, "of": "kl_12.5_3_0.5"} for strength in (0.25, 1)},
     "short_no_replay": SHORT,
     "short_rod": {**SHORT, "rod": {}, "specialist": "short_no_replay"},
     "70m_curriculum": {**SHORT, "model": LARGE, "follows": "short_rod"},
@@ -189,8 +192,11 @@ class Frontier:
 
     def result(self, name):
         arm = ARMS[name]
-        folder = self.trained("no_replay" if "merge" in arm else name)
+        folder = self.trained(arm.get("of", "no_replay" if "merge" in arm else name))
         tuned = interpolate(SMALL, folder, arm["merge"]) if "merge" in arm else folder
+        if "filter" in arm:
+            tuned, only = self.work / name, {"distill_steps": 0, "filter_strength": arm["filter"], "keep_gain": 0.01}
+            repair(SMALL, folder, self.new, self.replay, output_dir=tuned, progress=False, **only)
         options = {"dtype": "float32", "cache": self.work / "cache", "progress": False}
         report = compare(arm.get("model", SMALL), tuned, self.slices, self.tokenizer, **options)
         scores = {

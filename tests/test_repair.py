@@ -17,6 +17,7 @@ from replay_trainer import repair
 from replay_trainer.cli import main
 from replay_trainer.evaluate import Report, Slice, compare, write_model_card
 from replay_trainer.mend import search, training
+from replay_trainer.mend.passes import Packer
 from tests import tiny
 
 
@@ -167,6 +168,37 @@ def test_a_budget_gets_the_best_target_within_it_and_is_reported_on_other_items(
     assert vast.passed and "within the budget already" in str(vast) and loaded("50").equal(loaded(tuned))
 
 
+def test_a_budget_is_not_kept_by_undoing_the_tune():
+    assert mend(*folders(), max_drop=0.3, distill_steps=0, filter_strength=1e4).verdict == "fail"
+
+
+def test_the_tokenizer_and_processor_are_saved_as_they_were():
+    base, tuned = folders()
+    Path(tuned, "chat_template.jinja").write_text('{{ strftime_now("%d %b") }} ' + tiny.TEMPLATE)
+    Path(tuned, "preprocessor_config.json").write_text("{}")
+    mend(base, tuned, distill_steps=0, filter_strength=0.1)
+    for name in ("chat_template.jinja", "preprocessor_config.json"):
+        assert Path("repaired", name).read_text() == Path(tuned, name).read_text()
+
+
+def test_an_adapter_with_a_name_and_a_head_in_half_precision_on_another_model():
+    base, config = pair()[0].bfloat16(), peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
+    adapter = fit(peft.get_peft_model(pair()[1].bfloat16(), config, adapter_name="mine"), NEW, 3, 0.001)
+    report = mend(base, adapter, distill_steps=2, filter_strength=0.1)
+    assert Path("repaired/adapter_config.json").exists() and "beneath the adapter is not the base" in str(report)
+
+
+def test_an_adapter_that_names_a_quantized_model_goes_on_the_base():
+    base = transformers.AutoModelForCausalLM.from_pretrained(shutil.copytree(folders()[0], "4-bit"))
+    saved(fit(peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")), NEW, 20, 0.01), "adapter")
+    config = json.loads(Path("4-bit/config.json").read_text()) | {
+        "quantization_config": {"quant_method": "gptq", "bits": 4}
+    }
+    Path("4-bit/config.json").write_text(json.dumps(config))
+    assert "scored on the base instead" in str(mend("base", "adapter", distill_steps=0, filter_strength=0.1))
+    assert peft.PeftConfig.from_pretrained("repaired").base_model_name_or_path == "base"
+
+
 def test_it_says_when_it_did_not_help():
     report = mend(*folders(), distill_steps=0, filter_strength=1000)
     assert "Repair did not help, and these are the tuned weights" in Path("repaired/README.md").read_text()
@@ -220,13 +252,22 @@ def test_a_sequence_to_sequence_model_in_half_precision():
     }
 
 
-def test_a_step_is_the_plain_loss_and_kl():
+@pytest.mark.parametrize("width", [None, 60])
+def test_a_step_is_the_plain_loss_and_kl(width):
     base, model = pair()
-    new, old = tiny.rows("tokens", 6, 1), tiny.rows("tokens", 4, 2)
+    new, old = (
+        [
+            {"input_ids": [5, 8, 9, 10, 11, 3, *row["input_ids"]], "labels": [-100, 8, *[-100] * 4, *row["labels"]]}
+            for row in rows
+        ]
+        for rows in (tiny.rows("tokens", 6, 1), tiny.rows("tokens", 4, 2))
+    )
+    packer = Packer(model, width)
+    assert all(bool(one.tree) == bool(width) for one in packer.passes(new) + packer.passes(old))
     naive = copy.deepcopy(model)
     sides = [
-        training.Side(training.lessons(new, 1, 6, None), 1, 0),
-        training.Side(training.lessons(old, 1, 4, base), 0.5, 2),
+        training.Side(training.lessons(new, 1, 6, packer, None), 1, 0),
+        training.Side(training.lessons(old, 1, 4, packer, base), 0.5, 2),
     ]
     seen = {}
     for name, parameter in model.named_parameters():

@@ -1,6 +1,7 @@
 """The two sides of a comparison: finding, loading and describing a model and its tokenizer."""
 
 import os
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,13 @@ class Location:
             return cached_file(self.name, file, revision=self.revision) is not None
         except OSError:
             return False
+
+    def copy_companions(self, folder: Path) -> None:
+        """A processor's files, and a folder's own code, which saving a model and its tokenizer leaves out."""
+        for file in filter(self.has, (*_PROCESSOR_FILES, "video_preprocessor_config.json", "chat_template.json")):
+            shutil.copyfile(str(cached_file(self.name, file, revision=self.revision)), folder / file)
+        for path in Path(self.name).glob("*.py") if self.trust_remote_code else ():
+            shutil.copyfile(path, folder / path.name)
 
     def commit(self, file: str) -> str | None:
         """The Hub's cache keeps each commit's files in a folder of that name."""
@@ -178,7 +186,7 @@ def find_model(
     if isinstance(model, str | os.PathLike):
         location = Location(os.path.expanduser(model), revision, trust_remote_code)
         return StoredModel(argument, location, base if isinstance(base, StoredModel) else None)
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, FoundModel):
         raise TypeError(f"{argument} must be a model, a folder or a Hub id, not {type(model).__name__}.")
     if revision is not None:
         raise ValueError(f"{argument}_revision is for a Hub id, but {argument} is a model in memory.")

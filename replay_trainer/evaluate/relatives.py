@@ -16,11 +16,13 @@ from replay_trainer.scoring.weights import lasting_settings
 
 Read = Callable[[], torch.Tensor]
 _UNPADDED = 0.98  # Resizing to the tokenizer drops the unused rows at the end of many embeddings.
-_ADAPTERS_PARTS = re.compile(r"^base_model\.model\.|\.base_layer|\.original_module|\.modules_to_save\.[^.]+")
+_ADAPTERS_PARTS = re.compile(
+    r"^base_model\.model\.|\.base_layer|\.original_module|\.token_adapter|\.modules_to_save\.[^.]+"
+)
 # What tools change in a config without changing what the weights compute on rows that both models can take.
 _FREE_SETTINGS = re.compile(
     r"vocab_size|.*drop.*|id2label|label2id|problem_type|max_position_embeddings|tie_word_embeddings|_.*|output_.*"
-    r"|quantization_config|task_specific_params|router_aux_loss_coef|transformers.js_config"
+    r"|quantization_config|task_specific_params|router_aux_loss_coef|transformers.js_config|unsloth_.*|.*_version"
 )
 
 
@@ -55,6 +57,12 @@ def base_weights(base: torch.nn.Module, tuned: torch.nn.Module, argument: str) -
 
     An added token gets the mean of the base's rows, so that the base never favours it.
     """
+    if any(config.is_prompt_learning for config in getattr(tuned, "peft_config", {}).values()):
+        raise ValueError(f"{argument} cannot stand beside prompt tuning. Without its prompt, the model is the base.")
+    if any("lora_" in name for name, _ in base.named_parameters()):
+        raise ValueError(
+            f"{argument} has an adapter in it, as `get_peft_model` leaves it. Give its name, or load it anew."
+        )
     _check_settings(base, tuned, argument)
     by_identity = {
         id(one): (one, read) for (_, one), read in zip(named_weights(base), readers(base).values(), strict=True)

@@ -7,12 +7,12 @@ from statistics import fmean, stdev
 
 import torch
 
-from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import Encoder
-from replay_trainer.distributed import Ranks
+from replay_trainer.distributed import input_device
 from replay_trainer.evaluate.findings import Candidate
-from replay_trainer.scoring.requests import Likelihood
-from replay_trainer.scoring.runner import Runner
+from replay_trainer.mend.passes import Pass
+from replay_trainer.scoped import evaluating
+from replay_trainer.scoring.likelihood import Targets, TokenScorer, summaries
+from replay_trainer.scoring.requests import Answer
 
 # A tune that gets so many more whole answers right is judged by those too. A small rise in loss can lose them all.
 _EXACT_GAIN = 0.2
@@ -29,14 +29,18 @@ class Measured:
     exact: list[bool]
 
 
-def measure(
-    model: torch.nn.Module, encoder: Encoder, new: Sequence[Row], old: Sequence[Row], batch_size: int
-) -> tuple[float, float, list[bool]]:
-    requests = [Likelihood(**row) for row in (*new, *old)]
-    answers = Runner(model, encoder, batch_size, Ranks()).answer(requests)
-    sides = answers[: len(new)], answers[len(new) :]
+def measure(model: torch.nn.Module, new: Sequence[Pass], old: Sequence[Pass]) -> tuple[float, float, list[bool]]:
+    with evaluating(model):
+        scorer = TokenScorer(model, input_device(model))
+        sides = [[answer for one in passes for answer in _answers(one, scorer)] for passes in (new, old)]
     first, second = (sum(one["loss"] for one in own) / sum(one["tokens"] for one in own) for own in sides)
     return first, second, [one["greedy"] for one in sides[0]]
+
+
+def _answers(rows: Pass, scorer: TokenScorer) -> list[Answer]:
+    ids, inputs = torch.tensor([label for own in rows.labels for label in own]), rows.inputs(scorer.model)
+    owners, positions = rows.places()
+    return summaries(scorer(inputs, Targets(owners, positions, ids)), ids, list(map(len, rows.labels)), None)
 
 
 @dataclass(frozen=True)

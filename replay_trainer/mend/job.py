@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -97,8 +98,7 @@ class Job:
             self.models = Models(self.first, self.second, self.processing_class, self.loading, scratch)
             found, chosen = self._search()
             candidate = found.saved(chosen)
-            if tokenizer := self.models.tokenizers[1]:
-                tokenizer.save_pretrained(candidate)
+            self.models.save_tokenizer(candidate)
             seconds = round(time.perf_counter() - started)
             report = reporting.repair_report(self._compared(found, candidate), found, chosen, self.folder.path, seconds)
             report = replace(report, notices=[*self._notices(), *report.notices])
@@ -142,7 +142,7 @@ class Job:
                 str(self.loading),
             ]
         )
-        found = Search(models, encoder, (new, old), plan, work, screen.passes if screen.budgets else None)
+        found = Search(models, (new, old), plan, work, screen.passes if screen.budgets else None)
         found.begin(base)
         if screen.budgets:
             screen.score_base(base)
@@ -167,7 +167,6 @@ class Job:
             learning_rate=self.learning_rate or search.RATE * self.models.typical_change,
             keep_gain=self.keep_gain,
             has_real_rows=bool(self.old_rows.parts),
-            batch_size=self.batch_size,
             shows_progress=self.progress,
         )
 
@@ -191,7 +190,10 @@ class Job:
         """A base that lacks the tune's tokens is given them, so that both can read the same rows."""
         models = self.models
         is_stored = isinstance(self.second, StoredModel) or not models.is_adapter
-        pair = {"tuned": self.tuned, "repaired": candidate if is_stored else models.ready(candidate)}
+        pair: dict[str, Any] = {
+            "tuned": self.second,
+            "repaired": models.stored(candidate) if is_stored else models.ready(candidate),
+        }
         base = models.ready_base() if models.is_resized else self.base
         is_loaded = not all(isinstance(side, torch.nn.Module) for side in (base, *pair.values()))
         rows = [row for side in (found.new, found.old) for row in (*side.train, *side.validation)]
@@ -212,8 +214,7 @@ class Job:
     def _notices(self) -> Iterator[str]:
         yield from self.models.notices
         yield from filter(None, (truncation.notice() for truncation in self.reader.truncations))
-        if not self.models.can_filter:
-            yield "This kind of adapter cannot be filtered, so it was repaired by training alone."
+        yield from self.models.adapter_notices()
         if self.models.is_resized:
             yield "The base was resized to the tuned model's vocabulary, and scored with its tokenizer and template."
         if self.is_like_training:

@@ -1,30 +1,25 @@
 """The two models of a repair, and the candidates between them, which are kept as folders."""
 
 import copy
-import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
-from typing import Any, cast
+from typing import cast
 
 import peft
 import torch
-from safetensors.torch import save_file
-from transformers import PreTrainedModel, core_model_loading
+from transformers import PreTrainedModel
 
 from replay_trainer.data.formats import Processor
-from replay_trainer.data.model_kinds import inner_model, model_kind
+from replay_trainer.data.model_kinds import inner_model, model_kind, text_config
 from replay_trainer.distributed import is_sharded, named_weights, uncompiled
 from replay_trainer.distributed.copies import copy_with, readers
 from replay_trainer.evaluate import sides
 from replay_trainer.evaluate.models import FoundModel, Loading, Location, StoredModel
 from replay_trainer.evaluate.relatives import base_weights, check_same_vocabulary, plain_base, vocabulary_of
-from replay_trainer.files import PathLike, whole_folder
-from replay_trainer.methods.filtering import Weights
+from replay_trainer.files import PathLike
 from replay_trainer.scoring.weights import is_random_factor, is_zero_factor
-from replay_trainer.versions import check_has
 
 # These begin by rewriting the model beneath the adapter, so a smaller product is no nearer to the base.
 _REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -46,10 +41,13 @@ class Models:
         check_same_vocabulary(first, second, "base")
         given = tokenizer is not None and sides.tokenizers(base, tuned, tokenizer, None, self._trust, False)[0]
         self.tokenizers = given or [first, second]
-        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel) and _is_on_quantized(tuned):
+        self._tokenizer, is_moved = tokenizer, False
+        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel) and (is_moved := _is_on_quantized(tuned)):
             tuned.weights, tuned.config = base.weights, base.config
             self.notices.append("The adapter names a quantized model, and was repaired and scored on the base instead.")
         self.tuned = _mapped(tuned, work / "tuned") if isinstance(tuned, StoredModel) else uncompiled(tuned)
+        for config in getattr(self.tuned, "peft_config", {}).values() if is_moved else ():
+            config.base_model_name_or_path = cast(StoredModel, base).weights.name
         plain = _mapped(base, work / "base") if _has_no_adapter(base) else plain_base(base, tuned)
         for name, model in {"base": plain, "tuned": self.tuned}.items():
             _check_kind(name, model)
@@ -61,6 +59,32 @@ class Models:
         self.changes = {name: size for name in self.end if (size := self._change(name))}
         if not self.changes:
             raise ValueError("base and tuned have the same weights, so there is nothing to repair. Check both names.")
+
+    def adapter_notices(self) -> Iterator[str]:
+        if not self.can_filter:
+            yield "This kind of adapter cannot be filtered, so it was repaired by training alone."
+        elif any(getattr(own, "target_parameters", None) for own in getattr(self.tuned, "peft_config", {}).values()):
+            yield "The adapter's target_parameters, such as experts, were not filtered. A merged model's would be."
+        own = readers(self.tuned)
+        beneath = (name for name in self.start if name not in self.end and not self.is_resized and self.can_filter)
+        if any(
+            not torch.allclose(own[name]().cpu().float(), self.start[name]().cpu().float(), 0.01) for name in beneath
+        ):
+            yield "The model beneath the adapter is not the base, and was left so. To repair both, merge them first."
+
+    def save_tokenizer(self, folder: Path) -> None:
+        """As it was given or stored. The ones that read the rows have a chat template whose date is fixed."""
+        if isinstance(found := self._tokenizer, str | os.PathLike):
+            found = Location(os.fspath(found), None, self._trust).tokenizer()
+        for side in reversed(self.given):
+            found = found or (side if isinstance(side, StoredModel) else self.home(side)).tokenizer()
+        if found is not None:
+            found.save_pretrained(folder)
+
+    def home(self, side: FoundModel) -> Location:
+        if isinstance(side, StoredModel):
+            return side.location
+        return Location(getattr(inner_model(side), "name_or_path", ""), None, self._trust)
 
     def _is_repairs(self, name: str) -> bool:
         return not self.is_adapter or name not in self.start or ".modules_to_save." in name
@@ -90,6 +114,14 @@ class Models:
         )
         return config is None or is_plain
 
+    @property
+    def takes_trees(self) -> bool:
+        """If the base does. Some adapters put in tokens of their own, or look for some."""
+        configs = getattr(self.tuned, "peft_config", {}).values()
+        is_plain = self.can_filter and not any(getattr(own, "alora_invocation_tokens", None) for own in configs)
+        attention = getattr(text_config(self.tuned), "_attn_implementation", None)
+        return is_plain and model_kind(self.tuned) == "causal" and attention in ("sdpa", "eager")
+
     def _resized(self, base: torch.nn.Module) -> torch.nn.Module:
         """To the tune's vocabulary."""
         if not self.is_resized:
@@ -111,16 +143,20 @@ class Models:
     def ready(self, folder: Path | None, to_train: bool = False) -> torch.nn.Module:
         """The candidate in that folder, or the tuned model. What trains is in float32, and is a copy."""
         tuned = self.given[1]
-        dtype = torch.float32 if to_train and not self.is_adapter else self.loading["dtype"]
+        dtype = self.loading["dtype"]
+        if to_train:  # Float16's gradients would need a loss scale.
+            dtype = torch.bfloat16 if self.is_adapter and dtype != torch.float32 else torch.float32
         if isinstance(tuned, StoredModel) or (folder and not self.is_adapter):
             model = self.stored(folder).load(dtype, self.loading["device"], merge=False)
         else:
             model = self._placed(_aliased(self.tuned), dtype)
             for name, parameter in named_weights(model):
                 if name in self.end and (to_train or self.is_adapter):
-                    parameter.data = self.end[name]().to(parameter.device, torch.float32, copy=True)
+                    parameter.data = self.end[name]().to(parameter.device, parameter.dtype, copy=True)
             if folder:
-                peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), "cpu"), _active(model))
+                peft.set_peft_model_state_dict(
+                    model, peft.load_peft_weights(str(folder), "cpu"), str(model.active_adapter)
+                )
         for name, parameter in named_weights(model):
             trains = to_train and (name in self.changes or (self.is_adapter and name in self.end))
             if trains and parameter.is_meta:
@@ -142,66 +178,9 @@ class Models:
 
     def _placed(self, model: torch.nn.Module, dtype: object) -> torch.nn.Module:
         is_spread = self.loading["device"] == "auto" or len(getattr(model, "hf_device_map", None) or ()) > 1
-        for parameter in () if is_spread or not isinstance(dtype, torch.dtype) else model.parameters():
-            parameter.data = parameter.data.to(cast(torch.dtype, dtype))
+        for name, parameter in () if is_spread or not isinstance(dtype, torch.dtype) else model.named_parameters():
+            parameter.data = parameter.data.to(torch.float32 if "lora_" in name else cast(torch.dtype, dtype))
         return model if is_spread else model.to(self.loading["device"])
-
-    @contextmanager
-    def writing(self, folder: Path) -> Iterator["Parts"]:
-        """A candidate, which is whole or not there. It must be given every weight of `end`."""
-        with whole_folder(folder) as partial:
-            yield (parts := Parts(self, partial))
-            parts.finish()
-
-
-class Parts:
-    """A model is written a file to a part, under the names of its own checkpoints. An adapter is small."""
-
-    def __init__(self, models: Models, folder: Path) -> None:
-        self._models, self._model, self._folder = models, models.tuned, folder
-        self._adapter: Weights = {}
-        self._files: list[list[str]] = []
-        self._size = 0
-
-    def add(self, weights: Weights) -> None:
-        dtypes = {name: parameter.dtype for name, parameter in named_weights(self._model)}
-        weights = {name: value.detach().to("cpu", dtypes.get(name)) for name, value in weights.items()}
-        if self._models.is_adapter:
-            self._adapter |= weights
-        elif weights:
-            check_has(core_model_loading, "revert_weight_conversion")
-            weights = core_model_loading.revert_weight_conversion(inner_model(self._model), weights)
-            own = {name: value.contiguous() if value._base is None else _own(value) for name, value in weights.items()}
-            save_file(own, self._folder / f"{len(self._files)}.safetensors", {"format": "pt"})
-            self._files.append(list(own))
-            self._size += sum(value.nbytes for value in own.values())
-
-    def finish(self) -> None:
-        model, folder = cast(Any, self._model), self._folder
-        if self._models.is_adapter:
-            model.save_pretrained(folder, state_dict=model.state_dict() | self._adapter)
-            return
-        stored = model.state_dict().keys()
-        self.add({name: value for name, value in model.named_buffers() if name in stored})
-        places: dict[str, str] = {}
-        for index, names in enumerate(self._files):
-            file = f"model-{index + 1:05}-of-{len(self._files):05}.safetensors"
-            os.replace(folder / f"{index}.safetensors", folder / file)
-            places |= dict.fromkeys(names, file)
-        listing = {"metadata": {"total_size": self._size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2))
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [type(model).__name__], model.dtype
-        config.save_pretrained(folder)
-        model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def _own(view: torch.Tensor) -> torch.Tensor:
-    return view.clone(memory_format=torch.contiguous_format)
-
-
-def _active(model: torch.nn.Module) -> str:
-    return str(cast(peft.PeftModel, model).active_adapter)
 
 
 def _aliased(model: torch.nn.Module) -> torch.nn.Module:

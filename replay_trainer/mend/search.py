@@ -13,15 +13,19 @@ import torch
 from tqdm.auto import tqdm
 
 from replay_trainer.cache import Cache
-from replay_trainer.data.formats import Encoder
-from replay_trainer.distributed import named_weights
+from replay_trainer.distributed import input_device, named_weights
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.mend.choosing import Measured, Scale, measure
 from replay_trainer.mend.models import Models
+from replay_trainer.mend.passes import Packer
 from replay_trainer.mend.rows import Split
+from replay_trainer.mend.saving import writing
 from replay_trainer.mend.training import Lesson, Side, lessons, train
-from replay_trainer.methods.filtering import filtered_parts, unpadded_batches
+from replay_trainer.methods.budget.fallback import LEAST_KEPT
+from replay_trainer.methods.filtering import filtered_parts
 from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.scoped import evaluating
+from replay_trainer.scoring.prefix_tree import tree_width
 
 Step = TypeVar("Step")
 STEPS, NEW_ROWS, OLD_ROWS, FILTER_ROWS = 32, 12, 4, 128
@@ -41,7 +45,6 @@ class Plan:
     learning_rate: float
     keep_gain: float
     has_real_rows: bool
-    batch_size: int
     shows_progress: bool
 
 
@@ -51,13 +54,12 @@ class Search:
     def __init__(
         self,
         models: Models,
-        encoder: Encoder,
         rows: tuple[Split, Split],
         plan: Plan,
         work: Path,
         passes: Callable[[torch.nn.Module], bool] | None,
     ) -> None:
-        self.models, self.encoder, (self.new, self.old), self.plan = models, encoder, rows, plan
+        self.models, (self.new, self.old), self.plan = models, rows, plan
         self._work, self._passes, self._figures = work, passes, Cache[dict[str, object]](work, "repair")
         self.candidates: dict[str, Measured] = {}
         self._verdicts: dict[str, bool] = {}
@@ -65,14 +67,18 @@ class Search:
 
     def begin(self, base: torch.nn.Module) -> None:
         """All that needs the base model, so that no two models are ever loaded together."""
+        with evaluating(base):
+            width = tree_width(base, input_device(base)) if self.models.takes_trees else None
+        self._packer = Packer(self.models.tuned, width)
+        self._validation = [self._packer.passes(side.validation) for side in (self.new, self.old)]
         self._base = self._measured("base", 0, 0, lambda: base)
         if self.plan.steps:
-            self._old_lessons = lessons(self.old.train, self.plan.steps, OLD_ROWS, base)
+            self._old_lessons = lessons(self.old.train, self.plan.steps, OLD_ROWS, self._packer, base)
 
     def saved(self, name: str) -> Path:
         """Its folder. The tuned model gets one too, in case it is the best."""
         if not (self._work / name).exists():
-            with self.models.writing(self._work / name) as parts:
+            with writing(self.models, self._work / name) as parts:
                 for _, block in groupby(self.models.end.items(), lambda pair: re.findall(r"\d+", pair[0])[:1]):
                     parts.add({key: read() for key, read in block})
         return self._work / name
@@ -82,7 +88,7 @@ class Search:
 
     def run(self) -> str:
         """The name of the best candidate, which may be `tuned`."""
-        self.candidates["tuned"] = self._measured("tuned", 0, 0, lambda: self.models.ready(None))
+        self._add("tuned", 0, 0)
         self.scale, plan = Scale(self._base, self.candidates["tuned"]), self.plan
         if self._passes and self._verdict("tuned"):
             return "tuned"
@@ -90,8 +96,8 @@ class Search:
         starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
         gentle = [name for name in starts if self.scale.keeps(self.candidates[name], plan.keep_gain - _REGAINED)]
         place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT
-        for attempt in range(_MOST_ROUNDS if plan.steps else 0):
-            self._train(starts[place], kl_weight, attempt)
+        for _ in range(_MOST_ROUNDS if plan.steps else 0):
+            self._train(starts[place], kl_weight)
             if (best := self._best()) and (self._passes or self.candidates[best].steps):
                 return best
             way = 1 if self._passes else -1  # Over the budget, or short of the gain.
@@ -106,7 +112,8 @@ class Search:
         if self._passes is None:
             return self._least_forgetting()
         least = float("inf")
-        for name in sorted(self.candidates, key=lambda name: -self.scale.kept(self.candidates[name])):
+        kept = {name: self.scale.kept(one) for name, one in self.candidates.items()}
+        for name in sorted((name for name in kept if kept[name] >= LEAST_KEPT), key=lambda name: -kept[name]):
             if self.candidates[name].old_loss < least:  # Else one that forgets less has failed already.
                 least = self.candidates[name].old_loss
                 if self._verdict(name):
@@ -120,11 +127,14 @@ class Search:
             free_memory()
         return self._verdicts[name]
 
+    def _add(self, name: str, strength: float, steps: int) -> None:
+        """Measured as it was saved, which may be in half precision."""
+        self.candidates[name] = self._measured(name, strength, steps, lambda: self.models.ready(self._folder(name)))
+
     def _measured(self, name: str, strength: float, steps: int, model: Callable[[], torch.nn.Module]) -> Measured:
         if stored := self._figures.get(name):
             return Measured(**stored)  # type: ignore[arg-type]
-        rows = self.new.validation, self.old.validation
-        found = Measured(strength, steps, *measure(model(), self.encoder, *rows, self.plan.batch_size))
+        found = Measured(strength, steps, *measure(model(), *self._validation))
         self._figures.put(name, asdict(found))
         return found
 
@@ -133,22 +143,22 @@ class Search:
         if missing := [strength for strength, name in names.items() if not (self._work / name).exists()]:
             device = torch.device(_one_device(models.loading["device"]))
             base, tuned = (
-                Streamed(model, unpadded_batches(rows.train[:FILTER_ROWS], model), device)
+                Streamed(model, self._packer.unpadded(rows.train[:FILTER_ROWS]), device)
                 for model, rows in ((models.base, self.old), (models.tuned, self.new))
             )
             with ExitStack() as stack:
-                files = {one: stack.enter_context(models.writing(self._work / names[one])) for one in missing}
+                files = {one: stack.enter_context(writing(models, self._work / names[one])) for one in missing}
                 parts = filtered_parts(base, tuned, models.start, models.end, missing)
                 for strength, weights in self._bar(parts, "Filtering", len(missing) * len(base)):
                     files[strength].add(weights)
             del base, tuned
         for strength, name in names.items():
-            self.candidates[name] = self._measured(name, strength, 0, lambda: models.ready(self._work / name))  # noqa: B023
+            self._add(name, strength, 0)
 
-    def _train(self, start: str, kl_weight: float, attempt: int) -> None:
+    def _train(self, start: str, kl_weight: float) -> None:
         plan, strength = self.plan, self.candidates[start].strength
-        names = {step: f"trained_{attempt}_{step}" for step in (plan.steps // 2, plan.steps) if step}
-        if not all(self._figures.get(name) and (self._work / name).exists() for name in names.values()):
+        names = {step: f"trained_{strength!r}_{kl_weight:.3g}_{step}" for step in (plan.steps // 2, plan.steps) if step}
+        if not all((self._work / name).exists() for name in names.values()):
             model = self.models.ready(self._folder(start), to_train=True)
             sides = [
                 Side(self._new_lessons, 1.0, 0.0),
@@ -156,17 +166,16 @@ class Search:
             ]
             for step in self._bar(train(model, sides, plan.steps, plan.learning_rate), "Distilling", plan.steps):
                 if step in names and not (self._work / names[step]).exists():
-                    with self.models.writing(self._work / names[step]) as parts:
+                    with writing(self.models, self._work / names[step]) as parts:
                         parts.add({name: value for name, value in named_weights(model) if name in self.models.end})
-                if step in names:
-                    self._measured(names[step], strength, step, lambda: model)
             del model
             free_memory()
-        self.candidates |= {name: Measured(**self._figures.get(name)) for name in names.values()}  # type: ignore[arg-type]
+        for step, name in names.items():
+            self._add(name, strength, step)
 
     @cached_property
     def _new_lessons(self) -> list[list[Lesson]]:
-        return lessons(self.new.train, self.plan.steps, NEW_ROWS, None)
+        return lessons(self.new.train, self.plan.steps, NEW_ROWS, self._packer, None)
 
     def _bar(self, steps: Iterable[Step], title: str, total: int) -> Iterable[Step]:
         return tqdm(steps, title, total, leave=False, disable=not self.plan.shows_progress)

@@ -1,6 +1,5 @@
 """Each case's trainer, on whichever engine is asked for."""
 
-
 import torch
 from transformers import Trainer
 from trl import SFTConfig

@@ -91,6 +91,23 @@ def test_streamed_it_is_each_layers_least_squares_solution(make):
     assert len(checked) >= 8
 
 
+def test_blocks_that_read_an_earlier_ones_keys_get_them():
+    shared = {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2, "head_dim": 8, "global_head_dim": 8}
+    sizes = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 4, "num_key_value_heads": 1}
+    base = transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**tiny.SIZES, **tiny.LAYERS, **shared, **sizes))
+    tuned, name = moved(base), "model.layers.1.self_attn.o_proj"
+    new, old = (stacked(inputs_of(*side)[name]) for side in ((tuned, NEW), (base, OLD)))
+    before, after = (model.get_submodule(name).weight.detach() for model in (base, tuned))
+    wanted = before + least_squares(after - before, new, old, tokens(NEW) / tokens(OLD))
+    torch.testing.assert_close(filtered(base, tuned, 1)[f"{name}.weight"], wanted, atol=2e-5, rtol=1e-3)
+
+
+def test_a_tune_that_has_untied_its_embedding_keeps_its_change_at_a_small_strength():
+    base, tuned = tiny.llama(tie_word_embeddings=True), moved(tiny.llama())
+    found = filtered(base, tuned, 1e-6, NEW, NEW[:9])
+    torch.testing.assert_close(found, dict(tuned.state_dict()), atol=1e-3, rtol=0)
+
+
 def test_without_the_floor_it_is_the_formula(monkeypatch):
     monkeypatch.setattr(filtering, "FLOOR", 0)
     tuned, name = moved(base := tiny.llama()), "model.layers.1.mlp.down_proj"

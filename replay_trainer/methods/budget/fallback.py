@@ -24,7 +24,7 @@ from replay_trainer.scoring.weights import is_random_factor
 _INTERPOLATIONS = (0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 _MOST_CHECKPOINTS = 5
 # Weights that keep less than this share of the fall in the new rows' loss are not worth having.
-_LEAST_KEPT = 0.25
+LEAST_KEPT = 0.25
 
 
 class Candidate(NamedTuple):
@@ -96,7 +96,7 @@ class Fallback:
             load()
             candidates.append(Candidate(name, load, self._new_loss(done)))
         looks = 0
-        for found in sorted((one for one in candidates if kept(one.loss) >= _LEAST_KEPT), key=lambda one: one.loss):
+        for found in sorted((one for one in candidates if kept(one.loss) >= LEAST_KEPT), key=lambda one: one.loss):
             found.load()
             if not all(top <= limits[name] for name, top in self.steering.tops().items()):
                 continue
@@ -118,7 +118,7 @@ class Fallback:
         blend(1.0)
         self.tracker.measure(step)
         notice = (
-            f"{_miss(before)} No checkpoint or interpolation both passes and keeps {_LEAST_KEPT:.0%} of what was "
+            f"{_miss(before)} No checkpoint or interpolation both passes and keeps {LEAST_KEPT:.0%} of what was "
             "learned, so these are the trained weights. Raise replay_ratio or max_drop, or add retention items."
         )
         return {"weights": None, "kept": 1.0, "looks": looks, "notice": notice}

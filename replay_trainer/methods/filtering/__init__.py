@@ -65,12 +65,12 @@ def filtered_change(change: torch.Tensor, uses: Uses, strength: float) -> torch.
     if uses.old is None:
         return change
     shares = uses.shares()
-    if not uses.old.moments:  # A bias or a norm acts on every token alike.
-        return change / (1 + strength) if shares is None else change * shares[:, None]
-    if shares is None:
-        return uses.kept(change)
-    # Tied to the output layer. Tokens that only new rows hold, as added ones are, have no other embedding to go by.
+    if shares is None:  # Without moments it is a bias or a norm, which acts on every token alike.
+        return uses.kept(change) if uses.old.moments else change / (1 + strength)
     assert uses.new is not None and uses.new.reads is not None
+    if not (uses.old.moments and uses.new.moments):
+        return change * shares[:, None]
+    # Tied to the output layer. Tokens that only new rows hold, as added ones are, have no other embedding to go by.
     return torch.where(((shares == 1) & (uses.new.reads > 0))[:, None], change, uses.kept(change))
 
 

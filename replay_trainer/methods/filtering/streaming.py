@@ -1,6 +1,6 @@
 """Takes rows through a model a block at a time, holding only that block, the rows' activations and what is outside."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -43,6 +43,7 @@ class Streamed:
         paths = {module: path for path, module in self._inner.named_modules()}
         self._stacks = [paths[block].rpartition(".")[0] for block in self._blocks]
         self._outputs: dict[tuple[str, int], object] = {}  # By stack and batch.
+        self._shared: dict[tuple[str, int], dict[object, object]] = {}
 
     def __len__(self) -> int:
         return len(self._blocks) + 1
@@ -73,8 +74,12 @@ class Streamed:
             if at < place:
                 return self._outputs[self._stacks[at], now]
             if at == place:
+                shared = {name: value for name, value in kwargs.items() if isinstance(value, MutableMapping)}
+                for name, value in shared.items():  # Such as the keys that some blocks leave for later ones.
+                    value.update(self._shared.get((name, now), {}))
                 with usage:
                     self._outputs[self._stacks[at], now] = forward(*args, **kwargs)
+                self._shared |= {(name, now): dict(value) for name, value in shared.items()}
             raise _FarEnough
 
         def at_the_head(head: torch.nn.Linear, inputs: tuple[torch.Tensor, ...]) -> None:

@@ -43,6 +43,9 @@ class Usage(TorchFunctionMode):
                 inputs, matrix, axis = _PRODUCTS.get(func, (0, -1, 0))
                 if place == matrix and argument.ndim == 2:
                     self.add_inputs(argument, args[inputs], axis)
+                elif place == 1 and func is torch.bmm:
+                    for expert, own in zip(argument, args[0], strict=True):
+                        self.add_inputs(expert, own, 0)
                 elif func is functional.embedding:
                     reads = args[0].flatten().bincount(minlength=len(argument))
                     use.reads = reads if use.reads is None else use.reads + reads
