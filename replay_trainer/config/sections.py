@@ -96,7 +96,9 @@ class DistillationSettings(Section):
 class BudgetSettings(Section):
     keep_budget: bool = setting(False, "Steer the KL weights so that every slice ends within max_drop.")
     on_budget_miss: str = setting(
-        "repair", "Under keep_budget, 'repair' falls back to weights that hold, and 'report' keeps the trained ones."
+        "repair",
+        "Under keep_budget, 'repair' falls back to a checkpoint or interpolation that holds, 'filter' tries the "
+        "filtered change too, and 'report' keeps the trained weights.",
     )
     steering_steps: float = setting(0.1, "Steer every so many steps or, below 1, every such fraction of the run.")
 
@@ -104,8 +106,8 @@ class BudgetSettings(Section):
 
     def _check(self) -> None:
         check_steps("steering_steps", self.steering_steps)
-        if self.on_budget_miss not in ("repair", "report"):
-            raise ValueError(f"on_budget_miss must be 'repair' or 'report', not {self.on_budget_miss!r}.")
+        if self.on_budget_miss not in ("repair", "filter", "report"):
+            raise ValueError(f"on_budget_miss must be 'repair', 'filter' or 'report', not {self.on_budget_miss!r}.")
         for name in filter(self._is_set, () if self.keep_budget else ("on_budget_miss", "steering_steps")):
             raise ValueError(f"{name} has no effect without keep_budget=True. Set that, or drop it.")
         if self.keep_budget and not self._is_set("max_drop"):

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 
+import numpy as np
 import torch
 
 from replay_trainer.distributed import input_device
@@ -20,21 +21,27 @@ _EXACT_GAIN = 0.2
 
 @dataclass(frozen=True)
 class Measured:
-    """`exact` says which new rows' whole answers are the model's first choice. The losses are per token."""
+    """The losses are per token. `shares` are each new row's part of its loss, and `exact` whether its whole answer is
+    the model's first choice.
+    """
 
     strength: float
     steps: int
     new_loss: float
     old_loss: float
+    shares: list[float]
     exact: list[bool]
 
 
-def measure(model: torch.nn.Module, new: Sequence[Pass], old: Sequence[Pass]) -> tuple[float, float, list[bool]]:
+def measure(
+    model: torch.nn.Module, new: Sequence[Pass], old: Sequence[Pass]
+) -> tuple[float, float, list[float], list[bool]]:
     with evaluating(model):
         scorer = TokenScorer(model, input_device(model))
         sides = [[answer for one in passes for answer in _answers(one, scorer)] for passes in (new, old)]
     first, second = (sum(one["loss"] for one in own) / sum(one["tokens"] for one in own) for own in sides)
-    return first, second, [one["greedy"] for one in sides[0]]
+    tokens = sum(one["tokens"] for one in sides[0])
+    return first, second, [one["loss"] / tokens for one in sides[0]], [one["greedy"] for one in sides[0]]
 
 
 def _answers(rows: Pass, scorer: TokenScorer) -> list[Answer]:
@@ -63,13 +70,16 @@ class Scale:
         return fmean(self.tuned.exact) - fmean(self.base.exact) >= _EXACT_GAIN
 
     def kept(self, found: Measured, is_lenient: bool = False) -> float:
-        """The share of the tune's gain. A few rows say little of exact answers, so leniency adds a standard error."""
-        by_loss = (self.base.new_loss - found.new_loss) / (self.base.new_loss - self.tuned.new_loss)
-        if not self.has_exact_answers or math.isnan(by_loss):
-            return by_loss
-        changes = [ours - theirs for ours, theirs in zip(found.exact, self.tuned.exact, strict=True)]
-        change = fmean(changes) + is_lenient * stdev(changes) / math.sqrt(len(changes))
-        return min(by_loss, 1 + change / (fmean(self.tuned.exact) - fmean(self.base.exact)))
+        """The share of the tune's gain. The rows are few, so leniency adds a standard error."""
+
+        def share(base: Sequence[float], tuned: Sequence[float], own: Sequence[float]) -> float:
+            gain, changes = sum(tuned) - sum(base), np.subtract(own, tuned, dtype=float)
+            return float(1 + changes.sum() / gain + is_lenient * changes.std(ddof=1) * len(changes) ** 0.5 / abs(gain))
+
+        by_loss = share(self.base.shares, self.tuned.shares, found.shares)
+        return (
+            min(by_loss, share(self.base.exact, self.tuned.exact, found.exact)) if self.has_exact_answers else by_loss
+        )
 
     def keeps(self, found: Measured, share: float) -> bool:
         return self.kept(found, is_lenient=True) >= share and math.isfinite(found.old_loss)

@@ -31,6 +31,7 @@ from replay_trainer.mend.models import Models
 from replay_trainer.mend.rows import Reader, Share, Split
 from replay_trainer.mend.screening import Screen
 from replay_trainer.mend.search import Plan, Search
+from replay_trainer.methods.filtering import FILTER_ROWS
 from replay_trainer.scoring.features import AsStored
 from replay_trainer.scoring.sampling import Sampler, sample_cache
 from replay_trainer.scoring.weights import start_digest
@@ -113,7 +114,7 @@ class Job:
         self.old_encoder, encoder = (Encoder.for_model(models.tuned, own, limit) for own in models.tokenizers)
         self.reader = Reader(AsStored(models.tuned), self.seed)
         shown = _NONE if any(map(reporting.is_target, self.slices)) else _NEW_REPORTED
-        wanted = max(self.steps * search.NEW_ROWS, search.FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
+        wanted = max(self.steps * search.NEW_ROWS, FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
         new = Split.of(self.reader.sample(self.new_parts, encoder, wanted), NEW_VALIDATION, shown, "new_data")
         maker = ItemMaker(
             Encoder.for_model(models.tuned, models.tokenizers[1]), AsStored(models.tuned), DEFAULT_MAX_NEW_TOKENS
@@ -171,7 +172,7 @@ class Job:
         )
 
     def _old_rows(self, base: torch.nn.Module, weights: str, new: Split, screen: Screen | None, shown: Share) -> Split:
-        wanted = max(self.steps * search.OLD_ROWS, search.FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
+        wanted = max(self.steps * search.OLD_ROWS, FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
         parts = list(self.old_rows.parts)
         if name := self.old_rows.own_source:
             if self.old_encoder.kind == "seq2seq":

@@ -22,13 +22,13 @@ from replay_trainer.mend.rows import Split
 from replay_trainer.mend.saving import writing
 from replay_trainer.mend.training import Lesson, Side, lessons, train
 from replay_trainer.methods.budget.fallback import LEAST_KEPT
-from replay_trainer.methods.filtering import filtered_parts
+from replay_trainer.methods.filtering import FILTER_ROWS, filtered_parts
 from replay_trainer.methods.filtering.streaming import Streamed
 from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.prefix_tree import tree_width
 
 Step = TypeVar("Step")
-STEPS, NEW_ROWS, OLD_ROWS, FILTER_ROWS = 32, 12, 4, 128
+STEPS, NEW_ROWS, OLD_ROWS = 32, 12, 4
 STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
 KL_WEIGHT, REAL_ROWS_WEIGHT = 1.0, 0.15
 RATE = 0.05  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.

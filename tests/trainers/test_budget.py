@@ -105,6 +105,18 @@ def test_a_miss_falls_back_to_an_interpolation_and_keeps_the_trained_weights(ran
     assert "The trained weights are in" in Path("out/README.md").read_text()
 
 
+@pytest.mark.parametrize("rank", [None, 2])
+def test_the_filter_keeps_more_of_the_target_than_interpolation_within_the_same_budget(rank):
+    reports = []
+    for way in ("repair", "filter"):
+        trainer = budgeted(0.15, on_budget_miss=way, lora_rank=rank, **TOO_LATE)
+        trainer.train()
+        reports.append(trainer.retention_report())
+    assert reports[1].passed and reports[1].slices["new"].score < reports[0].slices["new"].score - 0.1
+    again = compare(tiny.llama(), trainer.model, {"old": KEPT}, cache=False).slices["old"]
+    assert "filtered at" in str(reports[1]) and again.drop == pytest.approx(reports[1].slices["old"].drop, abs=1e-5)
+
+
 def diverging():
     trainer = budgeted(0.5, save_strategy="steps", save_steps=10)
     trainer.compute_loss_func = lambda outputs, labels, num_items_in_batch: (
@@ -182,7 +194,7 @@ def test_a_slice_too_small_to_split_is_told_what_it_needs(budget, unit):
         ({"max_drop": None}, "needs a budget"),
         ({"replay_kl_weight": 0}, "replay_kl_weight cannot be 0"),
         ({"replay_ratio": 0}, "replay_ratio cannot be 0"),
-        ({"on_budget_miss": "ignore"}, "'repair' or 'report'"),
+        ({"on_budget_miss": "ignore"}, "'filter' or 'report'"),
         ({"keep_budget": False, "on_budget_miss": "report"}, "no effect without keep_budget"),
         ({}, '"self" if you have none'),
     ],

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TypedDict, cast
 
@@ -13,6 +14,7 @@ from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
 from replay_trainer.methods.budget.fallback import Fallback, Outcome, misses
+from replay_trainer.methods.budget.filtered import check_can_filter, filtered_weights
 from replay_trainer.methods.budget.steering import Steering, SteeringState
 
 
@@ -37,6 +39,8 @@ class Budget(BuiltIn):
     def take_rows(self, context: RunContext) -> None:
         """Before the model writes any, so that a slice too small to split fails at once."""
         assert context.tracker is not None
+        if self.config.on_budget_miss == "filter":
+            check_can_filter(context)
         self.tracker, self.steering = context.tracker, Steering(context.tracker, context.rows.parts)
         context.rows.parts = self.steering.parts
         self._fallback: Fallback | None = None
@@ -55,8 +59,10 @@ class Budget(BuiltIn):
             self.steering.score_base(Ranks())
 
     def on_start(self, _: Context) -> None:
-        if self.config.on_budget_miss == "repair" and (self._fallback is None or self.context.is_new_start):
+        if self.config.on_budget_miss != "report" and (self._fallback is None or self.context.is_new_start):
             self._fallback = Fallback(self.context.model, self.context.replay, self.steering)
+            if self.config.on_budget_miss == "filter":
+                self._fallback.filtered = partial(filtered_weights, self.context)
 
     def setup(self, _: Context) -> None:
         if self.steering.base is None:

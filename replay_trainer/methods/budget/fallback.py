@@ -1,7 +1,7 @@
 """When steering was not enough: the best checkpoint or interpolation towards the start that holds the budget."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypedDict
@@ -12,11 +12,15 @@ from replay_trainer.core.lora import has_fresh_adapter
 from replay_trainer.core.replay import FixedReplay
 from replay_trainer.core.reporting import TRAINED_FOLDER
 from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.distributed import named_weights
+from replay_trainer.distributed.copies import set_whole
 from replay_trainer.distributed.snapshots import Snapshot
+from replay_trainer.distributed.spread import Spread
 from replay_trainer.evaluate.findings import SliceResult, judged
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.statistics import number
 from replay_trainer.methods.budget.steering import Steering
+from replay_trainer.methods.filtering import Weights
 from replay_trainer.scoring.features import ThroughCollator
 from replay_trainer.scoring.rows import CandidateMaker, mean_losses
 from replay_trainer.scoring.weights import is_random_factor
@@ -51,6 +55,7 @@ class Fallback:
         self.policy, self.adapter, self.steering, self.tracker = policy, policy.adapter, steering, steering.tracker
         # With one factor held, a LoRA product moves in a straight line, as whole weights do.
         is_held = is_random_factor if has_fresh_adapter(model) else lambda name: False
+        self.filtered: Callable[[Spread], Mapping[float, Weights]] | None = None  # Further candidates, from the start.
         self.start = Snapshot(model, policy.ranks)
         for name in list(filter(is_held, self.start.values)):
             del self.start.values[name]
@@ -77,6 +82,7 @@ class Fallback:
         limits = {
             name: self.tracker.limits()[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
         }
+        filtered = self.filtered(self.start.values) if self.filtered and math.isfinite(trained_loss) else {}
         blend(0.0)
         start_loss = self._new_loss(0)
 
@@ -87,6 +93,8 @@ class Fallback:
         offers = [
             (f"{w:.0%} of the way from the start to the trained weights", partial(blend, w), w) for w in _INTERPOLATIONS
         ]
+        for strength, weights in filtered.items():
+            offers.append((f"the trained ones, filtered at λ = {strength:.3g}", partial(self._load, blend, weights), 0))
         saved = self.policy.ranks.gather([path for path in checkpoints if path.is_dir()])[0]  # Some were rotated out.
         for path in saved[-_MOST_CHECKPOINTS:]:
             done = int(path.name.rpartition("-")[2]) / max(step, 1) if self.adapter.keeps_own_batches else 0
@@ -122,6 +130,12 @@ class Fallback:
             "learned, so these are the trained weights. Raise replay_ratio or max_drop, or add retention items."
         )
         return {"weights": None, "kept": 1.0, "looks": looks, "notice": notice}
+
+    def _load(self, blend: Callable[[float], None], weights: Weights) -> None:
+        blend(1.0)
+        for name, parameter in named_weights(self.adapter.model):
+            if name in weights:
+                set_whole(parameter, weights[name])
 
     def _new_loss(self, done: float) -> float:
         if self.adapter.keeps_own_batches:

@@ -21,6 +21,7 @@ from replay_trainer.methods.filtering.usage import Use
 
 Weights = dict[str, torch.Tensor]
 FLOOR = 0.01  # Of a typical input's variance. Directions that no row shows keep their change.
+FILTER_ROWS = 128  # On each side.
 _TOKENS_IN_A_PASS = 2048
 _INPUT_FACTOR = re.compile(r"\.lora_(embedding_)?A\..*")
 
@@ -57,7 +58,10 @@ class Uses:
             new = self.new.moments.get(expert) if self.new else None
             matrix = matrices[expert] if is_last else matrices[expert].T
             seen = torch.zeros_like(old) if new is None else new
-            matrix -= self.strength * _solved(seen, old, self.strength, matrix @ old)
+            if len(matrix) > len(old):  # Whichever has the fewer rows goes through the solver.
+                matrix -= self.strength * matrix @ _solved(seen, old, self.strength, old)
+            else:
+                matrix -= self.strength * _solved(seen, old, self.strength, matrix @ old)
         return kept
 
 

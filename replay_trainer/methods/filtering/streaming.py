@@ -11,7 +11,7 @@ from accelerate.hooks import ModelHook
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import named_weights, uncompiled
-from replay_trainer.distributed.copies import hollow_copy, readers
+from replay_trainer.distributed.copies import Readers, hollow_copy, readers
 from replay_trainer.distributed.helpers import blocks_of
 from replay_trainer.evaluate.relatives import plain_name
 from replay_trainer.methods.filtering.usage import Usage, Use
@@ -25,11 +25,14 @@ class _FarEnough(Exception):
 class Streamed:
     """The model's own forward runs once for each block, so its masks and positions are right in any architecture.
 
-    The earlier blocks only hand on what the last of them gave. `batches` have no padding.
+    The earlier blocks only hand on what the last of them gave. `batches` have no padding. Any `weights`
+    stand for the model's own.
     """
 
-    def __init__(self, model: torch.nn.Module, batches: Sequence[Inputs], device: torch.device) -> None:
-        self._weights, self.device = readers(model), device
+    def __init__(
+        self, model: torch.nn.Module, batches: Sequence[Inputs], device: torch.device, weights: Readers | None = None
+    ) -> None:
+        self._weights, self.device = {**readers(model), **(weights or {})}, device
         self._model = hollow_copy(uncompiled(model)).requires_grad_(False).eval().to(device, torch.float32)
         self._inner = inner_model(self._model)
         for module in self._model.modules():
