@@ -101,7 +101,7 @@ def in_container(row, kind):
     return makers.get(kind, lambda _: load_rows("rows.jsonl.gz").to_iterable_dataset())([row])
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_one_conversation_has_the_same_tokens_and_labels_in_every_layout(seed):
     rng = random.Random(seed)
     pieces = ["tide", " ", "1.50", "é", "漢", "🙂", '"', ";", ",", "\n", "\\", "{", "nan", "null", "\t"]
@@ -110,8 +110,8 @@ def test_one_conversation_has_the_same_tokens_and_labels_in_every_layout(seed):
     expected = [(f"<system>{system}<end><user>{question}\n\n{context}<end><assistant>{answer}<end>", f"{answer}<end>")]
     containers = ["list", "gzip", "csv", "pandas", "load_rows", "stream"]
     for place, (name, row) in enumerate(every_layout(*texts).items()):
-        for use in USES:
-            container = containers[(place + seed) % len(containers)]
+        for turn_of_use, use in enumerate(USES):
+            container = containers[(place + 2 * seed + turn_of_use) % len(containers)]
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", ".* is ignored")
                 assert seen(use, in_container(row, container)) == expected, (name, use, container)

@@ -84,6 +84,21 @@ _QUICK = {
     "fsdp2 bf16": ("ewc sft lora",),
 }
 QUICK = [(engine, case) for engine, cases in _QUICK.items() for case in cases]
+# What CI has time for: each engine, and each method once where the model is sharded.
+_BRIEF = {
+    "ddp": ("resumed", "gem resumed"),
+    "zero1": ("weighted", "gem sft"),
+    "zero2": ("best", "ewc si resumed"),
+    "zero3": ("causal", "base", "rod sft", "kl self resumed", "ewc sft lora", "DPO resumed"),
+    "fsdp2": ("sft", "ewc online", "sequence der"),
+    "fsdp2 lean": ("kl stored", "kl budget"),
+    "zero2 offload": ("lora",),
+    "zero3 offload": ("update",),
+    "zero2 bf16": ("ewc stock",),
+    "zero3 bf16": ("ewc si resumed",),
+    "fsdp2 bf16": ("ewc sft lora",),
+}
+BRIEF = [(engine, case) for engine, cases in _BRIEF.items() for case in cases]
 
 
 def refusal(engine, case):

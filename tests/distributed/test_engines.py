@@ -14,14 +14,15 @@ from replay_trainer.testing.engines import ON_CPU, free_port
 from tests import tiny
 from tests.distributed.cases import prepare, run
 from tests.distributed.engines import EXACT, HALF
-from tests.distributed.matrix import ALL, CASES, QUICK, SAVED, refusal
+from tests.distributed.matrix import ALL, BRIEF, CASES, QUICK, SAVED, refusal
 from tests.trainers.test_importance import assert_same
 from tests.trainers.test_rod import chosen
 
 ROOT = Path(__file__).parents[2]
-LAUNCHED = ALL if os.environ.get("ALL_ENGINES") else QUICK
+LAUNCHED = ALL if os.environ.get("ALL_ENGINES") else QUICK if os.environ.get("ALL_CONFIGS") else BRIEF
 PAIRS = [pair for pair in LAUNCHED if not refusal(*pair)]
-PENALIZED = [case for case in CASES if case.startswith("ewc")]
+LAUNCHED_CASES = list(dict.fromkeys(case for _, case in LAUNCHED))
+PENALIZED = [case for case in LAUNCHED_CASES if case.startswith("ewc")]
 
 
 def attempt(*command):
@@ -43,7 +44,7 @@ def results(tmp_path_factory):
     """One launch serves every test, and ends with a failure on one rank."""
     folder = tmp_path_factory.mktemp("engines")
     prepare(folder)
-    for case in CASES:
+    for case in LAUNCHED_CASES:
         run(case, "single", folder)
     ranks = f"--nnodes 1 --nproc_per_node 2 --master_addr 127.0.0.1 --local_addr 127.0.0.1 --master_port {free_port()}"
     done = attempt(
