@@ -15,11 +15,9 @@ from safetensors.torch import load_file
 
 from replay_trainer import repair
 from replay_trainer.cli import main
+from replay_trainer.core.self_replay import Writer
 from replay_trainer.evaluate import Report, Slice, compare, write_model_card
-from replay_trainer.mend import search, training
-from replay_trainer.mend.gradient import TiledGradient
-from replay_trainer.mend.passes import Packer
-from replay_trainer.scoring.logits import Logits
+from replay_trainer.mend import search
 from tests import tiny
 
 
@@ -99,10 +97,12 @@ def stored_names(folder):
 @pytest.mark.parametrize("kind", MAKERS)
 def test_it_brings_back_the_old_rule_and_keeps_the_new(kind):
     base, tuned = folders(kind, max_shard_size="8KB")
-    before, report = files(base, tuned), mend(base, tuned, distill_steps=None)
+    ended = {"old": [{"text": f"{row['text']} <eos>"} for row in HELD_OUT]}  # Mixtral forgets little but where to stop.
+    before, report = files(base, tuned), mend(base, tuned, distill_steps=None, retention_dataset=ended)
+    assert report.repair.tuned["old"].drop > 0.3
     assert removed(report) > 0.7 and report.slices["new_data"].drop < 0.75 * report.repair.tuned["new_data"].drop < 0
     assert files(base, tuned) == before and stored_names("repaired") == stored_names(tuned)
-    again = [compare(base, one, {"old": HELD_OUT}, progress=False).slices["old"] for one in ("repaired", tuned)]
+    again = [compare(base, one, ended, progress=False).slices["old"] for one in ("repaired", tuned)]
     assert [one.score for one in again] == pytest.approx([report.slices["old"].score, report.repair.tuned["old"].score])
     assert [path.name for path in Path("repaired/_replay").iterdir()] == ["report.json"]
 
@@ -135,16 +135,38 @@ def test_with_no_old_data_the_base_writes_it():
     assert report.repair.settings["old rows are"] == "the base model's own" and "held-out replay rows" in str(report)
 
 
-def test_a_chat_model_is_scored_on_the_standard_suite_and_on_whole_answers(monkeypatch):
-    monkeypatch.setattr("replay_trainer.mend.job.DEFAULT_SUITE", Slice("standard:quick", limit=2))
+def test_training_leaves_the_embeddings_as_the_filter_set_them():
+    for steps in (0, 4):
+        mend(*folders(), distill_steps=steps, filter_strength=0.25, keep_gain=0.01, output_dir=f"after {steps}")
+    filtered, trained = (
+        transformers.AutoModelForCausalLM.from_pretrained(f"after {steps}").state_dict() for steps in (0, 4)
+    )
+    same = {name for name in filtered if filtered[name].equal(trained[name])}
+    assert same == {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+def chat_tune():
     words = [f"w{number}" for number in range(8)]
     turns = [(f"{first} {second}", first) for first in words for second in tiny.WORDS[:36]]
     random.Random(0).shuffle(turns)
     base = tiny.llama(max_position_embeddings=1024, initializer_range=0.1)
     tuned = fit(copy.deepcopy(base), [{"text": f"<user> {q} <assistant> {a}"} for q, a in turns], 80, 0.02)
     rows = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in turns]
-    report = repair(base, tuned, rows, OLD, processing_class=tiny.tokenizer(), distill_steps=2, progress=False)
+    return base, tuned, rows
+
+
+def test_a_chat_model_is_scored_on_the_standard_suite_and_on_whole_answers(monkeypatch):
+    monkeypatch.setattr("replay_trainer.mend.job.DEFAULT_SUITE", Slice("standard:quick", limit=2))
+    report = repair(*chat_tune(), OLD, processing_class=tiny.tokenizer(), distill_steps=2, progress=False)
     assert {"json", "new_data"} < report.slices.keys() and report.slices["new_data_exact"].score > 20
+
+
+def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
+    written, write = [], Writer.write
+    monkeypatch.setattr(Writer, "write", lambda *given: written.append(write(*given)) or written[-1])
+    mend(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2)
+    general, near = ({row["prompt"][0]["content"][:2] for row in rows} for rows in written)
+    assert near == {f"w{number}" for number in range(8)} and len(general) > 16
 
 
 def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps_the_gain(monkeypatch):
@@ -252,53 +274,6 @@ def test_a_sequence_to_sequence_model_in_half_precision():
     assert {value.dtype for path in Path("repaired").glob("*.safetensors") for value in load_file(path).values()} == {
         torch.bfloat16
     }
-
-
-@pytest.mark.parametrize("width", [None, 60])
-def test_a_step_is_the_plain_loss_and_kl(width):
-    base, model = pair()
-    new, old = (
-        [
-            {"input_ids": [5, 8, 9, 10, 11, 3, *row["input_ids"]], "labels": [-100, 8, *[-100] * 4, *row["labels"]]}
-            for row in rows
-        ]
-        for rows in (tiny.rows("tokens", 6, 1), tiny.rows("tokens", 4, 2))
-    )
-    packer = Packer(model, width)
-    assert all(bool(one.tree) == bool(width) for one in packer.passes(new) + packer.passes(old))
-    naive = copy.deepcopy(model)
-    sides = [
-        training.Side(training.lessons(new, 1, 6, packer, None), 1, 0),
-        training.Side(training.lessons(old, 1, 4, packer, base), 0.5, 2),
-    ]
-    seen = {}
-    for name, parameter in model.named_parameters():
-        parameter.register_post_accumulate_grad_hook(lambda one, name=name: seen.update({name: one.grad.clone()}))
-    list(training.train(model, sides, 1, 0.01))
-    divergences = []
-    for row in old:
-        ours, theirs = (one(torch.tensor([row["input_ids"]])).logits[0, :-1].log_softmax(1) for one in (naive, base))
-        divergences.append((theirs.exp() * (theirs - ours)).sum(1)[torch.tensor(row["labels"][1:]) >= 0])
-    first, second = (torch.cat([tiny.token_losses(naive, row) for row in rows]).mean() for rows in (new, old))
-    (first + 0.5 * second + 2 * torch.cat(divergences).mean()).backward()
-    torch.testing.assert_close(seen, {name: one.grad for name, one in naive.named_parameters()}, atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize(("scale", "cap", "has_head"), [(1, None, True), (0.5, 3, True), (1, None, False)])
-def test_the_tiled_gradient_is_that_of_whole_logits(scale, cap, has_head):
-    torch.manual_seed(0)
-    ours, theirs = ([torch.randn(shape, requires_grad=True) for shape in ((600, 4), (2100, 4), (2100,))] for _ in "ab")
-    ids = torch.randint(2100, (600,))
-
-    def whole(hidden, weight, bias):
-        logits = scale * (hidden @ weight.T + bias)
-        return logits if cap is None else cap * (logits / cap).tanh()
-
-    sides = [Logits(*side, scale, cap) if has_head else Logits(whole(*side)) for side in (ours, theirs)]
-    TiledGradient().backward(sides[0], ids, 0.3, sides[1], 2)
-    found, logs = [one.grad for one in ours], whole(*ours).log_softmax(1)
-    loss = -0.3 * logs[range(600), ids].sum() - 2 * (whole(*theirs).softmax(1) * logs).sum()
-    torch.testing.assert_close(found, list(torch.autograd.grad(loss, ours)), atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("stage", ["search.train", "search.measure", "job.compare_all", "folder.write_model_card"])

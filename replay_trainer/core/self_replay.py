@@ -5,7 +5,7 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from itertools import count, islice
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from replay_trainer.data.turns import Messages
 from replay_trainer.scoring.sampling import Sample, Sampler
 
 _LONGEST_PROMPT, _MOST_PROMPTS = 48, 100_000
+_LONGEST_OPENING = 16  # Characters, for scripts without spaces.
 _TRIES_FOR_A_ROW = 3
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
@@ -62,11 +63,33 @@ def _prompt_of(row: Row) -> str | Messages:
     return prompt[0]["content"] if is_one_question else prompt
 
 
-class Writer:
-    """Fields n depends on the seed and on n alone, so a longer run of rows begins with a shorter one."""
+def first_words(rows: Iterable[Row]) -> list[str]:
+    """A word or two of each row's prompt. Prompts that go on from them have its form, and seldom its subject."""
+    found = []
+    for index, row in enumerate(rows):
+        given = row.get("prompt") or row.get("messages") or []
+        texts = [given] if isinstance(given, str) else [turn["content"] for turn in given if turn["role"] == "user"]
+        if texts and isinstance(texts[0], str) and (words := texts[0].split()[: 1 + index % 2]):
+            found.append(" ".join(words)[:_LONGEST_OPENING])
+    return found
 
-    def __init__(self, encoder: Encoder, config: ReplayConfig, prompts: list[str | Messages] | None, seed: int) -> None:
+
+class Writer:
+    """Row n depends on the seed and on n alone, so a longer run of rows begins with a shorter one.
+
+    `openings` are first words by topic, in place of the built-in ones.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        config: ReplayConfig,
+        prompts: list[str | Messages] | None,
+        seed: int,
+        openings: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.encoder, self.prompts, self.seed, self.length = encoder, prompts, seed, config.self_replay_length
+        self.openings = openings
         if encoder.kind == "other":
             raise ValueError("Self-replay needs a model that generates text. Pass replay data, or use lwf_weight.")
         if encoder.kind == "seq2seq" and not prompts:
@@ -103,8 +126,9 @@ class Writer:
         return list(rows.values())
 
     def _seeds(self) -> Iterator[Seed]:
-        openings = json.loads(files("replay_trainer.core").joinpath("openings.json").read_bytes())
-        topics = {"yours": self.prompts} if self.prompts else openings["chat" if self.is_chat else "text"]
+        built_in = json.loads(files("replay_trainer.core").joinpath("openings.json").read_bytes())
+        topics = self.openings or built_in["chat" if self.is_chat else "text"]
+        topics = {"yours": self.prompts} if self.prompts else topics
         starts = [(topic, start) for topic, own in topics.items() for start in own]
         for lap in count():
             for place, index in enumerate(np.random.default_rng([self.seed, lap]).permutation(len(starts))):

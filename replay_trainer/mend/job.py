@@ -13,7 +13,7 @@ import torch
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
 from replay_trainer.core.replay_rows import GivenRows
-from replay_trainer.core.self_replay import Writer
+from replay_trainer.core.self_replay import Writer, first_words
 from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.loading import whole_parts
 from replay_trainer.data.rows import Part
@@ -28,7 +28,7 @@ from replay_trainer.files import PathLike
 from replay_trainer.mend import reporting, search
 from replay_trainer.mend.folder import OutputFolder
 from replay_trainer.mend.models import Models
-from replay_trainer.mend.rows import Reader, Share, Split
+from replay_trainer.mend.rows import Read, Reader, Share, Split
 from replay_trainer.mend.screening import Screen
 from replay_trainer.mend.search import Plan, Search
 from replay_trainer.methods.filtering import FILTER_ROWS
@@ -40,7 +40,7 @@ DEFAULT_SUITE = "standard:quick"
 NEW_VALIDATION, OLD_VALIDATION = Share(96, 5000), Share(24, 2500)
 _NEW_REPORTED, _OLD_REPORTED, _NONE = Share(256), Share(64), Share(0)
 _LONGEST_ROW, _SUITE_CONTEXT = 2048, 512
-_SHORTEST_WRITTEN, _LONGEST_WRITTEN, _MOST_WRITTEN = 48, 128, 4096
+_SHORTEST_WRITTEN, _LONGEST_WRITTEN, _NEAR_LENGTH, _MOST_WRITTEN = 48, 128, 24, 4096
 
 
 @dataclass(kw_only=True)
@@ -115,7 +115,8 @@ class Job:
         self.reader = Reader(AsStored(models.tuned), self.seed)
         shown = _NONE if any(map(reporting.is_target, self.slices)) else _NEW_REPORTED
         wanted = max(self.steps * search.NEW_ROWS, FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
-        new = Split.of(self.reader.sample(self.new_parts, encoder, wanted), NEW_VALIDATION, shown, "new_data")
+        drawn = self.reader.sample(self.new_parts, encoder, wanted)
+        new = Split.of(drawn, NEW_VALIDATION, shown, "new_data")
         maker = ItemMaker(
             Encoder.for_model(models.tuned, models.tokenizers[1]), AsStored(models.tuned), DEFAULT_MAX_NEW_TOKENS
         )
@@ -129,7 +130,7 @@ class Job:
         screen = Screen(self.slices, maker, self.max_drop, self.batch_size) if has_slices else None
         weights = [start_digest(models.base), start_digest(models.tuned)]
         base = models.ready_base()
-        old = self._old_rows(base, weights[0], new, screen, _NONE if has_slices else _OLD_REPORTED)
+        old = self._old_rows(base, weights[0], drawn, screen, _NONE if has_slices else _OLD_REPORTED)
         screen = screen or Screen(reporting.by_source(old.reported), maker, self.max_drop, self.batch_size)
         self.slices, self.is_like_training = screen.reported, not has_slices
         work = self.folder.work_for(
@@ -171,20 +172,31 @@ class Job:
             shows_progress=self.progress,
         )
 
-    def _old_rows(self, base: torch.nn.Module, weights: str, new: Split, screen: Screen | None, shown: Share) -> Split:
+    def _old_rows(
+        self, base: torch.nn.Module, weights: str, new: list[Read], screen: Screen | None, shown: Share
+    ) -> Split:
+        """A task takes over first on prompts like its own, so a chat model also writes rows that begin as those."""
         wanted = max(self.steps * search.OLD_ROWS, FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
         parts = list(self.old_rows.parts)
         if name := self.old_rows.own_source:
             if self.old_encoder.kind == "seq2seq":
                 raise ValueError("A sequence-to-sequence model cannot write its own inputs. Pass a replay_dataset.")
-            typical = median(sum(label >= 0 for label in row["labels"]) for row in new.train)
-            config = ReplayConfig(self_replay_length=int(min(max(typical, _SHORTEST_WRITTEN), _LONGEST_WRITTEN)))
-            writer = Writer(self.old_encoder, config, None, self.seed)
             cache = sample_cache(self.folder.work, True).within([weights, str(self.loading)])
-            sampler = Sampler(lambda: base, self.old_encoder, config, Ranks(), cache)
+            sampler = Sampler(lambda: base, self.old_encoder, ReplayConfig(), Ranks(), cache)
             count = min(-(-wanted // (len(parts) + 1)) * (1 + bool(parts)), _MOST_WRITTEN)
-            rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)
-            parts.append(Part(name, rows, "the base model's own rows"))
+
+            def write(name: str, length: float, openings: dict[str, list[str]] | None = None) -> None:
+                writer = Writer(
+                    self.old_encoder, ReplayConfig(self_replay_length=int(length)), None, self.seed, openings
+                )
+                rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)
+                parts.append(Part(name, rows, "the base model's own rows"))
+
+            typical = median(sum(label >= 0 for label in one.tokens["labels"]) for one in new)
+            write(name, min(max(typical, _SHORTEST_WRITTEN), _LONGEST_WRITTEN))
+            if self.old_encoder.has_chat_template and (openings := first_words(one.row for one in new)):
+                write(f"{name}/near", _NEAR_LENGTH, {"near": openings})
+                wanted *= 2
         return Split.of(self.reader.sample(parts, self.old_encoder, wanted), OLD_VALIDATION, shown, "replay_dataset")
 
     def _compared(self, found: Search, candidate: Path) -> dict[str, Report]:

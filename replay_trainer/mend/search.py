@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from replay_trainer.cache import Cache
 from replay_trainer.distributed import input_device, named_weights
@@ -28,11 +29,12 @@ from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.prefix_tree import tree_width
 
 Step = TypeVar("Step")
-STEPS, NEW_ROWS, OLD_ROWS = 32, 12, 4
+STEPS, NEW_ROWS, OLD_ROWS = 48, 8, 4
 STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
-KL_WEIGHT, REAL_ROWS_WEIGHT = 1.0, 0.15
-RATE = 0.05  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
-_REGAINED = 0.1  # About the share of the gain that training wins back from the filter.
+KL_WEIGHT, REAL_ROWS_WEIGHT = 0.7, 0.15
+TUNED_SHARE = 0.5  # Of the loss on new rows, which is the KL from the tuned model. Its labels' is the rest.
+RATE = 0.12  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
+_SPENT = 0.02  # About the share of the gain that training costs.
 _MOST_ROUNDS = 3
 
 
@@ -73,7 +75,8 @@ class Search:
         self._validation = [self._packer.passes(side.validation) for side in (self.new, self.old)]
         self._base = self._measured("base", 0, 0, lambda: base)
         if self.plan.steps:
-            self._old_lessons = lessons(self.old.train, self.plan.steps, OLD_ROWS, self._packer, base)
+            size = min(max(len(self.old.train) // self.plan.steps, OLD_ROWS), 2 * OLD_ROWS)
+            self._old_lessons = lessons(self.old.train, self.plan.steps, size, self._packer, base)
 
     def saved(self, name: str) -> Path:
         """Its folder. The tuned model gets one too, in case it is the best."""
@@ -94,7 +97,7 @@ class Search:
             return "tuned"
         self._filter([strength for strength in plan.strengths if strength])
         starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
-        gentle = [name for name in starts if self.scale.keeps(self.candidates[name], plan.keep_gain - _REGAINED)]
+        gentle = [name for name in starts if self.scale.keeps(self.candidates[name], plan.keep_gain + _SPENT)]
         place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT
         for _ in range(_MOST_ROUNDS if plan.steps else 0):
             self._train(starts[place], kl_weight)
@@ -159,11 +162,13 @@ class Search:
         plan, strength = self.plan, self.candidates[start].strength
         names = {step: f"trained_{strength!r}_{kl_weight:.3g}_{step}" for step in (plan.steps // 2, plan.steps) if step}
         if not all((self._work / name).exists() for name in names.values()):
-            model = self.models.ready(self._folder(start), to_train=True)
             sides = [
-                Side(self._new_lessons, 1.0, 0.0),
+                Side(self._new_lessons, 1 - TUNED_SHARE, TUNED_SHARE),
                 Side(self._old_lessons, REAL_ROWS_WEIGHT * kl_weight * plan.has_real_rows, kl_weight),
             ]
+            model = self.models.ready(self._folder(start), to_train=True)
+            if strength and not self.models.is_adapter:
+                _freeze_embeddings(model)
             for step in self._bar(train(model, sides, plan.steps, plan.learning_rate), "Distilling", plan.steps):
                 if step in names and not (self._work / names[step]).exists():
                     with writing(self.models, self._work / names[step]) as parts:
@@ -175,10 +180,19 @@ class Search:
 
     @cached_property
     def _new_lessons(self) -> list[list[Lesson]]:
-        return lessons(self.new.train, self.plan.steps, NEW_ROWS, self._packer, None)
+        return lessons(self.new.train, self.plan.steps, NEW_ROWS, self._packer, self.models.ready(None))
 
     def _bar(self, steps: Iterable[Step], title: str, total: int) -> Iterable[Step]:
         return tqdm(steps, title, total, leave=False, disable=not self.plan.shows_progress)
+
+
+def _freeze_embeddings(model: torch.nn.Module) -> None:
+    """The filter has set them, and their gradient is costly. They train only if nothing else would."""
+    ends = cast(PreTrainedModel, model).get_input_embeddings(), cast(PreTrainedModel, model).get_output_embeddings()
+    weights = {one for end in ends if end is not None for one in end.parameters()}
+    if any(one.requires_grad and one not in weights for one in model.parameters()):
+        for one in weights:
+            one.requires_grad_(False)
 
 
 def _one_device(device: str | None) -> str:
