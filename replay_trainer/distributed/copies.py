@@ -144,7 +144,7 @@ def _drop_closures(module: torch.nn.Module) -> None:
     own = vars(module)
     for name in [name for name, value in own.items() if getattr(value, "_accelerate_added_attribute", False)]:
         del own[name]
-    for name in ("forward", "_old_forward", "_original_forward"):
+    for name in ("forward", "_old_forward", "_original_forward", "to", "cuda"):  # Accelerate 1.13 marks none.
         own.pop(name, None)
     if (hook := own.pop("_hf_hook", None)) is not None:  # A `device_map` needs it. It has been set up already.
         add_hook_to_module(module, ModelHook())
