@@ -31,7 +31,7 @@ ARMS = {
     "law_training_alone": ("law", True, {"filter_strength": 0, "distill_steps": 44}),
     "law_self": ("law", False, {}),
     "law_self_filter_alone": ("law", False, {"distill_steps": 0}),
-    "law_self_training_alone": ("law", False, {"filter_strength": 0, "distill_steps": 42}),
+    "law_self_training_alone": ("law", False, {"filter_strength": 0, "distill_steps": 44}),
     "banking": ("banking", False, {}),
     "trec": ("trec", False, {}),
 }

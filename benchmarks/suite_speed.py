@@ -3,11 +3,13 @@
     python -m benchmarks.suite_speed [--model MODEL] [--race]
 
 Our time is from the suite's name to its scores, for a model in memory. The race is on the quick quarter. lm-eval gets
-its prompts already written, one way of saying each answer where we try all, and the fastest of several batch sizes.
+its prompts already written, and the fastest of several batch sizes. Where an answer can be said in several ways, we
+try them all. Its time is given for all, which the same scores need, and for the first alone.
 """
 
 import argparse
 import logging
+from functools import partial
 from statistics import fmean
 
 from lm_eval.api.instance import Instance
@@ -38,25 +40,28 @@ def race(model, tokenizer):
         return Instance("generate_until", {}, (tokenizer.decode(request.input_ids), settings), 0)
 
     asked = [instance(item.requests[0]) for item in items]
+    further = [instance(request) for item in items for request in item.requests[1:]]
 
-    def rival(size, instances=asked):
-        wrapped = HFLM(model, tokenizer=tokenizer, batch_size=size)
-        for kind in ("loglikelihood", "generate_until"):
-            own = [one for one in instances if one.request_type == kind]
-            results[kind] = getattr(wrapped, kind)(own, disable_tqdm=True) if own else []
+    def rival(size, instances):
+        kind = instances[0].request_type
+        results[kind] = getattr(HFLM(model, tokenizer=tokenizer, batch_size=size), kind)(instances, disable_tqdm=True)
 
     # Each kind at its own best size, tried on items that are alike enough to share a batch.
-    theirs = 0
+    theirs, sizes = 0, {}
     for kind, sample in {"loglikelihood": 64, "generate_until": 32}.items():
         own = [one for one in asked if one.request_type == kind]
-        size = fastest(lambda size, some=own[-sample:]: rival(size, some), (8, 32, 64)[: 2 + (sample > 32)])
-        theirs += timed(lambda size=size, own=own: rival(size, own))
+        sizes[kind] = fastest(lambda size, some=own[-sample:]: rival(size, some), (8, 32, 64)[: 2 + (sample > 32)])
+        theirs += timed(partial(rival, sizes[kind], own))
+    whole = theirs + timed(partial(rival, sizes["loglikelihood"], further))
     generating = [item for item in items if not isinstance(item.requests[0], Draft)]
     judged = [item.judge([{"text": text}]) for item, text in zip(generating, results["generate_until"], strict=True)]
     scores = {}
     ours = timed(lambda: scores.update(our_scores(model, tokenizer, "standard:quick")))
     generated = fmean(scores[name] for name in ("instructions", "refusals", "over_refusals"))
-    print(f"lm-eval's time / ours: {theirs / ours:.2f}x ({theirs:.0f} s and {ours:.0f} s)")
+    for title, time in {"every way": whole, "the first way": theirs}.items():
+        print(
+            f"lm-eval's time / ours, with {title} of saying an answer: {time / ours:.2f}x ({time:.0f} s, {ours:.0f} s)"
+        )
     print(f"On the generated slices, its answers score {100 * fmean(judged):.1f} and ours {generated:.1f}")
 
 

@@ -100,8 +100,9 @@ def trade_off_plot(
                 (legend[report.verdict or "no verdict"],) = axes.plot(mean.drop, y, "o", color=colour)
                 if name == best:
                     (legend["best"],) = axes.plot(mean.drop, y, "o", color="black", fillstyle="none", markersize=12)
-                place = {"xytext": (6, 6 if index % 2 else -13), "textcoords": "offset points", "fontsize": 8}
-                axes.annotate(label(name), (mean.drop, y), **place)
+                line = {"arrowstyle": "-", "linewidth": 0.5}  # Or a name may seem to be its neighbour's.
+                place = {"xytext": (12, 14 if index % 2 else -20), "textcoords": "offset points", "fontsize": 8}
+                axes.annotate(label(name), (mean.drop, y), arrowprops=line, **place)
             if (budget := first.overall[unit].max_drop) is not None:
                 legend["budget"] = axes.axvline(budget, color="black", linestyle="--", linewidth=1)
             axes.set_xlabel(f"Overall drop in {UNITS[unit]}, with its 95% interval (right is worse)")
