@@ -89,6 +89,9 @@ def test_streamed_it_is_each_layers_least_squares_solution(make):
         torch.testing.assert_close(got - before, wanted, atol=2e-5, rtol=1e-3, msg=name)
         assert (got - after).norm() > 0.02 * (after - before).norm()
     assert len(checked) >= 8
+    for name, weight in base.named_parameters():
+        if weight.ndim == 1:  # Every bias and norm.
+            torch.testing.assert_close(found[name] - weight, (tuned.get_parameter(name) - weight) / 1.5, msg=name)
 
 
 def test_blocks_that_read_an_earlier_ones_keys_get_them():

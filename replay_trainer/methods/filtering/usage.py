@@ -37,6 +37,7 @@ class Usage(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         found = func(*args, **kwargs or {})
+        args = (*args, *(kwargs or {}).values())  # `layer_norm` gets its weights by name.
         is_computed = isinstance(found, torch.Tensor) and _owner(found) not in self._watched
         for place, argument in enumerate(args if is_computed else ()):
             if isinstance(argument, torch.Tensor) and (use := self._use(argument)):
