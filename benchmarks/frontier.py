@@ -10,6 +10,7 @@ import json
 import sysconfig
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from transformers import AutoTokenizer, PrinterCallback, TrainingArguments, default_data_collator
@@ -21,6 +22,7 @@ from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
 from replay_trainer import ReplayConfig, RoDConfig, interpolate, repair
 from replay_trainer.evaluate import compare
 from replay_trainer.files import write_atomically
+from replay_trainer.mend.search import Search
 
 SMALL, LARGE = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 STEPS, ROWS, LEARNING_RATE, CHEAP_FRACTION = 200, 16, 4e-5, 0.2
@@ -195,8 +197,10 @@ class Frontier:
         folder = self.trained(arm.get("of", "no_replay" if "merge" in arm else name))
         tuned = interpolate(SMALL, folder, arm["merge"]) if "merge" in arm else folder
         if "filter" in arm:
-            tuned, only = self.work / name, {"distill_steps": 0, "filter_strength": arm["filter"], "keep_gain": 0.01}
-            repair(SMALL, folder, self.new, self.replay, output_dir=tuned, progress=False, **only)
+            tuned, only = self.work / name, {"distill_steps": 0, "filter_strength": arm["filter"], "progress": False}
+            # A repair would keep the run itself, which has trained on the old rows that it chooses by.
+            with patch.object(Search, "_best", lambda found: list(found.candidates)[-1]):
+                repair(SMALL, folder, self.new, self.replay, output_dir=tuned, **only)
         options = {"dtype": "float32", "cache": self.work / "cache", "progress": False}
         report = compare(arm.get("model", SMALL), tuned, self.slices, self.tokenizer, **options)
         scores = {
