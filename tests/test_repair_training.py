@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from replay_trainer.mend import training
+from replay_trainer.mend.choosing import measure
 from replay_trainer.mend.gradient import TiledGradient
 from replay_trainer.mend.passes import Packer
 from replay_trainer.scoring.logits import Logits
@@ -27,10 +28,10 @@ def test_a_step_is_the_plain_loss_and_kl(width):
     assert all(bool(one.tree) == bool(width) for one in packer.passes(new) + packer.passes(old))
     naive = copy.deepcopy(model)
     sides = [
-        training.Side(training.lessons(new, 1, 6, packer, None), 1, 0),
+        training.Side(training.lessons(new, 1, 6, packer, base), 1, 0),
         training.Side(training.lessons(old, 1, 4, packer, base), 0.5, 2),
     ]
-    seen = {}
+    seen, drift = {}, measure(model, packer.passes(new), sides[1].steps[0])[1]
     for name, parameter in model.named_parameters():
         parameter.register_post_accumulate_grad_hook(lambda one, name=name: seen.update({name: one.grad.clone()}))
     list(training.train(model, sides, 1, 0.01))
@@ -38,6 +39,7 @@ def test_a_step_is_the_plain_loss_and_kl(width):
     for row in old:
         ours, theirs = (one(torch.tensor([row["input_ids"]])).logits[0, :-1].log_softmax(1) for one in (naive, base))
         divergences.append((theirs.exp() * (theirs - ours)).sum(1)[torch.tensor(row["labels"][1:]) >= 0])
+    assert drift == pytest.approx(torch.cat(divergences).mean().item(), rel=1e-4)
     first, second = (torch.cat([tiny.token_losses(naive, row) for row in rows]).mean() for rows in (new, old))
     (first + 0.5 * second + 2 * torch.cat(divergences).mean()).backward()
     torch.testing.assert_close(seen, {name: one.grad for name, one in naive.named_parameters()}, atol=1e-5, rtol=1e-4)

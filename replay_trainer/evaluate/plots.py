@@ -137,7 +137,7 @@ def repair_plot(report: Findings) -> bytes | None:
         best = found[report.repair.chosen]
         (legend["saved"],) = axes.plot(best["forgetting"], best["kept"], "ko", fillstyle="none", markersize=14)
         axes.axvline(0, color="#bbbbbb", linewidth=1)
-        axes.set(xlabel="Rise in loss on old rows (nats/token; left is better)", ylabel="Share of the tune's gain kept")
+        axes.set(xlabel="Forgetting on old rows (nats/token; left is better)", ylabel="Share of the tune's gain kept")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.margins(0.1)
         names = [f"{name}, for so many steps" if name == "then trained" else name for name in legend]

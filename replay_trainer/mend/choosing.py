@@ -11,6 +11,8 @@ import torch
 from replay_trainer.distributed import input_device
 from replay_trainer.evaluate.findings import Candidate
 from replay_trainer.mend.passes import Pass
+from replay_trainer.mend.training import Lesson
+from replay_trainer.methods.distillation.kl import weighted_kl
 from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.likelihood import Targets, TokenScorer, summaries
 from replay_trainer.scoring.requests import Answer
@@ -34,14 +36,23 @@ class Measured:
 
 
 def measure(
-    model: torch.nn.Module, new: Sequence[Pass], old: Sequence[Pass]
+    model: torch.nn.Module, new: Sequence[Pass], old: Sequence[Pass | Lesson]
 ) -> tuple[float, float, list[float], list[bool]]:
+    """On old rows that come with the base's outputs, the loss is the KL from those, which is far less noisy."""
     with evaluating(model):
         scorer = TokenScorer(model, input_device(model))
-        sides = [[answer for one in passes for answer in _answers(one, scorer)] for passes in (new, old)]
-    first, second = (sum(one["loss"] for one in own) / sum(one["tokens"] for one in own) for own in sides)
-    tokens = sum(one["tokens"] for one in sides[0])
-    return first, second, [one["loss"] / tokens for one in sides[0]], [one["greedy"] for one in sides[0]]
+        answers = [answer for one in new for answer in _answers(one, scorer)]
+        losses, counts = zip(*(_old_loss(one, scorer) for one in old), strict=True)
+    tokens = sum(one["tokens"] for one in answers)
+    shares = [one["loss"] / tokens for one in answers]
+    return sum(shares), sum(losses) / sum(counts), shares, [one["greedy"] for one in answers]
+
+
+def _old_loss(rows: Pass | Lesson, scorer: TokenScorer) -> tuple[float, int]:
+    if isinstance(rows, Pass):
+        return sum(one["loss"] for one in _answers(rows, scorer)), sum(map(len, rows.labels))
+    ours, ids = rows.rows.read(scorer)
+    return float(weighted_kl(ours, rows.teacher, torch.ones(len(ids), device=ids.device))[0]), len(ids)
 
 
 def _answers(rows: Pass, scorer: TokenScorer) -> list[Answer]:

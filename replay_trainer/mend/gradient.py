@@ -19,13 +19,13 @@ class TiledGradient:
         self._room: dict[tuple[bool, int], torch.Tensor] = {}
 
     def backward(
-        self, student: Logits, ids: torch.Tensor, label_factor: float, teacher: Logits | None, kl_factor: float
+        self, student: Logits, ids: torch.Tensor, label_factor: float, teacher: Logits, kl_factor: float
     ) -> None:
         """Of each token's cross-entropy times `label_factor`, plus its KL from `teacher` times `kl_factor`."""
-        if student.weight is None or (teacher is not None and teacher.weight is None):
+        if student.weight is None or teacher.weight is None:
             ours = student[:].log_softmax(1)
             loss = label_factor * torch.nn.functional.nll_loss(ours, ids, reduction="sum")
-            (loss if teacher is None else loss - kl_factor * (teacher[:].softmax(1) * ours).sum()).backward()
+            (loss - kl_factor * (teacher[:].softmax(1) * ours).sum()).backward()
             return
         trained = [
             one for one in (student.hidden, student.weight, student.bias) if one is not None and one.requires_grad
@@ -60,7 +60,7 @@ class TiledGradient:
         all_ids: torch.Tensor,
         tokens: slice,
         factors: tuple[float, float],
-        teacher: Logits | None,
+        teacher: Logits,
         gradients: dict[int, torch.Tensor],
     ) -> None:
         assert student.weight is not None
@@ -69,13 +69,11 @@ class TiledGradient:
         to_hidden, to_weight, to_bias = (
             gradients.get(id(one)) for one in (student.hidden, student.weight, student.bias)
         )
-        theirs = iter(() if teacher is None else self._chances(teacher, tokens, True))
-        for part, tile, peak, share in self._chances(student, tokens, False):
+        sides = self._chances(student, tokens, False), self._chances(teacher, tokens, True)
+        for (part, tile, peak, share), (_, chances, _, own) in zip(*sides, strict=True):
             bend = None if student.cap is None else 1 - ((tile.log() + peak) / student.cap).square()
             slope, columns = tile.mul_(share * (on_label + on_kl)), ids - part.start
-            if teacher is not None:
-                _, chances, _, own = next(theirs)
-                slope.addcmul_(chances.to(slope.device), own.to(slope.device), value=-on_kl)
+            slope.addcmul_(chances.to(slope.device), own.to(slope.device), value=-on_kl)
             is_here = (columns >= 0) & (columns < slope.shape[1])
             slope.scatter_add_(1, columns * is_here, is_here * -on_label)
             slope = slope if bend is None else slope.mul_(bend)

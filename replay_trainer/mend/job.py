@@ -13,7 +13,7 @@ import torch
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
 from replay_trainer.core.replay_rows import GivenRows
-from replay_trainer.core.self_replay import Writer, first_words
+from replay_trainer.core.self_replay import Writer, first_prompts, written_length
 from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.loading import whole_parts
 from replay_trainer.data.rows import Part
@@ -22,6 +22,7 @@ from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.comparison import compare_all
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import StoredModel, find_model, loading_options
+from replay_trainer.evaluate.questions import SUITE_CONTEXT
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import PathLike
@@ -39,8 +40,7 @@ from replay_trainer.scoring.weights import start_digest
 DEFAULT_SUITE = "standard:quick"
 NEW_VALIDATION, OLD_VALIDATION = Share(96, 5000), Share(24, 2500)
 _NEW_REPORTED, _OLD_REPORTED, _NONE = Share(256), Share(64), Share(0)
-_LONGEST_ROW, _SUITE_CONTEXT = 2048, 512
-_SHORTEST_WRITTEN, _LONGEST_WRITTEN, _NEAR_LENGTH, _MOST_WRITTEN = 48, 128, 24, 4096
+_LONGEST_ROW, _MOST_WRITTEN = 2048, 4096
 
 
 @dataclass(kw_only=True)
@@ -115,22 +115,21 @@ class Job:
         self.reader = Reader(AsStored(models.tuned), self.seed)
         shown = _NONE if any(map(reporting.is_target, self.slices)) else _NEW_REPORTED
         wanted = max(self.steps * search.NEW_ROWS, FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
-        drawn = self.reader.sample(self.new_parts, encoder, wanted)
-        new = Split.of(drawn, NEW_VALIDATION, shown, "new_data")
+        new = Split.of(self.reader.sample(self.new_parts, encoder, wanted), NEW_VALIDATION, shown, "new_data")
         maker = ItemMaker(
             Encoder.for_model(models.tuned, models.tokenizers[1]), AsStored(models.tuned), DEFAULT_MAX_NEW_TOKENS
         )
         if (
             self.retention_dataset is None
             and encoder.has_chat_template
-            and (encoder.context or _SUITE_CONTEXT) >= _SUITE_CONTEXT
+            and (encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT
         ):
             self.slices = load_slices(DEFAULT_SUITE)  # A loss can miss that a task has taken over.
         has_slices = bool(self.slices)
         screen = Screen(self.slices, maker, self.max_drop, self.batch_size) if has_slices else None
         weights = [start_digest(models.base), start_digest(models.tuned)]
         base = models.ready_base()
-        old = self._old_rows(base, weights[0], drawn, screen, _NONE if has_slices else _OLD_REPORTED)
+        old = self._old_rows(base, weights[0], new.to_learn, screen, _NONE if has_slices else _OLD_REPORTED)
         screen = screen or Screen(reporting.by_source(old.reported), maker, self.max_drop, self.batch_size)
         self.slices, self.is_like_training = screen.reported, not has_slices
         work = self.folder.work_for(
@@ -144,6 +143,8 @@ class Job:
                 str(self.loading),
             ]
         )
+        has_near_rows = any(one.source == f"{self.old_rows.own_source}/near" for one in old.to_learn)
+        plan = replace(plan, old_rows=plan.old_rows * (1 + has_near_rows))
         found = Search(models, (new, old), plan, work, screen.passes if screen.budgets else None)
         found.begin(base)
         if screen.budgets:
@@ -166,6 +167,7 @@ class Job:
         return Plan(
             strengths=sorted(strengths),
             steps=self.steps,
+            old_rows=search.OLD_ROWS,
             learning_rate=self.learning_rate or search.RATE * self.models.typical_change,
             keep_gain=self.keep_gain,
             has_real_rows=bool(self.old_rows.parts),
@@ -185,18 +187,15 @@ class Job:
             sampler = Sampler(lambda: base, self.old_encoder, ReplayConfig(), Ranks(), cache)
             count = min(-(-wanted // (len(parts) + 1)) * (1 + bool(parts)), _MOST_WRITTEN)
 
-            def write(name: str, length: float, openings: dict[str, list[str]] | None = None) -> None:
-                writer = Writer(
-                    self.old_encoder, ReplayConfig(self_replay_length=int(length)), None, self.seed, openings
-                )
-                rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)
-                parts.append(Part(name, rows, "the base model's own rows"))
-
             typical = median(sum(label >= 0 for label in one.tokens["labels"]) for one in new)
-            write(name, min(max(typical, _SHORTEST_WRITTEN), _LONGEST_WRITTEN))
-            if self.old_encoder.has_chat_template and (openings := first_words(one.row for one in new)):
-                write(f"{name}/near", _NEAR_LENGTH, {"near": openings})
+            config = ReplayConfig(self_replay_length=written_length(typical))
+            writers = {name: Writer(self.old_encoder, config, None, self.seed)}
+            if self.old_encoder.has_chat_template and (prompts := first_prompts(one.row for one in new)):
+                writers[f"{name}/near"] = writers[name].near(prompts)
                 wanted *= 2
+            for source, writer in writers.items():
+                rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)
+                parts.append(Part(source, rows, "the base model's own rows"))
         return Split.of(self.reader.sample(parts, self.old_encoder, wanted), OLD_VALIDATION, shown, "replay_dataset")
 
     def _compared(self, found: Search, candidate: Path) -> dict[str, Report]:

@@ -35,19 +35,21 @@ class Share:
     rows: int
     tokens: float = float("inf")
 
-    def take(self, rows: list[Read], at_most: int) -> list[Read]:
-        """Off the front."""
+    def count(self, rows: Sequence[Read], at_most: int) -> int:
+        """Of those at the front."""
         totals = np.cumsum([len(one.tokens["input_ids"]) for one in rows[: self.rows]])
-        count = min(max(int((totals <= self.tokens).sum()), FEWEST_ROWS), self.rows, at_most)
-        taken, rows[:count] = rows[:count], []
-        return taken
+        return min(max(int((totals <= self.tokens).sum()), FEWEST_ROWS), self.rows, at_most)
 
 
 @dataclass
 class Split:
-    train: list[Row]
+    to_learn: list[Read]
     validation: list[Row]
-    reported: list[Read] = field(default_factory=list)
+    reported: list[Read]
+
+    @property
+    def train(self) -> list[Row]:
+        return [one.tokens for one in self.to_learn]
 
     @classmethod
     def of(cls, rows: list[Read], validation: Share, reported: Share, argument: str) -> "Split":
@@ -57,9 +59,9 @@ class Split:
                 f"{argument} has {len(rows)} distinct rows with labelled tokens, and a repair needs {FEWEST_ROWS}. "
                 "Some hundreds are best."
             )
-        quarter = len(rows) // 4
-        held_out, shown = validation.take(rows, quarter), reported.take(rows, quarter)
-        return cls([one.tokens for one in rows], [one.tokens for one in held_out], shown)
+        held_out = validation.count(rows, len(rows) // 4)
+        shown = held_out + reported.count(rows[held_out:], len(rows) // 4)
+        return cls(rows[shown:], [one.tokens for one in rows[:held_out]], rows[held_out:shown])
 
 
 @dataclass

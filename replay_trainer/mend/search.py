@@ -21,7 +21,7 @@ from replay_trainer.mend.models import Models
 from replay_trainer.mend.passes import Packer
 from replay_trainer.mend.rows import Split
 from replay_trainer.mend.saving import writing
-from replay_trainer.mend.training import Lesson, Side, lessons, train
+from replay_trainer.mend.training import Lesson, Side, lessons, taught, train
 from replay_trainer.methods.budget.fallback import LEAST_KEPT
 from replay_trainer.methods.filtering import FILTER_ROWS, filtered_parts
 from replay_trainer.methods.filtering.streaming import Streamed
@@ -31,7 +31,7 @@ from replay_trainer.scoring.prefix_tree import tree_width
 Step = TypeVar("Step")
 STEPS, NEW_ROWS, OLD_ROWS = 48, 8, 4
 STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
-KL_WEIGHT, REAL_ROWS_WEIGHT = 0.7, 0.15
+KL_WEIGHT, REAL_ROWS_WEIGHT, OWN_ROWS_KL_WEIGHT = 0.7, 0.15, 0.25
 TUNED_SHARE = 0.5  # Of the loss on new rows, which is the KL from the tuned model. Its labels' is the rest.
 RATE = 0.12  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
 _SPENT = 0.02  # About the share of the gain that training costs.
@@ -40,10 +40,11 @@ _MOST_ROUNDS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """`strengths` may be only 0, for no filter. `has_real_rows` is false if the base wrote all the old ones."""
+    """`strengths` may be only 0, for no filter. A step has `old_rows`, and they are not real if the base wrote all."""
 
     strengths: Sequence[float]
     steps: int
+    old_rows: int
     learning_rate: float
     keep_gain: float
     has_real_rows: bool
@@ -72,11 +73,11 @@ class Search:
         with evaluating(base):
             width = tree_width(base, input_device(base)) if self.models.takes_trees else None
         self._packer = Packer(self.models.tuned, width)
-        self._validation = [self._packer.passes(side.validation) for side in (self.new, self.old)]
+        new, old = (self._packer.passes(side.validation) for side in (self.new, self.old))
+        self._validation = new, old if self.plan.has_real_rows else taught([old], base)[0]
         self._base = self._measured("base", 0, 0, lambda: base)
         if self.plan.steps:
-            size = min(max(len(self.old.train) // self.plan.steps, OLD_ROWS), 2 * OLD_ROWS)
-            self._old_lessons = lessons(self.old.train, self.plan.steps, size, self._packer, base)
+            self._old_lessons = lessons(self.old.train, self.plan.steps, self.plan.old_rows, self._packer, base)
 
     def saved(self, name: str) -> Path:
         """Its folder. The tuned model gets one too, in case it is the best."""
@@ -98,7 +99,7 @@ class Search:
         self._filter([strength for strength in plan.strengths if strength])
         starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
         gentle = [name for name in starts if self.scale.keeps(self.candidates[name], plan.keep_gain + _SPENT)]
-        place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT
+        place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT if plan.has_real_rows else OWN_ROWS_KL_WEIGHT
         for _ in range(_MOST_ROUNDS if plan.steps else 0):
             self._train(starts[place], kl_weight)
             if (best := self._best()) and (self._passes or self.candidates[best].steps):

@@ -24,7 +24,7 @@ class Lesson:
     """`teacher` has the states before its output layer, so the teacher itself need not be kept."""
 
     rows: Pass
-    teacher: Logits | None = None
+    teacher: Logits
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,20 @@ class Side:
     kl_weight: float
 
 
-def lessons(
-    rows: Sequence[Row], steps: int, size: int, packer: Packer, teacher: torch.nn.Module | None
-) -> list[list[Lesson]]:
+def lessons(rows: Sequence[Row], steps: int, size: int, packer: Packer, teacher: torch.nn.Module) -> list[list[Lesson]]:
     """Rows of like length share a step, so that little of it is padding."""
     rows, size, found = rows[: steps * size], min(size, len(rows)), []
     for start in range(0, len(rows), size * _SORTED_STEPS):
         near = sorted(rows[start : start + size * _SORTED_STEPS], key=lambda row: len(row["input_ids"]))
         order = np.random.default_rng(start).permutation(range(0, len(near), size))
         found += [packer.passes(near[at : at + size]) for at in order]
-    if teacher is None:
-        return [[Lesson(one) for one in step] for step in found]
+    return taught(found, teacher)
+
+
+def taught(steps: Sequence[Sequence[Pass]], teacher: torch.nn.Module) -> list[list[Lesson]]:
     with evaluating(teacher):
         scorer = TokenScorer(teacher, input_device(teacher))
-        return [[Lesson(one, one.read(scorer)[0]) for one in step] for step in found]
+        return [[Lesson(one, one.read(scorer)[0]) for one in step] for step in steps]
 
 
 def train(model: torch.nn.Module, sides: Sequence[Side], steps: int, rate: float) -> Iterator[int]:
