@@ -9,8 +9,8 @@ Choose settings with `--split validation`.
 import json
 import sysconfig
 import time
+from itertools import islice
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from transformers import AutoTokenizer, PrinterCallback, TrainingArguments, default_data_collator
@@ -19,10 +19,12 @@ from benchmarks.common import blocks, by_name, hardware, load, parser, read
 from benchmarks.frontier_report import budget_table, plot, table
 from benchmarks.peers import Shield, with_corda, with_osf
 from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
-from replay_trainer import ReplayConfig, RoDConfig, interpolate, repair
+from replay_trainer import ReplayConfig, RoDConfig, interpolate
+from replay_trainer.distributed.copies import readers
 from replay_trainer.evaluate import compare
 from replay_trainer.files import write_atomically
-from replay_trainer.mend.search import Search
+from replay_trainer.methods.filtering import FILTER_ROWS, filtered_parts, unpadded_batches
+from replay_trainer.methods.filtering.streaming import Streamed
 
 SMALL, LARGE = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 STEPS, ROWS, LEARNING_RATE, CHEAP_FRACTION = 200, 16, 4e-5, 0.2
@@ -86,6 +88,8 @@ ARMS = {
         for kl, times in [(12, 2), (30, 4)]
         for name, arm in faster(f"kl_12.5_{kl}_0.5", times, ratio=0.125, config=taught(kl)).items()
     },
+    "auto": {"config": {"auto": True}},
+    **{f"auto_budget_{budget}": {"config": {"auto": True}, "budget": budget} for budget in (0.05, 0.1, 0.2)},
     # What a budget's fallback could do with a protected run.
     **{f"back_merge_{weight}": {"merge": weight, "of": "kl_12.5_3_0.5"} for weight in (0.6, 0.8)},
     **{f"back_filter_{strength}": {"filter": strength, "of": "kl_12.5_3_0.5"} for strength in (0.25, 1)},
@@ -98,8 +102,8 @@ HEADLINE = ("fixed_12.5", "rod", "kl_12.5_3_0.5", "self_12.5_3_0", "budget_0.05"
 ARMS = {
     name + suffix: arm | seed
     for name, arm in ARMS.items()
-    for suffix, seed in [("", {}), ("@1", {"seed": 1})]
-    if not seed or name in HEADLINE
+    for suffix, seed in [("", {}), ("@1", {"seed": 1}), ("@2", {"seed": 2})]
+    if not seed or name in (HEADLINE if suffix == "@1" else ()) or name in ("rod", "auto")
 }
 
 
@@ -160,13 +164,18 @@ class Frontier:
         if "rod" not in arm:
             settings, retention = arm.get("config", {}) | arm.get("penalty", {}), None
             if "budget" in arm:
-                settings = {"max_drop": arm["budget"], "keep_budget": True, "retention_steps": 0}
+                settings = settings | {"max_drop": arm["budget"], "keep_budget": True, "retention_steps": 0}
                 retention = {name: self.slices[f"test/{name}"] for name in self.replay}
+            if settings.get("auto"):  # Every arm trains on the same rows, and is scored afterwards.
+                settings = settings | {"holdout_rows": 0, "retention_steps": 0}
+                retention = retention or {"any": sample(self.slices["validation/web"], 2)}
             trainer = TiledReplayTrainer(
                 *shared,
                 replay_dataset="self" if arm.get("self") else self.replay,
                 retention_dataset=retention,
-                replay_config=ReplayConfig(replay_ratio=arm.get("ratio", 0), **settings),
+                replay_config=ReplayConfig(
+                    replay_ratio=None if settings.get("auto") else arm.get("ratio", 0), **settings
+                ),
                 methods=[Shield(arm["shield"], list(sample(new, len(old))), old)] if "shield" in arm else None,
             )
             trainer.weighting = arm.get("weighting")
@@ -192,15 +201,23 @@ class Frontier:
             write_atomically(folder / "trained.json", json.dumps({**training, "compute": compute(trainer, ARMS[name])}))
         return folder
 
+    def filtered(self, tuned, strength):
+        base = load(SMALL)
+        old = [row for rows in zip(*self.replay.values(), strict=False) for row in rows]
+        old, new = (
+            Streamed(model, unpadded_batches(list(islice(rows, FILTER_ROWS)), model), model.device)
+            for model, rows in ((base, old), (tuned, self.new))
+        )
+        parts = filtered_parts(old, new, readers(base), readers(tuned), [strength])
+        tuned.load_state_dict({name: value for _, weights in parts for name, value in weights.items()})
+        return tuned
+
     def result(self, name):
         arm = ARMS[name]
         folder = self.trained(arm.get("of", "no_replay" if "merge" in arm else name))
         tuned = interpolate(SMALL, folder, arm["merge"]) if "merge" in arm else folder
         if "filter" in arm:
-            tuned, only = self.work / name, {"distill_steps": 0, "filter_strength": arm["filter"], "progress": False}
-            # A repair would keep the run itself, which has trained on the old rows that it chooses by.
-            with patch.object(Search, "_best", lambda found: list(found.candidates)[-1]):
-                repair(SMALL, folder, self.new, self.replay, output_dir=tuned, **only)
+            tuned = self.filtered(load(folder), arm["filter"])
         options = {"dtype": "float32", "cache": self.work / "cache", "progress": False}
         report = compare(arm.get("model", SMALL), tuned, self.slices, self.tokenizer, **options)
         scores = {

@@ -27,6 +27,7 @@ FAMILIES = {
     "osf": ("OSF", "teal", "2", True),
     "corda": ("CorDA", "indigo", "3", True),
     "shield": ("KL, each step filtered", "lime", "H", False),
+    "auto": ("auto=True", "crimson", "*", False),
     "budget": ("keep_budget", "tab:olive", "P", False),
 }
 
@@ -62,7 +63,7 @@ def budget_table(results):
     """Each steered run beside the best fixed setting that passes, of either seed. Their verdicts are on test slices."""
     found = {name: summary(result, "test") for name, result in results.items()}
     rows = []
-    for name in sorted(name for name in results if name.startswith("budget")):
+    for name in sorted(name for name in results if "budget" in name):
         budget, ours, fallback = results[name]["arm"]["budget"], found[name], results[name]["fallback"]
         passing = [other for other in found if other.startswith(("fixed", "kl")) and found[other]["top"] <= budget]
         best = min(passing, key=lambda other: found[other]["target"], default=None)

@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 import datasets
+import torch
 from scipy.stats import spearmanr
 from transformers import PrinterCallback
 from trl import SFTConfig
@@ -24,6 +25,8 @@ from replay_trainer.evaluate import Slice, compare
 MODEL, RESULTS = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parent / "suite_results"
 BUDGET = "overall_accuracy=5,accuracy=20"
 REPLAY = {"replay_ratio": 0.25, "replay_weight": 0.5, "replay_kl_weight": 3}
+_CHECKPOINTING = f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"
+PLAINLY = {_CHECKPOINTING: False, "pad_to_multiple_of": None, "optim": "adamw_torch_fused"}
 # The task, the learning rate, steps, rows in a step, and our options.
 TUNES = {
     "tickets_plain": ("tickets", 6e-5, 44, 4, {}),
@@ -69,13 +72,10 @@ def drift_prompts(data):
 def train(tune, rows, folder):
     _, rate, steps, size, options = tune
     settings = {"learning_rate": rate, "max_steps": steps, "per_device_train_batch_size": size, "max_length": 128}
-    checkpointing = next(
-        one for one in ("activation_checkpointing", "gradient_checkpointing") if hasattr(SFTConfig, one)
-    )
-    plain = {"bf16": False, checkpointing: False, "pad_to_multiple_of": None, "save_strategy": "no"}
+    quietly = {"disable_tqdm": True, "save_strategy": "no"}
     trainer = ReplaySFTTrainer(
         MODEL,
-        SFTConfig(folder, use_cpu=True, disable_tqdm=True, optim="adamw_torch_fused", **settings, **plain),
+        SFTConfig(folder, use_cpu=not torch.cuda.is_available(), bf16=False, **quietly, **settings, **PLAINLY),
         train_dataset=datasets.Dataset.from_list(rows[: steps * size]),
         replay_dataset=example_path("chat.replay") if "replay_ratio" in options else None,
         replay_config=ReplayConfig(**options),

@@ -9,7 +9,7 @@ import torch
 from replay_trainer import ReplayTrainer, RoDTrainer
 from replay_trainer.data.model_kinds import inner_model
 
-HEIGHT, WIDTH = 512, 1024
+HEIGHT, WIDTH = (2048, 16384) if torch.cuda.is_available() else (512, 1024)
 
 
 class TiledLoss(torch.autograd.Function):

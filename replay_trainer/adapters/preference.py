@@ -23,6 +23,7 @@ class PreferenceAdapter(TransformersAdapter):
     """As it stands, for KTO."""
 
     is_for_trl = always_keeps_own_batches = True
+    scores_eval_rows = False
     needed_attributes = (*TransformersAdapter.needed_attributes, "ref_model")
 
     def __init__(self, trainer: Trainer, hooks: type) -> None:
@@ -48,9 +49,6 @@ class PreferenceAdapter(TransformersAdapter):
     @property
     def given_new_rows(self) -> RowSet | None:
         return self._as_given(self.trainer.train_dataset)
-
-    def target_rows(self, rows: RowSet) -> RowSet | None:
-        return None
 
     def _trimmed(self, rows: RowSet) -> RowSet:
         return rows
@@ -92,6 +90,8 @@ class PreferenceAdapter(TransformersAdapter):
 
 
 class DPOAdapter(PreferenceAdapter):
+    scores_eval_rows = True
+
     def rows_in(self, inputs: Inputs) -> int:
         return len(inputs["input_ids"]) // 2
 

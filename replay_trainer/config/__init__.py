@@ -35,6 +35,10 @@ class ReplayConfig(
 ):
     """How much to replay, and how much forgetting to accept. Each field's `help` metadata describes it."""
 
+    auto: bool = setting(
+        False, "Protect the model and report on it, with no data or settings. Any field that you set still wins."
+    )
+    holdout_rows: int | None = setting(None, "Rows to take out of train_dataset as eval_dataset, and so as the target.")
     replay_ratio: float | None = setting(
         None, "Replay's share of the trained rows, in [0, 1). Defaults to 0.1 when there is replay data."
     )
@@ -90,6 +94,9 @@ class ReplayConfig(
             raise ValueError(f"replay_loss_mean must be 'pooled' or 'separate', not {self.replay_loss_mean!r}.")
         self._check_numbers("replay_weight")
         self._check_numbers("replay_max_length", "lora_rank", "retention_batch_size", minimum=1, whole=True)
+        self._check_numbers("holdout_rows", whole=True)
+        if not isinstance(self.auto, bool):
+            raise ValueError(f"auto must be True or False, not {self.auto!r}.")
         sections.check_steps("retention_steps", 0 if self.retention_steps is None else self.retention_steps)
         if not self.push_on_budget_miss and self.max_drop is None:
             raise ValueError("push_on_budget_miss=False needs a budget to miss. Set max_drop.")
@@ -116,7 +123,7 @@ def names_what_to_protect(config: ReplayConfig) -> bool:
 
 def check_data_is_given(config: ReplayConfig, is_given: dict[str, bool]) -> None:
     """Refuse a setting that would do nothing because its data is missing."""
-    for data in (data for data in is_given if not is_given[data]):
+    for data in (data for data in is_given if not (is_given[data] or config.auto)):  # That may bring the data.
         for name in filter(config._is_set, config._needing(data)):
             if (name, value := getattr(config, name)) != ("replay_ratio", 0):
                 remedy = 'Pass one, or "self" if you have none' if data == REPLAY else "Pass one"
@@ -216,5 +223,5 @@ _UNUSED = {
     "each_side": _UNSCORED[:1],
     "within_replay": _UNSCORED[:2],
     "uniform": _UNSCORED,
-    "trace": (*_UNSCORED, "selection", "replay_ratio", "candidate_multiplier", "replay_source_weights"),
+    "trace": (*_UNSCORED, "selection", "replay_ratio", "candidate_multiplier", "replay_source_weights", "auto"),
 }

@@ -61,16 +61,31 @@ class SelfReplaySettings(Section):
         None, "'chat' writes turns, and 'text' documents. Defaults to 'chat' if the tokenizer has a chat template."
     )
     self_replay_batch_size: int = setting(64, "Rows written at once, per device.")
+    self_replay_near: float = setting(0.0, "The share of its rows whose prompts begin as the new rows' prompts do.")
+    self_replay_weight: float | None = setting(
+        None, "Weight of the ordinary loss on its rows, beside data of yours. Defaults to replay_weight."
+    )
+    max_drift: float | None = setting(
+        None, "Raise the KL weight, up to eightfold, while held-out rows of its own drift over so many nats a token."
+    )
 
     _needs: ClassVar = {
-        SELF_REPLAY: tuple(
-            f"self_replay_{name}" for name in ("rows", "length", "temperature", "prompts", "format", "batch_size")
+        SELF_REPLAY: (
+            *(f"self_replay_{name}" for name in ("rows", "length", "temperature", "prompts", "format", "batch_size")),
+            *("self_replay_near", "self_replay_weight", "max_drift"),
         )
     }
 
     def _check(self) -> None:
         self._check_numbers("self_replay_rows", "self_replay_length", "self_replay_batch_size", minimum=1, whole=True)
-        self._check_numbers("self_replay_temperature")
+        self._check_numbers("self_replay_temperature", "self_replay_near", "self_replay_weight", "max_drift")
+        if self.self_replay_near >= 1:
+            raise ValueError(f"self_replay_near is a share of the rows, below 1, not {self.self_replay_near}.")
+        if self.max_drift == 0:
+            raise ValueError("max_drift must be above 0, since any training drifts. To not steer, leave it out.")
+        for name in ("replay_ratio", "replay_kl_weight") if self.max_drift else ():
+            if getattr(self, name) == 0:
+                raise ValueError(f"max_drift steers the KL weight on replay rows, so {name} cannot be 0.")
         if self.self_replay_format not in (None, "chat", "text"):
             raise ValueError(f"self_replay_format must be 'chat' or 'text', not {self.self_replay_format!r}.")
 
@@ -108,7 +123,8 @@ class BudgetSettings(Section):
         check_steps("steering_steps", self.steering_steps)
         if self.on_budget_miss not in ("repair", "filter", "report"):
             raise ValueError(f"on_budget_miss must be 'repair', 'filter' or 'report', not {self.on_budget_miss!r}.")
-        for name in filter(self._is_set, () if self.keep_budget else ("on_budget_miss", "steering_steps")):
+        is_kept = self.keep_budget or (self._is_set("auto") and self._is_set("max_drop"))
+        for name in filter(self._is_set, () if is_kept else ("on_budget_miss", "steering_steps")):
             raise ValueError(f"{name} has no effect without keep_budget=True. Set that, or drop it.")
         if self.keep_budget and not self._is_set("max_drop"):
             raise ValueError("keep_budget needs a budget to keep. Set max_drop, such as {'loss': 0.05, 'accuracy': 2}.")

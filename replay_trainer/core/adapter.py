@@ -45,6 +45,7 @@ class TrainerAdapter(ABC):
 
     always_keeps_own_batches: ClassVar[bool] = False
     has_logits: ClassVar[bool] = True
+    scores_eval_rows: ClassVar[bool] = True
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -154,7 +155,7 @@ class TrainerAdapter(ABC):
 
     def target_rows(self, rows: RowSet) -> RowSet | None:
         """An `eval_dataset` as a slice that shows what was gained, if it can be one."""
-        return rows
+        return rows if self.scores_eval_rows else None
 
     @property
     @abstractmethod

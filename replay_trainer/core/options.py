@@ -1,17 +1,23 @@
 """What a trainer was given, and the methods that follow from it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from replay_trainer.config import ReplayConfig, with_default_weights
+from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.built_in import BuiltIn, Plan, PolicyChoice
 from replay_trainer.core.method import Method
 from replay_trainer.core.replay_rows import without_self
+from replay_trainer.evaluate.findings import AutoChoices
 
 
 @dataclass(frozen=True)
 class Options:
-    """What a trainer was given. `kinds` are the built-in methods, and `planned` those that a sequence has made."""
+    """What a trainer was given. `kinds` are the built-in methods, and `planned` those that a sequence has made.
+
+    `task` is a sequence's plan. A `chooser` has still to complete the options, and `chosen` is what one did.
+    """
 
     config: ReplayConfig
     replay_dataset: object = None
@@ -21,10 +27,30 @@ class Options:
     choice: PolicyChoice | None = None
     planned: Sequence[BuiltIn] | None = None
     base_model: object = None
+    task: Plan | None = None
+    chooser: "Chooser | None" = None
+    chosen: AutoChoices | None = None
+
+
+class Chooser(ABC):
+    @abstractmethod
+    def choose(self, options: Options, adapter: TrainerAdapter) -> Options:
+        """Once the trainer is made. All ranks call it together, and get the same."""
 
 
 def plan_for(config: ReplayConfig, replay_dataset: object) -> Plan:
     return Plan(with_default_weights(config, without_self(replay_dataset)[1] is not None), replay_dataset is not None)
+
+
+def built_in_for(options: Options, plan: Plan) -> list[BuiltIn]:
+    """Those that a sequence has made have seen the task begin, so they stay, under the settings as completed."""
+    if options.planned is not None and options.chosen is None:
+        return list(options.planned)
+    plan = replace(plan, sequence=options.task.sequence, task=options.task.task) if options.task else plan
+    made = {type(method): method for method in options.planned or ()}
+    for method in made.values():
+        method.plan, method.config = plan, plan.config
+    return [made.get(kind) or kind(plan) for kind in options.kinds if kind.is_wanted(plan)]
 
 
 def by_name(methods: Sequence[Method]) -> dict[str, Method]:

@@ -47,6 +47,9 @@ class FixedReplay(ChoosesRows):
             replay_kl=config.replay_kl_weight or 0.0 if replay else 0.0,
             new_kl=config.lwf_weight,
         )
+        if config.self_replay_weight is not None:
+            own = [index for index, source in enumerate(replay, 1) if source.is_models_own]
+            loss.own_weights = dict.fromkeys(own, config.self_replay_weight)
         super().__init__(adapter, len(replay) + 1, loss)
         self.ratio, self.seed = ratio, adapter.data_seed
         self.shares = source_shares({source.name: source.known_size for source in replay}, config.replay_source_weights)
@@ -110,6 +113,8 @@ class FixedReplay(ChoosesRows):
 
         def can_join(first: int, second: int) -> bool:
             if first == NEW and not self.loss.treats_rows_alike:
+                return False
+            if self.loss.weight_of(first) != self.loss.weight_of(second):
                 return False
             if self.loss.replay_kl and has_outputs(self.sources[first].rows) != has_outputs(self.sources[second].rows):
                 return False
@@ -212,6 +217,7 @@ class FixedReplay(ChoosesRows):
                 source.name: share for source, share in zip(self.sources[1:], self.shares, strict=True)
             },
             "replay_weight": self.loss.weight,
+            **({"self_replay_weight": max(self.loss.own_weights.values())} if self.loss.own_weights else {}),
             "replay_loss_mean": "separate" if self.loss.separate else "pooled",
             **({"replay_kl_weight": self.loss.replay_kl} if self.loss.replay_kl else {}),
             **({"lwf_weight": self.loss.new_kl} if self.loss.new_kl else {}),

@@ -4,7 +4,8 @@ import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 
 import datasets
 import numpy as np
@@ -13,15 +14,16 @@ from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig, check_data
 from replay_trainer.config.sections import OLD_ROWS, REPLAY, SELF_REPLAY
 from replay_trainer.config.values import NumbersByName
 from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.self_replay import Writer, load_prompts
+from replay_trainer.core.self_replay import Writer, first_prompts, load_prompts
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.columns import Row
-from replay_trainer.data.layouts import respelled
+from replay_trainer.data.layouts import respelled, standard_row
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts
+from replay_trainer.data.media import has_media
 from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.processing import Processing
-from replay_trainer.data.rows import Part, size_of
+from replay_trainer.data.rows import Part, can_be_read_twice, each_row, selected, size_of
 from replay_trainer.data.sources import Source, Stream
 from replay_trainer.data.standardizing import for_training, training_layout
 from replay_trainer.evaluate.suite import Suite
@@ -33,6 +35,7 @@ from replay_trainer.scoring.weights import settings_digest, start_digest
 
 SELF = "self"
 _FEWEST_WRITTEN, _MOST_WRITTEN = 64, 4096
+_HELD_OUT_ROWS, _NEAR_PROMPTS = 16, 1000
 
 
 def without_self(data: object) -> tuple[object, str | None]:
@@ -58,6 +61,25 @@ def data_given(replay_dataset: object, others: Sequence[object]) -> dict[str, bo
         OLD_ROWS: replay_dataset is not None or bool(others),
         SELF_REPLAY: writes,
     }
+
+
+def new_prompts(adapter: TrainerAdapter) -> list[str]:
+    """Of a sample of the new rows, if those are text that can be read twice."""
+    rows = adapter.given_new_rows
+    if rows is None or isinstance(rows, Mapping) or not can_be_read_twice(rows):
+        return []
+    if size := size_of(rows):  # A file may be sorted by subject.
+        rows = selected(rows, np.unique(np.linspace(0, size - 1, _NEAR_PROMPTS).astype(int)))
+    if not _may_have_prompts(next(iter(each_row(rows)), None)):
+        return []
+    return first_prompts(map(standard_row, islice(each_row(rows), _NEAR_PROMPTS)))
+
+
+def _may_have_prompts(row: object) -> bool:
+    """So that rows with images, which load slowly, or with columns for a collator alone are not all read."""
+    with suppress(ValueError):
+        return isinstance(row, Mapping) and not has_media(found := standard_row(row)) and bool(first_prompts([found]))
+    return False
 
 
 class GivenRows:
@@ -89,6 +111,7 @@ class ReplayRows:
         self.parts: list[Part] = []
         self.sources: list[Source] = []
         self.written: int | None = None
+        self.held_out: Source | None = None  # Rows of the model's own, for `max_drift`.
         self._unmixed: dict[int, tuple[list[Source], list[float]]] = {}
 
     def attach(self, adapter: TrainerAdapter, held_out: Suite | None) -> None:
@@ -97,10 +120,18 @@ class ReplayRows:
         self.parts = self._laid_out(self._given) if self.ratio else []
 
     def prepare(self) -> None:
-        if self.ratio and self._given.own_source:
-            self.parts.append(self._write(self._given.own_source, self.drawn_rows(self.ratio)))
-            self.written = size_of(self.parts[-1].rows)
+        if self.ratio and (name := self._given.own_source):
+            spare = _HELD_OUT_ROWS * (self._config.max_drift is not None)
+            share = _share_of(name, self._given.weights) if spare else 1
+            own = self._write(name, math.ceil(share * self.drawn_rows(self.ratio)), spare)
+            if spare:
+                own, unseen = _split_off(own, spare)
+                (self.held_out,) = self._tokenized([unseen])
+            self.parts.append(own)
+            self.written = size_of(own.rows)
         self.sources = self._tokenized(self.parts)
+        for source in self.sources:
+            source.is_models_own = source.name == self._given.own_source
 
     def replay_sources(self, to_write: int) -> tuple[list[Source], list[float]]:
         """And their shares, whether or not they are mixed in. If not, the model writes about so many of its own."""
@@ -149,10 +180,14 @@ class ReplayRows:
         with _bars_only_if_slow(parts):
             return [self._adapter.replay_source(part, self._config.replay_max_length) for part in parts]
 
-    def _write(self, name: str, drawn: int) -> Part:
-        adapter, wanted = self._adapter, self._config.self_replay_rows or drawn
+    def _write(self, name: str, drawn: int, spare: int = 0) -> Part:
+        adapter, wanted = self._adapter, (self._config.self_replay_rows or drawn) + spare
         model, engine, encoder = adapter.base_model, adapter.engine, adapter.encoder()
         writer = Writer(encoder, self._config, self._prompts, adapter.data_seed)
+        near = math.floor(wanted * self._config.self_replay_near)
+        if near and not (prompts := new_prompts(adapter)):
+            raise ValueError("self_replay_near needs prompts as text in train_dataset, which has none. Drop it.")
+        writers = [(writer, wanted - near), *([(writer.near(prompts), near)] if near else [])]
         weights = [start_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
         cache = sample_cache(adapter.private_folder, adapter.args.should_save)
@@ -162,7 +197,9 @@ class ReplayRows:
             sampler = Sampler(
                 lambda: stack.enter_context(engine.ready_to_score(model)), encoder, self._config, adapter.ranks, cache
             )
-            rows = writer.write(wanted, sampler, held_out, adapter.shows_progress)
+            rows = [
+                row for one, count in writers for row in one.write(count, sampler, held_out, adapter.shows_progress)
+            ]
         if adapter.args.should_save:
             write_atomically(adapter.private_folder / "self_replay.jsonl", json_lines(rows))
         if len(rows) < wanted and adapter.ranks.index == 0:
@@ -170,6 +207,19 @@ class ReplayRows:
                 f"The model wrote {len(rows)} of {wanted} rows. Dropped: {dict(writer.dropped)}.", stacklevel=2
             )
         return Part(name, rows, "the model's own rows")
+
+
+def _share_of(name: str, weights: NumbersByName) -> float:
+    return weights[name] / sum(weights.values()) if isinstance(weights, Mapping) else 1.0
+
+
+def _split_off(part: Part, count: int) -> tuple[Part, Part]:
+    """The rest, and so many rows spread evenly, but at most half."""
+    size = size_of(part.rows) or 0
+    if size < 2:
+        raise ValueError("max_drift holds out some of the model's own rows, and it wrote only one. Drop max_drift.")
+    chosen = np.linspace(0, size - 1, min(count, size // 2)).astype(int)
+    return part.only(np.setdiff1d(np.arange(size), chosen)), part.only(chosen)
 
 
 def _shares(sources: Sequence[Source], weights: NumbersByName) -> list[float]:

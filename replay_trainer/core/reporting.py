@@ -17,7 +17,7 @@ from replay_trainer.core.cards import Cards
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method
 from replay_trainer.core.retention import Tracker
-from replay_trainer.evaluate.findings import Training
+from replay_trainer.evaluate.findings import AutoChoices, Training
 from replay_trainer.evaluate.report import Report, pending
 from replay_trainer.files import PRIVATE_FOLDER, Json
 
@@ -27,7 +27,14 @@ TRAINED_FOLDER = f"{PRIVATE_FOLDER}/trained"
 class Reporter:
     """All ranks call each method that measures together. `amend` lets a sequence add its tasks' scores."""
 
-    def __init__(self, context: RunContext, config: ReplayConfig, methods: Mapping[str, Method], is_on: bool) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        config: ReplayConfig,
+        methods: Mapping[str, Method],
+        is_on: bool,
+        chosen: AutoChoices | None,
+    ) -> None:
         args = context.args
         if not config.push_on_budget_miss and args.push_to_hub and args.hub_strategy != "end":
             raise ValueError(
@@ -39,6 +46,7 @@ class Reporter:
         self._users = {name: method for name, method in methods.items() if not isinstance(method, BuiltIn)}
         self._figure = best_model_figure(args, self.tracker.suite if self.tracker else None)
         self.amend: Callable[[Report], Report] = lambda report: report
+        self._chosen = chosen
         self.cards = Cards(context.adapter, is_on)
         self._is_training = self._has_returned = self._has_begun = False
 
@@ -177,6 +185,8 @@ class Reporter:
         }
         if has_stopped:
             training["stopped"] = {"step": state.global_step, "by_error": not self._has_returned}
+        if self._chosen:
+            training["auto"] = self._chosen
         if self._users:
             training["methods"] = self._summaries()
         notices = self.context.notices + self.truncation_notices() + report.notices

@@ -15,10 +15,10 @@ from replay_trainer.config.sections import ANY_ROWS, RETENTION
 from replay_trainer.core import resuming
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.added_replay import AddedReplay
-from replay_trainer.core.built_in import BuiltIn, configured
+from replay_trainer.core.built_in import BuiltIn
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method, check_can_run, needs_of, overrides
-from replay_trainer.core.options import Options, by_name, plan_for
+from replay_trainer.core.options import Options, built_in_for, by_name, plan_for
 from replay_trainer.core.origin import Origin
 from replay_trainer.core.policy import BatchPolicy, ChoosesRows, TrainersOwn
 from replay_trainer.core.replay import FixedReplay
@@ -56,24 +56,9 @@ class Run(TrainerCallback):
     """Made before the parent trainer is, so that bad input fails before a model loads; `attach` completes it."""
 
     def __init__(self, adapter: TrainerAdapter, options: Options) -> None:
-        is_measured = options.retention_dataset is not None
-        has_data = is_measured or options.replay_dataset is not None
-        check_data_is_given(options.config, {RETENTION: is_measured, ANY_ROWS: has_data})
         self.adapter, self._options, adapter.wants_whole_batches = adapter, options, options.config.whole_batches
-        self.rows = ReplayRows(options.config, options.replay_dataset)
-        plan = plan_for(options.config, options.replay_dataset)
-        self.config = plan.config
-        self._built_in = configured(options.kinds, plan) if options.planned is None else list(options.planned)
-        self.methods = by_name([*self._built_in, *options.methods])
-        for method in self.methods.values():
-            if isinstance(method, BuiltIn):
-                method.read()
-            if options.choice:
-                options.choice.check(method)
-            if "replay_rows" in needs_of(method) and not plan.has_replay:
-                raise ValueError(f'{method.name} needs replay rows. Pass a replay_dataset, or "self" if you have none.')
         self._is_task = options.planned is not None  # All of a sequence's tasks train alike, with options or without.
-        self.is_on = has_data or bool(self.methods) or self._is_task
+        self.is_on = options.chooser is not None or self._configure(options) or self._is_task
         if options.base_model is not None and not self.is_on:
             raise ValueError("base_model has no effect without replay_dataset, retention_dataset or a method.")
         adapter.origin = Origin(options.base_model)
@@ -86,6 +71,24 @@ class Run(TrainerCallback):
         self._updates: UpdateHooks | None = None
         self._stored: dict[str, MethodState] = {}
         self._ledger: LedgerState | None = None
+
+    def _configure(self, options: Options) -> bool:
+        """Returns whether any option is on."""
+        is_measured = options.retention_dataset is not None
+        has_data = is_measured or options.replay_dataset is not None
+        check_data_is_given(options.config, {RETENTION: is_measured, ANY_ROWS: has_data})
+        self.rows = ReplayRows(options.config, options.replay_dataset)
+        plan = plan_for(options.config, options.replay_dataset)
+        self._options, self.config, self._built_in = options, plan.config, built_in_for(options, plan)
+        self.methods = by_name([*self._built_in, *options.methods])
+        for method in self.methods.values():
+            if isinstance(method, BuiltIn):
+                method.read()
+            if options.choice:
+                options.choice.check(method)
+            if "replay_rows" in needs_of(method) and not plan.has_replay:
+                raise ValueError(f'{method.name} needs replay rows. Pass a replay_dataset, or "self" if you have none.')
+        return has_data or bool(self.methods)
 
     @classmethod
     def plain(cls, adapter: TrainerAdapter) -> "Run":
@@ -103,18 +106,21 @@ class Run(TrainerCallback):
         self.adapter.template_time = self.adapter.template_time or run_time(tokenizer, args, known, shared)
 
     def attach(self) -> None:
-        adapter, data = self.adapter, self._options.retention_dataset
+        adapter = self.adapter
         if self.is_on:
             adapter.attach()
+            if chooser := self._options.chooser:
+                self._configure(chooser.choose(self._options, adapter))
             for method in self.methods.values():
                 check_can_run(method, adapter.engine, adapter.args)
                 if overrides(method, "on_start") and not isinstance(method, BuiltIn):
                     adapter.engine.check_start_is_everywhere(f"{method.name}.on_start")
             self.stop_clock(adapter.tokenizer, adapter.args)
         with private_rng(adapter.args.seed):
+            data = self._options.retention_dataset
             tracker = None if data is None else Tracker(adapter, data, self.config)
             self.context = RunContext(adapter, self.rows, tracker)
-            self.reporter = Reporter(self.context, self.config, self.methods, self.is_on)
+            self.reporter = Reporter(self.context, self.config, self.methods, self.is_on, self._options.chosen)
             if not self.is_on:
                 return
             self.context.check_base(may_warn=not self._is_task)

@@ -1,5 +1,6 @@
 """The starting model writes its own replay rows: documents, or prompts and their answers."""
 
+import copy
 import json
 import os
 import re
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from itertools import count, islice
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from replay_trainer.scoring.sampling import Sample, Sampler
 
 _LONGEST_PROMPT, _MOST_PROMPTS = 48, 100_000
 _LONGEST_OPENING = 16  # Characters, for scripts without spaces.
+_SHORTEST_WRITTEN, _LONGEST_WRITTEN = 48, 128
 _TRIES_FOR_A_ROW = 3
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
@@ -63,33 +66,27 @@ def _prompt_of(row: Row) -> str | Messages:
     return prompt[0]["content"] if is_one_question else prompt
 
 
-def first_words(rows: Iterable[Row]) -> list[str]:
-    """A word or two of each row's prompt. Prompts that go on from them have its form, and seldom its subject."""
+def first_prompts(rows: Iterable[Row]) -> list[str]:
+    """Of the rows that have one: what the user says first."""
     found = []
-    for index, row in enumerate(rows):
-        given = row.get("prompt") or row.get("messages") or []
+    for row in rows:
+        given = (row.get("prompt") or row.get("messages") or []) if isinstance(row, Mapping) else []
         texts = [given] if isinstance(given, str) else [turn["content"] for turn in given if turn["role"] == "user"]
-        if texts and isinstance(texts[0], str) and (words := texts[0].split()[: 1 + index % 2]):
-            found.append(" ".join(words)[:_LONGEST_OPENING])
+        found += [text for text in texts[:1] if isinstance(text, str) and text.strip()]
     return found
 
 
+def written_length(labelled: float) -> int:
+    """For rows like new ones that have so many labelled tokens."""
+    return int(min(max(labelled, _SHORTEST_WRITTEN), _LONGEST_WRITTEN))
+
+
 class Writer:
-    """Row n depends on the seed and on n alone, so a longer run of rows begins with a shorter one.
+    """Row n depends on the seed and on n alone, so a longer run of rows begins with a shorter one."""
 
-    `openings` are first words by topic, in place of the built-in ones.
-    """
-
-    def __init__(
-        self,
-        encoder: Encoder,
-        config: ReplayConfig,
-        prompts: list[str | Messages] | None,
-        seed: int,
-        openings: Mapping[str, Sequence[str]] | None = None,
-    ) -> None:
+    def __init__(self, encoder: Encoder, config: ReplayConfig, prompts: list[str | Messages] | None, seed: int) -> None:
         self.encoder, self.prompts, self.seed, self.length = encoder, prompts, seed, config.self_replay_length
-        self.openings = openings
+        self.openings: Mapping[str, Sequence[str]] | None = None
         if encoder.kind == "other":
             raise ValueError("Self-replay needs a model that generates text. Pass replay data, or use lwf_weight.")
         if encoder.kind == "seq2seq" and not prompts:
@@ -102,7 +99,20 @@ class Writer:
             raise ValueError("self_replay_prompts has conversations, which need a chat template. Give plain text.")
         if encoder.max_length:
             self.length = min(self.length, encoder.max_length // 2)
+        self.prompt_length = min(self.length, _LONGEST_PROMPT)
         self.dropped: Counter[str] = Counter()
+
+    def near(self, prompts: Sequence[str]) -> "Writer":
+        """One whose prompts go on from a word or two of those: like them in form and length, but seldom in subject.
+
+        Its answers are half as long, since a task takes over in an answer's first tokens.
+        """
+        found = copy.copy(self)
+        words = [" ".join(text.split()[: 1 + index % 2])[:_LONGEST_OPENING] for index, text in enumerate(prompts)]
+        found.openings, found.prompts, found.length = {"near": words}, None, max(self.length // 2, 1)
+        typical = median(len(self.encoder.tokenizer(text[:2000])["input_ids"]) for text in prompts)
+        found.prompt_length = int(min(max(2 * typical, found.length), self.length))
+        return found
 
     def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Fields]:
         rows: dict[str, Fields] = {}
@@ -160,7 +170,7 @@ class Writer:
         numbers = [(self.seed, seed.number, 0) for seed in seeds]
         # Some templates close the user's turn with another token than the assistant's.
         closing = [token for token in tokenizer(after, add_special_tokens=False)["input_ids"][:1] if after[:1].strip()]
-        written = sampler.sample(contexts, numbers, min(self.length, _LONGEST_PROMPT), closing)
+        written = sampler.sample(contexts, numbers, self.prompt_length, closing)
         return [f"{seed.start}{_question(found)}".strip() for seed, found in zip(seeds, written, strict=True)]
 
 

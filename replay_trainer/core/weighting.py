@@ -12,13 +12,21 @@ from replay_trainer.data.plan import NEW
 
 @dataclass
 class ReplayLoss:
-    """`kl_boosts` are factors on `replay_kl` by source, which may move during the run."""
+    """`kl_boosts` are factors on `replay_kl` by source, and `kl_level` one on all. Both may move during the run.
+
+    `own_weights` has the sources whose weight is not `weight`.
+    """
 
     weight: float = 1.0
     separate: bool = False
     replay_kl: float = 0.0
     new_kl: float = 0.0
     kl_boosts: dict[int, float] = field(default_factory=dict)
+    kl_level: float = 1.0
+    own_weights: dict[int, float] = field(default_factory=dict)
+
+    def weight_of(self, source: int) -> float:
+        return 1.0 if source == NEW else self.own_weights.get(source, self.weight)
 
     @property
     def treats_rows_alike(self) -> bool:
@@ -31,14 +39,15 @@ class ReplayLoss:
         total = self._divisor(source, step_tokens)
         if batch.filler or not total:
             return 0.0
-        return (1.0 if source == NEW else self.weight) * sum(batch.tokens) / total
+        return self.weight_of(source) * sum(batch.tokens) / total
 
     def kl_weight(self, source: int) -> float:
         return self.new_kl if source == NEW else self.replay_kl
 
     def kl_factor(self, source: int, step_tokens: Sequence[int]) -> float:
         """The factor on one token's KL."""
-        return self.kl_weight(source) / max(self._divisor(source, step_tokens), 1) * self.kl_boosts.get(source, 1.0)
+        steered = 1.0 if source == NEW else self.kl_boosts.get(source, 1.0) * self.kl_level
+        return self.kl_weight(source) / max(self._divisor(source, step_tokens), 1) * steered
 
     def _divisor(self, source: int, step_tokens: Sequence[int]) -> float:
         if not self.separate:

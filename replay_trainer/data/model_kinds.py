@@ -45,6 +45,11 @@ def is_contrastive(model: torch.nn.Module) -> bool:
     return "return_loss" in (inputs := model_inputs(model)) and "labels" not in inputs
 
 
+def is_regression(model: torch.nn.Module) -> bool:
+    config = getattr(inner_model(model), "config", None)
+    return getattr(config, "problem_type", "") == "regression" or getattr(config, "num_labels", 0) == 1
+
+
 def sums_its_loss(model: torch.nn.Module) -> bool:
     """Others take the mean over the labels."""
     inner = inner_model(model)

@@ -108,6 +108,7 @@ class Source:
     rows: RowSet
     collator: Collator
     corpus_size: int | None = None
+    is_models_own: bool = False
 
     def __post_init__(self) -> None:
         if is_stream(self.rows):

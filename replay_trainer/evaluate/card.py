@@ -137,6 +137,8 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
     if report.training:
         yield "### Replay"
         yield markdown.table(["Setting or count", "Value"], display.replay_rows(report.training))
+    if report.training and "auto" in report.training:
+        yield from markdown.auto_choices(report.training["auto"])
     if report.repair:
         yield "### Repair"
         yield markdown.table(["Setting or count", "Value"], repair_display.setting_rows(report.repair))

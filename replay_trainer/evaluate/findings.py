@@ -67,6 +67,15 @@ class Selections(TypedDict):
     vulnerability: dict[str, float] | None
 
 
+class AutoChoices(TypedDict):
+    """What `auto=True` stood for: the fields of a config, the name of the model's own rows, and a suite."""
+
+    reasons: list[str]
+    config: dict[str, object]
+    own_source: str | None
+    suite: str | None
+
+
 class Training(TypedDict):
     """`methods` has the summary of each of the user's."""
 
@@ -80,6 +89,8 @@ class Training(TypedDict):
     methods: NotRequired[dict[str, dict[str, Json]]]
     selection: NotRequired[Selections]
     steering: NotRequired[Json]
+    drift: NotRequired[Json]
+    auto: NotRequired[AutoChoices]
 
 
 @dataclass(frozen=True)
@@ -154,7 +165,7 @@ class SliceResult:
 
 
 class Candidate(TypedDict):
-    """On validation rows: the share of the tune's gain that it `kept`, and its rise in loss on old rows."""
+    """On validation rows: the share of the tune's gain that it `kept`, and its rise in loss or KL on old rows."""
 
     strength: float
     steps: int

@@ -1,10 +1,11 @@
 """A report as Markdown, for a card, a pull request or a job's summary."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from replay_trainer.evaluate import display, repair_display
-from replay_trainer.evaluate.findings import Findings
+from replay_trainer.evaluate.findings import AutoChoices, Findings
 from replay_trainer.evaluate.text import markdown_text, one_line, quoted
 
 
@@ -37,6 +38,18 @@ def examples(report: Findings) -> Iterator[str]:
     if rows:
         yield "### What broke"
         yield table(["Slice", "Prompt", "Base", "Repaired" if report.repair else "Tuned"], rows)
+
+
+def auto_choices(chosen: AutoChoices) -> Iterator[str]:
+    yield "### What auto chose"
+    yield bullets(chosen["reasons"])
+    data = ['`"self"` in `replay_dataset`'] * bool(chosen["own_source"])
+    data += [f'`"{chosen["suite"]}"` in `retention_dataset`'] * bool(chosen["suite"])
+    beside = f", and with {' and '.join(data)} beside any data of yours" * bool(data)
+    yield f"This repeats the run without `auto`, as a recipe's `--config` or as the fields of `ReplayConfig`{beside}:"
+    # JSON is YAML, and its escapes keep a source's name from ending the block.
+    lines = (f"{name}: {json.dumps(value)}" for name, value in chosen["config"].items())
+    yield "\n".join(["```yaml", *(line.replace("`", r"\u0060").replace("<", r"\u003c") for line in lines), "```"])
 
 
 def how_to_repeat(report: Findings) -> Iterator[str]:

@@ -16,6 +16,7 @@ from replay_trainer.evaluate.judging import Item
 from replay_trainer.scoring.requests import Answer, Draft, Generation, Request
 
 VALIDATION, QUICK = "validation", "quick"
+SUITE_CONTEXT = 512  # Every item fits in so many tokens.
 _FORMS = [standard.NAME, *(f"{standard.NAME}:{form}" for form in (QUICK, VALIDATION, f"{VALIDATION}:{QUICK}"))]
 _NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
 _BRIEFLY = "\nReply with the answer alone."

@@ -22,6 +22,7 @@ from replay_trainer.core.options import by_name, plan_for
 from replay_trainer.core.replay_rows import SELF, data_given, without_self
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.loading import load_parts
+from replay_trainer.data.model_kinds import model_kind
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.rows import size_of
 from replay_trainer.files import Json
@@ -85,7 +86,7 @@ class Choices:
             raise ValueError(re.sub(f"{REPLAY}(?!=)", old_rows, str(error))) from None
         users = [method.name for method in (*self.built_in, *self.methods) if "replay_rows" in needs_of(method)]
         users += ["Replay on Demand"] * isinstance(config, RoDConfig)
-        is_distilled = bool(self.plan.config.replay_kl_weight) and config.replay_ratio != 0
+        is_distilled = bool(self.plan.config.replay_kl_weight or config.auto) and config.replay_ratio != 0
         refusals = {
             f"{users and users[0]} needs {old_rows}.": users and not has_rows,
             "A selection_trace belongs to one run, not to a sequence.": getattr(config, "selection_trace", None),
@@ -93,6 +94,10 @@ class Choices:
                 sequence.buffer_size and config.replay_ratio == 0 and not users
             ),
             "buffer_top_k has no effect without replay_kl_weight.": sequence.buffer_top_k and not is_distilled,
+            "holdout_rows has no effect in a sequence, where each task has its own test rows.": config.holdout_rows,
+            f"auto has no effect with {self.plan.own_adapters}, where earlier tasks never change.": (
+                config.auto and self.plan.own_adapters
+            ),
             "buffer_share has no effect without a replay_dataset.": (
                 sequence.buffer_share != SequenceConfig.buffer_share and not has_general
             ),
@@ -133,18 +138,21 @@ class Choices:
     def for_task(self, task: SequenceTask, buffer: ReplayBuffer | None) -> TaskSetup:
         """A method that needs replay rows sits out a first task that has none."""
         config, options, (data, weights) = self.config, dict(self.options), self._replay(buffer)
-        task.has_replay = data is not None
+        task.has_replay = data is not None or (config.auto and self._writes_rows(task))
         task.protects_nothing = not (task.earlier or task.has_replay or names_what_to_protect(config))
         changes: dict[str, object] = {"replay_source_weights": weights}
         for method in self.built_in:
             changes |= method.for_task(task)
         if task.earlier:
             changes["lora_rank"] = options["peft_config"] = None
-        if data is None and isinstance(config, RoDConfig):
+        if config.auto and not task.has_replay:  # A classifier's first task has nothing to protect.
+            config = replace(config, auto=False)
+        if not task.has_replay and isinstance(config, RoDConfig):
             config = ReplayConfig(**{field.name: getattr(config, field.name) for field in fields(ReplayConfig)})
         given = data_given(data, other_old_rows(config, changes))
-        config = without_settings_for(config, *(name for name in given if not given[name]), **changes)
-        planned = configured(built_in_methods(), replace(plan_for(config, data), sequence=self.sequence, task=task))
+        config = without_settings_for(config, *(name for name in given if not (given[name] or config.auto)), **changes)
+        plan = replace(plan_for(config, data), has_replay=task.has_replay, sequence=self.sequence, task=task)
+        planned = configured(built_in_methods(), plan)
         users = [method for method in self.methods if task.has_replay or "replay_rows" not in needs_of(method)]
         cls = type(
             self.trainer_class.__name__,
@@ -152,10 +160,14 @@ class Choices:
             {
                 "_config_class": RoDConfig if isinstance(config, RoDConfig) else ReplayConfig,
                 "_planned_methods": planned,
+                "_task_plan": plan,
             },
         )
         options |= {"replay_dataset": data, "replay_config": config} | ({"methods": users} if users else {})
         return TaskSetup(cls, options, by_name([*planned, *users]))
+
+    def _writes_rows(self, task: SequenceTask) -> bool:
+        return model_kind(task.model) == "causal" or self.config.self_replay_prompts is not None
 
     def _replay(self, buffer: ReplayBuffer | None) -> tuple[object, NumbersByName]:
         """The user's sources and the buffer's tasks, and their weights."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainingArguments
 
-from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
+from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig, own_adapters
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.method import Method, check_can_run, check_methods
 from replay_trainer.distributed import Ranks, ranks_of
@@ -24,6 +24,7 @@ from replay_trainer.trainers.mixin import ReplayMixin
 from replay_trainer.trainers.rod import RoDTrainer
 from replay_trainer.trainers.standard import ReplayTrainer
 
+AUTO_BUFFER_SIZE = 512
 _REPORT_FILE, _TEST_FILE = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/test.json"
 
 
@@ -63,6 +64,8 @@ def train_sequence(
     if not (isinstance(cls, type) and issubclass(cls, ReplayMixin)):
         raise TypeError("trainer_class must be one of this package's trainers, or a subclass of ReplayMixin.")
     config, sequence = cls._own_config(replay_config), sequence_config or SequenceConfig()
+    if config.auto and not (sequence.buffer_size or own_adapters(sequence) or config.replay_ratio == 0):
+        sequence = replace(sequence, buffer_size=AUTO_BUFFER_SIZE)  # A model's own rows seldom touch its tasks.
     choices = Choices(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
     choices.check()
     if args.resume_from_checkpoint:

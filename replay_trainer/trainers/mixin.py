@@ -1,8 +1,10 @@
 """What adds replay, methods and a retention report to a `Trainer` subclass."""
 
 import inspect
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,18 +17,22 @@ from replay_trainer.adapters import adapter_for
 from replay_trainer.adapters.hooks import StepHooks
 from replay_trainer.config import ReplayConfig, RoDConfig
 from replay_trainer.core import checkpoints
-from replay_trainer.core.built_in import BuiltIn, PolicyChoice
+from replay_trainer.core.built_in import BuiltIn, Plan, PolicyChoice
 from replay_trainer.core.lora import NewAdapter
 from replay_trainer.core.method import Method, check_methods
 from replay_trainer.core.options import Options
 from replay_trainer.core.run import Run
 from replay_trainer.data.buffer import ReplayBuffer
+from replay_trainer.data.model_kinds import model_kind
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PathLike
 from replay_trainer.methods import built_in_methods
+from replay_trainer.methods.auto import Auto
 from replay_trainer.methods.buffer import FromBuffer
+from replay_trainer.trainers.holding_out import can_spare, held_out
 
 Mixed = TypeVar("Mixed", bound=type)
+_LOGGER = logging.getLogger("replay_trainer")
 
 
 def given(scope: Mapping[str, object]) -> dict[str, Any]:
@@ -62,6 +68,7 @@ class ReplayMixin(StepHooks):
 
     _config_class: type[ReplayConfig] = ReplayConfig
     _planned_methods: Sequence[BuiltIn] | None = None  # A sequence makes each task's before its trainer.
+    _task_plan: Plan | None = None
 
     def __init__(
         self,
@@ -83,11 +90,42 @@ class ReplayMixin(StepHooks):
             self._policy_choice(replay_dataset, kwargs),
             self._planned_methods,
             base_model,
+            self._task_plan,
         )
-        self._replay = Run(adapter_for(type(self))(self, StepHooks), options)
+        adapter, auto = adapter_for(type(self))(self, StepHooks), Auto(options) if config.auto else None
+        self._replay = Run(adapter, replace(options, chooser=auto))
+        if auto or config.holdout_rows:
+            args = self._holding_out(args, kwargs, auto)
         self._replay_lora = NewAdapter(config.lora_rank, kwargs.pop("peft_config", None))
         super().__init__(*(self._with_lora(args, kwargs) if self._replay_lora.is_wanted else args), **kwargs)
         self._replay.attach()
+        if not self._replay.is_on and self.args.process_index == 0:
+            _LOGGER.warning(
+                "%s has no option on, so nothing protects or measures the model. To have both, pass "
+                "replay_config=ReplayConfig(auto=True).",
+                type(self).__name__,
+            )
+
+    def _holding_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], auto: Auto | None) -> tuple[Any, ...]:
+        """The positional arguments. The two datasets are among them, or are changed in `kwargs`."""
+        parents = (vars(cls).get("__init__") for cls in type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :])
+        listed = (list(inspect.signature(init).parameters)[1:] for init in parents if init)
+        names = next(own for own in listed if "train_dataset" in own)
+        arguments, count = dict(zip(names, args, strict=False)) | kwargs, self.replay_config.holdout_rows
+        rows, has_eval = arguments.get("train_dataset"), arguments.get("eval_dataset") is not None
+        if auto and count is None and not (has_eval or auto.has_target or self._task_plan):
+            model = arguments.get("model")
+            is_measured = auto.slices or not isinstance(model, torch.nn.Module) or model_kind(model) == "causal"
+            count = auto.held_out = can_spare(rows) if is_measured and self._replay_adapter.scores_eval_rows else 0
+        values = list(args)
+        for name, own in zip(
+            ("train_dataset", "eval_dataset"), held_out(rows, count, has_eval) if count else (), strict=False
+        ):
+            if names.index(name) < len(values):
+                values[names.index(name)] = own
+            else:
+                kwargs[name] = own
+        return tuple(values)
 
     @classmethod
     def _own_config(cls, config: ReplayConfig | None) -> ReplayConfig:

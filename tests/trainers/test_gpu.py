@@ -26,6 +26,7 @@ OPTIONS = {
     "replay": REPLAY | {"replay_weight": 2},
     "buffer": REPLAY | {"replay_kl_weight": 3},
     "self": REPLAY | {"self_replay_rows": 6, "self_replay_length": 4},
+    "auto": {"auto": True, "self_replay_rows": 6, "self_replay_length": 4},
     "distillation": REPLAY | {"replay_kl_weight": 6},
     "stored": REPLAY | {"replay_kl_weight": 6, "teacher_top_k": 8},
     "lwf": REPLAY | {"lwf_weight": 3},
@@ -53,7 +54,7 @@ def make(option, model, is_sft=False, callbacks=None, lora_rank=None, **settings
     config = (RoDConfig if option == "rod" else ReplayConfig)(**OPTIONS[option], lora_rank=lora_rank, retention_steps=0)
     given = {
         "train_dataset": tiny.data("tokens", 24, 1),
-        "replay_dataset": {"self": "self", "buffer": ReplayBuffer(6, top_k=4)}.get(option, OLD),
+        "replay_dataset": {"self": "self", "auto": None, "buffer": ReplayBuffer(6, top_k=4)}.get(option, OLD),
         "retention_dataset": {"kept": tiny.rows("text", 24, 3) if option == "budget" else KEPT},
         "processing_class": tiny.tokenizer(),
         "replay_config": config,

@@ -111,7 +111,8 @@ class Steering:
         if not drops:
             return
         pressures = {name: pressure(*found, limits[name]) for name, found in drops.items()}
-        boosts = dict(zip(sources, steered(self.boosts(sources), pressures, sources), strict=True))
+        moved = steered(self.boosts(sources), pressures, sources, self.tracker.config.max_drift is not None)
+        boosts = dict(zip(sources, moved, strict=True))
         self.history.append({"step": step, "boosts": boosts})
         logs = {f"budget/{name}/drop": found.drop for name, (found, _) in drops.items()}
         self.tracker.adapter.log(

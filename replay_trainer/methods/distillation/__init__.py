@@ -10,7 +10,7 @@ from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
 from replay_trainer.core.context import Context, RunContext
 from replay_trainer.data.batching import Batch, Order, Pass
 from replay_trainer.data.buffer import has_outputs
-from replay_trainer.data.model_kinds import inner_model, model_kind
+from replay_trainer.data.model_kinds import is_regression, model_kind
 from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.data.sources import check_rows_repeat
 from replay_trainer.distributed import is_sharded
@@ -76,7 +76,6 @@ class Distillation(BuiltIn):
     def _check_labels(self) -> None:
         if not self.context.adapter.has_logits:
             raise ValueError("Distillation needs logits, which embeddings lack. Drop the KL weights and keep_budget.")
-        config = getattr(inner_model(self.context.model), "config", None)
         for source in self.distilled:
             labels = self._sample(Draw(source, 0)).inputs.get("labels")
             if labels is None and model_kind(self.context.model) != "other":
@@ -87,7 +86,7 @@ class Distillation(BuiltIn):
                 and labels.is_floating_point()
                 and not ((labels == 0) | (labels == 1)).all()
             )
-            if is_real or getattr(config, "problem_type", "") == "regression" or getattr(config, "num_labels", 0) == 1:
+            if is_real or is_regression(self.context.model):
                 raise ValueError("Distillation compares probabilities, which regression lacks. Drop the KL weights.")
 
     def on_start(self, _: Context) -> None:

@@ -33,7 +33,7 @@ TRACE_FILE = "selection_trace.safetensors"
 
 class OnDemand(PolicyChoice):
     def __init__(self, config: RoDConfig, replay_dataset: object, reference_model: object) -> None:
-        if replay_dataset is None:
+        if replay_dataset is None and not config.auto:
             raise ValueError("Replay on Demand chooses between new and replay rows. Pass a replay_dataset.")
         if isinstance(replay_dataset, ReplayBuffer):
             raise needs_fixed_rows("Replay on Demand")

@@ -1,0 +1,62 @@
+"""`auto=True`: turns the switch into ordinary settings and data, which repeat the run without it."""
+
+from dataclasses import fields, replace
+
+from replay_trainer.config import ReplayConfig
+from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.options import Chooser, Options
+from replay_trainer.core.replay_rows import SELF, GivenRows
+from replay_trainer.data.buffer import ReplayBuffer
+from replay_trainer.data.loading import check_distinct
+from replay_trainer.data.rows import Part
+from replay_trainer.evaluate.findings import AutoChoices
+from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.methods.auto.facts import Facts
+from replay_trainer.methods.auto.rule import Rule
+
+
+class Auto(Chooser):
+    """Made before any model loads. It reads the user's data then, and only then."""
+
+    def __init__(self, options: Options) -> None:
+        data = options.replay_dataset
+        self.buffer = data if isinstance(data, ReplayBuffer) else None
+        self.given = GivenRows(None if self.buffer is not None else data, "replay_dataset")
+        self.slices = [] if options.retention_dataset is None else load_slices(options.retention_dataset)
+        self.held_out = 0
+
+    @property
+    def has_target(self) -> bool:
+        return any(one.target or any(row.get("is_target") for row in one.data.rows) for one in self.slices)
+
+    def choose(self, options: Options, adapter: TrainerAdapter) -> Options:
+        rule = Rule(options, Facts(adapter), self.given, self.slices, self.held_out)
+        config = replace(options.config, auto=False, **rule.settings)
+        sources: dict[str, object] = {part.name: part for part in self.given.parts}
+        if rule.own_source:
+            check_distinct([*self.given.parts, Part(rule.own_source, [{}], "the model's own rows")], "replay_dataset")
+            sources[rule.own_source] = SELF
+        chosen: AutoChoices = {
+            "reasons": rule.reasons,
+            "config": _set_fields(config),
+            "own_source": rule.own_source,
+            "suite": rule.suite,
+        }
+        if adapter.ranks.index == 0:
+            print("\n- ".join(["replay_trainer's auto=True chose:", *rule.reasons]), flush=True)
+        return replace(
+            options,
+            config=config,
+            replay_dataset=(sources or None) if self.buffer is None else self.buffer,
+            retention_dataset=[*self.slices, *load_slices(rule.suite)] if rule.suite else self.slices or None,
+            chosen=chosen,
+        )
+
+
+def _set_fields(config: ReplayConfig) -> dict[str, object]:
+    """Without those that hold rows or name a place on this machine, which a card must not publish."""
+    found = {one.name: getattr(config, one.name) for one in fields(config) if config._is_set(one.name)}
+    return {name: value for name, value in found.items() if name not in _PRIVATE}
+
+
+_PRIVATE = ("self_replay_prompts", "ewc_dataset", "ewc_importance_file", "reference_cache_dir")

@@ -1,0 +1,179 @@
+"""Which settings `auto=True` stands for, and why. None depends on the model's size or on the learning rate."""
+
+from typing import Any
+
+from replay_trainer.config import RoDConfig
+from replay_trainer.core.options import Options
+from replay_trainer.core.replay_rows import SELF, GivenRows, new_prompts
+from replay_trainer.core.self_replay import written_length
+from replay_trainer.data.buffer import ReplayBuffer
+from replay_trainer.data.plan import source_shares
+from replay_trainer.data.rows import size_of
+from replay_trainer.evaluate.questions import SUITE_CONTEXT
+from replay_trainer.evaluate.slices import Slice
+from replay_trainer.methods.auto.facts import Facts
+
+RATIO, SMALL_STEP_RATIO = 0.125, 0.25
+KL_WEIGHT, REAL_ROWS_WEIGHT, MAX_DRIFT = 0.5, 0.15, 0.1
+OWN_SHARE, NEAR_SHARE = 0.5, 0.5
+TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
+_STEPS_FOR_A_LOOK, _MOST_LOOKS = 25, 10
+# The cost of a token beside that of training on it: for the teacher to read, and for the model to write.
+_READING, _WRITING = 1 / 3, 2 / 3
+
+
+class Rule:
+    """`settings` leaves out the fields that the user has set. `own_source` names the model's own rows."""
+
+    def __init__(self, options: Options, facts: Facts, given: GivenRows, slices: list[Slice], held_out: int) -> None:
+        self._config, self._facts, self._given = options.config, facts, given
+        self._has_buffer = isinstance(options.replay_dataset, ReplayBuffer)
+        self._is_fixed, self._has_rows = options.choice is None, bool(given.parts) or self._has_buffer
+        self.settings: dict[str, Any] = {}
+        self.reasons: list[str] = []
+        self.own_source = given.own_source
+        self.suite: str | None = None
+        self._choose_rows()
+        if self._config.replay_ratio != 0 and (self._has_rows or self.own_source):
+            self._choose_losses()
+            self._choose_teacher()
+            self._choose_steering()
+            self._expect_time()
+        self._choose_items(slices, held_out)
+
+    def _set(self, **values: object) -> None:
+        self.settings |= {name: value for name, value in values.items() if not self._config._is_set(name)}
+
+    def _value(self, name: str) -> Any:
+        return self.settings.get(name, getattr(self._config, name))
+
+    def _choose_rows(self) -> None:
+        config, facts = self._config, self._facts
+        can_write = facts.is_language_model or config.self_replay_prompts is not None
+        self.own_source = self.own_source or (SELF if can_write and not self._has_buffer else None)
+        if not (self._has_rows or self.own_source):
+            if not (config.lwf_weight or config._has_penalty):
+                raise ValueError(_nothing_to_replay(facts))
+            self.reasons.append("No replay: this model cannot write rows, so it has only the methods that you set.")
+        elif config.replay_ratio == 0:
+            self.reasons.append("No replay, since replay_ratio is 0.")
+        else:
+            if not isinstance(config, RoDConfig):
+                self._set(replay_ratio=RATIO if facts.step_rows * RATIO >= 1 else SMALL_STEP_RATIO)
+            self._describe_rows()
+
+    def _describe_rows(self) -> None:
+        kinds, ratio = ["yours"] * self._has_rows, self._value("replay_ratio")
+        if self.own_source:
+            kinds.append(self._choose_writing())
+            self._share_sources(self.own_source)
+        share = f"{ratio:.1%} of the rows" if ratio else "Rows chosen on demand"
+        self.reasons.append(f"{share} are replay: {' and '.join(kinds)}.")
+
+    def _choose_writing(self) -> str:
+        config, facts = self._config, self._facts
+        self._set(self_replay_length=written_length(facts.lengths[1] if facts.lengths else 0))
+        if facts.adapter.args.device.type != "cpu":
+            self._set(self_replay_batch_size=ROWS_AT_ONCE_ON_A_GPU)
+        if config.self_replay_prompts is None and new_prompts(facts.adapter):
+            self._set(self_replay_near=NEAR_SHARE)
+        text = f"the model's own, of up to {self._value('self_replay_length')} tokens"
+        text += ", which protect what yours miss" * self._has_rows
+        near = self._value("self_replay_near")
+        return text + f". {near:.0%} of those begin as the new prompts do, since a task takes over there" * bool(near)
+
+    def _share_sources(self, own: str) -> None:
+        weights = self._config.replay_source_weights
+        if self._given.parts and not (isinstance(weights, dict) and own in weights):
+            sizes = {part.name: size_of(part.rows) for part in self._given.parts}
+            shares = zip(sizes, source_shares(sizes, weights), strict=True)
+            self.settings["replay_source_weights"] = {
+                **{name: float(f"{(1 - OWN_SHARE) * share:.4g}") for name, share in shares},
+                own: OWN_SHARE,
+            }
+
+    def _choose_losses(self) -> None:
+        if not self._facts.can_distil or self._config.replay_kl_weight == 0:
+            cause = "replay_kl_weight is 0" if self._facts.can_distil else "this model gives no probabilities"
+            self.reasons.append(f"They get the ordinary loss, and no distillation, since {cause}.")
+            return
+        self._set(replay_loss_mean="separate", replay_kl_weight=KL_WEIGHT)
+        self._set(replay_weight=REAL_ROWS_WEIGHT if self._has_rows else 0.0)
+        if self._has_rows and self.own_source:
+            self._set(self_replay_weight=0.0)
+        self.reasons.append(
+            f"Their mean KL from the starting model, times {self._value('replay_kl_weight'):g}, is added to the new "
+            "rows' mean loss, so long rows cannot drown short ones."
+        )
+
+    def _choose_teacher(self) -> None:
+        facts = self._facts
+        if not self._value("replay_kl_weight"):
+            return
+        size = f"{facts.teacher_bytes / 2**20:,.0f} MB on each device"
+        if self._is_fixed and not (facts.teacher_fits or facts.adapter.couples_rows or self._config.teacher_top_k):
+            self._set(teacher_top_k=TOP_K)
+            self.reasons.append(f"A copy as teacher would take {size}, which may not fit.")
+        if top_k := self._value("teacher_top_k"):
+            self.reasons.append(f"The teacher's top {top_k} outputs are stored on disk first, and add no memory.")
+        else:
+            self.reasons.append(f"The teacher adds {size if facts.teacher_bytes else 'no memory: it needs no copy'}.")
+
+    def _choose_steering(self) -> None:
+        config = self._config
+        if self.own_source and "replay_kl_weight" in self.settings:
+            self._set(max_drift=MAX_DRIFT)
+        if drift := self._value("max_drift"):
+            self.reasons.append(
+                f"The KL weight rises while held-out rows of its own drift over {drift:g} nats a token."
+            )
+        if config.max_drop is not None and self._value("replay_kl_weight") and not self._has_buffer:
+            looks = min(max(self._facts.steps // _STEPS_FOR_A_LOOK, 2), _MOST_LOOKS)
+            self._set(keep_budget=True, steering_steps=round(1 / looks, 3))
+            self.reasons.append("It is also steered to keep max_drop, by items that the report does not use.")
+
+    def _expect_time(self) -> None:
+        facts, ratio = self._facts, self._value("replay_ratio")
+        if not ratio:
+            return
+        relative, own = 1.0, (OWN_SHARE if self._has_rows else 1.0) * bool(self.own_source)
+        if facts.lengths and own:
+            whole, labelled = facts.lengths
+            written = self._value("self_replay_length") * (1 - self._value("self_replay_near") / 2)
+            relative += own * ((min(whole - labelled, written) + written) / whole - 1)
+        cost = relative * (1 + _READING * bool(self._value("replay_kl_weight")) + _WRITING * own)
+        is_longer = facts.adapter.keeps_own_batches or facts.adapter.args.max_steps <= 0
+        times = (1 - ratio + ratio * cost) / (1 - ratio if is_longer else 1)
+        rows = "Every new row is still trained" if is_longer else "Within max_steps, replay takes new rows' places"
+        self.reasons.append(
+            f"{rows}. By the tokens, expect {times:.1f} times a plain run's time, before scoring. A model that is too "
+            "small to fill its GPU takes more."
+        )
+
+    def _choose_items(self, slices: list[Slice], held_out: int) -> None:
+        facts = self._facts
+        if any(not one.target for one in slices):
+            self.reasons.append("The report is on your retention_dataset.")
+        elif facts.is_language_model and (facts.encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT:
+            self.suite = "standard:quick" if facts.adapter.args.device.type == "cpu" else "standard"
+            self._set(retention_steps=0)
+            self.reasons.append(f"The report is on the suite {self.suite!r}, since there is no retention_dataset.")
+        else:
+            self.reasons.append(
+                "Forgetting is not measured: the suite does not fit this model. Pass a retention_dataset."
+            )
+        if held_out:
+            self._set(holdout_rows=held_out)
+            self.reasons.append(f"{held_out} new rows are held out as the target, since there is no eval_dataset.")
+
+
+def _nothing_to_replay(facts: Facts) -> str:
+    remedy = {
+        "causal": "Pass its tokenizer as processing_class, or a replay_dataset",
+        "seq2seq": "Pass a replay_dataset, or inputs for it to answer as self_replay_prompts",
+        "other": "Pass a replay_dataset: some hundreds of rows like those that it knew",
+    }
+    return (
+        f"auto=True has nothing to replay: this {facts.model_name} cannot write its own rows. "
+        f"{remedy[facts.encoder.kind]}. With no old rows at all, a head that is already trained can use lwf_weight=1."
+    )

@@ -1,0 +1,256 @@
+"""`auto=True`: what it chooses, that its card repeats the run, and the settings that it brought."""
+
+import json
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from trl import SFTConfig
+
+from replay_trainer import (
+    ReplayBuffer,
+    ReplayConfig,
+    ReplayMixin,
+    ReplaySFTTrainer,
+    ReplayTrainer,
+    RoDConfig,
+    RoDTrainer,
+    Task,
+    train_sequence,
+)
+from replay_trainer.methods.auto import facts
+from replay_trainer.methods.budget.rule import steered
+from replay_trainer.methods.drift import next_level
+from tests import tiny
+
+KEPT, OLD = {"kept": tiny.rows("text", 24, 3)}, tiny.rows("messages", 12, 2)
+BRIEF = {"self_replay_rows": 8, "self_replay_length": 6}
+
+
+def make(config=None, rows=None, model=None, arguments=(), **given):
+    arguments = {"max_steps": 10, "learning_rate": 0.1, **dict(arguments)}
+    return ReplaySFTTrainer(
+        model or tiny.llama(),
+        tiny.arguments(SFTConfig, **arguments),
+        train_dataset=tiny.data("messages", 40, 1) if rows is None else rows,
+        processing_class=tiny.tokenizer(),
+        replay_config=config or auto(),
+        **{"retention_dataset": KEPT} | given,
+    )
+
+
+def auto(**changes):
+    return ReplayConfig(auto=True, **BRIEF | changes)
+
+
+def chosen(trainer):
+    return trainer._replay.reporter.report().training["auto"]["config"]
+
+
+def written():
+    return list(map(json.loads, Path("out/_replay/self_replay.jsonl").read_text().splitlines()))
+
+
+@pytest.mark.parametrize("old", [None, {"x`</td>```": OLD}])
+def test_the_cards_config_repeats_the_run_without_the_switch(old, capsys):
+    rows = tiny.data("messages", 160, 1)
+    first = tiny.trained(trainer := make(rows=rows, replay_dataset=old))
+    trainer.save_model()
+    (block,) = re.findall(r"```yaml\n(.*?)```", Path("out/README.md").read_text(), re.DOTALL)
+    config = ReplayConfig(**yaml.safe_load(block))
+    assert not config.auto and config.holdout_rows == 16 and "</td>" not in block
+    again = make(config, rows, replay_dataset=(old or {}) | {"self": "self"}, arguments={"output_dir": "again"})
+    assert tiny.trained(again).equal(first)
+    assert again.retention_report().slices == trainer.retention_report().slices
+    printed = capsys.readouterr().out
+    assert all(reason in printed for reason in trainer.retention_report().training["auto"]["reasons"])
+    assert "times a plain run's time" in printed and "MB on each device" in printed
+
+
+def test_it_forgets_less_than_plain_training():
+    def drift(config):
+        trainer, ids = make(config, arguments={"max_steps": 24}), torch.tensor([[3, 20, 31, 4, 40, 41, 9, 12]])
+        trainer.train()
+        ours, theirs = (model(ids).logits[0, 3:].log_softmax(1) for model in (trainer.model, tiny.llama()))
+        return (theirs.exp() * (theirs - ours)).sum(1).mean()
+
+    assert drift(auto(self_replay_rows=24)) < 0.7 * drift(ReplayConfig())
+
+
+def test_held_out_rows_are_the_target_and_are_never_trained():
+    rows = tiny.data("messages", 160, 1)
+    trainer = make(rows=rows, arguments={"max_steps": -1, "num_train_epochs": 1})
+    sides = [{tuple(row["input_ids"]) for row in own} for own in (trainer.train_dataset, trainer.eval_dataset)]
+    assert list(map(len, sides)) == [144, 16] and not sides[0] & sides[1]
+    trainer.train()
+    report = trainer.retention_report()
+    assert report.slices["eval"].is_target and report.training["trained"]["new_rows"] == 144
+    assert len(make(rows=rows, eval_dataset=rows.select([0])).train_dataset) == 160
+    assert len(make(auto(holdout_rows=0), rows).train_dataset) == 160
+    assert len(make(rows=rows.select(range(159))).train_dataset) == 159
+
+
+def test_a_subclass_may_pass_its_rows_by_position():
+    class Parent(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    mine, rows = type("Mine", (ReplayMixin, Parent), {}), tiny.data("tokens", 20, 1)
+    trainer = mine(tiny.llama(), tiny.arguments(), tiny.collator(), rows, replay_config=ReplayConfig(holdout_rows=3))
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (17, 3)
+
+
+def test_a_field_that_is_set_wins():
+    found = chosen(make(auto(replay_ratio=0.3, replay_kl_weight=2)))
+    assert (found["replay_ratio"], found["replay_kl_weight"]) == (0.3, 2) and "max_drift" not in found
+    plain = tiny.trained(make(ReplayConfig()))
+    assert tiny.trained(make(ReplayConfig(auto=True, replay_ratio=0))).equal(plain)
+    weights = chosen(make(auto(replay_source_weights="a=3,b=1"), replay_dataset={"a": OLD, "b": OLD}))
+    assert weights["replay_source_weights"] == {"a": 0.375, "b": 0.125, "self": 0.5}
+
+
+def test_the_suite_is_scored_where_there_is_no_retention_set_and_it_fits():
+    trainer = make(model=tiny.llama(max_position_embeddings=512), retention_dataset=None)
+    assert len(trainer._replay.context.tracker.suite.slices) == 13 and chosen(trainer)["retention_steps"] == 0
+    reasons = make(retention_dataset=None)._replay.reporter.report().training["auto"]["reasons"]
+    assert "Forgetting is not measured" in reasons[-1]
+
+
+def test_half_of_its_rows_begin_as_the_new_prompts_do():
+    rows = [{"messages": [{"role": "user", "content": f"yes no {n}"}, row["messages"][1]]} for n, row in enumerate(OLD)]
+    make(rows=tiny.datasets.Dataset.from_list(rows))
+    starts = [row["prompt"][0]["content"].startswith("yes") for row in written()]
+    assert starts == [row["topic"] == "near" for row in written()] and sum(starts) == len(starts) / 2
+
+
+def test_its_own_rows_get_no_ordinary_loss_beside_real_ones():
+    config = ReplayConfig(**BRIEF, replay_ratio=0.5, replay_loss_mean="separate", replay_kl_weight=0, replay_weight=2)
+
+    def change(**weights):
+        trainer = make(replace(config, **weights), replay_dataset={"a": OLD, "b": "self"}, arguments={"max_steps": 1})
+        return tiny.trained(trainer) - tiny.weights(tiny.llama())
+
+    new, both = change(replay_weight=0), change()
+    real, own = change(self_replay_weight=0) - new, change(replay_weight=0, self_replay_weight=2) - new
+    assert min(real.norm(), own.norm()) > 0.01 and torch.allclose(new + real + own, both, atol=1e-6)
+
+
+def test_the_drift_is_the_kl_on_rows_that_are_never_trained_and_raises_the_weight():
+    trainer = make(auto(max_drift=1e-3), arguments={"max_steps": 17, "save_strategy": "steps", "save_steps": 8})
+    whole, rows = tiny.trained(trainer), trainer._replay.rows
+    held_out, trained = ([source.row(at) for at in range(source.size)] for source in (rows.held_out, rows.sources[0]))
+    assert not {tuple(row["input_ids"]) for row in held_out} & {tuple(row["input_ids"]) for row in trained}
+    then, divergences = transformers.AutoModelForCausalLM.from_pretrained("out/checkpoint-8"), []
+    for row in held_out:
+        ids, at = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"][1:]) >= 0
+        ours, theirs = (model(ids).logits[0, :-1][at].log_softmax(1) for model in (then, tiny.llama()))
+        divergences += (theirs.exp() * (theirs - ours)).sum(1).tolist()
+    history = trainer.retention_report().training["drift"]
+    assert history[0]["drift"] == pytest.approx(sum(divergences) / len(divergences), rel=1e-3)
+    assert [(look["step"], look["level"]) for look in history] == [(8, 2), (16, 4)]
+
+    resumed = make(auto(max_drift=1e-3), arguments={"max_steps": 17})
+    assert tiny.trained(resumed, resume_from_checkpoint="out/checkpoint-8").equal(whole)
+    assert resumed.retention_report().training["drift"] == history
+    assert not tiny.trained(make(auto(max_drift=100), arguments={"max_steps": 17})).allclose(whole, atol=1e-4)
+
+
+@given(st.floats(1, 8), st.floats(min_value=0) | st.just(float("nan")), st.floats(1e-3, 10))
+def test_the_level_follows_the_drift_within_its_limits(level, drift, most):
+    found = next_level(level, drift, most)
+    assert max(level / 2, 1) <= found <= min(2 * level, 8) and (found <= level if drift <= most else found >= level)
+
+
+def test_a_budget_is_steered_for_and_never_lowers_the_weight():
+    trainer = make(auto(max_drop=50))
+    trainer.train()
+    (move,) = trainer.retention_report().training["steering"]["history"]
+    assert move == {"step": 5, "boosts": {"self": 1.0}} and trainer.retention_report().verdict == "pass"
+    assert steered([1], {"a": 0.9}, ["a"]) < [1] < steered([1], {"a": 0.9}, ["a"], is_cautious=True)
+
+
+def test_a_teacher_that_will_not_fit_is_stored_and_an_adapter_needs_none(monkeypatch):
+    weights = 4 * tiny.llama().num_parameters()
+    for room, is_stored in [(5.1, False), (4.9, True)]:  # Weights, gradients, two moments and the copy.
+        monkeypatch.setattr(facts, "device_memory", lambda *_, room=room: room * weights / 0.75)
+        trainer = make()
+        assert ("teacher_top_k" in chosen(trainer)) == is_stored
+    trainer.train()
+    assert "stored" in trainer.retention_report().training["settings"]["teacher"]
+    monkeypatch.setattr(facts, "device_memory", lambda *_: 1)
+    assert "teacher_top_k" not in chosen(make(auto(lora_rank=2)))
+
+
+def classifier(**given):
+    collator = transformers.DataCollatorWithPadding(tiny.tokenizer())
+    return ReplayTrainer(tiny.bert(), tiny.arguments(), collator, tiny.data("classes", 160, 1), **given)
+
+
+def test_a_model_that_cannot_write_says_what_it_needs():
+    with pytest.raises(ValueError, match=r"BertForSequenceClassification cannot write its own rows\. Pass a replay_"):
+        classifier(replay_config=ReplayConfig(auto=True))
+    trainer = classifier(replay_config=ReplayConfig(auto=True), replay_dataset=tiny.rows("classes", 9, 2))
+    assert "distillation" in trainer._replay.methods and len(trainer.train_dataset) == 160
+    assert "replay_ratio" not in chosen(classifier(replay_config=ReplayConfig(auto=True, lwf_weight=1)))
+
+
+@pytest.mark.parametrize("how", ["demand", "buffer", "model_init"])
+def test_other_ways_to_choose_rows_and_to_make_the_model(how):
+    cls, config = (
+        (RoDTrainer, RoDConfig(auto=True, specialist_max_steps=2, **BRIEF))
+        if how == "demand"
+        else (ReplayTrainer, auto())
+    )
+    given = {"model_init": lambda: tiny.llama()} if how == "model_init" else {"model": tiny.llama()}
+    if how == "buffer":
+        given, config = given | {"replay_dataset": ReplayBuffer(8)}, ReplayConfig(auto=True)
+    given |= {"train_dataset": tiny.data("tokens", 40, 1), "retention_dataset": KEPT, "replay_config": config}
+    trainer = cls(args=tiny.arguments(), data_collator=tiny.collator(), processing_class=tiny.tokenizer(), **given)
+    trainer.train()
+    assert trainer.retention_report().training["trained"]["row_share"] > 0
+    assert any(log.get("replay/kl_replay", 0) > 0 for log in trainer.state.log_history)
+
+
+@pytest.mark.parametrize("form", ["messages", "classes"])
+def test_a_sequence_replays_its_tasks_and_any_rows_of_the_models_own(form):
+    tasks = [Task(f"t{seed}", tiny.rows(form, 16, seed), tiny.rows(form, 4, seed + 5)) for seed in (1, 2)]
+    model, config = (tiny.llama(), auto()) if form == "messages" else (tiny.bert(), ReplayConfig(auto=True))
+    given = {"data_collator": transformers.DataCollatorWithPadding(tiny.tokenizer())} if form == "classes" else {}
+    report = train_sequence(
+        model, tasks, tiny.arguments(), replay_config=config, processing_class=tiny.tokenizer(), **given
+    )
+    settings = report.training["settings"]
+    assert settings["replay_source_weights"] == ({"t1": 0.5, "self": 0.5} if form == "messages" else {"t1": 1})
+    assert settings["teacher"] == "a frozen copy"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"auto": "false"}, "auto must be True or False"),
+        ({"max_drift": 0}, "max_drift must be above 0"),
+        ({"max_drift": 0.1}, 'no effect without replay_dataset="self"'),
+        ({"holdout_rows": 40}, "it has only 40"),
+        ({"auto": True, "self_replay_near": 1}, "a share of the rows"),
+        ({"auto": True, "self_replay_near": 0.5}, "needs prompts as text"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        make(ReplayConfig(**settings), tiny.data("text", 40, 1))
+
+
+def test_a_trainer_with_no_option_says_so_once(caplog):
+    with caplog.at_level(logging.WARNING, "replay_trainer"):
+        make(ReplayConfig())
+        assert not caplog.records
+        make(ReplayConfig(), retention_dataset=None)
+    (record,) = [one for one in caplog.records if one.name == "replay_trainer"]
+    assert "ReplaySFTTrainer has no option on" in record.message and "ReplayConfig(auto=True)" in record.message
