@@ -2,11 +2,13 @@
 
     accelerate launch recipes/sft_with_replay.py                    # the bundled example
     accelerate launch recipes/sft_with_replay.py --replay_ratio 0   # the same without replay
+    accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl --auto
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
-It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's. Without
-`--replay_dataset` the model writes its own.
+It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has
+`--auto`; `--auto false` runs it with replay data and settings by hand. Without `--replay_dataset` the model writes its
+own.
 """
 
 from dataclasses import dataclass, field, replace
@@ -31,15 +33,20 @@ BEST_WEIGHTS = {"replay_weight": 0.5, "replay_kl_weight": 3.0}
 # Route support tickets, answering in JSON. Without replay, the model then answers everything that way.
 EXAMPLE = {
     "dataset_name": str(example_path("tickets.train")),
+    "retention_dataset": [str(example_path("tickets.test"))],  # The target. `auto` adds the standard suite.
+    "auto": True,
+    "max_drop": "overall_accuracy=5",
+    "learning_rate": 6e-5,
+    "num_train_epochs": 2,
+    "per_device_train_batch_size": 4,
+    "save_strategy": "no",
+}
+BY_HAND = {
     "replay_dataset": [str(example_path("chat.replay"))],
     "retention_dataset": ["smoke", str(example_path("tickets.test"))],
     "replay_ratio": 0.25,
     "max_drop": "30",  # With 30 items in a slice, an interval reaches 9 to 25 points beyond its drop.
     "retention_steps": 0,
-    "learning_rate": 6e-5,
-    "num_train_epochs": 2,
-    "per_device_train_batch_size": 4,
-    "save_strategy": "no",
 }
 
 
@@ -72,11 +79,14 @@ def load_split(data, split):
 
 
 def main():
-    is_example = parse(DEFAULTS)[0].dataset_name is None
-    data, training, model, replay = parse(DEFAULTS | EXAMPLE if is_example else DEFAULTS)
-    data.replay_dataset = data.replay_dataset or ["self"]
-    if "self" not in data.replay_dataset and replay.replay_weight is None and replay.replay_kl_weight is None:
-        replay = replace(replay, **BEST_WEIGHTS)
+    defaults = DEFAULTS
+    if parse(DEFAULTS)[0].dataset_name is None:
+        defaults = DEFAULTS | EXAMPLE | ({} if parse(DEFAULTS | EXAMPLE)[3].auto else BY_HAND)
+    data, training, model, replay = parse(defaults)
+    if not replay.auto:
+        data.replay_dataset = data.replay_dataset or ["self"]
+        if "self" not in data.replay_dataset and replay.replay_weight is None and replay.replay_kl_weight is None:
+            replay = replace(replay, **BEST_WEIGHTS)
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     loading |= {"device_map": None} if training.world_size > 1 else {}  # Older versions of TRL may not see to that.
     training.model_init_kwargs = loading | (training.model_init_kwargs or {})
@@ -102,7 +112,7 @@ def main():
     trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
     trainer.create_model_card(model_name=Path(training.output_dir).name)
     trainer.save_model()
-    if retention:
+    if retention or replay.auto:
         trainer.accelerator.print(trainer.retention_report())
     trainer.accelerator.print(f"\nThe model and its card are in {training.output_dir}.")
 

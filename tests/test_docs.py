@@ -67,6 +67,7 @@ def test_the_other_pages():
     assert run_page("retention.md", **given)["report"].passed and Path("report.json").exists()
     distilled = run_page("distillation.md", **given)["trainer"]
     assert distilled.train().metrics["replay/kl_replay"] > 0
+    assert "max_drift" in run_page("auto.md", **given)["trainer"]._replay.methods
     assert run_page("penalties.md", **given)["second"].ewc_gamma and Path("fisher.safetensors").exists()
     assert "Shrink" in run_page("methods.md", **given)["trainer"]._replay.reporter.report().training["methods"]
     assert run_page("configuration.md")["config"].replay_ratio == 0.125

@@ -11,6 +11,7 @@ from replay_trainer.data.examples import example_path
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
 from replay_trainer.data.processing import with_class_names
 from replay_trainer.data.rows import Part, each_row, is_stream, size_of
+from replay_trainer.data.turns import truth
 from replay_trainer.evaluate import lm_eval_tasks
 from replay_trainer.evaluate.questions import is_standard, standard_parts
 
@@ -69,6 +70,11 @@ def load_slices(data: object, argument: str = "retention_dataset") -> list[Slice
             taken.add(found.data.name)
     check_distinct([found.data for found in slices], argument)
     return slices
+
+
+def is_target(loaded: Slice) -> bool:
+    first = loaded.data.rows[0]
+    return loaded.target or (isinstance(first, Mapping) and bool(truth(first.get("is_target"))))
 
 
 def suite_of(part: Part) -> str | None:

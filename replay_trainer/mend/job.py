@@ -24,7 +24,7 @@ from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import StoredModel, find_model, loading_options
 from replay_trainer.evaluate.questions import SUITE_CONTEXT
 from replay_trainer.evaluate.report import Report
-from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.slices import is_target, load_slices
 from replay_trainer.files import PathLike
 from replay_trainer.mend import reporting, search
 from replay_trainer.mend.folder import OutputFolder
@@ -113,7 +113,7 @@ class Job:
         limit = self.max_length or min(Encoder.for_model(models.tuned, None).max_length or _LONGEST_ROW, _LONGEST_ROW)
         self.old_encoder, encoder = (Encoder.for_model(models.tuned, own, limit) for own in models.tokenizers)
         self.reader = Reader(AsStored(models.tuned), self.seed)
-        shown = _NONE if any(map(reporting.is_target, self.slices)) else _NEW_REPORTED
+        shown = _NONE if any(map(is_target, self.slices)) else _NEW_REPORTED
         wanted = max(self.steps * search.NEW_ROWS, FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
         new = Split.of(self.reader.sample(self.new_parts, encoder, wanted), NEW_VALIDATION, shown, "new_data")
         maker = ItemMaker(

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from replay_trainer.data.formats import is_raw
-from replay_trainer.data.turns import truth
 from replay_trainer.evaluate.findings import Repair
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import Slice, load_slices
@@ -16,11 +15,6 @@ from replay_trainer.mend.search import Search
 
 _FEWEST_IN_A_SLICE = 8
 _ANSWERS = ("completion", "messages")
-
-
-def is_target(found: Slice) -> bool:
-    first = found.data.rows[0]
-    return found.target or (isinstance(first, Mapping) and bool(truth(first.get("is_target"))))
 
 
 def by_source(rows: Sequence[Read]) -> list[Slice]:

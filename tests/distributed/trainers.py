@@ -44,7 +44,7 @@ def build(case, engine, folder, variant=None):
     settings = engines.settings(engine) | {"output_dir": str(folder / engine / case)}
     if case.endswith("resumed") or case in ("best", "kl budget", "ewc stock"):
         settings |= {"save_strategy": "steps", "save_steps": 3}
-    if case in ("rod resumed", "kl self resumed", "ewc si resumed", "ewc stock", "buffer resumed", "DPO resumed"):
+    if case == "ewc stock" or case.removesuffix(" resumed") in ("rod", "kl self", "kl auto", "ewc si", "buffer", "DPO"):
         # FSDP2 cannot resume an optimizer that has no state.
         settings |= {"optim_args": "momentum=0.3", "learning_rate": 0.03}
     if case in ("resumed", "ewc kl resumed", "update"):
@@ -119,6 +119,7 @@ def build_distilled(case, settings, folder):
     """Some passes have replay rows on one rank only. The budget is one that only the fallback can keep."""
     config = {
         "kl self resumed": {"self_replay_rows": 7, "self_replay_length": 4, "self_replay_batch_size": 3},
+        "kl auto resumed": {"auto": True, "self_replay_rows": 5, "self_replay_length": 4, "max_drift": 1e-3},
         "kl sft lora": {"replay_kl_weight": 2, "lwf_weight": 0.5, "lora_rank": 2},
         "kl stored": {"replay_kl_weight": 2, "teacher_top_k": 4},
         "kl budget": {"keep_budget": True, "max_drop": 0.17, "steering_steps": 3, "replay_kl_weight": 0.1},
@@ -129,6 +130,7 @@ def build_distilled(case, settings, folder):
         "replay_dataset": "self" if "self" in case else data("tokens", 9, 3),
         "retention_dataset": {"text": OLD[:24] if case == "kl budget" else RETENTION["text"]},
     }
+    settings |= {"max_steps": 10} if "auto" in case else {}  # The drift is first measured at step 8.
     if "sft" in case:
         settings["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         args = arguments(SFTConfig, **settings)

@@ -14,6 +14,7 @@ from tests.kinds.trainers import KINDS, make
 HALF = {"replay_ratio": 0.5}
 # Each option's settings and replay data, and the option that it adds to.
 OPTIONS = {
+    "Auto": ({"auto": True}, 8, None),
     "Replay": (HALF, 8, None),
     "Self-replay": (HALF | {"self_replay_rows": 4, "self_replay_length": 3}, "self", None),
     "Distillation": (HALF | {"replay_kl_weight": 5}, 8, "Replay"),
@@ -29,21 +30,23 @@ OPTIONS = {
 
 def cells():
     page = (Path(__file__).parents[2] / "docs/trainers.md").read_text("utf-8")
-    table = re.search(r"^\| Kind \| Replay .*?\n\n", page, re.MULTILINE | re.DOTALL)[0]
+    table = re.search(r"^\| Kind \| Auto .*?\n\n", page, re.MULTILINE | re.DOTALL)[0]
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.strip().splitlines())
     return [(row[0], option, cell) for row in rows for option, cell in zip(header[1:], row[1:], strict=True)]
 
 
 def trainer_with(kind, option):
     config, replay, _ = OPTIONS[option] if option else (None, None, None)
-    kept = {"Replay": 4, "Budget": 192 if kind in ("CLIP", "Embeddings") else 24}.get(option, 0)
+    kept = {"Auto": 4, "Replay": 4, "Budget": 192 if kind in ("CLIP", "Embeddings") else 24}.get(option, 0)
+    if option == "Auto" and [kind, "Self-replay", "yes"] in map(list, cells()):
+        config = config | {"self_replay_rows": 4, "self_replay_length": 3}
     return make(kind, config, ReplayBuffer(4) if replay == "buffer" else replay, kept)
 
 
 @cache
 def trained(kind, option):
     trainer = trainer_with(kind, option)
-    return tiny.trained(trainer), trainer.retention_report() if option in ("Replay", "Budget") else None
+    return tiny.trained(trainer), trainer.retention_report() if option in ("Auto", "Replay", "Budget") else None
 
 
 def test_the_table_is_whole():

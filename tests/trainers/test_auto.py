@@ -28,6 +28,7 @@ from replay_trainer import (
 from replay_trainer.methods.auto import facts
 from replay_trainer.methods.budget.rule import steered
 from replay_trainer.methods.drift import next_level
+from tests import test_repair as mended
 from tests import tiny
 
 KEPT, OLD = {"kept": tiny.rows("text", 24, 3)}, tiny.rows("messages", 12, 2)
@@ -74,14 +75,17 @@ def test_the_cards_config_repeats_the_run_without_the_switch(old, capsys):
     assert "times a plain run's time" in printed and "MB on each device" in printed
 
 
-def test_it_forgets_less_than_plain_training():
-    def drift(config):
-        trainer, ids = make(config, arguments={"max_steps": 24}), torch.tensor([[3, 20, 31, 4, 40, 41, 9, 12]])
+def test_it_keeps_an_old_rule_that_plain_training_loses():
+    def report(config):
+        rows = tiny.datasets.Dataset.from_list(mended.NEW)
+        args = tiny.arguments(SFTConfig, optim="adamw_torch", learning_rate=5e-3, num_train_epochs=1)
+        given = {"processing_class": tiny.tokenizer(chat=False), "retention_dataset": {"old": mended.HELD_OUT}}
+        trainer = ReplaySFTTrainer(mended.pair()[0], args, train_dataset=rows, replay_config=config, **given)
         trainer.train()
-        ours, theirs = (model(ids).logits[0, 3:].log_softmax(1) for model in (trainer.model, tiny.llama()))
-        return (theirs.exp() * (theirs - ours)).sum(1).mean()
+        return trainer.retention_report().slices
 
-    assert drift(auto(self_replay_rows=24)) < 0.7 * drift(ReplayConfig())
+    plain, ours = report(ReplayConfig(holdout_rows=16)), report(ReplayConfig(auto=True, self_replay_length=12))
+    assert ours["old"].drop < 0.3 * plain["old"].drop and ours["eval"].drop < 0.8 * plain["eval"].drop < 0
 
 
 def test_held_out_rows_are_the_target_and_are_never_trained():

@@ -10,9 +10,11 @@ from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.loading import check_distinct
 from replay_trainer.data.rows import Part
 from replay_trainer.evaluate.findings import AutoChoices
-from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.slices import is_target, load_slices
 from replay_trainer.methods.auto.facts import Facts
 from replay_trainer.methods.auto.rule import Rule
+
+_PRIVATE = ("self_replay_prompts", "ewc_dataset", "ewc_importance_file", "reference_cache_dir")
 
 
 class Auto(Chooser):
@@ -27,7 +29,7 @@ class Auto(Chooser):
 
     @property
     def has_target(self) -> bool:
-        return any(one.target or any(row.get("is_target") for row in one.data.rows) for one in self.slices)
+        return any(map(is_target, self.slices))
 
     def choose(self, options: Options, adapter: TrainerAdapter) -> Options:
         rule = Rule(options, Facts(adapter), self.given, self.slices, self.held_out)
@@ -57,6 +59,3 @@ def _set_fields(config: ReplayConfig) -> dict[str, object]:
     """Without those that hold rows or name a place on this machine, which a card must not publish."""
     found = {one.name: getattr(config, one.name) for one in fields(config) if config._is_set(one.name)}
     return {name: value for name, value in found.items() if name not in _PRIVATE}
-
-
-_PRIVATE = ("self_replay_prompts", "ewc_dataset", "ewc_importance_file", "reference_cache_dir")

@@ -10,11 +10,12 @@ from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.rows import size_of
 from replay_trainer.evaluate.questions import SUITE_CONTEXT
-from replay_trainer.evaluate.slices import Slice
+from replay_trainer.evaluate.slices import Slice, is_target
 from replay_trainer.methods.auto.facts import Facts
 
 RATIO, SMALL_STEP_RATIO = 0.125, 0.25
 KL_WEIGHT, REAL_ROWS_WEIGHT, MAX_DRIFT = 0.5, 0.15, 0.1
+_BESIDE_OWN_LOSS = 0.3  # Of both weights. The gradient of DPO and its like is small, and easily drowned.
 OWN_SHARE, NEAR_SHARE = 0.5, 0.5
 TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
 _STEPS_FOR_A_LOOK, _MOST_LOOKS = 25, 10
@@ -97,8 +98,9 @@ class Rule:
             cause = "replay_kl_weight is 0" if self._facts.can_distil else "this model gives no probabilities"
             self.reasons.append(f"They get the ordinary loss, and no distillation, since {cause}.")
             return
-        self._set(replay_loss_mean="separate", replay_kl_weight=KL_WEIGHT)
-        self._set(replay_weight=REAL_ROWS_WEIGHT if self._has_rows else 0.0)
+        scale = _BESIDE_OWN_LOSS if self._facts.adapter.always_keeps_own_batches else 1
+        self._set(replay_loss_mean="separate", replay_kl_weight=round(scale * KL_WEIGHT, 3))
+        self._set(replay_weight=round(scale * REAL_ROWS_WEIGHT * self._has_rows, 3))
         if self._has_rows and self.own_source:
             self._set(self_replay_weight=0.0)
         self.reasons.append(
@@ -152,7 +154,7 @@ class Rule:
 
     def _choose_items(self, slices: list[Slice], held_out: int) -> None:
         facts = self._facts
-        if any(not one.target for one in slices):
+        if not all(map(is_target, slices)):
             self.reasons.append("The report is on your retention_dataset.")
         elif facts.is_language_model and (facts.encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT:
             self.suite = "standard:quick" if facts.adapter.args.device.type == "cpu" else "standard"
