@@ -37,6 +37,7 @@ ARMS = {
 }
 # As for `benchmarks.suite`. Banking is the plain tune in model_cards, in float32.
 CHATS = {"banking": ("banking", 1e-4, 250, 8, {}), "trec": suite.TUNES["trec_2e-4"]}
+SUITES = {"banking": "standard", "trec": "standard:quick"}
 
 
 def tune_once(folder, train):
@@ -79,7 +80,7 @@ def chat(name, data, work):
     task, _, steps, size, _ = CHATS[tune]
     (rows, target), folder = suite.task_rows(task, data), work / f"{tune}_plain"
     seconds = tune_once(folder, lambda: suite.train(CHATS[tune], rows, str(folder)))
-    items = load_slices({task: Slice(target.data, metric="greedy_match", target=True)}) + load_slices("standard")
+    items = load_slices({task: Slice(target.data, metric="greedy_match", target=True)}) + load_slices(SUITES[task])
     report, own = timed_repair(
         work / f"{name}_repaired", suite.MODEL, folder, rows[: steps * size], "self", items, **options
     )

@@ -122,8 +122,9 @@ class ReplayRows:
     def prepare(self) -> None:
         if self.ratio and (name := self._given.own_source):
             spare = _HELD_OUT_ROWS * (self._config.max_drift is not None)
-            share = _share_of(name, self._given.weights) if spare else 1
-            own = self._write(name, math.ceil(share * self.drawn_rows(self.ratio)), spare)
+            # Without steering, the count must stay the one that earlier releases' checkpoints were trained on.
+            share, fewest = (_share_of(name, self._given.weights), spare) if spare else (1.0, _FEWEST_WRITTEN)
+            own = self._write(name, self.drawn_rows(self.ratio, share, fewest), spare)
             if spare:
                 own, unseen = _split_off(own, spare)
                 (self.held_out,) = self._tokenized([unseen])
@@ -147,8 +148,8 @@ class ReplayRows:
             sources = self._tokenized(self._laid_out(given) + own)
         return sources, _shares(sources, given.weights)
 
-    def drawn_rows(self, ratio: float) -> int:
-        """As many replay rows as the run would draw at that ratio, within the limits on writing them."""
+    def drawn_rows(self, ratio: float, share: float = 1.0, fewest: int = _FEWEST_WRITTEN) -> int:
+        """That share of the replay rows that the run would draw at that ratio, within the limits on writing them."""
         args, new = self._adapter.args, self._adapter.trainer.train_dataset
         if self._adapter.keeps_own_batches:
             step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -157,7 +158,7 @@ class ReplayRows:
             rows = float(args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
         else:
             rows = args.num_train_epochs * size / (1 - ratio)
-        return min(max(math.ceil(rows * ratio), _FEWEST_WRITTEN), _MOST_WRITTEN)
+        return min(max(math.ceil(rows * ratio * share), fewest), _MOST_WRITTEN)
 
     def _laid_out(self, given: GivenRows) -> list[Part]:
         if not given.parts:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import re
 import zlib
@@ -28,7 +29,7 @@ from replay_trainer.scoring.sampling import Sample, Sampler
 _LONGEST_PROMPT, _MOST_PROMPTS = 48, 100_000
 _LONGEST_OPENING = 16  # Characters, for scripts without spaces.
 _SHORTEST_WRITTEN, _LONGEST_WRITTEN = 48, 128
-_TRIES_FOR_A_ROW = 3
+_TRIES_FOR_A_ROW, _SPARE = 3, 1.1  # A few more are written than are lacking, since some will be dropped.
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
 _MARK = "\ue000"
@@ -120,7 +121,7 @@ class Writer:
         with tqdm(
             desc="Writing replay rows", total=wanted, unit=" rows", disable=not show_progress, leave=False
         ) as bar:
-            while chunk := list(islice(seeds, min(sampler.rows_at_once, 2 * (wanted - len(rows))))):
+            while chunk := list(islice(seeds, min(sampler.rows_at_once, math.ceil(_SPARE * (wanted - len(rows)))))):
                 for row in self._rows(chunk, sampler):
                     key = json.dumps([value for name, value in row.items() if name != "topic"])
                     if fault := "duplicate" if key in rows else _fault(row, held_out):
