@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 
 import datasets
 import numpy as np
@@ -70,16 +70,16 @@ def new_prompts(adapter: TrainerAdapter) -> list[str]:
         return []
     if size := size_of(rows):  # A file may be sorted by subject.
         rows = selected(rows, np.unique(np.linspace(0, size - 1, _NEAR_PROMPTS).astype(int)))
-    if not _may_have_prompts(next(iter(each_row(rows)), None)):
-        return []
-    return first_prompts(map(standard_row, islice(each_row(rows), _NEAR_PROMPTS)))
+    each = map(_prompts_in, islice(each_row(rows), _NEAR_PROMPTS))
+    first = next(each, [])  # Without one, the rest are left unread. Images load slowly.
+    return first and [*first, *chain.from_iterable(each)]
 
 
-def _may_have_prompts(row: object) -> bool:
-    """So that rows with images, which load slowly, or with columns for a collator alone are not all read."""
-    with suppress(ValueError):
-        return isinstance(row, Mapping) and not has_media(found := standard_row(row)) and bool(first_prompts([found]))
-    return False
+def _prompts_in(row: Row) -> list[str]:
+    with suppress(ValueError):  # The new rows are the trainer's to read, and to refuse.
+        if isinstance(row, Mapping) and not has_media(found := standard_row(row)):
+            return first_prompts([found])
+    return []
 
 
 class GivenRows:
@@ -121,7 +121,7 @@ class ReplayRows:
 
     def prepare(self) -> None:
         if self.ratio and (name := self._given.own_source):
-            spare = _HELD_OUT_ROWS * (self._config.max_drift is not None)
+            spare = min(_HELD_OUT_ROWS, self._config.self_replay_rows or _HELD_OUT_ROWS) * bool(self._config.max_drift)
             # Without steering, the count must stay the one that earlier releases' checkpoints were trained on.
             share, fewest = (_share_of(name, self._given.weights), spare) if spare else (1.0, _FEWEST_WRITTEN)
             own = self._write(name, self.drawn_rows(self.ratio, share, fewest), spare)
@@ -186,8 +186,8 @@ class ReplayRows:
         model, engine, encoder = adapter.base_model, adapter.engine, adapter.encoder()
         writer = Writer(encoder, self._config, self._prompts, adapter.data_seed)
         near = math.floor(wanted * self._config.self_replay_near)
-        if near and not (prompts := new_prompts(adapter)):
-            raise ValueError("self_replay_near needs prompts as text in train_dataset, which has none. Drop it.")
+        if near and not (encoder.kind == "causal" and (prompts := new_prompts(adapter))):
+            raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
         writers = [(writer, wanted - near), *([(writer.near(prompts), near)] if near else [])]
         weights = [start_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]

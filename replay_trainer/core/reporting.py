@@ -186,7 +186,7 @@ class Reporter:
         if has_stopped:
             training["stopped"] = {"step": state.global_step, "by_error": not self._has_returned}
         if self._chosen:
-            training["auto"] = self._chosen
+            training["auto"] = cast(AutoChoices, _plain(self._chosen, "replay_config"))
         if self._users:
             training["methods"] = self._summaries()
         notices = self.context.notices + self.truncation_notices() + report.notices

@@ -47,8 +47,9 @@ def auto_choices(chosen: AutoChoices) -> Iterator[str]:
     data += [f'`"{chosen["suite"]}"` in `retention_dataset`'] * bool(chosen["suite"])
     beside = f", and with {' and '.join(data)} beside any data of yours" * bool(data)
     yield f"This repeats the run without `auto`, as a recipe's `--config` or as the fields of `ReplayConfig`{beside}:"
-    # JSON is YAML, and its escapes keep a source's name from ending the block.
-    lines = (f"{name}: {json.dumps(value)}" for name, value in chosen["config"].items())
+    # JSON is YAML, once an exponent has a point before it. Its escapes keep a source's name from ending the block.
+    lines = [f"{name}: {json.dumps(value)}" for name, value in chosen["config"].items()]
+    lines = [re.sub(r"(?<=: \d)(?=e-\d)", ".0", line) for line in lines]
     yield "\n".join(["```yaml", *(line.replace("`", r"\u0060").replace("<", r"\u003c") for line in lines), "```"])
 
 

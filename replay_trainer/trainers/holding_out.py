@@ -1,6 +1,7 @@
 """`holdout_rows`: some of `train_dataset` becomes `eval_dataset`, before the parent trainer prepares either."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -10,19 +11,45 @@ from replay_trainer.data.rows import RowSet, selected, size_of
 _SHARE, _FEWEST, _MOST = 0.03, 16, 256
 
 
+class ParentArguments:
+    """By name, however they were passed. The nearest parent that spells its arguments out gives their order."""
+
+    def __init__(self, parents: Sequence[type], positional: list[object], named: dict[str, object]) -> None:
+        listed = (
+            list(inspect.signature(vars(cls)["__init__"]).parameters) for cls in parents if "__init__" in vars(cls)
+        )
+        self._names = next(own for own in listed if "train_dataset" in own)[1 : 1 + len(positional)]
+        self.positional, self._named = positional, named
+
+    def __getitem__(self, name: str) -> object:
+        return self.positional[self._names.index(name)] if name in self._names else self._named.get(name)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if name in self._names:
+            self.positional[self._names.index(name)] = value
+        else:
+            self._named[name] = value
+
+
+def _size(rows: object) -> int | None:
+    return None if rows is None or isinstance(rows, Mapping) else size_of(rows)
+
+
 def can_spare(rows: object) -> int:
-    """How many rows to hold out unasked. Fewer than some would show nothing."""
-    size = 0 if rows is None or isinstance(rows, Mapping) else size_of(rows) or 0
+    """How many rows to hold out unasked. A handful would show nothing."""
+    size = _size(rows) or 0
     return min(max(round(_SHARE * size), _FEWEST), _MOST) if size >= 10 * _FEWEST else 0
 
 
-def held_out(rows: object, count: int, has_eval: bool) -> tuple[RowSet, RowSet]:
-    """Those to train on, and the others. They are the same under every seed, so that runs compare."""
-    if has_eval:
+def hold_out(given: ParentArguments, count: int) -> None:
+    """They are the same rows under every seed, so that runs compare."""
+    if given["eval_dataset"] is not None:
         raise ValueError("holdout_rows makes an eval_dataset, but there is one already. Drop one of them.")
-    size = None if rows is None or isinstance(rows, Mapping) else size_of(rows)
-    if size is None or count >= size:
+    rows = cast(RowSet, given["train_dataset"])
+    if (size := _size(rows)) is None or count >= size:
         has = "it is a stream, a dict or missing" if size is None else f"it has only {size}"
         raise ValueError(f"holdout_rows takes {count} rows out of train_dataset, but {has}. Pass an eval_dataset.")
     order = np.random.default_rng(0).permutation(size)
-    return selected(cast(RowSet, rows), np.sort(order[count:])), selected(cast(RowSet, rows), np.sort(order[:count]))
+    given["train_dataset"], given["eval_dataset"] = (
+        selected(rows, np.sort(own)) for own in (order[count:], order[:count])
+    )

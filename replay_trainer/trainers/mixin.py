@@ -29,7 +29,7 @@ from replay_trainer.files import PathLike
 from replay_trainer.methods import built_in_methods
 from replay_trainer.methods.auto import Auto
 from replay_trainer.methods.buffer import FromBuffer
-from replay_trainer.trainers.holding_out import can_spare, held_out
+from replay_trainer.trainers.holding_out import ParentArguments, can_spare, hold_out
 
 Mixed = TypeVar("Mixed", bound=type)
 _LOGGER = logging.getLogger("replay_trainer")
@@ -108,24 +108,15 @@ class ReplayMixin(StepHooks):
 
     def _holding_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], auto: Auto | None) -> tuple[Any, ...]:
         """The positional arguments. The two datasets are among them, or are changed in `kwargs`."""
-        parents = (vars(cls).get("__init__") for cls in type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :])
-        listed = (list(inspect.signature(init).parameters)[1:] for init in parents if init)
-        names = next(own for own in listed if "train_dataset" in own)
-        arguments, count = dict(zip(names, args, strict=False)) | kwargs, self.replay_config.holdout_rows
-        rows, has_eval = arguments.get("train_dataset"), arguments.get("eval_dataset") is not None
-        if auto and count is None and not (has_eval or auto.has_target or self._task_plan):
-            model = arguments.get("model")
+        given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
+        count, model = self.replay_config.holdout_rows, given["model"]
+        if auto and count is None and given["eval_dataset"] is None and not (auto.has_target or self._task_plan):
             is_measured = auto.slices or not isinstance(model, torch.nn.Module) or model_kind(model) == "causal"
-            count = auto.held_out = can_spare(rows) if is_measured and self._replay_adapter.scores_eval_rows else 0
-        values = list(args)
-        for name, own in zip(
-            ("train_dataset", "eval_dataset"), held_out(rows, count, has_eval) if count else (), strict=False
-        ):
-            if names.index(name) < len(values):
-                values[names.index(name)] = own
-            else:
-                kwargs[name] = own
-        return tuple(values)
+            if is_measured and self._replay_adapter.scores_eval_rows:
+                count = auto.held_out = can_spare(given["train_dataset"])
+        if count:
+            hold_out(given, count)
+        return tuple(given.positional)
 
     @classmethod
     def _own_config(cls, config: ReplayConfig | None) -> ReplayConfig:

@@ -62,7 +62,7 @@ def written():
 @pytest.mark.parametrize("old", [None, {"x`</td>```": OLD}])
 def test_the_cards_config_repeats_the_run_without_the_switch(old, capsys):
     rows = tiny.data("messages", 160, 1)
-    first = tiny.trained(trainer := make(rows=rows, replay_dataset=old))
+    first = tiny.trained(trainer := make(auto(max_drift=1e-5), rows, replay_dataset=old))
     trainer.save_model()
     (block,) = re.findall(r"```yaml\n(.*?)```", Path("out/README.md").read_text(), re.DOTALL)
     config = ReplayConfig(**yaml.safe_load(block))
