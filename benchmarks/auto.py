@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, PrinterCallback, TrainingArguments, defa
 from trl import SFTConfig
 
 from benchmarks import suite
-from benchmarks.common import hardware, load, parser, read
+from benchmarks.common import Plain, hardware, load, parser, read
 from benchmarks.frontier import LARGE, SMALL, Frontier
 from benchmarks.frontier_report import markdown, summary
 from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer
@@ -80,7 +80,7 @@ def train(tune, rows, config, folder, steps=-1):
     settings = {"learning_rate": tune.rate, "num_train_epochs": tune.epochs, "per_device_train_batch_size": tune.rows}
     settings |= {"max_steps": steps, "use_cpu": on_cpu, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
     tokenizer, start = AutoTokenizer.from_pretrained(tune.model), clock()
-    given = {"train_dataset": rows, "processing_class": tokenizer, "replay_config": config}
+    given = {"train_dataset": rows, "processing_class": tokenizer, "replay_config": config, "methods": [Plain()]}
     given["retention_dataset"] = {"any": [{"text": "One row."}, {"text": "And another."}]}
     with patch.object(Tracker, "score", timed_score):
         if tune.task == "law":

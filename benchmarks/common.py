@@ -11,7 +11,13 @@ import datasets
 import torch
 import transformers
 
+from replay_trainer import Method
+
 BLOCK = 128
+
+
+class Plain(Method):
+    """Does nothing. With it a plain run takes the tiled loss too, so that the stock loss's time flatters no rival."""
 
 
 def parser(description):

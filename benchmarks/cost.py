@@ -15,9 +15,11 @@ import warnings
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
+import datasets
 import torch
 from transformers import (
     AutoTokenizer,
+    DataCollatorForSeq2Seq,
     PrinterCallback,
     Trainer,
     TrainerCallback,
@@ -29,8 +31,15 @@ from trl import SFTConfig, SFTTrainer
 from benchmarks.common import BLOCK, alternate, blocks, by_name, hardware, load, parser, quiet, read
 from benchmarks.frontier import CHEAP_FRACTION, ROWS, SMALL
 from benchmarks.frontier_report import markdown
-from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
-from replay_trainer import ReplayBuffer, ReplayConfig, ReplaySFTTrainer, ReplayTrainer, RoDConfig, RoDTrainer
+from replay_trainer import (
+    ReplayBuffer,
+    ReplayConfig,
+    ReplaySFTTrainer,
+    ReplayTrainer,
+    RoDConfig,
+    RoDSFTTrainer,
+    RoDTrainer,
+)
 from replay_trainer.config import STEERED_WEIGHTS
 from replay_trainer.scoring.likelihood import tiled_scores
 
@@ -41,11 +50,13 @@ class Option(NamedTuple):
     rival: str = "stock"
 
 
-class Floor(TiledReplayTrainer):
-    """The least that exact RoD could cost: a plain step, and a bare forward pass over twice its rows."""
+class Floor(SFTTrainer):
+    """A plain step, and RoD's bare forward passes over twice its rows."""
+
+    length = BLOCK
 
     def training_step(self, model, inputs, *args):
-        ids = inputs["input_ids"].to(model.device)
+        ids = inputs["input_ids"][:, : self.length].to(model.device)
         with torch.no_grad():
             for _ in range(2):
                 hidden = model.base_model(ids[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
@@ -53,47 +64,73 @@ class Floor(TiledReplayTrainer):
         return super().training_step(model, inputs, *args)
 
 
+class CheapFloor(Floor):
+    length = round(CHEAP_FRACTION * BLOCK) + 1
+
+
 RIVALS = {
     "stock": Option(Trainer),
     "sft": Option(SFTTrainer),
-    "tiled": Option(TiledReplayTrainer),
+    "chat_stock": Option(Trainer),
+    "chat_sft": Option(SFTTrainer),
     "floor": Option(Floor),
+    "cheap_floor": Option(CheapFloor),
 }
 REPLAY = {"replay_ratio": 0.125}
 DISTILLED = REPLAY | dict(zip(("replay_weight", "replay_kl_weight"), STEERED_WEIGHTS, strict=True))
-OPTIONS = {
-    "replay": Option(ReplayTrainer, ReplayConfig(**REPLAY)),
-    "buffer": Option(ReplayTrainer, ReplayConfig(**REPLAY)),
-    "distillation": Option(ReplayTrainer, ReplayConfig(**DISTILLED)),
-    "stored_outputs": Option(ReplayTrainer, ReplayConfig(**DISTILLED, teacher_top_k=32)),
-    "lwf": Option(ReplayTrainer, ReplayConfig(lwf_weight=1)),
-    "ewc": Option(ReplayTrainer, ReplayConfig(ewc_lambda=1, ewc_rows=6, replay_ratio=0)),
-    "si": Option(ReplayTrainer, ReplayConfig(ewc_lambda=1, ewc_importance="si")),
-    "a-gem": Option(ReplayTrainer, ReplayConfig(gradient_projection="agem", replay_ratio=0)),
-    "a-gem_update": Option(ReplayTrainer, ReplayConfig(gradient_projection="agem_update", replay_ratio=0)),
-    "rod": Option(RoDTrainer, RoDConfig()),
-    "sft_replay": Option(ReplaySFTTrainer, ReplayConfig(**REPLAY), "sft"),
-    "sft_distillation": Option(ReplaySFTTrainer, ReplayConfig(**DISTILLED), "sft"),
-    "tiled_rod": Option(TiledRoDTrainer, RoDConfig(), "tiled"),
-    "tiled_cheap_rod": Option(TiledRoDTrainer, RoDConfig(score_fraction=CHEAP_FRACTION), "tiled"),
-    "tiled_rod_to_floor": Option(TiledRoDTrainer, RoDConfig(), "floor"),
+PENALTY = {"ewc_lambda": 1, "ewc_rows": 6, "replay_ratio": 0}
+CONFIGS = {
+    "replay": ReplayConfig(**REPLAY),
+    "buffer": ReplayConfig(**REPLAY),
+    "distillation": ReplayConfig(**DISTILLED),
+    "stored_outputs": ReplayConfig(**DISTILLED, teacher_top_k=32),
+    "lwf": ReplayConfig(lwf_weight=1),
+    "ewc": ReplayConfig(**PENALTY),
+    "mas": ReplayConfig(**PENALTY, ewc_importance="mas"),
+    "si": ReplayConfig(ewc_lambda=1, ewc_importance="si"),
+    "a-gem": ReplayConfig(gradient_projection="agem", replay_ratio=0),
+    "a-gem_update": ReplayConfig(gradient_projection="agem_update", replay_ratio=0),
 }
+CHEAP = RoDConfig(score_fraction=CHEAP_FRACTION)
+OPTIONS = {
+    **{name: Option(ReplayTrainer, config) for name, config in CONFIGS.items()},
+    "rod": Option(RoDTrainer, RoDConfig()),
+    "cheap_rod": Option(RoDTrainer, CHEAP),
+    "chat_distillation": Option(ReplayTrainer, CONFIGS["distillation"], "chat_stock"),
+    **{f"sft_{name}": Option(ReplaySFTTrainer, CONFIGS[name], "sft") for name in ("distillation", "lwf", "ewc", "si")},
+    "sft_rod": Option(RoDSFTTrainer, RoDConfig(), "floor"),
+    "sft_cheap_rod": Option(RoDSFTTrainer, CHEAP, "cheap_floor"),
+    "chat_sft_distillation": Option(ReplaySFTTrainer, CONFIGS["distillation"], "chat_sft"),
+}
+
+
+def chats(folder, tokenizer):
+    """New rows and replay rows of one kind, at their own lengths, with every token labelled."""
+    texts = ["\n".join(turn["content"] for turn in row["messages"]) for row in read(folder / "sft/replay.jsonl")]
+    ids = tokenizer(texts, truncation=True, max_length=2 * BLOCK)["input_ids"]
+    return [datasets.Dataset.from_dict({"input_ids": part, "labels": part}) for part in (ids[::2], ids[1::2])]
 
 
 def make_trainer(name, given, folder):
     cls, config, _ = (RIVALS | OPTIONS)[name]
     tokenizer = AutoTokenizer.from_pretrained(given.model)
-    new = blocks((row["text"] for row in read(given.data / "cpt/german_law.train.jsonl")[:100]), tokenizer)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if is_chat := name.startswith("chat"):
+        new, old = chats(given.data, tokenizer)
+    else:
+        new = blocks((row["text"] for row in read(given.data / "cpt/german_law.train.jsonl")[:100]), tokenizer)
+        old = by_name(read(given.data / "cpt/replay.jsonl")[::40], "source", tokenizer)
     settings = {"output_dir": folder, "use_cpu": given.cpu, "bf16": given.bf16, "max_steps": given.pairs + 2}
     settings |= {"per_device_train_batch_size": given.rows, "save_strategy": "no", "disable_tqdm": True}
     if issubclass(cls, SFTTrainer):
         options = {"args": SFTConfig(**settings, gradient_checkpointing=False), "processing_class": tokenizer}
     else:
-        options = {"args": TrainingArguments(**settings), "data_collator": default_data_collator}
+        collator = DataCollatorForSeq2Seq(tokenizer) if is_chat else default_data_collator
+        options = {"args": TrainingArguments(**settings), "data_collator": collator}
     options |= {"model": load(given.model), "train_dataset": new} | ({"replay_config": config} if config else {})
     if name == "buffer":
         options["replay_dataset"] = ReplayBuffer(64)
-    elif name == "si":  # It pulls only after an earlier task.
+    elif name in ("si", "sft_si"):  # It pulls only after an earlier task.
         brief = TrainingArguments(**settings | {"max_steps": 1, "output_dir": f"{folder}/first"})
         first = cls(**options | {"args": brief})
         first.remove_callback(PrinterCallback)
@@ -101,7 +138,7 @@ def make_trainer(name, given, folder):
         first.save_importance(path := f"{folder}/importance.safetensors")
         config.ewc_importance_file = path
     elif config and not config.lwf_weight:
-        options["replay_dataset"] = by_name(read(given.data / "cpt/replay.jsonl")[::40], "source", tokenizer)
+        options["replay_dataset"] = old
     return cls(**options, **({"reference_model": given.model} if isinstance(config, RoDConfig) else {}))
 
 
@@ -172,12 +209,12 @@ def main():
     flags.add_argument("--rows", type=int, default=ROWS, help="in a step")
     flags.add_argument("--pairs", type=int, default=12)
     flags.add_argument("--cpu", action="store_true", default=not torch.accelerator.is_available())
-    flags.add_argument("--bf16", action="store_true", help="leaves out the tiled options, which need float32")
+    flags.add_argument("--bf16", action="store_true")
     given = flags.parse_intermixed_args()
     if unknown := set(given.options) - OPTIONS.keys():
         flags.error(f"There is no option {unknown.pop()}.")
     print(f"{given.model}, {given.rows} rows of {BLOCK} tokens; {hardware(given.cpu)}")
-    rows = [measure(name, given) for name in given.options if not (given.bf16 and name.startswith("tiled"))]
+    rows = [measure(name, given) for name in given.options]
     print(markdown(["Option", "Step time (quartiles)", "Peak memory"], rows))
 
 

@@ -15,11 +15,10 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer, PrinterCallback, TrainingArguments, default_data_collator
 
-from benchmarks.common import blocks, by_name, hardware, load, parser, read
+from benchmarks.common import Plain, blocks, by_name, hardware, load, parser, read
 from benchmarks.frontier_report import budget_table, plot, table
-from benchmarks.peers import Shield, with_corda, with_osf
-from benchmarks.tiled_loss import TiledReplayTrainer, TiledRoDTrainer
-from replay_trainer import ReplayConfig, RoDConfig, interpolate
+from benchmarks.peers import Shield, Weighted, with_corda, with_osf
+from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDTrainer, interpolate
 from replay_trainer.distributed.copies import readers
 from replay_trainer.evaluate import compare
 from replay_trainer.files import write_atomically
@@ -158,9 +157,7 @@ class Frontier:
         shared = (model, args, default_data_collator, new, None, self.tokenizer)
         if "follows" in arm:
             trace = self.trained(arm["follows"]) / "_replay/selection_trace.safetensors"
-            return TiledRoDTrainer(
-                *shared, replay_dataset=self.replay, replay_config=RoDConfig(selection_trace=str(trace))
-            )
+            return RoDTrainer(*shared, replay_dataset=self.replay, replay_config=RoDConfig(selection_trace=str(trace)))
         if "rod" not in arm:
             settings, retention = arm.get("config", {}) | arm.get("penalty", {}), None
             if "budget" in arm:
@@ -169,21 +166,21 @@ class Frontier:
             if settings.get("auto"):  # Every arm trains on the same rows, and is scored afterwards.
                 settings = settings | {"holdout_rows": 0, "retention_steps": 0}
                 retention = retention or {"any": sample(self.slices["validation/web"], 2)}
-            trainer = TiledReplayTrainer(
+            trainer = (Weighted if "weighting" in arm else ReplayTrainer)(
                 *shared,
                 replay_dataset="self" if arm.get("self") else self.replay,
                 retention_dataset=retention,
                 replay_config=ReplayConfig(
                     replay_ratio=None if settings.get("auto") else arm.get("ratio", 0), **settings
                 ),
-                methods=[Shield(arm["shield"], list(sample(new, len(old))), old)] if "shield" in arm else None,
+                methods=[Shield(arm["shield"], list(sample(new, len(old))), old)] if "shield" in arm else [Plain()],
             )
             trainer.weighting = arm.get("weighting")
             return trainer
         rule = arm["rod"].get("selection", "joint")
         config = RoDConfig(**arm["rod"], reference_cache_dir=None if rule == "uniform" else str(self.work / "cache"))
         reference = self.trained(arm.get("specialist", "no_replay")) if rule in ("joint", "each_side") else None
-        return TiledRoDTrainer(*shared, replay_dataset=self.replay, replay_config=config, reference_model=reference)
+        return RoDTrainer(*shared, replay_dataset=self.replay, replay_config=config, reference_model=reference)
 
     def trained(self, name):
         """The folder of an arm's model, which is trained now unless it is there."""

@@ -27,7 +27,7 @@ from tests import tiny
 
 LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 LARGE |= {"num_key_value_heads": 8, "vocab_size": 128_256, "tie_word_embeddings": True}
-MEASURED = [name for name in OPTIONS if not name.startswith("tiled")]
+MEASURED = [name for name in OPTIONS if not name.startswith(("chat", "sft_")) or name == "sft_distillation"]
 _LONGEST_OPTION = 60  # Seconds, most of them spent on loading and hashing weights.
 
 

@@ -1,16 +1,29 @@
-"""Other ways to forget less, for the frontier: two adapters from PEFT, and the repair's filter on each step."""
+"""Other ways to forget less, for the frontier: two losses, two adapters, and the repair's filter on each step."""
 
 import peft
 import torch
 from peft.tuners.lora.config import CordaConfig
 from peft.tuners.lora.corda import preprocess_corda
 
-from replay_trainer import Method
+from replay_trainer import Method, ReplayTrainer
 from replay_trainer.evaluate.relatives import plain_name
 from replay_trainer.methods.filtering import Uses, filtered_change, unpadded_batches
 from replay_trainer.methods.filtering.streaming import Streamed
 
 LAYERS = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
+
+
+class Weighted(ReplayTrainer):
+    """Multiplies each token's loss by its `chance`, as DFT does, or by the model's `entropy` there, as EAFT does."""
+
+    weighting = None
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        logs = model(inputs["input_ids"][:, :-1]).logits.flatten(0, 1).log_softmax(1)
+        losses = torch.nn.functional.nll_loss(logs, inputs["labels"][:, 1:].flatten(), reduction="none")
+        with torch.no_grad():
+            factors = (-losses).exp() if self.weighting == "chance" else -(logs.exp() * logs).sum(1)
+        return (losses * factors).mean()
 
 
 def with_osf(model, kept):

@@ -18,8 +18,16 @@ from transformers import AutoTokenizer, PrinterCallback, TrainerCallback, Traini
 
 from benchmarks.common import hardware, load, parser
 from benchmarks.frontier_report import markdown
-from benchmarks.tiled_loss import TiledReplayTrainer
-from replay_trainer import Columns, GatedAdapter, ReplayConfig, SequenceConfig, Task, load_rows, train_sequence
+from replay_trainer import (
+    Columns,
+    GatedAdapter,
+    ReplayConfig,
+    ReplayTrainer,
+    SequenceConfig,
+    Task,
+    load_rows,
+    train_sequence,
+)
 from replay_trainer.data.formats import Encoder, PaddingCollator
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate import SequenceResult, Slice
@@ -75,7 +83,7 @@ METHODS = {
 }
 
 
-class Quiet(TiledReplayTrainer):
+class Quiet(ReplayTrainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.remove_callback(PrinterCallback)

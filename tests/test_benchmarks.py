@@ -3,25 +3,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from benchmarks import cost
-from benchmarks.tiled_loss import TiledLoss
 from replay_trainer.files import json_lines, write_atomically
 from tests import tiny
 from tests.distributed.test_engines import launch
 from tests.evaluate.test_compare import save
-
-
-@pytest.mark.parametrize("weighting", [None, "chance", "entropy"])
-def test_the_benchmarks_loss_and_gradients_match_whole_logits(weighting):
-    torch.manual_seed(0)
-    hidden, weight = (torch.randn(rows, 8, dtype=torch.float64, requires_grad=True) for rows in (700, 2500))
-    ids = torch.randint(2500, (700,))
-    each = torch.nn.functional.cross_entropy(logits := hidden @ weight.T, ids, reduction="none")
-    factors = {None: each**0, "chance": (-each).exp(), "entropy": torch.special.entr(logits.softmax(1)).sum(1)}
-    losses = TiledLoss.apply(hidden, weight, ids, {}, weighting), (each * factors[weighting].detach()).sum()
-    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (hidden, weight))) for loss in losses))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +20,7 @@ def test_the_benchmarks_loss_and_gradients_match_whole_logits(weighting):
         ("lwf", "replay/kl_new"),
         ("ewc", "ewc/penalty"),
         ("si", "ewc/penalty"),
-        ("tiled_cheap_rod", "replay/new_rows_offered"),
+        ("cheap_rod", "replay/new_rows_offered"),
     ],
 )
 def test_the_option_whose_cost_is_measured_is_at_work(option, log):

@@ -7,9 +7,7 @@ import torch
 
 from replay_trainer.mend import training
 from replay_trainer.mend.choosing import measure
-from replay_trainer.mend.gradient import TiledGradient
 from replay_trainer.mend.passes import Packer
-from replay_trainer.scoring.logits import Logits
 from tests import tiny
 from tests.test_repair import pair
 
@@ -43,20 +41,3 @@ def test_a_step_is_the_plain_loss_and_kl(width):
     first, second = (torch.cat([tiny.token_losses(naive, row) for row in rows]).mean() for rows in (new, old))
     (first + 0.5 * second + 2 * torch.cat(divergences).mean()).backward()
     torch.testing.assert_close(seen, {name: one.grad for name, one in naive.named_parameters()}, atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize(("scale", "cap", "has_head"), [(1, None, True), (0.5, 3, True), (1, None, False)])
-def test_the_tiled_gradient_is_that_of_whole_logits(scale, cap, has_head):
-    torch.manual_seed(0)
-    ours, theirs = ([torch.randn(shape, requires_grad=True) for shape in ((600, 4), (2100, 4), (2100,))] for _ in "ab")
-    ids = torch.randint(2100, (600,))
-
-    def whole(hidden, weight, bias):
-        logits = scale * (hidden @ weight.T + bias)
-        return logits if cap is None else cap * (logits / cap).tanh()
-
-    sides = [Logits(*side, scale, cap) if has_head else Logits(whole(*side)) for side in (ours, theirs)]
-    TiledGradient().backward(sides[0], ids, 0.3, sides[1], 2)
-    found, logs = [one.grad for one in ours], whole(*ours).log_softmax(1)
-    loss = -0.3 * logs[range(600), ids].sum() - 2 * (whole(*theirs).softmax(1) * logs).sum()
-    torch.testing.assert_close(found, list(torch.autograd.grad(loss, ours)), atol=1e-3, rtol=1e-4)

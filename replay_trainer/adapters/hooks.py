@@ -53,17 +53,17 @@ class StepHooks(_Base):
     def get_batch_samples(
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], torch.Tensor | int | None]:
-        run, policy = self._replay, self._replay.policy
+        run, policy, hastened = self._replay, self._replay.policy, self._replay_adapter.hastened
         if isinstance(policy, ChoosesRows) and not isinstance(policy, AddedReplay):
             if not isinstance(self.callback_handler.train_dataloader, MixedLoader):
                 raise RuntimeError(
                     "Replay happens in get_train_dataloader, so an override must return super()'s loader."
                 )
-            run.pending = deque(policy.micro_batches(epoch_iterator, num_batches))
+            run.pending = deque(hastened(policy.micro_batches(epoch_iterator, num_batches), policy.groups))
             return [passes[0].inputs for passes in run.pending], torch.tensor(policy.weigh(list(run.pending)))
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if isinstance(policy, TrainersOwn | AddedReplay):
-            run.pending = deque(policy.passes(batches))
+            run.pending = deque(hastened(policy.passes(batches), None))
             policy.weigh(list(run.pending))
         return batches, count
 

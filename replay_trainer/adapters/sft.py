@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from replay_trainer.adapters.sft_rows import Preparer
 from replay_trainer.adapters.transformers import TransformersAdapter, changed
+from replay_trainer.core.fused_loss import FusedLoss
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.columns import Row
 from replay_trainer.data.model_kinds import inner_model
@@ -31,6 +32,7 @@ class SFTAdapter(TransformersAdapter):
     needed_attributes = (
         *TransformersAdapter.needed_attributes,
         *("_skip_prepare_dataset", "_formatting_func", "_metrics", "_total_train_tokens", "completion_only_loss"),
+        "aux_loss_enabled",
     )
 
     _raw_rows: RowSet | None = None
@@ -99,6 +101,32 @@ class SFTAdapter(TransformersAdapter):
             return {"text": text, **{key: row[key] for key in ("document", "is_target") if key in row}}
 
         return rewrite
+
+    @property
+    def _has_stock_loss(self) -> bool:
+        is_plain = self.args.loss_type in (None, "nll", "chunked_nll") and not self.trainer.aux_loss_enabled
+        return is_plain and super()._has_stock_loss
+
+    @property
+    def _wants_tiles(self) -> bool:
+        """On a GPU, TRL's own head is a kernel that holds no whole logits."""
+        return self.args.device.type == "cpu"
+
+    def _loss_in_tiles(
+        self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: Pass
+    ) -> torch.Tensor:
+        """With the figures that TRL's loss logs."""
+        loss, trainer = super()._loss_in_tiles(fused, model, inputs | {"use_cache": False}, batch), self.trainer
+        figures, mask = fused.figures, inputs.get("attention_mask")
+        own = [sum(float(one.sum()) for one in each) for each in (figures.entropies, figures.are_right)]
+        own += [sum(batch.tokens), inputs["input_ids"].numel() if mask is None else int(mask.sum())]
+        entropy, right, labelled, tokens = map(sum, zip(*self.ranks.gather(own), strict=True))
+        trainer._total_train_tokens += tokens
+        logs = trainer._metrics["train"]
+        logs["entropy"].append(entropy / max(labelled, 1))
+        logs["mean_token_accuracy"].append(right / max(labelled, 1))
+        logs["num_tokens"] = [trainer._total_train_tokens]
+        return loss
 
     def _within_a_pass(self) -> AbstractContextManager[None]:
         """On a CPU, TRL's loss takes the output layer over prompts and padding too. This has it do as on a GPU."""

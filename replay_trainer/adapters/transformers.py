@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -20,20 +20,25 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 from replay_trainer.adapters.trainer_rows import TrainerRows
 from replay_trainer.core import checkpoints
 from replay_trainer.core.adapter import Lesson
+from replay_trainer.core.fused_loss import FusedLoss
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import Pass
+from replay_trainer.data.by_length import by_length, one_row
 from replay_trainer.data.model_kinds import inner_model, sums_its_loss
 from replay_trainer.data.sources import (
     Inputs,
 )
-from replay_trainer.distributed import declare_direct_use
-from replay_trainer.scoped import patched
+from replay_trainer.distributed import declare_direct_use, reshard
+from replay_trainer.scoped import patched, private_rng
 from replay_trainer.versions import check_has
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 # Takes what computes a pass's own loss, and returns the loss to train on.
 AroundLoss = Callable[[Callable[[], torch.Tensor], Pass], torch.Tensor]
 _MOST_LONE_ZEROS = 3
+_STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
+# As many tokens as a further pass costs, and the multiple that its width is rounded up to.
+_ON_A_CPU, _ON_AN_ACCELERATOR = (48, 1), (2048, 8)
 
 
 def changed(args: Arguments, **values: object) -> Arguments:
@@ -57,6 +62,7 @@ class TransformersAdapter(TrainerRows):
     def __init__(self, trainer: Trainer, hooks: type) -> None:
         super().__init__(trainer, hooks)
         self._lone_zeros: int | None = 0
+        self._is_untried = self._is_ordinary = False
         parent = type(trainer).__mro__[type(trainer).__mro__.index(hooks) + 1 :]
         for name in self.needed_methods:
             check_has(next((cls for cls in parent if hasattr(cls, name)), parent[0]), name)
@@ -95,9 +101,44 @@ class TransformersAdapter(TrainerRows):
 
     # Training
 
-    def begin(self) -> None:
+    def begin(self, may_hasten: bool) -> None:
+        self.fused_loss, self._is_untried, self._is_ordinary = None, may_hasten, False
         if self.is_for_trl:  # Its losses read the output layer's weight without calling the layer.
             declare_direct_use(self.model, inner_model(self.model).get_output_embeddings())
+
+    @property
+    def _has_stock_loss(self) -> bool:
+        trainer, args = self.trainer, self.args
+        is_changed = trainer.compute_loss_func or trainer.label_smoother or args.use_liger_kernel or args.torch_compile
+        losses = filter(None, (vars(owner).get("compute_loss") for owner in (trainer, *type(trainer).__mro__)))
+        # By where each was written, since `functools.wraps` copies `__module__`.
+        is_stock = all(getattr(loss, "__globals__", {}).get("__name__") in _STOCK_LOSSES for loss in losses)
+        return is_stock and not (is_changed or self.keeps_own_batches)
+
+    @property
+    def _wants_tiles(self) -> bool:
+        return True
+
+    def hastened(self, step: list[list[Pass]], groups: Sequence[int] | None) -> list[list[Pass]]:
+        """The first step's rows show whether the loss is the ordinary one. If so, rows are grouped by length."""
+        if step and self._is_untried and self._has_stock_loss:
+            with private_rng(0), self.engine.autocast():
+                found = FusedLoss.find(self.model, self.on_device(one_row(step[0][0].inputs)), self.is_for_trl)
+            self.engine.drop_prefetched()
+            reshard(self.model)
+            self._is_untried, self._is_ordinary = False, all(self.ranks.gather(found is not None))
+            self.fused_loss = found if self._is_ordinary and self._wants_tiles else None
+        if not self._is_ordinary or groups is None:
+            return step
+        pass_tokens, multiple = _ON_A_CPU if self.args.device.type == "cpu" else _ON_AN_ACCELERATOR
+        # Several ranks must take equally many passes, so none is cut.
+        return by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
+
+    def _loss_in_tiles(
+        self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: Pass
+    ) -> torch.Tensor:
+        compute = cast(Callable[[], torch.Tensor], partial(Trainer.compute_loss, self.trainer, model, inputs))
+        return fused.loss(compute, inputs, batch.share, sum(batch.tokens))
 
     def train_pass(self, model: torch.nn.Module, batch: Pass, around_loss: AroundLoss | None) -> torch.Tensor:
         """Scale whatever `compute_loss` is in force, so that users' losses and models need know nothing of replay.
@@ -109,6 +150,8 @@ class TransformersAdapter(TrainerRows):
 
         def weighted(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
             def own() -> torch.Tensor:
+                if self.fused_loss:
+                    return self._loss_in_tiles(self.fused_loss, model, inputs, batch)
                 # A loss may take the labels out of its inputs, and a mean over no tokens is NaN.
                 loss = cast(torch.Tensor, compute_loss(model, copy.copy(inputs), *args, **kwargs))
                 loss = loss / max(sum(batch.tokens), 1) if sums_its_loss(self.model) else loss

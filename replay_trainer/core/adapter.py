@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from replay_trainer.core.fused_loss import FusedLoss
 from replay_trainer.core.origin import Origin
 from replay_trainer.data.batching import Pass, rows_of
 from replay_trainer.data.columns import Row
@@ -54,6 +55,7 @@ class TrainerAdapter(ABC):
         self.stop_clock: Callable[[Processor | None, TrainingArguments], None] | None = None  # Sets that.
         self.truncations: list[Truncation] = []
         self.origin = Origin()
+        self.fused_loss: FusedLoss | None = None  # Known from the first step on.
 
     @cached_property
     def engine(self) -> Engine:
@@ -207,8 +209,9 @@ class TrainerAdapter(ABC):
         """One that the trainer keeps frozen and ready to run. It may not be the starting model."""
         return None
 
-    def begin(self) -> None:  # noqa: B027
-        """Once the engine holds the model."""
+    @abstractmethod
+    def begin(self, may_hasten: bool) -> None:
+        """Once the engine holds the model. Unless it `may_hasten`, passes keep their rows, and their whole logits."""
 
     @abstractmethod
     def unlogged_pass(self, batch: Pass) -> None:

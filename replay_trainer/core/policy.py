@@ -107,7 +107,9 @@ class TrainersOwn(BatchPolicy):
 
 
 class ChoosesRows(BatchPolicy, ABC):
-    """A policy with a loader of its own."""
+    """A policy with a loader of its own. Sources that have the same entry in `groups` can share a pass."""
+
+    groups: list[int]
 
     @abstractmethod
     def loader(self) -> MixedLoader: ...

@@ -233,7 +233,8 @@ class Run(TrainerCallback):
     def on_train_begin(self, *_: object, **__: object) -> None:
         context, adapter = self.context, self.adapter
         self.pending.clear()
-        adapter.begin()
+        is_watched = any(overrides(method, "around_loss") for method in self._options.methods)
+        adapter.begin(may_hasten=not is_watched)
         context.begin()
         if self.policy:
             self.policy.ledger = Ledger(self.policy.ledger.sources, self._ledger)

@@ -32,6 +32,7 @@ _SHORTEST_WRITTEN, _LONGEST_WRITTEN = 48, 128
 _TRIES_FOR_A_ROW, _SPARE = 3, 1.1  # A few more are written than are lacking, since some will be dropped.
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
+_NEAR_SHORTER = 2
 _MARK = "\ue000"
 
 
@@ -110,9 +111,9 @@ class Writer:
         """
         found = copy.copy(self)
         words = [" ".join(text.split()[: 1 + index % 2])[:_LONGEST_OPENING] for index, text in enumerate(prompts)]
-        found.openings, found.prompts, found.length = {"near": words}, None, max(self.length // 2, 1)
+        found.openings, found.prompts, found.length = {"near": words}, None, max(self.length // _NEAR_SHORTER, 1)
         typical = median(len(self.encoder.tokenizer(text[:2000])["input_ids"]) for text in prompts)
-        found.prompt_length = int(min(max(2 * typical, found.length), self.length))
+        found.prompt_length = int(min(max(2 * typical, self.length // 2, 1), self.length))
         return found
 
     def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Fields]:

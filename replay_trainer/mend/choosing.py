@@ -12,8 +12,8 @@ from replay_trainer.distributed import input_device
 from replay_trainer.evaluate.findings import Candidate
 from replay_trainer.mend.passes import Pass
 from replay_trainer.mend.training import Lesson
-from replay_trainer.methods.distillation.kl import weighted_kl
 from replay_trainer.scoped import evaluating
+from replay_trainer.scoring.kl import weighted_kl
 from replay_trainer.scoring.likelihood import Targets, TokenScorer, summaries
 from replay_trainer.scoring.requests import Answer
 

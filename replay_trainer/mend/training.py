@@ -10,11 +10,11 @@ import torch
 
 from replay_trainer.data.columns import Row
 from replay_trainer.distributed import input_device
-from replay_trainer.mend.gradient import TiledGradient
 from replay_trainer.mend.passes import Packer, Pass
 from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.likelihood import TokenScorer
 from replay_trainer.scoring.logits import Logits
+from replay_trainer.scoring.tiled_loss import Teaching, TokenFigures, tiled_loss
 
 _SORTED_STEPS = 4
 
@@ -61,7 +61,7 @@ def train(model: torch.nn.Module, sides: Sequence[Side], steps: int, rate: float
         torch.autocast, device, torch.bfloat16, is_mixed or (device == "cuda" and torch.cuda.is_bf16_supported())
     )
     with autocast():
-        scorer, gradient = TokenScorer(model, input_device(model)), TiledGradient()
+        scorer = TokenScorer(model, input_device(model))
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = rate * min((step + 1) / math.ceil(steps / 16), 1, 2 * (1 - step / steps))
         for side in sides:
@@ -70,7 +70,10 @@ def train(model: torch.nn.Module, sides: Sequence[Side], steps: int, rate: float
             for lesson in own:
                 with autocast():
                     student, ids = lesson.rows.read(scorer)
-                    gradient.backward(student, ids, side.label_weight / tokens, lesson.teacher, side.kl_weight / tokens)
+                    factors = torch.full(ids.shape, side.kl_weight / tokens, device=ids.device)
+                    teaching = Teaching(lesson.teacher, factors)
+                    loss = tiled_loss(student, ids, side.label_weight / tokens, teaching, TokenFigures())
+                loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -11,8 +11,8 @@ from replay_trainer.core.context import Context
 from replay_trainer.core.replay import collated
 from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
-from replay_trainer.methods.distillation.kl import weighted_kl
 from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.kl import weighted_kl
 from replay_trainer.scoring.logits import TopTokens
 from replay_trainer.scoring.outputs import OutputReader
 

@@ -1,6 +1,6 @@
 """Logits that are computed a few tokens at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +32,20 @@ class Logits:
         logits = torch.nn.functional.linear(self.hidden[tokens], self.weight, self.bias).float()
         logits = logits if self.scale == 1 else logits.mul_(self.scale)
         return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
+
+    def add_gradients(
+        self, gradients: Sequence[torch.Tensor | None], slope: torch.Tensor, tokens: slice, part: slice = slice(None)
+    ) -> None:
+        """To those of `hidden`, `weight` and `bias`, given the one on a tile of their product."""
+        (to_hidden, to_weight, to_bias), hidden, weight = gradients, self.hidden[tokens], self.weight
+        if to_hidden is not None:
+            to_hidden[tokens] += slope if weight is None else slope.to(weight.dtype) @ weight[part]
+        if to_weight is not None and hidden.dtype == torch.float32 and not torch.is_autocast_enabled(slope.device.type):
+            to_weight[part].addmm_(slope.T, hidden)
+        elif to_weight is not None:
+            to_weight[part] += slope.T.to(hidden.dtype) @ hidden
+        if to_bias is not None:
+            to_bias[part] += slope.sum(0)
 
 
 class TopTokens(NamedTuple):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from replay_trainer.methods.distillation.kl import weighted_kl
+from replay_trainer.scoring.kl import weighted_kl
 from replay_trainer.scoring.logits import Logits, TopTokens
 
 

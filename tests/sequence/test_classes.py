@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, BertForSequenceClassification
 
 from replay_trainer import Columns, ReplayConfig, SequenceConfig, Task, train_sequence
-from replay_trainer.methods.distillation.kl import over_known_classes, weighted_kl
+from replay_trainer.scoring.kl import over_known_classes, weighted_kl
 from replay_trainer.scoring.logits import Logits
 from tests import tiny
 

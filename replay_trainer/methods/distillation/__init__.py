@@ -15,11 +15,12 @@ from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.data.sources import check_rows_repeat
 from replay_trainer.distributed import is_sharded
 from replay_trainer.files import Json
-from replay_trainer.methods.distillation.kl import over_known_classes, weighted_kl
 from replay_trainer.methods.distillation.stored_outputs import StoredOutputs, buffered_outputs
 from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.kl import over_known_classes, weighted_kl
 from replay_trainer.scoring.logits import Logits, TopTokens
 from replay_trainer.scoring.outputs import OutputReader
+from replay_trainer.scoring.tiled_loss import Teaching
 
 # The most KL at step 0 that rounding explains, in nats per token.
 _FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 2e-2
@@ -141,33 +142,51 @@ class Distillation(BuiltIn):
         teacher = self._teach(batch) if is_taught or (self._is_sharded and self.needs) else None
         if is_needed and not is_taught:
             teacher = buffered_outputs(batch, context.replay.sources, context.args.device)
+        teacher = teacher if is_needed else None
+        if not (fused := context.adapter.fused_loss):
+            return self._beside(compute, batch, teacher)
+        factors, sides = self._factors(batch, sum(batch.tokens), context.args.device)
+        with fused.taught(None if teacher is None else Teaching(teacher, factors)):
+            loss = compute()
+        if divergences := fused.figures.divergences:
+            self._count(torch.cat(divergences), sides)
+        return loss
+
+    def _beside(
+        self, compute: Callable[[], torch.Tensor], batch: Pass, teacher: Logits | TopTokens | None
+    ) -> torch.Tensor:
+        """For any loss: the KL takes the states of its forward pass through the output layer again."""
         with self._student.watching() as seen:
             loss = compute()
-        with context.adapter.engine.autocast():
-            student = self._student.reuse(seen, batch.inputs)
-            if teacher is None or not is_needed:
+        with self.context.adapter.engine.autocast():
+            student, is_taught = self._student.reuse(seen, batch.inputs), teacher is not None
+            if teacher is None:
                 student = teacher = Logits(student.hidden[:0])
-            device = student.hidden.device  # Only CUDA is sure to finish a copy before it is read.
-            factors, sides = self._factors(batch, len(student.hidden)).to(device, non_blocking=device.type == "cuda").T
+            factors, sides = self._factors(batch, len(student.hidden), student.hidden.device)
             if (known := self.plan.task and self.plan.task.known_classes) and is_taught and isinstance(teacher, Logits):
                 student, teacher = over_known_classes(student, teacher, known, sides == 0)
             total, divergences = self._student.through_head(student, lambda ours: weighted_kl(ours, teacher, factors))
-        counts = torch.stack([divergences, torch.ones_like(divergences)], 1)
-        self._sums.index_add_(0, sides.long().to(self._sums.device), counts.to(self._sums.device))
+        self._count(divergences, sides)
         return loss + total.to(loss.device)
 
-    def _factors(self, batch: Pass, outputs: int) -> torch.Tensor:
-        """For each output, the factor on its KL and whether it is a replay row's."""
+    def _count(self, divergences: torch.Tensor, sides: torch.Tensor) -> None:
+        counts = torch.stack([divergences, torch.ones_like(divergences)], 1)
+        self._sums.index_add_(0, sides.long().to(self._sums.device), counts.to(self._sums.device))
+
+    def _factors(self, batch: Pass, outputs: int, device: torch.device) -> torch.Tensor:
+        """Two rows: the factor on each output's KL, and whether it is a replay row's."""
         policy = self.context.replay
         tokens, ranks = torch.tensor(batch.tokens), policy.ranks.count  # Every engine averages the ranks' gradients.
         rows = torch.tensor(
             [[policy.loss.kl_factor(one, policy.step_tokens) * ranks, one != NEW] for one, _ in batch.draws]
         )
         if outputs == sum(batch.tokens):
-            return rows.repeat_interleave(tokens, 0)
-        each = outputs // len(rows)  # A row's outputs share its weight, as its yes-or-no choices or two ends do.
-        rows[:, 0] *= tokens / max(each, 1)
-        return rows.repeat_interleave(each, 0)
+            rows = rows.repeat_interleave(tokens, 0)
+        else:
+            each = outputs // len(rows)  # A row's outputs share its weight, as its yes-or-no choices or two ends do.
+            rows[:, 0] *= tokens / max(each, 1)
+            rows = rows.repeat_interleave(each, 0)
+        return rows.to(device, non_blocking=device.type == "cuda").T  # Only CUDA finishes a copy before it is read.
 
     def on_step_end(self) -> None:
         """For a log, the mean KL per token on each side since the last one."""

@@ -37,7 +37,6 @@ class _WeightedKL(torch.autograd.Function):
             torch.zeros_like(value, dtype=torch.float32) if needed and value is not None else None
             for value, needed in inputs
         ]
-        to_hidden, to_weight, to_bias = gradients
         divergences = torch.zeros(len(hidden), device=hidden.device)
         # Small factors would vanish in half precision, where the loss scale comes only with the backward pass.
         largest = factors.max().clamp(min=1e-30) if len(factors) else factors.new_ones(())
@@ -52,19 +51,7 @@ class _WeightedKL(torch.autograd.Function):
             slope = ours.exp_().sub_(chances).mul_(factors[tokens, None] / largest * student.scale)
             if student.cap is not None:
                 slope.mul_(1 - (logits / student.cap).square())
-            if to_hidden is not None:
-                to_hidden[tokens] = slope if weight is None else slope.to(weight.dtype) @ weight
-            if (
-                to_weight is not None
-                and weight is not None
-                and weight.dtype == torch.float32
-                and not _is_autocast(hidden)
-            ):
-                to_weight.addmm_(slope.T, hidden[tokens])
-            elif to_weight is not None:
-                to_weight += slope.T.to(hidden.dtype) @ hidden[tokens]
-            if to_bias is not None:
-                to_bias += slope.sum(0)
+            student.add_gradients(gradients, slope, tokens)
         ctx.gradients, ctx.largest = gradients, largest
         ctx.mark_non_differentiable(divergences)
         return (divergences * factors).sum(), divergences
@@ -73,7 +60,3 @@ class _WeightedKL(torch.autograd.Function):
     def backward(ctx: Any, outer: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if found is None else found.mul_(outer * ctx.largest) for found in gradients), None, None, None
-
-
-def _is_autocast(tensor: torch.Tensor) -> bool:
-    return torch.is_autocast_enabled(tensor.device.type)

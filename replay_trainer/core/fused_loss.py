@@ -1,0 +1,104 @@
+"""A causal model's ordinary loss, taken in tiles at the labelled positions, within the model's own forward pass."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from replay_trainer.data.batching import labelled_positions
+from replay_trainer.data.model_kinds import inner_model, model_kind
+from replay_trainer.data.sources import Inputs
+from replay_trainer.distributed import computing
+from replay_trainer.scoped import evaluating, patched
+from replay_trainer.scoring.logits import Logits
+from replay_trainer.scoring.outputs import OutputReader
+from replay_trainer.scoring.tiled_loss import Teaching, TokenFigures, tiled_loss
+
+_ENGINES = ("deepspeed", "torch", "accelerate")
+
+
+class FusedLoss:
+    """The output layer gives a stand-in of NaN, so a model that has another use for its logits fails the trial."""
+
+    def __init__(self, reader: OutputReader, for_logs: bool) -> None:
+        self._reader, self._for_logs = reader, for_logs
+        self._teaching: Teaching | None = None
+        self.figures = TokenFigures()  # Of the last pass.
+
+    @classmethod
+    def find(cls, model: torch.nn.Module, sample: Inputs, for_logs: bool) -> "FusedLoss | None":
+        """If it gives the model's own loss. That takes two forward passes, so all ranks call it together."""
+        if not (_has_stock_loss(model) and isinstance(sample.get("labels"), torch.Tensor)):
+            return None
+        with evaluating(model):
+            found = cls(OutputReader(model, sample), for_logs)
+            if found._reader.head is None or _is_watched(found._reader.head):
+                return None
+            # Liger takes its own loss in training alone.
+            with patched(inner_model(model), training=True), found._in_place(sample, 1.0) as totals:
+                loss = model(**sample).loss
+        return found if len(totals) == 1 and loss is not None and loss.to(totals[0].device) == totals[0] else None
+
+    @contextmanager
+    def taught(self, teaching: Teaching | None) -> Iterator[None]:
+        """The loss of a pass within has this KL too."""
+        with patched(self, _teaching=teaching):
+            yield
+
+    def loss(self, compute: Callable[[], torch.Tensor], inputs: Inputs, share: float, tokens: int) -> torch.Tensor:
+        """`share` times the mean loss that `compute` stands for, and any KL."""
+        with self._in_place(inputs, share / max(tokens, 1)) as totals:
+            loss = compute()
+        (total,) = totals
+        return total.to(loss.device) + share * (loss - total.to(loss.device))  # Whatever the model adds in training.
+
+    @contextmanager
+    def _in_place(self, inputs: Inputs, label_factor: float) -> Iterator[list[torch.Tensor]]:
+        reader, head = self._reader, self._reader.head
+        assert head is not None
+        self.figures, seen, totals = TokenFigures(self._for_logs), [], list[torch.Tensor]()
+        labelled = labelled_positions(inputs, causal=True)
+        ids = inputs.get("shift_labels", inputs["labels"].roll(-1, 1))[labelled]
+
+        def skip(hidden: torch.Tensor) -> torch.Tensor:
+            seen.append(hidden)
+            return hidden.new_full((len(hidden), 1, head.out_features), torch.nan)
+
+        def in_tiles(student: Logits) -> torch.Tensor:
+            return tiled_loss(student, ids.to(student.hidden.device), label_factor, self._teaching, self.figures)
+
+        def loss_function(*_: object, **__: object) -> torch.Tensor:
+            if len(seen) != 1 or seen[0].shape[:2] != labelled.shape:  # Prompt tuning adds positions, and a label.
+                return seen[0].new_full((), torch.nan)
+            student = Logits(seen[0][labelled.to(seen[0].device)], scale=reader.scale, cap=reader.cap)
+            totals.append(reader.through_head(student, in_tiles))
+            return totals[0].clone()
+
+        own = vars(reader.inner)
+        with computing(head, skip):
+            own["_loss_function"] = loss_function
+            try:
+                yield totals
+            finally:
+                del own["_loss_function"]
+
+
+def _has_stock_loss(model: torch.nn.Module) -> bool:
+    inner = inner_model(model)
+    forward = inspect.unwrap(type(inner).forward)
+    return (
+        model_kind(model) == "causal"
+        and forward.__module__.startswith("transformers.models.")
+        and "loss_function" in forward.__code__.co_names
+        and "_loss_function" not in vars(inner)
+        and inner.loss_function is ForCausalLMLoss
+        and not (_is_watched(model) or _is_watched(inner))
+    )
+
+
+def _is_watched(module: torch.nn.Module) -> bool:
+    """A user's hook may read the logits."""
+    hooks = (getattr(hook, "func", hook) for hook in module._forward_hooks.values())
+    return any(str(getattr(hook, "__module__", "")).partition(".")[0] not in _ENGINES for hook in hooks)
