@@ -8,23 +8,33 @@ from pathlib import Path
 
 import pytest
 from datasets import Dataset
+from transformers import ByT5Tokenizer
 from trl import DPOConfig, SFTConfig
 
 import replay_trainer
+from replay_trainer.cli import main
 from replay_trainer.evaluate import Report, write_model_card
 from tests import test_repair as mended
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.kinds.trainers import pairs
+from tests.readme import blocks, commands
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+def examples(name):
+    if name.endswith(".ipynb"):
+        cells = json.loads((DOCS / name).read_text("utf-8"))["cells"]
+        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    return blocks(DOCS / name, "python")
+
+
 def run_page(name, **given):
     """A page's examples share their names."""
-    save(tiny.llama(max_position_embeddings=1024), "tiny")
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / name).read_text("utf-8"), re.DOTALL)
-    for example in examples:
+    if not Path("tiny").exists():
+        save(tiny.llama(max_position_embeddings=1024), "tiny")
+    for example in examples(name):
         exec(re.sub(r"(EleutherAI|HuggingFaceTB)/[\w-]+", "tiny", example), given)
     return given
 
@@ -71,6 +81,46 @@ def test_the_other_pages():
     assert run_page("penalties.md", **given)["second"].ewc_gamma and Path("fisher.safetensors").exists()
     assert "Shrink" in run_page("methods.md", **given)["trainer"]._replay.reporter.report().training["methods"]
     assert run_page("configuration.md")["config"].replay_ratio == 0.125
+    assert run_page("check.md", **given)["report"].passed and run_page("choosing.md", **given)["config"].auto
+
+
+def test_protect():
+    for name in ("old", "math"):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, tiny.rows("text", 30, len(name)))))
+    found = run_page(
+        "protect.md", model="tiny", args=tiny.arguments(SFTConfig, max_steps=2), new=tiny.data("text", 8, 9)
+    )
+    assert "Retention" in Path("out/README.md").read_text() and "keep_budget" in found["trainer"]._replay.methods
+
+
+def test_the_notebook():
+    for part in (tiny.llama(vocab_size=384, max_position_embeddings=1024), ByT5Tokenizer()):
+        part.save_pretrained("tiny")
+    found = run_page("../recipes/protect_check_repair.ipynb")
+    assert found["checked"].verdict and found["repaired"].repair and Path("protected/README.md").exists()
+
+
+def test_every_page_with_python_is_run():
+    named = set(re.findall(r'run_page\(\s*"(.*?)"', Path(__file__).read_text("utf-8")))
+    assert {page.name for page in DOCS.glob("*.md") if examples(page.name)} <= named
+
+
+def test_the_commands(hub):
+    """But for a served model's, which needs its server."""
+    base, tuned = mended.folders()
+    for name in ("BASE", "MODEL", "TUNED", "TUNED_1", "TUNED_2", "OUTPUT_DIR", "RUN/checkpoint-1"):
+        shutil.copytree(base if name in ("BASE", "MODEL") else tuned, name)
+        tiny.tokenizer().save_pretrained(name)
+    files = {"new": mended.NEW, "goal": mended.counting(9, 7, 28, 3), "old": mended.OLD, "held_out": mended.HELD_OUT}
+    for name, rows in (files | {"dolly": [{"instruction": "w1", "context": "", "response": "w2"}]}).items():
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    hub.repos["owner/model"] = {"README.md": b"A model."}
+    pages = sorted(DOCS.glob("*.md"), key=lambda page: page.stem == "hub")  # It publishes another's report.
+    found = [command for page in pages if page.stem != "served-models" for command in commands(page)]
+    for command in found:
+        briefly = {"self-replay": ["--rows", "2"], "repair": ["--distill-steps", "2", "--retention", "held_out.jsonl"]}
+        assert main(command + briefly.get(command[0], [])) != 2, command
+    assert len(found) > 10 and hub.commits
 
 
 def test_every_setting_is_described_and_every_link_leads_somewhere():

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import runpy
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from replay_trainer.evaluate import Report, compare
-from tests import tiny
+from tests import readme, tiny
 from tests.distributed.test_engines import ROOT, free_port, launch
 from tests.evaluate.test_compare import save
 
@@ -152,10 +151,8 @@ def test_the_readme_example_runs_from_a_wheel_outside_the_checkout():
     zipfile.ZipFile(wheel).extractall()
     assert Path("replay_trainer/py.typed").exists()
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    example = (
-        example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny") + "import replay_trainer as r; print(r.__file__)"
-    )
-    done = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
+    save(tiny.llama(max_position_embeddings=512), "tiny")
+    done = subprocess.run([sys.executable, "-c", readme.script("tiny")], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert Path("repaired/model.safetensors").exists()
     assert "Verdict" in done.stdout and str(Path("replay_trainer").resolve()) in done.stdout

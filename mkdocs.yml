@@ -1,0 +1,28 @@
+site_name: replay_trainer
+site_dir: build/manual
+strict: true
+theme: readthedocs
+hooks: [docs/_site.py]
+exclude_docs: "*.py\n!recipes/*.py\n__pycache__"
+not_in_nav: model_cards/
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+markdown_extensions: [toc, tables, fenced_code]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_if_no_docstring: true
+            merge_init_into_class: true
+            heading_level: 3
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+nav:
+  - README.md
+  - Guides: [protect.md, check.md, repair.md, sequences.md, methods.md]
+  - Training: [choosing.md, auto.md, replay.md, distillation.md, rod.md, penalties.md, trainers.md, data.md]
+  - Measuring: [retention.md, standard-suite.md, served-models.md, hub.md]
+  - Running: [installing.md, gpus.md, distributed.md, large-models.md]
+  - Reference: [configuration.md, settings.md, api.md, benchmarks.md]
+  - The project: [architecture.md, contributing.md, changelog.md]

@@ -1,0 +1,38 @@
+"""The README's swap, `compare` and `repair` as one script. As a command, it prints that for a cut-down model."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import transformers
+
+ROOT, MODEL = Path(__file__).parents[1], "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def blocks(page, language):
+    return re.findall(rf"```(?:{language})\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each `replay-trainer` command, with a short suite for the standard one."""
+    text = re.sub(r"standard[:\w]*", "smoke", "".join(blocks(page, "bash|console")).replace("\\\n", ""))
+    return [shlex.split(line) for line in re.findall(r"^(?:\$ |\S*/)?replay-trainer (.*)", text, re.MULTILINE)]
+
+
+def script(model):
+    """The commands take the swap's model and output, and its rows."""
+    (swap,), names = blocks(ROOT / "README.md", "python"), {"BASE": model, "TUNED": "tickets"}
+    lines = [swap.replace(MODEL, model).replace('"tickets",', '"tickets", max_steps=4,')]
+    lines += ["import shutil", "from replay_trainer import cli", "print(cli.__file__)"]
+    lines += ["shutil.copy(example_path('tickets.train'), 'new.jsonl')"]
+    for command in commands(ROOT / "README.md"):
+        briefly = ["--distill-steps", "2", "--retention", "smoke"] * (command[0] == "repair")
+        lines.append(f"assert cli.main({[names.get(word, word) for word in command + briefly]}) != 2")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=2).save_pretrained(sys.argv[1])
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(sys.argv[1])
+    print(script(sys.argv[1]))
