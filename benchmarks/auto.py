@@ -64,7 +64,7 @@ def rows_and_items(task, data, work, split):
     else:
         rows = answers(data / "sft/replay.jsonl", "source")
         target = Slice(answers(data / "sft/retention.jsonl", "slice"), metric="loss", target=True)
-    return datasets.Dataset.from_list(rows), [target, "standard" if split == "test" else "standard:validation"]
+    return datasets.Dataset.from_list(rows), [target, "standard" if split == "test" else "standard:validation:quick"]
 
 
 def train(tune, rows, config, folder, steps=-1):

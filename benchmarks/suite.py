@@ -17,7 +17,7 @@ from scipy.stats import spearmanr
 from transformers import PrinterCallback
 from trl import SFTConfig
 
-from benchmarks.common import hardware, parser, read
+from benchmarks.common import Plain, hardware, parser, read
 from benchmarks.frontier_report import markdown
 from replay_trainer import ReplayConfig, ReplaySFTTrainer, example_path
 from replay_trainer.evaluate import Slice, compare
@@ -79,6 +79,7 @@ def train(tune, rows, folder):
         train_dataset=datasets.Dataset.from_list(rows[: steps * size]),
         replay_dataset=example_path("chat.replay") if "replay_ratio" in options else None,
         replay_config=ReplayConfig(**options),
+        methods=[Plain()],
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()

@@ -38,7 +38,7 @@ AroundLoss = Callable[[Callable[[], torch.Tensor], Pass], torch.Tensor]
 _MOST_LONE_ZEROS = 3
 _STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
 # As many tokens as a further pass costs, and the multiple that its width is rounded up to.
-_ON_A_CPU, _ON_AN_ACCELERATOR = (48, 1), (2048, 8)
+_ON_A_CPU, _ON_AN_ACCELERATOR = (64, 1), (2048, 8)
 
 
 def changed(args: Arguments, **values: object) -> Arguments:

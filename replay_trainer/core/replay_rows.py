@@ -188,7 +188,7 @@ class ReplayRows:
         near = math.floor(wanted * self._config.self_replay_near)
         if near and not (encoder.kind == "causal" and (prompts := new_prompts(adapter))):
             raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
-        writers = [(writer, wanted - near), *([(writer.near(prompts), near)] if near else [])]
+        writers = [(writer, wanted - near), *([(writer.terse(prompts), near)] if near else [])]
         weights = [start_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
         cache = sample_cache(adapter.private_folder, adapter.args.should_save)

@@ -9,7 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
-from itertools import count, islice
+from itertools import count, cycle, islice
 from statistics import median
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ _SHORTEST_WRITTEN, _LONGEST_WRITTEN = 48, 128
 _TRIES_FOR_A_ROW, _SPARE = 3, 1.1  # A few more are written than are lacking, since some will be dropped.
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
-_NEAR_SHORTER = 2
+_NEAR_SHORTER = 4
 _MARK = "\ue000"
 
 
@@ -88,7 +88,6 @@ class Writer:
 
     def __init__(self, encoder: Encoder, config: ReplayConfig, prompts: list[str | Messages] | None, seed: int) -> None:
         self.encoder, self.prompts, self.seed, self.length = encoder, prompts, seed, config.self_replay_length
-        self.openings: Mapping[str, Sequence[str]] | None = None
         if encoder.kind == "other":
             raise ValueError("Self-replay needs a model that generates text. Pass replay data, or use lwf_weight.")
         if encoder.kind == "seq2seq" and not prompts:
@@ -103,6 +102,8 @@ class Writer:
             self.length = min(self.length, encoder.max_length // 2)
         self.prompt_length = min(self.length, _LONGEST_PROMPT)
         self.dropped: Counter[str] = Counter()
+        built_in = json.loads(files("replay_trainer.core").joinpath("openings.json").read_bytes())
+        self.topics: dict[str, list[str]] = built_in["chat" if self.is_chat else "text"]
 
     def near(self, prompts: Sequence[str]) -> "Writer":
         """One whose prompts go on from a word or two of those: like them in form and length, but seldom in subject.
@@ -111,9 +112,20 @@ class Writer:
         """
         found = copy.copy(self)
         words = [" ".join(text.split()[: 1 + index % 2])[:_LONGEST_OPENING] for index, text in enumerate(prompts)]
-        found.openings, found.prompts, found.length = {"near": words}, None, max(self.length // _NEAR_SHORTER, 1)
+        found.topics, found.prompts, found.length = {"near": words}, None, max(self.length // 2, 1)
         typical = median(len(self.encoder.tokenizer(text[:2000])["input_ids"]) for text in prompts)
-        found.prompt_length = int(min(max(2 * typical, self.length // 2, 1), self.length))
+        found.prompt_length = int(min(max(2 * typical, found.length), self.length))
+        return found
+
+    def terse(self, prompts: Sequence[str]) -> "Writer":
+        """As `near`, but no longer than those, or a model would tell the two apart by length. Half begin broadly."""
+        found = self.near(prompts)
+        lengths = [len(self.encoder.tokenizer(text[:2000])["input_ids"]) for text in prompts]
+        own, broad = list(found.topics["near"]), [start for starts in self.topics.values() for start in starts]
+        found.topics = {"near": own, "terse": list(islice(cycle(broad), max(len(own), len(broad))))}
+        found.topics["near"] = list(islice(cycle(own), len(found.topics["terse"])))
+        found.prompt_length = min(math.ceil(np.quantile(lengths, 0.9)), self.length)
+        found.length = max(self.length // _NEAR_SHORTER, 1)
         return found
 
     def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Fields]:
@@ -138,9 +150,7 @@ class Writer:
         return list(rows.values())
 
     def _seeds(self) -> Iterator[Seed]:
-        built_in = json.loads(files("replay_trainer.core").joinpath("openings.json").read_bytes())
-        topics = self.openings or built_in["chat" if self.is_chat else "text"]
-        topics = {"yours": self.prompts} if self.prompts else topics
+        topics: Mapping[str, Sequence[str | Messages]] = {"yours": self.prompts} if self.prompts else self.topics
         starts = [(topic, start) for topic, own in topics.items() for start in own]
         for lap in count():
             for place, index in enumerate(np.random.default_rng([self.seed, lap]).permutation(len(starts))):

@@ -26,6 +26,7 @@ from replay_trainer import (
     train_sequence,
 )
 from replay_trainer.methods.auto import facts
+from replay_trainer.methods.auto.rule import NEAR_SHARE
 from replay_trainer.methods.budget.rule import steered
 from replay_trainer.methods.drift import next_level
 from tests import test_repair as mended
@@ -127,11 +128,13 @@ def test_the_suite_is_scored_where_there_is_no_retention_set_and_it_fits():
     assert "Forgetting is not measured" in reasons[-1]
 
 
-def test_half_of_its_rows_begin_as_the_new_prompts_do():
+def test_some_of_its_rows_are_like_the_new_prompts():
     rows = [{"messages": [{"role": "user", "content": f"yes no {n}"}, row["messages"][1]]} for n, row in enumerate(OLD)]
     make(rows=tiny.datasets.Dataset.from_list(rows))
     starts = [row["prompt"][0]["content"].startswith("yes") for row in written()]
-    assert starts == [row["topic"] == "near" for row in written()] and sum(starts) == len(starts) / 2
+    terse = [row["prompt"][0]["content"] for row in written() if row["topic"] in ("near", "terse")]
+    assert any(starts) and starts == [row["topic"] == "near" for row in written()]
+    assert len(terse) == int(NEAR_SHARE * len(starts)) and max(len(prompt.split()) for prompt in terse) < 12
 
 
 def test_its_own_rows_get_no_ordinary_loss_beside_real_ones():
