@@ -9,6 +9,8 @@ import numpy as np
 from replay_trainer.data.rows import RowSet, selected, size_of
 
 _SHARE, _FEWEST, _MOST = 0.03, 16, 256
+# For where another library has wrapped `Trainer.__init__`, and so hidden its arguments.
+_STOCK_ORDER = ["self", "model", "args", "data_collator", "train_dataset", "eval_dataset"]
 
 
 class ParentArguments:
@@ -18,7 +20,7 @@ class ParentArguments:
         listed = (
             list(inspect.signature(vars(cls)["__init__"]).parameters) for cls in parents if "__init__" in vars(cls)
         )
-        self._names = next(own for own in listed if "train_dataset" in own)[1 : 1 + len(positional)]
+        self._names = next((own for own in listed if "train_dataset" in own), _STOCK_ORDER)[1 : 1 + len(positional)]
         self.positional, self._named = positional, named
 
     def __getitem__(self, name: str) -> object:

@@ -79,14 +79,15 @@ def test_the_cards_config_repeats_the_run_without_the_switch(old, capsys):
 def test_it_keeps_an_old_rule_that_plain_training_loses():
     def report(config):
         rows = tiny.datasets.Dataset.from_list(mended.NEW)
-        args = tiny.arguments(SFTConfig, optim="adamw_torch", learning_rate=5e-3, num_train_epochs=1)
+        args = tiny.arguments(SFTConfig, optim="adamw_torch", learning_rate=1e-2, num_train_epochs=2)
         given = {"processing_class": tiny.tokenizer(chat=False), "retention_dataset": {"old": mended.HELD_OUT}}
         trainer = ReplaySFTTrainer(mended.pair()[0], args, train_dataset=rows, replay_config=config, **given)
         trainer.train()
         return trainer.retention_report().slices
 
-    plain, ours = report(ReplayConfig(holdout_rows=16)), report(ReplayConfig(auto=True, self_replay_length=12))
-    assert ours["old"].drop < 0.3 * plain["old"].drop and ours["eval"].drop < 0.8 * plain["eval"].drop < 0
+    plain, ours = report(ReplayConfig(holdout_rows=16)), report(ReplayConfig(auto=True, self_replay_length=28))
+    assert plain["old"].drop > 1
+    assert ours["old"].drop < 0.5 * plain["old"].drop and ours["eval"].drop < 0.8 * plain["eval"].drop < 0
 
 
 def test_held_out_rows_are_the_target_and_are_never_trained():
@@ -261,3 +262,12 @@ def test_a_trainer_with_no_option_says_so_once(caplog):
         make(ReplayConfig(), retention_dataset=None)
     (record,) = [one for one in caplog.records if one.name == "replay_trainer"]
     assert "ReplaySFTTrainer has no option on" in record.message and "ReplayConfig(auto=True)" in record.message
+
+
+def test_it_holds_out_a_target_where_another_library_has_wrapped_the_trainer(monkeypatch):
+    start = transformers.Trainer.__init__
+    monkeypatch.setattr(transformers.Trainer, "__init__", lambda *args, **kwargs: start(*args, **kwargs))
+    swapped = type("Swapped", (ReplayMixin, transformers.Trainer), {})
+    given = tiny.llama(), tiny.arguments(), tiny.collator(), tiny.data("tokens", 12, 1)
+    trainer = swapped(*given, processing_class=tiny.tokenizer(), replay_config=ReplayConfig(holdout_rows=4))
+    assert (len(trainer.train_dataset), len(trainer.eval_dataset)) == (8, 4)

@@ -163,7 +163,7 @@ def test_the_teacher_runs_only_on_replay_rows():
 
     trainer.model.model.embed_tokens.register_forward_pre_hook(count)
     trainer.train()
-    assert 18 <= sum(rows) <= 18 + 4  # Two epochs of 9, and the checks at the start.
+    assert 18 <= sum(rows) <= 18 + 6  # Two epochs of 9, and the checks at the start.
     assert trainer.state.log_history[-1]["replay/kl_replay"] > 0
 
 

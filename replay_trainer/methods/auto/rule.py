@@ -81,7 +81,7 @@ class Rule:
         text = f"the model's own, of up to {self._value('self_replay_length')} tokens"
         text += ", which protect what yours miss" * self._has_rows
         near = self._value("self_replay_near")
-        return text + f". {near:.0%} of those begin as the new prompts do, since a task takes over there" * bool(near)
+        return text + f". {near:.0%} of those look like the new prompts, since a task takes over there" * bool(near)
 
     def _share_sources(self, own: str) -> None:
         weights = self._config.replay_source_weights
@@ -141,7 +141,7 @@ class Rule:
         relative, own = 1.0, (OWN_SHARE if self._has_rows else 1.0) * bool(self.own_source)
         if facts.lengths and own:
             whole, labelled = facts.lengths
-            written = self._value("self_replay_length") * (1 - self._value("self_replay_near") / 2)
+            written = self._value("self_replay_length") * (1 - 0.75 * self._value("self_replay_near"))
             relative += own * ((min(whole - labelled, written) + written) / whole - 1)
         cost = relative * (1 + _READING * bool(self._value("replay_kl_weight")) + _WRITING * own)
         is_longer = facts.adapter.keeps_own_batches or facts.adapter.args.max_steps <= 0
