@@ -121,18 +121,24 @@ class TransformersAdapter(TrainerRows):
 
     def hastened(self, step: list[list[Pass]], groups: Sequence[int] | None) -> list[list[Pass]]:
         """The first step's rows show whether the loss is the ordinary one. If so, rows are grouped by length."""
-        if step and self._is_untried and self._has_stock_loss:
-            with private_rng(0), self.engine.autocast():
-                found = FusedLoss.find(self.model, self.on_device(one_row(step[0][0].inputs)), self.is_for_trl)
-            self.engine.drop_prefetched()
-            reshard(self.model)
-            self._is_untried, self._is_ordinary = False, all(self.ranks.gather(found is not None))
-            self.fused_loss = found if self._is_ordinary and self._wants_tiles else None
+        if step and self._is_untried:
+            self._is_untried = False
+            self._try_tiles(one_row(step[0][0].inputs))
         if not self._is_ordinary or groups is None:
             return step
         pass_tokens, multiple = _ON_A_CPU if self.args.device.type == "cpu" else _ON_AN_ACCELERATOR
         # Several ranks must take equally many passes, so none is cut.
         return by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
+
+    def _try_tiles(self, sample: Inputs) -> None:
+        if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_fit(self.model, sample))):
+            return
+        with private_rng(0), self.engine.autocast():
+            found = FusedLoss.find(self.model, self.on_device(sample), self.is_for_trl)
+        self.engine.drop_prefetched()
+        reshard(self.model)
+        self._is_ordinary = all(self.ranks.gather(found is not None))
+        self.fused_loss = found if self._is_ordinary and self._wants_tiles else None
 
     def _loss_in_tiles(
         self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: Pass

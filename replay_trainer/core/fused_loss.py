@@ -27,11 +27,14 @@ class FusedLoss:
         self._teaching: Teaching | None = None
         self.figures = TokenFigures()  # Of the last pass.
 
+    @staticmethod
+    def may_fit(model: torch.nn.Module, sample: Inputs) -> bool:
+        """What can be told without running it. Ranks may differ here, as when only the first has a hook."""
+        return _has_stock_loss(model) and isinstance(sample.get("labels"), torch.Tensor)
+
     @classmethod
     def find(cls, model: torch.nn.Module, sample: Inputs, for_logs: bool) -> "FusedLoss | None":
         """If it gives the model's own loss. That takes two forward passes, so all ranks call it together."""
-        if not (_has_stock_loss(model) and isinstance(sample.get("labels"), torch.Tensor)):
-            return None
         with evaluating(model):
             found = cls(OutputReader(model, sample), for_logs)
             if found._reader.head is None or _is_watched(found._reader.head):
@@ -94,7 +97,7 @@ def _has_stock_loss(model: torch.nn.Module) -> bool:
         and "loss_function" in forward.__code__.co_names
         and "_loss_function" not in vars(inner)
         and inner.loss_function is ForCausalLMLoss
-        and not (_is_watched(model) or _is_watched(inner))
+        and not any(map(_is_watched, filter(None, (model, inner, inner.get_output_embeddings()))))
     )
 
 
