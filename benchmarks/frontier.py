@@ -71,8 +71,8 @@ ARMS = {
     },
     # Adapters are usually trained at ten times the rate of whole weights.
     **{f"lora_{rank}": {"config": {"lora_rank": rank}, "learning_rate": 10 * LEARNING_RATE} for rank in (2, 8, 32)},
-    **{name: arm for times in (1, 2, 4) for name, arm in faster("dft", times, weighting="chance").items()},
-    **{name: arm for times in (1, 2, 4) for name, arm in faster("eaft", times, weighting="entropy").items()},
+    **{name: arm for times in (0.125, 1) for name, arm in faster("dft", times, weighting="chance").items()},
+    **{name: arm for times in (0.5, 1, 2) for name, arm in faster("eaft", times, weighting="entropy").items()},
     **{name: arm for times in (4, 16) for name, arm in faster("osf", times, osf=0.75).items()},
     **{name: arm for times in (4, 16) for name, arm in faster("corda", times, corda=32).items()},
     **{

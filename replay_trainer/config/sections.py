@@ -61,7 +61,9 @@ class SelfReplaySettings(Section):
         None, "'chat' writes turns, and 'text' documents. Defaults to 'chat' if the tokenizer has a chat template."
     )
     self_replay_batch_size: int = setting(64, "Rows written at once, per device.")
-    self_replay_near: float = setting(0.0, "The share of its rows whose prompts are like the new rows' in length and form.")
+    self_replay_near: float = setting(
+        0.0, "The share of its rows whose prompts are like the new rows' in length and form."
+    )
     self_replay_weight: float | None = setting(
         None, "Weight of the ordinary loss on its rows, beside data of yours. Defaults to replay_weight."
     )

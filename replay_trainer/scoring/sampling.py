@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,9 @@ from replay_trainer.data.formats import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest
 from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.scoring.decoding import decoded
 from replay_trainer.scoring.generation import end_tokens, new_tokens
+from replay_trainer.scoring.prefix_tree import tree_width
 
 Drawn = dict[str, tuple[str, bool]]
 Seeds = Sequence[tuple[int, ...]]
@@ -69,24 +72,42 @@ class Sampler:
             self.cache.add(drawn)
         return [Sample(*self._known[key]) for key in keys]
 
+    @cached_property
+    def _tree_width(self) -> int:
+        """The ranks of a sharded model must all take equally many passes, which `generate` sees to."""
+        if self.encoder.kind != "causal" or is_sharded(self._model):
+            return 0
+        return tree_width(self._model, self.ranks.device or input_device(self._model)) or 0
+
     def _draw(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int]) -> list[Sample]:
         model, tokenizer = self._model, self.encoder.tokenizer
         device = self.ranks.device or input_device(model)
         uniforms = np.array([np.random.default_rng(seed).random(limit, np.float32) for seed in seeds])
-        steps = iter(torch.from_numpy(uniforms).to(device).T)
+        numbers, steps = torch.from_numpy(uniforms).to(device), count()
 
-        def choose(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            """Invert the distribution function at each row's next number, and leave no other token to choose."""
+        def choose(scores: torch.Tensor, rows: list[int], step: int) -> torch.Tensor:
+            """Invert the distribution function at each row's next number."""
+            if not self.temperature:
+                return scores.argmax(1)
             totals = (scores[:, : len(tokenizer)].float() / self.temperature).softmax(1).cumsum(1)
             if totals[:, -1].isnan().any():
                 raise ValueError("The model's outputs are not finite, so it cannot write rows. Try a wider dtype.")
-            chosen = torch.searchsorted(totals, next(steps)[:, None] * totals[:, -1:], right=True)
-            return torch.full_like(scores, -torch.inf).scatter_(1, chosen.clamp(max=totals.shape[1] - 1), 0)
+            chosen = torch.searchsorted(
+                totals, numbers[rows, step, None].to(totals.device) * totals[:, -1:], right=True
+            )
+            return chosen[:, 0].clamp(max=totals.shape[1] - 1)
 
-        hooks = {"logits_processor": [choose] if self.temperature else None, "synced_gpus": is_sharded(model)}
+        def leave_no_other(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            chosen = choose(scores, list(range(len(scores))), next(steps))
+            return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0)
+
         with evaluating(model), private_rng(0):
             all_ends = [*end_tokens(model, tokenizer), *ends]
-            generated = new_tokens(model, self.encoder, contexts, limit, all_ends, device, **hooks)
+            if max(map(len, contexts)) + limit <= self._tree_width:
+                generated = decoded(model, contexts, limit, all_ends, choose, device)
+            else:
+                hooks = {"logits_processor": [leave_no_other], "synced_gpus": is_sharded(model)}
+                generated = new_tokens(model, self.encoder, contexts, limit, all_ends, device, **hooks)
         samples = []
         for context, ids in zip(contexts, generated, strict=True):
             # Alone, the new tokens would lose their leading space under some tokenizers.

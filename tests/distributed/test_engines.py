@@ -29,7 +29,11 @@ def attempt(*command):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | ON_CPU | {"PATH": path, "PYTHONPATH": str(ROOT)}
     return subprocess.run(
-        [sys.executable, "-m", *map(str, command)], env=environment, capture_output=True, text=True, timeout=3600 if os.environ.get("ALL_ENGINES") else 900
+        [sys.executable, "-m", *map(str, command)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=3600 if os.environ.get("ALL_ENGINES") else 900,
     )
 
 

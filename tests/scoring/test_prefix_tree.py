@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -7,11 +8,14 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from replay_trainer import ReplayConfig
 from replay_trainer.data.formats import Encoder
 from replay_trainer.distributed import Ranks
+from replay_trainer.scoring.generation import end_tokens
 from replay_trainer.scoring.prefix_tree import PrefixTree, tree_batches
 from replay_trainer.scoring.requests import Draft, Generation, Likelihood
 from replay_trainer.scoring.runner import Runner
+from replay_trainer.scoring.sampling import Sampler
 from tests import tiny
 
 ROWS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=12)
@@ -81,3 +85,29 @@ def test_a_tree_is_used_only_where_it_gives_what_each_row_would_alone(name):
             made[: [*made, 1].index(1)], skip_special_tokens=True
         )
         assert answers[288 + at]["predictions"] == made[: 3 if at else 2]
+
+
+ROUTED = {"router loss": (False, lambda: built("mixtral", **GROUPED, num_local_experts=2, output_router_logits=True))}
+
+
+@pytest.mark.parametrize("opening", [[], [3, 9, 9]])
+@pytest.mark.parametrize("name", MODELS | ROUTED)
+def test_a_batch_samples_what_each_row_would_alone_and_a_row_that_ends_costs_no_more(name, opening):
+    (takes_trees, make), rng, sizes = (MODELS | ROUTED)[name], random.Random(0), []
+    model, tokenizer, ends = make().eval(), tiny.tokenizer(), range(8, 20)
+    rows = [[*opening, *rng.choices(range(8, 14), k=rng.randint(1, 5))] for _ in range(8)]
+
+    @torch.no_grad()
+    def alone(seed, ids):
+        for number in np.random.default_rng((seed,)).random(6, np.float32):
+            totals = model(input_ids=torch.tensor([ids])).logits[0, -1, : len(tokenizer)].softmax(0).cumsum(0)
+            if (token := int((totals <= number).sum())) in (*ends, *end_tokens(model, tokenizer)):
+                break
+            ids = [*ids, token]
+        return tokenizer.decode(ids[len(rows[seed]) :], skip_special_tokens=True)
+
+    expected, config = [alone(*pair) for pair in enumerate(rows)], ReplayConfig(self_replay_temperature=1.0)
+    sampler = Sampler(lambda: model, Encoder.for_model(model, tokenizer), config, Ranks(), None)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    assert [one.text.strip() for one in sampler.sample(rows, [(at,) for at in range(8)], 6, ends)] == expected
+    assert (sizes[-1] < len(rows)) == takes_trees
