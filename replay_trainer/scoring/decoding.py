@@ -7,6 +7,7 @@ import torch
 
 from replay_trainer.data.formats import padded
 from replay_trainer.data.templates import shared_prefix
+from replay_trainer.scoring.output_layer import cache_of
 
 # From the next logits of some rows, their places in the batch, and the step: a token for each.
 Choose = Callable[[torch.Tensor, list[int], int], torch.Tensor]
@@ -24,23 +25,25 @@ def decoded(
     shared = min(min(shared_prefix(contexts[0], row), len(row) - 1) for row in contexts)
     ids = padded([row[shared:] for row in contexts], 0, left=True).to(device)
     mask = padded([[1] * (len(row) - shared) for row in contexts], 0, left=True).to(device)
-    cache: Any = None
+    cache: dict[str, Any] = {}
     if shared:
-        cache = model(input_ids=padded([contexts[0][:shared]], 0).to(device), use_cache=True, logits_to_keep=1)
-        cache = cache.past_key_values
-        cache.batch_repeat_interleave(len(contexts))
+        cache = cache_of(
+            model(input_ids=padded([contexts[0][:shared]], 0).to(device), use_cache=True, logits_to_keep=1)
+        )
+        for held in cache.values():
+            held.batch_repeat_interleave(len(contexts))
         mask = torch.cat([mask.new_ones(len(mask), shared), mask], 1)
     going, made = list(range(len(contexts))), [list[int]() for _ in contexts]
     for step in range(limit):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "past_key_values": cache}
-        output = model(**inputs, use_cache=True, logits_to_keep=1)
-        tokens, cache = choose(output.logits[:, -1], going, step).tolist(), output.past_key_values
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+        output = model(**inputs, **cache, use_cache=True, logits_to_keep=1)
+        tokens, cache = choose(output.logits[:, -1], going, step).tolist(), cache_of(output)
         kept = [at for at, token in enumerate(tokens) if token not in ends]
         if not kept:
             break
-        if len(kept) < len(going):
-            cache.batch_select_indices(torch.tensor(kept))
+        for held in cache.values() if len(kept) < len(going) else ():
+            held.batch_select_indices(torch.tensor(kept))
         going, ids = [going[at] for at in kept], ids.new_tensor([[tokens[at]] for at in kept])
         mask = torch.cat([mask[kept], torch.ones_like(ids)], 1)
         for row, at in zip(going, kept, strict=True):
