@@ -6,9 +6,8 @@
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
-It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has
-`--auto`; `--auto false` runs it with replay data and settings by hand. Without `--replay_dataset` the model writes its
-own.
+It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has replay
+data and settings by hand, or none with `--auto`. Without `--replay_dataset` the model writes its own.
 """
 
 from dataclasses import dataclass, field, replace
@@ -34,7 +33,6 @@ BEST_WEIGHTS = {"replay_weight": 0.5, "replay_kl_weight": 3.0}
 EXAMPLE = {
     "dataset_name": str(example_path("tickets.train")),
     "retention_dataset": [str(example_path("tickets.test"))],  # The target. `auto` adds the standard suite.
-    "auto": True,
     "max_drop": "overall_accuracy=5",
     "learning_rate": 6e-5,
     "num_train_epochs": 2,
@@ -81,7 +79,7 @@ def load_split(data, split):
 def main():
     defaults = DEFAULTS
     if parse(DEFAULTS)[0].dataset_name is None:
-        defaults = DEFAULTS | EXAMPLE | ({} if parse(DEFAULTS | EXAMPLE)[3].auto else BY_HAND)
+        defaults = DEFAULTS | EXAMPLE | ({} if parse(DEFAULTS)[3].auto else BY_HAND)
     data, training, model, replay = parse(defaults)
     if not replay.auto:
         data.replay_dataset = data.replay_dataset or ["self"]
