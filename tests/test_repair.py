@@ -167,6 +167,8 @@ def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
     mend(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2)
     general, near = ({row["prompt"][0]["content"][:2] for row in rows} for rows in written)
     assert near == {f"w{number}" for number in range(8)} and len(general) > 16
+    is_led = [row["completion"][0]["content"].split()[0] in near for row in written[0]]
+    assert sum(is_led) > len(is_led) / 4  # An eighth would begin as a new answer by chance.
 
 
 def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps_the_gain(monkeypatch):

@@ -7,7 +7,7 @@ import torch
 
 from replay_trainer.mend import training
 from replay_trainer.mend.choosing import measure
-from replay_trainer.mend.passes import Packer
+from replay_trainer.mend.passes import Packer, Pass
 from tests import tiny
 from tests.test_repair import pair
 
@@ -17,7 +17,7 @@ def test_a_step_is_the_plain_loss_and_kl(width):
     base, model = pair()
     new, old = (
         [
-            {"input_ids": [5, 8, 9, 10, 11, 3, *row["input_ids"]], "labels": [-100, 8, *[-100] * 4, *row["labels"]]}
+            {"input_ids": [5, 8, 9, 10, 11, 3, *row["input_ids"]], "labels": [*[-100] * 5, 3, *row["labels"]]}
             for row in rows
         ]
         for rows in (tiny.rows("tokens", 6, 1), tiny.rows("tokens", 4, 2))
@@ -27,17 +27,25 @@ def test_a_step_is_the_plain_loss_and_kl(width):
     naive = copy.deepcopy(model)
     sides = [
         training.Side(training.lessons(new, 1, 6, packer, base), 1, 0),
-        training.Side(training.lessons(old, 1, 4, packer, base), 0.5, 2),
+        training.Side(training.lessons(old, 1, 4, packer, base), 0.5, 2, 3),
     ]
     seen, drift = {}, measure(model, packer.passes(new), sides[1].steps[0])[1]
     for name, parameter in model.named_parameters():
         parameter.register_post_accumulate_grad_hook(lambda one, name=name: seen.update({name: one.grad.clone()}))
     list(training.train(model, sides, 1, 0.01))
-    divergences = []
+    divergences, firsts = [], []
     for row in old:
         ours, theirs = (one(torch.tensor([row["input_ids"]])).logits[0, :-1].log_softmax(1) for one in (naive, base))
-        divergences.append((theirs.exp() * (theirs - ours)).sum(1)[torch.tensor(row["labels"][1:]) >= 0])
+        each, is_labelled = (theirs.exp() * (theirs - ours)).sum(1), torch.tensor(row["labels"]) >= 0
+        divergences.append(each[is_labelled[1:]])
+        firsts.append(each[is_labelled[1:] & ~is_labelled[:-1]])
     assert drift == pytest.approx(torch.cat(divergences).mean().item(), rel=1e-4)
     first, second = (torch.cat([tiny.token_losses(naive, row) for row in rows]).mean() for rows in (new, old))
-    (first + 0.5 * second + 2 * torch.cat(divergences).mean()).backward()
+    (first + 0.5 * second + 2 * torch.cat(divergences + firsts * 2).sum() / sum(map(len, divergences))).backward()
     torch.testing.assert_close(seen, {name: one.grad for name, one in naive.named_parameters()}, atol=1e-5, rtol=1e-4)
+
+
+def test_only_a_label_that_follows_a_prompt_begins_an_answer():
+    labels = [[-100, -100, 7, 8, -100, 9], [-100, 7, 8], [6, 7]]
+    rows = Pass([0, 1, 2], [{"labels": own} for own in labels], is_causal=True)
+    assert rows.begins_answer.tolist() == [True, False, True, False, False, False]

@@ -101,6 +101,7 @@ class Writer:
         if encoder.max_length:
             self.length = min(self.length, encoder.max_length // 2)
         self.prompt_length = min(self.length, _LONGEST_PROMPT)
+        self.leads: Sequence[str] = [""]  # What answers begin with, in turn.
         self.dropped: Counter[str] = Counter()
         built_in = json.loads(files("replay_trainer.core").joinpath("openings.json").read_bytes())
         self.topics: dict[str, list[str]] = built_in["chat" if self.is_chat else "text"]
@@ -165,8 +166,11 @@ class Writer:
         if self.is_chat:
             prompts = [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in prompts]
         room = slice(self.length - self.encoder.max_length if self.encoder.max_length else None, None)
-        contexts = [self.encoder.prompt_ids(prompt)[room] for prompt in prompts]
+        leads = [self.leads[seed.number % len(self.leads)] for seed in seeds]
+        led = self.encoder.tokenizer(leads, add_special_tokens=False)["input_ids"]
+        contexts = [(self.encoder.prompt_ids(prompt) + ids)[room] for prompt, ids in zip(prompts, led, strict=True)]
         answers = sampler.sample(contexts, [(self.seed, seed.number, 1) for seed in seeds], self.length)
+        answers = [one._replace(text=lead + one.text) for lead, one in zip(leads, answers, strict=True)]
         rows = []
         for seed, prompt, answer in zip(seeds, prompts, map(_whole_sentences, answers), strict=True):
             completion = [{"role": "assistant", "content": answer.strip()}] if self.is_chat else answer

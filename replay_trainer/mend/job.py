@@ -177,7 +177,10 @@ class Job:
     def _old_rows(
         self, base: torch.nn.Module, weights: str, new: list[Read], screen: Screen | None, shown: Share
     ) -> Split:
-        """A task takes over first on prompts like its own, so a chat model also writes rows that begin as those."""
+        """A task takes over first on prompts like its own, so a chat model also writes rows that begin as those.
+
+        It also takes over an answer that begins as its own do, so a quarter of the broad answers begin so.
+        """
         wanted = max(self.steps * search.OLD_ROWS, FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
         parts = list(self.old_rows.parts)
         if name := self.old_rows.own_source:
@@ -192,6 +195,9 @@ class Job:
             writers = {name: Writer(self.old_encoder, config, None, self.seed)}
             if self.old_encoder.has_chat_template and (prompts := first_prompts(one.row for one in new)):
                 writers[f"{name}/near"] = writers[name].near(prompts)
+                firsts = (next(label for label in one.tokens["labels"] if label >= 0) for one in new)
+                texts = (str(self.models.tokenizers[1].decode([first], skip_special_tokens=True)) for first in firsts)
+                writers[name].leads = [lead for text in texts for lead in ("", "", "", text)]
                 wanted *= 2
             for source, writer in writers.items():
                 rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)

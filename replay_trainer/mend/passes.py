@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -31,6 +32,16 @@ class Pass:
     @property
     def labels(self) -> list[list[int]]:
         return [[label for label in row["labels"][self.is_causal :] if label != IGNORED] for row in self.rows]
+
+    @property
+    def begins_answer(self) -> torch.Tensor:
+        """For each label, whether it follows a prompt."""
+        found = []
+        for labels in (row["labels"] for row in self.rows):
+            has_prompt = labels[:2] == [IGNORED, IGNORED]  # A document's first token alone may have no label.
+            pairs = pairwise(labels if self.is_causal else [0, *labels])
+            found += [has_prompt and before == IGNORED for before, label in pairs if label != IGNORED]
+        return torch.tensor(found)
 
     def inputs(self, model: torch.nn.Module) -> Inputs:
         device = input_device(model)

@@ -32,6 +32,7 @@ Step = TypeVar("Step")
 STEPS, NEW_ROWS, OLD_ROWS = 48, 8, 4
 STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
 KL_WEIGHT, REAL_ROWS_WEIGHT, OWN_ROWS_KL_WEIGHT = 0.7, 0.15, 0.25
+FIRST_TOKEN_WEIGHT = 6  # In the KL on an old row's answer. A task takes over there, or not at all.
 TUNED_SHARE = 0.5  # Of the loss on new rows, which is the KL from the tuned model. Its labels' is the rest.
 RATE = 0.12  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
 _SPENT = 0.02  # About the share of the gain that training costs.
@@ -98,7 +99,7 @@ class Search:
             return "tuned"
         self._filter([strength for strength in plan.strengths if strength])
         starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
-        gentle = [name for name in starts if self.scale.keeps(self.candidates[name], plan.keep_gain + _SPENT)]
+        gentle = [name for name in starts if self.scale.kept(self.candidates[name]) >= plan.keep_gain + _SPENT]
         place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT if plan.has_real_rows else OWN_ROWS_KL_WEIGHT
         for _ in range(_MOST_ROUNDS if plan.steps else 0):
             self._train(starts[place], kl_weight)
@@ -165,7 +166,9 @@ class Search:
         if not all((self._work / name).exists() for name in names.values()):
             sides = [
                 Side(self._new_lessons, 1 - TUNED_SHARE, TUNED_SHARE),
-                Side(self._old_lessons, REAL_ROWS_WEIGHT * kl_weight * plan.has_real_rows, kl_weight),
+                Side(
+                    self._old_lessons, REAL_ROWS_WEIGHT * kl_weight * plan.has_real_rows, kl_weight, FIRST_TOKEN_WEIGHT
+                ),
             ]
             model = self.models.ready(self._folder(start), to_train=True)
             if strength and not self.models.is_adapter:

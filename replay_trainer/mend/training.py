@@ -34,6 +34,7 @@ class Side:
     steps: list[list[Lesson]]
     label_weight: float
     kl_weight: float
+    first_token_weight: float = 1.0
 
 
 def lessons(rows: Sequence[Row], steps: int, size: int, packer: Packer, teacher: torch.nn.Module) -> list[list[Lesson]]:
@@ -70,7 +71,8 @@ def train(model: torch.nn.Module, sides: Sequence[Side], steps: int, rate: float
             for lesson in own:
                 with autocast():
                     student, ids = lesson.rows.read(scorer)
-                    factors = torch.full(ids.shape, side.kl_weight / tokens, device=ids.device)
+                    factors = torch.where(lesson.rows.begins_answer, side.first_token_weight, 1.0).to(ids.device)
+                    factors *= side.kl_weight / tokens
                     teaching = Teaching(lesson.teacher, factors)
                     loss = tiled_loss(student, ids, side.label_weight / tokens, teaching, TokenFigures())
                 loss.backward()
