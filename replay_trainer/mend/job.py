@@ -196,7 +196,8 @@ class Job:
             if self.old_encoder.has_chat_template and (prompts := first_prompts(one.row for one in new)):
                 writers[f"{name}/near"] = writers[name].near(prompts)
                 firsts = (next(label for label in one.tokens["labels"] if label >= 0) for one in new)
-                texts = (str(self.models.tokenizers[1].decode([first], skip_special_tokens=True)) for first in firsts)
+                decode = Encoder.for_model(self.models.tuned, self.models.tokenizers[1]).tokenizer.decode
+                texts = (str(decode([first], skip_special_tokens=True)) for first in firsts)
                 writers[name].leads = [lead for text in texts for lead in ("", "", "", text)]
                 wanted *= 2
             for source, writer in writers.items():

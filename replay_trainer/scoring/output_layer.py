@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate.hooks import AlignDevicesHook
@@ -31,7 +32,7 @@ def loss_and_logits(output: object) -> tuple[torch.Tensor | None, torch.Tensor |
     return (first, second) if first.ndim == 0 else (None, first)
 
 
-def cache_of(output: Mapping[str, object]) -> dict[str, object]:
+def cache_of(output: Mapping[str, object]) -> dict[str, Any]:
     """As the next pass takes it. Versions of transformers differ on its name."""
     return {name: output[name] for name in ("cache", "past_key_values") if name in output.keys()}  # noqa: SIM118
 
