@@ -105,9 +105,15 @@ class Search:
             self._train(starts[place], kl_weight)
             if (best := self._best()) and (self._passes or self.candidates[best].steps):
                 return best
+            if best in starts[place + 1 :] and self.candidates[best].old_loss < self._least_trained_loss():
+                place = starts.index(best)  # A stronger filter does better alone, so it is the one to train from.
+                continue
             way = 1 if self._passes else -1  # Over the budget, or short of the gain.
             place, kl_weight = min(max(place + way, 0), len(starts) - 1), kl_weight * 3.0**way
         return self._best() or self._least_forgetting()
+
+    def _least_trained_loss(self) -> float:
+        return min(one.old_loss for one in self.candidates.values() if one.steps)
 
     def _least_forgetting(self) -> str:
         found = {name: one for name, one in self.candidates.items() if self.scale.keeps(one, self.plan.keep_gain)}
