@@ -123,7 +123,7 @@ class TransformersAdapter(TrainerRows):
         """The first step's rows show whether the loss is the ordinary one. If so, rows are grouped by length."""
         if step and self._is_untried:
             self._is_untried = False
-            self._try_tiles(one_row(step[0][0].inputs))
+            self._try_tiles(step[0][0].inputs)
         if not self._is_ordinary or groups is None:
             return step
         pass_tokens, multiple = _ON_A_CPU if self.args.device.type == "cpu" else _ON_AN_ACCELERATOR
@@ -134,7 +134,7 @@ class TransformersAdapter(TrainerRows):
         if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_fit(self.model, sample))):
             return
         with private_rng(0), self.engine.autocast():
-            found = FusedLoss.find(self.model, self.on_device(sample), self.is_for_trl)
+            found = FusedLoss.find(self.model, self.on_device(one_row(sample)), self.is_for_trl)
         self.engine.drop_prefetched()
         reshard(self.model)
         self._is_ordinary = all(self.ranks.gather(found is not None))

@@ -105,7 +105,7 @@ class Search:
             self._train(starts[place], kl_weight)
             if (best := self._best()) and (self._passes or self.candidates[best].steps):
                 return best
-            if best in starts[place + 1 :] and self.candidates[best].old_loss < self._least_trained_loss():
+            if best and best in starts[place + 1 :] and self.candidates[best].old_loss < self._least_trained_loss():
                 place = starts.index(best)  # A stronger filter does better alone, so it is the one to train from.
                 continue
             way = 1 if self._passes else -1  # Over the budget, or short of the gain.
