@@ -24,8 +24,11 @@ def script(model):
     """The commands take the swap's model and output, and its rows."""
     (swap,), names = blocks(ROOT / "README.md", "python"), {"BASE": model, "TUNED": "tickets"}
     lines = [swap.replace(MODEL, model).replace('"tickets",', '"tickets", max_steps=4,')]
-    lines += ["import shutil", "from replay_trainer import cli", "print(cli.__file__)"]
-    lines += ["shutil.copy(example_path('tickets.train'), 'new.jsonl')"]
+    lines += ["import json", "from replay_trainer import cli", "print(cli.__file__)"]
+    lines += ["rows = [json.loads(line) for line in open(example_path('tickets.train'))]"]
+    # A tiny tokenizer knows few of their words, and a repair needs rows that differ.
+    lines += ["for at, row in enumerate(rows): row['prompt'][0]['content'] += f' w{at % 30}'"]
+    lines += ["with open('new.jsonl', 'w') as file: print(*map(json.dumps, rows), sep='\\n', file=file)"]
     for command in commands(ROOT / "README.md"):
         briefly = ["--distill-steps", "2", "--retention", "smoke"] * (command[0] == "repair")
         lines.append(f"assert cli.main({[names.get(word, word) for word in command + briefly]}) != 2")

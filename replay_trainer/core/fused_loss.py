@@ -97,7 +97,7 @@ def _has_stock_loss(model: torch.nn.Module) -> bool:
         and "loss_function" in forward.__code__.co_names
         and "_loss_function" not in vars(inner)
         and inner.loss_function is ForCausalLMLoss
-        and not any(map(_is_watched, filter(None, (model, inner, inner.get_output_embeddings()))))
+        and not any(_is_watched(one) for one in (model, inner, inner.get_output_embeddings()) if one is not None)
     )
 
 
