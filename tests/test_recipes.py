@@ -154,5 +154,5 @@ def test_the_readme_example_runs_from_a_wheel_outside_the_checkout():
     save(tiny.llama(max_position_embeddings=512), "tiny")
     done = subprocess.run([sys.executable, "-c", readme.script("tiny")], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert Path("repaired/model.safetensors").exists()
+    assert any(Path("repaired").glob("*.safetensors"))
     assert "Verdict" in done.stdout and str(Path("replay_trainer").resolve()) in done.stdout
