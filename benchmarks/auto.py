@@ -1,14 +1,15 @@
 """What `auto=True` keeps and costs with no old data, beside plain training, on five tunes.
 
-    python -m benchmarks.auto DATA [TUNE ...] [--work FOLDER] [--split validation] [--time STEPS]
+    python -m benchmarks.auto DATA [TUNE ...] [--work FOLDER] [--split validation]
 
-Each run's result is saved in benchmarks/auto_results as it ends, and is not run again. `--time` instead times a run of
-so many steps on each side, from the model on disk to the last step, with the writing of rows and without the reports.
+Each run's result is saved in benchmarks/auto_results as it ends, and is not run again. A time is from the model on disk
+to the last step, with the writing of rows and without the reports, over the number of steps.
 """
 
 import json
-import tempfile
+import shutil
 import time
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -35,16 +36,17 @@ class Tune(NamedTuple):
     task: str
     rate: float
     epochs: int
-    rows: int
+    size: int
+    step_rows: int
     lora_rank: int | None = None
 
 
 TUNES = {
-    "law_14m": Tune(SMALL, "law", 4e-5, 2, 16),
-    "law_70m": Tune(LARGE, "law", 1.3e-5, 2, 16),
-    "banking": Tune(suite.MODEL, "banking", 1e-4, 1, 8),
-    "banking_lora": Tune(suite.MODEL, "banking", 5e-4, 1, 8, 16),
-    "gsm8k": Tune(suite.MODEL, "gsm8k", 3e-4, 3, 8),
+    "law_14m": Tune(SMALL, "law", 4e-5, 2, 1600, 16),
+    "law_70m": Tune(LARGE, "law", 1.3e-5, 1, 800, 16),
+    "banking": Tune(suite.MODEL, "banking", 1e-4, 1, 800, 8),
+    "banking_lora": Tune(suite.MODEL, "banking", 6e-4, 1, 800, 8, 16),
+    "gsm8k": Tune(suite.MODEL, "gsm8k", 3e-4, 1, 240, 8),
 }
 
 
@@ -59,15 +61,18 @@ def rows_and_items(task, data, work, split):
         law = Frontier(data, work)
         return law.new, {name: rows for name, rows in law.slices.items() if name.startswith(split)}
     if task == "banking":
-        rows = answers(data / "sft/banking.train.jsonl")[:2000]
+        rows = answers(data / "sft/banking.train.jsonl")
         target = Slice(answers(data / f"sft/banking.{split}.jsonl"), metric="greedy_match", target=True)
     else:
         rows = answers(data / "sft/replay.jsonl", "source")
         target = Slice(answers(data / "sft/retention.jsonl", "slice"), metric="loss", target=True)
-    return datasets.Dataset.from_list(rows), [target, "standard" if split == "test" else "standard:validation:quick"]
+    return datasets.Dataset.from_list(rows), [
+        target,
+        "standard:quick" if split == "test" else "standard:validation:quick",
+    ]
 
 
-def train(tune, rows, config, folder, steps=-1):
+def train(tune, rows, config, folder):
     """The trainer and its seconds. Its own report is on two rows, since the model is scored afterwards."""
     on_cpu = not torch.cuda.is_available()
     clock, scoring, score = time.process_time if on_cpu else time.perf_counter, [], Tracker.score
@@ -77,8 +82,12 @@ def train(tune, rows, config, folder, steps=-1):
         scoring.append(clock() - start)
         return found
 
-    settings = {"learning_rate": tune.rate, "num_train_epochs": tune.epochs, "per_device_train_batch_size": tune.rows}
-    settings |= {"max_steps": steps, "use_cpu": on_cpu, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    settings = {
+        "learning_rate": tune.rate,
+        "num_train_epochs": tune.epochs,
+        "per_device_train_batch_size": tune.step_rows,
+    }
+    settings |= {"use_cpu": on_cpu, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
     tokenizer, start = AutoTokenizer.from_pretrained(tune.model), clock()
     given = {"train_dataset": rows, "processing_class": tokenizer, "replay_config": config, "methods": [Plain()]}
     given["retention_dataset"] = {"any": [{"text": "One row."}, {"text": "And another."}]}
@@ -95,39 +104,41 @@ def train(tune, rows, config, folder, steps=-1):
 
 
 def config_for(tune, side, **changes):
-    return ReplayConfig(auto=side == "auto", lora_rank=tune.lora_rank, retention_steps=0, **changes)
+    """Both sides train on the same rows, so none is held out."""
+    return ReplayConfig(auto=side == "auto", lora_rank=tune.lora_rank, retention_steps=0, holdout_rows=0, **changes)
 
 
-def result(name, side, data, work, split, **changes):
-    tune = TUNES[name]
-    rows, items = rows_and_items(tune.task, data, work, split)
-    trainer, _ = train(tune, rows, config_for(tune, side, **changes), str(work / f"{name}_{side}"))
-    trainer.save_model()
+def trained(name, side, data, work):
+    """What the run recorded. It is trained now, unless its folder is there."""
+    tune, folder = TUNES[name], work / f"{name}_{side}"
+    if not (record := folder / "trained.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)  # Or rows would be found written.
+        rows = rows_and_items(tune.task, data, work, "validation")[0].select(range(tune.size))
+        trainer, seconds = train(tune, rows, config_for(tune, side), str(folder))
+        trainer.save_model()
+        training = trainer.retention_report().training
+        found = {key: training.get(key) for key in ("step", "drift", "auto")}
+        write_atomically(record, json.dumps(found | {"seconds": seconds, "hardware": hardware()}))
+    return json.loads(record.read_text())
+
+
+def result(name, side, data, work, split):
+    tune, training = TUNES[name], trained(name, side, data, work)
+    _, items = rows_and_items(tune.task, data, work, split)
     options = {"dtype": "float32", "cache": work / "cache", "progress": False, "merge_adapter": bool(tune.lora_rank)}
     options["batch_size"] = 256 if torch.cuda.is_available() else 32
-    report = compare(tune.model, trainer.args.output_dir, items, trainer.processing_class, **options)
+    report = compare(tune.model, work / f"{name}_{side}", items, **options)
     slices = {key: {"loss": one.score, "drop": one.drop, "high": one.high} for key, one in report.slices.items()}
     target = next(one for key, one in report.slices.items() if one.is_target or key.endswith("target"))
     found = (
         summary({"slices": slices}, split) if tune.task == "law" else {"forgetting": report.overall["accuracy"].drop}
     )
-    training = trainer.retention_report().training
     return found | {
         "base": target.base,
         "target": target.score,
         "drops": {key: round(one["drop"], 3) for key, one in slices.items()},
-        **{key: training.get(key) for key in ("step", "drift", "auto")},
-        "hardware": hardware(),
+        **training,
     }
-
-
-def timing(name, steps, data, work):
-    tune = TUNES[name]
-    rows, _ = rows_and_items(tune.task, data, work, "validation")
-    with tempfile.TemporaryDirectory() as folder:  # So that no rows are found written.
-        train(tune, rows, config_for(tune, "plain"), folder, 2)  # The first run of a process is slower.
-        seconds = {side: train(tune, rows, config_for(tune, side), folder, steps)[1] for side in ("plain", "auto")}
-    return seconds | {"steps": steps, "hardware": hardware()}
 
 
 def table(split):
@@ -139,13 +150,11 @@ def table(split):
         plain, auto = (json.loads(path.read_text()) for path in paths)
         kept = (auto["target"] - auto["base"]) / (plain["target"] - plain["base"])
         pairs = [f"{plain[key]:.3g} and {auto[key]:.3g}" for key in ("forgetting", "target")]
-        times = [RESULTS / f"{name}.time.{device}.json" for device in ("cpu", "gpu")]
-        times = [json.loads(path.read_text()) if path.exists() else None for path in times]
-        times = [f"{one['auto'] / one['plain']:.2f}× ({one['steps']})" if one else "" for one in times]
+        pace = auto["seconds"] / auto["step"] / (plain["seconds"] / plain["step"])
         removed = 1 - auto["forgetting"] / plain["forgetting"]
-        rows.append([f"`{name}`", f"{tune.rate:g}", pairs[0], f"{removed:.1%}", pairs[1], f"{kept:.1%}", *times])
-    times = [f"{device} time (steps)" for device in ("CPU", "GPU")]
-    return markdown(["Tune", "Rate", "Forgetting, plain and auto", "Removed", "Target", "Gain kept", *times], rows)
+        ratios = [f"{removed:.1%}", pairs[1], f"{kept:.1%}", f"{plain['step']} and {auto['step']}", f"{pace:.2f}×"]
+        rows.append([f"`{name}`", f"{tune.rate:g}", pairs[0], *ratios])
+    return markdown(["Tune", "Rate", "Forgetting", "Removed", "Target", "Gain kept", "Steps", "Time a step"], rows)
 
 
 def main():
@@ -153,15 +162,10 @@ def main():
     flags.add_argument("tunes", nargs="*", default=list(TUNES), help=f"by default all: {', '.join(TUNES)}")
     flags.add_argument("--work", type=Path, default=Path("outputs/auto"), help="for models and caches")
     flags.add_argument("--split", choices=["validation", "test"], default="test")
-    flags.add_argument("--time", type=int, metavar="STEPS")
     given = flags.parse_intermixed_args()
-    device = "gpu" if torch.cuda.is_available() else "cpu"
-    for name in given.tunes:
-        for side in ["time"] if given.time else ["plain", "auto"]:
-            if not (path := RESULTS / f"{name}.{side}.{device if given.time else given.split}.json").exists():
-                where = given.data, given.work
-                found = timing(name, given.time, *where) if given.time else result(name, side, *where, given.split)
-                write_atomically(path, json.dumps(found) + "\n")
+    for name, side in product(given.tunes, ("plain", "auto")):
+        if not (path := RESULTS / f"{name}.{side}.{given.split}.json").exists():
+            write_atomically(path, json.dumps(result(name, side, given.data, given.work, given.split)) + "\n")
     print(table(given.split))
 
 

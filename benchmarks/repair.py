@@ -33,11 +33,11 @@ ARMS = {
     "law_self_filter_alone": ("law", False, {"distill_steps": 0}),
     "law_self_training_alone": ("law", False, {"filter_strength": 0, "distill_steps": 44}),
     "banking": ("banking", False, {}),
-    "trec": ("trec", False, {}),
+    "clinc": ("clinc", False, {}),
 }
 # As for `benchmarks.suite`. Banking is the plain tune in model_cards, in float32.
-CHATS = {"banking": ("banking", 1e-4, 250, 8, {}), "trec": suite.TUNES["trec_2e-4"]}
-SUITES = {"banking": "standard", "trec": "standard:quick"}
+CHATS = {"banking": ("banking", 1e-4, 250, 8, {}), "clinc": suite.TUNES["clinc_4e-4"]}
+SUITES = {"banking": "standard", "clinc": "standard:quick"}
 
 
 def tune_once(folder, train):

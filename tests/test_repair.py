@@ -179,6 +179,18 @@ def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps
     assert 1 < len(keeping) < len(found.candidates) and not any(one["steps"] for one in found.candidates)
 
 
+def test_training_starts_from_the_strongest_filter_that_keeps_the_gain_and_steps_back_only_if_it_loses_that():
+    def starts(keep_gain):
+        found = mend(*folders(), keep_gain=keep_gain, output_dir=str(keep_gain)).repair.candidates
+        keeping = [one["strength"] for one in found if not one["steps"] and one["kept"] >= keep_gain]
+        trained = [one for one in found if one["steps"] == 8]
+        assert trained[0]["strength"] == max([*keeping, search.STRENGTHS[0]])
+        assert all(one["kept"] < keep_gain for one in trained[:-1])
+        return [one["strength"] for one in trained]
+
+    assert starts(0.3) == [max(search.STRENGTHS)] and starts(1) == [search.STRENGTHS[0]] * 3
+
+
 def test_the_reported_items_have_no_say():
     base, tuned = folders()
     for name, items in {"first": HELD_OUT, "second": counting(40, 9, 28, 5)}.items():

@@ -109,6 +109,8 @@ def with_default_weights(config: Config, writes_its_own: bool) -> Config:
     own = config.replay_weight if config.replay_weight is not None else own if kl else 1.0
     if config.teacher_top_k and not (kl or config.lwf_weight):
         raise ValueError("teacher_top_k has no effect without distillation. Set replay_kl_weight or lwf_weight.")
+    if config.first_token_weight != 1 and not kl:
+        raise ValueError("first_token_weight has no effect without distillation. Set replay_kl_weight, or drop it.")
     return replace(config, replay_weight=own, replay_kl_weight=kl)
 
 

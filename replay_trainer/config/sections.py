@@ -97,15 +97,18 @@ class DistillationSettings(Section):
     replay_kl_weight: float | None = setting(
         None, "Weight of the KL to the starting model on replay rows. Off, except with self-replay or keep_budget."
     )
-    lwf_weight: float = setting(0.0, "Weight of that KL on new rows: Learning without Forgetting.")
+    first_token_weight: float = setting(
+        1.0, "A factor on that KL at a replay row's first labelled token, where a task takes over an answer."
+    )
+    lwf_weight: float = setting(0.0, "Weight of the same KL on new rows: Learning without Forgetting.")
     teacher_top_k: int | None = setting(
         None, "Store the starting model's so many likeliest tokens beforehand, and keep no copy of it."
     )
 
-    _needs: ClassVar = {REPLAY: ("replay_kl_weight",)}
+    _needs: ClassVar = {REPLAY: ("replay_kl_weight", "first_token_weight")}
 
     def _check(self) -> None:
-        self._check_numbers("replay_kl_weight", "lwf_weight")
+        self._check_numbers("replay_kl_weight", "first_token_weight", "lwf_weight")
         self._check_numbers("teacher_top_k", minimum=1, whole=True)
 
 

@@ -14,9 +14,10 @@ from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig, check_data
 from replay_trainer.config.sections import OLD_ROWS, REPLAY, SELF_REPLAY
 from replay_trainer.config.values import NumbersByName
 from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.self_replay import Writer, first_prompts, load_prompts
+from replay_trainer.core.self_replay import Exchange, Writer, first_exchanges, load_prompts
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.columns import Row
+from replay_trainer.data.formats import Encoder
 from replay_trainer.data.layouts import respelled, standard_row
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts
 from replay_trainer.data.media import has_media
@@ -63,22 +64,22 @@ def data_given(replay_dataset: object, others: Sequence[object]) -> dict[str, bo
     }
 
 
-def new_prompts(adapter: TrainerAdapter) -> list[str]:
+def new_exchanges(adapter: TrainerAdapter) -> list[Exchange]:
     """Of a sample of the new rows, if those are text that can be read twice."""
     rows = adapter.given_new_rows
     if rows is None or isinstance(rows, Mapping) or not can_be_read_twice(rows):
         return []
     if size := size_of(rows):  # A file may be sorted by subject.
         rows = selected(rows, np.unique(np.linspace(0, size - 1, _NEAR_PROMPTS).astype(int)))
-    each = map(_prompts_in, islice(each_row(rows), _NEAR_PROMPTS))
+    each = map(_exchanges_in, islice(each_row(rows), _NEAR_PROMPTS))
     first = next(each, [])  # Without one, the rest are left unread. Images load slowly.
     return first and [*first, *chain.from_iterable(each)]
 
 
-def _prompts_in(row: Row) -> list[str]:
+def _exchanges_in(row: Row) -> list[Exchange]:
     with suppress(ValueError):  # The new rows are the trainer's to read, and to refuse.
         if isinstance(row, Mapping) and not has_media(found := standard_row(row)):
-            return first_prompts([found])
+            return first_exchanges([found])
     return []
 
 
@@ -181,14 +182,22 @@ class ReplayRows:
         with _bars_only_if_slow(parts):
             return [self._adapter.replay_source(part, self._config.replay_max_length) for part in parts]
 
+    def _writers(self, encoder: Encoder, wanted: int) -> list[tuple[Writer, int]]:
+        """And how many rows each is to write."""
+        config = self._config
+        writer = Writer(encoder, config, self._prompts, self._adapter.data_seed)
+        if not (near := math.floor(wanted * config.self_replay_near)):
+            return [(writer, wanted)]
+        if not (encoder.kind == "causal" and (new := new_exchanges(self._adapter))):
+            raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
+        own_weight = config.replay_weight if config.self_replay_weight is None else config.self_replay_weight
+        broad = writer.led(new) if own_weight == 0 and self.ratio else writer
+        return [(broad, wanted - near), (writer.terse([one.prompt for one in new]), near)]
+
     def _write(self, name: str, drawn: int, spare: int = 0) -> Part:
         adapter, wanted = self._adapter, (self._config.self_replay_rows or drawn) + spare
         model, engine, encoder = adapter.base_model, adapter.engine, adapter.encoder()
-        writer = Writer(encoder, self._config, self._prompts, adapter.data_seed)
-        near = math.floor(wanted * self._config.self_replay_near)
-        if near and not (encoder.kind == "causal" and (prompts := new_prompts(adapter))):
-            raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
-        writers = [(writer, wanted - near), *([(writer.terse(prompts), near)] if near else [])]
+        writers = self._writers(encoder, wanted)
         weights = [start_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
         cache = sample_cache(adapter.private_folder, adapter.args.should_save)
@@ -205,7 +214,7 @@ class ReplayRows:
             write_atomically(adapter.private_folder / "self_replay.jsonl", json_lines(rows))
         if len(rows) < wanted and adapter.ranks.index == 0:
             warnings.warn(
-                f"The model wrote {len(rows)} of {wanted} rows. Dropped: {dict(writer.dropped)}.", stacklevel=2
+                f"The model wrote {len(rows)} of {wanted} rows. Dropped: {dict(writers[0][0].dropped)}.", stacklevel=2
             )
         return Part(name, rows, "the model's own rows")
 

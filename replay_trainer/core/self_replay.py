@@ -33,6 +33,8 @@ _TRIES_FOR_A_ROW, _SPARE = 3, 1.1  # A few more are written than are lacking, si
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
 _NEAR_SHORTER = 4
+_SPEAKERS = {"prompt": "user", "messages": "user", "completion": "assistant"}  # Of a column that is plain text.
+_UNLED = 3  # Answers for each that is led.
 _MARK = "\ue000"
 
 
@@ -42,6 +44,13 @@ class Seed(NamedTuple):
     number: int
     topic: str
     start: str | Messages
+
+
+class Exchange(NamedTuple):
+    """What the user says first in a new row, and what is answered."""
+
+    prompt: str
+    answer: str
 
 
 def load_prompts(data: object) -> list[str | Messages]:
@@ -68,14 +77,22 @@ def _prompt_of(row: Row) -> str | Messages:
     return prompt[0]["content"] if is_one_question else prompt
 
 
-def first_prompts(rows: Iterable[Row]) -> list[str]:
-    """Of the rows that have one: what the user says first."""
+def first_exchanges(rows: Iterable[Row]) -> list[Exchange]:
+    """Of the rows that have a prompt."""
     found = []
     for row in rows:
-        given = (row.get("prompt") or row.get("messages") or []) if isinstance(row, Mapping) else []
-        texts = [given] if isinstance(given, str) else [turn["content"] for turn in given if turn["role"] == "user"]
-        found += [text for text in texts[:1] if isinstance(text, str) and text.strip()]
+        turns: Messages = []
+        for column, role in _SPEAKERS.items() if isinstance(row, Mapping) else ():
+            said = row.get(column) or []
+            turns += [{"role": role, "content": said}] if isinstance(said, str) else said
+        if (prompt := _first_words_of("user", turns)).strip():
+            found.append(Exchange(prompt, _first_words_of("assistant", turns)))
     return found
+
+
+def _first_words_of(role: str, turns: Messages) -> str:
+    said = next((turn.get("content") for turn in turns if turn["role"] == role), "")
+    return said if isinstance(said, str) else ""
 
 
 def written_length(labelled: float) -> int:
@@ -105,6 +122,17 @@ class Writer:
         self.dropped: Counter[str] = Counter()
         built_in = json.loads(files("replay_trainer.core").joinpath("openings.json").read_bytes())
         self.topics: dict[str, list[str]] = built_in["chat" if self.is_chat else "text"]
+
+    def led(self, new: Sequence[Exchange]) -> "Writer":
+        """One that begins some answers with the first token of those, since a task takes over what begins as it does.
+
+        The rows are for a KL alone. The ordinary loss would teach the model to begin so.
+        """
+        found, tokenizer = copy.copy(self), self.encoder.tokenizer
+        each = tokenizer([one.answer[:100] for one in new], add_special_tokens=False)["input_ids"]
+        firsts = (str(tokenizer.decode(ids[:1], skip_special_tokens=True)) for ids in each)
+        found.leads = [lead for first in firsts for lead in (*[""] * _UNLED, first)]
+        return found
 
     def near(self, prompts: Sequence[str]) -> "Writer":
         """One whose prompts go on from a word or two of those: like them in form and length, but seldom in subject.

@@ -13,7 +13,7 @@ import torch
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
 from replay_trainer.core.replay_rows import GivenRows
-from replay_trainer.core.self_replay import Writer, first_prompts, written_length
+from replay_trainer.core.self_replay import Writer, first_exchanges, written_length
 from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.loading import whole_parts
 from replay_trainer.data.rows import Part
@@ -193,12 +193,9 @@ class Job:
             typical = median(sum(label >= 0 for label in one.tokens["labels"]) for one in new)
             config = ReplayConfig(self_replay_length=written_length(typical))
             writers = {name: Writer(self.old_encoder, config, None, self.seed)}
-            if self.old_encoder.has_chat_template and (prompts := first_prompts(one.row for one in new)):
-                writers[f"{name}/near"] = writers[name].near(prompts)
-                firsts = (next(label for label in one.tokens["labels"] if label >= 0) for one in new)
-                decode = Encoder.for_model(self.models.tuned, self.models.tokenizers[1]).tokenizer.decode
-                texts = (str(decode([first], skip_special_tokens=True)) for first in firsts)
-                writers[name].leads = [lead for text in texts for lead in ("", "", "", text)]
+            if self.old_encoder.has_chat_template and (exchanges := first_exchanges(one.row for one in new)):
+                near = writers[name].near([one.prompt for one in exchanges])
+                writers = {name: writers[name].led(exchanges), f"{name}/near": near}
                 wanted *= 2
             for source, writer in writers.items():
                 rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)

@@ -35,7 +35,6 @@ KL_WEIGHT, REAL_ROWS_WEIGHT, OWN_ROWS_KL_WEIGHT = 0.7, 0.15, 0.25
 FIRST_TOKEN_WEIGHT = 6  # In the KL on an old row's answer. A task takes over there, or not at all.
 TUNED_SHARE = 0.5  # Of the loss on new rows, which is the KL from the tuned model. Its labels' is the rest.
 RATE = 0.12  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
-_SPENT = 0.02  # About the share of the gain that training costs.
 _MOST_ROUNDS = 3
 
 
@@ -99,21 +98,16 @@ class Search:
             return "tuned"
         self._filter([strength for strength in plan.strengths if strength])
         starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
-        gentle = [name for name in starts if self.scale.kept(self.candidates[name]) >= plan.keep_gain + _SPENT]
+        gentle = [name for name in starts if self.scale.kept(self.candidates[name]) >= plan.keep_gain]
         place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT if plan.has_real_rows else OWN_ROWS_KL_WEIGHT
         for _ in range(_MOST_ROUNDS if plan.steps else 0):
-            self._train(starts[place], kl_weight)
-            if (best := self._best()) and (self._passes or self.candidates[best].steps):
+            trained = self._train(starts[place], kl_weight)
+            is_settled = self._passes or any(self.scale.keeps(one, plan.keep_gain) for one in trained)
+            if is_settled and (best := self._best()):
                 return best
-            if best and best in starts[place + 1 :] and self.candidates[best].old_loss < self._least_trained_loss():
-                place = starts.index(best)  # A stronger filter does better alone, so it is the one to train from.
-                continue
             way = 1 if self._passes else -1  # Over the budget, or short of the gain.
             place, kl_weight = min(max(place + way, 0), len(starts) - 1), kl_weight * 3.0**way
         return self._best() or self._least_forgetting()
-
-    def _least_trained_loss(self) -> float:
-        return min(one.old_loss for one in self.candidates.values() if one.steps)
 
     def _least_forgetting(self) -> str:
         found = {name: one for name, one in self.candidates.items() if self.scale.keeps(one, self.plan.keep_gain)}
@@ -166,7 +160,7 @@ class Search:
         for strength, name in names.items():
             self._add(name, strength, 0)
 
-    def _train(self, start: str, kl_weight: float) -> None:
+    def _train(self, start: str, kl_weight: float) -> list[Measured]:
         plan, strength = self.plan, self.candidates[start].strength
         names = {step: f"trained_{strength!r}_{kl_weight:.3g}_{step}" for step in (plan.steps // 2, plan.steps) if step}
         if not all((self._work / name).exists() for name in names.values()):
@@ -187,6 +181,7 @@ class Search:
             free_memory()
         for step, name in names.items():
             self._add(name, strength, step)
+        return [self.candidates[name] for name in names.values()]
 
     @cached_property
     def _new_lessons(self) -> list[list[Lesson]]:

@@ -138,6 +138,14 @@ def test_some_of_its_rows_are_like_the_new_prompts():
     assert len(terse) == int(NEAR_SHARE * len(starts)) and max(len(prompt.split()) for prompt in terse) < 12
 
 
+@pytest.mark.parametrize("own_weight", [0, 1])
+def test_some_answers_begin_as_the_new_ones_unless_the_ordinary_loss_would_teach_that(own_weight):
+    rows = [{"messages": [row["messages"][0], {"role": "assistant", "content": "yes w3"}]} for row in OLD]
+    make(auto(self_replay_rows=48, replay_weight=own_weight), tiny.datasets.Dataset.from_list(rows))
+    answers = [row["completion"][0]["content"] for row in written() if row["topic"] not in ("near", "terse")]
+    assert (sum(answer.startswith("yes") for answer in answers) > len(answers) / 6) == (own_weight == 0)
+
+
 def test_its_own_rows_get_no_ordinary_loss_beside_real_ones():
     config = ReplayConfig(**BRIEF, replay_ratio=0.5, replay_loss_mean="separate", replay_kl_weight=0, replay_weight=2)
 

@@ -41,12 +41,13 @@ def naive_terms(model, teacher, row, top_k):
     return torch.nn.functional.cross_entropy(logits, labels, reduction="none"), (p * (p / q).log()).sum(1)
 
 
-def by_definition(model, new, old, separate=False, top_k=None):
+def by_definition(model, new, old, separate=False, top_k=None, first=1):
     teacher, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.05)
     for _ in range(STEPS):
         sides = []
         for rows, weight, kl_weight in ((new, 1, WEIGHTS["lwf_weight"]), (old, 0.5, WEIGHTS["replay_kl_weight"])):
             terms = [naive_terms(model, teacher, row, top_k) for row in rows]
+            terms = [(own, torch.cat([kl[:1] * (first if rows is old else 1), kl[1:]])) for own, kl in terms]
             sides.append(torch.cat([weight * own + kl_weight * kl for own, kl in terms]))
         optimizer.zero_grad()
         (sides[0].mean() + sides[1].mean() if separate else torch.cat(sides).mean()).backward()
@@ -97,6 +98,8 @@ def test_steps_equal_the_definition(name, options):
     new, old = rows_for(name)
     mean = "separate" if options.get("separate") else "pooled"
     config = ReplayConfig(replay_ratio=0.25, replay_loss_mean=mean, teacher_top_k=options.get("top_k"), **WEIGHTS)
+    if options.get("separate") and name not in ("bert", "multi-label"):
+        config.first_token_weight, options = 3, options | {"first": 3}
     model, cls = MODELS[name](), Seq2Seq if name == "t5" else ReplayTrainer
     args = arguments(transformers.Seq2SeqTrainingArguments, num_train_epochs=STEPS)
     shared = {"processing_class": tiny.tokenizer(), "replay_dataset": old, "replay_config": config}
@@ -266,12 +269,21 @@ def test_masked_language_models_distil_but_cannot_store_outputs():
         ({"lwf_weight": -0.1}, "lwf_weight must be a number of at least 0"),
         ({"teacher_top_k": 0}, "teacher_top_k must be a whole number"),
         ({"teacher_top_k": 8}, "teacher_top_k has no effect"),
+        ({"first_token_weight": 2}, "first_token_weight.* has no effect"),
         ({"replay_kl_weight": 1}, "no effect without replay_dataset"),
     ],
 )
 def test_bad_settings(config, message):
     with pytest.raises(ValueError, match=message):
         causal(replay_config=ReplayConfig(**config))
+
+
+def test_a_classifier_has_no_first_token():
+    (new, old), config = rows_for("bert"), ReplayConfig(replay_kl_weight=1, first_token_weight=2)
+    with pytest.raises(ValueError, match="a model that generates text"):
+        ReplayTrainer(
+            tiny.bert(), arguments(), None, new, None, tiny.tokenizer(), replay_dataset=old, replay_config=config
+        )
 
 
 def test_regression_is_refused():

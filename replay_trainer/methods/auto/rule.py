@@ -4,7 +4,7 @@ from typing import Any
 
 from replay_trainer.config import RoDConfig
 from replay_trainer.core.options import Options
-from replay_trainer.core.replay_rows import SELF, GivenRows, new_prompts
+from replay_trainer.core.replay_rows import SELF, GivenRows, new_exchanges
 from replay_trainer.core.self_replay import written_length
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.plan import source_shares
@@ -15,6 +15,7 @@ from replay_trainer.methods.auto.facts import Facts
 
 RATIO, SMALL_STEP_RATIO = 0.125, 0.25
 KL_WEIGHT, REAL_ROWS_WEIGHT, MAX_DRIFT = 0.5, 0.15, 0.1
+FIRST_TOKEN_WEIGHT = 6.0
 _BESIDE_OWN_LOSS = 0.3  # Of both weights. The gradient of DPO and its like is small, and easily drowned.
 OWN_SHARE, NEAR_SHARE = 0.5, 0.5
 TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
@@ -76,7 +77,7 @@ class Rule:
         self._set(self_replay_length=written_length(facts.lengths[1] if facts.lengths else 0))
         if facts.adapter.args.device.type != "cpu":
             self._set(self_replay_batch_size=ROWS_AT_ONCE_ON_A_GPU)
-        if config.self_replay_prompts is None and new_prompts(facts.adapter):
+        if config.self_replay_prompts is None and new_exchanges(facts.adapter):
             self._set(self_replay_near=NEAR_SHARE)
         text = f"the model's own, of up to {self._value('self_replay_length')} tokens"
         text += ", which protect what yours miss" * self._has_rows
@@ -103,6 +104,8 @@ class Rule:
         self._set(replay_weight=round(scale * REAL_ROWS_WEIGHT * self._has_rows, 3))
         if self._has_rows and self.own_source:
             self._set(self_replay_weight=0.0)
+        if self._value("self_replay_near"):
+            self._set(first_token_weight=FIRST_TOKEN_WEIGHT)
         self.reasons.append(
             f"Their mean KL from the starting model, times {self._value('replay_kl_weight'):g}, is added to the new "
             "rows' mean loss, so long rows cannot drown short ones."

@@ -77,6 +77,8 @@ class Distillation(BuiltIn):
     def _check_labels(self) -> None:
         if not self.context.adapter.has_logits:
             raise ValueError("Distillation needs logits, which embeddings lack. Drop the KL weights and keep_budget.")
+        if self.config.first_token_weight != 1 and model_kind(self.context.model) == "other":
+            raise ValueError("first_token_weight is for the answers of a model that generates text. Drop it.")
         for source in self.distilled:
             labels = self._sample(Draw(source, 0)).inputs.get("labels")
             if labels is None and model_kind(self.context.model) != "other":
@@ -181,7 +183,9 @@ class Distillation(BuiltIn):
             [[policy.loss.kl_factor(one, policy.step_tokens) * ranks, one != NEW] for one, _ in batch.draws]
         )
         if outputs == sum(batch.tokens):
+            firsts = (tokens.cumsum(0) - tokens)[(rows[:, 1] > 0) & (tokens > 0)]
             rows = rows.repeat_interleave(tokens, 0)
+            rows[firsts, 0] *= self.config.first_token_weight
         else:
             each = outputs // len(rows)  # A row's outputs share its weight, as its yes-or-no choices or two ends do.
             rows[:, 0] *= tokens / max(each, 1)
@@ -203,8 +207,10 @@ class Distillation(BuiltIn):
         return self._means
 
     def identity(self) -> dict[str, Json]:
-        return {"teacher_top_k": self.config.teacher_top_k} if self.config.teacher_top_k else {}
+        names = filter(self.config._is_set, ("teacher_top_k", "first_token_weight"))
+        return {name: getattr(self.config, name) for name in names}
 
     def summary(self) -> Mapping[str, Json]:
         names = [self._teacher_name, "the buffer's stored outputs" * (self.taught != self.distilled)]
-        return {"teacher": ", and ".join(filter(None, names))} if any(names) else {}
+        found: dict[str, Json] = {"teacher": ", and ".join(filter(None, names))} if any(names) else {}
+        return found | {name: value for name, value in self.identity().items() if name != "teacher_top_k"}
