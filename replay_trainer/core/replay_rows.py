@@ -192,7 +192,7 @@ class ReplayRows:
             raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
         own_weight = config.replay_weight if config.self_replay_weight is None else config.self_replay_weight
         broad = writer.led(new) if own_weight == 0 and self.ratio else writer
-        return [(broad, wanted - near), (writer.terse([one.prompt for one in new]), near)]
+        return [(broad, wanted - near), (writer.near(new), near)]
 
     def _write(self, name: str, drawn: int, spare: int = 0) -> Part:
         adapter, wanted = self._adapter, (self._config.self_replay_rows or drawn) + spare

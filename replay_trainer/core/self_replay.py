@@ -9,7 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
-from itertools import count, cycle, islice
+from itertools import count, islice
 from statistics import median
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ _SHORTEST_WRITTEN, _LONGEST_WRITTEN = 48, 128
 _TRIES_FOR_A_ROW, _SPARE = 3, 1.1  # A few more are written than are lacking, since some will be dropped.
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
-_NEAR_SHORTER = 4
+NEAR_SHORTER = 2
 _SPEAKERS = {"prompt": "user", "messages": "user", "completion": "assistant"}  # Of a column that is plain text.
 _UNLED = 3  # Answers for each that is led.
 _MARK = "\ue000"
@@ -134,27 +134,16 @@ class Writer:
         found.leads = [lead for first in firsts for lead in (*[""] * _UNLED, first)]
         return found
 
-    def near(self, prompts: Sequence[str]) -> "Writer":
+    def near(self, new: Sequence[Exchange]) -> "Writer":
         """One whose prompts go on from a word or two of those: like them in form and length, but seldom in subject.
 
         Its answers are half as long, since a task takes over in an answer's first tokens.
         """
-        found = copy.copy(self)
+        found, prompts = copy.copy(self), [one.prompt for one in new]
         words = [" ".join(text.split()[: 1 + index % 2])[:_LONGEST_OPENING] for index, text in enumerate(prompts)]
-        found.topics, found.prompts, found.length = {"near": words}, None, max(self.length // 2, 1)
+        found.topics, found.prompts, found.length = {"near": words}, None, max(self.length // NEAR_SHORTER, 1)
         typical = median(len(self.encoder.tokenizer(text[:2000])["input_ids"]) for text in prompts)
         found.prompt_length = int(min(max(2 * typical, found.length), self.length))
-        return found
-
-    def terse(self, prompts: Sequence[str]) -> "Writer":
-        """As `near`, but no longer than those, or a model would tell the two apart by length. Half begin broadly."""
-        found = self.near(prompts)
-        lengths = [len(self.encoder.tokenizer(text[:2000])["input_ids"]) for text in prompts]
-        own, broad = list(found.topics["near"]), [start for starts in self.topics.values() for start in starts]
-        found.topics = {"near": own, "terse": list(islice(cycle(broad), max(len(own), len(broad))))}
-        found.topics["near"] = list(islice(cycle(own), len(found.topics["terse"])))
-        found.prompt_length = min(math.ceil(np.quantile(lengths, 0.9)), self.length)
-        found.length = max(self.length // _NEAR_SHORTER, 1)
         return found
 
     def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Fields]:

@@ -194,8 +194,7 @@ class Job:
             config = ReplayConfig(self_replay_length=written_length(typical))
             writers = {name: Writer(self.old_encoder, config, None, self.seed)}
             if self.old_encoder.has_chat_template and (exchanges := first_exchanges(one.row for one in new)):
-                near = writers[name].near([one.prompt for one in exchanges])
-                writers = {name: writers[name].led(exchanges), f"{name}/near": near}
+                writers = {name: writers[name].led(exchanges), f"{name}/near": writers[name].near(exchanges)}
                 wanted *= 2
             for source, writer in writers.items():
                 rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)

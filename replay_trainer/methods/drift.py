@@ -17,7 +17,7 @@ from replay_trainer.scoring.logits import TopTokens
 from replay_trainer.scoring.outputs import OutputReader
 
 _TOP_K, _ROWS_IN_A_PASS = 64, 8
-_LOOKS, _FEWEST_STEPS, _MOST_STEPS = 10, 8, 100
+_EARLY_LOOKS, _STEPS_APART = (8, 16, 32, 64), 128  # A harsh tune shows early, and each look costs a few steps' rows.
 _MOST_MOVE, _MOST_LEVEL = 2.0, 8.0
 
 
@@ -75,8 +75,8 @@ class DriftSteering(BuiltIn):
 
     def on_step_end(self) -> None:
         state, loss = self.context.state, self.context.replay.loss
-        every = min(max(state.max_steps // _LOOKS, _FEWEST_STEPS), _MOST_STEPS)
-        if state.global_step % every or state.global_step >= state.max_steps:
+        is_due = state.global_step in _EARLY_LOOKS or state.global_step % _STEPS_APART == 0
+        if not is_due or state.global_step >= state.max_steps:
             return
         drift = self._drift()
         loss.kl_level = next_level(loss.kl_level, drift, self.config.max_drift or math.inf)

@@ -5,7 +5,7 @@ from typing import Any
 from replay_trainer.config import RoDConfig
 from replay_trainer.core.options import Options
 from replay_trainer.core.replay_rows import SELF, GivenRows, new_exchanges
-from replay_trainer.core.self_replay import written_length
+from replay_trainer.core.self_replay import NEAR_SHORTER, written_length
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.rows import size_of
@@ -13,11 +13,12 @@ from replay_trainer.evaluate.questions import SUITE_CONTEXT
 from replay_trainer.evaluate.slices import Slice, is_target
 from replay_trainer.methods.auto.facts import Facts
 
-RATIO, SMALL_STEP_RATIO = 0.125, 0.25
-KL_WEIGHT, REAL_ROWS_WEIGHT, MAX_DRIFT = 0.5, 0.15, 0.1
+RATIO, SMALL_STEP_RATIO, MOST_RATIO = 0.125, 0.25, 0.5
+FEWEST_REPLAYED = 128  # No weight makes up for too few rows. Twice as many where there is a budget to keep.
+KL_WEIGHT, REAL_ROWS_WEIGHT, MAX_DRIFT = 0.5, 0.12, 0.2
 FIRST_TOKEN_WEIGHT = 6.0
 _BESIDE_OWN_LOSS = 0.3  # Of both weights. The gradient of DPO and its like is small, and easily drowned.
-OWN_SHARE, NEAR_SHARE = 0.5, 0.5
+OWN_SHARE, NEAR_SHARE = 0.25, 0.5
 TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
 _STEPS_FOR_A_LOOK, _MOST_LOOKS = 25, 10
 # The cost of a token beside that of training on it: for the teacher to read, and for the model to write.
@@ -61,8 +62,16 @@ class Rule:
             self.reasons.append("No replay, since replay_ratio is 0.")
         else:
             if not isinstance(config, RoDConfig):
-                self._set(replay_ratio=RATIO if facts.step_rows * RATIO >= 1 else SMALL_STEP_RATIO)
+                self._set(replay_ratio=self._ratio())
             self._describe_rows()
+
+    def _ratio(self) -> float:
+        facts = self._facts
+        usual = RATIO if facts.step_rows * RATIO >= 1 else SMALL_STEP_RATIO
+        if facts.adapter.args.max_steps > 0:  # More replay would take the place of new rows.
+            return usual
+        fewest = FEWEST_REPLAYED * (1 if self._config.max_drop is None else 2)
+        return min(max(round(fewest / (fewest + facts.steps * facts.step_rows), 3), usual), MOST_RATIO)
 
     def _describe_rows(self) -> None:
         kinds, ratio = ["yours"] * self._has_rows, self._value("replay_ratio")
@@ -144,7 +153,7 @@ class Rule:
         relative, own = 1.0, (OWN_SHARE if self._has_rows else 1.0) * bool(self.own_source)
         if facts.lengths and own:
             whole, labelled = facts.lengths
-            written = self._value("self_replay_length") * (1 - 0.75 * self._value("self_replay_near"))
+            written = self._value("self_replay_length") * (1 - (1 - 1 / NEAR_SHORTER) * self._value("self_replay_near"))
             relative += own * ((min(whole - labelled, written) + written) / whole - 1)
         cost = relative * (1 + _READING * bool(self._value("replay_kl_weight")) + _WRITING * own)
         is_longer = facts.adapter.keeps_own_batches or facts.adapter.args.max_steps <= 0
