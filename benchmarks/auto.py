@@ -43,7 +43,7 @@ class Tune(NamedTuple):
 
 TUNES = {
     "law_14m": Tune(SMALL, "law", 4e-5, 2, 1600, 16),
-    "law_70m": Tune(LARGE, "law", 1.3e-5, 1, 800, 16),
+    "law_70m": Tune(LARGE, "law", 1.3e-5, 1, 480, 16),
     "banking": Tune(suite.MODEL, "banking", 1e-4, 1, 800, 8),
     "banking_lora": Tune(suite.MODEL, "banking", 6e-4, 1, 800, 8, 16),
     "gsm8k": Tune(suite.MODEL, "gsm8k", 3e-4, 1, 240, 8),

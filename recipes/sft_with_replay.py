@@ -1,13 +1,13 @@
 """Fine-tune with replay, print what was lost, and write the model and its card.
 
-    accelerate launch recipes/sft_with_replay.py                    # the bundled example
-    accelerate launch recipes/sft_with_replay.py --replay_ratio 0   # the same without replay
+    python recipes/sft_with_replay.py                    # the bundled example
+    python recipes/sft_with_replay.py --replay_ratio 0   # the same without replay
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl --auto
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
-It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has replay
-data and settings by hand, or none with `--auto`. Without `--replay_dataset` the model writes its own.
+It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has `--auto` on,
+or replay data and settings by hand with `--auto false`. Without `--replay_dataset` the model writes its own.
 """
 
 from dataclasses import dataclass, field, replace
@@ -31,15 +31,17 @@ BEST_WEIGHTS = {"replay_weight": 0.5, "replay_kl_weight": 3.0}
 
 # Route support tickets, answering in JSON. Without replay, the model then answers everything that way.
 EXAMPLE = {
+    "auto": True,
     "dataset_name": str(example_path("tickets.train")),
     "retention_dataset": [str(example_path("tickets.test"))],  # The target. `auto` adds the standard suite.
     "max_drop": "overall_accuracy=5",
-    "learning_rate": 6e-5,
+    "learning_rate": 3e-5,
     "num_train_epochs": 2,
     "per_device_train_batch_size": 4,
     "save_strategy": "no",
 }
 BY_HAND = {
+    "learning_rate": 6e-5,
     "replay_dataset": [str(example_path("chat.replay"))],
     "retention_dataset": ["smoke", str(example_path("tickets.test"))],
     "replay_ratio": 0.25,
@@ -79,7 +81,7 @@ def load_split(data, split):
 def main():
     defaults = DEFAULTS
     if parse(DEFAULTS)[0].dataset_name is None:
-        defaults = DEFAULTS | EXAMPLE | ({} if parse(DEFAULTS)[3].auto else BY_HAND)
+        defaults = DEFAULTS | EXAMPLE | ({} if parse(DEFAULTS | {"auto": True})[3].auto else BY_HAND)
     data, training, model, replay = parse(defaults)
     if not replay.auto:
         data.replay_dataset = data.replay_dataset or ["self"]

@@ -119,7 +119,15 @@ def test_a_field_that_is_set_wins():
     plain = tiny.trained(make(ReplayConfig()))
     assert tiny.trained(make(ReplayConfig(auto=True, replay_ratio=0))).equal(plain)
     weights = chosen(make(auto(replay_source_weights="a=3,b=1"), replay_dataset={"a": OLD, "b": OLD}))
-    assert weights["replay_source_weights"] == {"a": 0.375, "b": 0.125, "self": 0.5}
+    assert weights["replay_source_weights"] == {"a": 0.5625, "b": 0.1875, "self": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("epochs", "settings", "replayed"), [(1, {}, 40), (12, {}, 128), (12, {"max_drop": 1}, 256), (35, {}, 200)]
+)
+def test_a_short_run_replays_more_but_never_over_half(epochs, settings, replayed):
+    ratio = chosen(make(auto(**settings), arguments={"max_steps": -1, "num_train_epochs": epochs}))["replay_ratio"]
+    assert 40 * epochs * ratio / (1 - ratio) == pytest.approx(replayed, abs=1)
 
 
 def test_the_suite_is_scored_where_there_is_no_retention_set_and_it_fits():
@@ -133,16 +141,15 @@ def test_some_of_its_rows_are_like_the_new_prompts():
     rows = [{"messages": [{"role": "user", "content": f"yes no {n}"}, row["messages"][1]]} for n, row in enumerate(OLD)]
     make(rows=tiny.datasets.Dataset.from_list(rows))
     starts = [row["prompt"][0]["content"].startswith("yes") for row in written()]
-    terse = [row["prompt"][0]["content"] for row in written() if row["topic"] in ("near", "terse")]
     assert any(starts) and starts == [row["topic"] == "near" for row in written()]
-    assert len(terse) == int(NEAR_SHARE * len(starts)) and max(len(prompt.split()) for prompt in terse) < 12
+    assert sum(starts) == int(NEAR_SHARE * len(starts))
 
 
 @pytest.mark.parametrize("own_weight", [0, 1])
 def test_some_answers_begin_as_the_new_ones_unless_the_ordinary_loss_would_teach_that(own_weight):
     rows = [{"messages": [row["messages"][0], {"role": "assistant", "content": "yes w3"}]} for row in OLD]
     make(auto(self_replay_rows=48, replay_weight=own_weight), tiny.datasets.Dataset.from_list(rows))
-    answers = [row["completion"][0]["content"] for row in written() if row["topic"] not in ("near", "terse")]
+    answers = [row["completion"][0]["content"] for row in written() if row["topic"] != "near"]
     assert (sum(answer.startswith("yes") for answer in answers) > len(answers) / 6) == (own_weight == 0)
 
 
@@ -243,7 +250,7 @@ def test_a_sequence_replays_its_tasks_and_any_rows_of_the_models_own(form):
         model, tasks, tiny.arguments(), replay_config=config, processing_class=tiny.tokenizer(), **given
     )
     settings = report.training["settings"]
-    assert settings["replay_source_weights"] == ({"t1": 0.5, "self": 0.5} if form == "messages" else {"t1": 1})
+    assert settings["replay_source_weights"] == ({"t1": 0.75, "self": 0.25} if form == "messages" else {"t1": 1})
     assert settings["teacher"] == "a frozen copy"
 
 
