@@ -33,6 +33,7 @@ def test_the_option_whose_cost_is_measured_is_at_work(option, log):
     assert trainer.state.log_history[-1][log] > 0
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_at_a_small_size_on_a_cpu():
     table = launch("benchmarks.gpu", "--no-tests", "--rows", "8", "ewc")
     assert re.search(r"\| `stock` \| \d+ ms \| .*\n\| `ewc` \| [\d.]+× \| [\d.]+× \|", table)

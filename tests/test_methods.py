@@ -268,6 +268,7 @@ def test_the_recipe_holds_a_tenth_of_the_weights_under_adamw(options):
     assert not moved[frozen].any() and moved[~frozen].float().mean() > 0.99
 
 
+@pytest.mark.slow
 def test_the_recipe_is_short_and_public_and_passes_on_two_ranks():
     source = (Path(__file__).parents[1] / "recipes/freeze_important.py").read_text()
     assert len(source.splitlines()) < 60 and not re.findall(r"replay_trainer\.(?!testing)|\._[a-z]", source)
@@ -326,7 +327,9 @@ def normalized(self, shards):
         ({"load_state_dict": lambda self, state: None}, (), "differ when resumed"),
         ({"on_task_start": lambda self, task: None}, (), "differ in a sequence that is taken up again"),
         ({"summary": lambda self: {"where": id(self)}}, (), "The summary differs"),
-        ({"before_update": normalized}, ["fsdp2"], "differ on two ranks under FSDP2"),
+        pytest.param(
+            {"before_update": normalized}, ["fsdp2"], "differ on two ranks under FSDP2", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_contract_names_what_a_faulty_method_breaks(fault, engines, message):

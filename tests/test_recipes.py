@@ -40,17 +40,18 @@ def run(monkeypatch):
 
 
 @pytest.mark.parametrize(("flags", "has_replay"), [("", True), ("--replay_ratio 0", False)])
-def test_the_example_prints_the_table_and_writes_the_model(run, capsys, flags, has_replay):
-    report = run(SFT, f"--max_steps 2 {flags}")
+def test_the_example_by_hand_prints_the_table_and_writes_the_model(run, capsys, flags, has_replay):
+    report = run(SFT, f"--auto false --max_steps 2 {flags}")
     assert report.slices["general"].has_replay == has_replay and report.slices["tickets"].is_target and report.verdict
     assert "95% interval" in capsys.readouterr().out and Path("out/model.safetensors").exists()
 
 
-def test_with_auto_the_example_has_a_budget_on_the_quick_suite(run, capsys):
+def test_the_example_has_auto_on_and_a_budget_on_the_quick_suite(run, capsys):
     save(tiny.llama(max_position_embeddings=512), "tiny")
-    report = run(SFT, "--auto --max_steps 1 --self_replay_rows 4 --self_replay_length 4")
+    report = run(SFT, "--max_steps 1 --self_replay_rows 4 --self_replay_length 4")
     assert report.training["auto"]["suite"] == "standard:quick" and report.slices["tickets"].is_target
     assert len(report.slices) == 14 and "auto=True chose" in capsys.readouterr().out
+    assert "No replay source is named" not in str(report)
 
 
 def test_own_data_takes_none_of_the_examples_settings(run):

@@ -16,6 +16,7 @@ from tests.trainers.test_drop_in import causal
 from tests.trainers.test_rod import rod
 
 
+@pytest.mark.slow
 def test_a_short_run_of_the_fault_script():
     printed = launch("tests.faults", "--kills", 2)
     assert printed.count("ended the same") == 3 and "(broken)" in printed
