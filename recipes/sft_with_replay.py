@@ -6,7 +6,7 @@
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
-It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has `--auto`
+It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has `auto`
 on, or else replay data and settings by hand. Without `--replay_dataset` the model writes its own.
 """
 
