@@ -97,7 +97,10 @@ OPTIONS = {
     "rod": Option(RoDTrainer, RoDConfig()),
     "cheap_rod": Option(RoDTrainer, CHEAP),
     "chat_distillation": Option(ReplayTrainer, CONFIGS["distillation"], "chat_stock"),
-    **{f"sft_{name}": Option(ReplaySFTTrainer, CONFIGS[name], "sft") for name in ("distillation", "lwf", "ewc", "si")},
+    **{
+        f"sft_{name}": Option(ReplaySFTTrainer, CONFIGS[name], "sft")
+        for name in ("distillation", "lwf", "ewc", "mas", "si")
+    },
     "sft_rod": Option(RoDSFTTrainer, RoDConfig(), "floor"),
     "sft_cheap_rod": Option(RoDSFTTrainer, CHEAP, "cheap_floor"),
     "chat_sft_distillation": Option(ReplaySFTTrainer, CONFIGS["distillation"], "chat_sft"),

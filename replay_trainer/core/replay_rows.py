@@ -64,14 +64,14 @@ def data_given(replay_dataset: object, others: Sequence[object]) -> dict[str, bo
     }
 
 
-def new_exchanges(adapter: TrainerAdapter) -> list[Exchange]:
+def new_exchanges(adapter: TrainerAdapter, most: int = _NEAR_PROMPTS) -> list[Exchange]:
     """Of a sample of the new rows, if those are text that can be read twice."""
     rows = adapter.given_new_rows
     if rows is None or isinstance(rows, Mapping) or not can_be_read_twice(rows):
         return []
     if size := size_of(rows):  # A file may be sorted by subject.
-        rows = selected(rows, np.unique(np.linspace(0, size - 1, _NEAR_PROMPTS).astype(int)))
-    each = map(_exchanges_in, islice(each_row(rows), _NEAR_PROMPTS))
+        rows = selected(rows, np.unique(np.linspace(0, size - 1, most).astype(int)))
+    each = map(_exchanges_in, islice(each_row(rows), most))
     first = next(each, [])  # Without one, the rest are left unread. Images load slowly.
     return first and [*first, *chain.from_iterable(each)]
 

@@ -102,8 +102,9 @@ def notes(report: Findings) -> Iterator[str]:
     if names := ", ".join(name for name in floored if not slices[name].is_target):
         yield f"The base model scores 0 on these slices, so they cannot show a drop: {names}."
     bare = [name for name, result in slices.items() if result.has_replay is False and not result.is_target]
-    chosen = report.training.get("auto") if report.training else None
-    if bare and not (chosen and chosen["own_source"]):  # The model's own rows are for every slice.
+    if bare and not (
+        report.training and report.training["settings"].get("self_replay_rows")
+    ):  # The model's own rows are for every slice.
         yield f"No replay source is named for these slices, so they may have no direct protection: {', '.join(bare)}."
     cut = [
         f"{name} {s.base_cut_short}/{s.tuned_cut_short}"

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from replay_trainer.cache import Cache
+from replay_trainer.core.self_replay import FIRST_TOKEN_WEIGHT
 from replay_trainer.distributed import input_device, named_weights
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.mend.choosing import Measured, Scale, measure
@@ -32,7 +33,6 @@ Step = TypeVar("Step")
 STEPS, NEW_ROWS, OLD_ROWS = 48, 8, 4
 STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
 KL_WEIGHT, REAL_ROWS_WEIGHT, OWN_ROWS_KL_WEIGHT = 0.7, 0.15, 0.25
-FIRST_TOKEN_WEIGHT = 6  # In the KL on an old row's answer. A task takes over there, or not at all.
 TUNED_SHARE = 0.5  # Of the loss on new rows, which is the KL from the tuned model. Its labels' is the rest.
 RATE = 0.12  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
 _MOST_ROUNDS = 3

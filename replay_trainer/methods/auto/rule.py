@@ -5,7 +5,7 @@ from typing import Any
 from replay_trainer.config import RoDConfig
 from replay_trainer.core.options import Options
 from replay_trainer.core.replay_rows import SELF, GivenRows, new_exchanges
-from replay_trainer.core.self_replay import NEAR_SHORTER, written_length
+from replay_trainer.core.self_replay import FIRST_TOKEN_WEIGHT, NEAR_SHORTER, written_length
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.rows import size_of
@@ -16,7 +16,6 @@ from replay_trainer.methods.auto.facts import Facts
 RATIO, SMALL_STEP_RATIO, MOST_RATIO = 0.125, 0.25, 0.5
 FEWEST_REPLAYED = 128  # No weight makes up for too few rows. Twice as many where there is a budget to keep.
 KL_WEIGHT, REAL_ROWS_WEIGHT, MAX_DRIFT = 0.5, 0.12, 0.2
-FIRST_TOKEN_WEIGHT = 6.0
 _BESIDE_OWN_LOSS = 0.3  # Of both weights. The gradient of DPO and its like is small, and easily drowned.
 OWN_SHARE, NEAR_SHARE = 0.25, 0.5
 TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
@@ -86,7 +85,7 @@ class Rule:
         self._set(self_replay_length=written_length(facts.lengths[1] if facts.lengths else 0))
         if facts.adapter.args.device.type != "cpu":
             self._set(self_replay_batch_size=ROWS_AT_ONCE_ON_A_GPU)
-        if config.self_replay_prompts is None and new_exchanges(facts.adapter):
+        if config.self_replay_prompts is None and new_exchanges(facts.adapter, most=1):
             self._set(self_replay_near=NEAR_SHARE)
         text = f"the model's own, of up to {self._value('self_replay_length')} tokens"
         text += ", which protect what yours miss" * self._has_rows
