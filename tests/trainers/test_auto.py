@@ -191,11 +191,14 @@ def test_the_level_follows_the_drift_within_its_limits(level, drift, most):
     assert max(level / 2, 1) <= found <= min(2 * level, 8) and (found <= level if drift <= most else found >= level)
 
 
-def test_a_budget_is_steered_for_and_never_lowers_the_weight():
-    trainer = make(auto(max_drop=50))
-    trainer.train()
-    (move,) = trainer.retention_report().training["steering"]["history"]
-    assert move == {"step": 5, "boosts": {"self": 1.0}} and trainer.retention_report().verdict == "pass"
+def test_a_budget_begins_at_three_times_the_weight_and_eases_off_no_further_than_that_weight():
+    never_moved = make(auto(max_drop=50, steering_steps=100, max_drift=9))
+    tripled = make(auto(replay_kl_weight=1.5, max_drift=9))
+    torch.testing.assert_close(tiny.trained(never_moved), tiny.trained(tripled))
+    (trainer := make(auto(max_drop=50, steering_steps=3))).train()
+    moves = trainer.retention_report().training["steering"]["history"]
+    assert [move["boosts"]["self"] for move in moves] == pytest.approx([1.8, 1.08, 1])
+    assert trainer.retention_report().verdict == "pass"
     assert steered([1], {"a": 0.9}, ["a"]) < [1] < steered([1], {"a": 0.9}, ["a"], is_cautious=True)
 
 

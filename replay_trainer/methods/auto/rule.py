@@ -12,6 +12,7 @@ from replay_trainer.data.rows import size_of
 from replay_trainer.evaluate.questions import SUITE_CONTEXT
 from replay_trainer.evaluate.slices import Slice, is_target
 from replay_trainer.methods.auto.facts import Facts
+from replay_trainer.methods.budget.rule import CAUTIOUS_START
 
 RATIO, SMALL_STEP_RATIO, MOST_RATIO = 0.125, 0.25, 0.5
 FEWEST_REPLAYED = 128  # No weight makes up for too few rows. Twice as many where there is a budget to keep.
@@ -143,7 +144,8 @@ class Rule:
         if config.max_drop is not None and self._value("replay_kl_weight") and not self._has_buffer:
             looks = min(max(self._facts.steps // _STEPS_FOR_A_LOOK, 2), _MOST_LOOKS)
             self._set(keep_budget=True, steering_steps=round(1 / looks, 3))
-            self.reasons.append("It is also steered to keep max_drop, by items that the report does not use.")
+            start = f" It begins {CAUTIOUS_START:g} times as high." * bool(drift)
+            self.reasons.append(f"It is also steered to keep max_drop, by items that the report does not use.{start}")
 
     def _expect_time(self) -> None:
         facts, ratio = self._facts, self._value("replay_ratio")

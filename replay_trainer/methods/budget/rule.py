@@ -12,6 +12,7 @@ _LEAST_LEVEL, _MOST_LEVEL = 1 / 16, 16.0
 # Every source protects every slice somewhat. A large weight on one source's few rows only adds noise.
 _LEAST_TILT = 0.5
 _CAUTION = 1.5
+CAUTIOUS_START = 3.0  # A short run does its damage before the first look, and has too few steps left to mend it.
 
 
 def expected_top(found: Drop, reported: int) -> float:
@@ -32,7 +33,7 @@ def steered(
 ) -> list[float]:
     """The most pressed slice moves all sources. One whose own slice has more room stays lower than the others.
 
-    A cautious rule aims well within the budget, and never lowers a weight below its start.
+    A cautious rule aims well within the budget, and never lowers a weight below the one that was set.
     """
     if is_cautious:
         harder = {name: _CAUTION * found for name, found in pressures.items()}

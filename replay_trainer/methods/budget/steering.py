@@ -18,7 +18,7 @@ from replay_trainer.evaluate.questions import is_standard, validation_twin
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.statistics import Drop, MeanDrop
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
-from replay_trainer.methods.budget.rule import expected_top, pressure, steered
+from replay_trainer.methods.budget.rule import CAUTIOUS_START, expected_top, pressure, steered
 from replay_trainer.methods.budget.splitting import documents_of, held_out_rows, split_slice
 from replay_trainer.scoped import private_rng
 
@@ -56,6 +56,8 @@ class Steering:
         self.suite = copy.copy(tracker.suite)
         self.suite.slices = {}
         self.origins: dict[str, str] = {}
+        self._is_cautious = tracker.config.max_drift is not None
+        self._start = CAUTIOUS_START if self._is_cautious else 1.0
         places = {part.name.casefold(): index for index, part in enumerate(parts)}
         for name, ready in list(tracker.suite.slices.items()):
             budget, place = tracker.budgets.slices.get(name), places.get(name.casefold())
@@ -104,14 +106,14 @@ class Steering:
         return {name: expected_top(*found) for name, found in self._drops().items()}
 
     def boosts(self, sources: list[str]) -> list[float]:
-        return [self.history[-1]["boosts"].get(name, 1.0) if self.history else 1.0 for name in sources]
+        return [self.history[-1]["boosts"].get(name, 1.0) if self.history else self._start for name in sources]
 
     def steer(self, step: int, sources: list[str], kl_weight: float) -> None:
         drops, limits = self._drops(), self.tracker.limits()
         if not drops:
             return
         pressures = {name: pressure(*found, limits[name]) for name, found in drops.items()}
-        moved = steered(self.boosts(sources), pressures, sources, self.tracker.config.max_drift is not None)
+        moved = steered(self.boosts(sources), pressures, sources, self._is_cautious)
         boosts = dict(zip(sources, moved, strict=True))
         self.history.append({"step": step, "boosts": boosts})
         logs = {f"budget/{name}/drop": found.drop for name, (found, _) in drops.items()}
@@ -124,7 +126,7 @@ class Steering:
         for name, origin in self.origins.items():
             counts.setdefault(origin, []).append(f"{name} {len(self.suite.slices[name].items)}")
         used = "; and ".join(f"{origin} ({', '.join(found)})" for origin, found in counts.items())
-        boosts = self.history[-1]["boosts"].values() if self.history else [1]
+        boosts = self.history[-1]["boosts"].values() if self.history else [self._start]
         ended = " to ".join(dict.fromkeys(f"{kl_weight * end(boosts):.3g}" for end in (min, max)))
         return f"The KL weight was steered, and ended at {ended}, by items that the table does not use: {used}."
 
