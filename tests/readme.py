@@ -1,4 +1,4 @@
-"""The README's swap, `compare` and `repair` as one script. As a command, it prints that for a cut-down model."""
+"""The README's swap, `compare` and `repair` as one script. As a command, it writes that for a cut-down model."""
 
 import re
 import shlex
@@ -38,4 +38,4 @@ def script(model):
 if __name__ == "__main__":
     transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=2).save_pretrained(sys.argv[1])
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(sys.argv[1])
-    print(script(sys.argv[1]))
+    Path(sys.argv[2]).write_text(script(sys.argv[1]), "utf-8")
