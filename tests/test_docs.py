@@ -61,9 +61,8 @@ def test_repair():
     base, tuned = mended.folders()
     for name, rows in {"goal": mended.NEW, "old": mended.OLD}.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    given = {name: getattr(replay_trainer, name) for name in ("repair", "ReplaySFTTrainer")}
     args, new = tiny.arguments(SFTConfig, max_steps=2), Dataset.from_list(mended.NEW)
-    found = run_page("repair.md", base=base, tuned=tuned, args=args, new=new, **given)
+    found = run_page("repair.md", base=base, tuned=tuned, args=args, new=new)
     assert found["report"].repair.chosen and found["trainer"].train().metrics["replay/kl_replay"] > 0.1
 
 
@@ -98,6 +97,7 @@ def test_the_notebook():
         part.save_pretrained("tiny")
     found = run_page("../recipes/protect_check_repair.ipynb")
     assert found["checked"].verdict and found["repaired"].repair and Path("protected/README.md").exists()
+    assert not set(found["new"]["text"]) & set(found["lines"][-50:])
 
 
 def test_every_page_with_python_is_run():

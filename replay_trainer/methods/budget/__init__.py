@@ -71,6 +71,11 @@ class Budget(BuiltIn):
             self.steering.history = []
         self._apply_boosts()
 
+    @property
+    def _kl_weight(self) -> float:
+        """Before the boosts, but with what the drift has made of it."""
+        return (self.config.replay_kl_weight or 0) * self.context.replay.loss.kl_level
+
     def _apply_boosts(self) -> None:
         policy = self.context.replay
         policy.loss.kl_boosts = dict(enumerate(self.steering.boosts([one.name for one in policy.sources[1:]]), 1))
@@ -78,7 +83,7 @@ class Budget(BuiltIn):
     def on_step_end(self) -> None:
         step, last = self.context.state.global_step, self.context.state.max_steps
         if step < last and is_multiple(step, self.config.steering_steps, last):
-            self.steering.steer(step, self.context.rows.replayed, self.config.replay_kl_weight or 0)
+            self.steering.steer(step, self.context.rows.replayed, self._kl_weight)
             self._apply_boosts()
 
     def on_train_end(self) -> None:
@@ -102,5 +107,5 @@ class Budget(BuiltIn):
 
     def describe(self, training: Training, notices: list[str]) -> None:
         training["steering"] = cast(Json, {"history": list(self.steering.history), "fallback": self._outcome})
-        notices.append(self.steering.notice(self.config.replay_kl_weight or 0))
+        notices.append(self.steering.notice(self._kl_weight))
         notices += [self._outcome["notice"]] if self._outcome else []
