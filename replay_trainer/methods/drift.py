@@ -82,7 +82,8 @@ class DriftSteering(BuiltIn):
         loss.kl_level = next_level(loss.kl_level, drift, self.config.max_drift or math.inf)
         known = drift if math.isfinite(drift) else None
         self._history.append({"step": state.global_step, "drift": known, "level": loss.kl_level})
-        self.context.log({"replay/drift": drift, "replay/kl_weight": loss.kl_level * loss.replay_kl})
+        weight = loss.replay_kl * loss.kl_level * max(loss.kl_boosts.values(), default=1.0)
+        self.context.log({"replay/drift": drift, "replay/kl_weight": weight})
 
     def state_dict(self) -> dict[str, list[Look]]:
         return {"history": self._history}

@@ -201,6 +201,7 @@ def test_a_budget_begins_at_three_times_the_weight_and_eases_off_no_further_than
     assert trainer.retention_report().verdict == "pass"
     (drifting := make(auto(max_drop=50, steering_steps=100, max_drift=1e-9))).train()
     assert "ended at 3," in str(drifting.retention_report())  # 0.5, three times for the budget and twice for the drift.
+    assert [log["replay/kl_weight"] for log in drifting.state.log_history if "replay/drift" in log] == [3]
     assert steered([1], {"a": 0.9}, ["a"]) < [1] < steered([1], {"a": 0.9}, ["a"], is_cautious=True)
 
 
