@@ -25,9 +25,10 @@ from replay_trainer import (
     Task,
     train_sequence,
 )
+from replay_trainer.evaluate import Slice
 from replay_trainer.methods.auto import facts
 from replay_trainer.methods.auto.rule import NEAR_SHARE
-from replay_trainer.methods.budget.rule import steered
+from replay_trainer.methods.budget import steering
 from replay_trainer.methods.drift import next_level
 from tests import test_repair as mended
 from tests import tiny
@@ -202,7 +203,18 @@ def test_a_budget_begins_at_three_times_the_weight_and_eases_off_no_further_than
     (drifting := make(auto(max_drop=50, steering_steps=100, max_drift=1e-9))).train()
     assert "ended at 3," in str(drifting.retention_report())  # 0.5, three times for the budget and twice for the drift.
     assert [log["replay/kl_weight"] for log in drifting.state.log_history if "replay/drift" in log] == [3]
-    assert steered([1], {"a": 0.9}, ["a"]) < [1] < steered([1], {"a": 0.9}, ["a"], is_cautious=True)
+
+
+@pytest.mark.parametrize(("metric", "budget", "rises"), [("loss", 0.1, False), ("accuracy", 30, True)])
+def test_just_within_its_budget_a_loss_eases_off_and_a_score_presses_on(metric, budget, rises, monkeypatch):
+    monkeypatch.setattr(steering, "pressure", lambda *_: 0.9)
+    rows = tiny.rows("prompt", 80, 3)
+    if metric == "accuracy":
+        rows = [{"prompt": row["prompt"], "choices": [" a", " b"], "answer": at % 2} for at, row in enumerate(rows)]
+    config = auto(max_drop=budget, steering_steps=6, max_drift=9)
+    (trainer := make(config, retention_dataset={"kept": Slice(rows, metric=metric)})).train()
+    (move,) = trainer.retention_report().training["steering"]["history"]
+    assert (move["boosts"]["self"] > 3) == rises
 
 
 def test_a_teacher_that_will_not_fit_is_stored_and_an_adapter_needs_none(monkeypatch):

@@ -11,7 +11,8 @@ _LEAST_MOVE, _MOST_MOVE = 0.6, 2.0
 _LEAST_LEVEL, _MOST_LEVEL = 1 / 16, 16.0
 # Every source protects every slice somewhat. A large weight on one source's few rows only adds noise.
 _LEAST_TILT = 0.5
-_CAUTION = 1.5
+# On scores, which jump where a loss creeps. On a loss it would chase a drop that no KL weight removes.
+CAUTION = 1.5
 CAUTIOUS_START = 3.0  # A short run does its damage before the first look, and has too few steps left to mend it.
 
 
@@ -28,16 +29,8 @@ def pressure(found: Drop, reported: int, budget: float) -> float:
     return max(found.drop, 0) / max(room, budget / 4, 1e-6)
 
 
-def steered(
-    boosts: Sequence[float], pressures: Mapping[str, float], sources: Sequence[str], is_cautious: bool = False
-) -> list[float]:
-    """The most pressed slice moves all sources. One whose own slice has more room stays lower than the others.
-
-    A cautious rule aims well within the budget, and never lowers a weight below the one that was set.
-    """
-    if is_cautious:
-        harder = {name: _CAUTION * found for name, found in pressures.items()}
-        return [max(boost, 1.0) for boost in steered(boosts, harder, sources)]
+def steered(boosts: Sequence[float], pressures: Mapping[str, float], sources: Sequence[str]) -> list[float]:
+    """The most pressed slice moves all sources. One whose own slice has more room stays lower than the others."""
     worst = min(max(pressures.values()), 1e6)
     level = max(boosts) * min(max(worst**_POWER, _LEAST_MOVE), _MOST_MOVE)
     level = min(max(level, _LEAST_LEVEL), _MOST_LEVEL)

@@ -18,7 +18,7 @@ from replay_trainer.evaluate.questions import is_standard, validation_twin
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.statistics import Drop, MeanDrop
 from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
-from replay_trainer.methods.budget.rule import CAUTIOUS_START, expected_top, pressure, steered
+from replay_trainer.methods.budget.rule import CAUTION, CAUTIOUS_START, expected_top, pressure, steered
 from replay_trainer.methods.budget.splitting import documents_of, held_out_rows, split_slice
 from replay_trainer.scoped import private_rng
 
@@ -108,13 +108,18 @@ class Steering:
     def boosts(self, sources: list[str]) -> list[float]:
         return [self.history[-1]["boosts"].get(name, 1.0) if self.history else self._start for name in sources]
 
+    def _caution(self, name: str) -> float:
+        unit = self.suite.slices[name].unit if name in self.suite.slices else name.removeprefix("overall_")
+        return CAUTION if self._is_cautious and unit == "accuracy" else 1.0
+
     def steer(self, step: int, sources: list[str], kl_weight: float) -> None:
         drops, limits = self._drops(), self.tracker.limits()
         if not drops:
             return
-        pressures = {name: pressure(*found, limits[name]) for name, found in drops.items()}
-        moved = steered(self.boosts(sources), pressures, sources, self._is_cautious)
-        boosts = dict(zip(sources, moved, strict=True))
+        pressures = {name: self._caution(name) * pressure(*found, limits[name]) for name, found in drops.items()}
+        moved = steered(self.boosts(sources), pressures, sources)
+        least = 1.0 if self._is_cautious else 0.0
+        boosts = {name: max(boost, least) for name, boost in zip(sources, moved, strict=True)}
         self.history.append({"step": step, "boosts": boosts})
         logs = {f"budget/{name}/drop": found.drop for name, (found, _) in drops.items()}
         self.tracker.adapter.log(
