@@ -14,6 +14,7 @@ from replay_trainer import Method, ReplayConfig, ReplaySFTTrainer, ReplayTrainer
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.by_length import by_length
 from replay_trainer.data.plan import Draw
+from replay_trainer.scoring.likelihood import token_scores
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.tiled_loss import Teaching, TokenFigures, tiled_loss
 from tests import tiny
@@ -99,11 +100,24 @@ def gemma():
     return transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**tiny.SIZES, **tiny.LAYERS, **shape))
 
 
+def long_rope():
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+    return tiny.llama(rope_parameters=rope, max_position_embeddings=24, initializer_range=0.3)
+
+
+def with_a_token_ruled_out():
+    torch.manual_seed(0)
+    model = transformers.PhiForCausalLM(transformers.PhiConfig(**tiny.SIZES, **tiny.LAYERS))
+    model.lm_head.bias.data[2] = -torch.inf
+    return model
+
+
 @pytest.mark.parametrize(
     ("cls", "model", "options", "accumulation"),
     [
         (ReplayTrainer, tiny.llama, DISTILLED, 1),
         (ReplayTrainer, tiny.gpt2, DISTILLED | {"teacher_top_k": 8}, 2),
+        (ReplayTrainer, with_a_token_ruled_out, DISTILLED, 1),
         (ReplayTrainer, gemma, {"lwf_weight": 2}, 2),
         (ReplaySFTTrainer, tiny.neox, DISTILLED | {"lora_rank": 2, "replay_weight": 0}, 2),
     ],
@@ -116,6 +130,35 @@ def test_the_fast_and_general_paths_give_the_same_weights(cls, model, options, a
     is_chunked = getattr(fast.args, "loss_type", None) == "chunked_nll"  # Older versions of TRL keep their own loss.
     assert (fast._replay.adapter.fused_loss or is_chunked) and not slow._replay.adapter.fused_loss
     assert fast.state.log_history[-1]["train_loss"] == pytest.approx(slow.state.log_history[-1]["train_loss"], 1e-5)
+
+
+@pytest.mark.parametrize(("model", "settings"), [(long_rope, {}), (tiny.llama, {"neftune_noise_alpha": 50})])
+def test_rows_stay_in_place_where_a_passs_width_matters(model, settings):
+    settings, weights = settings | {"gradient_accumulation_steps": 2}, []
+    for cls in (ReplayTrainer, general(ReplayTrainer)):
+        weights.append(tiny.trained(make(cls, model(), {"replay_ratio": 0.25}, settings)))
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+
+
+def test_labels_that_are_first_changed_in_a_later_step_stop_the_run():
+    trainer = make(ReplayTrainer, model := tiny.llama(), {"replay_ratio": 0.25})
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def late(*args, labels=None, **kwargs):
+        return forward(*args, labels=labels.clamp(max=9) if trainer.state.global_step else labels, **kwargs)
+
+    model.forward = late
+    with pytest.raises(RuntimeError, match="changed a batch's labels"):
+        trainer.train()
+
+
+def test_a_label_outside_the_vocabulary_is_an_error():
+    student, ids = Logits(torch.randn(2, 4), torch.randn(64, 4)), torch.tensor([3, 64])
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        tiled_loss(student, ids, 1, None, TokenFigures())
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        token_scores(student, ids)
 
 
 def test_trls_logs_are_the_same_on_both_paths():
@@ -139,6 +182,22 @@ def watched():
     return model
 
 
+def masking():
+    forward = (model := tiny.llama()).forward
+
+    @functools.wraps(forward)
+    def masked(*args, labels=None, **kwargs):
+        return forward(*args, labels=None if labels is None else labels.masked_fill(labels > 36, -100), **kwargs)
+
+    model.forward = masked
+    return model
+
+
+def hooked_before():
+    (model := tiny.llama()).register_forward_pre_hook(lambda *_: None)
+    return model
+
+
 def prompted():
     return peft.get_peft_model(tiny.llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
 
@@ -152,7 +211,7 @@ def own_loss():
 @pytest.mark.parametrize(
     ("model", "given"),
     [
-        *((model, {}) for model in (tiny.mixtral, watched, prompted, own_loss)),
+        *((model, {}) for model in (tiny.mixtral, watched, masking, hooked_before, prompted, own_loss)),
         (tiny.llama, {"settings": {"label_smoothing_factor": 0.1}}),
         (tiny.llama, {"methods": [Around()]}),
     ],

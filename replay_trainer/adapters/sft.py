@@ -37,6 +37,7 @@ class SFTAdapter(TransformersAdapter):
 
     _raw_rows: RowSet | None = None
     _prepared_rows: RowSet | None = None
+    _evaluated: tuple[tuple[RowSet, RowSet], ...] = ()  # Each prepared, and as given.
 
     @property
     def args(self) -> "SFTConfig":
@@ -65,7 +66,16 @@ class SFTAdapter(TransformersAdapter):
         )
         prepared = preparer.given(rows, formatting_func, truncation)
         self._prepared_rows = prepared if is_trained else self._prepared_rows
+        if "args" not in vars(self.trainer) and not is_trained:  # While it is being made.
+            self._evaluated += ((prepared, rows),)
         return prepared
+
+    def unprepared(self, rows: RowSet) -> RowSet:
+        return next((raw for prepared, raw in self._evaluated if prepared is rows), rows)
+
+    @property
+    def pack_length(self) -> int | None:
+        return self.args.max_length if self.args.packing else None
 
     @property
     def given_new_rows(self) -> RowSet | None:

@@ -24,7 +24,7 @@ from replay_trainer.core.fused_loss import FusedLoss
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.by_length import by_length, one_row
-from replay_trainer.data.model_kinds import inner_model, sums_its_loss
+from replay_trainer.data.model_kinds import inner_model, sums_its_loss, text_config
 from replay_trainer.data.sources import (
     Inputs,
 )
@@ -124,11 +124,17 @@ class TransformersAdapter(TrainerRows):
         if step and self._is_untried:
             self._is_untried = False
             self._try_tiles(step[0][0].inputs)
-        if not self._is_ordinary or groups is None:
+        if not self._is_ordinary or groups is None or self._heeds_width:
             return step
         pass_tokens, multiple = _ON_A_CPU if self.args.device.type == "cpu" else _ON_AN_ACCELERATOR
         # Several ranks must take equally many passes, so none is cut.
         return by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
+
+    @property
+    def _heeds_width(self) -> bool:
+        """NEFTune's noise, and some ways of stretching RoPE, depend on how wide a pass is."""
+        rope = str(getattr(text_config(self.model), "rope_parameters", None))
+        return bool(self.args.neftune_noise_alpha) or "longrope" in rope or "dynamic" in rope
 
     def _try_tiles(self, sample: Inputs) -> None:
         if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_fit(self.model, sample))):

@@ -36,7 +36,7 @@ class ReplayConfig(
     """How much to replay, and how much forgetting to accept. Each field's `help` metadata describes it."""
 
     auto: bool = setting(
-        False, "Protect the model and report on it, with no data or settings. Any field that you set still wins."
+        False, "Protect the model and report on it, with no data or settings. Any field off its default still wins."
     )
     holdout_rows: int | None = setting(None, "Rows to take out of train_dataset as eval_dataset, and so as the target.")
     replay_ratio: float | None = setting(

@@ -159,6 +159,15 @@ class TrainerAdapter(ABC):
         """An `eval_dataset` as a slice that shows what was gained, if it can be one."""
         return rows if self.scores_eval_rows else None
 
+    def unprepared(self, rows: RowSet) -> RowSet:
+        """An `eval_dataset`, before the trainer prepared it."""
+        return rows
+
+    @property
+    def pack_length(self) -> int | None:
+        """The tokens that rows are packed to, if they are."""
+        return None
+
     @property
     @abstractmethod
     def given_new_rows(self) -> RowSet | None:

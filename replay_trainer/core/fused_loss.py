@@ -25,6 +25,7 @@ class FusedLoss:
     def __init__(self, reader: OutputReader, for_logs: bool) -> None:
         self._reader, self._for_logs = reader, for_logs
         self._teaching: Teaching | None = None
+        self._is_on_trial = True
         self.figures = TokenFigures()  # Of the last pass.
 
     @staticmethod
@@ -42,6 +43,7 @@ class FusedLoss:
             # Liger takes its own loss in training alone.
             with patched(inner_model(model), training=True), found._in_place(sample, 1.0) as totals:
                 loss = model(**sample).loss
+        found._is_on_trial = False
         return found if len(totals) == 1 and loss is not None and loss.to(totals[0].device) == totals[0] else None
 
     @contextmanager
@@ -64,6 +66,7 @@ class FusedLoss:
         self.figures, seen, totals = TokenFigures(self._for_logs), [], list[torch.Tensor]()
         labelled = labelled_positions(inputs, causal=True)
         ids = inputs.get("shift_labels", inputs["labels"].roll(-1, 1))[labelled]
+        version = (given := inputs.get("shift_labels", inputs["labels"]))._version
 
         def skip(hidden: torch.Tensor) -> torch.Tensor:
             seen.append(hidden)
@@ -72,9 +75,17 @@ class FusedLoss:
         def in_tiles(student: Logits) -> torch.Tensor:
             return tiled_loss(student, ids.to(student.hidden.device), label_factor, self._teaching, self.figures)
 
-        def loss_function(*_: object, **__: object) -> torch.Tensor:
-            if len(seen) != 1 or seen[0].shape[:2] != labelled.shape:  # Prompt tuning adds positions, and a label.
-                return seen[0].new_full((), torch.nan)
+        def loss_function(logits: torch.Tensor, labels: object = None, *_: object, **named: object) -> torch.Tensor:
+            passed = named.get("shift_labels") if "shift_labels" in inputs else labels
+            # Prompt tuning adds positions, and a wrapper of the model's forward may mask labels.
+            is_as_given = len(seen) == 1 and seen[0].shape[:2] == labelled.shape and given._version == version
+            if self._is_on_trial and not (is_as_given and passed is given):
+                return logits.new_full((), torch.nan)
+            if not is_as_given or not (passed is given or _equal(passed, given)):
+                raise RuntimeError(
+                    "Something changed a batch's labels inside the model, which it had not done at the first step. "
+                    "Change them in the collator, or override compute_loss, which keeps the general path."
+                )
             student = Logits(seen[0][labelled.to(seen[0].device)], scale=reader.scale, cap=reader.cap)
             totals.append(reader.through_head(student, in_tiles))
             return totals[0].clone()
@@ -86,6 +97,10 @@ class FusedLoss:
                 yield totals
             finally:
                 del own["_loss_function"]
+
+
+def _equal(passed: object, given: torch.Tensor) -> bool:
+    return isinstance(passed, torch.Tensor) and passed.to(given.device).equal(given)
 
 
 def _has_stock_loss(model: torch.nn.Module) -> bool:
@@ -102,6 +117,7 @@ def _has_stock_loss(model: torch.nn.Module) -> bool:
 
 
 def _is_watched(module: torch.nn.Module) -> bool:
-    """A user's hook may read the logits."""
-    hooks = (getattr(hook, "func", hook) for hook in module._forward_hooks.values())
+    """A user's hook may read the logits, or change the labels."""
+    found = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    hooks = (getattr(hook, "func", hook) for hook in found)
     return any(str(getattr(hook, "__module__", "")).partition(".")[0] not in _ENGINES for hook in hooks)

@@ -125,6 +125,8 @@ class ReplayRows:
             spare = min(_HELD_OUT_ROWS, self._config.self_replay_rows or _HELD_OUT_ROWS) * bool(self._config.max_drift)
             # Without steering, the count must stay the one that earlier releases' checkpoints were trained on.
             share, fewest = (_share_of(name, self._given.weights), spare) if spare else (1.0, _FEWEST_WRITTEN)
+            if spare and (pack := self._adapter.pack_length):  # What is drawn is then a pack of them.
+                share *= max(pack / self._config.self_replay_length, 1)
             own = self._write(name, self.drawn_rows(self.ratio, share, fewest), spare)
             if spare:
                 own, unseen = _split_off(own, spare)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -80,6 +81,7 @@ class Tracker:
         self.maker = maker = item_maker(adapter)
         self.suite = trainers_suite(load_slices(data), maker, adapter)
         self._checked_rows = object()
+        self._unprepared: dict[str, list[Row]] = {}
         if not any(ready.is_target for ready in self.suite.slices.values()):
             self._add_targets(maker)
         self.budgets = suite_budgets(config.max_drop, self.suite)
@@ -95,7 +97,8 @@ class Tracker:
         new, as_new = self.adapter.given_new_rows, self.adapter.as_new_rows()
         tables = new.values() if isinstance(new, Mapping) else [] if new is None else [new]
         trained = [_readable(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables]
-        self.overlap = self.suite.overlap(trained + [_readable(part, lambda row: row) for part in replayed])
+        parts = trained + [_readable(part, lambda row: row) for part in replayed]
+        self.overlap = self.suite.overlap(parts, self._unprepared)
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
         flattered = [f"Items of {shared} also stand in the training or replay data."] if shared else []
         for notice in self.notices + flattered if self.ranks.index == 0 else ():
@@ -121,6 +124,8 @@ class Tracker:
                 ):
                     raise ValueError(f"eval_dataset has none of the labels {sorted(labels)}.")
                 self.suite.slices[name] = ready
+                if (raw := self.adapter.unprepared(rows)) is not rows:
+                    self._unprepared[name] = list(map(self.adapter.as_new_rows(), islice(each_row(raw), TARGET_ROWS)))
             except ValueError as error:
                 warnings.warn(f"The report will show no target score: {error}", stacklevel=2)
 

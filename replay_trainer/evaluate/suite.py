@@ -233,20 +233,30 @@ class Suite:
             for name, ready in self.slices.items()
         }
 
-    def index(self) -> OverlapIndex:
+    def index(self, rows: Mapping[str, list[Row]] | None = None) -> OverlapIndex:
         tokenizer = getattr(self.encoder.processing_class, "tokenizer", self.encoder.processing_class)
-        return OverlapIndex((ready.all_rows or ready.rows for ready in self.slices.values()), tokenizer)
+        return OverlapIndex((rows or self._rows).values(), tokenizer)
 
-    def overlap(self, parts: Iterable[tuple[Part, int | None]]) -> Overlaps:
-        """How many of each slice's items stand in `parts`, each given with the most rows to read of it."""
-        index, found, complete = self.index(), Overlap(), True
+    @property
+    def _rows(self) -> dict[str, list[Row]]:
+        return {name: ready.all_rows or ready.rows for name, ready in self.slices.items()}
+
+    def overlap(
+        self, parts: Iterable[tuple[Part, int | None]], unprepared: Mapping[str, list[Row]] | None = None
+    ) -> Overlaps:
+        """How many of each slice's items stand in `parts`, each given with the most rows to read of it.
+
+        `unprepared` stands for the slices that a trainer has templated or packed.
+        """
+        items = self._rows | dict(unprepared or {})
+        index, found, complete = self.index(items), Overlap(), True
         for part, most_rows in parts:
             rows = iter(each_row(part.rows))
             with private_rng(0):
                 index.search(islice(rows, most_rows), found)
                 complete &= part.is_whole and next(rows, None) is None
         counts, start = {}, 0
-        for name, ready in self.slices.items():
-            own = set(range(start, start := start + len(ready.all_rows or ready.rows)))
+        for name, held in items.items():
+            own = set(range(start, start := start + len(held)))
             counts[name] = {"exact": len(own & found.exact), "near": len(own & found.near)}
         return {"rows_checked": found.rows, "complete": complete, "slices": counts}

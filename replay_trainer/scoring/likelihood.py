@@ -8,7 +8,7 @@ import torch
 
 from replay_trainer.data.model_kinds import model_kind, text_config
 from replay_trainer.distributed import computing
-from replay_trainer.scoring.logits import Logits
+from replay_trainer.scoring.logits import Logits, check_labels
 from replay_trainer.scoring.output_layer import find_output_layer
 from replay_trainer.scoring.requests import Answer
 
@@ -55,6 +55,7 @@ def tiled_scores(
 ) -> TokenScores:
     """Cross-entropy of `hidden @ weight.T + bias`, scaled and capped, one tile of logits at a time."""
     height, width = _CPU_TILE if hidden.device.type == "cpu" else _ACCELERATOR_TILE
+    check_labels(ids, weight)
     losses, tops = [], []
     for states, wanted in zip(hidden.split(height), ids[:, None].split(height), strict=True):
         peaks, sums, picks = [], [], []

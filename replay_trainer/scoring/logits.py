@@ -74,3 +74,8 @@ class TopTokens(NamedTuple):
         others = student.scatter(1, ids, -torch.inf)
         shift = (self.rest[tokens] - others.logsumexp(1)).nan_to_num(0, 0, -torch.inf)
         return others.add_(shift[:, None]).scatter_(1, ids, self.log_probs[tokens])
+
+
+def check_labels(ids: torch.Tensor, weight: torch.Tensor) -> None:
+    """Fails on a label outside the vocabulary, as whole logits would, without waiting for the device."""
+    ids.new_empty(len(weight)).gather(0, ids)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from replay_trainer.scoring.kl import weighted_kl
-from replay_trainer.scoring.logits import ACCELERATOR_TILE, Logits, TopTokens
+from replay_trainer.scoring.logits import ACCELERATOR_TILE, Logits, TopTokens, check_labels
 
 _CPU_TILE = 256, 1024  # Tokens by vocabulary entries, to stay within the cache.
+_RULED_OUT = -1e30  # The peak of a tile whose logits are all -∞.
 
 
 class Teaching(NamedTuple):
@@ -38,6 +39,7 @@ def tiled_loss(
         return total + tiled_loss(student, ids, label_factor, None, figures)
     if student.weight is None:
         return label_factor * torch.nn.functional.cross_entropy(student[:], ids, reduction="sum")
+    check_labels(ids, student.weight)
     weights = student.hidden, student.weight, student.bias
     return _TiledLoss.apply(*weights, student, ids, label_factor, teaching, figures, torch.is_grad_enabled())
 
@@ -65,7 +67,7 @@ class _Softmax:
         """Returns its logits, less their peak."""
         room = self._room[len(self.tiles)]
         logits = self._layers[len(self.tiles)][self._tokens].to(room.device)
-        self.peaks.append(logits.amax(1, keepdim=True))
+        self.peaks.append(logits.amax(1, keepdim=True).clamp_(min=_RULED_OUT))
         self.tiles.append(torch.exp(logits.sub_(self.peaks[-1]), out=room[: len(logits)]))
         self._sums.append(self.tiles[-1].sum(1, keepdim=True))
         return logits
@@ -133,7 +135,7 @@ def _read(
         logits = ours.next_tile()
         labelled.append(logits.gather(1, (ids - part.start).clamp_(0, logits.shape[1] - 1)))
         if theirs:
-            gaps.append(theirs.next_tile().sub_(logits).mul_(theirs.tiles[-1]).sum(1, keepdim=True))
+            gaps.append(theirs.next_tile().sub_(logits).mul_(theirs.tiles[-1]).nansum(1, keepdim=True))  # 0 · ∞
         if figures.for_logs:
             means.append(logits.mul_(ours.tiles[-1]).sum(1, keepdim=True))
     peaks, masses = ours.end()

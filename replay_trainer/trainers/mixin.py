@@ -23,13 +23,12 @@ from replay_trainer.core.method import Method, check_methods
 from replay_trainer.core.options import Options
 from replay_trainer.core.run import Run
 from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.data.model_kinds import model_kind
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PathLike
 from replay_trainer.methods import built_in_methods
 from replay_trainer.methods.auto import Auto
 from replay_trainer.methods.buffer import FromBuffer
-from replay_trainer.trainers.holding_out import ParentArguments, can_spare, hold_out
+from replay_trainer.trainers.holding_out import ParentArguments, can_spare, hold_out, picks_its_own_rows
 
 Mixed = TypeVar("Mixed", bound=type)
 _LOGGER = logging.getLogger("replay_trainer")
@@ -109,11 +108,11 @@ class ReplayMixin(StepHooks):
     def _holding_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], auto: Auto | None) -> tuple[Any, ...]:
         """The positional arguments. The two datasets are among them, or are changed in `kwargs`."""
         given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
-        count, model = self.replay_config.holdout_rows, given["model"]
-        if auto and count is None and given["eval_dataset"] is None and not (auto.has_target or self._task_plan):
-            is_measured = auto.slices or not isinstance(model, torch.nn.Module) or model_kind(model) == "causal"
-            if is_measured and self._replay_adapter.scores_eval_rows:
-                count = auto.held_out = can_spare(given["train_dataset"])
+        count = self.replay_config.holdout_rows
+        is_open = count is None and given["eval_dataset"] is None and not self._task_plan
+        can_hold_out = self._replay_adapter.scores_eval_rows and not picks_its_own_rows(type(self))
+        if auto and is_open and can_hold_out and auto.wants_target(given["model"]):
+            count = auto.held_out = can_spare(given["train_dataset"])
         if count:
             hold_out(given, count)
         return tuple(given.positional)

@@ -146,20 +146,22 @@ class Rule:
             self._set(keep_budget=True, steering_steps=round(1 / looks, 3))
             start = f" It begins {CAUTIOUS_START:g} times as high." * bool(drift)
             self.reasons.append(f"It is also steered to keep max_drop, by items that the report does not use.{start}")
+            if config.on_budget_miss != "report":
+                self.reasons.append("If it ends over budget, it falls back to earlier weights. See on_budget_miss.")
 
     def _expect_time(self) -> None:
         facts, ratio = self._facts, self._value("replay_ratio")
         if not ratio:
             return
         relative, own = 1.0, (OWN_SHARE if self._has_rows else 1.0) * bool(self.own_source)
-        if facts.lengths and own:
+        if facts.lengths and own and not facts.adapter.pack_length:
             whole, labelled = facts.lengths
             written = self._value("self_replay_length") * (1 - (1 - 1 / NEAR_SHORTER) * self._value("self_replay_near"))
             relative += own * ((min(whole - labelled, written) + written) / whole - 1)
         cost = relative * (1 + _READING * bool(self._value("replay_kl_weight")) + _WRITING * own)
         is_longer = facts.adapter.keeps_own_batches or facts.adapter.args.max_steps <= 0
         times = (1 - ratio + ratio * cost) / (1 - ratio if is_longer else 1)
-        rows = "Every new row is still trained" if is_longer else "Within max_steps, replay takes new rows' places"
+        rows = "Replay adds steps" if is_longer else "Within max_steps, replay takes new rows' places"
         self.reasons.append(
             f"{rows}. By the tokens, expect {times:.1f} times a plain run's time, before scoring. A model that is too "
             "small to fill its GPU takes more."

@@ -8,7 +8,7 @@ import torch
 
 from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
 from replay_trainer.core.context import Context, RunContext
-from replay_trainer.data.batching import Batch, Order, Pass
+from replay_trainer.data.batching import Batch, Order, Pass, labelled_positions
 from replay_trainer.data.buffer import has_outputs
 from replay_trainer.data.model_kinds import is_regression, model_kind
 from replay_trainer.data.plan import NEW, Draw
@@ -183,9 +183,9 @@ class Distillation(BuiltIn):
             [[policy.loss.kl_factor(one, policy.step_tokens) * ranks, one != NEW] for one, _ in batch.draws]
         )
         if outputs == sum(batch.tokens):
-            firsts = (tokens.cumsum(0) - tokens)[(rows[:, 1] > 0) & (tokens > 0)]
             rows = rows.repeat_interleave(tokens, 0)
-            rows[firsts, 0] *= self.config.first_token_weight
+            if self.config.first_token_weight != 1:
+                rows[_begins_a_row(batch) & (rows[:, 1] > 0), 0] *= self.config.first_token_weight
         else:
             each = outputs // len(rows)  # A row's outputs share its weight, as its yes-or-no choices or two ends do.
             rows[:, 0] *= tokens / max(each, 1)
@@ -214,3 +214,12 @@ class Distillation(BuiltIn):
         names = [self._teacher_name, "the buffer's stored outputs" * (self.taught != self.distilled)]
         found: dict[str, Json] = {"teacher": ", and ".join(filter(None, names))} if any(names) else {}
         return found | {name: value for name, value in self.identity().items() if name != "teacher_top_k"}
+
+
+def _begins_a_row(batch: Pass) -> torch.Tensor:
+    """For each labelled token, whether it is its row's first. A pack holds several rows, each from position 0."""
+    owners = torch.arange(len(batch.tokens)).repeat_interleave(torch.tensor(batch.tokens))
+    positions = batch.inputs.get("position_ids")
+    if positions is not None and positions.shape == (labelled := labelled_positions(batch.inputs, True)).shape:
+        owners += (positions == 0).flatten().cumsum(0)[labelled.flatten()].cpu()
+    return owners.diff(prepend=torch.tensor([-1])) != 0

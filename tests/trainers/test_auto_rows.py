@@ -1,0 +1,61 @@
+"""`auto=True` with rows that are packed, repeated, or picked by the user's own sampler."""
+
+import pytest
+import torch
+from trl import SFTConfig
+
+from replay_trainer import ReplaySFTTrainer
+from tests import tiny
+from tests.trainers.test_auto import KEPT, auto, make, written
+
+PACKED = {"packing": True, "max_length": 60}
+
+
+def test_no_rows_are_held_out_from_under_a_users_sampler():
+    class Picking(ReplaySFTTrainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SubsetRandomSampler(range(0, 160, 2))
+
+    given = {"train_dataset": tiny.data("messages", 160, 1), "processing_class": tiny.tokenizer()}
+    trainer = Picking(tiny.llama(), tiny.arguments(SFTConfig), **given, retention_dataset=KEPT, replay_config=auto())
+    assert len(trainer.train_dataset) == 160
+
+
+@pytest.mark.parametrize("retention", [None, {"eval": KEPT["kept"]}])
+def test_no_rows_are_held_out_that_the_report_would_not_show(retention):
+    assert len(make(rows=tiny.data("messages", 160, 1), retention_dataset=retention).train_dataset) == 160
+
+
+@pytest.mark.parametrize("arguments", [{}, PACKED])
+def test_held_out_rows_that_have_copies_in_training_are_reported(arguments):
+    rows = tiny.datasets.Dataset.from_list(tiny.rows("messages", 20, 1) * 8)
+    with pytest.warns(UserWarning, match="also stand in the training"):
+        (trainer := make(rows=rows, arguments=arguments | {"max_steps": 1})).train()
+    assert trainer.retention_report().overlap["slices"]["eval"]["exact"] == 16
+
+
+def test_each_answer_in_a_pack_has_its_first_token_weighed(monkeypatch):
+    trainer, counts = make(auto(self_replay_rows=32), arguments=PACKED | {"max_steps": 8}), []
+    factors = (method := trainer._replay.methods["distillation"])._factors
+
+    def counted(batch, *args):
+        weights, is_replay = found = factors(batch, *args)
+        labelled = batch.inputs["labels"][0] != -100
+        answers = (labelled[1:] & ~labelled[:-1]).nonzero()[:, 0]
+        expected = torch.zeros(int(labelled.sum()), dtype=torch.bool)
+        expected[labelled.cumsum(0)[answers]] = True
+        assert (weights > 2 * weights[is_replay > 0].min()).equal(expected & (is_replay > 0))
+        counts.append(int((expected & (is_replay > 0)).sum()) - sum(batch.is_replay))
+        return found
+
+    monkeypatch.setattr(method, "_factors", counted)
+    trainer.train()
+    assert min(counts) > 0  # More answers than packs.
+
+
+def test_enough_rows_are_written_to_fill_the_packs():
+    counts = []
+    for arguments in ({}, PACKED):
+        make(auto(self_replay_rows=None, self_replay_length=20), arguments=arguments | {"max_steps": 40})
+        counts.append(len(written()))
+    assert counts[1] - 16 == pytest.approx(3 * (counts[0] - 16), abs=3)
