@@ -101,6 +101,7 @@ def run(case, engine, folder, variant=None):
     if case in SAVED and (engine != "ddp" or trainer.is_world_process_zero()):  # Scripts often save on one rank.
         trainer.save_model()
     found, name = {"weights": whole_weights(trainer, engine)}, f"{case} {variant}" if variant else case
+    found["is_fast"] = torch.tensor(trainer._replay.adapter.fused_loss is not None)
     if case.startswith("ewc"):
         found["held"] = torch.tensor(held_values(trainer))
         penalty = trainer._replay.methods["EWC penalty"].penalty

@@ -95,6 +95,19 @@ def test_bfloat16_follows_float32(results, engine, case):
     assert (ours - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.parametrize(("engine", "case"), [pair for pair in PAIRS if not pair[1].startswith("sequence")])
+def test_an_engine_takes_the_fast_path_where_one_process_does(results, engine, case):
+    assert stored(results, engine, case)["is_fast"] == stored(results, "single", case)["is_fast"]
+
+
+def test_the_general_path_on_each_engine_gives_the_fast_paths_weights(results):
+    run("kl fast", "single", results, "again")
+    fast = stored(results, "single", "kl fast again")
+    slow = [stored(results, engine, case) for engine, case in PAIRS if case == "kl general" and engine in EXACT]
+    assert fast["is_fast"] and slow and not any(one["is_fast"] for one in slow)
+    assert max(tiny.distance(one["weights"], fast["weights"]) for one in slow) < 1e-5
+
+
 @pytest.mark.parametrize(("engine", "case"), [pair for pair in PAIRS if pair[0] in EXACT])
 def test_two_ranks_match_one_process(results, engine, case):
     ours, expected = (stored(results, name, case)["weights"] for name in (engine, "single"))

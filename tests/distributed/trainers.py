@@ -18,6 +18,7 @@ from replay_trainer.testing import engines
 from tests import tiny
 from tests.distributed import kinds
 from tests.distributed.engines import arguments
+from tests.test_tiled_loss import general
 from tests.tiny import data
 from tests.trainers.test_budget import OLD
 
@@ -122,6 +123,8 @@ def build_distilled(case, settings, folder):
         "kl auto resumed": {"auto": True, "self_replay_rows": 5, "self_replay_length": 4, "max_drift": 1e-3},
         "kl sft lora": {"replay_kl_weight": 2, "lwf_weight": 0.5, "lora_rank": 2},
         "kl stored": {"replay_kl_weight": 2, "teacher_top_k": 4},
+        "kl fast": {"replay_kl_weight": 2},
+        "kl general": {"replay_kl_weight": 2},
         "kl budget": {"keep_budget": True, "max_drop": 0.17, "steering_steps": 3, "replay_kl_weight": 0.1},
     }[case]
     options = {
@@ -137,7 +140,8 @@ def build_distilled(case, settings, folder):
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)
     args = arguments(**settings)
     model = tiny.gpt2() if case == "kl stored" else type(tiny.llama()).from_pretrained(folder / "start")
-    return ReplayTrainer(model, args, tiny.collator(), data("tokens", 18, 1), **options)
+    cls = general(ReplayTrainer) if case == "kl general" else ReplayTrainer
+    return cls(model, args, tiny.collator(), data("tokens", 18, 1), **options)
 
 
 def build_on_damage(case, settings, folder):
