@@ -111,6 +111,7 @@ def main():
     flags = parser(__doc__)
     flags.add_argument("--model", default="EleutherAI/pythia-70m")
     flags.add_argument("--pairs", type=int, default=3)
+    flags.add_argument("--every", type=int, default=6, help="the loss is taken on one document in so many")
     flags.add_argument("--only", choices=["accuracy", "loss"])
     settings = flags.parse_args()
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
@@ -119,7 +120,9 @@ def main():
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     print(f"{settings.model}; {hardware()}")
     if settings.only != "accuracy":
-        against_trainer(model, tokenizer, read(settings.data / "cpt/retention.jsonl")[::6], settings.pairs)
+        against_trainer(
+            model, tokenizer, read(settings.data / "cpt/retention.jsonl")[:: settings.every], settings.pairs
+        )
     if settings.only != "loss":
         against_lm_eval(model, tokenizer, settings.data / "capability", settings.pairs)
 
