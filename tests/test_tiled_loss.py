@@ -198,6 +198,11 @@ def hooked_before():
     return model
 
 
+def compiled():
+    (model := tiny.llama()).model.norm.compile(backend="eager")
+    return model
+
+
 def prompted():
     return peft.get_peft_model(tiny.llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
 
@@ -211,7 +216,7 @@ def own_loss():
 @pytest.mark.parametrize(
     ("model", "given"),
     [
-        *((model, {}) for model in (tiny.mixtral, watched, masking, hooked_before, prompted, own_loss)),
+        *((model, {}) for model in (tiny.mixtral, watched, masking, hooked_before, compiled, prompted, own_loss)),
         (tiny.llama, {"settings": {"label_smoothing_factor": 0.1}}),
         (tiny.llama, {"methods": [Around()]}),
     ],

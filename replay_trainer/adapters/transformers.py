@@ -20,7 +20,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 from replay_trainer.adapters.trainer_rows import TrainerRows
 from replay_trainer.core import checkpoints
 from replay_trainer.core.adapter import Lesson
-from replay_trainer.core.fused_loss import FusedLoss
+from replay_trainer.core.fused_loss import FusedLoss, is_compiled
 from replay_trainer.core.run import Run
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.by_length import by_length, one_row
@@ -37,6 +37,7 @@ Arguments = TypeVar("Arguments", bound=TrainingArguments)
 AroundLoss = Callable[[Callable[[], torch.Tensor], Pass], torch.Tensor]
 _MOST_LONE_ZEROS = 3
 _STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
+_LIBRARIES = ("transformers", "trl", "axolotl", "replay_trainer")
 # As many tokens as a further pass costs, and the multiple that its width is rounded up to.
 _ON_A_CPU, _ON_AN_ACCELERATOR = (64, 1), (2048, 8)
 
@@ -94,6 +95,11 @@ class TransformersAdapter(TrainerRows):
         return patched(transformers.trainer, skip_first_batches=skip)
 
     @property
+    def has_users_sampler(self) -> bool:
+        own = (cls for cls in type(self.trainer).__mro__ if cls.__module__.partition(".")[0] not in _LIBRARIES)
+        return any(vars(cls).keys() & {"_get_train_sampler", "get_train_dataloader"} for cls in own)
+
+    @property
     def checkpoints_activations(self) -> bool:
         """It was `gradient_checkpointing` before transformers 5.23."""
         asked = (getattr(self.args, f"{name}_checkpointing", False) for name in ("activation", "gradient"))
@@ -113,7 +119,7 @@ class TransformersAdapter(TrainerRows):
         losses = filter(None, (vars(owner).get("compute_loss") for owner in (trainer, *type(trainer).__mro__)))
         # By where each was written, since `functools.wraps` copies `__module__`.
         is_stock = all(getattr(loss, "__globals__", {}).get("__name__") in _STOCK_LOSSES for loss in losses)
-        return is_stock and not (is_changed or self.keeps_own_batches)
+        return is_stock and not (is_changed or is_compiled(trainer.model_wrapped) or self.keeps_own_batches)
 
     @property
     def _wants_tiles(self) -> bool:

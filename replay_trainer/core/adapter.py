@@ -164,6 +164,11 @@ class TrainerAdapter(ABC):
         return rows
 
     @property
+    def has_users_sampler(self) -> bool:
+        """It may go by the rows' numbers."""
+        return False
+
+    @property
     def pack_length(self) -> int | None:
         """The tokens that rows are packed to, if they are."""
         return None

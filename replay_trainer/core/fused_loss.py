@@ -99,6 +99,14 @@ class FusedLoss:
                 del own["_loss_function"]
 
 
+def is_compiled(model: torch.nn.Module) -> bool:
+    """In whole or in part. Dynamo would trace the stand-ins, and some versions then lose the gradient."""
+    return any(
+        hasattr(one, "_orig_mod") or one._compiled_call_impl or hasattr(one.forward, "_torchdynamo_orig_callable")
+        for one in model.modules()
+    )
+
+
 def _equal(passed: object, given: torch.Tensor) -> bool:
     return isinstance(passed, torch.Tensor) and passed.to(given.device).equal(given)
 

@@ -9,7 +9,6 @@ import numpy as np
 from replay_trainer.data.rows import RowSet, selected, size_of
 
 _SHARE, _FEWEST, _MOST = 0.03, 16, 256
-_LIBRARIES = ("transformers", "trl", "axolotl", "replay_trainer")
 # For where another library has wrapped `Trainer.__init__`, and so hidden its arguments.
 _STOCK_ORDER = ["self", "model", "args", "data_collator", "train_dataset", "eval_dataset"]
 
@@ -42,12 +41,6 @@ def can_spare(rows: object) -> int:
     """How many rows to hold out unasked. A handful would show nothing."""
     size = _size(rows) or 0
     return min(max(round(_SHARE * size), _FEWEST), _MOST) if size >= 10 * _FEWEST else 0
-
-
-def picks_its_own_rows(trainer: type) -> bool:
-    """A user's sampler may go by the rows' numbers, which holding some out would change."""
-    own = (cls for cls in trainer.__mro__ if cls.__module__.partition(".")[0] not in _LIBRARIES)
-    return any(vars(cls).keys() & {"_get_train_sampler", "get_train_dataloader"} for cls in own)
 
 
 def hold_out(given: ParentArguments, count: int) -> None:

@@ -28,7 +28,7 @@ from replay_trainer.files import PathLike
 from replay_trainer.methods import built_in_methods
 from replay_trainer.methods.auto import Auto
 from replay_trainer.methods.buffer import FromBuffer
-from replay_trainer.trainers.holding_out import ParentArguments, can_spare, hold_out, picks_its_own_rows
+from replay_trainer.trainers.holding_out import ParentArguments, can_spare, hold_out
 
 Mixed = TypeVar("Mixed", bound=type)
 _LOGGER = logging.getLogger("replay_trainer")
@@ -110,7 +110,7 @@ class ReplayMixin(StepHooks):
         given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
         count = self.replay_config.holdout_rows
         is_open = count is None and given["eval_dataset"] is None and not self._task_plan
-        can_hold_out = self._replay_adapter.scores_eval_rows and not picks_its_own_rows(type(self))
+        can_hold_out = self._replay_adapter.scores_eval_rows and not self._replay_adapter.has_users_sampler
         if auto and is_open and can_hold_out and auto.wants_target(given["model"]):
             count = auto.held_out = can_spare(given["train_dataset"])
         if count:

@@ -147,6 +147,7 @@ class Fallback:
         size = self.tracker.config.retention_batch_size
         with adapter.engine.autocast():
             found = mean_losses(adapter.runner(adapter.model, encoder, size), own)
+        adapter.engine.drop_prefetched()
         losses = [loss for loss in ranks.interleave(found) if loss is not None]
         return sum(losses) / len(losses)
 
