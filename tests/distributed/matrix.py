@@ -114,6 +114,8 @@ def refusal(engine, case):
         return "Before DeepSpeed 0.19"
     if case.startswith("gem") and engine not in ("single", "ddp"):
         return "Use DDP"
+    if case == "ewc stock" and "lean" in engine:
+        return "holds no base scores"
     if case == "sequence columns" and engine.startswith(("zero3", "fsdp")):
         return "Use DDP|cpu_ram_efficient_loading"
     return "cpu_ram_efficient_loading" if case.startswith("sequence") and "lean" in engine else None
