@@ -115,6 +115,7 @@ def main():
     if retention or replay.auto:
         trainer.accelerator.print(trainer.retention_report())
     trainer.accelerator.print(f"\nThe model and its card are in {training.output_dir}.")
+    trainer.accelerator.wait_for_everyone()  # On a CPU, a rank that exits straight after a collective can abort.
 
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ def main():
     trainer.create_model_card(model_name=Path(training.output_dir).name)
     trainer.save_model()
     trainer.accelerator.print(f"{trainer.retention_report()}\n\nThe model and its card are in {training.output_dir}.")
+    trainer.accelerator.wait_for_everyone()  # On a CPU, a rank that exits straight after a collective can abort.
 
 
 if __name__ == "__main__":
