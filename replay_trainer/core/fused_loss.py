@@ -10,7 +10,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.sources import Inputs
-from replay_trainer.distributed import computing
+from replay_trainer.distributed import computing, uncompiled
 from replay_trainer.scoped import evaluating, patched
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.outputs import OutputReader
@@ -25,7 +25,6 @@ class FusedLoss:
     def __init__(self, reader: OutputReader, for_logs: bool) -> None:
         self._reader, self._for_logs = reader, for_logs
         self._teaching: Teaching | None = None
-        self._is_on_trial = True
         self.figures = TokenFigures()  # Of the last pass.
 
     @staticmethod
@@ -41,9 +40,8 @@ class FusedLoss:
             if found._reader.head is None or _is_watched(found._reader.head):
                 return None
             # Liger takes its own loss in training alone.
-            with patched(inner_model(model), training=True), found._in_place(sample, 1.0) as totals:
+            with patched(inner_model(model), training=True), found._in_place(sample, 1.0, is_trial=True) as totals:
                 loss = model(**sample).loss
-        found._is_on_trial = False
         return found if len(totals) == 1 and loss is not None and loss.to(totals[0].device) == totals[0] else None
 
     @contextmanager
@@ -60,7 +58,7 @@ class FusedLoss:
         return total.to(loss.device) + share * (loss - total.to(loss.device))  # Whatever the model adds in training.
 
     @contextmanager
-    def _in_place(self, inputs: Inputs, label_factor: float) -> Iterator[list[torch.Tensor]]:
+    def _in_place(self, inputs: Inputs, label_factor: float, is_trial: bool = False) -> Iterator[list[torch.Tensor]]:
         reader, head = self._reader, self._reader.head
         assert head is not None
         self.figures, seen, totals = TokenFigures(self._for_logs), [], list[torch.Tensor]()
@@ -79,7 +77,7 @@ class FusedLoss:
             passed = named.get("shift_labels") if "shift_labels" in inputs else labels
             # Prompt tuning adds positions, and a wrapper of the model's forward may mask labels.
             is_as_given = len(seen) == 1 and seen[0].shape[:2] == labelled.shape and given._version == version
-            if self._is_on_trial and not (is_as_given and passed is given):
+            if is_trial and not (is_as_given and passed is given):
                 return logits.new_full((), torch.nan)
             if not is_as_given or not (passed is given or _equal(passed, given)):
                 raise RuntimeError(
@@ -102,7 +100,7 @@ class FusedLoss:
 def is_compiled(model: torch.nn.Module) -> bool:
     """In whole or in part. Dynamo would trace the stand-ins, and some versions then lose the gradient."""
     return any(
-        hasattr(one, "_orig_mod") or one._compiled_call_impl or hasattr(one.forward, "_torchdynamo_orig_callable")
+        uncompiled(one) is not one or one._compiled_call_impl or hasattr(one.forward, "_torchdynamo_orig_callable")
         for one in model.modules()
     )
 

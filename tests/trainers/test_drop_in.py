@@ -223,7 +223,7 @@ def test_settings_that_should_not_change_the_weights(settings, streamed):
 def test_bf16_stays_near_fp32():
     """Over one step, since at this rate later ones magnify the rounding, by a factor that depends on the CPU."""
     half, full = (
-        trained(causal(args=arguments(bf16=bf16, max_steps=1, seed=4), replay_dataset=data("text", 7, 2)))
+        trained(causal(args=arguments(bf16=bf16, max_steps=1), replay_dataset=data("text", 7, 2)))
         for bf16 in (True, False)
     )
     assert 0 < (half - full).norm() < 0.1 * (full - tiny.weights(tiny.llama())).norm()

@@ -1,6 +1,5 @@
 """`auto=True`: turns the switch into ordinary settings and data, which repeat the run without it."""
 
-import math
 from dataclasses import fields, replace
 
 import torch
@@ -12,13 +11,11 @@ from replay_trainer.core.replay_rows import SELF, GivenRows
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.loading import check_distinct
-from replay_trainer.data.model_kinds import model_kind
 from replay_trainer.data.rows import Part
 from replay_trainer.evaluate.findings import AutoChoices
-from replay_trainer.evaluate.questions import SUITE_CONTEXT
 from replay_trainer.evaluate.slices import is_target, load_slices
 from replay_trainer.methods.auto.facts import Facts
-from replay_trainer.methods.auto.rule import Rule
+from replay_trainer.methods.auto.rule import Rule, fits_the_suite
 
 _PRIVATE = ("self_replay_prompts", "ewc_dataset", "ewc_importance_file", "reference_cache_dir")
 
@@ -37,7 +34,7 @@ class Auto(Chooser):
         """Whether the report would show held-out rows. `model` may still be a name."""
         if self.slices or not isinstance(model, torch.nn.Module):
             return not any(is_target(one) or one.data.name == "eval" for one in self.slices)
-        return model_kind(model) == "causal" and (Encoder.for_model(model, None).context or math.inf) >= SUITE_CONTEXT
+        return fits_the_suite(Encoder.for_model(model, None))
 
     def choose(self, options: Options, adapter: TrainerAdapter) -> Options:
         rule = Rule(options, Facts(adapter), self.given, self.slices, self.held_out)

@@ -7,6 +7,7 @@ from replay_trainer.core.options import Options
 from replay_trainer.core.replay_rows import SELF, GivenRows, new_exchanges
 from replay_trainer.core.self_replay import FIRST_TOKEN_WEIGHT, NEAR_SHORTER, written_length
 from replay_trainer.data.buffer import ReplayBuffer
+from replay_trainer.data.formats import Encoder
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.rows import size_of
 from replay_trainer.evaluate.questions import SUITE_CONTEXT
@@ -171,7 +172,7 @@ class Rule:
         facts = self._facts
         if not all(map(is_target, slices)):
             self.reasons.append("The report is on your retention_dataset.")
-        elif facts.is_language_model and (facts.encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT:
+        elif facts.is_language_model and fits_the_suite(facts.encoder):
             self.suite = "standard:quick" if facts.adapter.args.device.type == "cpu" else "standard"
             self._set(retention_steps=0)
             self.reasons.append(f"The report is on the suite {self.suite!r}, since there is no retention_dataset.")
@@ -182,6 +183,10 @@ class Rule:
         if held_out:
             self._set(holdout_rows=held_out)
             self.reasons.append(f"{held_out} new rows are held out as the target, since there is no eval_dataset.")
+
+
+def fits_the_suite(encoder: Encoder) -> bool:
+    return encoder.kind == "causal" and (encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT
 
 
 def _nothing_to_replay(facts: Facts) -> str:
