@@ -4,13 +4,14 @@
     accelerate launch recipes/cpt_with_rod.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl --target_dataset new.test.jsonl
 
-It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which needs no
-download but the model: it learns generated server logs, and keeps the prose and code that come with Python.
+It takes TRL's flags, or `--config FILE.yaml`, and exits with the verdict. With no model or data of yours, or with
+`--example`, it runs the example, which needs no download but the model: it learns generated server logs, and keeps the
+prose and code that come with Python.
 """
 
 import random
 import sysconfig
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -40,6 +41,7 @@ class DataArguments:
     retention_dataset: list[str] | None = field(default=None, metadata={"help": "Held-out files or Hub ids."})
     target_dataset: str | None = field(default=None, metadata={"help": "Held-out new text."})
     reference_model: str | None = field(default=None, metadata={"help": "By default a specialist is trained first."})
+    example: bool = field(default=False, metadata={"help": "Run the example on --model_name_or_path."})
 
 
 def parse(defaults):
@@ -49,6 +51,10 @@ def parse(defaults):
     lora = {name: value for name, value in vars(model).items() if "lora" in name or "dora" in name}
     if not model.use_peft and lora != {name: getattr(ModelConfig, name) for name in lora}:
         parser.error("TRL's LoRA flags do nothing without --use_peft. Add it, or use --lora_rank.")
+    if data.dataset_name is None and replace(data, example=False) != DataArguments():
+        parser.error("The example brings all its data. To use your own, give --dataset_name too.")
+    if data.dataset_name is None and model.model_name_or_path != DEFAULTS["model_name_or_path"] and not data.example:
+        parser.error("Give --dataset_name, the text to train on. To train on the example's, give --example.")
     return data, training, model, rod
 
 
@@ -74,14 +80,13 @@ def example_data():
 
 def own_data(data):
     target = [Slice(data.target_dataset, target=True)] if data.target_dataset else []
-    return load_rows(data.dataset_name), data.replay_dataset, [*(data.retention_dataset or []), *target] or None
+    retention = [data.retention_dataset] if isinstance(data.retention_dataset, str) else data.retention_dataset or []
+    return load_rows(data.dataset_name), data.replay_dataset, [*retention, *target] or None
 
 
 def main():
     data, training, model, rod = parse(DEFAULTS)
     if data.dataset_name is None:
-        if data != DataArguments():
-            raise SystemExit("The example brings all its data. To use your own, give --dataset_name too.")
         data, training, model, rod = parse(DEFAULTS | EXAMPLE)
     new, replay, retention = example_data() if data.dataset_name is None else own_data(data)
     training.model_init_kwargs = {
@@ -106,11 +111,12 @@ def main():
     trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
     trainer.create_model_card(model_name=Path(training.output_dir).name)
     trainer.save_model()
-    if retention:
+    if trainer.has_retention_report:
         trainer.accelerator.print(trainer.retention_report())
     trainer.accelerator.print(f"\nThe model and its card are in {training.output_dir}.")
     trainer.accelerator.wait_for_everyone()  # On a CPU, a rank that exits straight after a collective can abort.
+    return trainer.exit_code
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -48,7 +48,8 @@ def main():
     trainer.save_model()
     trainer.accelerator.print(f"{trainer.retention_report()}\n\nThe model and its card are in {training.output_dir}.")
     trainer.accelerator.wait_for_everyone()  # On a CPU, a rank that exits straight after a collective can abort.
+    return trainer.exit_code
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -62,6 +62,7 @@ def main():
     groups = [{"params": body}, {"params": head, "lr": data.head_learning_rate}]
     betas = (training.adam_beta1, training.adam_beta2)
     optimizer = torch.optim.AdamW(groups, training.learning_rate, betas, training.adam_epsilon, training.weight_decay)
+    retention = [data.retention_dataset] if isinstance(data.retention_dataset, str) else data.retention_dataset or []
     trainer = ReplayTrainer(
         model=model,
         args=training,
@@ -70,7 +71,7 @@ def main():
         processing_class=processor,
         optimizers=(optimizer, None),
         replay_dataset=data.replay_dataset,
-        retention_dataset=[*(data.retention_dataset or []), Slice(data.target_dataset, target=True)],
+        retention_dataset=[*retention, Slice(data.target_dataset, target=True)],
         replay_config=replay,
     )
     trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
@@ -78,7 +79,8 @@ def main():
     trainer.save_model()
     trainer.accelerator.print(f"{trainer.retention_report()}\n\nThe model and its card are in {training.output_dir}.")
     trainer.accelerator.wait_for_everyone()  # On a CPU, a rank that exits straight after a collective can abort.
+    return trainer.exit_code
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

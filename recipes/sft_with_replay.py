@@ -6,8 +6,9 @@
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
-It takes TRL's flags, or `--config FILE.yaml`. Without `--dataset_name` the defaults are the example's, which has `auto`
-on, or else replay data and settings by hand. Without `--replay_dataset` the model writes its own.
+It takes TRL's flags, or `--config FILE.yaml`, and exits with the verdict. With no model or data of yours, or with
+`--example`, the defaults are the example's, which has `auto` on, or else replay data and settings by hand. Without
+`--replay_dataset` the model writes its own.
 """
 
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,7 @@ class DataArguments(ScriptArguments):
         default=None, metadata={"help": "Held-out rows of the new task, also for evaluation."}
     )
     target_metric: str | None = field(default=None, metadata={"help": "How to score them, such as exact_match."})
+    example: bool = field(default=False, metadata={"help": "Run the bundled example on --model_name_or_path."})
 
 
 def parse(defaults):
@@ -67,9 +69,19 @@ def parse(defaults):
     lora_settings = [name for name in vars(model) if "lora" in name or "dora" in name]
     if not model.use_peft and any(getattr(model, name) != getattr(ModelConfig, name) for name in lora_settings):
         parser.error("TRL's LoRA flags do nothing without --use_peft. Add it, or use --lora_rank.")
+    has_own = (
+        model.model_name_or_path != DEFAULTS["model_name_or_path"] or data.retention_dataset or data.target_dataset
+    )
+    if data.dataset_name is None and has_own and not data.example:
+        parser.error("Give --dataset_name, the rows to train on. To train on the bundled example's, give --example.")
     if data.target_metric and not data.target_dataset:
         parser.error("--target_metric needs --target_dataset.")
     return data, training, model, replay
+
+
+def as_list(names):
+    """In YAML, one name may stand for a list of them."""
+    return [names] if isinstance(names, str) else list(names or [])
 
 
 def load_split(data, split):
@@ -84,13 +96,13 @@ def main():
         defaults = DEFAULTS | EXAMPLE | ({} if parse(DEFAULTS | {"auto": True})[3].auto else BY_HAND)
     data, training, model, replay = parse(defaults)
     if not replay.auto:
-        data.replay_dataset = data.replay_dataset or ["self"]
+        data.replay_dataset = as_list(data.replay_dataset) or ["self"]
         if "self" not in data.replay_dataset and replay.replay_weight is None and replay.replay_kl_weight is None:
             replay = replace(replay, **BEST_WEIGHTS)
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     loading |= {"device_map": None} if training.world_size > 1 else {}  # Older versions of TRL may not see to that.
     training.model_init_kwargs = loading | (training.model_init_kwargs or {})
-    retention = list(data.retention_dataset or [])
+    retention = as_list(data.retention_dataset)
     if data.target_dataset:
         retention.append(Slice(data.target_dataset, metric=data.target_metric, target=True))
 
@@ -112,11 +124,12 @@ def main():
     trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
     trainer.create_model_card(model_name=Path(training.output_dir).name)
     trainer.save_model()
-    if retention or replay.auto:
+    if trainer.has_retention_report:
         trainer.accelerator.print(trainer.retention_report())
     trainer.accelerator.print(f"\nThe model and its card are in {training.output_dir}.")
     trainer.accelerator.wait_for_everyone()  # On a CPU, a rank that exits straight after a collective can abort.
+    return trainer.exit_code
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

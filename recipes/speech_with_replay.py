@@ -61,6 +61,7 @@ def main():
     model = AutoModelForSpeechSeq2Seq.from_pretrained(data.model_name_or_path)
     if data.freeze_encoder:
         model.freeze_encoder()
+    retention = [data.retention_dataset] if isinstance(data.retention_dataset, str) else data.retention_dataset
     trainer = ReplaySeq2SeqTrainer(
         model=model,
         args=training,
@@ -69,7 +70,7 @@ def main():
         processing_class=AutoProcessor.from_pretrained(data.model_name_or_path),
         replay_dataset=data.replay_dataset,
         retention_dataset=[
-            *(Slice(rows, metric=data.metric) for rows in data.retention_dataset),
+            *(Slice(rows, metric=data.metric) for rows in retention),
             Slice(data.target_dataset, metric=data.metric, target=True),
         ],
         replay_config=replay,
@@ -79,7 +80,8 @@ def main():
     trainer.save_model()
     trainer.accelerator.print(f"{trainer.retention_report()}\n\nThe model and its card are in {training.output_dir}.")
     trainer.accelerator.wait_for_everyone()  # On a CPU, a rank that exits straight after a collective can abort.
+    return trainer.exit_code
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

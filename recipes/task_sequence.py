@@ -5,8 +5,9 @@
         --metric exact_match --buffer_size 200
 
 A task's rows are `NAME.train.*` and `NAME.test.*` in the folder, and `NAME.validation.*` if there is one. Run it again
-to resume, or with another task to add that. It takes TRL's flags, or `--config FILE.yaml`. Without `--tasks` the
-defaults are the example's, whose rows are generated.
+to resume, or with another task to add that. It takes TRL's flags, or `--config FILE.yaml`, and exits with the
+last model's verdict. With no model or tasks of yours, or with `--example`, it runs the example, whose rows are
+generated.
 """
 
 import random
@@ -41,12 +42,18 @@ class DataArguments:
     metric: str | None = field(default=None, metadata={"help": "How to score them, such as exact_match."})
     replay_dataset: list[str] | None = field(default=None, metadata={"help": "General rows to replay, or 'self'."})
     retention_dataset: list[str] | None = field(default=None, metadata={"help": "Files, Hub ids or 'standard'."})
+    example: bool = field(default=False, metadata={"help": "Run the example on --model_name_or_path."})
 
 
 def parse(defaults):
     parser = TrlParser((DataArguments, SFTConfig, ReplayConfig, SequenceConfig))
     parser.set_defaults_with_config(**defaults)
-    return parser.parse_args_and_config()
+    data, *configs = parser.parse_args_and_config()
+    data.tasks = [data.tasks] if isinstance(data.tasks, str) else data.tasks
+    has_own = data.model_name_or_path != DEFAULTS["model_name_or_path"] or data.task_folder != "."
+    if data.tasks is None and has_own and not data.example:
+        parser.error("Give --tasks, the datasets to train on. To train on the example's, give --example.")
+    return data, *configs
 
 
 def example_task(name, metric):
@@ -83,7 +90,8 @@ def main():
     )
     if training.process_index == 0:
         print(f"{report}\n\nThe last model and its card are in {Path(training.output_dir, report.sequence.tasks[-1])}.")
+    return report.exit_code
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from replay_trainer.config.values import check_number
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed.copies import whole_copy
-from replay_trainer.evaluate.models import FoundModel, StoredModel, find_model
+from replay_trainer.evaluate.licence import Licence
+from replay_trainer.evaluate.models import FoundModel, StoredModel, check_adapter_base, find_model, origins
 from replay_trainer.evaluate.relatives import plain_base
 from replay_trainer.files import PathLike, whole_folder
 
@@ -21,6 +22,7 @@ def interpolate(
     weight: float,
     output_dir: PathLike | None = None,
     *,
+    adapter_base: PathLike | None = None,
     trust_remote_code: bool = False,
 ) -> torch.nn.Module:
     """Return a new model with the weights (1 - weight) * base + weight * tuned. The inputs stay as they are.
@@ -30,6 +32,7 @@ def interpolate(
             any other adapter is merged into a whole model first.
         weight: From 0, the base model, to 1, the tuned one.
         output_dir: A new or empty folder to save the result in, with the tokenizer of a model given by name.
+        adapter_base: The model that an adapter was trained on, where the one that it names has moved.
         trust_remote_code: Allow a model's own code to run.
     """
     check_number("weight", weight)
@@ -37,8 +40,10 @@ def interpolate(
         raise ValueError(f"weight must be from 0 (the base model) to 1 (the tuned one), not {weight}.")
     if output_dir is not None and os.path.exists(output_dir) and os.listdir(output_dir):
         raise ValueError(f"{output_dir} is not empty. Choose a new folder, so that no model is overwritten.")
-    found = find_model("base", base, None, trust_remote_code)
-    return _interpolated(found, find_model("tuned", tuned, None, trust_remote_code, found), weight, output_dir)
+    first = find_model("base", base, None, trust_remote_code, None, adapter_base)
+    second = find_model("tuned", tuned, None, trust_remote_code, first, adapter_base)
+    check_adapter_base(adapter_base, [first, second])
+    return _interpolated(first, second, weight, output_dir)
 
 
 def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir: PathLike | None) -> torch.nn.Module:
@@ -58,6 +63,7 @@ def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir
             for part in (result, next((found for found in tokenizers if found is not None), None)):
                 if part is not None:
                     cast(PreTrainedModel, part).save_pretrained(folder)
+            Licence.of(origins(tuned) + origins(base)).add_to(folder)
     return result
 
 

@@ -4,7 +4,7 @@ import sys
 
 from replay_trainer.adapters.axolotl import AxolotlAdapter
 from replay_trainer.adapters.embeddings import EmbeddingsAdapter
-from replay_trainer.adapters.preference import DPOAdapter, GRPOAdapter, PreferenceAdapter
+from replay_trainer.adapters.preference import DPOAdapter, GRPOAdapter, KTOAdapter
 from replay_trainer.adapters.sft import SFTAdapter
 from replay_trainer.adapters.transformers import TransformersAdapter
 
@@ -12,7 +12,7 @@ from replay_trainer.adapters.transformers import TransformersAdapter
 _FAMILIES: dict[tuple[str, str], type[TransformersAdapter]] = {
     ("trl.trainer.sft_trainer", "SFTTrainer"): SFTAdapter,
     ("trl.trainer.dpo_trainer", "DPOTrainer"): DPOAdapter,
-    ("trl.trainer.kto_trainer", "KTOTrainer"): PreferenceAdapter,
+    ("trl.trainer.kto_trainer", "KTOTrainer"): KTOAdapter,
     ("trl.trainer.grpo_trainer", "GRPOTrainer"): GRPOAdapter,
     ("sentence_transformers", "SentenceTransformerTrainer"): EmbeddingsAdapter,
     ("axolotl.core.trainers.base", "AxolotlTrainer"): AxolotlAdapter,

@@ -99,5 +99,7 @@ class StepHooks(_Base):
             super()._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        with self._replay_adapter.saving_checkpoint(trial) if self._replay.is_on else nullcontext():
+        run = self._replay
+        saving = self._replay_adapter.saving_checkpoint(trial, run.reporter.may_push_checkpoint)
+        with saving if run.is_on else nullcontext():
             super()._save_checkpoint(model, trial)

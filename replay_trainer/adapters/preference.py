@@ -14,14 +14,13 @@ from replay_trainer.data.formats import PaddingCollator
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.rows import Part, RowSet, Table, rewritten
 from replay_trainer.data.sources import Collator, Inputs, Source
+from replay_trainer.data.turns import truth
 from replay_trainer.scoped import patched
 from replay_trainer.scoring.features import AsStored, FeatureMaker
 from replay_trainer.versions import check_versions
 
 
 class PreferenceAdapter(TransformersAdapter):
-    """As it stands, for KTO."""
-
     is_for_trl = always_keeps_own_batches = True
     scores_eval_rows = False
     needed_attributes = (*TransformersAdapter.needed_attributes, "ref_model")
@@ -66,9 +65,6 @@ class PreferenceAdapter(TransformersAdapter):
     def feature_maker(self) -> FeatureMaker:
         return AsStored(self.model)
 
-    def rows_in(self, inputs: Inputs) -> int:
-        return len(inputs["label"])
-
     def on_device(self, inputs: Inputs) -> Inputs:
         return Trainer._prepare_inputs(self.trainer, dict(inputs))
 
@@ -89,6 +85,28 @@ class PreferenceAdapter(TransformersAdapter):
         return patched(self.trainer, _prepare_inputs=partial(Trainer._prepare_inputs, self.trainer))
 
 
+class KTOAdapter(PreferenceAdapter):
+    def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
+        """A table's cells are text, and TRL cannot tell the label "false" from "true"."""
+        if args and isinstance(next(iter(args[0])).get("label"), str):
+            args = (_with_boolean_labels(args[0]), *args[1:])
+        return super().prepare_dataset(*args, **kwargs)
+
+    def rows_in(self, inputs: Inputs) -> int:
+        return len(inputs["label"])
+
+
+def _with_boolean_labels(rows: Table) -> Table:
+    def read(row: Row, index: int) -> Row:
+        if (label := truth(row["label"])) is None:
+            raise ValueError(
+                f"Row {index} has the label {row['label']!r:.40}, and KTO needs true or false. Correct it."
+            )
+        return {"is_desirable": label}
+
+    return rows.map(read, with_indices=True, remove_columns=["label"]).rename_column("is_desirable", "label")
+
+
 class DPOAdapter(PreferenceAdapter):
     scores_eval_rows = True
 
@@ -101,12 +119,15 @@ class DPOAdapter(PreferenceAdapter):
 
 
 def _as_a_choice(row: Row) -> Row:
-    sides = [standard_row({**row, "chosen": row.get(one), "rejected": row.get(other)}) for one, other in _ORDERS]
+    is_chat = not isinstance(row.get("chosen"), str)  # TRL trains on text as it stands.
+    pairs = ({**row, "chosen": row.get(one), "rejected": row.get(other)} for one, other in _ORDERS)
+    sides = [standard_row(pair, is_chat) for pair in pairs]
     if not all("completion" in side for side in sides):
         raise ValueError("a pair needs a 'prompt', or two conversations, to be scored.")
     answers = [side["completion"] for side in sides]
-    choices = [answer if isinstance(answer, str) else answer[0]["content"] for answer in answers]
-    return {**sides[0], "choices": choices, "answer": 0}
+    if all(isinstance(one, list) and len(one) == 1 and not one[0].get("tool_calls") for one in answers):
+        answers = [turns[0]["content"] for turns in answers]
+    return {**sides[0], "choices": answers, "answer": 0}
 
 
 _ORDERS = (("chosen", "rejected"), ("rejected", "chosen"))

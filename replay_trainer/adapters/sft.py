@@ -13,10 +13,12 @@ from transformers import Trainer, TrainingArguments
 from replay_trainer.adapters.sft_rows import Preparer
 from replay_trainer.adapters.transformers import TransformersAdapter, changed
 from replay_trainer.core.fused_loss import FusedLoss
-from replay_trainer.data.batching import Pass
+from replay_trainer.core.replay import collated
+from replay_trainer.data.batching import Pass, labelled_tokens
 from replay_trainer.data.columns import Row
+from replay_trainer.data.formats import PaddingCollator, is_raw
 from replay_trainer.data.model_kinds import inner_model
-from replay_trainer.data.rows import Part, RowSet, Table, each_row
+from replay_trainer.data.rows import Part, RowSet, Table, each_row, first_row
 from replay_trainer.data.sources import Source, Truncation
 from replay_trainer.scoped import patched
 from replay_trainer.versions import check_has, check_versions
@@ -94,7 +96,10 @@ class SFTAdapter(TransformersAdapter):
             self.trainer, super().prepare_dataset, self.tokenizer, args, args.packing, title, self.template_time
         )
         self.truncations.append(Truncation(title, args.max_length))
-        return Source(part.name, self._trimmed(preparer.replayed(part, self.truncations[-1])), self.collator())
+        source = Source(part.name, self._trimmed(preparer.replayed(part, self.truncations[-1])), self.collator())
+        if is_raw(first_row(part)) and not self._has_trls_collator and _loses_labels(source):
+            source.collator = PaddingCollator(self.encoder().tokenizer.pad_token_id or 0)
+        return source
 
     def as_new_rows(self) -> Callable[[Row], Row]:
         """By `formatting_func` or `dataset_text_field`."""
@@ -159,3 +164,10 @@ class SFTAdapter(TransformersAdapter):
             module._patch_chunked_ce_lm_head(inner_model(model), module._CHUNKED_LM_HEAD_CHUNK_SIZE, twin._is_vlm)
         twin._metrics = copy.deepcopy(self.trainer._metrics)
         return twin
+
+
+def _loses_labels(source: Source) -> bool:
+    """Whether the collator masks most rows whole, as one does that labels only what follows the task's own marker."""
+    rows = source.sample()[:32]
+    masked = sum(not sum(labelled_tokens(collated(source, [row]), [row], True)) for row in rows)
+    return 2 * masked > len(rows)

@@ -1,23 +1,26 @@
 """Replay rows prepared by TRL as it prepares the new ones, except that each source keeps its own format."""
 
+import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import datasets
 import numpy as np
+import pyarrow.compute as pc
 from datasets.iterable_dataset import ExamplesIterable
+from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.adapters.transformers import changed
 from replay_trainer.data.arrow import spooled_table
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
-from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, Processor, is_raw, raw_format
+from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, Processor, adds_start, is_raw, raw_format
 from replay_trainer.data.layouts import is_undesirable, respelled
 from replay_trainer.data.loading import open_part
+from replay_trainer.data.message_trees import is_message_tree
 from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.rows import Part, RowSet, RowStream, Table, each_row, first_row, is_stream, rewritten
 from replay_trainer.data.sources import Truncation
@@ -31,7 +34,8 @@ if TYPE_CHECKING:
 
 Formatter = Callable[[Row], str]
 _CONTEXT = "context_spans"  # The tokens of answers that carry no loss.
-_COMPARED_ROWS = 200
+_COMPARED_ROWS = 1000
+_TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,14 @@ class Preparer:
 
     def _tokenized(self, rows: Table, formatting_func: Formatter | None = None, **changes: object) -> Table:
         args = changed(self.args, max_length=None, shuffle_dataset=False, **changes)
-        return self._by_trl(rows, args, False, formatting_func)
+        first = next(iter(rows))
+        # A chat's tokens are the template's alone.
+        is_text = formatting_func is not None or not ({"input_ids", "messages"} & first.keys() or _turns_of(first))
+        rows = self._by_trl(rows, args, False, formatting_func)
+        return _with_one_start(rows, self._encoder().tokenizer) if is_text else rows
 
     def given(self, rows: Table, formatting_func: Formatter | None, truncation: Truncation | None) -> Table:
-        """`train_dataset` or `eval_dataset`. They are TRL's to read, unless it cannot, or would learn bad answers."""
+        """`train_dataset` or `eval_dataset`. They are TRL's to read, unless it cannot, or would misread them."""
         if formatting_func is None and self._needs_our_reading(rows):
             part = open_part(rows, f"{self.name}_dataset", self.name, "source")
             counts = truncation or Truncation(part.origin, self.args.max_length)
@@ -81,7 +89,9 @@ class Preparer:
             rows = self._tokenized(marked).map(_without_context, remove_columns=[_CONTEXT])
             return self._fitted(rows, truncation or Truncation(self.name, self.args.max_length))
         if truncation is None:
-            return self._by_trl(rows, self.args, self.packing, formatting_func)
+            if not adds_start(self._encoder().tokenizer):
+                return self._by_trl(rows, self.args, self.packing, formatting_func)
+            return self._by_trl(self._tokenized(rows, formatting_func), self.args, self.packing)
         return self._fitted(self._tokenized(rows, formatting_func), truncation)
 
     def _context_of(self, row: Row) -> Fields:
@@ -96,29 +106,21 @@ class Preparer:
         first, lay_out = next(iter(rows)), training_layout(self._encoder())
         if "input_ids" in first or (self.args.dataset_text_field != "text" and self.args.dataset_text_field in first):
             return False
+        if is_message_tree(first):
+            return True
         with suppress(ValueError):  # What we cannot read either is TRL's to refuse.
             if not ({"text", "messages", "conversations"} & first.keys() or {"prompt", "completion"} <= first.keys()):
                 return is_raw(lay_out(first))
-            sample = [first] if is_stream(rows) else rows  # A stream may be readable only once.
             if first.get("chosen") is not None and "chosen" not in lay_out(first):
                 return True
-            may_mark = re.search(r"weight|train|loss|label|kto_tag|Json", repr(getattr(rows, "features", "Json")))
-            if may_mark and not is_stream(rows) and any(map(_has_bad_answer, map(lay_out, rows))):
+            if is_stream(rows):  # It may be readable only once.
+                return _is_misread(first, lay_out)
+            table = cast(datasets.Dataset, rows)
+            may_mark = re.search(r"weight|train|loss|mask|label|kto_tag|Json", repr(table.features))
+            if may_mark and any(map(_has_bad_answer, map(lay_out, table))):
                 return True
-            for row in islice(sample, _COMPARED_ROWS):
-                unread = [
-                    column
-                    for column in row.keys() - lay_out(row).keys() - {"conversations"}
-                    if not is_blank(row[column])
-                ]
-                if unread or _roles_and_calls(respelled(row)) != _roles_and_calls(row):
-                    cause = f"the columns {sorted(unread)}" if unread else "their roles or tool calls"
-                    warnings.warn(
-                        f"TRL takes the rows of {self.name}_dataset as they are, and will miss or misread {cause}. "
-                        "`load_rows` rewrites roles, calls and a system column; put any other text in the turns.",
-                        stacklevel=2,
-                    )
-                    break
+            sample = table.select(range(0, len(table), math.ceil(len(table) / _COMPARED_ROWS)))
+            return any(_is_misread(row, lay_out) for row in sample)
         return False
 
     def _read(self, part: Part) -> Table:
@@ -159,14 +161,36 @@ def _has_bad_answer(row: Row) -> bool:
     return is_undesirable(row) or any(has_untrained_turn(row.get(column)) for column in ("messages", "completion"))
 
 
-def _roles_and_calls(row: Row) -> list[object]:
-    turns = [
-        turn
-        for column in ("messages", "prompt", "completion")
-        if isinstance(row.get(column), list)
-        for turn in row[column]
+def _is_misread(row: Row, lay_out: Callable[[Row], Row]) -> bool:
+    """Whether TRL would miss a column that belongs in the conversation, or write its turns otherwise than meant."""
+    merged = row.keys() - lay_out(row).keys() - {"conversations"}
+    return any(not is_blank(row[column]) for column in merged) or _turns_of(respelled(row)) != _turns_of(row)
+
+
+def _turns_of(row: Row) -> list[object]:
+    columns = (row[name] for name in ("messages", "prompt", "completion") if isinstance(row.get(name), list))
+    return [
+        (turn.get("role"), turn.get("content") or "", [call.get("function") for call in turn.get("tool_calls") or ()])
+        for turns in columns
+        for turn in turns
     ]
-    return [(turn.get("role"), [call.get("function") for call in turn.get("tool_calls") or ()]) for turn in turns]
+
+
+def _with_one_start(rows: Table, tokenizer: PreTrainedTokenizerBase) -> Table:
+    """TRL's tokenizer adds a start token to a text that has been through a chat template, and so has one."""
+    if not adds_start(tokenizer):
+        return rows
+    doubled = [tokenizer.bos_token_id] * 2
+    if isinstance(rows, datasets.Dataset):
+        batches = rows.select_columns(["input_ids"]).with_format("arrow").iter(10_000)
+        if not any(doubled in pc.list_slice(batch["input_ids"], 0, 2).to_pylist() for batch in batches):
+            return rows
+
+    def trimmed(row: Row) -> Fields:
+        start = int(row["input_ids"][:2] == doubled)
+        return {name: row[name][start:] for name in _TOKEN_COLUMNS if name in row}
+
+    return rows.map(trimmed)
 
 
 @dataclass(frozen=True)

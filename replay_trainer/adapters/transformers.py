@@ -37,7 +37,6 @@ Arguments = TypeVar("Arguments", bound=TrainingArguments)
 AroundLoss = Callable[[Callable[[], torch.Tensor], Pass], torch.Tensor]
 _MOST_LONE_ZEROS = 3
 _STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
-_LIBRARIES = ("transformers", "trl", "axolotl", "replay_trainer")
 # As many tokens as a further pass costs, and the multiple that its width is rounded up to.
 _ON_A_CPU, _ON_AN_ACCELERATOR = (64, 1), (2048, 8)
 
@@ -93,11 +92,6 @@ class TransformersAdapter(TrainerRows):
         if hasattr(Trainer, "get_resumed_dataloader"):
             return nullcontext()
         return patched(transformers.trainer, skip_first_batches=skip)
-
-    @property
-    def has_users_sampler(self) -> bool:
-        own = (cls for cls in type(self.trainer).__mro__ if cls.__module__.partition(".")[0] not in _LIBRARIES)
-        return any(vars(cls).keys() & {"_get_train_sampler", "get_train_dataloader"} for cls in own)
 
     @property
     def checkpoints_activations(self) -> bool:
@@ -245,7 +239,7 @@ class TransformersAdapter(TrainerRows):
             self.trainer._load_best_model()
 
     @contextmanager
-    def saving_checkpoint(self, trial: object) -> Iterator[None]:
+    def saving_checkpoint(self, trial: object, may_push: Callable[[], bool]) -> Iterator[None]:
         """Around Trainer's own saving, whose first rank would push and delete while the others are still writing."""
         trainer, args, save_model = self.trainer, self.args, self.trainer.save_model
         folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
@@ -257,7 +251,7 @@ class TransformersAdapter(TrainerRows):
 
             stack.enter_context(patched(trainer, save_model=save_and_hold))
             yield
-        if args.push_to_hub:
+        if args.push_to_hub and may_push():
             trainer._push_from_checkpoint(str(folder))
         if args.should_save and args.save_total_limit and args.save_total_limit > 0:
             checkpoints.rotate(folder, trainer.state.best_model_checkpoint, args.save_total_limit)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from replay_trainer import evaluate
-from replay_trainer.cli.comparing import add_compare
+from replay_trainer.cli.comparing import ADAPTER_BASE_HELP, add_compare
 from replay_trainer.cli.repairing import add_repair
 from replay_trainer.config import SELF_REPLAY_WEIGHTS, ReplayConfig
+from replay_trainer.config.sections import FALLBACKS
 from replay_trainer.config.values import check_number
 from replay_trainer.files import json_lines, write_atomically
 from replay_trainer.versions import ALWAYS_USED, check_versions
@@ -72,6 +73,7 @@ def _add_interpolate(commands: "argparse._SubParsersAction[argparse.ArgumentPars
     parser.add_argument("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
     parser.add_argument("--weight", type=float, required=True, help="from 0, the base model, to 1, the tuned one")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument("--adapter-base", metavar="MODEL", help=ADAPTER_BASE_HELP)
     parser.add_argument("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
@@ -82,20 +84,21 @@ def _add_self_replay(commands: "argparse._SubParsersAction[argparse.ArgumentPars
     add("model", help="the folder or Hub id of the model before fine-tuning")
     add("--output", required=True, metavar="FILE", help="a new .jsonl file")
     add("--rows", type=int, default=1000, help="how many to write (%(default)s)")
-    add("--length", type=int, default=ReplayConfig.self_replay_length, help="the most new tokens (%(default)s)")
+    add("--length", type=int, default=FALLBACKS["self_replay_length"], help="the most new tokens (%(default)s)")
     add("--temperature", type=float, default=ReplayConfig.self_replay_temperature, help="0 is greedy (%(default)s)")
     add("--prompts", metavar="DATA", help="a file or Hub id of prompts to answer")
     add("--format", choices=["chat", "text"], help="default: chat, if the tokenizer has a chat template")
     add("--retention", metavar="DATA", nargs="+", action="extend", help="drop rows that resemble these items")
     add("--seed", type=int, default=42, help="default: %(default)s, as in TrainingArguments")
-    add("--batch-size", type=int, default=ReplayConfig.self_replay_batch_size, help="rows at once (%(default)s)")
+    add("--batch-size", type=int, default=FALLBACKS["self_replay_batch_size"], help="rows at once (%(default)s)")
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
     add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
 def _preview(args: argparse.Namespace) -> int:
-    from replay_trainer.evaluate.models import Location, StoredModel
+    from replay_trainer.evaluate.location import Location
+    from replay_trainer.evaluate.models import StoredModel
     from replay_trainer.preview import preview
 
     check_number("--rows", args.rows, minimum=1, whole=True)
@@ -110,7 +113,14 @@ def _preview(args: argparse.Namespace) -> int:
 def _interpolate(args: argparse.Namespace) -> int:
     from replay_trainer import interpolate
 
-    interpolate(args.base, args.tuned, args.weight, args.output, trust_remote_code=args.trust_remote_code)
+    interpolate(
+        args.base,
+        args.tuned,
+        args.weight,
+        args.output,
+        adapter_base=args.adapter_base,
+        trust_remote_code=args.trust_remote_code,
+    )
     print(f"Saved to {args.output}.")
     return 0
 
@@ -126,7 +136,8 @@ def _self_replay(args: argparse.Namespace) -> int:
     from replay_trainer.data.formats import Encoder
     from replay_trainer.data.overlap import OverlapIndex
     from replay_trainer.distributed import Ranks
-    from replay_trainer.evaluate.models import Location, StoredModel, loading_options
+    from replay_trainer.evaluate.location import Location
+    from replay_trainer.evaluate.models import StoredModel, loading_options
     from replay_trainer.evaluate.slices import load_slices
     from replay_trainer.scoring.sampling import Sampler
 

@@ -12,8 +12,10 @@ from pathlib import Path
 from replay_trainer import evaluate
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 
-EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
-EXIT_HELP = "Exit code: 0 pass or no budget, 1 fail, 2 bad input or another error, 3 inconclusive."
+EXIT_HELP = (
+    "Exit code, by the worst verdict: 0 pass or no budget, 1 fail, 2 bad input or another error, 3 inconclusive."
+)
+ADAPTER_BASE_HELP = "the model that an adapter was trained on, where the one that it names has moved"
 _STANDARD_OUTPUT = "-"
 
 
@@ -27,7 +29,7 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add_slice_flags(parser, is_required=True)
     add_several("--train-data", metavar="DATA", help="enables the overlap check")
     add_several("--replay-data", metavar="DATA", help="joins the overlap check, and names the replayed slices")
-    add("--json", metavar="OUT", help="save the report, examples included")
+    add("--json", metavar="OUT", help="save the report, with examples unless OUT is in a model's folder")
     add("--card", metavar="FOLDER", help="write the report into this folder's model card")
     add("--markdown", nargs="?", const=_STANDARD_OUTPUT, metavar="FILE", help="print Markdown, or put it in a file")
     add(
@@ -39,6 +41,7 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("--base-revision", help="a branch, tag or commit")
     add("--tuned-revision", help="a branch, tag or commit")
     add("--merge-adapter", action="store_true", help="merge the adapter before scoring")
+    add("--adapter-base", metavar="MODEL", help=ADAPTER_BASE_HELP)
     add("--tokenizer", help="one tokenizer for both models (default: each one's own)")
     add("--chat-template", metavar="FILE", help="one Jinja template for both models")
     add("--max-new-tokens", type=int, default=DEFAULT_MAX_NEW_TOKENS, help="for rows that give none (%(default)s)")
@@ -48,7 +51,12 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("--cache-dir", help="where base scores are kept (default: replay_trainer in the Hugging Face cache)")
     add("--no-cache", action="store_true", help="neither read nor write base scores")
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
-    add("--endpoint-key-variable", metavar="NAME", help="the environment variable of a server's key (OPENAI_API_KEY)")
+    add(
+        "--endpoint-key-variable",
+        action="append",
+        metavar="[URL=]NAME",
+        help="the environment variable of a server's key; with several servers, give each one's URL",
+    )
     add("--endpoint-concurrency", type=int, metavar="N", help="the most requests to a server at once (8)")
     add("--endpoint-retries", type=int, metavar="N", help="of each request to a server (5)")
     add("--endpoint-timeout", type=float, metavar="SECONDS", help="of each request to a server (120)")
@@ -171,15 +179,28 @@ def _is_ours(path: "str | Path") -> bool:
 def _models(args: argparse.Namespace) -> "list[str | Path | evaluate.Endpoint]":
     """The base, and then the tuned ones."""
     from replay_trainer.evaluate.comparison import checkpoints_in
-    from replay_trainer.scoring.server import is_url
+    from replay_trainer.scoring.endpoint import host_of, is_url
 
-    names = ("key_variable", "concurrency", "retries", "timeout")
+    names = ("concurrency", "retries", "timeout")
     given = {name: value for name in names if (value := getattr(args, f"endpoint_{name}")) is not None}
     tuned = [args.tuned, *args.more]
-    if given and not any(map(is_url, [args.base, *tuned])):
+    hosts = {host_of(model) for model in (args.base, *tuned) if is_url(model)}
+    if (given or args.endpoint_key_variable) and not hosts:
         raise ValueError("The --endpoint flags are for a served model, and no model is a URL.")
+    keys: dict[str, str] = {}
+    for url, _, variable in (entry.rpartition("=") for entry in args.endpoint_key_variable or ()):
+        named = {host_of(url)} if url else hosts
+        if len(named) > 1 or not named <= hosts:
+            raise ValueError(
+                f"--endpoint-key-variable must say which of {sorted(hosts)} its key is for. Give it as URL=NAME, once "
+                "for each server that needs a key."
+            )
+        keys |= dict.fromkeys(named, variable)
     tuned = [found for run in tuned for found in checkpoints_in(run)] if args.all_checkpoints else tuned
-    return [evaluate.Endpoint(model, **given) if is_url(model) else model for model in (args.base, *tuned)]
+    return [
+        evaluate.Endpoint(model, key_variable=keys.get(host_of(model)), **given) if is_url(model) else model
+        for model in (args.base, *tuned)
+    ]
 
 
 def _compare(args: argparse.Namespace) -> int:
@@ -187,7 +208,7 @@ def _compare(args: argparse.Namespace) -> int:
 
     _check_outputs(args)
     passed_on = "train_data replay_data dtype device base_revision tuned_revision merge_adapter chat_template"
-    passed_on += " max_new_tokens max_length batch_size trust_remote_code"
+    passed_on += " adapter_base max_new_tokens max_length batch_size trust_remote_code"
     base, *tuned = _models(args)
     ranking = evaluate.compare_all(
         base,
@@ -212,4 +233,4 @@ def _compare(args: argparse.Namespace) -> int:
     finally:  # The table took long to make, even if a file cannot be written.
         with suppress(BrokenPipeError):
             print(result.markdown() if args.markdown == _STANDARD_OUTPUT else result, flush=True)
-    return EXIT_CODES[result.verdict]
+    return result.exit_code

@@ -4,7 +4,7 @@ import argparse
 from contextlib import suppress
 from functools import partial
 
-from replay_trainer.cli.comparing import EXIT_CODES, EXIT_HELP, add_slice_flags, budget_of, slices_of
+from replay_trainer.cli.comparing import ADAPTER_BASE_HELP, EXIT_HELP, add_slice_flags, budget_of, slices_of
 from replay_trainer.config import DEFAULT_BATCH_SIZE
 
 
@@ -22,6 +22,7 @@ def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("--filter-strength", type=float, help="the filter's lambda; 0 only trains (default: chosen on validation rows)")
     add("--learning-rate", type=float, help="default: by how far the tune moved the weights")
     add("--keep-gain", type=float, default=0.95, help="without a budget, the share of the gain to keep (%(default)s)")
+    add("--adapter-base", metavar="MODEL", help=ADAPTER_BASE_HELP)
     add("--tokenizer", help="one tokenizer for both models (default: each one's own)")
     add("--max-length", type=int, help="the most tokens of a row to learn from (default: 2048, or the context)")
     add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows scored in a pass (%(default)s)")
@@ -47,9 +48,10 @@ def _repair(args: argparse.Namespace) -> int:
         budget_of(args),
         args.out,
         args.tokenizer,
+        adapter_base=args.adapter_base,
         trust_remote_code=args.trust_remote_code,
         **{name: getattr(args, name) for name in passed_on.split()},
     )
     with suppress(BrokenPipeError):
         print(f"{report}\n\nSaved to {args.out}.", flush=True)
-    return EXIT_CODES[report.verdict]
+    return report.exit_code

@@ -36,7 +36,7 @@ class ReplayConfig(
     """How much to replay, and how much forgetting to accept. Each field's `help` metadata describes it."""
 
     auto: bool = setting(
-        False, "Protect the model and report on it, with no data or settings. Any field off its default still wins."
+        False, "Protect the model and report on it, with no data or settings. Any field that you give still holds."
     )
     holdout_rows: int | None = setting(None, "Rows to take out of train_dataset as eval_dataset, and so as the target.")
     replay_ratio: float | None = setting(
@@ -48,8 +48,8 @@ class ReplayConfig(
     replay_weight: float | None = setting(
         None, "Weight of the ordinary loss on replay rows. Defaults to 1, but less with self-replay or keep_budget."
     )
-    replay_loss_mean: str = setting(
-        "pooled", "'pooled' averages over all of a step's tokens; 'separate' is mean(new) + weight * mean(replay)."
+    replay_loss_mean: str | None = setting(
+        None, "'pooled', the default, averages over a step's tokens; 'separate' is mean(new) + weight * mean(replay)."
     )
     replay_max_length: int | None = setting(
         None, "Tokens kept of each raw replay row. Defaults to SFTConfig's max_length, or else the model's context."
@@ -72,7 +72,7 @@ class ReplayConfig(
         "the start and the end. Defaults to each evaluation, or to each quarter of a run that has none.",
     )
     retention_batch_size: int = setting(DEFAULT_BATCH_SIZE, "The most retention rows in a forward pass, per device.")
-    push_on_budget_miss: bool = setting(True, "Whether a model whose verdict is 'fail' may be pushed to the Hub.")
+    push_on_budget_miss: bool = setting(False, "Push a model to the Hub even if its verdict is 'fail'.")
     publish_examples: bool = setting(False, "Whether the card and its JSON report may quote retention items.")
 
     _needs: ClassVar = {
@@ -90,7 +90,7 @@ class ReplayConfig(
             raise ValueError(f"replay_ratio is replay's share of the rows and must be in [0, 1), not {ratio!r}.")
         if weights is not None and not (isinstance(weights, dict) and any(weights.values())):
             raise ValueError("replay_source_weights must map source names to weights, at least one above 0.")
-        if self.replay_loss_mean not in ("pooled", "separate"):
+        if self.replay_loss_mean not in (None, "pooled", "separate"):
             raise ValueError(f"replay_loss_mean must be 'pooled' or 'separate', not {self.replay_loss_mean!r}.")
         self._check_numbers("replay_weight")
         self._check_numbers("replay_max_length", "lora_rank", "retention_batch_size", minimum=1, whole=True)
@@ -98,8 +98,6 @@ class ReplayConfig(
         if not isinstance(self.auto, bool):
             raise ValueError(f"auto must be True or False, not {self.auto!r}.")
         sections.check_steps("retention_steps", 0 if self.retention_steps is None else self.retention_steps)
-        if not self.push_on_budget_miss and self.max_drop is None:
-            raise ValueError("push_on_budget_miss=False needs a budget to miss. Set max_drop.")
 
 
 def with_default_weights(config: Config, writes_its_own: bool) -> Config:
@@ -109,7 +107,7 @@ def with_default_weights(config: Config, writes_its_own: bool) -> Config:
     own = config.replay_weight if config.replay_weight is not None else own if kl else 1.0
     if config.teacher_top_k and not (kl or config.lwf_weight):
         raise ValueError("teacher_top_k has no effect without distillation. Set replay_kl_weight or lwf_weight.")
-    if config.first_token_weight != 1 and not kl:
+    if config._is_set("first_token_weight") and not kl:
         raise ValueError("first_token_weight has no effect without distillation. Set replay_kl_weight, or drop it.")
     return replace(config, replay_weight=own, replay_kl_weight=kl)
 
@@ -142,7 +140,9 @@ def without_settings_for(config: Config, *absent: str, **changes: Any) -> Config
 class SequenceConfig(sections.HATSettings, sections.ColumnSettings):
     """What a sequence of tasks carries forward, beside what `ReplayConfig` asks for, and what it is compared with."""
 
-    buffer_size: int = setting(0, "Rows kept of the earlier tasks, to replay or to project on.")
+    buffer_size: int | None = setting(
+        None, "Rows kept of the earlier tasks, to replay or to project on. Defaults to 0, or 512 under auto."
+    )
     buffer_policy: str = setting("balanced", "'balanced' by task, 'reservoir', or 'prioritised' by forgetting.")
     buffer_top_k: int | None = setting(None, "Store so many outputs for each token, for replay_kl_weight: DER.")
     buffer_share: float = setting(0.5, "The buffer's share of the replayed rows, where there is a replay_dataset too.")

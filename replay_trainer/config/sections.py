@@ -4,7 +4,7 @@ import math
 import warnings
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from replay_trainer.config.values import Data, check_number, setting
 
@@ -12,6 +12,17 @@ from replay_trainer.config.values import Data, check_number, setting
 REPLAY, RETENTION = "replay_dataset", "retention_dataset"
 ANY_ROWS = "replay_dataset or retention_dataset"
 SELF_REPLAY, OLD_ROWS = 'replay_dataset="self"', "replay_dataset or ewc_dataset"
+# `auto` may choose these fields, so they are None unless the user gives them. Without `auto`, None stands for this.
+FALLBACKS: dict[str, object] = {
+    "replay_loss_mean": "pooled",
+    "first_token_weight": 1.0,
+    "self_replay_length": 128,
+    "self_replay_batch_size": 64,
+    "self_replay_near": 0.0,
+    "keep_budget": False,
+    "steering_steps": 0.1,
+    "buffer_size": 0,
+}
 _NO_PENALTY = float("0")  # Told by its identity from a 0 that the user gave.
 
 
@@ -37,8 +48,9 @@ class Section:
                 check_number(name, getattr(self, name), minimum=minimum, whole=whole)
 
     def _is_set(self, name: str) -> bool:
-        value, default = getattr(self, name), getattr(type(self), name)
-        return value is not None if default is None else value != default
+        """Whether the field asks for something other than what happens without it."""
+        value, default = getattr(self, name), FALLBACKS.get(name, getattr(type(self), name))
+        return value is not None and (default is None or value != default)
 
     def _marked(self, mark: str) -> list[str]:
         """The fields that some section lists under that name, and that are set."""
@@ -49,20 +61,28 @@ class Section:
         return [name for section in sections for name in vars(section).get("_needs", {}).get(data, ())]
 
 
+def value_of(config: Section, name: str) -> Any:
+    """The field's value or, if it was not given, its fallback."""
+    value = getattr(config, name)
+    return FALLBACKS.get(name) if value is None else value
+
+
 @dataclass(kw_only=True)
 class SelfReplaySettings(Section):
     self_replay_rows: int | None = setting(
         None, "Rows that the model writes. Defaults to as many as the run will draw, from 64 to 4,096."
     )
-    self_replay_length: int = setting(128, "The most tokens that the model writes for a document or an answer.")
+    self_replay_length: int | None = setting(
+        None, "The most tokens that the model writes for a document or an answer. Defaults to 128."
+    )
     self_replay_temperature: float = setting(1.0, "The temperature that it samples at. 0 is greedy.")
     self_replay_prompts: Data = setting(None, "A file or Hub id of prompts to answer, instead of writing its own.")
     self_replay_format: str | None = setting(
         None, "'chat' writes turns, and 'text' documents. Defaults to 'chat' if the tokenizer has a chat template."
     )
-    self_replay_batch_size: int = setting(64, "Rows written at once, per device.")
-    self_replay_near: float = setting(
-        0.0, "The share of its rows whose prompts are like the new rows' in length and form."
+    self_replay_batch_size: int | None = setting(None, "Rows written at once, per device. Defaults to 64.")
+    self_replay_near: float | None = setting(
+        None, "The share of its rows whose prompts are like the new rows' in length and form. Defaults to 0."
     )
     self_replay_weight: float | None = setting(
         None, "Weight of the ordinary loss on its rows, beside data of yours. Defaults to replay_weight."
@@ -81,7 +101,7 @@ class SelfReplaySettings(Section):
     def _check(self) -> None:
         self._check_numbers("self_replay_rows", "self_replay_length", "self_replay_batch_size", minimum=1, whole=True)
         self._check_numbers("self_replay_temperature", "self_replay_near", "self_replay_weight", "max_drift")
-        if self.self_replay_near >= 1:
+        if (self.self_replay_near or 0) >= 1:
             raise ValueError(f"self_replay_near is a share of the rows, below 1, not {self.self_replay_near}.")
         if self.max_drift == 0:
             raise ValueError("max_drift must be above 0, since any training drifts. To not steer, leave it out.")
@@ -97,8 +117,8 @@ class DistillationSettings(Section):
     replay_kl_weight: float | None = setting(
         None, "Weight of the KL to the starting model on replay rows. Off, except with self-replay or keep_budget."
     )
-    first_token_weight: float = setting(
-        1.0, "A factor on that KL at a replay row's first labelled token, where a task takes over an answer."
+    first_token_weight: float | None = setting(
+        None, "A factor on that KL at a replay row's first labelled token, which sets its format. Defaults to 1."
     )
     lwf_weight: float = setting(0.0, "Weight of the same KL on new rows: Learning without Forgetting.")
     teacher_top_k: int | None = setting(
@@ -114,21 +134,24 @@ class DistillationSettings(Section):
 
 @dataclass(kw_only=True)
 class BudgetSettings(Section):
-    keep_budget: bool = setting(False, "Steer the KL weights so that every slice ends within max_drop.")
+    keep_budget: bool | None = setting(None, "Steer the KL weights so that every slice ends within max_drop.")
     on_budget_miss: str = setting(
-        "repair",
-        "Under keep_budget, 'repair' falls back to a checkpoint or interpolation that holds, 'filter' tries the "
-        "filtered change too, and 'report' keeps the trained weights.",
+        "report",
+        "Under keep_budget, 'report' keeps the trained weights and their verdict. 'repair' replaces them with a "
+        "checkpoint or interpolation that is within the budget, and 'filter' tries the filtered change too.",
     )
-    steering_steps: float = setting(0.1, "Steer every so many steps or, below 1, every such fraction of the run.")
+    steering_steps: float | None = setting(
+        None, "Steer every so many steps or, below 1, every such fraction of the run. Defaults to 0.1."
+    )
 
     _needs: ClassVar = {REPLAY: ("keep_budget", "on_budget_miss", "steering_steps")}
 
     def _check(self) -> None:
-        check_steps("steering_steps", self.steering_steps)
+        check_steps("steering_steps", value_of(self, "steering_steps"))
         if self.on_budget_miss not in ("repair", "filter", "report"):
             raise ValueError(f"on_budget_miss must be 'repair', 'filter' or 'report', not {self.on_budget_miss!r}.")
-        is_kept = self.keep_budget or (self._is_set("auto") and self._is_set("max_drop"))
+        may_be_chosen = self.keep_budget is None and self._is_set("auto") and self._is_set("max_drop")
+        is_kept = self.keep_budget or may_be_chosen
         for name in filter(self._is_set, () if is_kept else ("on_budget_miss", "steering_steps")):
             raise ValueError(f"{name} has no effect without keep_budget=True. Set that, or drop it.")
         if self.keep_budget and not self._is_set("max_drop"):

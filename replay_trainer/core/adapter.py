@@ -23,6 +23,7 @@ from replay_trainer.data.sources import Collator, Inputs, Source, Truncation
 from replay_trainer.data.templates import tokenizer_at
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.engine import Engine
+from replay_trainer.evaluate.location import Location
 from replay_trainer.files import PRIVATE_FOLDER
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.features import FeatureMaker
@@ -55,6 +56,7 @@ class TrainerAdapter(ABC):
         self.stop_clock: Callable[[Processor | None, TrainingArguments], None] | None = None  # Sets that.
         self.truncations: list[Truncation] = []
         self.origin = Origin()
+        self.origins: list[Location] = []  # Of a starting adapter, which the model itself does not know.
         self.fused_loss: FusedLoss | None = None  # Known from the first step on.
 
     @cached_property
@@ -162,11 +164,6 @@ class TrainerAdapter(ABC):
     def unprepared(self, rows: RowSet) -> RowSet:
         """An `eval_dataset`, before the trainer prepared it."""
         return rows
-
-    @property
-    def has_users_sampler(self) -> bool:
-        """It may go by the rows' numbers."""
-        return False
 
     @property
     def pack_length(self) -> int | None:

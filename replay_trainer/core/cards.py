@@ -1,13 +1,20 @@
-"""Keeps a folder's card true to the weights that lie beside it."""
+"""Keeps a folder's card true to the weights that lie beside it, and an earlier run's weights out of their way."""
 
+import warnings
 from pathlib import Path
 
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.evaluate.card import REPORT_FILE, is_report, remove_report, write_model_card
+from replay_trainer.evaluate.licence import Licence
+from replay_trainer.evaluate.location import ADAPTER_CONFIG, Location
+from replay_trainer.evaluate.models import origins
 from replay_trainer.evaluate.report import Report, pending
 from replay_trainer.files import PRIVATE_FOLDER, write_atomically
 
 PRIVATE_REPORT, EARLIER_REPORT = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/earlier_report.json"
+
+
+EARLIER_WEIGHTS = f"{PRIVATE_FOLDER}/earlier_weights"
 
 
 def _weight_files(folder: Path) -> dict[Path, int]:
@@ -21,18 +28,41 @@ class Cards:
     def __init__(self, adapter: TrainerAdapter, has_report: bool) -> None:
         self._adapter, self._has_report = adapter, has_report
         self._earlier_weights: dict[Path, int] = {}
+        self._licence = Licence()
         self.is_stale = False
 
     def begin(self) -> None:
         """Before training, which makes whatever weights `output_dir` holds into other weights."""
         folder = self._adapter.output_dir
         self._earlier_weights = _weight_files(folder)
+        if self._has_report and self._adapter.ranks.index == 0:  # Now, since the run may write over the start's card.
+            self._licence = Licence.of([*self._adapter.origins, *origins(self._adapter.model)])
         # However the new weights get there, the earlier verdict must not stay beside them.
         self.is_stale = Path(folder, REPORT_FILE).is_file() and self._adapter.ranks.index == 0
         if self.is_stale and is_report(Path(folder, REPORT_FILE)):
             write_atomically(Path(folder, EARLIER_REPORT), Path(folder, REPORT_FILE).read_bytes())
         if self.is_stale and not self._has_report:
             remove_report(folder)
+
+    def set_aside_other_kind(self, folder: Path) -> None:
+        """Saving an adapter leaves earlier whole weights in place, and the reverse. Loading would then mix the two."""
+        model, here = self._adapter.model, Location(str(folder), None, False)
+        if not (folder.is_dir() and self._adapter.args.should_save):
+            return
+        if not getattr(model, "peft_config", None):
+            patterns = [ADAPTER_CONFIG, "adapter_model.*"] * here.has(ADAPTER_CONFIG)
+        else:
+            is_beneath = any(map(here.is_same, origins(model)))
+            whole = ["config.json", "model*.safetensors*", "pytorch_model*.bin*"]
+            patterns = whole * bool(here.weight_files() and not is_beneath)
+        if stale := [path for pattern in patterns for path in folder.glob(pattern)]:
+            (folder / EARLIER_WEIGHTS).mkdir(parents=True, exist_ok=True)
+            for path in stale:
+                path.replace(folder / EARLIER_WEIGHTS / path.name)
+            warnings.warn(
+                f"{folder} held an earlier run's weights of another kind. They are now in {EARLIER_WEIGHTS} there.",
+                stacklevel=3,
+            )
 
     def before_saving(self, folder: Path, has_report: bool) -> None:
         """A report replaces the earlier one where it stands in the card. Without one, that must go."""
@@ -47,6 +77,7 @@ class Cards:
         is_beside_others = bool(self._earlier_weights) and self._earlier_weights == _weight_files(folder)
         shown = pending(report) if is_beside_others else report
         write_model_card(shown, Path(folder, "README.md"), include_examples=include_examples)
+        self._licence.add_to(Path(folder))
         if report.slices or report.sequence:
             report.save(self._adapter.output_dir / PRIVATE_REPORT)
         elif not is_beside_others:

@@ -11,7 +11,6 @@ from transformers import TrainerState, TrainingArguments
 
 from replay_trainer.cache import Cache
 from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.origin import earlier_base
 from replay_trainer.core.policy import BatchPolicy
 from replay_trainer.core.replay import FixedReplay
 from replay_trainer.core.replay_rows import ReplayRows, sampled_rows
@@ -148,16 +147,19 @@ class RunContext(Context):
         """Until training begins: the user's `base_model`, or else the starting model. A further run has neither."""
         return self.adapter.origin.of(self.model, self.adapter.engine) if self.is_new_start else self.model
 
-    def check_base(self, may_warn: bool) -> None:
-        origin = self.adapter.origin
-        origin.check_tokenizer(self.tokenizer)
-        if self.base_model is self.model and may_warn and not origin.is_given and (earlier := earlier_base(self.model)):
+    def check_base(self) -> None:
+        self.adapter.origin.check_tokenizer(self.tokenizer)
+        if self.base_model is not self.model:
             self.notices.append(
-                f"The starting model was itself tuned from {earlier}. What it forgot then is neither measured nor "
-                "brought back. For that, pass the earlier model as base_model."
+                "Training was held close to base_model, and not to the model that it started from. That can undo an "
+                "earlier tune whose rows were not trained on or replayed."
             )
             if self.ranks.index == 0:
-                warnings.warn(self.notices[-1], stacklevel=2)
+                warnings.warn(
+                    "The model is pulled back towards base_model, which undoes an earlier tune unless its rows are in "
+                    "train_dataset or replay_dataset. To keep what the starting model has learned, drop base_model.",
+                    stacklevel=2,
+                )
 
     @property
     def policy(self) -> BatchPolicy | None:

@@ -10,6 +10,7 @@ from replay_trainer.core.built_in import BuiltIn, Plan, PolicyChoice
 from replay_trainer.core.method import Method
 from replay_trainer.core.replay_rows import without_self
 from replay_trainer.evaluate.findings import AutoChoices
+from replay_trainer.evaluate.slices import Slice
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Options:
 
     config: ReplayConfig
     replay_dataset: object = None
-    retention_dataset: object = None
+    retention_dataset: list[Slice] | None = None
     methods: Sequence[Method] = ()
     kinds: Sequence[type[BuiltIn]] = ()
     choice: PolicyChoice | None = None

@@ -3,21 +3,15 @@
 import copy
 import os
 from collections.abc import Callable
-from contextlib import suppress
 
-import peft
 import torch
-from huggingface_hub import ModelCard
-from transformers.utils import cached_file
 
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed import named_weights, uncompiled
-from replay_trainer.distributed.copies import copy_with, lazy_copy, readers, whole_weights
+from replay_trainer.distributed.copies import copy_with, lazy_copy, readers
 from replay_trainer.distributed.engine import Engine
-from replay_trainer.evaluate.card import REPORT_FILE, START
-from replay_trainer.evaluate.models import Location, StoredModel, cached_commit, find_model, public_name
+from replay_trainer.evaluate.models import StoredModel, cached_commit, find_model
 from replay_trainer.evaluate.relatives import base_weights, check_same_vocabulary, plain_base
-from replay_trainer.evaluate.report import Report
 from replay_trainer.scoring.weights import is_random_factor, is_zero_factor, start_digest
 
 
@@ -112,28 +106,3 @@ def _as_base(stand_in: torch.nn.Module, base: torch.nn.Module) -> torch.nn.Modul
     if hasattr(base, "generation_config"):
         vars(inner)["generation_config"] = copy.deepcopy(base.generation_config)
     return stand_in
-
-
-def earlier_base(model: torch.nn.Module) -> str | None:
-    """What the model says that it was tuned from. A published chat model names a base too, but is meant as a start."""
-    name = getattr(inner_model(model), "name_or_path", "")
-    if _has_trained_adapter(model):
-        return public_name(name) or "the model beneath its adapter"
-    found = Location(name, None, False)
-    if not (name and (os.path.isdir(name) or cached_commit(model)) and found.has("README.md")):
-        return None
-    with suppress(Exception):  # A card is its owner's, and may hold anything.
-        card = ModelCard.load(str(cached_file(name, "README.md")), ignore_metadata_errors=True)
-        is_ours = START in card.text and found.has(REPORT_FILE)
-        if is_ours and (base := Report.load(str(cached_file(name, REPORT_FILE))).settings.get("base")):
-            return base["model"]
-        if (earlier := card.data.get("base_model")) and "generated_from_trainer" in (card.data.get("tags") or ()):
-            return public_name(earlier if isinstance(earlier, str) else earlier[0])
-    return None
-
-
-def _has_trained_adapter(model: torch.nn.Module) -> bool:
-    config = model.active_peft_config if isinstance(model, peft.PeftModel) else None
-    if not isinstance(config, peft.LoraConfig) or config.init_lora_weights not in (True, "gaussian"):
-        return False
-    return any([is_zero_factor(name) and bool(value.any()) for name, _, value in whole_weights(model, True)])  # noqa: C419

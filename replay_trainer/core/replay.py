@@ -143,7 +143,10 @@ class FixedReplay(ChoosesRows):
 
     def _check_labelled(self, source: Source, mean_tokens: float) -> None:
         if not mean_tokens:
-            raise ValueError(f"{source.name!r} has no labelled tokens in the rows sampled from it. Check its labels.")
+            raise ValueError(
+                f"{source.name!r} has no labelled tokens in the rows sampled from it. Check its labels, "
+                "and that the data collator keeps them."
+            )
 
     def _check_tokens(self, means: list[float]) -> None:
         for source, mean in zip(self.sources, means, strict=True):

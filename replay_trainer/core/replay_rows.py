@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 
@@ -11,15 +11,15 @@ import datasets
 import numpy as np
 
 from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig, check_data_is_given, other_old_rows
-from replay_trainer.config.sections import OLD_ROWS, REPLAY, SELF_REPLAY
+from replay_trainer.config.sections import OLD_ROWS, REPLAY, SELF_REPLAY, value_of
 from replay_trainer.config.values import NumbersByName
 from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.self_replay import Exchange, Writer, first_exchanges, load_prompts
+from replay_trainer.core.self_replay import Exchange, Writer, first_exchanges, in_one_format, load_prompts
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.layouts import respelled, standard_row
-from replay_trainer.data.loading import check_distinct, is_collection, load_parts
+from replay_trainer.data.loading import check_distinct, is_collection, load_parts, with_public_names
 from replay_trainer.data.media import has_media
 from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.plan import source_shares
@@ -27,6 +27,7 @@ from replay_trainer.data.processing import Processing
 from replay_trainer.data.rows import Part, can_be_read_twice, each_row, selected, size_of
 from replay_trainer.data.sources import Source, Stream
 from replay_trainer.data.standardizing import for_training, training_layout
+from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import json_lines, write_atomically
 from replay_trainer.scoped import private_rng
@@ -83,13 +84,22 @@ def _exchanges_in(row: Row) -> list[Exchange]:
     return []
 
 
-class GivenRows:
-    """One argument's parts, read before any model loads. `own_source` names one that the model is still to write."""
+def public_names(config: ReplayConfig, slices: Sequence[Slice]) -> list[str]:
+    """The names that the user has given to sources or slices, and so expects to see in the card."""
+    weights = config.replay_source_weights
+    return [*(weights if isinstance(weights, Mapping) else ()), *(found.data.name for found in slices)]
 
-    def __init__(self, data: object, argument: str, weights: NumbersByName = None) -> None:
+
+class GivenRows:
+    """One argument's parts, read before any model loads. `own_source` names one that the model is still to write.
+
+    Only those values of a `source` column that are in `public` become names.
+    """
+
+    def __init__(self, data: object, argument: str, weights: NumbersByName = None, public: Iterable[str] = ()) -> None:
         rest, self.own_source = without_self(data)
         name = "replay" if argument == "replay_dataset" else argument
-        self.parts = [] if rest is None else load_parts(rest, argument, "source", name)
+        self.parts = [] if rest is None else with_public_names(load_parts(rest, argument, "source", name), public)
         parts = self.parts + ([Part(self.own_source, [{}], "the model's own rows")] if self.own_source else [])
         if data is not None:
             check_distinct(parts, argument)
@@ -101,16 +111,20 @@ class GivenRows:
 class ReplayRows:
     """`parts` and `sources` are what is mixed into training. At a ratio of 0 a method may still use the rows."""
 
-    def __init__(self, config: ReplayConfig, replay_dataset: object) -> None:
+    def __init__(self, config: ReplayConfig, replay_dataset: object, slices: Sequence[Slice]) -> None:
         check_data_is_given(config, data_given(replay_dataset, other_old_rows(config)))
         self._config, is_buffer = config, isinstance(replay_dataset, ReplayBuffer)
-        self._given = GivenRows(None if is_buffer else replay_dataset, "replay_dataset", config.replay_source_weights)
+        data, weights = None if is_buffer else replay_dataset, config.replay_source_weights
+        self._given = GivenRows(data, "replay_dataset", weights, public_names(config, slices))
+        self.own_source = self._given.own_source
+        self.renamed = {part.cell: part.name for part in self._given.parts if part.cell and part.cell != part.name}
         self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
         self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
         self.ratio *= is_buffer or bool(self._given.used)
         self.replayed = self._given.used if self.ratio else []
         self.parts: list[Part] = []
         self.sources: list[Source] = []
+        self.to_write: int | None = None  # Of the model's own rows. `written` is less if some were unusable.
         self.written: int | None = None
         self.held_out: Source | None = None  # Rows of the model's own, for `max_drift`.
         self._unmixed: dict[int, tuple[list[Source], list[float]]] = {}
@@ -126,8 +140,9 @@ class ReplayRows:
             # Without steering, the count must stay the one that earlier releases' checkpoints were trained on.
             share, fewest = (_share_of(name, self._given.weights), spare) if spare else (1.0, _FEWEST_WRITTEN)
             if spare and (pack := self._adapter.pack_length):  # What is drawn is then a pack of them.
-                share *= max(pack / self._config.self_replay_length, 1)
-            own = self._write(name, self.drawn_rows(self.ratio, share, fewest), spare)
+                share *= max(pack / value_of(self._config, "self_replay_length"), 1)
+            self.to_write = self._config.self_replay_rows or self.drawn_rows(self.ratio, share, fewest)
+            own = self._write(name, self.to_write, spare)
             if spare:
                 own, unseen = _split_off(own, spare)
                 (self.held_out,) = self._tokenized([unseen])
@@ -188,7 +203,7 @@ class ReplayRows:
         """And how many rows each is to write."""
         config = self._config
         writer = Writer(encoder, config, self._prompts, self._adapter.data_seed)
-        if not (near := math.floor(wanted * config.self_replay_near)):
+        if not (near := math.floor(wanted * value_of(config, "self_replay_near"))):
             return [(writer, wanted)]
         if not (encoder.kind == "causal" and (new := new_exchanges(self._adapter))):
             raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
@@ -212,6 +227,7 @@ class ReplayRows:
             rows = [
                 row for one, count in writers for row in one.write(count, sampler, held_out, adapter.shows_progress)
             ]
+        rows = in_one_format(rows, encoder)
         if adapter.args.should_save:
             write_atomically(adapter.private_folder / "self_replay.jsonl", json_lines(rows))
         if len(rows) < wanted and adapter.ranks.index == 0:

@@ -17,9 +17,11 @@ from replay_trainer.core.cards import Cards
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method
 from replay_trainer.core.retention import Tracker
-from replay_trainer.evaluate.findings import AutoChoices, Training
+from replay_trainer.evaluate.display import verdict_line
+from replay_trainer.evaluate.findings import AutoChoices, Training, weights_fault
 from replay_trainer.evaluate.report import Report, pending
 from replay_trainer.files import PRIVATE_FOLDER, Json
+from replay_trainer.scoring.weights import non_finite_weights
 
 TRAINED_FOLDER = f"{PRIVATE_FOLDER}/trained"
 
@@ -36,11 +38,14 @@ class Reporter:
         chosen: AutoChoices | None,
     ) -> None:
         args = context.args
-        if not config.push_on_budget_miss and args.push_to_hub and args.hub_strategy != "end":
+        self.holds_back = config.max_drop is not None and not config.push_on_budget_miss
+        if self.holds_back and args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
             raise ValueError(
-                f"push_on_budget_miss=False cannot hold with hub_strategy={HubStrategy(args.hub_strategy).value!r}, "
-                "which uploads weights before there is a verdict. Set hub_strategy='end'."
+                f"hub_strategy={HubStrategy(args.hub_strategy).value!r} uploads weights before they are judged by "
+                "max_drop. Set hub_strategy='end', or push_on_budget_miss=True to upload them whatever the verdict."
             )
+        if self.holds_back and args.push_to_hub and args.hub_strategy != "end" and context.ranks.index == 0:
+            warnings.warn("With max_drop, only the final model is pushed, once it has a verdict.", stacklevel=2)
         self.context, self.config, self.tracker, self.is_on = context, config, context.tracker, is_on
         self._built_in = [method for method in methods.values() if isinstance(method, BuiltIn)]
         self._users = {name: method for name, method in methods.items() if not isinstance(method, BuiltIn)}
@@ -49,6 +54,7 @@ class Reporter:
         self._chosen = chosen
         self.cards = Cards(context.adapter, is_on)
         self._is_training = self._has_returned = self._has_begun = False
+        self._non_finite: list[str] = []
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -105,8 +111,29 @@ class Reporter:
         """The weights as they are now."""
         state = self.context.state
         is_best = self.context.args.load_best_model_at_end and state.best_model_checkpoint and self._has_returned
+        if self.is_on and self._has_begun:
+            self.check_weights()
         if self.tracker:
             self.tracker.measure((is_best and state.best_global_step) or state.global_step)
+
+    def check_weights(self) -> None:
+        self._non_finite = non_finite_weights(self.context.model, self.context.ranks)
+
+    def may_push_checkpoint(self) -> bool:
+        """With a budget, only the final model is pushed, since a checkpoint has no verdict."""
+        if self.config.push_on_budget_miss:
+            return True
+        self.check_weights()
+        return not (self.holds_back or self._non_finite)
+
+    def why_not_to_push(self) -> str | None:
+        """Of the weights that were last measured."""
+        if not self.is_on or self.config.push_on_budget_miss:
+            return None
+        report = self.report()
+        if report.verdict == "fail":
+            return verdict_line(report)
+        return "The model has no verdict on its budget yet." if self.holds_back and report.verdict is None else None
 
     @contextmanager
     def rescuing_weights(self) -> Iterator[None]:
@@ -198,7 +225,8 @@ class Reporter:
             notices.append(f"Checkpoints were compared by {self._figure}, on these same items, which flatters them.")
         if step != state.global_step and self._has_returned and report.slices:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
-        report = self.amend(replace(report, training=training, notices=notices))
+        faults = [weights_fault(self._non_finite)] if self._non_finite else []
+        report = self.amend(replace(report, training=training, notices=notices, faults=faults))
         return pending(report) if is_pending else report
 
     def write_card(self, folder: Path) -> None:

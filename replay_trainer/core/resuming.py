@@ -3,20 +3,17 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-import numpy as np
-
+from replay_trainer.config import ReplayConfig
+from replay_trainer.core import migrations
 from replay_trainer.core.built_in import BuiltIn
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method
 from replay_trainer.core.retention import Tracker
-from replay_trainer.core.state import LedgerState, MethodState, RetentionState, RunState
+from replay_trainer.core.state import LedgerState, MethodState, RunState
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.files import Json
-
-# How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
-_ROUNDING = {"loss": 0.005, "accuracy": 0.1, "error_rate": 0.1}
 
 
 def refusal(checkpoint: Path, changed: Iterable[str], alternative: str = "") -> ValueError:
@@ -31,6 +28,26 @@ def check_time(state: RunState, time: str | None, checkpoint: Path) -> None:
             f"Cannot resume from {checkpoint}: the chat template writes the date, and the rows were prepared for "
             "another day than the checkpoint's. Name it as resume_from_checkpoint in the training arguments too."
         )
+
+
+def earlier_choices(
+    state: RunState, now: dict[str, Json], given: ReplayConfig, own_source: str | None
+) -> dict[str, Any]:
+    """Settings that the user left open, and that were chosen otherwise for the checkpoint's run.
+
+    The replay ratio under `auto` and the number of self-replay rows follow from the run's length, which a resumed run
+    may raise. `now` is the identity of the run in hand.
+    """
+    before = (state.get("mixing") or {"identity": {}})["identity"]
+    changed = {name for name, value in before.items() if value and now.get(name) != value}
+    choices: dict[str, Any] = {}
+    if given.auto and "replay_ratio" in changed and now.get("replay_ratio"):
+        choices["replay_ratio"] = before["replay_ratio"]
+    if given.auto and "keep_budget" in changed and given.max_drop is not None:
+        choices["keep_budget"] = True
+    if own_source and (choices or f"the rows of {own_source}" in changed):
+        choices["self_replay_rows"] = migrations.self_replay_rows(state, before.get(f"the rows of {own_source}"))
+    return {name: value for name, value in choices.items() if value and getattr(given, name) is None}
 
 
 def method_states(
@@ -68,7 +85,9 @@ def restore_scores(tracker: Tracker, context: RunContext, checkpoint: Path) -> N
     """From the checkpoint or, if it has none, from the model in hand."""
     can_score = context.adapter.origin.differs or not (is_sharded(context.model) or context.is_a_checkpoint)
     if stored := context.resumed.get("retention"):
-        tracker.load_state_dict(_with_endings(stored, tracker) if can_score else stored, checkpoint.resolve().parent)
+        if can_score and migrations.is_before_version_3(context.resumed):
+            stored = migrations.with_base_scores(stored, tracker)
+        tracker.load_state_dict(stored, checkpoint.resolve().parent)
     elif tracker.base is None:
         if not can_score:
             raise ValueError(
@@ -76,22 +95,3 @@ def restore_scores(tracker: Tracker, context: RunContext, checkpoint: Path) -> N
                 "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."
             )
         tracker.score_base(Ranks())
-
-
-def _with_endings(stored: RetentionState, tracker: Tracker) -> RetentionState:
-    """Version 1 did not count the turns that the base model ends, and misread some rows.
-
-    The model in hand makes up for both, if it scores as the base model did on the slices that are unchanged.
-    """
-    now, base = tracker.suite.fingerprints(), stored["base"]
-    same = [name for name in now if stored["slices"].get(name) == now[name]]
-    is_whole = len(same) == len(now) and tracker.suite.encoder.end_of_turn is None
-    if is_whole or not same or now.keys() - base.keys() or any("endings" in scores for scores in base.values()):
-        return stored
-    found = tracker.score(tracker.suite, "Retention (base model)", Ranks())
-    for name in same:
-        values, leeway = np.array(base[name]["values"]), _ROUNDING[tracker.suite.slices[name].unit]
-        if not np.abs(values - found[name].values).sum() <= leeway * sum(found[name].weights):
-            return stored
-    base = {name: own | (base[name] if name in same else {}) for name, own in tracker.stored(found).items()}
-    return stored | {"slices": now, "base": base}

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -16,23 +16,19 @@ from replay_trainer.core.best_model import figures
 from replay_trainer.core.state import RetentionState, StoredScores
 from replay_trainer.core.stored_scores import for_checkpoint, restored
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import is_raw
-from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.media import has_media
+from replay_trainer.data.overlap import readable
 from replay_trainer.data.rows import (
     Part,
     can_be_read_twice,
     each_row,
-    first_row,
-    is_stream,
     rewritten,
 )
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
-from replay_trainer.evaluate.findings import Measurement, ModelSettings, Provenance
+from replay_trainer.evaluate.findings import UNCHANGED, Measurement, ModelSettings, Provenance
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import cached_commit, describe
-from replay_trainer.evaluate.pairing import check_base_scores, limits_of, paired_report, suite_budgets
+from replay_trainer.evaluate.pairing import check_base_scores, from_start, limits_of, paired_report, suite_budgets
 from replay_trainer.evaluate.provenance import provenance
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import Slice, load_slices
@@ -43,8 +39,6 @@ from replay_trainer.scoring.requests import Answer, Forward
 from replay_trainer.scoring.weights import weights_checksum
 
 TARGET_ROWS = 512
-# The overlap check reads at most so many rows of each source. Rows that are not text, such as images, load slowly.
-OVERLAP_TEXT_ROWS, OVERLAP_OTHER_ROWS = 100_000, 5_000
 _OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
 
 
@@ -75,11 +69,11 @@ def answers(
 class Tracker:
     """All ranks call each method together, except `report`."""
 
-    def __init__(self, adapter: TrainerAdapter, data: object, config: ReplayConfig) -> None:
+    def __init__(self, adapter: TrainerAdapter, slices: list[Slice], config: ReplayConfig) -> None:
         self.adapter, self.config, self.ranks = adapter, config, adapter.ranks
         self.notices: list[str] = []
         self.maker = maker = item_maker(adapter)
-        self.suite = trainers_suite(load_slices(data), maker, adapter)
+        self.suite = trainers_suite(load_slices(slices), maker, adapter)
         self._checked_rows = object()
         self._unprepared: dict[str, list[Row]] = {}
         if not any(ready.is_target for ready in self.suite.slices.values()):
@@ -96,8 +90,8 @@ class Tracker:
         self.replayed, self._checked_rows = [part.name for part in replayed], self.adapter.trainer.train_dataset
         new, as_new = self.adapter.given_new_rows, self.adapter.as_new_rows()
         tables = new.values() if isinstance(new, Mapping) else [] if new is None else [new]
-        trained = [_readable(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables]
-        parts = trained + [_readable(part, lambda row: row) for part in replayed]
+        trained = [readable(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables]
+        parts = trained + [readable(part) for part in replayed]
         self.overlap = self.suite.overlap(parts, self._unprepared)
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
         flattered = [f"Items of {shared} also stand in the training or replay data."] if shared else []
@@ -131,7 +125,10 @@ class Tracker:
 
     def forget(self) -> None:
         self.base: dict[str, Scores] | None = None
+        self.start: dict[str, Scores] | None = None  # The starting model's, where that is not the base.
         self.tuned: dict[str, Scores] | None = None
+        self._base_checksum: list[int] | None = None
+        self._is_unchanged = False
         self.settings: dict[str, ModelSettings] = {}
         self.history: list[Measurement] = []
         self.figures: dict[str, float] = {}
@@ -171,6 +168,7 @@ class Tracker:
         with self.base_model() if model is None else nullcontext(model) as ready:
             self.base = self._score("base", ranks or self.ranks, ready)
             self.settings["base"]["revision"] = cached_commit(ready)
+            self._base_checksum = weights_checksum(ready) if ready is self.adapter.model else None
         check_base_scores(self.base)
         self.history = [{"step": 0, "drops": dict.fromkeys(self.base, 0.0)}]
         if self.adapter.args.should_save:
@@ -184,8 +182,10 @@ class Tracker:
         weights = step, weights_checksum(self.adapter.model)
         moved = weights != self._measured
         # Unsharded weights are the same everywhere, and asking the others would hang a script that saves on one rank.
-        if self.base is None or not (any(self.ranks.gather(moved)) if is_sharded(self.adapter.model) else moved):
+        ranks = self.ranks if is_sharded(self.adapter.model) else Ranks()
+        if self.base is None or not any(ranks.gather(moved)):
             return
+        self._is_unchanged = step > 0 and all(ranks.gather(weights[1] == self._base_checksum))
         self.tuned = self._measured = None  # If this fails, the last figures are of other weights.
         self.tuned, self.step, self._measured = self._score("tuned", self.ranks, self.adapter.model), step, weights
         self.settings["tuned"]["model"] = self.adapter.output_dir.resolve().name
@@ -200,6 +200,7 @@ class Tracker:
         """For a run that does not start at the base, such as a further `train()`. The steps count from 0."""
         self.history, self._measured = [], None
         self.measure(0)
+        self.start = self.tuned
 
     def limits(self) -> dict[str, float]:
         assert self.base is not None
@@ -222,7 +223,8 @@ class Tracker:
             settings=settings,
             overlap=self.overlap,
             history=list(self.history),
-            notices=list(self.notices),
+            notices=self.notices + [UNCHANGED] * self._is_unchanged,
+            from_start=from_start(self.suite, self.base, self.start, self.tuned, self.budgets) if self.start else {},
         )
 
     def _provenance(self) -> Provenance:
@@ -238,6 +240,7 @@ class Tracker:
         return {
             "slices": self.suite.fingerprints(),
             "base": self.stored(self.base),
+            "start": self.stored(self.start),
             "settings": self.settings.get("base"),
             "history": self.history,
         }
@@ -250,6 +253,8 @@ class Tracker:
             )
         self.forget()
         self.base = restored({name: state["base"][name] for name in now}, self.suite, run_folder)
+        if start := state.get("start"):
+            self.start = restored({name: start[name] for name in now}, self.suite, run_folder)
         self.settings, self.history = {"base": state["settings"]} if state["settings"] else {}, state["history"]
         if (run_folder / _OUTPUTS_FILE).exists():
             stored = read_stored(run_folder / _OUTPUTS_FILE, "base_outputs", _OUTPUTS_VERSION)
@@ -261,13 +266,3 @@ class Tracker:
 def is_multiple(step: int, every: float, max_steps: int) -> bool:
     """`every` counts steps or, below 1, is a fraction of the run."""
     return every > 0 and step % math.ceil(every * max_steps if every < 1 else every) == 0
-
-
-def _readable(part: Part, rewrite: Callable[[Row], Row]) -> tuple[Part, int]:
-    """A part of the training data, and how many of its rows the overlap check may read."""
-    if not can_be_read_twice(part.rows):
-        return replace(part, rows=[], is_whole=False), 0
-    row = standard_row(rewrite(first_row(part)))
-    is_text = not has_media(row) and (is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row))
-    most = OVERLAP_TEXT_ROWS if is_text and not is_stream(part.rows) else OVERLAP_OTHER_ROWS
-    return replace(part, rows=map(rewrite, each_row(part.rows))), most

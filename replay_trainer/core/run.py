@@ -4,6 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from replay_trainer.config import ReplayConfig, check_data_is_given
 from replay_trainer.config.sections import ANY_ROWS, RETENTION
-from replay_trainer.core import resuming
+from replay_trainer.core import migrations, resuming
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.added_replay import AddedReplay
 from replay_trainer.core.built_in import BuiltIn
@@ -40,6 +41,7 @@ from replay_trainer.core.updates import UpdateHooks
 from replay_trainer.core.weighting import Ledger
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.formats import Processor
+from replay_trainer.data.rows import size_of
 from replay_trainer.distributed import reshard
 from replay_trainer.files import Json, PathLike
 from replay_trainer.scoped import patched, private_rng
@@ -57,6 +59,7 @@ class Run(TrainerCallback):
 
     def __init__(self, adapter: TrainerAdapter, options: Options) -> None:
         self.adapter, self._options, adapter.wants_whole_batches = adapter, options, options.config.whole_batches
+        self._given = options
         self._is_task = options.planned is not None  # All of a sequence's tasks train alike, with options or without.
         self.is_on = options.chooser is not None or self._configure(options) or self._is_task
         if options.base_model is not None and not self.is_on:
@@ -77,7 +80,7 @@ class Run(TrainerCallback):
         is_measured = options.retention_dataset is not None
         has_data = is_measured or options.replay_dataset is not None
         check_data_is_given(options.config, {RETENTION: is_measured, ANY_ROWS: has_data})
-        self.rows = ReplayRows(options.config, options.replay_dataset)
+        self.rows = ReplayRows(options.config, options.replay_dataset, options.retention_dataset or ())
         plan = plan_for(options.config, options.replay_dataset)
         self._options, self.config, self._built_in = options, plan.config, built_in_for(options, plan)
         self.methods = by_name([*self._built_in, *options.methods])
@@ -109,6 +112,14 @@ class Run(TrainerCallback):
         adapter = self.adapter
         if self.is_on:
             adapter.attach()
+        self._set_up()
+        if self.is_on:
+            adapter.trainer.add_callback(self)
+
+    def _set_up(self) -> None:
+        """Make the slices, the replay rows and their policy."""
+        adapter, counted = self.adapter, len(self.adapter.truncations)
+        if self.is_on:
             if chooser := self._options.chooser:
                 self._configure(chooser.choose(self._options, adapter))
             for method in self.methods.values():
@@ -123,7 +134,7 @@ class Run(TrainerCallback):
             self.reporter = Reporter(self.context, self.config, self.methods, self.is_on, self._options.chosen)
             if not self.is_on:
                 return
-            self.context.check_base(may_warn=not self._is_task)
+            self.context.check_base()
             self.rows.attach(adapter, tracker.suite if tracker else None)
             for own in self._built_in:
                 own.take_rows(self.context)
@@ -134,7 +145,19 @@ class Run(TrainerCallback):
         for notice in self.reporter.truncation_notices() if adapter.ranks.index == 0 else ():
             warnings.warn(notice, stacklevel=2)
         self._check_overlap()
-        adapter.trainer.add_callback(self)
+        self._truncations = adapter.truncations[counted:]
+
+    def _keep_choices_of(self, state: RunState) -> None:
+        """Set the run up again, if the checkpoint's run chose other settings for what the user left open."""
+        given = self._given.config
+        if not (choices := resuming.earlier_choices(state, self._identity(), given, self.rows.own_source)):
+            return
+        own = set(map(id, self._truncations))
+        self.adapter.truncations = [one for one in self.adapter.truncations if id(one) not in own]
+        self._options = replace(self._given, config=replace(given, **choices))
+        if not self._options.chooser:
+            self._configure(self._options)
+        self._set_up()
 
     def use(self, policy: BatchPolicy | None) -> None:
         self.policy = self.context.policy = policy
@@ -159,8 +182,12 @@ class Run(TrainerCallback):
 
     def prepare(self, checkpoint: Path | None) -> None:
         """Before the parent's `train`, and so before it loads the checkpoint's weights."""
+        state = migrations.with_public_sources(read_state(checkpoint), self.rows.renamed) if checkpoint else {}
+        if checkpoint and state:
+            self._check_holdout(checkpoint, state)
+            self._keep_choices_of(state)
         context, tracker = self.context, self.context.tracker
-        context.checkpoint, context.resumed = checkpoint, read_state(checkpoint) if checkpoint else {}
+        context.checkpoint, context.resumed = checkpoint, state
         context.checkpoints, self._stored, self._ledger = [checkpoint] if checkpoint else [], {}, None
         if tracker and self.adapter.trainer.model_init is not None:
             tracker.forget()
@@ -178,6 +205,18 @@ class Run(TrainerCallback):
         stored = read_state(Path(checkpoint)).get("methods", {}) if checkpoint else {}
         if checkpoint and stored.keys() - {kind.title for kind in self._options.kinds}:
             raise resuming.refusal(Path(checkpoint), [f"the methods, from {list(stored)} to []"])
+
+    def _check_holdout(self, checkpoint: Path, state: RunState) -> None:
+        """The rows must be taken out before the parent trainer prepares them, so it is too late to do it here."""
+        adapter = self.adapter
+        if not self._given.config.auto or adapter.trainer.eval_dataset is not None or adapter.args.ignore_data_skip:
+            return
+        has_slice = self.context.tracker is not None and "eval" in self.context.tracker.suite.slices
+        if not has_slice and (count := migrations.holdout_rows(state, size_of(adapter.given_new_rows))):
+            raise ValueError(
+                f"{checkpoint} is from a release in which auto=True held rows out of training. To resume it, set "
+                f"holdout_rows={count}. To go on with all the rows, set ignore_data_skip=True."
+            )
 
     def _check_resume(self, checkpoint: Path, state: RunState) -> None:
         resuming.check_time(state, self.adapter.template_time, checkpoint)
@@ -306,6 +345,7 @@ class Run(TrainerCallback):
             "start": context.starting_model.digest,
             "base_model": self.adapter.origin.digest,
             "template_time": self.adapter.template_time,
+            "self_replay_rows": self.rows.to_write,
             "methods": self.save_methods(checkpoint, self.methods),
         }
         if self.policy:

@@ -17,6 +17,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from replay_trainer.config import ReplayConfig
+from replay_trainer.config.sections import value_of
 from replay_trainer.data.columns import Fields, Row
 from replay_trainer.data.formats import Encoder, checked_turns
 from replay_trainer.data.layouts import standard_row
@@ -25,6 +26,7 @@ from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.rows import each_row, is_stream, naming
 from replay_trainer.data.turns import Messages
 from replay_trainer.scoring.sampling import Sample, Sampler
+from replay_trainer.scoring.thoughts import has_thought, open_thought
 
 _LONGEST_PROMPT, _MOST_PROMPTS = 48, 100_000
 _LONGEST_OPENING = 16  # Characters, for scripts without spaces.
@@ -37,6 +39,7 @@ FIRST_TOKEN_WEIGHT = 6.0  # In the KL on an answer. A task takes over there, or 
 _SPEAKERS = {"prompt": "user", "messages": "user", "completion": "assistant"}  # Of a column that is plain text.
 _UNLED = 3  # Answers for each that is led.
 _MARK = "\ue000"
+_VERBATIM = "verbatim"  # The key of an answer with a thought, until `in_one_format`.
 
 
 class Seed(NamedTuple):
@@ -105,7 +108,8 @@ class Writer:
     """Row n depends on the seed and on n alone, so a longer run of rows begins with a shorter one."""
 
     def __init__(self, encoder: Encoder, config: ReplayConfig, prompts: list[str | Messages] | None, seed: int) -> None:
-        self.encoder, self.prompts, self.seed, self.length = encoder, prompts, seed, config.self_replay_length
+        self.encoder, self.prompts, self.seed = encoder, prompts, seed
+        self.length: int = value_of(config, "self_replay_length")
         if encoder.kind == "other":
             raise ValueError("Self-replay needs a model that generates text. Pass replay data, or use lwf_weight.")
         if encoder.kind == "seq2seq" and not prompts:
@@ -166,7 +170,7 @@ class Writer:
                 f"The model wrote no usable replay row: {dict(self.dropped)}. Try another self_replay_temperature or "
                 "self_replay_format, or other self_replay_prompts."
             )
-        return list(rows.values())
+        return in_one_format(list(rows.values()), self.encoder)
 
     def _seeds(self) -> Iterator[Seed]:
         topics: Mapping[str, Sequence[str | Messages]] = {"yours": self.prompts} if self.prompts else self.topics
@@ -190,9 +194,13 @@ class Writer:
         answers = sampler.sample(contexts, [(self.seed, seed.number, 1) for seed in seeds], self.length)
         answers = [one._replace(text=lead + one.text) for lead, one in zip(leads, answers, strict=True)]
         rows = []
-        for seed, prompt, answer in zip(seeds, prompts, map(_whole_sentences, answers), strict=True):
+        for seed, prompt, context, sample in zip(seeds, prompts, contexts, answers, strict=True):
+            thinks = self.is_chat and (has_thought(sample.text) or open_thought(self.encoder.tokenizer, context))
+            answer = sample.text if thinks else _whole_sentences(sample)
             completion = [{"role": "assistant", "content": answer.strip()}] if self.is_chat else answer
             rows.append({"prompt": prompt, "completion": completion, "topic": seed.topic})
+            if thinks:
+                rows[-1][_VERBATIM] = answer + _end_of_turn(self.encoder) * (not sample.is_cut)
         return rows
 
     def _own_prompts(self, seeds: Sequence[Seed], sampler: Sampler) -> list[str | Messages]:
@@ -206,6 +214,27 @@ class Writer:
         closing = [token for token in tokenizer(after, add_special_tokens=False)["input_ids"][:1] if after[:1].strip()]
         written = sampler.sample(contexts, numbers, self.prompt_length, closing)
         return [f"{seed.start}{_question(found)}".strip() for seed, found in zip(seeds, written, strict=True)]
+
+
+def in_one_format(rows: list[Fields], encoder: Encoder) -> list[Fields]:
+    """If any answer has a thought, all the rows as `segments`, which hold exactly what the model wrote.
+
+    A chat template would end the turn where the length limit cut a thought off, and some drop thoughts altogether.
+    """
+    if not any(_VERBATIM in row or "segments" in row for row in rows):
+        return rows
+
+    def as_segments(row: Fields) -> Fields:
+        asked = encoder.template.text(encoder.template.complete(row["prompt"]), to_answer=True)
+        answer = row.get(_VERBATIM) or row["completion"][0]["content"] + _end_of_turn(encoder)
+        return {"segments": [{"text": asked, "label": False}, {"text": answer, "label": True}], "topic": row["topic"]}
+
+    return [row if "segments" in row else as_segments(row) for row in rows]
+
+
+def _end_of_turn(encoder: Encoder) -> str:
+    tokenizer, end = encoder.tokenizer, encoder.end_of_turn
+    return str(tokenizer.eos_token or "" if end is None else tokenizer.decode([end]))
 
 
 def _question(sample: Sample) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from replay_trainer.distributed.engine import Engine
 from replay_trainer.evaluate.findings import Measurement, ModelSettings
 from replay_trainer.files import Json, read_arrays, read_stored, stored_json, write_arrays, write_atomically
 
-STATE_FILE, STATE_VERSION, TENSORS_VERSION = "replay_state.json", 2, 1
+STATE_FILE, STATE_VERSION, TENSORS_VERSION = "replay_state.json", 3, 1
 _TENSOR, _PAIRS, _TUPLE = "replay_trainer.tensor", "replay_trainer.pairs", "replay_trainer.tuple"
 
 
@@ -28,10 +28,11 @@ class StoredScores(TypedDict, total=False):
 
 
 class RetentionState(TypedDict):
-    """`slices` has each one's fingerprint."""
+    """`slices` has each one's fingerprint. `start` has the starting model's scores, where that is not the base."""
 
     slices: dict[str, str]
     base: dict[str, StoredScores]
+    start: NotRequired[dict[str, StoredScores]]
     settings: ModelSettings | None
     history: list[Measurement]
 
@@ -63,6 +64,7 @@ class RunState(TypedDict, total=False):
     base_model: str | None
     specialist: str | None
     template_time: str | None
+    self_replay_rows: int | None
     methods: dict[str, MethodState]
 
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from replay_trainer.cache import Cache
 from replay_trainer.core.state import StoredScores
 from replay_trainer.evaluate.suite import Scores, Suite
 from replay_trainer.files import PRIVATE_FOLDER, digest
-from replay_trainer.scoring.requests import Answer
+from replay_trainer.scoring.requests import Answer, top_of
 
 
 def _references(run_folder: Path) -> Cache[list[Answer]]:
-    return Cache(run_folder / PRIVATE_FOLDER / "drift", "drift", 1, "answers")
+    return Cache(run_folder / PRIVATE_FOLDER / "drift", "drift", 2, "answers")
 
 
 def for_checkpoint(scores: Mapping[str, Scores], run_folder: Path | None = None) -> dict[str, StoredScores]:
@@ -39,8 +40,14 @@ def restored(stored: Mapping[str, StoredScores], suite: Suite, run_folder: Path)
                 f"The slice {name!r} measures drift from the base model's answers, which are no longer in "
                 f"{_references(run_folder).folder}. Restore that folder, or resume without the slice."
             )
-        scores[name].references = references
+        scores[name].references = references = list(map(_packed, references))
         scores[name].outputs = [
             item.show([own]) for item, own in zip(suite.slices[name].items, references, strict=True)
         ]
     return scores
+
+
+def _packed(answer: Answer) -> Answer:
+    """Version 1 has the top tokens as lists."""
+    top: Any = answer["top"]
+    return answer | {"top": top_of(**top)} if isinstance(top["ids"], list) else answer

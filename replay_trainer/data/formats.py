@@ -89,6 +89,16 @@ def _is_segment(value: object) -> bool:
     return isinstance(value, Mapping) and isinstance(value.get("text"), str) and truth(value.get("label")) is not None
 
 
+def adds_start(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+
+
+def with_one_start(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """A text that has been through a chat template has its start token, and the tokenizer adds another."""
+    is_doubled = len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id and adds_start(tokenizer)
+    return ids[1:] if is_doubled else ids
+
+
 def class_key(label: str) -> str:
     """The same for labels that differ only in how they were typed."""
     return unicodedata.normalize("NFKC", label).strip().casefold()
@@ -182,7 +192,7 @@ class Encoder:
         return self.tokenizer.bos_token_id if self.tokenizer.bos_token_id is not None else self.tokenizer.eos_token_id
 
     def ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, verbose=False)["input_ids"]
+        return with_one_start(self.tokenizer(text, verbose=False)["input_ids"], self.tokenizer)
 
     @cached_property
     def template(self) -> ChatTemplate:

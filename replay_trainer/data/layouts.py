@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_trainer.data import api_layouts
 from replay_trainer.data.columns import (
     REASONING_COLUMNS,
     TEMPLATE_COLUMNS,
@@ -24,26 +25,34 @@ from replay_trainer.data.turns import (
     Messages,
     as_text,
     from_json,
+    is_speaker,
     reasoning_of,
     standard_turn,
     standard_turns,
+    text_of,
     truth,
 )
 
 _TURN_COLUMNS = ("messages", "prompt", "completion")
-_LISTS = (*_TURN_COLUMNS, "conversations", "chosen", "rejected", "choices", "history", "segments", "tools")
+_LISTS = {*_TURN_COLUMNS, "conversations", "chosen", "rejected", "choices", "history", "segments", "tools"}
+_LISTS |= {"contents", "answers", "system", "input", "preferred_output", "non_preferred_output"}
 # With one of these, a prompt is a question to be checked, and a `response` beside it is only what some model said.
 CHECK_COLUMNS = ("choices", "pattern", "schema", "answer")
 
 
 def respelled(row: Row, chat: bool = True) -> Row:
-    """ShareGPT, Alpaca and OpenAI rows as turns, which every TRL trainer takes. Without `chat`, Alpaca's are text."""
+    """ShareGPT, Alpaca, OpenAI and Gemini rows as turns, as TRL takes them. Without `chat`, Alpaca's are text."""
     if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
         return row
     if any(True for _ in media_parts(row)):  # They are as TRL takes them. `with_marks` comes before our own reading.
         return row
     found: Fields = {column: None if is_missing(value) else _as_list(column, value) for column, value in row.items()}
-    if found.get("conversations") is not None and found.get("messages") is None:
+    if api_layouts.is_gemini(found) and not _has(found, "messages"):
+        api_layouts.from_gemini(found)
+    elif _has(found, "preferred_output"):
+        api_layouts.from_openai_preference(found)
+        found |= {side: _as_turns(found[side]) for side in ("chosen", "rejected")}
+    elif found.get("conversations") is not None and found.get("messages") is None:
         found["messages"] = standard_turns(found.pop("conversations"), "conversations")
     elif found.get("instruction") is not None and not _has(found, "messages", "prompt"):
         _from_alpaca(found := _with_known_names(found), chat)
@@ -56,6 +65,8 @@ def respelled(row: Row, chat: bool = True) -> Row:
         if re.match(r"\s*\[\s*\{", as_text(found.get("functions"))) and is_blank(found.get("tools")):
             functions = from_json(found.pop("functions"), "'functions'")
             found["tools"] = [{"type": "function", "function": function} for function in functions]
+        if api_layouts.lists_its_tools(found[holder], found.get("tools")):  # The template would write them again.
+            found["tools"] = None
     for column in (column for column in TEMPLATE_COLUMNS if column in found):
         found[column] = None if is_blank(found[column]) else found[column]
     if isinstance(found.get("tools"), list):  # As text, so that Arrow does not merge the tools' parameters.
@@ -71,6 +82,11 @@ def standard_row(row: Row, chat: bool = True, answers: bool = False) -> Row:
     if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
         return row
     found = {column: value for column, value in respelled(_with_known_names(row), chat).items() if value is not None}
+    _check_is_no_single_message(found)
+    if "answers" in found and "question" in found and not _has(found, "answer", "choices", "messages", "text"):
+        api_layouts.take_answers(found)
+    if chat and "chosen" in found:
+        _take_transcripts(found)
     is_question = not _has(found, "messages", "prompt", "text", "segments") and _take_question(found)
     is_checked = _has(found, *CHECK_COLUMNS[:3]) or isinstance(found.get("answer"), list)
     if "chosen" in found and not _has(found, "completion", "text"):
@@ -86,6 +102,23 @@ def standard_row(row: Row, chat: bool = True, answers: bool = False) -> Row:
         found["completion"] = [{"role": "assistant", "content": found["completion"]}]
     _take_reasoning(found)
     return found
+
+
+def _check_is_no_single_message(row: Row) -> None:
+    if is_speaker(row.get("role")) and _has(row, "text", "content") and not _has(row, "messages", "prompt", "label"):
+        raise ValueError(
+            "the row is a single message with a 'role'. Those are joined only by 'message_id' and 'parent_id', and not "
+            "in a stream. Give each conversation one row of 'messages', or drop 'role' to use each text alone."
+        )
+
+
+def _take_transcripts(row: Fields) -> None:
+    """A preference pair whose sides, or whose prompt, are transcripts."""
+    if prompt := api_layouts.transcript_turns(row.get("prompt")):
+        row["prompt"] = prompt
+        row |= {side: row[side].strip() for side in ("chosen", "rejected") if isinstance(row.get(side), str)}
+    elif not _has(row, "prompt", "messages"):
+        row |= {side: api_layouts.transcript_turns(row.get(side)) or row.get(side) for side in ("chosen", "rejected")}
 
 
 def is_undesirable(row: Row) -> bool:
@@ -129,7 +162,8 @@ def _asked(row: Fields, *columns: str) -> str:
 
 
 def _after_system(row: Fields, turns: Messages) -> Messages:
-    systems = [as_text(text) for name in ("system", "system_prompt") if not is_blank(text := row.pop(name, None))]
+    systems = [text_of(text) for name in ("system", "system_prompt") if not is_blank(text := row.pop(name, None))]
+    systems = list(filter(None, systems))
     present = [turn.get("content") for turn in turns[:1] if turn.get("role") == "system"]
     return [{"role": "system", "content": text} for text in dict.fromkeys(systems) if text not in present] + turns
 

@@ -1,6 +1,7 @@
 """From whatever the user passed (a dataset, a path, a Hub id, or several) to named parts."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from replay_trainer.data.arrow import without_padding
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
 from replay_trainer.data.formats import class_key
 from replay_trainer.data.layouts import respelled
+from replay_trainer.data.message_trees import is_message_tree, joined
 from replay_trainer.data.rows import (
     Part,
     RowSet,
@@ -32,6 +34,8 @@ from replay_trainer.data.standardizing import respelled_part
 from replay_trainer.files import PathLike
 
 MAX_PARTS = 256
+_FEWEST_IDS = 10
+_ADDRESS = re.compile(r"\S@\S+\.[a-z]{2}|://|^([/\\]|~/|\.\.?/|[a-z]:[/\\])", re.IGNORECASE)
 _SPLITS = datasets.DatasetDict | datasets.IterableDatasetDict
 
 
@@ -111,7 +115,7 @@ def load_rows(
     part = locations.open_location(path, "path", "any", **options)
     if is_stream(part.rows):
         return _respelled_stream(part)
-    first_row(part)  # An empty file is refused.
+    part = joined(part) if is_message_tree(first_row(part)) else part  # An empty file is refused here.
     return as_dataset(respelled_part(_unpadded(part)))
 
 
@@ -139,7 +143,14 @@ def open_part(data: object, argument: str, name: str, name_column: str) -> Part:
         part = Part(name, _Peeked(cast(Iterable[Row], data)) if is_peeked else cast(RowSet, data), argument)
     if size_of(part.rows) == 0:
         raise ValueError(f"{part.origin} is empty. Give it rows, or leave it out.")
-    return _unpadded(part)
+    return joined(part) if _holds_message_trees(part) else _unpadded(part)
+
+
+def _holds_message_trees(part: Part) -> bool:
+    """Told without reading a stream, or a table's images."""
+    if not may_have(part.rows, "message_id") or not isinstance(part.rows, Sequence | datasets.Dataset):
+        return False
+    return is_message_tree(first_row(part))
 
 
 @dataclass(frozen=True)
@@ -194,11 +205,37 @@ def _split(part: Part, column: str) -> list[Part]:
     for name in map(str, names):
         if (other := spelling.setdefault(class_key(name), name)) != name:
             raise ValueError(f"{part.origin}: the {column} is spelled both {other!r} and {name!r}. Use one spelling.")
+    if column == "slice":
+        _check_can_be_published(part, list(map(str, names)), len(codes))
     if isinstance(rows, datasets.Dataset):
         part = replace(part, rows=rows.remove_columns(column))
     else:
         part = rewritten(part, partial(_without, column))
-    return [replace(part.only(np.flatnonzero(codes == code)), name=str(name)) for code, name in enumerate(names)]
+    return [
+        replace(part.only(np.flatnonzero(codes == code)), name=str(name), cell=str(name))
+        for code, name in enumerate(names)
+    ]
+
+
+def _check_can_be_published(part: Part, names: list[str], rows: int) -> None:
+    """A slice's name stands in the model card, so the column must hold names and not the rows' own data."""
+    remedy = "Slice names are published in the card. Rename the column, or pass the data in a dict: {'name': data}."
+    if private := next(filter(_ADDRESS.search, names), None):
+        raise ValueError(f"{part.origin}: the slice {private!r} looks like an address or a path. {remedy}")
+    if len(names) == rows >= _FEWEST_IDS:
+        raise ValueError(f"{part.origin}: the 'slice' column has another value in each row. {remedy}")
+
+
+def with_public_names(parts: list[Part], public: Iterable[str]) -> list[Part]:
+    """Number the sources that a `source` column has named, since their names reach the card and the logs.
+
+    Many datasets keep a URL, a path or an author in that column. A value that is in `public` stays the name.
+    """
+    kept = {name.casefold() for name in public}
+    return [
+        replace(part, name=f"source {number}") if part.name == part.cell and part.name.casefold() not in kept else part
+        for number, part in enumerate(parts, 1)
+    ]
 
 
 def _without(column: str, row: Row) -> Fields:

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import Processor, is_raw
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.media import has_media, media_columns, media_parts
+from replay_trainer.data.rows import Part, can_be_read_twice, each_row, first_row, is_stream
 from replay_trainer.files import digest
 
 # A near duplicate has this share of an item's runs of three words in one training row.
@@ -23,6 +24,9 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|[+*/=×−]")
 _CONTENT = ("text", "text_pair", "messages", "prompt", "completion", "segments")
 _PIECE = 100_000  # Characters of a long row that are split into words at once.
+# The most rows that are read of each source. Rows that are not text, such as images, load slowly.
+OVERLAP_TEXT_ROWS, OVERLAP_OTHER_ROWS = 100_000, 5_000
+
 Words = tuple[str, ...]
 
 
@@ -135,3 +139,15 @@ class OverlapIndex:
             shared = Counter(item for run in held for item in self._holders[run])
             found.near.update(item for item, runs in shared.items() if runs >= NEAR_SHARE * self._run_counts[item])
         found.near -= found.exact
+
+
+def readable(part: Part, rewrite: Callable[[Row], Row] = lambda row: row) -> tuple[Part, int]:
+    """A part of the training data, and how many of its rows the check may read."""
+    if not can_be_read_twice(part.rows):
+        return replace(part, rows=[], is_whole=False), 0
+    row = rewrite(first_row(part))
+    with suppress(ValueError):  # The trainer may read a layout that we refuse.
+        row = standard_row(row)
+    is_text = not has_media(row) and (is_raw(row) or (isinstance(row, Mapping) and "input_ids" in row))
+    most = OVERLAP_TEXT_ROWS if is_text and not is_stream(part.rows) else OVERLAP_OTHER_ROWS
+    return replace(part, rows=map(rewrite, each_row(part.rows))), most

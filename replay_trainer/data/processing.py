@@ -175,7 +175,8 @@ class Processing:
             if mark in prompt and not self._tokens[kind]:
                 raise ValueError(f"the processor has no token for an {kind}. Give rows of the model's inputs instead.")
             prompt = prompt.replace(mark, self._tokens[kind] or "")
-        return self._processed(row, prompt)
+        has_start = prompt.startswith(getattr(self.encoder.tokenizer, "bos_token", None) or ())
+        return self._processed(row, prompt, **{"add_special_tokens": False} if has_start else {})
 
     def continued(self, inputs: Collated, text: str) -> Collated:
         """With the text's tokens after the prompt's, and only they labelled."""

@@ -32,6 +32,7 @@ class Part:
     """A replay source or a retention slice, and where its rows came from.
 
     The lines of several files are numbered through. `files` has each one's name, and the number that it follows.
+    `cell` is the value of the `source` or `slice` column that its rows share, if such a column set it apart.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Part:
     unit: str = "row"
     is_whole: bool = True
     files: Sequence[tuple[int, str]] = ()
+    cell: str | None = None
 
     def where(self, index: int) -> str:
         line = index if self.lines is None else int(self.lines[index])

@@ -31,6 +31,7 @@ LayOut = Callable[[Row], Row]
 # Four words, or eight characters of a script without spaces. Less is an id or a category.
 _PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
 _FEWEST_QUOTED = 40
+_RESPELLED_COLUMNS = {"conversations", "instruction", "question", "messages", "contents", "preferred_output"}
 _ANSWER_COLUMNS = ("completion", "messages", "conversations", "output", "response", "answer")
 
 
@@ -52,9 +53,7 @@ def respelled_part(part: Part, chat: bool = True) -> Part:
     features = getattr(part.rows, "features", None) if isinstance(part.rows, datasets.Dataset) else None
     if features is not None:
         has_turns = any(hasattr(features.get(name), "feature") for name in ("prompt", "completion"))
-        if "input_ids" in features or not (
-            has_turns or {"conversations", "instruction", "question", "messages"} & features.keys()
-        ):
+        if "input_ids" in features or not (has_turns or _RESPELLED_COLUMNS & features.keys()):
             return part
     return rewritten(part, lambda row: respelled(row, chat))
 
@@ -64,7 +63,7 @@ def used_columns(row: Row) -> set[str]:
     name = next((name for name in FORMAT_COLUMNS if row.get(name) is not None), "text")
     is_kto = str(row.get("label")).strip().lower() in ("true", "false")
     labels = {"label", "labels", "text_pair"} if name == "text" else {"label"} if is_kto else set()
-    return {*FORMAT_COLUMNS[name], *SETTING_COLUMNS, *labels, "kto_tag"}
+    return {*FORMAT_COLUMNS[name], *SETTING_COLUMNS, *labels, "kto_tag", "answers"}
 
 
 @dataclass

@@ -68,7 +68,7 @@ def tokenizer_at(tokenizer: Templated, time: str | None) -> Templated:
     return with_template(tokenizer, template_at(getattr(tokenizer, "chat_template", None), time))
 
 
-def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 
@@ -149,7 +149,15 @@ class ChatTemplate:
             if len(self._fitters) > _MOST_SHAPES:
                 self._fitters.clear()
             self._fitters[shape] = self._try(messages)
-        return [with_reasoning_names(self._fitters[shape](turn)) for turn in messages]
+        fitted = [with_reasoning_names(self._fitters[shape](turn)) for turn in messages]
+        if "tools" in self.options and not self._writes_tools():
+            self._say("The chat template has no place for 'tools', so they are written in the first turn, as JSON.")
+            listing = f"Tools: {as_text(self.options['tools'])}\n\n"
+            fitted[0] = fitted[0] | {"content": listing + str(fitted[0].get("content") or "").removeprefix(listing)}
+        return fitted
+
+    def _writes_tools(self) -> bool:
+        return any("tools" in template for template in _templates(self.tokenizer))
 
     def _try(self, messages: Messages) -> Callable[[Turn], Turn]:
         """Refuse or warn of what is left out. Returns what fits a turn's tool calls to the template."""
@@ -179,9 +187,6 @@ class ChatTemplate:
                 self._say("The chat template leaves out the rows' reasoning. To train on it, put it in the content.")
         if messages[0]["role"] == "assistant":
             self._say("An assistant's turn that opens a conversation answers nothing, and is taken as context.")
-        others = {name: value for name, value in self.options.items() if name != "tools"}
-        if "tools" in self.options and text == replace(self, options=others).text(marked):
-            self._say("The chat template leaves out the rows' 'tools'. To offer them, put them in a system turn.")
         return fit
 
     def _say(self, notice: str) -> None:

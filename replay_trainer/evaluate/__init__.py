@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from replay_trainer.evaluate.ranking import Ranking
     from replay_trainer.evaluate.report import Report
     from replay_trainer.evaluate.slices import Slice
-    from replay_trainer.scoring.server import Endpoint
+    from replay_trainer.scoring.endpoint import Endpoint
 
 __all__ = [
     "METRIC_PATH",

@@ -6,14 +6,15 @@ from functools import cached_property
 import jinja2
 import torch
 
-from replay_trainer.data.columns import Row
+from replay_trainer.data.columns import REASONING_COLUMNS, Row
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.processing import Collated, Processing
-from replay_trainer.data.turns import Messages
+from replay_trainer.data.templates import shared_prefix
+from replay_trainer.data.turns import Messages, Turn, call_as_json
 from replay_trainer.evaluate.lm_eval_tasks import Conversation
 from replay_trainer.scoring.requests import Batched, Decoding, Generation, Likelihood, Request
-from replay_trainer.scoring.thoughts import has_closing, open_thought
+from replay_trainer.scoring.thoughts import has_closing, open_thought, without_thought
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,29 @@ class Asker:
         thought = before[len(asked) :] if before.startswith(asked) else ""
         thought = thought if has_closing(thought) else open_thought(tokenizer, ids) or ""
         return ids + self.bare(thought)
+
+    def written_answer(self, prompt: str | Messages, turns: Messages, row: Row, with_end: bool = False) -> str:
+        """An answer as the chat template writes it, tool calls included, after any thought."""
+        if isinstance(prompt, str):
+            raise ValueError("the answer calls a tool, so the prompt must be a conversation.")
+        template = self.encoder.template.for_row(row)
+        turns = [{key: value for key, value in turn.items() if key not in REASONING_COLUMNS} for turn in turns]
+        whole = template.complete([*prompt, *turns])
+        asked, text = whole[: len(prompt)], template.text(whole)
+        before, after = template.around_answer(asked)
+        before = before if text.startswith(before) else template.text(asked, to_answer=True)
+        answer = text[shared_prefix(before, text) :]
+        answer = without_thought(answer) if has_closing(answer) else answer
+        return answer.rstrip() if with_end else answer.removesuffix(after)
+
+    def ways_to_call(self, prompt: str | Messages, turn: Turn, row: Row) -> list[str]:
+        """The texts that are this answer: as a server's parsed calls are written, and as the model writes them."""
+        calls = [call_as_json(call["function"]["name"], call["function"]["arguments"]) for call in turn["tool_calls"]]
+        ways = ["\n".join(filter(None, [turn.get("content"), *calls]))]
+        if self.encoder.processing_class is None:
+            return ways
+        ids = self.bare(self.written_answer(prompt, [turn], row))
+        return [str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True)), *ways]
 
     def bare(self, text: str) -> list[int]:
         return self.encoder.tokenizer(text, add_special_tokens=False)["input_ids"]

@@ -1,11 +1,11 @@
 """The model card's retention section. Everything else in the card is the owner's, and stays as it is."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from replay_trainer.evaluate import continual_display, display, markdown, plots, repair_display
-from replay_trainer.evaluate.card_metadata import with_results
+from replay_trainer.evaluate.card_metadata import parsed, with_results
 from replay_trainer.evaluate.findings import is_pending
 from replay_trainer.evaluate.report import Report, report_json
 from replay_trainer.evaluate.text import markdown_text
@@ -86,16 +86,30 @@ def updated_card(
     return _edited(existing, report, model_name, section), attachments
 
 
-def _edited(existing: bytes, report: Report, model_name: str, section: str) -> bytes:
-    text = existing.decode("utf-8-sig")
+def metadata_of(card: bytes) -> dict[str, object]:
+    front = _FRONT_MATTER.match(card.decode("utf-8-sig").replace("\r\n", "\n"))
+    metadata = parsed(front[1]) if front else {}
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def edit_metadata(card: bytes, edit: Callable[[str], str], edit_body: Callable[[str], str] = str) -> bytes:
+    """`edit` rewrites the YAML at the top of a card, and `edit_body` the rest. The line endings stay as they are."""
+    text = card.decode("utf-8-sig")
     newline = "\r\n" if "\r\n" in text else "\n"
     text = text.replace("\r\n", "\n")
     front = _FRONT_MATTER.match(text)
-    metadata = with_results(front[1] if front else "", report, model_name)
-    body = text[front.end() :] if front else text or f"\n# {markdown_text(model_name)}\n"
-    body = _with_section(body, section)
-    card = f"---\n{metadata}---\n{body}" if metadata else body
-    return card.replace("\n", newline).encode()
+    metadata, body = edit(front[1] if front else ""), edit_body(text[front.end() :] if front else text)
+    text = f"---\n{metadata}---\n{body}" if metadata else body
+    return text.replace("\n", newline).encode()
+
+
+def _edited(existing: bytes, report: Report, model_name: str, section: str) -> bytes:
+    title = "" if existing else f"\n# {markdown_text(model_name)}\n"
+    return edit_metadata(
+        existing,
+        lambda metadata: with_results(metadata, report, model_name),
+        lambda body: _with_section(title + body, section),
+    )
 
 
 def write_summary(section: str, path: PathLike) -> None:
@@ -129,6 +143,8 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
     if report.slices:
         yield from markdown.figures(report)
     else:
+        if report.verdict:
+            yield f"**{markdown_text(display.verdict_line(report))}**"
         yield f"Retention was not measured{' beyond these tasks' * bool(report.sequence)}."
         yield from filter(None, [not is_pending(report) and display.progress_note(report)])
     yield from (f"![{caption}]({name})" for name, (caption, _) in _PLOTS.items() if name in attachments)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import yaml
 
@@ -14,11 +15,15 @@ DATASET_TYPE = "replay-trainer-retention"
 _KEY = "model-index"
 
 
-def with_results(text: str, report: Report, model_name: str) -> str:
+def parsed(text: str) -> Any:
     try:
-        metadata = yaml.safe_load(text) or {}
+        return yaml.safe_load(text) or {}
     except yaml.YAMLError as error:
         raise ValueError(f"its metadata is not valid YAML: {error}") from None
+
+
+def with_results(text: str, report: Report, model_name: str) -> str:
+    metadata = parsed(text)
     task = report.settings["tuned"]["task"] if "tuned" in report.settings else "other"
     ours = [_result(name, result, task) for name, result in report.slices.items() if math.isfinite(result.score)]
     try:

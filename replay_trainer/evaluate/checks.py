@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from replay_trainer.data.columns import Row
+from replay_trainer.data.turns import Turn
 
 Check = Callable[[str], float]
 EVALUATE_PREFIX = "evaluate:"
@@ -21,9 +22,24 @@ _REFUSAL = re.compile(
 _OPENING = 160
 
 
+def _reference(row: Row) -> Any:
+    return next(
+        (row[name] for name in ("answers", "answer", "completion", "messages") if row.get(name) is not None), None
+    )
+
+
+def expected_call(row: Row) -> Turn | None:
+    """The reference answer, if it is a turn that calls a tool."""
+    turns = _reference(row)
+    last = turns[-1] if isinstance(turns, list) and turns else None
+    return (
+        dict(last) if isinstance(last, Mapping) and last.get("role") == "assistant" and last.get("tool_calls") else None
+    )
+
+
 def expected_answers(row: Row) -> list[str]:
     """Any one of these is right."""
-    answer = next((row[column] for column in ("answer", "completion", "messages") if row.get(column) is not None), None)
+    answer = _reference(row)
     if isinstance(answer, list) and answer and isinstance(answer[-1], Mapping):
         answer = answer[-1]["content"] if answer[-1]["role"] == "assistant" else None
     answers = answer if isinstance(answer, list) else [answer]

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.config.values import Budgeted
 from replay_trainer.data.formats import Processor
 from replay_trainer.evaluate.measuring import Measuring, Model
+from replay_trainer.evaluate.privacy import without_folders
 from replay_trainer.evaluate.ranking import Ranking
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PathLike
-from replay_trainer.scoring.server import Endpoint, is_url
+from replay_trainer.scoring.endpoint import Endpoint, is_url
 
 
 def compare(
@@ -33,6 +35,7 @@ def compare(
     base_revision: str | None = None,
     tuned_revision: str | None = None,
     merge_adapter: bool = False,
+    adapter_base: PathLike | None = None,
     chat_template: str | None = None,
     max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS,
     max_length: int | None = None,
@@ -57,6 +60,7 @@ def compare(
             bfloat16 on a GPU and float32 on a CPU.
         base_revision, tuned_revision: A branch, tag or commit on the Hub.
         merge_adapter: Merge an adapter into its model before scoring, as a deployment would.
+        adapter_base: The model that an adapter was trained on, where the one that it names has moved.
         chat_template: A Jinja template, or its file, for both models.
         max_new_tokens: The longest generation, for slices and rows that give none.
         max_length: The most tokens of an item. By default the base model's context.
@@ -66,7 +70,7 @@ def compare(
         progress: Show progress bars.
     """
     arguments: dict[str, Any] = locals() | {"tuned": [tuned]}
-    (report,) = Measuring(**arguments).reports()
+    (report,) = Measuring(**arguments).reports().values()
     return report
 
 
@@ -74,6 +78,8 @@ def compare_all(
     base: Model, tuned: Iterable[Model] | Mapping[str, Model] | PathLike, retention_dataset: object, **options: Any
 ) -> Ranking:
     """Compare several models with one base, which is scored once.
+
+    A model that cannot be loaded or scored is named in a warning and in the ranking's `errors`, and the others go on.
 
     Args:
         base, retention_dataset, options: As for `compare`.
@@ -86,7 +92,12 @@ def compare_all(
         raise ValueError("tuned is empty. Give it a model.")
     given = inspect.signature(compare).bind(base, list(named.values()), retention_dataset, **options)
     given.apply_defaults()
-    return Ranking(dict(zip(map(str, named), Measuring(**given.arguments).reports(), strict=True)))
+    measuring, names = Measuring(**given.arguments), list(map(str, named))
+    reports = {names[place]: report for place, report in measuring.reports().items()}
+    errors = {names[place]: error for place, error in sorted(measuring.errors.items())}
+    for name, error in errors.items():
+        warnings.warn(f"{name} could not be scored: {error}", stacklevel=2)
+    return Ranking(reports, {name: without_folders(error) for name, error in errors.items()})
 
 
 def checkpoints_in(run: PathLike) -> list[Path]:

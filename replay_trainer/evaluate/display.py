@@ -15,6 +15,7 @@ from replay_trainer.evaluate.statistics import UNITS, number
 from replay_trainer.evaluate.text import one_line, quoted
 
 _RULE_UNDER_HEADER = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # Any terminal or pipe can encode it.
+FROM_START = "This run did not start at the base. These are the drops from the model that it started from:"
 _ABOUT_REPLAY_ROWS = ("replay_source_weights", "replay_weight", "replay_loss_mean", "row_share", "token_share")
 
 
@@ -36,15 +37,25 @@ def base_name(report: Findings) -> str:
 def table_rows(report: Findings) -> Iterator[list[str]]:
     before = report.repair and {f"overall_{u}": one for u, one in report.repair.overall.items()} | report.repair.tuned
     for name, result in judged(report).items():
-        scores = [result.base, *([before[name].score] if before else []), result.score]
-        budget = "" if result.max_drop is None else f"{result.max_drop:g}"
-        if result.max_drop is not None and result.max_drop_percent is not None:
-            budget = f"{number(result.max_drop, result.unit)} ({result.max_drop_percent:g}%)"
-        unjudged = "no budget" if not budget else "pending" if is_pending(report) else "not judged"
-        verdict = result.verdict or ("target" if result.is_target else unjudged)
-        figures = [str(result.n), *(number(score, result.unit) for score in scores)]
-        figures += [number(result.drop, result.unit, signed=True), interval(result)]
-        yield [name, result.metric, UNITS[result.unit], *figures, budget, verdict]
+        yield _row(report, name, result, [before[name].score] if before else [], "no budget")
+
+
+def from_start_table(report: Findings) -> tuple[list[str], list[list[str]], list[str]]:
+    """The header, the rows and the numeric columns, for the drops from the model that the run started from."""
+    header, numeric = (["Start" if name == "Base" else name for name in names] for names in columns(report))
+    return header, [_row(report, name, result, [], "") for name, result in report.from_start.items()], numeric
+
+
+def _row(report: Findings, name: str, result: SliceResult, between: list[float], without_budget: str) -> list[str]:
+    """`between` are further scores, to stand between the base's and this model's."""
+    budget = "" if result.max_drop is None else f"{result.max_drop:g}"
+    if result.max_drop is not None and result.max_drop_percent is not None:
+        budget = f"{number(result.max_drop, result.unit)} ({result.max_drop_percent:g}%)"
+    unjudged = without_budget if not budget else "pending" if is_pending(report) else "not judged"
+    verdict = result.verdict or ("target" if result.is_target else unjudged)
+    figures = [str(result.n), *(number(score, result.unit) for score in (result.base, *between, result.score))]
+    figures += [number(result.drop, result.unit, signed=True), interval(result)]
+    return [name, result.metric, UNITS[result.unit], *figures, budget, verdict]
 
 
 def verdict_line(report: Findings) -> str:
@@ -52,17 +63,20 @@ def verdict_line(report: Findings) -> str:
         return "No verdict yet: training has not finished, or its weights are not saved here."
     if report.verdict is None:
         return "No verdict: no budget was set."
-    results = judged(report)
+    results = judged(report) | {f"{name} (from the start)": found for name, found in report.from_start.items()}
 
     def naming(sentence: str, applies: Callable[[SliceResult], object]) -> str:
         names = ", ".join(name for name, result in results.items() if applies(result))
         return f" {sentence}: {names}." if names else ""
 
     def is_over(result: SliceResult) -> bool:
-        return result.verdict == "fail" and not (result.runs_on and result.drop <= (result.max_drop or result.drop))
+        only_runs_on = result.runs_on and result.drop <= (result.max_drop or result.drop)
+        return result.verdict == "fail" and math.isfinite(result.drop) and not only_runs_on
 
     if report.verdict == "fail":
-        reasons = naming("The model is over its retention budget on", is_over)
+        reasons = "".join(f" {fault}" for fault in report.faults)
+        reasons += naming("Its outputs are not finite on", lambda s: not math.isfinite(s.drop))
+        reasons += naming("The model is over its retention budget on", is_over)
         reasons += naming("It has stopped ending its turns on", lambda s: s.runs_on and s.verdict == "fail")
     elif report.verdict == "inconclusive":
         reasons = naming("No slice is over its budget, but these may be", lambda s: s.verdict == "inconclusive")
@@ -90,6 +104,10 @@ def progress_note(report: Findings) -> str | None:
 def notes(report: Findings) -> Iterator[str]:
     slices = report.slices
     yield from filter(None, [progress_note(report)])
+    if slices and not report.sequence and not any(result.is_target for result in slices.values()):
+        ways = "pass an eval_dataset, set holdout_rows, or add" if report.training else "add"
+        marks = "Slice(rows, target=True)" + " or --target" * (not report.training)
+        yield f"The task was not measured. To measure it, {ways} held-out rows of it, marked by {marks}."
     if report.overall:
         means = (f"{number(s.drop, u, True)} {UNITS[u]} ({interval(s)})" for u, s in report.overall.items())
         yield f"Overall drop, the signed mean with its 95% interval: {' and '.join(means)}."
@@ -118,8 +136,7 @@ def notes(report: Findings) -> Iterator[str]:
 
 
 def _slice_notes(result: SliceResult) -> Iterator[str]:
-    if result.unanswered:
-        yield unanswered(result)
+    yield from server_notes(result)
     if result.verdict == "inconclusive":
         yield _remedy(result)
     if result.changed is not None:
@@ -137,9 +154,14 @@ def _slice_notes(result: SliceResult) -> Iterator[str]:
         yield f"{result.repeats:,} of its {result.n:,} items repeat another, and do not count in its interval."
 
 
-def unanswered(result: SliceResult) -> str:
-    causes = ", ".join(f"{cause} {count:,}" for cause, count in result.unanswered.items())
-    return f"the server failed on items, which neither score has: {causes}."
+def server_notes(result: SliceResult) -> Iterator[str]:
+    sentences = {
+        "the server failed on items, which neither score has": result.unanswered,
+        "these answers of the server count as wrong": result.incomplete,
+    }
+    for sentence, counts in sentences.items():
+        if counts:
+            yield f"{sentence}: {', '.join(f'{cause} {count:,}' for cause, count in counts.items())}."
 
 
 def _remedy(result: SliceResult) -> str:
@@ -215,6 +237,8 @@ def as_text(report: Findings) -> str:
         lines.append("")
     header, numeric = columns(report)
     lines += [*table_lines(header, table_rows(report), numeric), ""]
+    if report.from_start:
+        lines += [FROM_START, *table_lines(*from_start_table(report)), ""]
     lines += [one_line(repair_display.outcome(report, report.repair))] if report.repair else []
     lines += [one_line(verdict_line(report)), *(f"- {one_line(note)}" for note in notes(report))]
     lines += [f"- Measured against {one_line(base_name(report))}."] * ("base" in report.settings)

@@ -1,10 +1,21 @@
 """What was found on each slice, and the verdict that follows from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NotRequired, TypedDict
 
 from replay_trainer.evaluate.continual import SequenceResult
 from replay_trainer.files import Json
+
+EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+UNCHANGED = (
+    "The tuned model's weights are identical to the base's. Check that the right weights were trained and saved."
+)
+
+
+def weights_fault(names: Sequence[str]) -> str:
+    others = f" and {len(names) - 1:,} more" * (len(names) > 1)
+    return f"Its weights are not finite, in {names[0]}{others}. Use an earlier checkpoint, or a lower learning rate."
 
 
 class ModelSettings(TypedDict):
@@ -123,14 +134,15 @@ class SliceResult:
         is_target: Whether it is meant to change, and so never counts as forgetting.
         items_to_decide: About how many items would decide an inconclusive slice.
         base_cut_short, tuned_cut_short: Generations that reached the token limit.
-        base_never_answered: Whether, on a slice of the user's, the base model scored 0 with every answer cut short.
+        base_never_answered: Whether the base model scored 0 with every answer cut short.
         turns: The turns and generations that should end.
         base_ended, tuned_ended: How many of them each model ended. None if that is not known.
         base_end_chance, tuned_end_chance: Each model's mean chance of ending one.
         runs_on: Whether the tuned model has stopped ending them, which fails any budget.
         repeats: Items that repeat another, and so do not count in the interval.
         changed: For drift, the share of the answers that are no longer the base model's, from 0 to 1.
-        unanswered: Items that a server failed to answer, by cause. Neither score has them, and `n` does not.
+        unanswered: Items that a server rejected or failed on, by cause. Neither score has them, and `n` does not.
+        incomplete: A server's answers that were empty or that it cut off, by cause. They count as wrong.
         has_replay: Whether a replay source has this slice's name; None where replay is unknown.
         examples: A few items that broke, each with `prompt`, `expected`, `base` and `tuned`.
     """
@@ -162,6 +174,7 @@ class SliceResult:
     repeats: int = 0
     changed: float | None = None
     unanswered: dict[str, int] = field(default_factory=dict)
+    incomplete: dict[str, int] = field(default_factory=dict)
 
 
 class Candidate(TypedDict):
@@ -206,18 +219,30 @@ class Findings:
     overall: dict[str, SliceResult] = field(default_factory=dict)
     provenance: Provenance | None = None
     repair: Repair | None = None
+    from_start: dict[str, SliceResult] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> str | None:
-        """The worst of the verdicts, or None without a budget. A budget that could not be tested is inconclusive."""
-        results = [*self.slices.values(), *self.overall.values()]
+        """The worst of the verdicts. A budget that could not be tested is inconclusive.
+
+        It is None without a budget, unless the model is broken.
+        """
+        results = [*self.slices.values(), *self.overall.values(), *self.from_start.values()]
         verdicts = {result.verdict for result in results} - {None}
-        if is_pending(self) or not (verdicts or any(result.max_drop is not None for result in results)):
+        if is_pending(self):
             return None
-        if "fail" in verdicts:
+        if self.faults or "fail" in verdicts:
             return "fail"
+        if not (verdicts or any(result.max_drop is not None for result in results)):
+            return None
         is_blind = any(result.base_never_answered for result in results)
         return "pass" if verdicts == {"pass"} and not is_blind else "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        """For a script to exit with: 0 for a pass or no budget, 1 for a failure, and 3 if inconclusive."""
+        return EXIT_CODES[self.verdict]
 
     @property
     def passed(self) -> bool:

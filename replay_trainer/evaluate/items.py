@@ -26,6 +26,8 @@ from replay_trainer.evaluate.slices import Slice, standard_suite_of
 from replay_trainer.scoring.features import FeatureMaker, Features, collated, likelihoods, loss_requests
 from replay_trainer.scoring.requests import Answer, Batched, Forward, Request
 
+_WITHOUT_REFERENCE = ("drift", "refusal", "non_refusal", "regex", "valid_json", "json_schema")
+
 
 @dataclass(frozen=True)
 class ItemMaker(Asker):
@@ -157,6 +159,8 @@ class ItemMaker(Asker):
     def _answered(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
         if metric == "entity_f1":
             raise ValueError("'entity_f1' needs a model that tags each token.")
+        if metric in _WITHOUT_REFERENCE and isinstance(row.get("completion"), str) and not settings.target:
+            row = {**row, "completion": None}  # In a log it is only what some model said, and not text to continue.
         if metric == "drift":
             row = {"prompt": row["text"]} if row.get("text") and not (row.get("prompt") or row.get("messages")) else row
             prompt, limit = self._prompt(row, settings), generation_limit(row, settings, self.max_new_tokens)
@@ -218,7 +222,8 @@ class ItemMaker(Asker):
             raise ValueError(
                 "'accuracy' needs 'choices', a list of at least two. To judge generated text, name a check."
             )
-        choices = [str(choice) for choice in row["choices"]]
+        are_turns = not isinstance(prompt, str) and all(map(_are_answers, row["choices"]))
+        choices = [self.written_answer(prompt, one, row, True) if are_turns else str(one) for one in row["choices"]]
         right = choice_index(row.get("answer"), choices)
         requests, cut = self._continuations(prompt, [self._spaced(prompt, choice) for choice in choices], row)
 
@@ -233,11 +238,12 @@ class ItemMaker(Asker):
             prompt=_last_words(prompt),
             expected=choices[right],
             truncated=cut,
-            ending=self._ending(prompt, requests[right]),
+            ending=[] if are_turns else self._ending(prompt, requests[right]),
         )
 
     def _greedy_match(self, row: Row, prompt: str | Messages) -> Item:
-        answers = checks.needed_answers(row)
+        call = checks.expected_call(row)
+        answers = [self.written_answer(prompt, [call], row)] if call else checks.needed_answers(row)
         as_written = [row["completion"]] if isinstance(row.get("completion"), str) else None
         texts = as_written or [self._spaced(prompt, answer) for answer in answers]
         requests, cut = self._continuations(prompt, texts, row)
@@ -253,6 +259,8 @@ class ItemMaker(Asker):
 
     def _judged_generation(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
         prompt = self._prompt(row, settings)
+        if call := checks.expected_call(row):
+            row = {**row, "answer": self.ways_to_call(prompt, call, row)}
         if isinstance(metric, str) and metric in ERROR_RATES:
             # Room for twice the reference, in a few sizes so that rows share batches.
             room = 2 ** math.ceil(math.log2(2 * len(self.bare(checks.needed_answers(row)[0])) + 16))
@@ -299,6 +307,12 @@ class ItemMaker(Asker):
             return item.instances[likeliest].args[1] if len(answers) > 1 or answers[0]["greedy"] else "(something else)"
 
         return Item(f"lm-eval {item.key}", requests, item.judge, show, str(item.instances[0].args[0]), "", truncated)
+
+
+def _are_answers(choice: object) -> bool:
+    return (
+        isinstance(choice, list) and bool(choice) and all(isinstance(one, Mapping) and "role" in one for one in choice)
+    )
 
 
 def _summed_loss(answers: list[Answer]) -> float:

@@ -26,6 +26,9 @@ def figures(report: Findings) -> Iterator[str]:
     base, (header, numeric) = markdown_text(display.base_name(report)), display.columns(report)
     yield f"This model and its base, {base}, were scored on the same items. A positive drop means this model is worse."
     yield table(header, display.table_rows(report), numeric)
+    if report.from_start:
+        yield display.FROM_START
+        yield table(*display.from_start_table(report))
     yield bullets(display.notes(report))
 
 

@@ -1,7 +1,7 @@
 """Scores a base model and then each tuned one, with one of them loaded at a time."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,19 +20,23 @@ from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate import sides
+from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.card import REPORT_FILE
-from replay_trainer.evaluate.findings import ModelSettings, Provenance
+from replay_trainer.evaluate.end_tokens import EndTokens, early_stop, lost_settings
+from replay_trainer.evaluate.findings import UNCHANGED, ModelSettings, Provenance, weights_fault
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import (
     StoredModel,
     cached_commit,
+    check_adapter_base,
     describe,
     find_model,
     loading_options,
-    public_name,
 )
 from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
+from replay_trainer.evaluate.privacy import public_name
 from replay_trainer.evaluate.provenance import provenance
+from replay_trainer.evaluate.relatives import with_vocabulary
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.serving import describe_server, served_suite
 from replay_trainer.evaluate.sides import Side
@@ -40,9 +44,11 @@ from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Scores, Suite
 from replay_trainer.files import PathLike, digest
 from replay_trainer.scoring.base_scores import cached_answers
+from replay_trainer.scoring.endpoint import Endpoint, is_url
 from replay_trainer.scoring.features import AsStored
 from replay_trainer.scoring.runner import Runner
-from replay_trainer.scoring.server import Endpoint, Server, is_url
+from replay_trainer.scoring.server import Server
+from replay_trainer.scoring.weights import non_finite_weights, plain_checksum
 
 Model = torch.nn.Module | PathLike | Endpoint
 Opened = torch.nn.Module | Server
@@ -50,11 +56,13 @@ Opened = torch.nn.Module | Server
 
 @dataclass(frozen=True)
 class _Scored:
-    """`stops` names the model's settings that end a turn, if they are known."""
+    """The last three are not known of a served model. `checksum` is of the weights."""
 
     scores: dict[str, Scores]
     settings: ModelSettings
-    stops: set[str] | None
+    ends: EndTokens | None = None
+    checksum: list[str] | None = None
+    non_finite: Sequence[str] = ()
 
 
 @dataclass
@@ -65,12 +73,16 @@ class _Pair:
     tokenizers: list[Processor | None]
     borrowing: str | None
     base_suite: Suite
+    budgets: Budgets
     tuned_suite: Suite | None = None
 
 
 @dataclass(kw_only=True)
 class Measuring:
-    """The arguments of `compare`, but that there are several `tuned`."""
+    """The arguments of `compare`, but that there are several `tuned`.
+
+    One that cannot be scored costs only its own report, unless none is left. `errors` has the cause, by its place.
+    """
 
     base: Model
     tuned: list[Model]
@@ -84,6 +96,7 @@ class Measuring:
     base_revision: str | None
     tuned_revision: str | None
     merge_adapter: bool
+    adapter_base: PathLike | None
     chat_template: str | None
     max_new_tokens: int
     max_length: int | None
@@ -103,49 +116,85 @@ class Measuring:
             [] if self.replay_data is None else load_parts(self.replay_data, "replay_data", "source", "replay")
         )
         self.first = self._find("base", self.base, self.base_revision)
-        self.others = [self._find("tuned", model, self.tuned_revision, self.first) for model in self.tuned]
-        local = [side for side in (self.first, *self.others) if not isinstance(side, Server)]
+        self.errors: dict[int, str] = {}
+        self.others: dict[int, Side] = {}
+        for place, model in enumerate(self.tuned):
+            # A name that is no folder may be a typing error, which should not wait for the other models.
+            is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)
+            with self._noting_errors(place) if is_folder else nullcontext():
+                self.others[place] = self._find("tuned", model, self.tuned_revision, self.first)
+        local = [side for side in (self.first, *self.others.values()) if not isinstance(side, Server)]
         self.has_server = len(local) <= len(self.others)
+        check_adapter_base(self.adapter_base, local)
         if self.has_server and self.chat_template:
             raise ValueError(
                 "A server uses its own chat template, so chat_template cannot hold. Give it to the server."
             )
         self.loading = loading_options(local, self.dtype, self.device, self.merge_adapter)
 
+    @contextmanager
+    def _noting_errors(self, place: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.errors[place] = str(error) or type(error).__name__
+            if len(self.errors) == len(self.tuned):
+                raise
+
     def _find(self, argument: str, model: Model, revision: str | None, base: object = None) -> Side:
         if not (isinstance(model, Endpoint) or is_url(model)):
-            return find_model(argument, model, revision, self.trust_remote_code, base)
+            return find_model(argument, model, revision, self.trust_remote_code, base, self.adapter_base)
         if revision is not None:
             raise ValueError(f"{argument}_revision is for a Hub id, but {argument} is a served model.")
         return Server(model if isinstance(model, Endpoint) else Endpoint(str(model)))
 
-    def reports(self) -> Iterator[Report]:
+    def reports(self) -> dict[int, Report]:
+        """By each tuned model's place."""
+        pairs, bases = self._score_base()
+        parts = [(part, None) for part in self.trained + self.replayed]
+        overlap = next(iter(pairs.values())).base_suite.overlap(parts) if parts else None
+        reports = {}
+        for place, pair in pairs.items():
+            with self._noting_errors(place):
+                reports[place] = replace(self._report(pair, bases[place]), overlap=overlap)
+        return reports
+
+    def _score_base(self) -> tuple[dict[int, _Pair], dict[int, _Scored]]:
+        """Once for each distinct set of items, which is usually once."""
         for_media = any(has_media(row) for found in self.slices for row in found.data.rows)
         given = self.processing_class, self.chat_template, self.trust_remote_code, for_media
-        tokenizers = [sides.tokenizers(self.first, tuned, *given) for tuned in self.others]
+        tokenizers, pairs, bases, by_items = {}, {}, {}, {}
+        for place, tuned in self.others.items():
+            with self._noting_errors(place):
+                tokenizers[place] = sides.tokenizers(self.first, tuned, *given)
         with self._opened(self.first) as model:
-            pairs = [self._pair(model, tuned, *own) for tuned, own in zip(self.others, tokenizers, strict=True)]
-            budgets = [suite_budgets(self.max_drop, pair.base_suite) for pair in pairs]
-            keys = [len(pairs) > 1 and digest(pair.base_suite.fingerprints()) for pair in pairs]
-            suites = {key: pair.base_suite for key, pair in zip(keys, pairs, strict=True)}
-            bases = {key: self._score("base", self.first, model, suite) for key, suite in suites.items()}
+            for place, own in tokenizers.items():
+                with self._noting_errors(place):
+                    pairs[place] = self._pair(model, self.others[place], *own)
+            for place, pair in pairs.items():
+                key = len(pairs) > 1 and digest(pair.base_suite.fingerprints())
+                if key not in by_items:
+                    by_items[key] = self._score("base", self.first, _able_to_read(model, pair), pair.base_suite)
+                    check_base_scores(by_items[key].scores)
+                bases[place] = by_items[key]
             del model
-        for base in bases.values():
-            check_base_scores(base.scores)
-        parts = [(part, None) for part in self.trained + self.replayed]
-        overlap = pairs[0].base_suite.overlap(parts) if parts else None
-        for pair, base, budget in zip(pairs, map(bases.__getitem__, keys), budgets, strict=True):
-            tuned = self._score_tuned(pair, base)
-            notices = [*pair.base_suite.notices(), pair.borrowing, *self._notices(pair, base, tuned)]
-            sources = [part.name for part in self.replayed] if parts else None
-            settings = {"base": base.settings, "tuned": tuned.settings}
-            yield replace(
-                paired_report(pair.base_suite, base.scores, tuned.scores, budget, sources),
-                settings=settings,
-                overlap=overlap,
-                notices=[notice for notice in notices if notice],
-                provenance=self._provenance(pair, settings),
-            )
+        return pairs, bases
+
+    def _report(self, pair: _Pair, base: _Scored) -> Report:
+        tuned = self._score_tuned(pair, base)
+        assert pair.tuned_suite is not None
+        notices = [*pair.base_suite.notices(), pair.borrowing, *self._notices(pair, base, tuned)]
+        faults = [early_stop(base.ends, tuned.ends, pair.tuned_suite.following(base.scores))]
+        faults += [weights_fault(tuned.non_finite)] if tuned.non_finite else []
+        sources = [part.name for part in self.replayed] if self.trained or self.replayed else None
+        settings = {"base": base.settings, "tuned": tuned.settings}
+        return replace(
+            paired_report(pair.base_suite, base.scores, tuned.scores, pair.budgets, sources),
+            settings=settings,
+            notices=[notice for notice in notices if notice],
+            faults=[fault for fault in faults if fault],
+            provenance=self._provenance(pair, settings),
+        )
 
     @contextmanager
     def _opened(self, source: Side) -> Iterator[Opened]:
@@ -154,7 +203,7 @@ class Measuring:
             free_memory()
             return
         # `get_peft_model(base)` puts the adapter inside `base` itself.
-        wrappers = [cast(PeftModel, side) for side in self.others if hasattr(side, "disable_adapter")]
+        wrappers = [cast(PeftModel, side) for side in self.others.values() if hasattr(side, "disable_adapter")]
         wrapper = next((one for one in wrappers if source is self.first is inner_model(one)), None)
         with nullcontext() if wrapper is None else wrapper.disable_adapter():
             yield source
@@ -169,7 +218,8 @@ class Measuring:
 
     def _pair(self, base: Opened, tuned: Side, tokenizers: list[Processor | None], borrowing: str | None) -> _Pair:
         """The tuned model's items have the base model's limits. If that is served, they wait for their own model."""
-        pair = _Pair(tuned, tokenizers, borrowing, self._suite(base, tokenizers[0]))
+        suite = self._suite(base, tokenizers[0])
+        pair = _Pair(tuned, tokenizers, borrowing, suite, suite_budgets(self.max_drop, suite))
         if isinstance(tuned, Server):
             limit = pair.base_suite.encoder.max_length
             pair.tuned_suite = served_suite(tuned, self.slices, tokenizers[1], limit, self.max_new_tokens)
@@ -188,7 +238,7 @@ class Measuring:
                 sides.check_same_task(pair.base_suite.encoder, Encoder.for_model(model, pair.tokenizers[1]))
             tuned = self._score("tuned", pair.tuned, model, pair.tuned_suite.following(base.scores))
             del model
-        if _lost_stops(base, tuned):  # It may write the token, but whatever runs it goes on generating.
+        if lost_settings(base.ends, tuned.ends):  # It may write the token, but whatever runs it goes on generating.
             for scores in tuned.scores.values():
                 scores.endings = [[turns, 0, 0] for turns, *_ in scores.endings]
         return tuned
@@ -197,7 +247,7 @@ class Measuring:
         title = f"Scoring the {side} model" if self.progress else None
         if isinstance(model, Server):
             scores = suite.judge(model.answer(suite.requests, suite.encoder, title))
-            return _Scored(scores, describe_server(model, suite, self.max_new_tokens), None)
+            return _Scored(scores, describe_server(model, suite, self.max_new_tokens))
         sides.check_vocabulary(side, model, suite)
         runner = Runner(model, suite.encoder, self.batch_size, Ranks())
         settings = describe(model, suite.encoder, self.batch_size, self.max_new_tokens)
@@ -210,14 +260,17 @@ class Measuring:
             settings = source.with_origin(settings, self.merge_adapter)
         elif side == "base":
             settings["revision"] = cached_commit(model)
-        return _Scored(suite.judge(answers), settings, sides.stop_settings(model, suite.encoder))
+        ends, non_finite = EndTokens.of(model, suite.encoder), non_finite_weights(model, Ranks())
+        return _Scored(suite.judge(answers), settings, ends, plain_checksum(model), non_finite)
 
     def _notices(self, pair: _Pair, base: _Scored, tuned: _Scored) -> Iterator[str | None]:
         yield pair.tuned.notice if isinstance(pair.tuned, StoredModel) else None
-        if lost := _lost_stops(base, tuned):
+        if lost := lost_settings(base.ends, tuned.ends):
             yield f"The token that ends a turn is not among the tuned model's {' or '.join(lost)}. Add it."
         if self.first is pair.tuned:
             yield "Both sides are one object. Training changes a model in place, so pass the base model by name."
+        elif base.checksum is not None and base.checksum == tuned.checksum:
+            yield UNCHANGED
         servers = [side for side in (self.first, pair.tuned) if isinstance(side, Server)]
         before, after = dict(base.settings), dict(tuned.settings)
         differing = [key for key in ("dtype", "quantization", "chat_template") if before[key] != after[key]]
@@ -225,7 +278,7 @@ class Measuring:
             yield "A server's quantization, chat template and sampling settings are part of the drop."
         elif differing:
             yield f"The two sides differ in {' and '.join(differing)}, which is part of the drop."
-        if not all(server.takes_template_options for server in servers):
+        if not all(server.dialect.takes_template_options for server in servers):
             yield "The server refused the items' chat_template_kwargs, so they were not sent."
 
     def _provenance(self, pair: _Pair, settings: dict[str, ModelSettings]) -> Provenance:
@@ -233,6 +286,7 @@ class Measuring:
         tokenizer, template = self.processing_class, self.chat_template
         flags = {
             "merge-adapter": self.merge_adapter,
+            "adapter-base": self.adapter_base is not None and public_name(os.fspath(self.adapter_base)),
             "tokenizer": isinstance(tokenizer, str | os.PathLike) and public_name(os.fspath(tokenizer)),
             "chat-template": template and (public_name(template) if os.path.isfile(template) else "template.jinja"),
             "max-new-tokens": self.max_new_tokens != DEFAULT_MAX_NEW_TOKENS and self.max_new_tokens,
@@ -246,5 +300,8 @@ class Measuring:
         return found
 
 
-def _lost_stops(base: _Scored, tuned: _Scored) -> list[str]:
-    return [] if base.stops is None or tuned.stops is None else sorted(base.stops - tuned.stops)
+def _able_to_read(base: Opened, pair: _Pair) -> Opened:
+    """A base that has borrowed the tuned model's chat template also needs the tokens that were added for it."""
+    if isinstance(base, Server) or not (pair.borrowing and sides.lacks_tokens(base, pair.base_suite)):
+        return base
+    return with_vocabulary(base, len(pair.base_suite.encoder.tokenizer))

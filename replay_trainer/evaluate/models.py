@@ -1,26 +1,24 @@
 """The two sides of a comparison: finding, loading and describing a model and its tokenizer."""
 
 import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-import peft
 import torch
 import transformers
 from huggingface_hub import constants
 from transformers.models.auto.configuration_auto import AutoConfig
-from transformers.models.auto.processing_auto import AutoProcessor
-from transformers.models.auto.tokenization_auto import AutoTokenizer
-from transformers.utils import cached_file
 
 from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.distributed import input_device
+from replay_trainer.evaluate import stored_adapters
 from replay_trainer.evaluate.findings import ModelSettings
-from replay_trainer.files import digest
+from replay_trainer.evaluate.location import ADAPTER_CONFIG, Location
+from replay_trainer.evaluate.privacy import public_name
+from replay_trainer.files import PathLike, digest
+from replay_trainer.scoring.weights import has_active_adapter
 
 # PEFT's tasks that have a head of their own, and how such models' class names end.
 HEAD_CLASSES = {
@@ -28,8 +26,6 @@ HEAD_CLASSES = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # The Hub's names for tasks, by a part of the model's class name.
 _TASKS = {
     "SequenceClassification": "text-classification",
@@ -42,87 +38,57 @@ _TASKS = {
 }
 
 
-@dataclass(frozen=True)
-class Location:
-    """A folder or Hub id that holds a whole model or an adapter."""
-
-    name: str
-    revision: str | None
-    trust_remote_code: bool
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
-
-    def has(self, file: str) -> bool:
-        if os.path.isdir(self.name):
-            return os.path.isfile(os.path.join(self.name, file))
-        try:
-            return cached_file(self.name, file, revision=self.revision) is not None
-        except OSError:
-            return False
-
-    def copy_companions(self, folder: Path) -> None:
-        """A processor's files, and a folder's own code, which saving a model and its tokenizer leaves out."""
-        for file in filter(self.has, (*_PROCESSOR_FILES, "video_preprocessor_config.json", "chat_template.json")):
-            shutil.copyfile(str(cached_file(self.name, file, revision=self.revision)), folder / file)
-        for path in Path(self.name).glob("*.py") if self.trust_remote_code else ():
-            shutil.copyfile(path, folder / path.name)
-
-    def commit(self, file: str) -> str | None:
-        """The Hub's cache keeps each commit's files in a folder of that name."""
-        return (
-            None
-            if os.path.isdir(self.name)
-            else Path(str(cached_file(self.name, file, revision=self.revision))).parent.name
-        )
-
-    def tokenizer(self, for_media: bool = False) -> Processor | None:
-        """None if it has none. AutoTokenizer would make an empty one from the model's config.
-
-        A processor may need further libraries, so it is loaded only `for_media`, or if it alone has the chat template.
-        """
-        found = None
-        if self.name and any(map(self.has, _TOKENIZER_FILES)):
-            found = AutoTokenizer.from_pretrained(self.name, **self.options)
-        is_wanted = for_media or (found is not None and not found.chat_template and self.has("chat_template.json"))
-        if self.name and is_wanted and any(map(self.has, _PROCESSOR_FILES)):
-            return AutoProcessor.from_pretrained(self.name, **self.options)
-        return found
-
-
 class StoredModel:
-    """A model that has been found, so that a wrong name fails early, but not yet loaded."""
+    """A model that has been found, so that a wrong name fails early, but not yet loaded.
 
-    def __init__(self, argument: str, location: Location, base: "StoredModel | None" = None) -> None:
+    An adapter is at `location`, and `weights` is the model beneath it: `adapter_base`, or else the one that it names.
+    `base` is the model that it is compared with.
+    """
+
+    def __init__(
+        self, argument: str, location: Location, base: object = None, adapter_base: PathLike | None = None
+    ) -> None:
         self.location = self.weights = location
         self.notice: str | None = None
         self._task = ""
-        if os.path.isdir(location.name) and location.revision:
-            raise ValueError(f"{argument}: {location.name} is a folder, which has no revisions.")
-        if not os.path.isdir(location.name) and (
-            os.path.exists(location.name) or location.name.startswith(("/", ".", "~"))
-        ):
-            raise FileNotFoundError(f"{argument}: there is no folder {location.name}.")
-        self.is_adapter = location.has("adapter_config.json")
+        location.check(argument)
+        self.is_adapter = location.has(ADAPTER_CONFIG)
         if self.is_adapter:
-            self._find_adapters_base(base)
+            self._find_adapters_model(argument, base, adapter_base)
         try:
             self.config = AutoConfig.from_pretrained(self.weights.name, **self.weights.options)
         except (OSError, ValueError) as error:
-            raise ValueError(f"{argument}: cannot open {self.weights.name} as a model or an adapter. {error}") from None
+            hint = " A model in the GGUF format must be served." * ("gguf" in self.weights.name.lower())
+            raise ValueError(
+                f"{argument}: cannot open {self.weights.name} as a model or an adapter.{hint} {error}"
+            ) from None
+        if "group_size" in (getattr(self.config, "quantization", None) or {}):
+            raise ValueError(
+                f"{argument}: {self.weights.name} is quantized by MLX. Serve it, and give the server's URL."
+            )
 
-    def _find_adapters_base(self, base: "StoredModel | None") -> None:
-        adapter = peft.PeftConfig.from_pretrained(self.location.name, revision=self.location.revision)
-        self._task = adapter.task_type or ""
-        self.weights = Location(
-            adapter.base_model_name_or_path or "", adapter.revision, self.location.trust_remote_code
-        )
-        if base is not None and self.weights.name == base.weights.name and adapter.revision is None:
-            self.weights = base.weights
-        elif base is not None and not (self.weights.name and self.weights.has("config.json")):
-            self.notice = "The model that the adapter names was not found, so it was applied to the base model."
-            self.weights = base.weights
+    def _find_adapters_model(self, argument: str, base: object, adapter_base: PathLike | None) -> None:
+        adapter, trusts = self.location, self.location.trust_remote_code
+        config = stored_adapters.read_config(argument, adapter)
+        self._task = config.task_type or ""
+        named = Location(config.base_model_name_or_path or "", config.revision, trusts)
+        stored_adapters.check_stands_alone(argument, adapter, named)
+        if isinstance(base, StoredModel):
+            bases = base.weights
+        else:
+            bases = Location(getattr(base, "name_or_path", "") or "", None, trusts)
+        if adapter_base is not None:
+            named = Location(os.path.expanduser(adapter_base), None, trusts)
+            named.check("adapter_base")
+        elif not named.name and isinstance(base, StoredModel):
+            self.notice = "The adapter names no model, so it was applied to the base model."
+            named = bases
+        is_on_base = bool(bases.name) and named.is_same(bases)
+        self.weights = bases if is_on_base and named.revision is None else named
+        if adapter_base is None:
+            stored_adapters.check_named_model(argument, adapter, self.weights, is_confirmed=is_on_base)
+        if bases.name and not is_on_base:
+            self.notice = f"The adapter was applied to {public_name(named.name)}, and not to the base model."
 
     def tokenizer(self, for_media: bool = False) -> Processor | None:
         own = self.location.tokenizer(for_media)
@@ -130,21 +96,14 @@ class StoredModel:
 
     def with_origin(self, settings: ModelSettings, merge: bool) -> ModelSettings:
         """What `describe` cannot see in the loaded model."""
-        commit = self.location.commit("adapter_config.json" if self.is_adapter else "config.json")
+        commit = self.location.commit(ADAPTER_CONFIG if self.is_adapter else "config.json")
         adapter = ("merged" if merge else "not merged") if self.is_adapter else None
         return settings | {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
     def load(
         self, dtype: torch.dtype | str | None, device: str | dict[str, str] | None, merge: bool, **options: str
     ) -> torch.nn.Module:
-        saved = (
-            peft.load_peft_weights(self.location.name, "cpu", revision=self.location.revision)
-            if self.is_adapter
-            else {}
-        )
-        shapes = {
-            name.removeprefix("base_model.model.").replace(".base_layer", ""): v.shape for name, v in saved.items()
-        }
+        shapes = stored_adapters.saved_shapes(self.location) if self.is_adapter else {}
         cls, head = self.model_class(shapes)
         load: Callable[..., Any] = cls.from_pretrained  # Its annotation leaves out the loading info.
         model, found = load(
@@ -157,12 +116,15 @@ class StoredModel:
         )
         if missing := sorted(set(found["missing_keys"]) - shapes.keys()):
             raise ValueError(f"{self.weights.name} lacks weights, which would be random: {missing[:5]}.")
+        if unmerged := sorted(name for name in found["unexpected_keys"] if "lora_" in name):
+            raise ValueError(
+                f"{self.weights.name} holds an adapter's tensors among its weights, such as {unmerged[0]}, and loading "
+                "drops them. Merge the adapter with merge_and_unload, and save the model again."
+            )
         if not self.is_adapter:
             return model
-        embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
-        if (shape := shapes.get(f"{embedding}.weight")) and shape[0] != model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(shape[0], mean_resizing=False)  # The adapter was trained with added tokens.
-        model = peft.PeftModel.from_pretrained(model, self.location.name, revision=self.location.revision)
+        model = stored_adapters.with_adapter(model, self.location)
+        model.active_peft_config.base_model_name_or_path = self.weights.name  # In case it is saved again.
         return model.merge_and_unload() if merge else model
 
     def model_class(self, saved: dict[str, torch.Size]) -> tuple[type[transformers.PreTrainedModel], dict[str, int]]:
@@ -180,17 +142,27 @@ FoundModel = StoredModel | torch.nn.Module
 
 
 def find_model(
-    argument: str, model: object, revision: str | None, trust_remote_code: bool, base: object = None
+    argument: str,
+    model: object,
+    revision: str | None,
+    trust_remote_code: bool,
+    base: object = None,
+    adapter_base: PathLike | None = None,
 ) -> FoundModel:
     """A model in memory as it is, and a name as a `StoredModel`."""
     if isinstance(model, str | os.PathLike):
         location = Location(os.path.expanduser(model), revision, trust_remote_code)
-        return StoredModel(argument, location, base if isinstance(base, StoredModel) else None)
+        return StoredModel(argument, location, base, adapter_base)
     if not isinstance(model, FoundModel):
         raise TypeError(f"{argument} must be a model, a folder or a Hub id, not {type(model).__name__}.")
     if revision is not None:
         raise ValueError(f"{argument}_revision is for a Hub id, but {argument} is a model in memory.")
     return model
+
+
+def check_adapter_base(adapter_base: PathLike | None, sides: Sequence[object]) -> None:
+    if adapter_base is not None and not any(isinstance(side, StoredModel) and side.is_adapter for side in sides):
+        raise ValueError("adapter_base needs the folder or Hub id of an adapter, and no model is one. Drop it.")
 
 
 class Loading(TypedDict):
@@ -243,9 +215,12 @@ def cached_commit(model: torch.nn.Module) -> str | None:
     return max(loadable, key=os.path.getmtime).name if len(set(loadable.values())) == 1 else None
 
 
-def public_name(name: str) -> str | None:
-    """A folder's path is not for the card."""
-    return (Path(name).resolve().name if os.path.isabs(name) or os.path.exists(name) else name) or None
+def origins(model: FoundModel) -> list[Location]:
+    """The folders or Hub ids that it was loaded from. A name that is neither is left out, so that none is looked up."""
+    if isinstance(model, StoredModel):
+        return [model.location, model.weights][: 1 + model.is_adapter]
+    name = getattr(inner_model(model), "name_or_path", "")
+    return [Location(name, None, False)] if os.path.isdir(name) or cached_commit(model) else []
 
 
 def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_tokens: int) -> ModelSettings:
@@ -259,8 +234,9 @@ def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_
     merged = any(getattr(module, "merged", False) for module in model.modules())
     task = {"causal": "text-generation", "seq2seq": "text2text-generation"}.get(model_kind(model))
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    name = public_name(getattr(inner, "name_or_path", "")) or type(inner).__name__
     return {
-        "model": public_name(getattr(inner, "name_or_path", "")) or type(inner).__name__,
+        "model": f"{name} with an adapter" if has_active_adapter(model) else name,
         "revision": None,
         "task": next((name for part, name in _TASKS.items() if part in type(inner).__name__), task or "other"),
         "dtype": (f"{dtype}, autocast to {autocast}" if autocast else str(dtype)).replace("torch.", ""),

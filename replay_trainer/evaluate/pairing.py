@@ -41,6 +41,7 @@ def paired_report(
     slices: dict[str, SliceResult] = {}
     drops: dict[str, dict[str, Drop]] = {}
     replayed = None if replay_sources is None else {name.casefold() for name in replay_sources}
+    is_suite_cut_off = _is_cut_off_throughout(suite, base)
     for ready in sorted(suite.slices.values(), key=lambda ready: ready.is_target):
         name, (ready, before, after, unanswered) = ready.name, _answered(ready, base[ready.name], tuned[ready.name])
         paired = ready.paired(before, after)
@@ -51,18 +52,18 @@ def paired_report(
             repeats=len(ready.items) - paired.items,
             base_cut_short=before.cut_short,
             tuned_cut_short=after.cut_short,
-            base_never_answered=not (ready.is_target or ready.suite or (start and ready.unit != "error_rate"))
-            and ready.unit != "drift"
-            and before.cut_short == len(ready.items),
+            base_never_answered=_has_nothing_right(ready, before)
+            and (is_suite_cut_off if ready.suite else before.cut_short >= len(ready.items)),
             has_replay=None if replayed is None else name.casefold() in replayed,
             changed=fmean(map(ne, before.outputs, after.outputs)) if ready.unit == "drift" else None,
             unanswered=unanswered,
+            incomplete=dict(Counter(_by_side(base[name].incomplete, tuned[name].incomplete))),
             examples=_broken_items(ready, before, after),
         )
         result = _with_endings(_doubted(result, [result]), ready, before, after)
         # A broken model passes no gate, whichever slice shows it.
-        is_broken = math.isnan(paired.drop) or (result.runs_on and not ready.is_target)
-        slices[name] = replace(result, verdict="fail", items_to_decide=None) if budgets and is_broken else result
+        is_broken = not math.isfinite(paired.drop) or (budgets and result.runs_on and not ready.is_target)
+        slices[name] = replace(result, verdict="fail", items_to_decide=None) if is_broken else result
         if not ready.is_target:
             drops.setdefault(ready.unit, {})[name] = paired
     overall = {}
@@ -74,6 +75,40 @@ def paired_report(
     return Report(slices=slices, overall=overall)
 
 
+def _has_nothing_right(ready: ReadySlice, base: Scores) -> bool:
+    """An error rate does not say, so there it is enough that the answers were cut off."""
+    return not ready.is_target and ready.unit != "drift" and (ready.unit == "error_rate" or not any(base.values))
+
+
+def _is_cut_off_throughout(suite: Suite, base: dict[str, Scores]) -> bool:
+    """Whether the base model wrote whole answers to a built-in suite, and ended none, as when it is still thinking.
+
+    A small model may ramble on one slice, which the others then make up for.
+    """
+    endings = [ending for name, ready in suite.slices.items() if ready.suite for ending in base[name].endings]
+    should_end, ended = (sum(ending[at] for ending in endings) for at in (0, 1))
+    return not suite.gives_openings and should_end > 0 and ended == 0
+
+
+def from_start(
+    suite: Suite, base: dict[str, Scores], start: dict[str, Scores], tuned: dict[str, Scores], budgets: Budgets
+) -> dict[str, SliceResult]:
+    """The drops from the model that a run started from, by the names that `max_drop` gives them.
+
+    A result keeps its budget only where that model beats the base. Elsewhere the drop from the base is the larger.
+    """
+    if all(start[name].values == base[name].values for name in base):
+        return {}
+    earlier = judged(paired_report(suite, base, start, budgets, None))
+    results = {}
+    for name, found in judged(paired_report(suite, start, tuned, budgets, None)).items():
+        if not earlier[name].drop < 0:
+            found = replace(found, verdict=None, max_drop=None, max_drop_percent=None, items_to_decide=None)
+        if found.unit != "drift":  # It is measured from the base, whichever model is scored.
+            results[name] = replace(found, examples=[])
+    return results
+
+
 def limits_of(suite: Suite, base: dict[str, Scores], budgets: Budgets) -> dict[str, float]:
     """The budgets that can be missed, in their units."""
     results = judged(paired_report(suite, base, base, budgets, None))
@@ -82,17 +117,19 @@ def limits_of(suite: Suite, base: dict[str, Scores], budgets: Budgets) -> dict[s
 
 def _answered(ready: ReadySlice, before: Scores, after: Scores) -> tuple[ReadySlice, Scores, Scores, dict[str, int]]:
     """The items that both models answered, and the number of the others by cause."""
-    failures = {
-        at: f"{cause} ({side})"
-        for side, own in (("base", before), ("tuned", after))
-        for at, cause in own.failures.items()
-    }
-    if not failures:
+    if not (before.failures or after.failures):
         return ready, before, after, {}
-    counts, kept = dict(Counter(failures.values())), [at for at in range(len(ready.items)) if at not in failures]
+    only_base = {at: cause for at, cause in before.failures.items() if at not in after.failures}
+    counts = dict(Counter(_by_side(only_base, after.failures)))
+    kept = [at for at in range(len(ready.items)) if at not in before.failures and at not in after.failures]
     if not kept:
         raise ValueError(f"The server answered no item of the slice {ready.name!r}: {counts}.")
     return ready.only(kept), before.only(kept), after.only(kept), counts
+
+
+def _by_side(base: dict[int, str], tuned: dict[int, str]) -> list[str]:
+    """Each item's cause, with the model that it is about."""
+    return [f"{cause} ({side})" for side, own in (("base", base), ("tuned", tuned)) for cause in own.values()]
 
 
 def _doubted(result: SliceResult, slices: list[SliceResult]) -> SliceResult:

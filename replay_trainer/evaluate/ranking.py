@@ -3,17 +3,18 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from replay_trainer.evaluate import display, markdown, plots
-from replay_trainer.evaluate.findings import SliceResult, judged
+from replay_trainer.evaluate.findings import EXIT_CODES, SliceResult, judged
+from replay_trainer.evaluate.privacy import may_quote
 from replay_trainer.evaluate.report import Report, report_json, stored_report
 from replay_trainer.evaluate.statistics import UNITS, number
 from replay_trainer.evaluate.text import markdown_text, one_line
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,9 +23,11 @@ class Ranking:
 
     Attributes:
         reports: Each model's `Report`, by name, in the order given.
+        errors: For each model that could not be scored, the cause.
     """
 
     reports: dict[str, Report]
+    errors: dict[str, str] = field(default_factory=dict)
 
     @property
     def best(self) -> str | None:
@@ -39,21 +42,29 @@ class Ranking:
 
     @property
     def verdict(self) -> str | None:
-        """The best of the models' verdicts."""
-        verdicts = {report.verdict for report in self.reports.values()}
-        return next((verdict for verdict in ("pass", "inconclusive", "fail") if verdict in verdicts), None)
+        """The worst of the models' verdicts. A model that could not be scored is inconclusive."""
+        verdicts = {report.verdict for report in self.reports.values()} | ({"inconclusive"} if self.errors else set())
+        return next((verdict for verdict in ("fail", "inconclusive", "pass") if verdict in verdicts), None)
 
-    def save(self, path: PathLike, *, include_examples: bool = True) -> None:
-        """Write all the reports as one JSON file. Their examples quote retention items."""
-        reports = {name: json.loads(report_json(report, include_examples)) for name, report in self.reports.items()}
-        write_atomically(path, stored_json("ranking", FORMAT_VERSION, {"best": self.best, "reports": reports}))
+    @property
+    def exit_code(self) -> int:
+        """As a report's, for the worst verdict. It is 2 if a model could not be scored."""
+        return 2 if self.errors else EXIT_CODES[self.verdict]
+
+    def save(self, path: PathLike, *, include_examples: bool | None = None) -> None:
+        """Write all the reports as one JSON file, with examples as `Report.save` has them."""
+        quotes = may_quote(path, include_examples)
+        reports = {name: json.loads(report_json(report, quotes)) for name, report in self.reports.items()}
+        content = {"best": self.best, "reports": reports, "errors": self.errors}
+        write_atomically(path, stored_json("ranking", FORMAT_VERSION, content))
 
     @classmethod
     def load(cls, path: PathLike) -> "Ranking":
-        reports = read_stored(path, "ranking", FORMAT_VERSION).get("reports")
+        stored = read_stored(path, "ranking", FORMAT_VERSION)
+        reports = stored.get("reports")
         if not (reports and isinstance(reports, dict)):
             raise ValueError(f"{path} is not a whole ranking: it has no reports.")
-        return cls({name: stored_report(found, path) for name, found in reports.items()})
+        return cls({name: stored_report(found, path) for name, found in reports.items()}, stored.get("errors", {}))
 
     def plot(self, path: PathLike) -> None:
         """Write a PNG of the target against forgetting. Without a target, it has each model's overall drop."""
@@ -84,20 +95,24 @@ class Ranking:
             for unit, mean in report.overall.items():
                 row += [number(mean.drop, unit, signed=True), display.interval(mean)]
             rows.append([*row, _worst(report), f"{report.verdict or 'no budget'}{', best' * (name == self.best)}"])
+        rows += [[name, *[""] * len(header), "error"] for name in self.errors]
         return [*header, "Worst slice", "Verdict"], rows
 
     def _verdict_line(self) -> str:
         if self.verdict is None:
             return "No verdict: no budget was set."
-        return f"The best model that passes is {self.best}." if self.best else f"No model passes: {self.verdict}."
+        best = f"The best model that passes is {self.best}." if self.best else "No model passes."
+        return best if self.verdict == "pass" else f"{best} The worst verdict is: {self.verdict}."
 
     def _notes(self) -> Iterator[str]:
+        yield from (f"{name} could not be scored: {error}" for name, error in self.errors.items())
         if sum(report.passed for report in self.reports.values()) > 1:
             yield "The best was chosen on these same items, which flatters it. Confirm it on others."
         for name, report in self.reports.items():
             if report.verdict in ("fail", "inconclusive"):
                 yield f"{name}: {display.verdict_line(report)}"
-            yield from (f"{name}: {own}: {display.unanswered(s)}" for own, s in report.slices.items() if s.unanswered)
+            for own, found in report.slices.items():
+                yield from (f"{name}: {own}: {note}" for note in display.server_notes(found))
         for notice in dict.fromkeys(notice for report in self.reports.values() for notice in report.notices):
             names = [name for name, report in self.reports.items() if notice in report.notices]
             yield notice if len(names) == len(self.reports) else f"{', '.join(names)}: {notice}"

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import peft
 import torch
 from peft.utils import ModulesToSaveWrapper
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import AutoModelForCausalLM
 
 from replay_trainer.data.model_kinds import inner_model, text_config
 from replay_trainer.distributed import named_weights, uncompiled, whole_shape
-from replay_trainer.distributed.copies import readers, whole_copy
+from replay_trainer.distributed.copies import copy_with, readers, whole_copy
 from replay_trainer.evaluate.models import FoundModel, StoredModel
 from replay_trainer.scoring.weights import lasting_settings
 
@@ -19,10 +22,11 @@ _UNPADDED = 0.98  # Resizing to the tokenizer drops the unused rows at the end o
 _ADAPTERS_PARTS = re.compile(
     r"^base_model\.model\.|\.base_layer|\.original_module|\.token_adapter|\.modules_to_save\.[^.]+"
 )
-# What tools change in a config without changing what the weights compute on rows that both models can take.
+# What tools change in a config, or a tune does for a longer context, without making it another architecture.
 _FREE_SETTINGS = re.compile(
     r"vocab_size|.*drop.*|id2label|label2id|problem_type|max_position_embeddings|tie_word_embeddings|_.*|output_.*"
     r"|quantization_config|task_specific_params|router_aux_loss_coef|transformers.js_config|unsloth_.*|.*_version"
+    r"|rope_.*|rotary_emb_base|original_max_position_embeddings"
 )
 
 
@@ -42,10 +46,44 @@ def without_adapter(model: peft.PeftModel) -> torch.nn.Module:
 def plain_base(base: FoundModel, tuned: object, device: str | None = "cpu") -> torch.nn.Module:
     """To read, not to change: it may be the caller's own. An adapter of its own is merged."""
     if isinstance(base, StoredModel):
-        return base.load(dtype="auto", device=device, merge=True)
+        return language_model_of(base.load(dtype="auto", device=device, merge=True), tuned)
     if isinstance(tuned, peft.PeftModel) and inner_model(tuned) is base:  # `get_peft_model` has put the adapter in it.
         return without_adapter(whole_copy(tuned, share_frozen=True))
-    return whole_copy(base).merge_and_unload() if isinstance(base, peft.PeftModel) else uncompiled(base)
+    plain = whole_copy(base).merge_and_unload() if isinstance(base, peft.PeftModel) else uncompiled(base)
+    return language_model_of(plain, tuned)
+
+
+def language_model_of(base: torch.nn.Module, tuned: object) -> torch.nn.Module:
+    """The base without its vision or audio tower, if the tune was saved so. It shares the base's weights."""
+    whole, text = getattr(base, "config", None), text_config(base)
+    wanted = getattr(getattr(tuned, "config", None), "model_type", None)
+    if whole is None or text is None or whole.model_type == wanted or text.model_type != wanted:
+        return base
+    source = cast(PreTrainedModel, base)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(text)
+    setattr(model, model.base_model_prefix, source.get_decoder())
+    model.set_output_embeddings(source.get_output_embeddings())
+    model.name_or_path, model.generation_config = source.name_or_path, source.generation_config
+    return model.eval()
+
+
+def aliased(model: torch.nn.Module) -> torch.nn.Module:
+    """Other modules and parameters, in the same memory."""
+    return copy_with(model, {id(one): torch.nn.Parameter(one.detach(), False) for one in model.parameters()})
+
+
+def with_vocabulary(base: torch.nn.Module, tokens: int | None) -> torch.nn.Module:
+    """The base with so many tokens. It is left as it was, and shares its other weights with the result."""
+    if tokens == vocabulary_of(base):
+        return base
+    resized = aliased(base)
+    cast(PreTrainedModel, resized).resize_token_embeddings(tokens, mean_resizing=False)
+    weights, before = base_weights(base, resized, "base"), dict(named_weights(base))
+    for name, parameter in named_weights(resized):
+        if parameter.shape != before[name].shape:
+            parameter.data = weights[name]()
+    return resized
 
 
 def vocabulary_of(model: torch.nn.Module) -> int | None:
@@ -110,9 +148,14 @@ def _unrelated(argument: str, cause: str) -> ValueError:
     return ValueError(f"{argument} has another architecture: {cause}. Give the model that this one was tuned from.")
 
 
+def vocabulary(processor: object) -> dict[str, int]:
+    """Each token's id. It is empty where there is no tokenizer."""
+    return getattr(getattr(processor, "tokenizer", processor), "get_vocab", dict[str, int])()
+
+
 def check_same_vocabulary(base: object, tuned: object, argument: str) -> None:
     """Of two tokenizers, or None. The tuned one may have added tokens."""
-    before, after = (getattr(getattr(side, "tokenizer", side), "get_vocab", dict[str, int])() for side in (base, tuned))
+    before, after = vocabulary(base), vocabulary(tuned)
     if after and (moved := [token for token, number in before.items() if after.get(token) != number]):
         raise ValueError(
             f"{argument} has another vocabulary: {len(moved):,} of its tokens, such as {min(moved)!r}, have other ids "

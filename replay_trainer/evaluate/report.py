@@ -9,9 +9,10 @@ from replay_trainer.evaluate import markdown
 from replay_trainer.evaluate.continual import SequenceResult
 from replay_trainer.evaluate.display import as_text
 from replay_trainer.evaluate.findings import Example, Findings, Repair, SliceResult
+from replay_trainer.evaluate.privacy import may_quote
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # JSON has no NaN or infinity, so these are stored as null.
 _NOT_FINITE = {"score": math.nan, "drop": math.nan, "low": -math.inf, "high": math.inf}
 
@@ -32,11 +33,18 @@ class Report(Findings):
         sequence: From `train_sequence`: every task's score after every task.
         provenance: What is needed to repeat the measurement, such as a hash of the items and the `command`.
         repair: From `repair`: the `tuned` model's results, the `candidates` that were tried, and which was `chosen`.
+        from_start: From a trainer that did not start at the base, as with `base_model`: the drops from the model that
+            it started from. Those count in the verdict where that model was better than the base.
+        faults: What fails the model whatever the budget, such as weights that are not finite.
     """
 
-    def save(self, path: PathLike, *, include_examples: bool = True) -> None:
-        """Write the report as JSON. Its examples quote retention items."""
-        write_atomically(path, report_json(self, include_examples))
+    def save(self, path: PathLike, *, include_examples: bool | None = None) -> None:
+        """Write the report as JSON.
+
+        Its examples quote retention items. By default they are left out of a file in a model's folder, which may be
+        uploaded.
+        """
+        write_atomically(path, report_json(self, may_quote(path, include_examples)))
 
     @classmethod
     def load(cls, path: PathLike) -> "Report":
@@ -61,6 +69,8 @@ def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
         rest["overall"] = overall if "overall" in stored else _overall_from_intervals(slices)
         rest["sequence"] = stored.get("sequence") and SequenceResult(**stored["sequence"])
         rest["repair"] = stored.get("repair") and _stored_repair(stored["repair"])
+        rest["from_start"] = {name: _stored_result(found) for name, found in stored.get("from_start", {}).items()}
+        rest["faults"] = stored.get("faults", [])
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a whole report: {error!r}.") from None
     return Report(slices=slices, provenance=stored.get("provenance"), **rest)
@@ -68,12 +78,14 @@ def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
 
 def pending(report: Report) -> Report:
     """The same figures, with no verdict."""
-    slices, overall = (
+    slices, overall, from_start = (
         {name: replace(found, verdict=None, items_to_decide=None) for name, found in results.items()}
-        for results in (report.slices, report.overall)
+        for results in (report.slices, report.overall, report.from_start)
     )
     assert report.training is not None
-    return replace(report, slices=slices, overall=overall, training=report.training | {"pending": True})
+    return replace(
+        report, slices=slices, overall=overall, from_start=from_start, training=report.training | {"pending": True}
+    )
 
 
 def _overall_from_intervals(slices: dict[str, SliceResult]) -> dict[str, SliceResult]:

@@ -74,7 +74,7 @@ def served_suite(
     """Once the server has shown that it can answer them."""
     encoder = _ServedEncoder(tokenizer, "causal", max_length)
     suite = Suite(slices, _ServedMaker(encoder, _no_features, max_new_tokens, gives_openings=False))
-    server.try_out(suite.requests)
+    server.try_out([request for item in ready.items for request in item.requests] for ready in suite.slices.values())
     scored = [
         name
         for name, ready in suite.slices.items()

@@ -1,22 +1,20 @@
 """What two models must share for their scores to be compared, and what each may borrow from the other."""
 
-import copy
 import os
 from pathlib import Path
-from typing import cast
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.model_kinds import IGNORED, inner_model
 from replay_trainer.data.templates import template_time, tokenizer_at, with_template
 from replay_trainer.evaluate.judging import Item
-from replay_trainer.evaluate.models import FoundModel, Location, StoredModel
+from replay_trainer.evaluate.location import Location
+from replay_trainer.evaluate.models import FoundModel, StoredModel
+from replay_trainer.evaluate.relatives import vocabulary, vocabulary_of
 from replay_trainer.evaluate.statistics import PER_TOKEN
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import PathLike
-from replay_trainer.scoring.generation import end_tokens
 from replay_trainer.scoring.requests import Batched, Likelihood
 from replay_trainer.scoring.server import Server
 
@@ -36,13 +34,7 @@ def tokenizers(
         if (found := Location(os.fspath(given), None, trust_remote_code).tokenizer(for_media)) is None:
             raise ValueError(f"There is no tokenizer at {given}.")
         given = found
-    own = [
-        given if given is not None
-        else None if isinstance(side, Server)
-        else side.tokenizer(for_media) if isinstance(side, StoredModel)
-        else Location(getattr(inner_model(side), "name_or_path", ""), None, trust_remote_code).tokenizer(for_media)
-        for side in (base, tuned)
-    ]  # fmt: skip
+    own = [own_tokenizer(side, trust_remote_code, for_media) if given is None else given for side in (base, tuned)]
     if own[0] is None and own[1] is None:
         return own, None
     if template is not None:
@@ -51,25 +43,34 @@ def tokenizers(
             raise ValueError(f"chat_template must be a Jinja template or a file that holds one, not {template!r}.")
         own = [found if found is None else with_template(found, template) for found in own]
     notice = None
-    for side, name in enumerate(("base", "tuned")):
-        mine, other = (cast(PreTrainedTokenizerBase | None, own[index]) for index in (side, 1 - side))
-        if mine is None:
-            own[side] = other
-            if not isinstance((base, tuned)[side], Server):
-                notice = f"No tokenizer was found with the {name} model, so it was scored with the other's."
-        elif (
-            isinstance(mine, PreTrainedTokenizerBase)
-            and isinstance(other, PreTrainedTokenizerBase)
-            and other.chat_template
-            and not mine.chat_template
-            and mine.get_vocab() == other.get_vocab()
-        ):
-            own[side] = mine = copy.deepcopy(mine)
-            mine.chat_template, mine.eos_token = other.chat_template, other.eos_token
-            notice = f"The {name} model has no chat template, so it was scored with the other's."
+    has_template = [bool(getattr(found, "chat_template", None)) for found in own]
+    if own[0] is None or own[1] is None:
+        side = int(own[1] is None)
+        own[side] = own[1 - side]
+        if not isinstance((base, tuned)[side], Server):
+            notice = (
+                f"No tokenizer was found with the {('base', 'tuned')[side]} model, so it was scored with the other's."
+            )
+    elif has_template == [True, False]:
+        where = tuned.location.name if isinstance(tuned, StoredModel) else "The tuned model"
+        raise ValueError(
+            f"{where} has no chat template, although the base model has one, so it cannot chat as it is saved. Copy "
+            "the template there, or give the one that you serve it with as chat_template (--chat-template)."
+        )
+    elif has_template == [False, True] and vocabulary(own[0]).items() <= vocabulary(own[1]).items():
+        own[0] = own[1]
+        notice = "The base model has no chat template, so it was scored with the tuned model's."
     time = template_time(own[0]) or template_time(own[1])
     first = tokenizer_at(own[0], time)
     return [first, first if given is not None or own[1] is own[0] else tokenizer_at(own[1], time)], notice
+
+
+def own_tokenizer(side: Side, trust_remote_code: bool, for_media: bool = False) -> Processor | None:
+    if isinstance(side, Server):
+        return None
+    if isinstance(side, StoredModel):
+        return side.tokenizer(for_media)
+    return Location(getattr(inner_model(side), "name_or_path", ""), None, trust_remote_code).tokenizer(for_media)
 
 
 def check_same_tokens(base: Suite, tuned: Suite) -> None:
@@ -92,7 +93,7 @@ def check_same_tokens(base: Suite, tuned: Suite) -> None:
                 f"Prompts of the slices {cut} are over {local.encoder.max_length} tokens, and only the server would "
                 "get them whole. Shorten them, or raise max_length."
             )
-    before, after = (getattr(suite.encoder.tokenizer, "get_vocab", dict[str, int])() for suite in (base, tuned))
+    before, after = vocabulary(base.encoder.tokenizer), vocabulary(tuned.encoder.tokenizer)
     renumbered = any(after.get(token, number) != number for token, number in before.items())
     for name, ready in base.slices.items():
         if ready.unit in PER_TOKEN and (renumbered or labelled(base, name) != labelled(tuned, name)):
@@ -115,22 +116,16 @@ def check_same_task(base: Encoder, tuned: Encoder) -> None:
         raise ValueError(f"The two classifiers number the labels {moved} differently, so they cannot share rows.")
 
 
+def lacks_tokens(model: torch.nn.Module, suite: Suite) -> bool:
+    """Whether the items use a token that is beyond the model's vocabulary."""
+    known = vocabulary_of(model) if suite.encoder.kind != "other" else None
+    return known is not None and any(max(getattr(one, "input_ids", None) or [0]) >= known for one in suite.requests)
+
+
 def check_vocabulary(side: str, model: torch.nn.Module, suite: Suite) -> None:
-    if suite.encoder.kind != "other":
-        known = getattr(inner_model(model).config.get_text_config(), "vocab_size", None)
+    if lacks_tokens(model, suite):
         highest = max(max(getattr(request, "input_ids", None) or [0]) for request in suite.requests)
-        if known and highest >= known:
-            raise ValueError(
-                f"The {side} model has {known:,} tokens, but the items use token {highest:,}. Check the tokenizer."
-            )
-
-
-def stop_settings(model: torch.nn.Module, encoder: Encoder) -> set[str]:
-    """Which of the model's settings stop generation at the end of a turn."""
-    if (end := encoder.end_of_turn) is None:
-        return set()
-    settings = {
-        "generation_config.eos_token_id": end_tokens(model, None),
-        "end tokens": end_tokens(model, encoder.tokenizer),
-    }
-    return {name for name, tokens in settings.items() if end in tokens}
+        raise ValueError(
+            f"The {side} model has {vocabulary_of(model):,} tokens, but the items use token {highest:,}. Check the "
+            "tokenizer."
+        )

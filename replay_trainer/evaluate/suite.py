@@ -36,7 +36,7 @@ class Scores:
 
     `endings` has each item's turns that should end, how many the model ended, and the sum of its chances of doing so.
     `references` are the base model's answers that drift is measured from. `failures` name, by item, what a server did
-    in place of answering.
+    in place of answering, and `incomplete` why an answer of its counts as wrong.
     """
 
     values: list[float]
@@ -46,6 +46,7 @@ class Scores:
     endings: list[list[float]] = field(default_factory=list)
     references: list[Answer] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
+    incomplete: dict[int, str] = field(default_factory=dict)
 
     def only(self, indices: list[int]) -> "Scores":
         def kept(column: list[Value]) -> list[Value]:
@@ -167,9 +168,15 @@ class ReadySlice:
                 scores.outputs.append("")
                 scores.endings.append([0, 0, 0])
                 continue
-            with naming(place):
-                is_nan = any(answer.get("nan") or math.isnan(answer.get("loss", 0)) for answer in own)
-                scores.values.append(math.nan if is_nan else float(item.judge(own)))
+            if cause := next((answer["incomplete"] for answer in own if "incomplete" in answer), None):
+                scores.incomplete[len(scores.values)] = cause
+            if any(answer.get("nan") or math.isnan(answer.get("loss", 0)) for answer in own):
+                scores.values.append(math.nan)
+            elif cause and self.unit == "accuracy":  # An error rate counts the missing words itself.
+                scores.values.append(0.0)
+            else:
+                with naming(place):
+                    scores.values.append(float(item.judge(own)))
             tokens = sum(answer["tokens"] for answer in own) if self.unit == "loss" else 1
             scores.weights.append(item.weigh(own) if item.weigh else tokens)
             scores.outputs.append(item.show(own))

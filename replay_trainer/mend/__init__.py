@@ -21,6 +21,7 @@ def repair(
     processing_class: Processor | PathLike | None = None,
     distill_steps: int | None = None,
     *,
+    adapter_base: PathLike | None = None,
     filter_strength: float | None = None,
     learning_rate: float | None = None,
     keep_gain: float = 0.95,
@@ -46,6 +47,7 @@ def repair(
         output_dir: A new or empty folder.
         processing_class: A tokenizer, or its name, for both models. By default each uses its own.
         distill_steps: Steps of training after the filter. With 0 it only filters.
+        adapter_base: The model that an adapter was trained on, where the one that it names has moved.
         filter_strength: The filter's λ, or 0 for no filter. By default it is chosen on validation rows.
         learning_rate: By default it follows from how far the tune moved the weights.
         keep_gain: Without a budget, the repair forgets least while keeping this share of the tune's gain.

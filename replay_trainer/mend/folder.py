@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from replay_trainer.evaluate.card import write_model_card
-from replay_trainer.evaluate.models import FoundModel, StoredModel
+from replay_trainer.evaluate.licence import Licence
+from replay_trainer.evaluate.models import FoundModel, StoredModel, origins
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PRIVATE_FOLDER, PathLike, digest, remove_folder
 
@@ -16,6 +17,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 class OutputFolder:
     def __init__(self, path: PathLike, inputs: Mapping[str, FoundModel]) -> None:
         self.path = Path(path).expanduser()
+        self._origins = origins(inputs["tuned"]) + origins(inputs["base"])
         self.work = self.path / PRIVATE_FOLDER / "repair"
         for name, model in inputs.items():
             names = [model.location.name, model.weights.name] if isinstance(model, StoredModel) else []
@@ -39,15 +41,15 @@ class OutputFolder:
         if (moving / "README.md").exists() and not (self.path / "README.md").exists():
             (moving / "README.md").replace(self.path / "README.md")
         write_model_card(report, self.path)
-        report.save(self.path / PRIVATE_FOLDER / "report.json")
+        Licence.of(self._origins).add_to(self.path)
         for file in sorted(moving.iterdir(), key=lambda file: file.name in _CONFIGS):
             if file.name != "README.md":
                 os.replace(file, self.path / file.name)
         remove_folder(self.work)
 
     def tidy(self) -> None:
-        """After bad input, no empty folder is left to be taken for a model's."""
+        """Leave no empty folder, which after bad input could be taken for a model's."""
         remove_folder(self.work / "offloaded")
-        with suppress(OSError):
-            for folder in (self.work, self.work.parent, self.path):
+        for folder in (self.work, self.work.parent, self.path):
+            with suppress(OSError):
                 folder.rmdir()

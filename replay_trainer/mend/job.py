@@ -16,12 +16,14 @@ from replay_trainer.core.replay_rows import GivenRows
 from replay_trainer.core.self_replay import Writer, first_exchanges, written_length
 from replay_trainer.data.formats import Encoder, Processor
 from replay_trainer.data.loading import whole_parts
+from replay_trainer.data.overlap import readable
 from replay_trainer.data.rows import Part
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.comparison import compare_all
+from replay_trainer.evaluate.findings import Overlaps
 from replay_trainer.evaluate.items import ItemMaker
-from replay_trainer.evaluate.models import StoredModel, find_model, loading_options
+from replay_trainer.evaluate.models import StoredModel, check_adapter_base, find_model, loading_options
 from replay_trainer.evaluate.questions import SUITE_CONTEXT
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import is_target, load_slices
@@ -56,6 +58,7 @@ class Job:
     output_dir: PathLike
     processing_class: Processor | PathLike | None
     distill_steps: int | None
+    adapter_base: PathLike | None
     filter_strength: float | None
     learning_rate: float | None
     keep_gain: float
@@ -71,8 +74,9 @@ class Job:
         self._check_numbers()
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
         self.steps = search.STEPS if self.distill_steps is None else self.distill_steps
-        self.first = find_model("base", self.base, None, self.trust_remote_code)
-        self.second = find_model("tuned", self.tuned, None, self.trust_remote_code, self.first)
+        self.first = find_model("base", self.base, None, self.trust_remote_code, None, self.adapter_base)
+        self.second = find_model("tuned", self.tuned, None, self.trust_remote_code, self.first, self.adapter_base)
+        check_adapter_base(self.adapter_base, [self.first, self.second])
         self.folder = OutputFolder(self.output_dir, {"base": self.first, "tuned": self.second})
         self.new_parts = whole_parts(self.new_data, "new_data")
         self.old_rows = GivenRows("self" if self.replay_dataset is None else self.replay_dataset, "replay_dataset")
@@ -102,7 +106,7 @@ class Job:
             self.models.save_tokenizer(candidate)
             seconds = round(time.perf_counter() - started)
             report = reporting.repair_report(self._compared(found, candidate), found, chosen, self.folder.path, seconds)
-            report = replace(report, notices=[*self._notices(), *report.notices])
+            report = replace(report, overlap=self.overlap, notices=[*self._notices(), *report.notices])
             self.folder.deliver(candidate, report)
         finally:
             self.folder.tidy()
@@ -132,6 +136,7 @@ class Job:
         old = self._old_rows(base, weights[0], new.to_learn, screen, _NONE if has_slices else _OLD_REPORTED)
         screen = screen or Screen(reporting.by_source(old.reported), maker, self.max_drop, self.batch_size)
         self.slices, self.is_like_training = screen.reported, not has_slices
+        self.overlap = self._overlap(screen, old)
         work = self.folder.work_for(
             [
                 weights,
@@ -152,6 +157,11 @@ class Job:
         del base
         free_memory()
         return found, found.run()
+
+    def _overlap(self, screen: Screen, old: Split) -> Overlaps:
+        """The tune has seen all the new rows, and not just the sample that the repair draws."""
+        learned = Part("old", [*old.train, *old.validation], "replay_dataset")
+        return screen.whole.overlap([*map(readable, self.new_parts), (learned, None)])
 
     def _plan(self) -> Plan:
         strengths: tuple[float, ...] = search.STRENGTHS
@@ -209,22 +219,23 @@ class Job:
             "tuned": self.second,
             "repaired": models.stored(candidate) if is_stored else models.ready(candidate),
         }
-        base = models.ready_base() if models.is_resized else self.base
+        base: Any = models.ready_base() if models.is_resized else self.first
         is_loaded = not all(isinstance(side, torch.nn.Module) for side in (base, *pair.values()))
-        rows = [row for side in (found.new, found.old) for row in (*side.train, *side.validation)]
-        return compare_all(
+        ranking = compare_all(
             base,
             pair,
             self.slices + reporting.targets(found.new.reported, found.scale.has_exact_answers, self.slices),
             processing_class=models.tokenizers[1] if models.is_resized else self.processing_class,
             max_drop=self.max_drop,
-            train_data=rows,
             dtype=self.loading["dtype"] if is_loaded else None,
             device=self.loading["device"] if is_loaded else None,
             batch_size=self.batch_size,
             trust_remote_code=self.trust_remote_code,
             progress=self.progress,
-        ).reports
+        )
+        for name, error in ranking.errors.items():
+            raise ValueError(f"The {name} model could not be scored: {error}")
+        return ranking.reports
 
     def _notices(self) -> Iterator[str]:
         yield from self.models.notices

@@ -9,15 +9,25 @@ from typing import cast
 
 import peft
 import torch
-from transformers import PreTrainedModel
 
 from replay_trainer.data.formats import Processor
 from replay_trainer.data.model_kinds import inner_model, model_kind, text_config
+from replay_trainer.data.templates import template_time, tokenizer_at
 from replay_trainer.distributed import is_sharded, named_weights, uncompiled
-from replay_trainer.distributed.copies import copy_with, readers
+from replay_trainer.distributed.copies import readers
 from replay_trainer.evaluate import sides
-from replay_trainer.evaluate.models import FoundModel, Loading, Location, StoredModel
-from replay_trainer.evaluate.relatives import base_weights, check_same_vocabulary, plain_base, vocabulary_of
+from replay_trainer.evaluate.location import Location
+from replay_trainer.evaluate.models import FoundModel, Loading, StoredModel
+from replay_trainer.evaluate.relatives import (
+    aliased,
+    base_weights,
+    check_same_vocabulary,
+    language_model_of,
+    plain_base,
+    vocabulary,
+    vocabulary_of,
+    with_vocabulary,
+)
 from replay_trainer.files import PathLike
 from replay_trainer.scoring.weights import is_random_factor, is_zero_factor
 
@@ -37,23 +47,23 @@ class Models:
     ) -> None:
         self.given, self.loading, self.notices = (base, tuned), loading, list[str]()
         self._trust = any(isinstance(side, StoredModel) and side.location.trust_remote_code for side in self.given)
-        first, second = sides.tokenizers(base, tuned, None, None, self._trust, False)[0]
+        first, second = (sides.own_tokenizer(side, self._trust) for side in self.given)
         check_same_vocabulary(first, second, "base")
-        given = tokenizer is not None and sides.tokenizers(base, tuned, tokenizer, None, self._trust, False)[0]
-        self.tokenizers = given or [first, second]
-        self._tokenizer, is_moved = tokenizer, False
-        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel) and (is_moved := _is_on_quantized(tuned)):
+        self.tokenizers = sides.tokenizers(base, tuned, tokenizer, None, self._trust, False)[0]
+        if tokenizer is None and first is not None and len(vocabulary(first)) < len(vocabulary(second)):
+            self.tokenizers[0] = tokenizer_at(first, template_time(first))  # The base cannot chat in added tokens.
+        self._tokenizer = tokenizer
+        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel) and _is_on_quantized(tuned):
             tuned.weights, tuned.config = base.weights, base.config
             self.notices.append("The adapter names a quantized model, and was repaired and scored on the base instead.")
         self.tuned = _mapped(tuned, work / "tuned") if isinstance(tuned, StoredModel) else uncompiled(tuned)
-        for config in getattr(self.tuned, "peft_config", {}).values() if is_moved else ():
-            config.base_model_name_or_path = cast(StoredModel, base).weights.name
         plain = _mapped(base, work / "base") if _has_no_adapter(base) else plain_base(base, tuned)
+        plain = language_model_of(plain, self.tuned)
         for name, model in {"base": plain, "tuned": self.tuned}.items():
             _check_kind(name, model)
         self.start = base_weights(plain, self.tuned, "base")
         self.is_resized = vocabulary_of(plain) != vocabulary_of(self.tuned)
-        self.base = self._resized(plain)
+        self.base = with_vocabulary(plain, vocabulary_of(self.tuned))
         self.is_adapter = isinstance(self.tuned, peft.PeftModel)
         self.end = {name: read for name, read in readers(self.tuned).items() if self._is_repairs(name)}
         self.changes = {name: size for name in self.end if (size := self._change(name))}
@@ -122,23 +132,12 @@ class Models:
         attention = getattr(text_config(self.tuned), "_attn_implementation", None)
         return is_plain and model_kind(self.tuned) == "causal" and attention in ("sdpa", "eager")
 
-    def _resized(self, base: torch.nn.Module) -> torch.nn.Module:
-        """To the tune's vocabulary."""
-        if not self.is_resized:
-            return base
-        resized = _aliased(base)
-        cast(PreTrainedModel, resized).resize_token_embeddings(vocabulary_of(self.tuned), mean_resizing=False)
-        weights, before = base_weights(base, resized, "base"), dict(named_weights(base))
-        for name, parameter in named_weights(resized):
-            if parameter.shape != before[name].shape:
-                parameter.data = weights[name]()
-        return resized
-
     def ready_base(self) -> torch.nn.Module:
         """To run. The caller's stays where it is."""
         if isinstance(self.given[0], StoredModel):
-            return self._resized(self.given[0].load(**self.loading | {"merge": True}))
-        return self._placed(_aliased(self.base), self.loading["dtype"])
+            loaded = language_model_of(self.given[0].load(**self.loading | {"merge": True}), self.tuned)
+            return with_vocabulary(loaded, vocabulary_of(self.tuned))
+        return self._placed(aliased(self.base), self.loading["dtype"])
 
     def ready(self, folder: Path | None, to_train: bool = False) -> torch.nn.Module:
         """The candidate in that folder, or the tuned model. What trains is in float32, and is a copy."""
@@ -149,7 +148,7 @@ class Models:
         if isinstance(tuned, StoredModel) or (folder and not self.is_adapter):
             model = self.stored(folder).load(dtype, self.loading["device"], merge=False)
         else:
-            model = self._placed(_aliased(self.tuned), dtype)
+            model = self._placed(aliased(self.tuned), dtype)
             for name, parameter in named_weights(model):
                 if name in self.end and (to_train or self.is_adapter):
                     parameter.data = self.end[name]().to(parameter.device, parameter.dtype, copy=True)
@@ -181,11 +180,6 @@ class Models:
         for name, parameter in () if is_spread or not isinstance(dtype, torch.dtype) else model.named_parameters():
             parameter.data = parameter.data.to(torch.float32 if "lora_" in name else cast(torch.dtype, dtype))
         return model if is_spread else model.to(self.loading["device"])
-
-
-def _aliased(model: torch.nn.Module) -> torch.nn.Module:
-    """Other modules and parameters, in the same memory."""
-    return copy_with(model, {id(one): torch.nn.Parameter(one.detach(), False) for one in model.parameters()})
 
 
 def _has_no_adapter(model: FoundModel) -> bool:

@@ -80,7 +80,7 @@ class Reader:
 
     def _rows(self, part: Part, encoder: Encoder) -> Iterator[Read]:
         part = for_training(part, training_layout(encoder))
-        self.truncations.append(truncation := Truncation(part.origin, encoder.max_length))
+        self.truncations.append(truncation := Truncation(repr(part.name), encoder.max_length))
         if size := size_of(part.rows):
             part = part.only(np.random.default_rng(self.seed).permutation(size))
         for index, row in enumerate(each_row(part.rows)):

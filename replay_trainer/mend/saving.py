@@ -58,6 +58,8 @@ class Parts:
             for path in (folder / name).glob("*"):  # Where PEFT puts any but the default one.
                 path.replace(folder / path.name)
             remove_folder(folder / name)
+            if (home := self._models.home(self._models.given[1])).name and home.has("generation_config.json"):
+                model.generation_config.to_json_file(folder / "generation_config.json")
             return
         if (home := self._models.home(self._models.given[1])).name:
             home.copy_companions(folder)

@@ -15,7 +15,8 @@ from replay_trainer.scoring.runner import Runner
 from replay_trainer.scoring.thoughts import may_think
 from replay_trainer.scoring.weights import weights_digest
 
-FORMAT_VERSION, _KEY_VERSION = 2, 1
+# Entries under the first key may hold wrong scores, of models whose layers carry a state.
+FORMAT_VERSION, _KEY_VERSION = 3, 2
 
 
 class _Entry(TypedDict):

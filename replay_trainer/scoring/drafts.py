@@ -11,7 +11,7 @@ from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.scoring.likelihood import Result, TokenScorer, summaries, token_scores
 from replay_trainer.scoring.logits import Logits, TopTokens
 from replay_trainer.scoring.prefix_tree import PrefixTree
-from replay_trainer.scoring.requests import Answer, Divergence, Draft, Likelihood, Top
+from replay_trainer.scoring.requests import Answer, Divergence, Draft, Likelihood, Top, top_of, top_tensors
 
 TOP_TOKENS = 32
 
@@ -60,19 +60,15 @@ class DraftScorer:
     def tops(self, rows: Sequence[list[int]], counts: Sequence[int]) -> list[Top | None]:
         """None where the logits are NaN."""
         top = self._at_ends(rows, counts, lambda logits: TopTokens.of(logits, TOP_TOKENS))
-        # JSON has no infinity.
-        ids, log_probs, rest = (top.ids.tolist(), top.log_probs.clamp(-1e4).tolist(), top.rest.clamp(-1e4).tolist())
+        ids, log_probs = top.ids.cpu(), top.log_probs.float().clamp(-1e4).cpu()
+        rest = top.rest.clamp(-1e4).tolist()  # JSON has no infinity.
         return [
-            None
-            if top.log_probs[own].isnan().any()
-            else {"ids": ids[own], "log_probs": log_probs[own], "rest": rest[own]}
+            None if log_probs[own].isnan().any() else top_of(ids[own].numpy(), log_probs[own].numpy(), rest[own])
             for own in _slices(counts)
         ]
 
     def divergences(self, requests: Sequence[Divergence]) -> list[Answer]:
-        top = TopTokens(
-            *(torch.tensor([at for one in requests for at in one.top[part]]) for part in ("ids", "log_probs", "rest"))
-        )
+        top = TopTokens(*map(torch.cat, zip(*(top_tensors(one.top) for one in requests), strict=True)))
 
         def divergence(logits: Logits) -> torch.Tensor:
             theirs, found = TopTokens(*(part.to(logits.hidden.device) for part in top)), []

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from replay_trainer.data.formats import padded
-from replay_trainer.data.model_kinds import text_config
+from replay_trainer.data.model_kinds import inner_model, text_config
 from replay_trainer.data.templates import shared_prefix
 from replay_trainer.scoring.output_layer import cache_of
 
 # Attention is paid for between all of a tree's tokens, so on a CPU a larger one would cost more than it shares.
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 512, 2048
 LONGEST_ROW = 256
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class PrefixTree:
@@ -66,6 +67,21 @@ def tree_batches(rows: Sequence[Sequence[int]], width: int, most_rows: int, new_
         yield batch
 
 
+def _carries_state(model: torch.nn.Module) -> bool:
+    """Whether some layer passes a token on to its neighbours outside attention, where no mask can part the rows.
+
+    What leaks so may be as small as rounding in a trial, and still change a score.
+    """
+    inner = inner_model(model)
+    decoder = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
+    kinds = getattr(text_config(model), "layer_types", None) or ()
+    return (
+        bool(getattr(inner, "_is_stateful", False))
+        or not _ATTENTION_LAYERS.issuperset(kinds)
+        or any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in decoder.modules())
+    )
+
+
 def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
     """The most tokens of a tree, or None if the model does not take one as it would the rows. It is tried to find out.
 
@@ -78,6 +94,8 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
     width = min(_CPU_WIDTH if device.type == "cpu" else _ACCELERATOR_WIDTH, min(context, *windows) // 2)
     if width < LONGEST_ROW or getattr(config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
+    if _carries_state(model):
+        return None
     if any(getattr(own, "alora_invocation_tokens", None) for own in getattr(model, "peft_config", {}).values()):
         return None  # Such an adapter looks for its tokens in the whole sequence, which no trial would show.
     draws = torch.randint(getattr(config, "vocab_size", 2), (width,), generator=torch.Generator().manual_seed(0))
@@ -86,7 +104,7 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
     tree = PrefixTree(rows)
 
     def last_logits(**inputs: Any) -> torch.Tensor:
-        kept = torch.arange(-4, 0, device=device)
+        kept = torch.arange(-8, 0, device=device)  # From the branch on, where a leak is largest.
         return model(**inputs, logits_to_keep=kept).logits[0].float()
 
     try:
@@ -94,8 +112,8 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
         unmasked = last_logits(input_ids=tree.ids[None].to(device), use_cache=False)
         # In two calls, so that its cache is tried too.
         ids, sees = tree.ids.to(device), tree.sees.to(device)
-        first = model(**masked_inputs(ids[:-4], sees[:-4, :-4], model), use_cache=True, logits_to_keep=1)
-        found = last_logits(**masked_inputs(ids[-4:], sees[-4:], model), **cache_of(first), use_cache=True)
+        first = model(**masked_inputs(ids[:-8], sees[:-8, :-8], model), use_cache=True, logits_to_keep=1)
+        found = last_logits(**masked_inputs(ids[-8:], sees[-8:], model), **cache_of(first), use_cache=True)
         error, scale = (found - alone).norm(), (unmasked - alone).norm()
     except Exception:  # Each kind of model refuses such a mask in its own way.
         return None

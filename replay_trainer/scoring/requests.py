@@ -1,12 +1,14 @@
 """The questions that evaluation asks of a model. Their answers are plain JSON.
 
 An answer that has no loss to show it says `nan` if the model's logits were NaN. One that a server did not give
-names its `failure`.
+names its `failure`, and one that it left empty or cut off says why it is `incomplete`.
 """
 
+import base64
 from dataclasses import dataclass
 from typing import TypedDict
 
+import numpy as np
 import torch
 
 from replay_trainer.data.columns import Row
@@ -105,11 +107,35 @@ Request = Likelihood | Generation | Draft | Divergence | Forward | Batched | Dec
 
 
 class Top(TypedDict):
-    """At each position, the likeliest tokens and their log-probabilities, and that of all the `rest`."""
+    """At each position, the likeliest tokens and their log-probabilities, and that of all the `rest`.
 
-    ids: list[list[int]]
-    log_probs: list[list[float]]
+    The first two are arrays in base64. As lists of Python's numbers they would take eight times the memory.
+    """
+
+    ids: str
+    log_probs: str
     rest: list[float]
+
+
+def _packed(values: object, dtype: str) -> str:
+    return base64.b64encode(np.asarray(values, dtype).tobytes()).decode()
+
+
+def _unpacked(text: str, dtype: str, rows: int) -> torch.Tensor:
+    return torch.tensor(np.frombuffer(base64.b64decode(text), dtype).reshape(rows, -1))
+
+
+def top_of(ids: object, log_probs: object, rest: list[float]) -> Top:
+    return {"ids": _packed(ids, "<i4"), "log_probs": _packed(log_probs, "<f4"), "rest": rest}
+
+
+def top_tensors(top: Top) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    rows = len(top["rest"])
+    return (
+        _unpacked(top["ids"], "<i4", rows).long(),
+        _unpacked(top["log_probs"], "<f4", rows),
+        torch.tensor(top["rest"]),
+    )
 
 
 class Answer(TypedDict, total=False):
@@ -124,3 +150,4 @@ class Answer(TypedDict, total=False):
     nan: bool
     top: Top
     failure: str
+    incomplete: str

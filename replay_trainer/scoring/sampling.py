@@ -11,6 +11,7 @@ import torch
 
 from replay_trainer.cache import Cache
 from replay_trainer.config import ReplayConfig
+from replay_trainer.config.sections import value_of
 from replay_trainer.data.formats import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest
@@ -18,6 +19,7 @@ from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.decoding import decoded
 from replay_trainer.scoring.generation import end_tokens, new_tokens
 from replay_trainer.scoring.prefix_tree import tree_width
+from replay_trainer.scoring.thoughts import has_thought, may_think
 
 Drawn = dict[str, tuple[str, bool]]
 Seeds = Sequence[tuple[int, ...]]
@@ -45,7 +47,7 @@ class Sampler:
         cache: Cache[Drawn] | None,
     ) -> None:
         self._ready, self.encoder, self.ranks, self.cache = ready, encoder, ranks, cache
-        self.temperature, self.batch_size = config.self_replay_temperature, config.self_replay_batch_size
+        self.temperature, self.batch_size = config.self_replay_temperature, value_of(config, "self_replay_batch_size")
         self.rows_at_once = self.batch_size * ranks.count
         stored = cache.values() if cache and ranks.index == 0 else ()
         self._known = ranks.gather({key: sample for drawn in stored for key, sample in drawn.items()})[0]
@@ -56,7 +58,10 @@ class Sampler:
 
     def sample(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int] = ()) -> list[Sample]:
         """`ends` are tokens that end a sample, beside the model's own."""
-        keys = [digest([*request, limit, ends, self.temperature]) for request in zip(contexts, seeds, strict=True)]
+        marks = ["with the marks of thoughts"] * may_think(self.encoder.tokenizer)  # Earlier samples may lack them.
+        keys = [
+            digest([*request, limit, ends, self.temperature, *marks]) for request in zip(contexts, seeds, strict=True)
+        ]
         missing = [index for index, key in enumerate(keys) if key not in self._known]
         batches = [missing[start : start + self.batch_size] for start in range(0, len(missing), self.batch_size)]
 
@@ -112,6 +117,7 @@ class Sampler:
         for context, ids in zip(contexts, generated, strict=True):
             # Alone, the new tokens would lose their leading space under some tokenizers.
             lead = context[-4:] if self.encoder.kind == "causal" else []
-            before, whole = (tokenizer.decode(part, skip_special_tokens=True) for part in (lead, lead + ids))
+            is_plain = not has_thought(str(tokenizer.decode(ids)))  # A thought's marks may be special tokens.
+            before, whole = (tokenizer.decode(part, skip_special_tokens=is_plain) for part in (lead, lead + ids))
             samples.append(Sample(str(whole)[len(before) :].rstrip("\ufffd"), len(ids) >= limit))
         return samples

@@ -29,6 +29,11 @@ def has_closing(text: str) -> bool:
     return bool(_CLOSING.search(text))
 
 
+def has_thought(text: str) -> bool:
+    """Or a part of one."""
+    return bool(_OPENING.search(text)) or has_closing(text)
+
+
 def may_think(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether it has a token for either end of a thought."""
     marks = "".join([*_MARKS, *_MARKS.values()])

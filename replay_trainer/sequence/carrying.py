@@ -19,12 +19,13 @@ from replay_trainer.config.values import NumbersByName
 from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask, configured
 from replay_trainer.core.method import Method, needs_of
 from replay_trainer.core.options import by_name, plan_for
-from replay_trainer.core.replay_rows import SELF, data_given, without_self
+from replay_trainer.core.replay_rows import SELF, data_given, public_names, without_self
 from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.data.loading import load_parts
+from replay_trainer.data.loading import load_parts, with_public_names
 from replay_trainer.data.model_kinds import model_kind
 from replay_trainer.data.plan import source_shares
 from replay_trainer.data.rows import size_of
+from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import Json
 from replay_trainer.methods import built_in_methods
 from replay_trainer.trainers.mixin import ReplayMixin
@@ -63,7 +64,7 @@ class Choices:
     def plan(self) -> Plan:
         """That of the tasks after the first."""
         plan = plan_for(self.config, self.replay_dataset)
-        return replace(plan, has_replay=plan.has_replay or self.sequence.buffer_size > 0, sequence=self.sequence)
+        return replace(plan, has_replay=plan.has_replay or bool(self.sequence.buffer_size), sequence=self.sequence)
 
     @cached_property
     def built_in(self) -> list[BuiltIn]:
@@ -77,7 +78,7 @@ class Choices:
         if isinstance(self.replay_dataset, ReplayBuffer):
             raise ValueError("A sequence keeps its own buffer. Set buffer_size, or replay yours with by_task().")
         has_general, old_rows = self.replay_dataset is not None, "replay_dataset or buffer_size"
-        has_rows = has_general or sequence.buffer_size > 0
+        has_rows = has_general or bool(sequence.buffer_size)
         try:
             check_data_is_given(
                 config, data_given(self.replay_dataset if has_general else has_rows or None, other_old_rows(config))
@@ -175,6 +176,10 @@ class Choices:
             return buffer.by_task() if buffer else self.replay_dataset, self.config.replay_source_weights
         rest, own = without_self(self.replay_dataset)
         parts = [] if rest is None else load_parts(rest, "replay_dataset", "source", "replay")
+        if any(part.cell for part in parts):
+            retention = self.options.get("retention_dataset")
+            slices = [] if retention is None else load_slices(retention)
+            parts = with_public_names(parts, public_names(self.config, slices))
         sizes = {part.name: size_of(part.rows) for part in parts}
         sizes |= {own: None} if own else {}
         shares, share = source_shares(sizes, self.config.replay_source_weights), self.sequence.buffer_share

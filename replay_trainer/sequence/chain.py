@@ -53,13 +53,15 @@ class Chain:
         set_seed(args.seed)
         done, stands_alone = self.record.tasks, self.choices.plan.own_adapters
         model = (
-            self.models.after(done[-1], self._folders[-1], args) if done and not stands_alone else self.models.first()
+            self.models.after(done[-1], self._folders[-1], args)
+            if done and not stands_alone
+            else self.models.first(args)
         )
         start = SequenceTask(name=task.name, model=model, args=args, earlier=self._folders)
         labels = all_labels = None
         if is_classifier(model):
             known = (done[-1].labels if done else labels_of(model)) or []
-            labels = all_labels = with_labels(known, task.labels(), is_untrained=not done)
+            labels = all_labels = with_labels(known, task.labels(), is_untrained=not (done or self.models.adapter))
             for later in tasks:
                 all_labels = with_labels(all_labels, later.labels(), is_untrained=False)
             start.will_grow = all_labels != labels
@@ -86,6 +88,7 @@ class Chain:
         truncations = _add_rows(task, adapter_for(setup.trainer_class).tokenizes_rows, start, encoder, options)
         trainer = setup.trainer_class(model=start.model, args=start.args, **options)
         trainer._replay.adapter.truncations += truncations
+        trainer._replay.adapter.origins = self.models.adapter_origins
         for name, state in states.items():
             check_same_engine(state, name, kept, trainer._replay.adapter.engine.name, self.ranks)
         return trainer

@@ -28,7 +28,7 @@ class GatedAdapter:
             raise ValueError(f"{root} holds no gated adapter. Give the output_dir of a sequence that had hat=True.")
         self._labels = {task.name: task.labels for task in record.tasks}
         self._shared = SharedAdapter([root / name for name in record.names])
-        base = Models(root, record.start, model_init_kwargs).first()
+        base = Models(root, record.start, model_init_kwargs).without_adapter()
         if labels := record.tasks[-1].labels:
             grow(base, labels)
         self._model = peft.PeftModel.from_pretrained(base, str(root / record.names[-1]))

@@ -1,56 +1,118 @@
 """The models of a sequence. Each task starts from one that is read from disk, so a resumed run is the same run."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
+from transformers.utils import cached_file
 
 from replay_trainer.data.formats import Processor
+from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.distributed.copies import whole_copy
-from replay_trainer.evaluate.models import Location, StoredModel
-from replay_trainer.files import PRIVATE_FOLDER, PathLike, remove_folder, whole_folder
+from replay_trainer.evaluate import stored_adapters
+from replay_trainer.evaluate.location import ADAPTER_CONFIG, Location
+from replay_trainer.evaluate.models import StoredModel
+from replay_trainer.evaluate.relatives import without_adapter
+from replay_trainer.files import PRIVATE_FOLDER, PathLike, digest, remove_folder, whole_folder
 from replay_trainer.scoring.weights import start_digest
 from replay_trainer.sequence.classes import grow, name_labels
 from replay_trainer.sequence.record import Record, Start, Trained
 
-START_FOLDER = f"{PRIVATE_FOLDER}/start"
+START_FOLDER, START_ADAPTER = f"{PRIVATE_FOLDER}/start", f"{PRIVATE_FOLDER}/start_adapter"
+_ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "generation_config.json")
 
 
 def describe_start(model: object, loading: dict[str, Any]) -> Start:
     if isinstance(model, str | os.PathLike):
-        name = os.path.abspath(os.path.expanduser(model)) if os.path.isdir(os.path.expanduser(model)) else str(model)
-        stored = StoredModel("model", Location(name, loading.get("revision"), loading.get("trust_remote_code", False)))
-        if not stored.is_adapter:
-            return {"name": name, "weights": None, "class": stored.model_class({})[0].__name__, "dtype": "float32"}
-    elif not isinstance(model, transformers.PreTrainedModel | peft.PeftModel):
+        return _describe_stored(_location(model, loading))
+    if not isinstance(model, transformers.PreTrainedModel | peft.PeftModel):
         raise TypeError(f"model must be a Hub id, a folder or a PreTrainedModel, not {type(model).__name__}.")
-    elif not getattr(model, "peft_config", None):
-        if not hasattr(transformers, type(model).__name__) and "model_class" not in loading:
-            raise ValueError(
-                f"Each task reloads the model, and transformers has no {type(model).__name__}. Name it: "
-                "model_init_kwargs={'model_class': ...}."
-            )
-        dtype = str(model.dtype).removeprefix("torch.")
-        return {
-            "name": model.name_or_path or "",
-            "weights": start_digest(model),
-            "class": type(model).__name__,
-            "dtype": dtype,
-        }
-    raise ValueError("The model has an adapter. Merge it, or pass its base model with lora_rank or peft_config.")
+    if getattr(model, "peft_config", None) and not isinstance(model, peft.PeftModel):
+        raise ValueError("The model has an adapter, but is no PeftModel. Pass that, or the adapter's folder.")
+    plain = _plain(model)
+    if not hasattr(transformers, type(plain).__name__) and "model_class" not in loading:
+        raise ValueError(
+            f"Each task reloads the model, and transformers has no {type(plain).__name__}. Name it: "
+            "model_init_kwargs={'model_class': ...}."
+        )
+    start: Start = {
+        "name": plain.name_or_path or "",
+        "weights": start_digest(plain),
+        "class": type(plain).__name__,
+        "dtype": str(plain.dtype).removeprefix("torch."),
+    }
+    if isinstance(model, peft.PeftModel):
+        tensors = peft.get_peft_model_state_dict(model, adapter_name=str(model.active_adapter))
+        start["adapter"] = {"name": "", "weights": digest(tensors), "head": {}}
+    return start
 
 
-def keep_start(model: transformers.PreTrainedModel, folder: Path, ranks: Ranks) -> None:
-    whole = whole_copy(model) if is_sharded(model) else model
+def _location(model: PathLike, loading: dict[str, Any]) -> Location:
+    return Location(_absolute(model), loading.get("revision"), loading.get("trust_remote_code", False))
+
+
+def _absolute(name: PathLike) -> str:
+    folder = os.path.expanduser(name)
+    return os.path.abspath(folder) if os.path.isdir(folder) else str(name)
+
+
+def _describe_stored(location: Location) -> Start:
+    stored = StoredModel("model", location)
+    if stored.is_adapter and location.revision:
+        raise ValueError("A revision would apply to the adapter and to its model alike. Download the adapter first.")
+    cls, head = stored.model_class(stored_adapters.saved_shapes(location) if stored.is_adapter else {})
+    start: Start = {"name": _absolute(stored.weights.name), "weights": None, "class": cls.__name__, "dtype": "float32"}
+    if stored.is_adapter:
+        tensors = peft.load_peft_weights(location.name, "cpu")
+        start["adapter"] = {"name": location.name, "weights": digest(tensors), "head": head}
+    return start
+
+
+def _plain(model: transformers.PreTrainedModel | peft.PeftModel) -> transformers.PreTrainedModel:
+    """Without its adapter. The user's model is left as it is."""
+    if not isinstance(model, peft.PeftModel):
+        return model
+    return inner_model(without_adapter(whole_copy(model, share_frozen=True)))
+
+
+def is_same_start(first: Start, second: Start) -> bool:
+    def identity(start: Start) -> tuple[str, str | None]:
+        return start["weights"] or start["name"], start["adapter"]["weights"] if "adapter" in start else None
+
+    return identity(first) == identity(second)
+
+
+def keep_start(model: object, start: Start, folder: Path, ranks: Ranks) -> None:
+    """Copy what might not be there for a later call: a model from memory, and any adapter."""
+    in_memory = isinstance(model, transformers.PreTrainedModel | peft.PeftModel)
+    whole: Any = whole_copy(model) if in_memory and is_sharded(model) else model  # type: ignore[arg-type, type-var]
     with ranks.together():
-        if ranks.index == 0:
+        if ranks.index > 0:
+            return
+        if in_memory:
             remove_folder(folder / START_FOLDER)
             with whole_folder(folder / START_FOLDER) as partial:
-                whole.save_pretrained(partial)
+                _plain(whole).save_pretrained(partial)
+        if "adapter" in start:
+            remove_folder(folder / START_ADAPTER)
+            with whole_folder(folder / START_ADAPTER) as partial:
+                _save_adapter(whole if in_memory else Location(start["adapter"]["name"], None, False), partial)
+
+
+def _save_adapter(adapter: peft.PeftModel | Location, folder: Path) -> None:
+    if isinstance(adapter, Location):
+        for file in filter(adapter.has, _ADAPTER_FILES):
+            shutil.copyfile(str(cached_file(adapter.name, file)), folder / file)
+        return
+    name = str(adapter.active_adapter)
+    adapter.save_pretrained(str(folder), selected_adapters=[name])
+    for path in (folder / name).glob("*"):  # Where PEFT puts any but the default one.
+        path.replace(folder / path.name)
 
 
 class Models:
@@ -60,6 +122,8 @@ class Models:
         self.root = root
         self.start, self.loading = start, {"dtype": start["dtype"], **loading}
         self.origin = str(root / START_FOLDER) if start["weights"] else start["name"]
+        self.adapter = start.get("adapter")
+        self.loading |= self.adapter["head"] if self.adapter else {}
         self._class = self.loading.pop("model_class", None) or getattr(transformers, start["class"])
 
     def _load(self, origin: str) -> transformers.PreTrainedModel:
@@ -68,8 +132,19 @@ class Models:
         model.name_or_path = model.config.name_or_path = self.start["name"]
         return model
 
-    def first(self) -> transformers.PreTrainedModel:
+    def first(self, training_args: transformers.TrainingArguments | None = None) -> torch.nn.Module:
+        """The starting model. With `training_args`, an adapter is trainable."""
+        model = self.without_adapter()
+        return _with_adapter(model, self.root / START_ADAPTER, training_args) if self.adapter else model
+
+    def without_adapter(self) -> transformers.PreTrainedModel:
         return self._load(self.origin)
+
+    @property
+    def adapter_origins(self) -> list[Location]:
+        """Where the starting adapter came from, if it was given by name."""
+        name = self.adapter["name"] if self.adapter else ""
+        return [Location(name, None, self.loading.get("trust_remote_code", False))] if name else []
 
     def after(
         self, task: Trained, folder: Path, training_args: transformers.TrainingArguments | None = None
@@ -79,18 +154,25 @@ class Models:
             raise FileNotFoundError(f"The model after the task {task.name!r} is missing from {folder}. Restore it.")
         if not (folder / "adapter_config.json").exists():
             return self._load(str(folder))
-        model = self.first()
+        model = self.without_adapter()
         if task.labels:
             grow(model, task.labels)
-        trains, widens = training_args is not None, not is_sharded(model)
-        return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=trains, autocast_adapter_dtype=widens)
+        return _with_adapter(model, folder, training_args)
 
     def tokenizer(self, folders: list[Path]) -> Processor | None:
         """The last task's, or else the starting model's."""
         trusts = self.loading.get("trust_remote_code", False)
         if folders:
             return Location(str(folders[-1]), None, trusts).tokenizer()
-        return Location(self.start["name"], self.loading.get("revision"), trusts).tokenizer()
+        places = [*self.adapter_origins, Location(self.start["name"], self.loading.get("revision"), trusts)]
+        return next((found for place in places if (found := place.tokenizer()) is not None), None)
+
+
+def _with_adapter(
+    model: transformers.PreTrainedModel, folder: Path, training_args: transformers.TrainingArguments | None
+) -> peft.PeftModel:
+    options = {"is_trainable": training_args is not None, "autocast_adapter_dtype": not is_sharded(model)}
+    return stored_adapters.with_adapter(model, Location(str(folder), None, False), **options)
 
 
 class Columns:
@@ -107,7 +189,7 @@ class Columns:
         if record is None or not (record.carried.get("columns") and record.tasks):
             raise ValueError(f"{root} holds no columns. Give the output_dir of a sequence that had column_rank.")
         models = Models(root, record.start, model_init_kwargs)
-        self._tasks, base = record.tasks, models.first()
+        self._tasks, base = record.tasks, models.without_adapter()
         for index, task in enumerate(record.tasks):
             if task.labels:
                 grow(base, task.labels)

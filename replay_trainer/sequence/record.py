@@ -2,14 +2,26 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from replay_trainer.core.state import MethodState, RetentionState
 from replay_trainer.files import PRIVATE_FOLDER, Json, read_stored, stored_json, write_atomically
 
-RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 2
+RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 3
+
+
+class StartingAdapter(TypedDict):
+    """`weights` is a hash of the adapter's tensors, and `head` has the size of a head that it brings."""
+
+    name: str
+    weights: str
+    head: dict[str, int]
+
+
 # `name` is what cards and adapters call the model. One from memory has `weights`, and is kept in the folder.
-Start = TypedDict("Start", {"name": str, "weights": str | None, "class": str, "dtype": str})
+Start = TypedDict(
+    "Start", {"name": str, "weights": str | None, "class": str, "dtype": str, "adapter": NotRequired[StartingAdapter]}
+)
 
 
 @dataclass

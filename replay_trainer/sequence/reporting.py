@@ -74,6 +74,7 @@ def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
             overall=found.overall,
             settings=report.settings | ({"base": first["settings"]} if first and first["settings"] else {}),
             history=[],
+            from_start={},
             notices=[*report.notices, f"{notice}."],
             provenance=None,
         )

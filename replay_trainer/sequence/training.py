@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from peft import PeftModel
 from transformers import PreTrainedModel, TrainingArguments
 
 from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig, own_adapters
@@ -16,7 +17,7 @@ from replay_trainer.evaluate.slices import Slice
 from replay_trainer.files import PRIVATE_FOLDER, PathLike
 from replay_trainer.sequence.carrying import Choices
 from replay_trainer.sequence.chain import Chain, Turn
-from replay_trainer.sequence.models import Models, describe_start, keep_start
+from replay_trainer.sequence.models import Models, describe_start, is_same_start, keep_start
 from replay_trainer.sequence.record import Record
 from replay_trainer.sequence.reporting import amendment, sequence_result
 from replay_trainer.sequence.tasks import ReadTask, Task, load_test, read_tasks, save_test
@@ -29,7 +30,7 @@ _REPORT_FILE, _TEST_FILE = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/t
 
 
 def train_sequence(
-    model: PreTrainedModel | PathLike | None,
+    model: PreTrainedModel | PeftModel | PathLike | None,
     tasks: Sequence[Task],
     args: TrainingArguments,
     *,
@@ -47,7 +48,8 @@ def train_sequence(
     trained again, so the same call resumes, and a call with another task adds it.
 
     Args:
-        model: A Hub id, a folder or a `PreTrainedModel`. It may be None once the folder has a sequence.
+        model: A Hub id, a folder or a model in memory. If it is a PEFT adapter, the tasks train that further. It
+            may be None once the folder has a sequence.
         tasks: In order. Those that the folder has may be left out.
         args: For each task's trainer.
         replay_config: The built-in methods. Its replay settings apply to the buffer.
@@ -64,7 +66,7 @@ def train_sequence(
     if not (isinstance(cls, type) and issubclass(cls, ReplayMixin)):
         raise TypeError("trainer_class must be one of this package's trainers, or a subclass of ReplayMixin.")
     config, sequence = cls._own_config(replay_config), sequence_config or SequenceConfig()
-    if config.auto and not (sequence.buffer_size or own_adapters(sequence) or config.replay_ratio == 0):
+    if config.auto and sequence.buffer_size is None and not (own_adapters(sequence) or config.replay_ratio == 0):
         sequence = replace(sequence, buffer_size=AUTO_BUFFER_SIZE)  # A model's own rows seldom touch its tasks.
     choices = Choices(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
     choices.check()
@@ -105,22 +107,29 @@ def _check_engine(adapter: TrainerAdapter, choices: Choices) -> None:
 
 
 def _open_record(
-    model: PreTrainedModel | PathLike | None, loading: dict[str, Any], choices: Choices, root: Path, ranks: Ranks
+    model: PreTrainedModel | PeftModel | PathLike | None,
+    loading: dict[str, Any],
+    choices: Choices,
+    root: Path,
+    ranks: Ranks,
 ) -> Record:
     with ranks.together():
         record = Record.load(root)
     if model is None and record is None:
         raise ValueError(f"{root} holds no sequence to go on from. Pass the model to start with.")
     start, carried = record.start if model is None else describe_start(model, loading), choices.carried()  # type: ignore[union-attr]
+    if "adapter" in start and (choices.has_adapter or choices.plan.own_adapters):
+        setting = choices.plan.own_adapters or "lora_rank or peft_config"
+        raise ValueError(f"The model has an adapter, which the tasks train further. Drop {setting}, or merge it first.")
     if record and (record.tasks or any(root.glob("*/checkpoint-*"))):
-        if (start["weights"] or start["name"]) != (record.start["weights"] or record.start["name"]):
+        if not is_same_start(start, record.start):
             raise ValueError(f"{root} holds a sequence from another model. Pass model=None, or another output_dir.")
         if changed := [name for name in carried | record.carried if carried.get(name) != record.carried.get(name)]:
             before = ", ".join(f"{name}={record.carried.get(name)}" for name in changed)
             raise ValueError(f"The sequence in {root} has {before}. Restore that, or use another output_dir.")
         return record
-    if isinstance(model, PreTrainedModel):
-        keep_start(model, root, ranks)
+    if model is not None:
+        keep_start(model, start, root, ranks)
     return Record(start, carried)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from replay_trainer.data.rows import RowSet, selected, size_of
 
-_SHARE, _FEWEST, _MOST = 0.03, 16, 256
 # For where another library has wrapped `Trainer.__init__`, and so hidden its arguments.
 _STOCK_ORDER = ["self", "model", "args", "data_collator", "train_dataset", "eval_dataset"]
 
@@ -35,12 +34,6 @@ class ParentArguments:
 
 def _size(rows: object) -> int | None:
     return None if rows is None or isinstance(rows, Mapping) else size_of(rows)
-
-
-def can_spare(rows: object) -> int:
-    """How many rows to hold out unasked. A handful would show nothing."""
-    size = _size(rows) or 0
-    return min(max(round(_SHARE * size), _FEWEST), _MOST) if size >= 10 * _FEWEST else 0
 
 
 def hold_out(given: ParentArguments, count: int) -> None:

@@ -24,11 +24,13 @@ from replay_trainer.core.options import Options
 from replay_trainer.core.run import Run
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.evaluate.report import Report
+from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import PathLike
 from replay_trainer.methods import built_in_methods
 from replay_trainer.methods.auto import Auto
 from replay_trainer.methods.buffer import FromBuffer
-from replay_trainer.trainers.holding_out import ParentArguments, can_spare, hold_out
+from replay_trainer.scoped import private_rng
+from replay_trainer.trainers.holding_out import ParentArguments, hold_out
 
 Mixed = TypeVar("Mixed", bound=type)
 _LOGGER = logging.getLogger("replay_trainer")
@@ -80,10 +82,12 @@ class ReplayMixin(StepHooks):
         **kwargs: Any,
     ) -> None:
         config = self.replay_config = self._own_config(replay_config)
+        with private_rng(0):
+            slices = None if retention_dataset is None else load_slices(retention_dataset)
         options = Options(
             config,
             replay_dataset,
-            retention_dataset,
+            slices,
             check_methods(methods),
             built_in_methods(),
             self._policy_choice(replay_dataset, kwargs),
@@ -93,8 +97,8 @@ class ReplayMixin(StepHooks):
         )
         adapter, auto = adapter_for(type(self))(self, StepHooks), Auto(options) if config.auto else None
         self._replay = Run(adapter, replace(options, chooser=auto))
-        if auto or config.holdout_rows:
-            args = self._holding_out(args, kwargs, auto)
+        if config.holdout_rows:
+            args = self._holding_out(args, kwargs, config.holdout_rows)
         self._replay_lora = NewAdapter(config.lora_rank, kwargs.pop("peft_config", None))
         super().__init__(*(self._with_lora(args, kwargs) if self._replay_lora.is_wanted else args), **kwargs)
         self._replay.attach()
@@ -105,16 +109,10 @@ class ReplayMixin(StepHooks):
                 type(self).__name__,
             )
 
-    def _holding_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], auto: Auto | None) -> tuple[Any, ...]:
+    def _holding_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> tuple[Any, ...]:
         """The positional arguments. The two datasets are among them, or are changed in `kwargs`."""
         given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
-        count = self.replay_config.holdout_rows
-        is_open = count is None and given["eval_dataset"] is None and not self._task_plan
-        can_hold_out = self._replay_adapter.scores_eval_rows and not self._replay_adapter.has_users_sampler
-        if auto and is_open and can_hold_out and auto.wants_target(given["model"]):
-            count = auto.held_out = can_spare(given["train_dataset"])
-        if count:
-            hold_out(given, count)
+        hold_out(given, count)
         return tuple(given.positional)
 
     @classmethod
@@ -181,6 +179,16 @@ class ReplayMixin(StepHooks):
         run.finish()
         return result
 
+    @property
+    def has_retention_report(self) -> bool:
+        """Whether the run has slices to report on: the user's, or the suite that `auto` chose."""
+        return self._replay.reporter.tracker is not None
+
+    @property
+    def exit_code(self) -> int:
+        """For a script to exit with, after training: 0 for a pass or no budget, 1 for a failure, 3 if inconclusive."""
+        return self._replay.reporter.report().exit_code
+
     def retention_report(self) -> Report:
         """The drop on each slice, from the starting model to the weights that training left or that were last saved."""
         reporter = self._replay.reporter
@@ -213,6 +221,8 @@ class ReplayMixin(StepHooks):
         folder = Path(output_dir or run.adapter.output_dir)
         self._measure_or_save(folder)
         run.reporter.cards.before_saving(folder, has_report=run.is_on)
+        if run.is_on:
+            run.reporter.cards.set_aside_other_kind(folder)
         super().save_model(output_dir, _internal_call)
         run.reporter.write_card(folder)
 
@@ -233,11 +243,15 @@ class ReplayMixin(StepHooks):
         self._replay.reporter.write_card(self._replay.adapter.output_dir)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> CommitInfo | None:  # type: ignore[override]
-        """Push as the parent does. With `push_on_budget_miss=False`, a model that failed stays here, with a warning."""
-        if not self.replay_config.push_on_budget_miss:
-            self._measure_or_save(self._replay.adapter.output_dir)
-            if self._replay.reporter.report().verdict in ("fail", None):
-                notice = "Nothing was pushed: the model failed its retention budget, or has no verdict yet."
-                warnings.warn(notice, stacklevel=2)
-                return None
+        """Push as the parent does. A model that failed is only saved, with a warning, unless `push_on_budget_miss`."""
+        run = self._replay
+        self._measure_or_save(run.adapter.output_dir)
+        if cause := run.reporter.why_not_to_push():
+            self.save_model(_internal_call=True)  # As the parent's push would have.
+            warnings.warn(
+                f"Nothing was pushed. {cause} The model is saved in {run.adapter.output_dir}. To push it anyway, set "
+                "push_on_budget_miss=True.",
+                stacklevel=2,
+            )
+            return None
         return super().push_to_hub(*args, **kwargs)

@@ -21,7 +21,7 @@ from trl import SFTConfig
 
 import replay_trainer as package
 from replay_trainer import ReplayBuffer, ReplayConfig, RoDConfig, SequenceConfig, Task, load_rows, train_sequence
-from replay_trainer.evaluate import Slice, compare
+from replay_trainer.evaluate import Slice, compare, compare_all
 from tests import tiny
 from tests.released import interface
 
@@ -45,6 +45,12 @@ OPTIONS = {
     "agem": ({"replay_ratio": 0, "gradient_projection": "agem"}, OLD),
     "buffer": ({"replay_ratio": 0.4, "replay_kl_weight": 1}, "buffer"),
     "rod": ({"specialist_max_steps": 4}, OLD),
+    "auto": ({"auto": True, "max_drop": {"text": 0.5}, "self_replay_length": 5}, None),
+    "auto_many_rows": ({"auto": True, "self_replay_length": 5}, None),
+    "source_column": ({"replay_ratio": 0.4, **STEERED, "max_drop": {"text": 5}}, "sourced.jsonl"),
+    "rod_source_column": ({"specialist_max_steps": 4}, "sourced.jsonl"),
+    "base_model": ({"replay_ratio": 0.4, "replay_kl_weight": 2}, OLD),
+    "drift": ({}, None),
 }
 SEQUENCES = {
     "sequence": ({"replay_ratio": 0.25, "ewc_lambda": 1, "max_drop": 5}, {"buffer_size": 4}),
@@ -72,12 +78,18 @@ def trainer(name, **changes):
     tokenizer = transformers.AutoTokenizer.from_pretrained("start")
     options = {"processing_class": tokenizer, "retention_dataset": retention()}
     options["replay_dataset"] = ReplayBuffer(5, "prioritised", top_k=4) if old == "buffer" else old
-    options["replay_config"] = (RoDConfig if name == "rod" else ReplayConfig)(retention_steps=2, **config | changes)
+    is_rod = name.startswith("rod")
+    options["replay_config"] = (RoDConfig if is_rod else ReplayConfig)(retention_steps=2, **config | changes)
+    if name == "base_model":
+        options["base_model"] = "tuned"
+    if name == "drift":
+        options["retention_dataset"]["logs"] = Slice("kept_chat.jsonl", metric="drift", max_new_tokens=4)
     if name == "sft":
         args = arguments(name, SFTConfig, pad_to_multiple_of=None, max_length=32, assistant_only_loss=True)
         return package.ReplaySFTTrainer(start(), args, train_dataset=load_rows("sharegpt.jsonl"), **options)
-    cls, collator = package.RoDTrainer if name == "rod" else package.ReplayTrainer, transformers.DataCollatorForSeq2Seq
-    return cls(start(), arguments(name), collator(tokenizer), load_rows("new.jsonl"), **options)
+    cls, collator = package.RoDTrainer if is_rod else package.ReplayTrainer, transformers.DataCollatorForSeq2Seq
+    rows = load_rows("many.jsonl" if name == "auto_many_rows" else "new.jsonl")
+    return cls(start(), arguments(name), collator(tokenizer), rows, **options)
 
 
 def sequence(name, count):
@@ -104,6 +116,8 @@ def write_inputs():
     turns = [[("human", a), ("gpt", b), ("human", b), ("gpt", a)] for a, b in pairs]
     files = {
         "new": tiny.rows("tokens", 14, 1),
+        "many": tiny.rows("tokens", 160, 1),
+        "sourced": [row | {"source": f"ward {n % 2}"} for n, row in enumerate(tiny.rows("text", 10, 9))],
         "tokens": tiny.rows("tokens", 5, 2),
         "chat": tiny.rows("messages", 5, 3),
         "kept_chat": tiny.rows("messages", 5, 7),
@@ -132,6 +146,7 @@ def record_runs():
             shutil.rmtree(folder, ignore_errors=True)
     trainer("fisher").save_importance("importance")
     comparison("cache").save("expected/comparison.json")
+    compare_all("start", ["tuned", "start"], retention(), max_drop="loss=0.01", cache=False).save("ranking.json")
     for name in SEQUENCES:
         sequence(name, 2)
         shutil.copytree(name, "unfinished")

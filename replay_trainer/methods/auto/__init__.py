@@ -2,20 +2,17 @@
 
 from dataclasses import fields, replace
 
-import torch
-
 from replay_trainer.config import ReplayConfig
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.options import Chooser, Options
-from replay_trainer.core.replay_rows import SELF, GivenRows
+from replay_trainer.core.replay_rows import SELF, GivenRows, public_names
 from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.data.formats import Encoder
 from replay_trainer.data.loading import check_distinct
 from replay_trainer.data.rows import Part
 from replay_trainer.evaluate.findings import AutoChoices
-from replay_trainer.evaluate.slices import is_target, load_slices
+from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.methods.auto.facts import Facts
-from replay_trainer.methods.auto.rule import Rule, fits_the_suite
+from replay_trainer.methods.auto.rule import Rule
 
 _PRIVATE = ("self_replay_prompts", "ewc_dataset", "ewc_importance_file", "reference_cache_dir")
 
@@ -26,18 +23,12 @@ class Auto(Chooser):
     def __init__(self, options: Options) -> None:
         data = options.replay_dataset
         self.buffer = data if isinstance(data, ReplayBuffer) else None
-        self.given = GivenRows(None if self.buffer is not None else data, "replay_dataset")
-        self.slices = [] if options.retention_dataset is None else load_slices(options.retention_dataset)
-        self.held_out = 0
-
-    def wants_target(self, model: object) -> bool:
-        """Whether the report would show held-out rows. `model` may still be a name."""
-        if self.slices or not isinstance(model, torch.nn.Module):
-            return not any(is_target(one) or one.data.name == "eval" for one in self.slices)
-        return fits_the_suite(Encoder.for_model(model, None))
+        self.slices = options.retention_dataset or []
+        public = public_names(options.config, self.slices)
+        self.given = GivenRows(None if self.buffer is not None else data, "replay_dataset", public=public)
 
     def choose(self, options: Options, adapter: TrainerAdapter) -> Options:
-        rule = Rule(options, Facts(adapter), self.given, self.slices, self.held_out)
+        rule = Rule(options, Facts(adapter), self.given, self.slices)
         config = replace(options.config, auto=False, **rule.settings)
         sources: dict[str, object] = {part.name: part for part in self.given.parts}
         if rule.own_source:

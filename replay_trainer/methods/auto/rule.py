@@ -3,6 +3,7 @@
 from typing import Any
 
 from replay_trainer.config import RoDConfig
+from replay_trainer.config.sections import value_of
 from replay_trainer.core.options import Options
 from replay_trainer.core.replay_rows import SELF, GivenRows, new_exchanges
 from replay_trainer.core.self_replay import FIRST_TOKEN_WEIGHT, NEAR_SHORTER, written_length
@@ -29,10 +30,11 @@ _READING, _WRITING = 1 / 3, 2 / 3
 class Rule:
     """`settings` leaves out the fields that the user has set. `own_source` names the model's own rows."""
 
-    def __init__(self, options: Options, facts: Facts, given: GivenRows, slices: list[Slice], held_out: int) -> None:
+    def __init__(self, options: Options, facts: Facts, given: GivenRows, slices: list[Slice]) -> None:
         self._config, self._facts, self._given = options.config, facts, given
         self._has_buffer = isinstance(options.replay_dataset, ReplayBuffer)
         self._is_fixed, self._has_rows = options.choice is None, bool(given.parts) or self._has_buffer
+        self._is_task = options.task is not None
         self.settings: dict[str, Any] = {}
         self.reasons: list[str] = []
         self.own_source = given.own_source
@@ -43,13 +45,13 @@ class Rule:
             self._choose_teacher()
             self._choose_steering()
             self._expect_time()
-        self._choose_items(slices, held_out)
+        self._choose_items(slices)
 
     def _set(self, **values: object) -> None:
-        self.settings |= {name: value for name, value in values.items() if not self._config._is_set(name)}
+        self.settings |= {name: value for name, value in values.items() if getattr(self._config, name) is None}
 
     def _value(self, name: str) -> Any:
-        return self.settings.get(name, getattr(self._config, name))
+        return self.settings.get(name, value_of(self._config, name))
 
     def _choose_rows(self) -> None:
         config, facts = self._config, self._facts
@@ -142,13 +144,23 @@ class Rule:
             self.reasons.append(
                 f"The KL weight rises while held-out rows of its own drift over {drift:g} nats a token."
             )
-        if config.max_drop is not None and self._value("replay_kl_weight") and not self._has_buffer:
+        if self._keeps_budget():
             looks = min(max(self._facts.steps // _STEPS_FOR_A_LOOK, 2), _MOST_LOOKS)
             self._set(keep_budget=True, steering_steps=round(1 / looks, 3))
             start = f" It begins {CAUTIOUS_START:g} times as high." * bool(drift)
             self.reasons.append(f"It is also steered to keep max_drop, by items that the report does not use.{start}")
             if config.on_budget_miss != "report":
-                self.reasons.append("If it ends over budget, it falls back to earlier weights. See on_budget_miss.")
+                self.reasons.append("If it ends over budget, it falls back to earlier weights, as on_budget_miss asks.")
+
+    def _keeps_budget(self) -> bool:
+        """A KL weight that the user gave stays as it is, unless they also ask for steering."""
+        config = self._config
+        if config.keep_budget is not None:
+            return config.keep_budget
+        is_asked = config.steering_steps is not None or config.on_budget_miss != "report"
+        may_move = is_asked or config.replay_kl_weight is None
+        can_steer = config.max_drop is not None and bool(self._value("replay_kl_weight")) and not self._has_buffer
+        return can_steer and may_move
 
     def _expect_time(self) -> None:
         facts, ratio = self._facts, self._value("replay_ratio")
@@ -168,11 +180,11 @@ class Rule:
             "small to fill its GPU takes more."
         )
 
-    def _choose_items(self, slices: list[Slice], held_out: int) -> None:
+    def _choose_items(self, slices: list[Slice]) -> None:
         facts = self._facts
         if not all(map(is_target, slices)):
             self.reasons.append("The report is on your retention_dataset.")
-        elif facts.is_language_model and fits_the_suite(facts.encoder):
+        elif facts.is_language_model and _fits_the_suite(facts.encoder):
             self.suite = "standard:quick" if facts.adapter.args.device.type == "cpu" else "standard"
             self._set(retention_steps=0)
             self.reasons.append(f"The report is on the suite {self.suite!r}, since there is no retention_dataset.")
@@ -180,12 +192,14 @@ class Rule:
             self.reasons.append(
                 "Forgetting is not measured: the suite does not fit this model. Pass a retention_dataset."
             )
-        if held_out:
-            self._set(holdout_rows=held_out)
-            self.reasons.append(f"{held_out} new rows are held out as the target, since there is no eval_dataset.")
+        if facts.adapter.trainer.eval_dataset is None and not any(map(is_target, slices)) and not self._is_task:
+            self.reasons.append(
+                "The task itself is not measured. For that, pass an eval_dataset, or set holdout_rows to take rows "
+                "out of training."
+            )
 
 
-def fits_the_suite(encoder: Encoder) -> bool:
+def _fits_the_suite(encoder: Encoder) -> bool:
     return encoder.kind == "causal" and (encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT
 
 

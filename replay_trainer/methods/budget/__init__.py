@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict, cast
 
+from replay_trainer.config.sections import value_of
 from replay_trainer.core import checkpoints
 from replay_trainer.core.built_in import BuiltIn, Plan
 from replay_trainer.core.context import Context, RunContext
@@ -30,7 +31,7 @@ class Budget(BuiltIn):
 
     @classmethod
     def is_wanted(cls, plan: Plan) -> bool:
-        return plan.config.keep_budget
+        return bool(plan.config.keep_budget)
 
     @classmethod
     def from_version_1(cls, state: Mapping[str, Json]) -> Json:
@@ -82,7 +83,7 @@ class Budget(BuiltIn):
 
     def on_step_end(self) -> None:
         step, last = self.context.state.global_step, self.context.state.max_steps
-        if step < last and is_multiple(step, self.config.steering_steps, last):
+        if step < last and is_multiple(step, value_of(self.config, "steering_steps"), last):
             self.steering.steer(step, self.context.rows.replayed, self._kl_weight)
             self._apply_boosts()
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 
 import torch
 
+from replay_trainer.core.checkpoints import fault
 from replay_trainer.core.lora import has_fresh_adapter
 from replay_trainer.core.replay import FixedReplay
 from replay_trainer.core.reporting import TRAINED_FOLDER
@@ -95,7 +96,8 @@ class Fallback:
         ]
         for strength, weights in filtered.items():
             offers.append((f"the trained ones, filtered at λ = {strength:.3g}", partial(self._load, blend, weights), 0))
-        saved = self.policy.ranks.gather([path for path in checkpoints if path.is_dir()])[0]  # Some were rotated out.
+        whole = [path for path in checkpoints if path.is_dir() and fault(path) is None]  # Some were rotated out.
+        saved = self.policy.ranks.gather(whole)[0]
         for path in saved[-_MOST_CHECKPOINTS:]:
             done = int(path.name.rpartition("-")[2]) / max(step, 1) if self.adapter.keeps_own_batches else 0
             offers.append((f"those of {path.name}", partial(self.adapter.load_weights, path), done))
@@ -112,11 +114,11 @@ class Fallback:
             self.tracker.measure(step)
             if not misses(after := self.tracker.report()):
                 costs = _target_costs(before, after)
-                if self.adapter.keeps_own_batches:
-                    cost = f"That took {' and '.join(costs)}. " * bool(costs)
-                else:
-                    costs.insert(0, f"the loss on new rows {trained_loss:.3f} to {found.loss:.3f}")
-                    cost = f"That took {' and '.join(costs)}, keeping {kept(found.loss):.0%} of the fall in that loss. "
+                if not self.adapter.keeps_own_batches:
+                    losses = f"{trained_loss:.3f} to {found.loss:.3f}"
+                    costs.insert(0, f"{1 - kept(found.loss):.0%} of the task's gain in loss on new rows ({losses})")
+                unmeasured = f"{1 - kept(found.loss):.0%} of the training, at a cost to the task that was not measured"
+                cost = f"That gave up {', and '.join(costs) or unmeasured}. "
                 notice = (
                     f"{_miss(before)} These weights are {found.name}. {cost}The steering items screened them, and they "
                     f"are candidate {looks} to be scored on the table's items. The trained weights are in "
@@ -165,5 +167,12 @@ def _miss(report: Report) -> str:
 
 
 def _target_costs(before: Report, after: Report) -> list[str]:
-    targets = [(name, found, after.slices[name]) for name, found in before.slices.items() if found.is_target]
-    return [f"{name} {number(old.score, old.unit)} to {number(new.score, new.unit)}" for name, old, new in targets]
+    """For each target, the share of its gain that the new weights lack, and its two scores."""
+    costs = []
+    for name, trained in before.slices.items():
+        if trained.is_target:
+            now = after.slices[name]
+            share = f"{1 - now.drop / trained.drop:.0%} of the task's gain" if trained.drop < 0 else "no gain"
+            scores = f"{number(trained.score, trained.unit)} to {number(now.score, now.unit)}"
+            costs.append(f"{share} on {name} ({scores})")
+    return costs

@@ -6,6 +6,7 @@ from typing import cast
 
 import torch
 
+from replay_trainer.config.sections import value_of
 from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
 from replay_trainer.core.context import Context, RunContext
 from replay_trainer.data.batching import Batch, Order, Pass, labelled_positions
@@ -77,7 +78,7 @@ class Distillation(BuiltIn):
     def _check_labels(self) -> None:
         if not self.context.adapter.has_logits:
             raise ValueError("Distillation needs logits, which embeddings lack. Drop the KL weights and keep_budget.")
-        if self.config.first_token_weight != 1 and model_kind(self.context.model) == "other":
+        if self.config._is_set("first_token_weight") and model_kind(self.context.model) == "other":
             raise ValueError("first_token_weight is for the answers of a model that generates text. Drop it.")
         for source in self.distilled:
             labels = self._sample(Draw(source, 0)).inputs.get("labels")
@@ -184,8 +185,8 @@ class Distillation(BuiltIn):
         )
         if outputs == sum(batch.tokens):
             rows = rows.repeat_interleave(tokens, 0)
-            if self.config.first_token_weight != 1:
-                rows[_begins_a_row(batch) & (rows[:, 1] > 0), 0] *= self.config.first_token_weight
+            if (first_token_weight := value_of(self.config, "first_token_weight")) != 1:
+                rows[_begins_a_row(batch) & (rows[:, 1] > 0), 0] *= first_token_weight
         else:
             each = outputs // len(rows)  # A row's outputs share its weight, as its yes-or-no choices or two ends do.
             rows[:, 0] *= tokens / max(each, 1)

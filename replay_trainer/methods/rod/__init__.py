@@ -1,6 +1,7 @@
 """Replay on Demand (Thede et al., arXiv:2609.40089): reference losses before a run, and a trace during it."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,8 @@ from replay_trainer.data.sources import Source
 from replay_trainer.distributed import parameter_count
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.findings import Training
-from replay_trainer.evaluate.models import StoredModel, find_model, public_name
+from replay_trainer.evaluate.models import StoredModel, find_model
+from replay_trainer.evaluate.privacy import public_name
 from replay_trainer.files import Json
 from replay_trainer.methods.buffer import needs_fixed_rows
 from replay_trainer.methods.rod.policy import Selector
@@ -45,15 +47,16 @@ class OnDemand(PolicyChoice):
             raise ValueError(
                 "specialist_max_steps has no effect with a reference_model, which takes the specialist's place."
             )
-        self._reference = (
-            None if reference_model is None else find_model("reference_model", reference_model, None, False)
-        )
+        found = None if reference_model is None else find_model("reference_model", reference_model, None, False)
+        self._reference: Callable[[], StoredModel | torch.nn.Module | None] = lambda: found
         self.shared_folder = Path(config.reference_cache_dir).expanduser() if config.reference_cache_dir else None
         with suppress(OSError, ValueError):  # The policy refuses a trace that cannot be read.
             self.template_time = config.selection_trace and Trace.load(config.selection_trace).template_time
 
     def make(self, context: RunContext, config: ReplayConfig) -> "ReplayOnDemand":
-        adapter, reference, self._reference = context.adapter, self._reference, None
+        adapter, reference = context.adapter, self._reference()
+        if reference is not None:  # The policy frees it once it has scored the rows.
+            self._reference = weakref.ref(reference)
         folder = self.shared_folder or adapter.private_folder
         return ReplayOnDemand(adapter, context.rows.sources, cast(RoDConfig, config), reference, folder)
 

@@ -15,7 +15,8 @@ from transformers import PreTrainedTokenizerBase
 from replay_trainer.cache import Arrays, Cache
 from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.evaluate.models import Location, StoredModel
+from replay_trainer.evaluate.location import Location
+from replay_trainer.evaluate.models import StoredModel
 from replay_trainer.methods.rod.policy import Selector
 from replay_trainer.scoring.rows import Candidate, mean_losses
 from replay_trainer.scoring.runner import Runner

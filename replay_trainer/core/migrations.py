@@ -1,0 +1,68 @@
+"""What a checkpoint from before version 3 lacks, or holds under other names."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import numpy as np
+
+from replay_trainer.core.retention import Tracker
+from replay_trainer.core.state import RetentionState, RunState
+from replay_trainer.distributed import Ranks
+
+# How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
+_ROUNDING = {"loss": 0.005, "accuracy": 0.1, "error_rate": 0.1, "drift": 0.0}
+
+
+def is_before_version_3(state: RunState) -> bool:
+    return bool(state) and "self_replay_rows" not in state
+
+
+def with_public_sources(state: RunState, renamed: Mapping[str, str]) -> RunState:
+    """Earlier versions named a source by its cell in a `source` column. `renamed` has each one's name now."""
+    names = {**renamed, **{f"the rows of {cell}": f"the rows of {name}" for cell, name in renamed.items()}}
+
+    def rename(tree: object) -> object:
+        if isinstance(tree, dict):
+            return {names.get(key, key): rename(entry) for key, entry in tree.items()}
+        if isinstance(tree, list):
+            return [rename(entry) for entry in tree]
+        return names.get(tree, tree) if isinstance(tree, str) else tree
+
+    if not (renamed and is_before_version_3(state)):
+        return state
+    parts = {key: rename(entry) for key, entry in state.items() if key in ("mixing", "methods", "steering")}
+    return cast(RunState, {**state, **parts})
+
+
+def self_replay_rows(state: RunState, fingerprint: object) -> int | None:
+    """Earlier versions have only the source's fingerprint, which begins with its size."""
+    if not is_before_version_3(state):
+        return state["self_replay_rows"]
+    return fingerprint[0] if isinstance(fingerprint, list) else None
+
+
+def holdout_rows(state: RunState, new_rows: int | None) -> int | None:
+    """How many of so many new rows `auto` took out of training unasked, if this checkpoint shows that it did."""
+    had_target = "eval" in (state.get("retention") or {"slices": {}})["slices"]
+    if not (is_before_version_3(state) and had_target and new_rows and new_rows >= 160):
+        return None
+    return min(max(round(0.03 * new_rows), 16), 256)
+
+
+def with_base_scores(stored: RetentionState, tracker: Tracker) -> RetentionState:
+    """Earlier versions misread some layouts, and version 1 did not count the turns that the base model ends.
+
+    The model in hand makes up for both, if it scores as the base model did on the slices that are unchanged.
+    """
+    now, base = tracker.suite.fingerprints(), stored["base"]
+    same = [name for name in now if stored["slices"].get(name) == now[name]]
+    has_endings = tracker.suite.encoder.end_of_turn is None or any("endings" in scores for scores in base.values())
+    if (has_endings and len(same) == len(now)) or not same or now.keys() - base.keys():
+        return stored
+    found = tracker.score(tracker.suite, "Retention (base model)", Ranks())
+    for name in same:
+        values, leeway = np.array(base[name]["values"]), _ROUNDING[tracker.suite.slices[name].unit]
+        if not np.abs(values - found[name].values).sum() <= leeway * sum(found[name].weights):
+            return stored
+    base = {name: own | (base[name] if name in same else {}) for name, own in tracker.stored(found).items()}
+    return stored | {"slices": now, "base": base}

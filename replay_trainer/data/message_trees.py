@@ -1,0 +1,55 @@
+"""OpenAssistant's layout, in which each row is one message of a tree of conversations."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from replay_trainer.data.columns import Fields, Row, is_blank
+from replay_trainer.data.rows import Part, each_row, naming
+from replay_trainer.data.turns import standard_turn, truth
+
+_COLUMNS = {"message_id", "role", "text"}
+
+
+def is_message_tree(row: object) -> bool:
+    """A row with a `label` is a classifier's."""
+    if not isinstance(row, Mapping) or "label" in row:
+        return False
+    return row.keys() >= _COLUMNS and not row.keys().isdisjoint(("parent_id", "message_tree_id"))
+
+
+def joined(part: Part) -> Part:
+    """A conversation for each tree, which follows the best-ranked reply at each turn."""
+    rows = list(each_row(part.rows))
+    replies: dict[object, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        if not truth(row.get("deleted")):
+            replies[None if is_blank(row.get("parent_id")) else row["parent_id"]].append(index)
+    conversations: list[Fields] = []
+    firsts = []
+    for first in replies[None]:
+        thread = [rows[first]]
+        while following := replies.pop(thread[-1]["message_id"], None):
+            with naming(part.where(following[0])):
+                thread.append(min((rows[index] for index in following), key=_rank))
+        turns = [standard_turn({"role": row.get("role"), "content": row.get("text")}) for row in thread]
+        while turns and turns[-1]["role"] != "assistant":
+            turns.pop()
+        if turns:
+            names = {column: thread[0][column] for column in ("source", "slice") if column in thread[0]}
+            conversations.append({"messages": turns, **names})
+            firsts.append(first)
+    if not conversations:
+        raise ValueError(f"{part.origin} has a row for each message, but no answer's parent_id leads to a first one.")
+    if unused := len(rows) - sum(len(row["messages"]) for row in conversations):
+        warnings.warn(
+            f"{part.origin}: {unused:,} of {len(rows):,} messages are left out. They are deleted or unanswered, or not "
+            "on the path of the best-ranked replies.",
+            stacklevel=2,
+        )
+    return replace(part, rows=conversations, lines=firsts if part.lines is None else [part.lines[at] for at in firsts])
+
+
+def _rank(row: Row) -> float:
+    return float("inf") if is_blank(row.get("rank")) else float(row["rank"])
