@@ -105,7 +105,7 @@ def train(tune, rows, config, folder):
 
 def config_for(tune, side, **changes):
     """Both sides train on the same rows, so none is held out."""
-    return ReplayConfig(auto=side == "auto", lora_rank=tune.lora_rank, retention_steps=0, holdout_rows=0, **changes)
+    return ReplayConfig(auto=side == "auto", lora_rank=tune.lora_rank, retention_steps=0, **changes)
 
 
 def trained(name, side, data, work):

@@ -162,9 +162,10 @@ class Frontier:
             settings, retention = arm.get("config", {}) | arm.get("penalty", {}), None
             if "budget" in arm:
                 settings = settings | {"max_drop": arm["budget"], "keep_budget": True, "retention_steps": 0}
+                settings = {"on_budget_miss": "repair"} | settings
                 retention = {name: self.slices[f"test/{name}"] for name in self.replay}
-            if settings.get("auto"):  # Every arm trains on the same rows, and is scored afterwards.
-                settings = settings | {"holdout_rows": 0, "retention_steps": 0}
+            if settings.get("auto"):  # Every arm is scored afterwards.
+                settings = settings | {"retention_steps": 0}
                 retention = retention or {"any": sample(self.slices["validation/web"], 2)}
             trainer = (Weighted if "weighting" in arm else ReplayTrainer)(
                 *shared,

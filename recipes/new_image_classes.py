@@ -83,4 +83,5 @@ def main():
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    if exit_code := main():
+        raise SystemExit(exit_code)

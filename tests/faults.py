@@ -49,7 +49,7 @@ def build(scenario, engine, folder, cache):
     if scenario == "rod":
         config |= {"specialist_max_steps": 3, "ewc_pull": 0.2, "ewc_gamma": 1, "ewc_rows": 6}
         return RoDTrainer(*shared, **data, replay_config=RoDConfig(reference_cache_dir=cache, **config))
-    config |= {"keep_budget": True, "max_drop": 0.5, "steering_steps": 2, "on_budget_miss": "report"}
+    config |= {"keep_budget": True, "max_drop": 0.5, "steering_steps": 2}
     config |= {"teacher_top_k": 4, "ewc_importance": "si", "replay_ratio": 0.25}
     return ReplayTrainer(*shared, **data, replay_config=ReplayConfig(**config))
 

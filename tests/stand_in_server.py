@@ -59,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        body["authorization"] = self.headers["Authorization"]
+        body["authorization"], body["headers"] = self.headers["Authorization"], str(self.headers)
         with self.server.lock:
             self.server.seen.append(body)
             reply = self.server.reply(body)

@@ -27,7 +27,6 @@ from replay_trainer import ReplayConfig, RoDConfig, SequenceConfig
         {"max_drop": float("inf")},
         {"retention_steps": 2.5},
         {"retention_batch_size": 0},
-        {"push_on_budget_miss": False},
     ],
     ids=str,
 )

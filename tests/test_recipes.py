@@ -33,22 +33,29 @@ def run(monkeypatch):
         monkeypatch.setattr(
             sys, "argv", [str(path), "--model_name_or_path", "tiny", "--output_dir", "out", *flags.split()]
         )
-        runpy.run_path(str(path), run_name="__main__")
-        return Report.load("out/retention/report.json")
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+            code = 0
+        except SystemExit as stop:
+            if (code := stop.code) == 2:
+                raise
+        report = Report.load("out/retention/report.json")
+        assert code == {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}[report.verdict]
+        return report
 
     return script
 
 
 @pytest.mark.parametrize(("flags", "has_replay"), [("", True), ("--replay_ratio 0", False)])
 def test_the_example_by_hand_prints_the_table_and_writes_the_model(run, capsys, flags, has_replay):
-    report = run(SFT, f"--auto false --max_steps 2 {flags}")
+    report = run(SFT, f"--example --auto false --max_steps 2 {flags}")
     assert report.slices["general"].has_replay == has_replay and report.slices["tickets"].is_target and report.verdict
     assert "95% interval" in capsys.readouterr().out and Path("out/model.safetensors").exists()
 
 
 def test_the_example_has_auto_on_and_a_budget_on_the_quick_suite(run, capsys):
     save(tiny.llama(max_position_embeddings=512), "tiny")
-    report = run(SFT, "--max_steps 1 --self_replay_rows 4 --self_replay_length 4")
+    report = run(SFT, "--example --max_steps 1 --self_replay_rows 4 --self_replay_length 4")
     assert report.training["auto"]["suite"] == "standard:quick" and report.slices["tickets"].is_target
     assert len(report.slices) == 14 and "auto=True chose" in capsys.readouterr().out
     assert "No replay source is named" not in str(report)
@@ -75,7 +82,9 @@ def test_without_replay_data_the_model_writes_its_own(run):
     assert report.training["trained"]["row_share"] > 0 and Path("out/_replay/self_replay.jsonl").exists()
 
 
-@pytest.mark.parametrize("flags", ["--specialist_max_steps 2", f"{OWN_DATA} --max_length 8 --reference_model tiny"])
+@pytest.mark.parametrize(
+    "flags", ["--example --specialist_max_steps 2", f"{OWN_DATA} --max_length 8 --reference_model tiny"]
+)
 def test_the_rod_recipe(run, flags):
     report = run(ROOT / "recipes/cpt_with_rod.py", f"--max_steps 2 {flags}")
     assert list(report.slices) == (["kept"] if OWN_DATA in flags else ["prose", "code", "logs"])
@@ -88,12 +97,26 @@ def test_the_sequence_recipe_runs_its_example_and_adds_tasks_from_files(monkeypa
         runpy.run_path(str(ROOT / "recipes/task_sequence.py"), run_name="__main__")
         return capsys.readouterr().out
 
-    assert "Plain BWT" in run("") and Path("outputs/task_sequence/replies/retention/sequence.png").exists()
+    assert "Plain BWT" in run("--example") and Path("outputs/task_sequence/replies/retention/sequence.png").exists()
     for name, source in {"May.TRAIN": "new", "may.test": "goal", "june.train": "old", "june.test": "kept"}.items():
         shutil.copy(f"{source}.jsonl", f"{name}.jsonl")
     run("--output_dir own --tasks may --buffer_size 3")
     assert "own/june" in run("--output_dir own --tasks june --buffer_size 3")
     assert Report.load("own/june/retention/report.json").sequence.tasks == ["may", "june"]
+
+
+@pytest.mark.parametrize("recipe", ["sft_with_replay", "cpt_with_rod", "task_sequence"])
+def test_a_model_of_your_own_is_not_trained_on_the_example_unasked(run, recipe, capsys):
+    with pytest.raises(SystemExit):
+        run(ROOT / f"recipes/{recipe}.py", "")
+    assert "give --example" in capsys.readouterr().err and not Path("out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("recipe", ["sft_with_replay", "cpt_with_rod"])
+def test_one_name_stands_for_a_list_and_a_failure_sets_the_exit_code(run, recipe):
+    Path("run.yaml").write_text("dataset_name: new.jsonl\nreplay_dataset: old.jsonl\nretention_dataset: kept.jsonl\n")
+    report = run(ROOT / f"recipes/{recipe}.py", "--config run.yaml --max_steps 2 --learning_rate 10 --max_drop 0")
+    assert list(report.slices) == ["kept"] and report.verdict == "fail"
 
 
 def test_lora_flags_without_use_peft_are_refused(run, capsys):

@@ -104,7 +104,7 @@ def test_it_brings_back_the_old_rule_and_keeps_the_new(kind):
     assert files(base, tuned) == before and stored_names("repaired") == stored_names(tuned)
     again = [compare(base, one, ended, progress=False).slices["old"] for one in ("repaired", tuned)]
     assert [one.score for one in again] == pytest.approx([report.slices["old"].score, report.repair.tuned["old"].score])
-    assert [path.name for path in Path("repaired/_replay").iterdir()] == ["report.json"]
+    assert not Path("repaired/_replay").exists()
 
 
 def test_the_card_has_three_models_and_the_curve_and_comes_again_from_its_report():
@@ -113,7 +113,7 @@ def test_the_card_has_three_models_and_the_curve_and_comes_again_from_its_report
     assert f"| {old.base:.3f} | {report.repair.tuned['old'].score:.3f} | {old.score:.3f} |" in card
     assert "| Base | Tuned | Repaired |" in card and "its base, base," in card and "compare base 'my model' --" in card
     assert "Repair took mean forgetting from" in str(report) and Path("my model/retention/repair.png").exists()
-    assert Report.load("my model/_replay/report.json") == report
+    assert Report.load("my model/retention/report.json") == report
     shutil.copytree("my model", "copy/my model")
     assert write_model_card(Report.load("my model/retention/report.json"), "copy/my model").read_text() == card
 

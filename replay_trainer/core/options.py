@@ -1,7 +1,7 @@
 """What a trainer was given, and the methods that follow from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from replay_trainer.config import ReplayConfig, with_default_weights
@@ -11,6 +11,7 @@ from replay_trainer.core.method import Method
 from replay_trainer.core.replay_rows import without_self
 from replay_trainer.evaluate.findings import AutoChoices
 from replay_trainer.evaluate.slices import Slice
+from replay_trainer.files import Json
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Chooser(ABC):
     @abstractmethod
     def choose(self, options: Options, adapter: TrainerAdapter) -> Options:
         """Once the trainer is made. All ranks call it together, and get the same."""
+
+    @abstractmethod
+    def to_keep(self, config: ReplayConfig, earlier: Mapping[str, Json]) -> dict[str, Json]:
+        """Of the values that a checkpoint's run had otherwise, the settings that it chooses itself."""
 
 
 def plan_for(config: ReplayConfig, replay_dataset: object) -> Plan:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from replay_trainer.config import ReplayConfig
 from replay_trainer.core import migrations
 from replay_trainer.core.built_in import BuiltIn
 from replay_trainer.core.context import RunContext
 from replay_trainer.core.method import Method
+from replay_trainer.core.options import Options
 from replay_trainer.core.retention import Tracker
 from replay_trainer.core.state import LedgerState, MethodState, RunState
 from replay_trainer.distributed import Ranks, is_sharded
@@ -30,24 +30,17 @@ def check_time(state: RunState, time: str | None, checkpoint: Path) -> None:
         )
 
 
-def earlier_choices(
-    state: RunState, now: dict[str, Json], given: ReplayConfig, own_source: str | None
-) -> dict[str, Any]:
+def earlier_choices(state: RunState, now: dict[str, Json], options: Options, own_source: str | None) -> dict[str, Any]:
     """Settings that the user left open, and that were chosen otherwise for the checkpoint's run.
 
-    The replay ratio under `auto` and the number of self-replay rows follow from the run's length, which a resumed run
-    may raise. `now` is the identity of the run in hand.
+    Some follow from the run's length, which a resumed run may raise. `now` is the identity of the run in hand.
     """
     before = (state.get("mixing") or {"identity": {}})["identity"]
-    changed = {name for name, value in before.items() if value and now.get(name) != value}
-    choices: dict[str, Any] = {}
-    if given.auto and "replay_ratio" in changed and now.get("replay_ratio"):
-        choices["replay_ratio"] = before["replay_ratio"]
-    if given.auto and "keep_budget" in changed and given.max_drop is not None:
-        choices["keep_budget"] = True
+    changed = {name: value for name, value in before.items() if now.get(name) != value}
+    choices = options.chooser.to_keep(options.config, changed) if options.chooser else {}
     if own_source and (choices or f"the rows of {own_source}" in changed):
         choices["self_replay_rows"] = migrations.self_replay_rows(state, before.get(f"the rows of {own_source}"))
-    return {name: value for name, value in choices.items() if value and getattr(given, name) is None}
+    return {name: value for name, value in choices.items() if value and getattr(options.config, name) is None}
 
 
 def method_states(

@@ -149,12 +149,11 @@ class Run(TrainerCallback):
 
     def _keep_choices_of(self, state: RunState) -> None:
         """Set the run up again, if the checkpoint's run chose other settings for what the user left open."""
-        given = self._given.config
-        if not (choices := resuming.earlier_choices(state, self._identity(), given, self.rows.own_source)):
+        if not (choices := resuming.earlier_choices(state, self._identity(), self._given, self.rows.own_source)):
             return
         own = set(map(id, self._truncations))
         self.adapter.truncations = [one for one in self.adapter.truncations if id(one) not in own]
-        self._options = replace(self._given, config=replace(given, **choices))
+        self._options = replace(self._given, config=replace(self._given.config, **choices))
         if not self._options.chooser:
             self._configure(self._options)
         self._set_up()

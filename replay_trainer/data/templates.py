@@ -80,7 +80,8 @@ class ChatTemplate:
     tokenizer: PreTrainedTokenizerBase
     takes_parts: bool = False
     options: Row = field(default_factory=dict)
-    _fitters: dict[Hashable, Callable[[Turn], Turn]] = field(default_factory=dict)  # By the shape of a conversation.
+    # By the shape of a conversation: what fits a turn to the template, and whether that leaves the tools out.
+    _fitters: dict[Hashable, tuple[Callable[[Turn], Turn], bool]] = field(default_factory=dict)
     _said: set[str] = field(default_factory=set)
 
     @classmethod
@@ -148,16 +149,21 @@ class ChatTemplate:
         if shape not in self._fitters:
             if len(self._fitters) > _MOST_SHAPES:
                 self._fitters.clear()
-            self._fitters[shape] = self._try(messages)
-        fitted = [with_reasoning_names(self._fitters[shape](turn)) for turn in messages]
-        if "tools" in self.options and not self._writes_tools():
+            fit = self._try(messages)
+            self._fitters[shape] = fit, self._drops_tools(list(map(fit, messages)))
+        fit, drops_tools = self._fitters[shape]
+        fitted = [with_reasoning_names(fit(turn)) for turn in messages]
+        if drops_tools:
             self._say("The chat template has no place for 'tools', so they are written in the first turn, as JSON.")
             listing = f"Tools: {as_text(self.options['tools'])}\n\n"
             fitted[0] = fitted[0] | {"content": listing + str(fitted[0].get("content") or "").removeprefix(listing)}
         return fitted
 
-    def _writes_tools(self) -> bool:
-        return any("tools" in template for template in _templates(self.tokenizer))
+    def _drops_tools(self, messages: Messages) -> bool:
+        if "tools" not in self.options:
+            return False
+        marked, others = _marked(messages)[0], {name: value for name, value in self.options.items() if name != "tools"}
+        return self.text(marked) == replace(self, options=others).text(marked)
 
     def _try(self, messages: Messages) -> Callable[[Turn], Turn]:
         """Refuse or warn of what is left out. Returns what fits a turn's tool calls to the template."""

@@ -100,7 +100,8 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
         return None  # Such an adapter looks for its tokens in the whole sequence, which no trial would show.
     draws = torch.randint(getattr(config, "vocab_size", 2), (width,), generator=torch.Generator().manual_seed(0))
     start, *ends = draws[: width // 8 * 8].split(8)
-    rows = [[*start.tolist(), *end.tolist()] for end in ends]
+    # Only the last row branches off with a 1, so its last eight tokens are the tree's.
+    rows = [[*start.tolist(), int(end is ends[-1]), *end[1:].tolist()] for end in ends]
     tree = PrefixTree(rows)
 
     def last_logits(**inputs: Any) -> torch.Tensor:

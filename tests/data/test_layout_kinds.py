@@ -27,18 +27,13 @@ NEW = datasets.Dataset.from_list([{"messages": [turn("user", "New?"), turn("assi
 USES = ("plain", "sft", "retention")
 
 
-def trainer_for(use, rows, encode=ENCODE, new=NEW, **settings):
-    options = {
-        "processing_class": encode,
-        "replay_dataset": rows,
-        "replay_config": ReplayConfig(replay_loss_mean="separate"),
-    }
+def trainer_for(use, rows, encode=ENCODE, new=NEW, model=None, config=None, **settings):
+    model, config = model or bytewise.llama(encode), config or ReplayConfig(replay_loss_mean="separate")
+    options = {"processing_class": encode, "replay_dataset": rows, "replay_config": config}
     if use == "sft":
         args = tiny.arguments(SFTConfig, **{"assistant_only_loss": True, "max_length": 512} | settings)
-        return ReplaySFTTrainer(bytewise.llama(encode), args, train_dataset=new, **options)
-    return ReplayTrainer(
-        bytewise.llama(encode), tiny.arguments(), tiny.collator(), tiny.data("tokens", 2, 1), **options
-    )
+        return ReplaySFTTrainer(model, args, train_dataset=new, **options)
+    return ReplayTrainer(model, tiny.arguments(), tiny.collator(), tiny.data("tokens", 2, 1), **options)
 
 
 def worded(rows, encode=ENCODE):
@@ -70,6 +65,17 @@ def every_layout(system, question, context, answer):
         "prompt and completion": {"prompt": prompt, "completion": reply},
         "sharegpt": {"system": system, "conversations": said},
         "sharegpt preference": {"system": system, "conversations": said[:1], "chosen": said[1], "rejected": bad},
+        "system in blocks": {"system": [{"type": "text", "text": system}], "messages": prompt[1:] + reply},
+        "parts under value": {
+            "system": system,
+            "conversations": [one | {"value": [{"type": "text", "value": one["value"]}]} for one in said],
+        },
+        "gemini": {
+            "systemInstruction": {"parts": [{"text": system}]},
+            "contents": [{"role": "user", "parts": [{"text": asked}]}, {"role": "model", "parts": [{"text": answer}]}],
+        },
+        "openai preference": {"input": {"messages": prompt}, "preferred_output": reply, "non_preferred_output": [bad]},
+        "squad": {"system": system, "question": asked, "answers": {"text": [answer, "No"], "answer_start": [0, 3]}},
         "alpaca": {"system": system, "instruction": question, "input": context, "output": answer},
         "alpaca preference": {"system": system, "instruction": asked, "chosen": answer, "rejected": "No"},
         "dolly": {"system": system, "instruction": question, "context": context, "response": answer, "input": math.nan},
@@ -158,18 +164,21 @@ def test_keys_that_arrow_added_to_calls_and_tools_are_not_written(use):
 
 
 @pytest.mark.parametrize("use", USES)
-def test_a_template_without_tools_says_so_and_keeps_the_call(use):
+def test_a_template_without_tools_says_so_and_keeps_the_tools_and_the_call(use):
     encode = bytewise.tokenizer(bytewise.TEMPLATE.replace("turn.tool_calls", "[]").replace("if tools", "if false"))
     row = with_call(tool_calls=[{"name": "f", "arguments": {}}]) | {"tools": [{"name": "f"}]}
     with pytest.warns(UserWarning) as caught:
-        assert seen(use, [row], encode)[0][1] == '{"name": "f", "arguments": {}}<end>A<end>'
+        ((text, labelled),) = seen(use, [row], encode)
+    assert labelled == '{"name": "f", "arguments": {}}<end>A<end>' and text.count('Tools: [{"name": "f"}]') == 1
     assert all(any(words in str(one.message) for one in caught) for words in ("for tool calls", "'tools'"))
 
 
 RETRIED = [turn("user", "Q"), turn("assistant", "Bad", weight=0), turn("user", "Again"), turn("assistant", "Good")]
 
 
-@pytest.mark.parametrize("flag", [{"weight": 0.0}, {"weight": "0"}, {"train": False}])
+@pytest.mark.parametrize(
+    "flag", [{"weight": 0.0}, {"weight": "0"}, {"train": False}, {"loss_weight": 0}, {"masked": True}]
+)
 def test_a_turn_that_is_only_context_carries_no_loss(flag):
     rows = [{"messages": [RETRIED[0], turn("assistant", "Bad", **flag), *RETRIED[2:]]}]
     assert [seen(use, rows)[0][1] for use in USES] == ["Good<end>"] * 3
@@ -188,9 +197,16 @@ def test_the_new_rows_are_read_so_too_once_an_option_is_on():
         new = datasets.Dataset.from_list([row])
         trainer = trainer_for("sft", [{"text": "Old."}], new=new, assistant_only_loss="messages" in row)
         assert worded(trainer.train_dataset)[0][1] == "Good<end>"
-    new = datasets.Dataset.from_list([{"system": "S", "messages": RETRIED[2:]}])
-    with pytest.warns(UserWarning, match="load_rows"):
-        trainer_for("sft", [{"text": "Old."}], new=new)
+
+
+@pytest.mark.parametrize("layout", ["system beside messages", "sharegpt", "parts under value", "gemini", "squad"])
+def test_new_rows_that_trl_would_misread_are_read_as_meant(layout):
+    rows = every_layout("Be brief.", "Where?", "Look.", "There.")
+    found, expected = (
+        worded(trainer_for("sft", [{"text": "Old."}], new=datasets.Dataset.from_list([rows[name]])).train_dataset)
+        for name in (layout, "messages")
+    )
+    assert found == expected
 
 
 @pytest.mark.parametrize("cls", [SFTConfig, tiny.transformers.TrainingArguments])

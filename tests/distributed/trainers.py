@@ -125,7 +125,13 @@ def build_distilled(case, settings, folder):
         "kl stored": {"replay_kl_weight": 2, "teacher_top_k": 4},
         "kl fast": {"replay_kl_weight": 2},
         "kl general": {"replay_kl_weight": 2},
-        "kl budget": {"keep_budget": True, "max_drop": 0.17, "steering_steps": 3, "replay_kl_weight": 0.1},
+        "kl budget": {
+            "keep_budget": True,
+            "max_drop": 0.17,
+            "steering_steps": 3,
+            "replay_kl_weight": 0.1,
+            "on_budget_miss": "repair",
+        },
     }[case]
     options = {
         "processing_class": tiny.tokenizer(),

@@ -267,7 +267,9 @@ def test_adapters_by_name_in_memory_and_merged(mixed):
             ("adapter", state),
         ]
     Path("base").rename("moved")
-    assert "applied to the base model" in compare("moved", "adapter", mixed).notices[0]
+    assert figures(compare("moved", "adapter", mixed, adapter_base="moved")) == figures(
+        compare("moved", "adapter", mixed, adapter_base=Path("moved").resolve())
+    )
 
 
 def test_settings_are_applied_and_recorded(mixed, hub):

@@ -43,7 +43,7 @@ def test_each_model_gets_the_report_that_it_would_alone_and_the_base_is_scored_o
     monkeypatch.setattr(Runner, "answer", lambda runner, *given: scored.append(runner.model) or answer(runner, *given))
     ranking = compare_all(tiny.llama(), models, DATA, **options)
     assert ranking.reports == alone and len(scored) == 3
-    assert (ranking.best, ranking.verdict, alone["far"].verdict) == ("near", "pass", "fail")
+    assert (ranking.best, ranking.verdict, alone["far"].verdict) == ("near", "fail", "fail")
     with pytest.raises(TypeError, match="max_dorp"):
         compare_all(tiny.llama(), models, DATA, max_dorp=1)
 
@@ -58,10 +58,27 @@ def test_the_best_checkpoint_has_the_best_target_of_those_that_pass(run_folder, 
     assert Path("all.png").read_bytes().startswith(b"\x89PNG") and str(ranking) in capsys.readouterr().out
 
     budget = reports["checkpoint-8"].slices["old"].high + 1e-4
-    assert main([*flags, "--target", "new", "--max-drop", str(budget), "--markdown"]) == 0
-    assert "**The best model that passes is checkpoint-8.**" in capsys.readouterr().out
+    assert main([*flags, "--target", "new", "--max-drop", str(budget), "--markdown"]) == 1
+    assert "**The best model that passes is checkpoint-8. The worst verdict is: fail.**" in capsys.readouterr().out
     assert main([*flags[:2], "base", "--all-checkpoints", *flags[4:]]) == 2
     assert "holds no checkpoint-N" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["cut short", "no config", "no weights"])
+def test_a_checkpoint_that_cannot_be_read_costs_only_its_own_result(run_folder, fault, tmp_path):
+    weights = Path(run_folder, "checkpoint-8/model.safetensors")
+    if fault == "cut short":
+        weights.write_bytes(weights.read_bytes()[:-9])
+    else:
+        weights.with_name("config.json" if fault == "no config" else weights.name).unlink()
+    flags = ["--all-checkpoints", "--retention", "new.jsonl", "--max-drop", "9", "--json", "all.json"]
+    with pytest.warns(UserWarning, match="checkpoint-8 could not be scored"):
+        assert main(["compare", "base", str(tmp_path / run_folder), *flags, "--plot", "all.png"]) == 2
+    ranking = Ranking.load("all.json")
+    assert list(ranking.reports) == ["checkpoint-4", "checkpoint-12", "out"] and list(ranking.errors) == [
+        "checkpoint-8"
+    ]
+    assert ranking.verdict == "inconclusive" and str(tmp_path) not in Path("all.json").read_text() + ranking.markdown()
 
 
 def test_no_model_is_best_if_none_passes():

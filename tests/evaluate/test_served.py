@@ -1,7 +1,9 @@
 import json
+import signal
 import threading
 import time
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -17,7 +19,8 @@ KEY = "sk-not-a-real-key"
 
 @pytest.fixture
 def serve(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     servers = []
 
@@ -87,35 +90,149 @@ def changed(reply, usage=None, **choice):
     return 200, {"choices": [reply["choices"][0] | choice], "usage": usage}
 
 
-FAULTS = {
+INCOMPLETE = {
     "empty answer": lambda reply: changed(reply, message={"content": " "}, finish_reason="stop"),
+    "no answer within the token limit": lambda reply: changed(
+        reply, message={"content": None, "reasoning": "Hmm"}, finish_reason="length"
+    ),
     "answer cut by the server": lambda reply: changed(reply, {"completion_tokens": 1}, finish_reason="length"),
     "unfinished answer": lambda reply: changed(reply, finish_reason=None),
     "filtered answer": lambda reply: changed(reply, finish_reason="content_filter"),
+}
+FAILURES = {
     "malformed answer": lambda reply: (200, b'{"choices": [{"mess'),
+    "rejected request": lambda reply: (400, {"error": {"message": "Too long for max_completion_tokens."}}),
+    "no answer": lambda reply: (500, {}),
 }
 
 
-@pytest.mark.parametrize("cause", FAULTS)
-def test_a_failed_item_is_counted_and_is_neither_wrong_nor_harmless(serve, asked, cause):
-    server, bad = serve(), {row["prompt"] for row in asked[:3]}
-    server.fault = lambda body, reply: FAULTS[cause](reply) if body["messages"][0]["content"] in bad else None
-    report = run({"asked": asked}, tuned=server.url, max_drop="accuracy=25,overall_accuracy=25")
+def failing_on(server, rows, fault):
+    prompts = {row["prompt"] for row in rows}
+    server.fault = lambda body, reply: fault(reply) if body["messages"][0]["content"] in prompts else None
+    return Endpoint(server.url, retries=1)
+
+
+@pytest.mark.parametrize("cause", INCOMPLETE)
+def test_an_empty_or_cut_off_answer_is_wrong_whatever_the_check(serve, asked, cause):
+    anything = [row | {"pattern": ".*"} for row in asked]
+    report = run({"asked": anything}, tuned=failing_on(serve(), asked[:3], INCOMPLETE[cause]), max_drop=5)
+    found = report.slices["asked"]
+    assert (found.base, found.n, report.verdict) == (100, len(asked), "fail")
+    assert found.drop == pytest.approx(300 / len(asked)) and f"count as wrong: {cause} (tuned) 3" in str(report)
+
+
+@pytest.mark.parametrize("cause", FAILURES)
+def test_a_failed_item_is_counted_and_is_neither_wrong_nor_harmless(serve, asked, cause, monkeypatch):
+    server = serve()
+    monkeypatch.setattr(server, "reply", lambda body: ModelServer.reply(server, {"max_tokens": 3} | body))
+    served = failing_on(server, asked[:3], FAILURES[cause])
+    report = run({"asked": asked}, tuned=served, max_drop="accuracy=25,overall_accuracy=25")
     found = report.slices["asked"]
     assert (found.base, found.score, found.n) == (100, 100, len(asked) - 3) and found.high < 25
     assert found.unanswered == {f"{cause} (tuned)": 3} and f"{cause} (tuned) 3" in str(report)
     assert found.verdict == report.overall["accuracy"].verdict == report.verdict == "inconclusive"
+    assert "max_tokens" in server.seen[-1]
 
 
 def test_a_pass_stands_if_it_would_with_the_failed_items_lost(serve, asked):
-    server, bad = serve(), asked[0]["prompt"]
-    server.fault = lambda body, reply: FAULTS["empty answer"](reply) if body["messages"][0]["content"] == bad else None
-    report = run(asked, tuned=server.url, max_drop=40)
+    report = run(asked, tuned=failing_on(server := serve(), asked[:1], FAILURES["malformed answer"]), max_drop=40)
     report.save("report.json")
     assert report.passed and Report.load("report.json") == report
-    server.fault = lambda body, reply: FAULTS["empty answer"](reply)
     with pytest.raises(ValueError, match="answered no item"):
-        run(asked, tuned=server.url)
+        run(asked, tuned=failing_on(server, asked, FAILURES["malformed answer"]))
+
+
+def test_a_server_that_goes_down_is_an_error_without_every_item_being_tried(serve, asked):
+    (server := serve()).fault = lambda body, reply: (503, {}) if len(server.seen) > 2 else None
+    with pytest.raises(ConnectionError, match="answered 503"):
+        run(asked * 20, tuned=Endpoint(server.url, concurrency=1, retries=0))
+    assert len(server.seen) < 10 * len(asked)
+
+
+def test_an_interrupt_ends_the_retries(serve, asked):
+    def fault(body, reply):
+        if len(server.seen) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+        return (503, {}) if len(server.seen) > 1 else None
+
+    (server := serve()).fault, before = fault, signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(asked, tuned=Endpoint(server.url, concurrency=1, retries=50))
+        time.sleep(0.4)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(server.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "author", "is_same"),
+    [
+        ("tune", "tune:latest", True),
+        ("gpt-4o", "gpt-4o-2024-08-06", True),
+        ("tune", "/models/tune.gguf", True),
+        ("tune", "tune-base", False),
+        ("ours/tune", "theirs/tune", False),
+        ("tune-0301", "tune", False),
+    ],
+)
+def test_a_reply_from_another_model_is_an_error(serve, asked, name, author, is_same):
+    (server := serve()).fault = lambda body, reply: (200, reply | {"model": author})
+    for rows in (asked, tiny.rows("text", 3, 2)):
+        with nullcontext() if is_same else pytest.raises(OSError, match=f"but answered as '{author}'"):
+            assert run(rows, tuned=f"{server.url}#{name}").slices["retention"].drop == pytest.approx(0, abs=1e-4)
+
+
+def test_the_token_limit_goes_by_the_name_that_the_server_wants(serve, asked, monkeypatch):
+    server = serve()
+    monkeypatch.setattr(server, "reply", lambda body: ModelServer.reply(server, body | {"max_tokens": 3}))
+    refusal = 400, {"error": {"message": "Use max_completion_tokens."}}
+    server.fault = lambda body, _: refusal if "max_tokens" in body else None
+    assert run(asked, tuned=server.url).slices["retention"].score == 100
+    assert {body["max_completion_tokens"] for body in server.seen[1:]} == {3}
+
+
+def test_two_servers_that_end_no_answer_to_the_suite_get_no_pass(serve):
+    encode = bytewise.tokenizer()
+    rambling = bytewise.scripted(encode, bytewise.says(bytewise.ANSWER, "H", "m", "m"))
+    urls = [serve(rambling, encode, echoes=False).url for _ in range(2)]
+    report = compare(*urls, Slice("standard:quick", limit=2), max_drop="accuracy=99", progress=False)
+    assert report.verdict == "inconclusive" and "finished no answer" in str(report)
+
+
+def test_openais_key_and_headers_go_only_to_the_server_that_they_are_for(serve, asked, monkeypatch):
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway-Key: {KEY}\nAuthorization: Bearer {KEY}")
+    theirs, other = serve(), serve()
+    monkeypatch.setenv("OPENAI_BASE_URL", theirs.url)
+    compare(theirs.url, other.url, asked[:2], progress=False)
+    assert {body["authorization"] for body in theirs.seen} == {f"Bearer {KEY}"} and KEY not in str(other.seen)
+
+
+def test_the_command_sends_each_server_only_its_own_key(serve, asked, monkeypatch, capsys):
+    monkeypatch.setenv("MY_KEY", KEY)
+    first, second = serve(), serve()
+    Path("asked.jsonl").write_text("\n".join(map(json.dumps, asked[:2])))
+    command = ["compare", first.url, second.url, "--retention", "asked.jsonl", "--endpoint-key-variable"]
+    assert main([*command, "MY_KEY"]) == 2 and "URL=NAME" in capsys.readouterr().err and not first.seen
+    assert main([*command, f"{second.url}=MY_KEY"]) == 0
+    assert [KEY in str(server.seen) for server in (first, second)] == [False, True]
+
+
+def test_a_parsed_call_is_right_in_any_order_of_its_arguments(serve):
+    call = {"type": "function", "function": {"name": "tide", "arguments": {"town": "Oslo", "day": 3}}}
+    rows = [{"messages": [bytewise.turn("user", "w1"), bytewise.turn("assistant", "", tool_calls=[call])]}]
+    urls = []
+    for arguments in ('{"day":3,"town":"Oslo"}', '{"day":4,"town":"Oslo"}'):
+        message = {"tool_calls": [call | {"function": {"name": "tide", "arguments": arguments}}]}
+        (server := serve()).fault = lambda _, reply, own=message: changed(
+            reply, message=own, finish_reason="tool_calls"
+        )
+        urls.append(server.url)
+    found = compare(*urls, Slice(rows, metric="exact_match", max_new_tokens=2), progress=False).slices["retention"]
+    assert (found.base, found.score) == (100, 0)
 
 
 def test_requests_run_side_by_side_and_are_tried_again(serve, asked):
@@ -144,11 +261,12 @@ def test_requests_run_side_by_side_and_are_tried_again(serve, asked):
 )
 def test_an_endpoint_that_does_not_answer_is_an_error_without_the_key(serve, asked, monkeypatch, fault, message):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    timeout = 0.2 if "within" in message else 60
     (server := serve()).fault = fault
     if fault is None:
         server.close()
     with pytest.raises(ConnectionError, match=message) as caught:
-        run(asked, tuned=Endpoint(server.url, "tiny", retries=0, timeout=0.2 if "within" in message else 60))
+        run(asked, tuned=Endpoint(server.url, "tiny", key_variable="OPENAI_API_KEY", retries=0, timeout=timeout))
     assert KEY not in "".join(traceback.format_exception(caught.value))
 
 

@@ -155,7 +155,9 @@ def test_each_model_is_scored_with_its_own_tokenizer_and_a_loan_is_named():
         bytewise.scripted(ENCODE, STOPS | says("?", "right")).save_pretrained(name)
         encode.save_pretrained(name)
     assert compare("base", "forgetful", Slice(asked(3), chat=False), cache=False).slices["retention"].drop == 100
-    assert "The tuned model has no chat template" in str(compare("base", "bare", asked(3), cache=False))
+    assert "The base model has no chat template" in str(compare("bare", "base", asked(3), cache=False))
+    with pytest.raises(ValueError, match="bare has no chat template, although the base model has one"):
+        compare("base", "bare", asked(3), cache=False)
 
 
 def test_repeats_count_once_in_an_interval():

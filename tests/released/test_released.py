@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tarfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 from replay_trainer import Columns, ReplayBuffer, load_rows
 from replay_trainer.cache import Cache
-from replay_trainer.evaluate import Report, write_model_card
+from replay_trainer.evaluate import Ranking, Report, write_model_card
 from replay_trainer.scoring.runner import Runner
 from tests import tiny
 from tests.released import interface, runs
@@ -153,7 +154,9 @@ def test_cached_scores_are_read(stored, monkeypatch):
     assert sum(asked) <= 44 + 14  # The tuned model's 44 items, and at most the base model's chat items.
 
 
-def test_a_resume_finds_the_turns_that_the_base_ends_if_it_has_the_base(stored):
+def test_a_resume_finds_the_turns_that_the_base_ends_if_it_has_the_base(stored, release):
+    if release.name != "1ef2f01":
+        pytest.skip("Later checkpoints have counted them.")
     resumed, misled = runs.trainer("retention"), runs.trainer("retention")
     misled.model.load_state_dict(runs.start().from_pretrained("tuned").state_dict())
     for trainer in (resumed, misled):
@@ -163,3 +166,29 @@ def test_a_resume_finds_the_turns_that_the_base_ends_if_it_has_the_base(stored):
         True,
     ]
     assert "predate the check that turns end" in str(misled.retention_report())
+
+
+def added_later(name):
+    if not Path(name).exists():
+        pytest.skip("This was added after the release.")
+
+
+def test_a_checkpoint_whose_rows_auto_held_out_names_the_setting_that_resumes_it(stored):
+    added_later("auto_many_rows")
+    with pytest.raises(ValueError, match="set holdout_rows=16"):
+        runs.trainer("auto_many_rows").train(True)
+
+
+@pytest.mark.parametrize("name", ["self_replay", "auto"])
+def test_a_checkpoint_of_self_replay_resumes_for_a_longer_run(stored, name, monkeypatch):
+    added_later(name)
+    monkeypatch.setattr(runs, "arguments", partial(runs.arguments, max_steps=70))
+    (trainer := runs.trainer(name)).train(True)
+    assert trainer.state.global_step == 70 and trainer.retention_report().history[1]["step"] == 2
+
+
+def test_a_ranking_opens_whole(stored):
+    added_later("ranking.json")
+    written, ranking = json.loads(Path("ranking.json").read_text()), Ranking.load("ranking.json")
+    ranking.save("again.json")
+    assert holds(json.loads(Path("again.json").read_text()), written) and ranking.best == "start"

@@ -1,36 +1,19 @@
-"""`auto=True` with rows that are packed, repeated, or picked by the user's own sampler."""
+"""`auto=True` with rows that are packed or repeated."""
 
 import pytest
 import torch
-from trl import SFTConfig
 
-from replay_trainer import ReplaySFTTrainer
 from tests import tiny
-from tests.trainers.test_auto import KEPT, auto, make, written
+from tests.trainers.test_auto import auto, make, written
 
 PACKED = {"packing": True, "max_length": 60}
-
-
-def test_no_rows_are_held_out_from_under_a_users_sampler():
-    class Picking(ReplaySFTTrainer):
-        def _get_train_sampler(self, *_):
-            return torch.utils.data.SubsetRandomSampler(range(0, 160, 2))
-
-    given = {"train_dataset": tiny.data("messages", 160, 1), "processing_class": tiny.tokenizer()}
-    trainer = Picking(tiny.llama(), tiny.arguments(SFTConfig), **given, retention_dataset=KEPT, replay_config=auto())
-    assert len(trainer.train_dataset) == 160
-
-
-@pytest.mark.parametrize("retention", [None, {"eval": KEPT["kept"]}])
-def test_no_rows_are_held_out_that_the_report_would_not_show(retention):
-    assert len(make(rows=tiny.data("messages", 160, 1), retention_dataset=retention).train_dataset) == 160
 
 
 @pytest.mark.parametrize("arguments", [{}, PACKED])
 def test_held_out_rows_that_have_copies_in_training_are_reported(arguments):
     rows = tiny.datasets.Dataset.from_list(tiny.rows("messages", 20, 1) * 8)
     with pytest.warns(UserWarning, match="also stand in the training"):
-        (trainer := make(rows=rows, arguments=arguments | {"max_steps": 1})).train()
+        (trainer := make(auto(holdout_rows=16), rows, arguments=arguments | {"max_steps": 1})).train()
     assert trainer.retention_report().overlap["slices"]["eval"]["exact"] == 16
 
 

@@ -1,7 +1,6 @@
 """`base_model`: a damaged model trains on, and is taught by, held to and measured against the one before it."""
 
 import copy
-import json
 from pathlib import Path
 
 import peft
@@ -11,7 +10,7 @@ import transformers
 from trl import SFTConfig
 
 from replay_trainer import Method, ReplayConfig, ReplaySFTTrainer, ReplayTrainer, RoDConfig, RoDTrainer
-from replay_trainer.evaluate import compare
+from replay_trainer.evaluate import Report, compare
 from tests import tiny
 from tests.methods.test_filtering import moved
 from tests.test_repair import saved
@@ -136,28 +135,43 @@ def test_the_starting_model_itself_changes_nothing():
     assert tiny.trained(runs[0]).equal(tiny.trained(runs[1]))
 
 
-def test_a_start_that_was_itself_tuned_is_warned_of_in_the_card_too(recwarn):
-    def notices(model, base=None):
-        model = transformers.AutoModelForCausalLM.from_pretrained(model) if isinstance(model, str) else model
-        ours = trainer(model, retention_dataset=HELD_OUT, base_model=base, arguments={"output_dir": "next"})
-        ours.train()
-        return " ".join(ours.retention_report().notices)
+def test_a_start_that_was_itself_tuned_is_what_is_protected_and_is_named(recwarn):
+    base = transformers.AutoModelForCausalLM.from_pretrained(saved(tiny.llama(), "original"))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    before = compare(model, model, HELD_OUT, tiny.tokenizer(), progress=False).slices["retention"].base
+    (ours := trainer(model, {"lwf_weight": 1}, retention_dataset=HELD_OUT, base_model=None)).train()
+    report = ours.retention_report()
+    assert report.slices["retention"].base == pytest.approx(before) and not report.from_start
+    assert report.settings["base"]["model"] == "original with an adapter"
+    assert "base_model" not in " ".join([str(report), *(str(one.message) for one in recwarn)])
 
-    first = trainer(
-        transformers.AutoModelForCausalLM.from_pretrained(saved(tiny.llama(), "original")),
-        retention_dataset=HELD_OUT,
-        base_model=None,
-    )
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_undoing_last_months_task_fails_although_the_base_never_had_it(is_resumed):
+    march = tiny.rows("tokens", 12, 7)
+    first = transformers.Trainer(tiny.llama(), tiny.arguments(num_train_epochs=30), tiny.collator(), march)
     first.train()
-    first.save_model()
-    assert not notices("original") and not notices("out", "original")
-    assert not [one for one in recwarn if "itself tuned" in str(one.message)]
-    with pytest.warns(UserWarning, match="itself tuned from original"):
-        assert "pass the earlier model as base_model" in notices("out")
-    for tags, is_warned in ((["generated_from_trainer", "trl"], True), (["chat"], False)):
-        Path("original/README.md").write_text(f"---\nbase_model: owner/earlier\ntags: {json.dumps(tags)}\n---\n")
-        assert ("owner/earlier" in notices("original")) == is_warned
-    assert "the model beneath its adapter" in notices(with_trained_adapter())
+
+    def april():
+        settings, arguments = {"lwf_weight": 2, "max_drop": 0.5}, {"max_steps": 12, "save_strategy": "steps"}
+        start, kept = copy.deepcopy(first.model), {"march": march}
+        with pytest.warns(UserWarning, match="undoes an earlier tune"):
+            return trainer(start, settings, arguments=arguments | {"save_steps": 6}, retention_dataset=kept)
+
+    (ours := april()).train()
+    if is_resumed:
+        (ours := april()).train("out/checkpoint-6")
+    ours.save_model()
+    report, alone = ours.retention_report(), compare(first.model, ours.model, {"march": march}, progress=False)
+    assert report.from_start["march"].drop == pytest.approx(alone.slices["march"].drop, abs=1e-5)
+    assert (report.slices["march"].verdict, report.verdict) == ("pass", "fail")
+    assert "budget on: march (from the start)" in Path("out/README.md").read_text()
+    assert Report.load("out/retention/report.json").from_start == report.from_start
+
+
+def test_a_start_that_is_worse_than_the_base_sets_no_further_budget():
+    (ours := trainer(damaged(), {"lwf_weight": 1, "max_drop": 0.01}, retention_dataset=HELD_OUT)).train()
+    assert [(found.max_drop, found.verdict) for found in ours.retention_report().from_start.values()] == [(None, None)]
 
 
 def test_what_cannot_work_is_refused():

@@ -37,6 +37,7 @@ OLD, KEPT = teacher_rows(200, 1), teacher_rows(60, 2)
 def budgeted(budget, retention=None, **changes):
     config = {name: changes.pop(name) for name in list(changes) if hasattr(ReplayConfig, name)}
     config = {"replay_ratio": 0.25, "keep_budget": True, "max_drop": budget, "retention_steps": 0} | config
+    config = {"on_budget_miss": "repair" if config["keep_budget"] else "report"} | config
     return causal(
         args=arguments(**{"max_steps": 30, "learning_rate": 0.1} | changes),
         train_dataset=NEW,
@@ -102,7 +103,8 @@ def test_a_miss_falls_back_to_an_interpolation_and_keeps_the_trained_weights(ran
     folder = "out/_replay/trained"
     saved = peft.PeftModel.from_pretrained(tiny.llama(), folder) if rank else type(expected).from_pretrained(folder)
     assert torch.equal(tiny.weights(saved), tiny.weights(unrepaired.model))
-    assert "The trained weights are in" in Path("out/README.md").read_text()
+    assert "The trained weights are in" in (card := Path("out/README.md").read_text())
+    assert f"That gave up {1 - steering(trainer)['fallback']['kept']:.0%} of the task's gain" in card
 
 
 @pytest.mark.parametrize("rank", [None, 2])
@@ -195,7 +197,7 @@ def test_a_slice_too_small_to_split_is_told_what_it_needs(budget, unit):
         ({"replay_kl_weight": 0}, "replay_kl_weight cannot be 0"),
         ({"replay_ratio": 0}, "replay_ratio cannot be 0"),
         ({"on_budget_miss": "ignore"}, "'filter' or 'report'"),
-        ({"keep_budget": False, "on_budget_miss": "report"}, "no effect without keep_budget"),
+        ({"keep_budget": False, "on_budget_miss": "repair"}, "no effect without keep_budget"),
         ({}, '"self" if you have none'),
     ],
 )

@@ -178,7 +178,12 @@ def pushing(config, **settings):
 
 
 def test_exactly_what_a_push_uploads(hub):
-    trainer = pushing(ReplayConfig(max_drop=0), hub_strategy="checkpoint", save_strategy="steps", save_steps=6)
+    trainer = pushing(
+        ReplayConfig(max_drop=0, push_on_budget_miss=True),
+        hub_strategy="checkpoint",
+        save_strategy="steps",
+        save_steps=6,
+    )
     trainer.train()
     trainer.push_to_hub()
     model = {"config.json", "generation_config.json", "model.safetensors", "training_args.bin"}
@@ -204,20 +209,18 @@ def test_items_are_published_on_request(hub):
 
 
 @pytest.mark.parametrize(("budget", "pushed"), [(0, False), (100, True)])
-def test_a_failed_model_can_be_kept_from_the_hub(hub, budget, pushed, recwarn):
-    trainer = pushing(
-        ReplayConfig(max_drop=budget, push_on_budget_miss=False), hub_strategy="end", save_strategy="epoch"
-    )
+def test_a_failed_model_is_kept_from_the_hub_and_so_are_its_checkpoints(hub, budget, pushed, recwarn):
+    trainer = pushing(ReplayConfig(max_drop=budget), save_strategy="epoch")
     trainer.train()
-    trainer.save_model()
+    assert not hub.commits
     trainer.push_to_hub()
     assert bool(hub.commits) == pushed != any("Nothing was pushed" in str(found.message) for found in recwarn)
     assert Path("out/model.safetensors").exists() and "Verdict" in Path("out/README.md").read_text()
 
 
 def test_holding_back_is_refused_where_weights_go_up_before_the_verdict(hub):
-    with pytest.raises(ValueError, match="hub_strategy='every_save'"):
-        pushing(ReplayConfig(max_drop=0, push_on_budget_miss=False))
+    with pytest.raises(ValueError, match=r"hub_strategy='checkpoint'.*push_on_budget_miss=True"):
+        pushing(ReplayConfig(max_drop=0), hub_strategy="checkpoint")
 
 
 def test_a_module_without_a_loss_is_scored_by_the_users_function():

@@ -1,8 +1,9 @@
 """`auto=True`: turns the switch into ordinary settings and data, which repeat the run without it."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
 
-from replay_trainer.config import ReplayConfig
+from replay_trainer.config import ReplayConfig, RoDConfig
 from replay_trainer.core.adapter import TrainerAdapter
 from replay_trainer.core.options import Chooser, Options
 from replay_trainer.core.replay_rows import SELF, GivenRows, public_names
@@ -11,6 +12,7 @@ from replay_trainer.data.loading import check_distinct
 from replay_trainer.data.rows import Part
 from replay_trainer.evaluate.findings import AutoChoices
 from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.files import Json
 from replay_trainer.methods.auto.facts import Facts
 from replay_trainer.methods.auto.rule import Rule
 
@@ -49,6 +51,10 @@ class Auto(Chooser):
             retention_dataset=[*self.slices, *load_slices(rule.suite)] if rule.suite else self.slices or None,
             chosen=chosen,
         )
+
+    def to_keep(self, config: ReplayConfig, earlier: Mapping[str, Json]) -> dict[str, Json]:
+        names = ["replay_ratio"] * (not isinstance(config, RoDConfig)) + ["keep_budget"] * (config.max_drop is not None)
+        return {name: earlier[name] for name in names if name in earlier}
 
 
 def _set_fields(config: ReplayConfig) -> dict[str, object]:
