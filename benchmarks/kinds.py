@@ -128,7 +128,9 @@ def run(folder, name, flags):
     recipe, *rest = flags.split()
     if not (path := folder / name / "retention/report.json").exists():
         command = [*COMMON.split(), *rest, "--output_dir", name]
-        subprocess.run([sys.executable, RECIPES / recipe, *command], cwd=folder, check=True)
+        done = subprocess.run([sys.executable, RECIPES / recipe, *command], cwd=folder, check=False)
+        if not path.exists():  # An arm that misses its budget exits with an error too, and is a result.
+            done.check_returncode()
         (folder / name / "command.txt").write_text(" ".join([f"recipes/{recipe}", *command]))
     return Report.load(path)
 

@@ -70,7 +70,7 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_a_trainers_folder_holds_no_cell_or_path_and_has_the_licence(name):
     start = licensed(save(tiny.llama(), private("start")))
-    args = tiny.arguments(SFTConfig, max_steps=2, save_strategy="steps", save_steps=2, logging_steps=1)
+    args = tiny.arguments(SFTConfig, max_steps=3, save_strategy="steps", save_steps=2, logging_steps=1)
     trainer = (RoDSFTTrainer if name == "rod" else ReplaySFTTrainer)(
         start,
         args,

@@ -115,7 +115,8 @@ def test_a_model_of_your_own_is_not_trained_on_the_example_unasked(run, recipe, 
 @pytest.mark.parametrize("recipe", ["sft_with_replay", "cpt_with_rod"])
 def test_one_name_stands_for_a_list_and_a_failure_sets_the_exit_code(run, recipe):
     Path("run.yaml").write_text("dataset_name: new.jsonl\nreplay_dataset: old.jsonl\nretention_dataset: kept.jsonl\n")
-    report = run(ROOT / f"recipes/{recipe}.py", "--config run.yaml --max_steps 2 --learning_rate 10 --max_drop 0")
+    flags = "--config run.yaml --max_length 8 --max_steps 2 --learning_rate 10 --max_drop 0"
+    report = run(ROOT / f"recipes/{recipe}.py", flags)
     assert list(report.slices) == ["kept"] and report.verdict == "fail"
 
 

@@ -12,7 +12,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")
 def from_gemini(row: Fields) -> None:
     """`contents` of `parts`, with a `systemInstruction`, and tools that are lists of `functionDeclarations`."""
     row["messages"] = [{"role": turn.get("role") or "user", "content": _parts(turn)} for turn in row.pop("contents")]
-    for name in ("systemInstruction", "system_instruction"):
+    for name in ("systemInstruction", "systeminstruction", "system_instruction"):
         if not is_blank(system := row.pop(name, None)):
             row["system"] = _parts(system) if isinstance(system, Mapping) else system
     if not is_blank(row.get("tools")):
@@ -46,7 +46,7 @@ def _block(part: object) -> object:
 
 def from_openai_preference(row: Fields) -> None:
     """An `input` with its `messages`, a `preferred_output` and a `non_preferred_output`."""
-    given = row.pop("input", None)
+    given = from_json(row.pop("input", None), "'input'")
     if not isinstance(given, Mapping) or not given.get("messages"):
         raise ValueError("a row with 'preferred_output' needs an 'input' that has 'messages'.")
     row["prompt"], row["chosen"] = list(given["messages"]), row.pop("preferred_output")

@@ -21,9 +21,11 @@ from replay_trainer.data.columns import (
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _JSON_CELLS = {"messages", "conversations", "choices", "schema", "input_ids", "attention_mask", "segments"}
+_MAY_HOLD_OBJECTS = {"answers", "system", "contents", "systeminstruction", "system_instruction"}
+_MAY_HOLD_OBJECTS |= {"preferred_output", "non_preferred_output"}
 _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role["']|content["']|from["']\s*:\s*["'](human|gpt|system))""")
 _ONE_ANSWER = re.compile(r"""\s*\{\s*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""")
-_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["'](text|type|answer_start)["']\s*:""")
+_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["'](text|type|answer_start|role|parts|content)["']\s*:""")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _FENCE = "```"
 _MOST_TITLE_LINES = 50
@@ -145,7 +147,7 @@ def _decode_cell(column: str, cell: str) -> object:
     is_json = column in _JSON_CELLS or (column in ("prompt", "completion", "chosen", "rejected") and _TURNS.match(cell))
     is_json = is_json or (column in ("chosen", "rejected") and _ONE_ANSWER.match(cell))
     may_be_json = (column == "history" and cell.lstrip().startswith("[")) or column == "labels"
-    is_json = is_json or (column in ("answers", "system") and bool(_OBJECTS.match(cell)))
+    is_json = is_json or (column in _MAY_HOLD_OBJECTS and bool(_OBJECTS.match(cell)))
     if not (is_json or may_be_json):
         return cell
     try:

@@ -45,8 +45,8 @@ def test_a_tree_of_messages_is_joined_along_its_best_replies(use):
 def test_a_tree_is_joined_as_new_rows_by_load_rows_and_in_the_preview(capsys):
     Path("tree.jsonl").write_text("\n".join(map(json.dumps, TREE)))
     assert load_rows("tree.jsonl").to_list() == [{"messages": CHAT}]
-    trainer = trainer_for("sft", [{"text": "Old."}], new=datasets.Dataset.from_list(TREE))
-    assert worded(trainer.train_dataset) == seen("sft", [{"messages": CHAT}])
+    trainer = trainer_for("sft", [{"text": "Old."}], new=datasets.Dataset.from_list(TREE), assistant_only_loss=False)
+    assert worded(trainer.train_dataset) == seen("sft", [{"messages": CHAT}], assistant_only_loss=False)
     bytewise.llama().save_pretrained("model")
     ENCODE.save_pretrained("model")
     assert main(["preview", "tree.jsonl", "--model", "model"]) == 0

@@ -202,11 +202,12 @@ def test_the_new_rows_are_read_so_too_once_an_option_is_on():
 @pytest.mark.parametrize("layout", ["system beside messages", "sharegpt", "parts under value", "gemini", "squad"])
 def test_new_rows_that_trl_would_misread_are_read_as_meant(layout):
     rows = every_layout("Be brief.", "Where?", "Look.", "There.")
-    found, expected = (
-        worded(trainer_for("sft", [{"text": "Old."}], new=datasets.Dataset.from_list([rows[name]])).train_dataset)
-        for name in (layout, "messages")
+    new = datasets.Dataset.from_list([rows[layout]])
+    ((text, labelled),) = worded(
+        trainer_for("sft", [{"text": "Old."}], new=new, assistant_only_loss=False).train_dataset
     )
-    assert found == expected
+    assert text == "<system>Be brief.<end><user>Where?\n\nLook.<end><assistant>There.<end>"
+    assert labelled == ("There.<end>" if layout == "squad" else text)
 
 
 @pytest.mark.parametrize("cls", [SFTConfig, tiny.transformers.TrainingArguments])

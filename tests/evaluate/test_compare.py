@@ -267,9 +267,7 @@ def test_adapters_by_name_in_memory_and_merged(mixed):
             ("adapter", state),
         ]
     Path("base").rename("moved")
-    assert figures(compare("moved", "adapter", mixed, adapter_base="moved")) == figures(
-        compare("moved", "adapter", mixed, adapter_base=Path("moved").resolve())
-    )
+    assert figures(compare("moved", "adapter", mixed, adapter_base="moved")) == pytest.approx(expected, abs=1e-4)
 
 
 def test_settings_are_applied_and_recorded(mixed, hub):

@@ -53,6 +53,11 @@ MODELS = {
     "local layers": (False, lambda: built("gpt_neo", **LONG, attention_types=[[["global", "local"], 1]])),
     "bias by distance": (False, lambda: built("falcon", **LONG, alibi=True)),
     "convolution": (False, lambda: built("lfm2", **GROUPED, layer_types=["conv", "full_attention"])),
+    # With weights this small, what a tree would leak between rows passes for rounding in a trial.
+    "faint convolution": (
+        False,
+        lambda: built("lfm2", **GROUPED | {"initializer_range": 0.02}, layer_types=["conv", "full_attention"]),
+    ),
 }
 
 

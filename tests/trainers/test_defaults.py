@@ -24,6 +24,7 @@ from replay_trainer.evaluate import compare
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.trainers.test_auto import KEPT, OLD, auto, chosen, make
+from tests.trainers.test_budget import teacher_rows
 
 USUAL = {
     "replay_loss_mean": "pooled",
@@ -73,7 +74,7 @@ def test_a_missed_budget_fails_with_the_weights_of_the_last_step(config):
             self.weights = tiny.weights(model)
 
     settings = ReplayConfig(max_drop=1e-3, self_replay_rows=8, self_replay_length=6, **config)
-    kept = {"old": tiny.rows("text", 40, 3)}
+    kept = {"old": teacher_rows(60, 2)}
     trainer = make(settings, replay_dataset="self", retention_dataset=kept, callbacks=[last := Last()])
     trainer.args.learning_rate = 0.5
     trainer.train()
