@@ -22,6 +22,7 @@ from replay_trainer import (
     train_sequence,
 )
 from replay_trainer.evaluate import Report, compare
+from replay_trainer.evaluate.privacy import without_locations
 from tests import test_repair as mended
 from tests import tiny
 from tests.evaluate.test_compare import PROMPTS, nudged, said, save
@@ -157,3 +158,8 @@ def test_a_report_quotes_no_item_in_a_models_folder_unless_asked_to():
         assert bool(Report.load(path).slices["retention"].examples) == quotes, path
     report.save("tuned/report.json", include_examples=True)
     assert Report.load("tuned/report.json") == report
+
+
+def test_an_error_in_a_ranking_has_no_path_or_url():
+    message = "The endpoint http://10.1.2.3:8080/v1 answered 500, with cannot open /home/ann/run/model.gguf."
+    assert without_locations(message) == "The endpoint [URL] answered 500, with cannot open model.gguf."

@@ -8,6 +8,7 @@ import numpy as np
 from replay_trainer.core.retention import Tracker
 from replay_trainer.core.state import RetentionState, RunState
 from replay_trainer.distributed import Ranks
+from replay_trainer.scoring.prefix_tree import carries_state
 
 # How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
 _ROUNDING = {"loss": 0.005, "accuracy": 0.1, "error_rate": 0.1, "drift": 0.0}
@@ -52,14 +53,17 @@ def holdout_rows(state: RunState, new_rows: int | None) -> int | None:
 def with_base_scores(stored: RetentionState, tracker: Tracker) -> RetentionState:
     """Earlier versions misread some layouts, and version 1 did not count the turns that the base model ends.
 
-    The model in hand makes up for both, if it scores as the base model did on the slices that are unchanged.
+    The model in hand makes up for both, if it scores as the base model did on the slices that are unchanged. One whose
+    layers carry a state was scored wrongly, so its stored scores are all replaced.
     """
     now, base = tracker.suite.fingerprints(), stored["base"]
     same = [name for name in now if stored["slices"].get(name) == now[name]]
     has_endings = tracker.suite.encoder.end_of_turn is None or any("endings" in scores for scores in base.values())
-    if (has_endings and len(same) == len(now)) or not same or now.keys() - base.keys():
+    are_wrong = carries_state(tracker.adapter.model)
+    if (has_endings and len(same) == len(now) and not are_wrong) or not same or now.keys() - base.keys():
         return stored
     found = tracker.score(tracker.suite, "Retention (base model)", Ranks())
+    same = [] if are_wrong else same
     for name in same:
         values, leeway = np.array(base[name]["values"]), _ROUNDING[tracker.suite.slices[name].unit]
         if not np.abs(values - found[name].values).sum() <= leeway * sum(found[name].weights):

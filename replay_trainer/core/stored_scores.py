@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from replay_trainer.cache import Cache
 from replay_trainer.core.state import StoredScores
 from replay_trainer.evaluate.suite import Scores, Suite
 from replay_trainer.files import PRIVATE_FOLDER, digest
-from replay_trainer.scoring.requests import Answer, top_of
+from replay_trainer.scoring.requests import Answer, with_packed_top
 
 
 def _references(run_folder: Path) -> Cache[list[Answer]]:
@@ -40,14 +39,8 @@ def restored(stored: Mapping[str, StoredScores], suite: Suite, run_folder: Path)
                 f"The slice {name!r} measures drift from the base model's answers, which are no longer in "
                 f"{_references(run_folder).folder}. Restore that folder, or resume without the slice."
             )
-        scores[name].references = references = list(map(_packed, references))
+        scores[name].references = references = list(map(with_packed_top, references))
         scores[name].outputs = [
             item.show([own]) for item, own in zip(suite.slices[name].items, references, strict=True)
         ]
     return scores
-
-
-def _packed(answer: Answer) -> Answer:
-    """Version 1 has the top tokens as lists."""
-    top: Any = answer["top"]
-    return answer | {"top": top_of(**top)} if isinstance(top["ids"], list) else answer

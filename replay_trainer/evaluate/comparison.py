@@ -14,7 +14,7 @@ from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.config.values import Budgeted
 from replay_trainer.data.formats import Processor
 from replay_trainer.evaluate.measuring import Measuring, Model
-from replay_trainer.evaluate.privacy import without_folders
+from replay_trainer.evaluate.privacy import without_locations
 from replay_trainer.evaluate.ranking import Ranking
 from replay_trainer.evaluate.report import Report
 from replay_trainer.files import PathLike
@@ -97,7 +97,7 @@ def compare_all(
     errors = {names[place]: error for place, error in sorted(measuring.errors.items())}
     for name, error in errors.items():
         warnings.warn(f"{name} could not be scored: {error}", stacklevel=2)
-    return Ranking(reports, {name: without_folders(error) for name, error in errors.items()})
+    return Ranking(reports, {name: without_locations(error) for name, error in errors.items()})
 
 
 def checkpoints_in(run: PathLike) -> list[Path]:

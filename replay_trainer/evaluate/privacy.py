@@ -9,6 +9,7 @@ from replay_trainer.files import PRIVATE_FOLDER, PathLike
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 # The folders of a path that begins at the root, at a drive, at the home folder or above the working folder.
 _FOLDERS = re.compile(r"(?<![\w:/.\\-])(?:~|\.\.?|[A-Za-z]:)?(?:[/\\][^\s/\\'\"]+)*[/\\](?=[^\s/\\])")
+_URL = re.compile(r"https?://[^\s'\"]+", re.IGNORECASE)
 _MODEL_FILES = ("*model*.safetensors", "*model*.bin", f"{PRIVATE_FOLDER}", "checkpoint-*")
 
 
@@ -22,8 +23,9 @@ def public_name(name: str) -> str | None:
     return (Path(name).resolve().name if is_local(name) or os.path.exists(name) else name) or None
 
 
-def without_folders(message: str) -> str:
-    return _FOLDERS.sub("", message)
+def without_locations(message: str) -> str:
+    """Without a path's folders, or a server's URL."""
+    return _FOLDERS.sub("", _URL.sub("[URL]", message))
 
 
 def may_quote(path: PathLike, asked: bool | None) -> bool:

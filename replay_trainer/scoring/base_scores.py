@@ -10,13 +10,13 @@ import transformers
 from replay_trainer.cache import Cache
 from replay_trainer.data.formats import Encoder
 from replay_trainer.scoring.generation import end_tokens
-from replay_trainer.scoring.requests import Answer, Generation, Likelihood, Request
+from replay_trainer.scoring.prefix_tree import carries_state
+from replay_trainer.scoring.requests import Answer, Generation, Likelihood, Request, with_packed_top
 from replay_trainer.scoring.runner import Runner
 from replay_trainer.scoring.thoughts import may_think
 from replay_trainer.scoring.weights import weights_digest
 
-# Entries under the first key may hold wrong scores, of models whose layers carry a state.
-FORMAT_VERSION, _KEY_VERSION = 3, 2
+FORMAT_VERSION, _KEY_VERSION = 3, 1
 
 
 class _Entry(TypedDict):
@@ -33,11 +33,13 @@ def cached_answers(
     generates = encoder.kind != "other" and encoder.processing_class is not None
     decoding = [end_tokens(runner.model, encoder.tokenizer), encoder.tokenizer.get_vocab()] if generates else None
     software = [_KEY_VERSION, torch.__version__, transformers.__version__, torch.get_num_threads()]
+    if carries_state(runner.model):  # Earlier versions shared such a model's prefixes, and cached wrong scores.
+        software.append("each row alone")
     key = [weights_digest(runner.model), [vars(request) for request in requests], settings, decoding, software]
     cache: Cache[_Entry | list[Answer]] = Cache(folder / "scores", "scores", FORMAT_VERSION, "answers")
     stored = cache.get(key) or []
     if not isinstance(stored, list) and stored["end_of_turn"] == encoder.end_of_turn:
-        return stored["answers"]
+        return list(map(with_packed_top, stored["answers"]))
     older = enumerate(stored if isinstance(stored, list) else ())
     known = {index: answer for index, answer in older if _still_holds(requests[index], answer, encoder)}
     if missing := [index for index in range(len(requests)) if index not in known]:

@@ -67,7 +67,7 @@ def tree_batches(rows: Sequence[Sequence[int]], width: int, most_rows: int, new_
         yield batch
 
 
-def _carries_state(model: torch.nn.Module) -> bool:
+def carries_state(model: torch.nn.Module) -> bool:
     """Whether some layer passes a token on to its neighbours outside attention, where no mask can part the rows.
 
     What leaks so may be as small as rounding in a trial, and still change a score.
@@ -94,7 +94,7 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
     width = min(_CPU_WIDTH if device.type == "cpu" else _ACCELERATOR_WIDTH, min(context, *windows) // 2)
     if width < LONGEST_ROW or getattr(config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
-    if _carries_state(model):
+    if carries_state(model):
         return None
     if any(getattr(own, "alora_invocation_tokens", None) for own in getattr(model, "peft_config", {}).values()):
         return None  # Such an adapter looks for its tokens in the whole sequence, which no trial would show.

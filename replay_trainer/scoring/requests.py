@@ -6,7 +6,7 @@ names its `failure`, and one that it left empty or cut off says why it is `incom
 
 import base64
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -151,3 +151,9 @@ class Answer(TypedDict, total=False):
     top: Top
     failure: str
     incomplete: str
+
+
+def with_packed_top(answer: Answer) -> Answer:
+    """Of a stored answer. Earlier formats have the top tokens as lists."""
+    top: Any = answer.get("top")
+    return answer | {"top": top_of(**top)} if top and isinstance(top["ids"], list) else answer

@@ -52,7 +52,8 @@ class RoDTrainer(RoDMixin, Trainer):
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
         base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
-            author of self-replay rows and the report's baseline, in place of the starting model.
+            author of self-replay rows and the report's baseline, in place of the starting model. It undoes
+            that tune, unless the tune's rows are trained on or replayed.
         reference_model: A model tuned on the new data, or the folder or Hub id of one or of an adapter. It may be
             smaller, but must have the same tokenizer. Without one, `train` first trains such a specialist.
         peft_config: A PEFT adapter to add to the model.

@@ -33,7 +33,8 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
         base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
-            author of self-replay rows and the report's baseline, in place of the starting model.
+            author of self-replay rows and the report's baseline, in place of the starting model. It undoes
+            that tune, unless the tune's rows are trained on or replayed.
     """
 
     def __init__(

@@ -12,9 +12,11 @@ import pytest
 import torch
 import transformers
 
+from replay_trainer.cache import Cache
 from replay_trainer.evaluate import Report, Slice, compare
 from replay_trainer.evaluate.models import StoredModel
 from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.scoring.requests import top_tensors
 from replay_trainer.scoring.runner import Runner
 from tests import tiny
 from tests.scoring.test_runner import greedy
@@ -358,6 +360,22 @@ def test_base_scores_are_cached_by_weights_data_and_settings(mixed, monkeypatch)
     assert not any([is_cached(mixed[1:]), is_cached(dtype="bfloat16"), is_cached(max_length=8)])
     save(tiny.llama(5), "base")
     assert not is_cached()
+
+
+def test_cached_drift_answers_of_version_2_are_read():
+    def drift():
+        rows = Slice([{"prompt": prompt} for prompt in PROMPTS], metric="drift", max_new_tokens=3)
+        return figures(compare("base", "tuned", rows, cache="cache"))
+
+    save(tiny.llama(), "base"), save(nudged(), "tuned")
+    expected, older = drift(), Cache(Path("cache/scores"), "scores", 2, "answers")
+    (entry,) = Path("cache").rglob("*.json")
+    content = json.loads(entry.read_text())["answers"]
+    for answer in content["answers"]:
+        answer["top"] = dict(zip(answer["top"], (part.tolist() for part in top_tensors(answer["top"])), strict=True))
+    older.put("any", content)
+    written = older.path("any", ".json").replace(entry).read_text()
+    assert drift() == expected and entry.read_text() == written
 
 
 def test_overlap_and_slices_without_replay(mixed):
