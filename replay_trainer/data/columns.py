@@ -19,6 +19,7 @@ _KEPT_AS_SPELLED |= {"chosen", "rejected", "segments", "kto_tag"}
 _KEPT_AS_SPELLED |= {"image", "images", "audio", "audios", "video", "videos"}
 _KEPT_AS_SPELLED |= {"contents", "systeminstruction", "system_instruction", "answers"}
 _KEPT_AS_SPELLED |= {"preferred_output", "non_preferred_output"}
+_KEPT_AS_SPELLED |= {"role", "message_id", "parent_id", "rank", "deleted"}
 KNOWN_COLUMNS = CONTENT_COLUMNS | SETTING_COLUMNS | _KEPT_AS_SPELLED
 KNOWN_COLUMNS |= {"pattern", "schema", "text_pair", "input", "system", "tools"}
 
@@ -37,6 +38,12 @@ Fields = dict[str, Any]  # A row that is being made.
 def name_in_file(name: str) -> str:
     """What a file's column is called once it is read."""
     return name if column_name(name) in _KEPT_AS_SPELLED else column_name(name)
+
+
+def with_known_names(row: Row) -> Fields:
+    """The row with the standard spelling of each column that we know."""
+    names = {column: column_name(column) if isinstance(column, str) else column for column in row}
+    return {column if name in row else name: row[column] for column, name in names.items()}
 
 
 def distinct_columns(where: str, names: list[str]) -> list[str]:

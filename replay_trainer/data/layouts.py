@@ -16,9 +16,9 @@ from replay_trainer.data.columns import (
     TEMPLATE_COLUMNS,
     Fields,
     Row,
-    column_name,
     is_blank,
     is_missing,
+    with_known_names,
 )
 from replay_trainer.data.media import media_parts
 from replay_trainer.data.turns import (
@@ -55,7 +55,7 @@ def respelled(row: Row, chat: bool = True) -> Row:
     elif found.get("conversations") is not None and found.get("messages") is None:
         found["messages"] = standard_turns(found.pop("conversations"), "conversations")
     elif found.get("instruction") is not None and not _has(found, "messages", "prompt"):
-        _from_alpaca(found := _with_known_names(found), chat)
+        _from_alpaca(found := with_known_names(found), chat)
     elif _has(found, "question") and _has(found, "choices") and not _has(found, "prompt"):
         found["prompt"] = _asked(found, "context", "question")
     for column in (column for column in _TURN_COLUMNS if isinstance(found.get(column), list)):
@@ -81,7 +81,7 @@ def standard_row(row: Row, chat: bool = True, answers: bool = False) -> Row:
     """
     if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
         return row
-    found = {column: value for column, value in respelled(_with_known_names(row), chat).items() if value is not None}
+    found = {column: value for column, value in respelled(with_known_names(row), chat).items() if value is not None}
     _check_is_no_single_message(found)
     if "answers" in found and "question" in found and not _has(found, "answer", "choices", "messages", "text"):
         api_layouts.take_answers(found)
@@ -144,12 +144,6 @@ def _as_list(column: str, value: object) -> Any:
     if isinstance(value, np.ndarray | tuple | list):
         return [_as_list(column, entry) for entry in (value.tolist() if isinstance(value, np.ndarray) else value)]
     return {key: _as_list(column, entry) for key, entry in value.items()} if isinstance(value, dict) else value
-
-
-def _with_known_names(row: Row) -> Fields:
-    """A file's columns have been renamed as it was read, but not a table's or a list's."""
-    names = {column: column_name(column) if isinstance(column, str) else column for column in row}
-    return {column if name in row else name: row[column] for column, name in names.items()}
 
 
 def _asked(row: Fields, *columns: str) -> str:

@@ -1,11 +1,12 @@
 """OpenAssistant's layout, in which each row is one message of a tree of conversations."""
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from replay_trainer.data.columns import Fields, Row, is_blank
+from replay_trainer.data.columns import Fields, Row, is_blank, with_known_names
 from replay_trainer.data.rows import Part, each_row, naming
 from replay_trainer.data.turns import standard_turn, truth
 
@@ -14,14 +15,13 @@ _COLUMNS = {"message_id", "role", "text"}
 
 def is_message_tree(row: object) -> bool:
     """A row with a `label` is a classifier's."""
-    if not isinstance(row, Mapping) or "label" in row:
-        return False
-    return row.keys() >= _COLUMNS and not row.keys().isdisjoint(("parent_id", "message_tree_id"))
+    columns = with_known_names(row).keys() if isinstance(row, Mapping) else set()
+    return columns >= _COLUMNS and "label" not in columns
 
 
 def joined(part: Part) -> Part:
     """A conversation for each tree, which follows the best-ranked reply at each turn."""
-    rows = list(each_row(part.rows))
+    rows = list(map(with_known_names, each_row(part.rows)))
     replies: dict[object, list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
         if not truth(row.get("deleted")):
@@ -36,7 +36,7 @@ def joined(part: Part) -> Part:
         turns = [standard_turn({"role": row.get("role"), "content": row.get("text")}) for row in thread]
         while turns and turns[-1]["role"] != "assistant":
             turns.pop()
-        if turns:
+        if len(turns) > 1:
             names = {column: thread[0][column] for column in ("source", "slice") if column in thread[0]}
             conversations.append({"messages": turns, **names})
             firsts.append(first)
@@ -52,4 +52,9 @@ def joined(part: Part) -> Part:
 
 
 def _rank(row: Row) -> float:
-    return float("inf") if is_blank(row.get("rank")) else float(row["rank"])
+    """An unranked reply comes last."""
+    try:
+        rank = math.nan if is_blank(row.get("rank")) else float(row["rank"])
+    except ValueError:
+        raise ValueError(f"a reply's 'rank' must be a number or empty, not {row['rank']!r:.40}.") from None
+    return math.inf if math.isnan(rank) else rank

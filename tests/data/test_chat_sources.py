@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import datasets
+import pandas
 import pytest
 from tokenizers import processors
 from trl import DPOConfig, SFTConfig
@@ -40,6 +41,14 @@ TREE = [
 def test_a_tree_of_messages_is_joined_along_its_best_replies(use):
     with pytest.warns(UserWarning, match="3 of 7 messages are left out"):
         assert seen(use, TREE) == seen(use, [{"messages": CHAT}])
+
+
+def test_a_tree_in_a_table_may_have_any_letter_case_and_needs_its_parents():
+    table = pandas.DataFrame(TREE).rename(columns=lambda name: name.replace("_", " ").title())
+    table.to_csv("tree.csv", index=False)
+    assert seen("plain", "tree.csv") == seen("plain", table) == seen("plain", [{"messages": CHAT}])
+    with pytest.raises(ValueError, match="no answer's parent_id leads to a first one"):
+        seen("plain", table.drop(columns="Parent Id"))
 
 
 def test_a_tree_is_joined_as_new_rows_by_load_rows_and_in_the_preview(capsys):
