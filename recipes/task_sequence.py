@@ -6,7 +6,7 @@
 
 A task's rows are `NAME.train.*` and `NAME.test.*` in the folder, and `NAME.validation.*` if there is one. Run it again
 to resume, or with another task to add that. It takes TRL's flags, or `--config FILE.yaml`, and exits with the
-last model's verdict. With no model or tasks of yours, or with `--example`, it runs the example, whose rows are
+worst verdict of its tasks. With no model or tasks of yours, or with `--example`, it runs the example, whose rows are
 generated.
 """
 
@@ -18,7 +18,7 @@ import torch
 from trl import SFTConfig, TrlParser
 
 from replay_trainer import ReplayConfig, SequenceConfig, Task, train_sequence
-from replay_trainer.evaluate import Slice
+from replay_trainer.evaluate import Ranking, Report, Slice
 
 DEFAULTS = {"model_name_or_path": "EleutherAI/pythia-14m", "output_dir": "outputs/task_sequence"}
 if not torch.cuda.is_available():
@@ -90,7 +90,11 @@ def main():
     )
     if training.process_index == 0:
         print(f"{report}\n\nThe last model and its card are in {Path(training.output_dir, report.sequence.tasks[-1])}.")
-    return report.exit_code
+    paths = {task.name: Path(training.output_dir, task.name, "retention/report.json") for task in tasks}
+    others = {name: Report.load(path) for name, path in paths.items() if path.exists()}
+    for name in (name for name, own in others.items() if own.exit_code and training.process_index == 0):
+        print(f"The model after the task {name} has the verdict: {others[name].verdict}.")
+    return Ranking(others | {"last": report}).exit_code
 
 
 if __name__ == "__main__":

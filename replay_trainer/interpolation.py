@@ -9,11 +9,16 @@ from transformers import PreTrainedModel
 
 from replay_trainer.config.values import check_number
 from replay_trainer.data.model_kinds import inner_model
+from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import whole_copy
+from replay_trainer.evaluate import sides
+from replay_trainer.evaluate.findings import weights_fault
 from replay_trainer.evaluate.licence import Licence
+from replay_trainer.evaluate.location import ADAPTER_CONFIG
 from replay_trainer.evaluate.models import FoundModel, StoredModel, check_adapter_base, find_model, origins
 from replay_trainer.evaluate.relatives import plain_base
 from replay_trainer.files import PathLike, whole_folder
+from replay_trainer.scoring.weights import non_finite_weights
 
 
 def interpolate(
@@ -43,11 +48,15 @@ def interpolate(
     first = find_model("base", base, None, trust_remote_code, None, adapter_base)
     second = find_model("tuned", tuned, None, trust_remote_code, first, adapter_base)
     check_adapter_base(adapter_base, [first, second])
+    if isinstance(first, StoredModel) and isinstance(second, StoredModel):
+        sides.tokenizers(first, second, None, None, trust_remote_code, False)  # Refuses a lost chat template.
     return _interpolated(first, second, weight, output_dir)
 
 
 def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir: PathLike | None) -> torch.nn.Module:
     result = _own_copy(tuned)
+    if broken := non_finite_weights(result, Ranks()):
+        raise ValueError(f"The tuned model cannot be interpolated. {weights_fault(broken)}")
     start = plain_base(base, tuned)
     with torch.no_grad():
         if _is_plain_lora_on(result, start):
@@ -60,6 +69,14 @@ def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir
     if output_dir is not None:
         tokenizers = (side.tokenizer() for side in (tuned, base) if isinstance(side, StoredModel))
         with whole_folder(output_dir) as folder:
+            for origin in reversed(origins(tuned) or origins(base)):
+                origin.copy_companions(folder)
+                if (
+                    isinstance(result, peft.PeftModel)
+                    and origin.has(ADAPTER_CONFIG)
+                    and origin.has("generation_config.json")
+                ):
+                    result.generation_config.to_json_file(folder / "generation_config.json")
             for part in (result, next((found for found in tokenizers if found is not None), None)):
                 if part is not None:
                     cast(PreTrainedModel, part).save_pretrained(folder)

@@ -12,9 +12,9 @@ from replay_trainer.adapters.transformers import TransformersAdapter
 from replay_trainer.data.columns import Row
 from replay_trainer.data.formats import PaddingCollator
 from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.preferences import preference_table
 from replay_trainer.data.rows import Part, RowSet, Table, rewritten
 from replay_trainer.data.sources import Collator, Inputs, Source
-from replay_trainer.data.turns import truth
 from replay_trainer.scoped import patched
 from replay_trainer.scoring.features import AsStored, FeatureMaker
 from replay_trainer.versions import check_versions
@@ -23,6 +23,7 @@ from replay_trainer.versions import check_versions
 class PreferenceAdapter(TransformersAdapter):
     is_for_trl = always_keeps_own_batches = True
     scores_eval_rows = False
+    takes_labels = False  # Whether a row may be one answer with a label, and not a pair.
     needed_attributes = (*TransformersAdapter.needed_attributes, "ref_model")
 
     def __init__(self, trainer: Trainer, hooks: type) -> None:
@@ -31,6 +32,11 @@ class PreferenceAdapter(TransformersAdapter):
         self._given: list[tuple[object, Table]] = []  # Each prepared dataset, and what it was.
 
     def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
+        if args and self.stop_clock:  # An option is on.
+            rows, tokenizer, *others = args
+            has_template = bool(getattr(tokenizer, "chat_template", None))
+            argument = f"{others[-1]}_dataset" if others and isinstance(others[-1], str) else "train_dataset"
+            args = (preference_table(rows, argument, has_template, self.takes_labels), *args[1:])
         prepared = super().prepare_dataset(*args, **kwargs)
         self._given += [(prepared, args[0])] if args and not hasattr(self.trainer, "accelerator") else []
         return prepared
@@ -86,25 +92,10 @@ class PreferenceAdapter(TransformersAdapter):
 
 
 class KTOAdapter(PreferenceAdapter):
-    def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
-        """A table's cells are text, and TRL cannot tell the label "false" from "true"."""
-        if args and isinstance(next(iter(args[0])).get("label"), str):
-            args = (_with_boolean_labels(args[0]), *args[1:])
-        return super().prepare_dataset(*args, **kwargs)
+    takes_labels = True
 
     def rows_in(self, inputs: Inputs) -> int:
         return len(inputs["label"])
-
-
-def _with_boolean_labels(rows: Table) -> Table:
-    def read(row: Row, index: int) -> Row:
-        if (label := truth(row["label"])) is None:
-            raise ValueError(
-                f"Row {index} has the label {row['label']!r:.40}, and KTO needs true or false. Correct it."
-            )
-        return {"is_desirable": label}
-
-    return rows.map(read, with_indices=True, remove_columns=["label"]).rename_column("is_desirable", "label")
 
 
 class DPOAdapter(PreferenceAdapter):

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from replay_trainer.adapters.transformers import changed
 from replay_trainer.data.arrow import spooled_table
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
-from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, Processor, adds_start, is_raw, raw_format
+from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, Processor, adds_start, raw_format
 from replay_trainer.data.layouts import is_undesirable, respelled
 from replay_trainer.data.loading import open_part
 from replay_trainer.data.message_trees import is_message_tree
@@ -106,11 +106,13 @@ class Preparer:
         first, lay_out = next(iter(rows)), training_layout(self._encoder())
         if "input_ids" in first or (self.args.dataset_text_field != "text" and self.args.dataset_text_field in first):
             return False
-        if is_message_tree(first):
+        has_trls_columns = {"text", "messages", "conversations"} & first.keys() or {
+            "prompt",
+            "completion",
+        } <= first.keys()
+        if is_message_tree(first) or not has_trls_columns:
             return True
         with suppress(ValueError):  # What we cannot read either is TRL's to refuse.
-            if not ({"text", "messages", "conversations"} & first.keys() or {"prompt", "completion"} <= first.keys()):
-                return is_raw(lay_out(first))
             if first.get("chosen") is not None and "chosen" not in lay_out(first):
                 return True
             if is_stream(rows):  # It may be readable only once.
@@ -120,7 +122,8 @@ class Preparer:
             if may_mark and any(map(_has_bad_answer, map(lay_out, table))):
                 return True
             sample = table.select(range(0, len(table), math.ceil(len(table) / _COMPARED_ROWS)))
-            return any(_is_misread(row, lay_out) for row in sample)
+            has_no_answers = all(_is_unanswered(lay_out(row)) for row in sample)  # Our reading refuses that.
+            return has_no_answers or any(_is_misread(row, lay_out) for row in sample)
         return False
 
     def _read(self, part: Part) -> Table:
@@ -159,6 +162,11 @@ class Preparer:
 
 def _has_bad_answer(row: Row) -> bool:
     return is_undesirable(row) or any(has_untrained_turn(row.get(column)) for column in ("messages", "completion"))
+
+
+def _is_unanswered(row: Row) -> bool:
+    turns = row.get("messages")
+    return isinstance(turns, list) and not any(turn.get("role") == "assistant" for turn in turns)
 
 
 def _is_misread(row: Row, lay_out: Callable[[Row], Row]) -> bool:

@@ -1,6 +1,7 @@
 """Keeps a folder's card true to the weights that lie beside it, and an earlier run's weights out of their way."""
 
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 from replay_trainer.core.adapter import TrainerAdapter
@@ -28,41 +29,59 @@ class Cards:
     def __init__(self, adapter: TrainerAdapter, has_report: bool) -> None:
         self._adapter, self._has_report = adapter, has_report
         self._earlier_weights: dict[Path, int] = {}
+        self._replaced_weights: dict[Path, int] = {}  # Likewise, but not forgotten as the model is saved.
+        self._earlier_run_failed = False
         self._licence = Licence()
         self.is_stale = False
 
     def begin(self) -> None:
         """Before training, which makes whatever weights `output_dir` holds into other weights."""
         folder = self._adapter.output_dir
-        self._earlier_weights = _weight_files(folder)
+        self._earlier_weights = self._replaced_weights = _weight_files(folder)
         if self._has_report and self._adapter.ranks.index == 0:  # Now, since the run may write over the start's card.
             self._licence = Licence.of([*self._adapter.origins, *origins(self._adapter.model)])
+            self._licence.replace_earlier(folder)
         # However the new weights get there, the earlier verdict must not stay beside them.
         self.is_stale = Path(folder, REPORT_FILE).is_file() and self._adapter.ranks.index == 0
         if self.is_stale and is_report(Path(folder, REPORT_FILE)):
+            with suppress(ValueError):
+                self._earlier_run_failed = Report.load(folder / REPORT_FILE).verdict == "fail"
             write_atomically(Path(folder, EARLIER_REPORT), Path(folder, REPORT_FILE).read_bytes())
         if self.is_stale and not self._has_report:
             remove_report(folder)
 
-    def set_aside_other_kind(self, folder: Path) -> None:
-        """Saving an adapter leaves earlier whole weights in place, and the reverse. Loading would then mix the two."""
+    def add_licence(self, checkpoint: Path) -> None:
+        """A checkpoint may be pushed, or be the next run's start."""
+        if self._adapter.ranks.index == 0:
+            self._licence.add_to(checkpoint)
+
+    def set_aside_earlier_files(self, folder: Path, has_failed: bool) -> None:
+        """Before saving, move the files of an earlier run that would be mixed with this model's, or lost to a failure.
+
+        Saving an adapter leaves whole weights in place, and the reverse. So it does a chat template.
+        """
         model, here = self._adapter.model, Location(str(folder), None, False)
         if not (folder.is_dir() and self._adapter.args.should_save):
             return
-        if not getattr(model, "peft_config", None):
-            patterns = [ADAPTER_CONFIG, "adapter_model.*"] * here.has(ADAPTER_CONFIG)
-        else:
+        adapter_files = [ADAPTER_CONFIG, "adapter_model.*"] if here.has(ADAPTER_CONFIG) else []
+        whole_files = ["config.json", "model*.safetensors*", "pytorch_model*.bin*"] if here.weight_files() else []
+        if getattr(model, "peft_config", None):
             is_beneath = any(map(here.is_same, origins(model)))
-            whole = ["config.json", "model*.safetensors*", "pytorch_model*.bin*"]
-            patterns = whole * bool(here.weight_files() and not is_beneath)
+            replaced, patterns = adapter_files, [] if is_beneath else whole_files
+        else:
+            replaced, patterns = whole_files, adapter_files
+        is_untouched = bool(self._replaced_weights) and self._replaced_weights == _weight_files(folder)
+        if has_failed and is_untouched and not self._earlier_run_failed:
+            patterns = patterns + replaced
+        tokenizer = self._adapter.tokenizer
+        if tokenizer is not None and not getattr(tokenizer, "chat_template", None):
+            patterns = [*patterns, "chat_template.jinja"]
         if stale := [path for pattern in patterns for path in folder.glob(pattern)]:
             (folder / EARLIER_WEIGHTS).mkdir(parents=True, exist_ok=True)
             for path in stale:
                 path.replace(folder / EARLIER_WEIGHTS / path.name)
-            warnings.warn(
-                f"{folder} held an earlier run's weights of another kind. They are now in {EARLIER_WEIGHTS} there.",
-                stacklevel=3,
-            )
+            names = ", ".join(path.name for path in stale)
+            warnings.warn(f"An earlier run's files were moved to {folder / EARLIER_WEIGHTS}: {names}.", stacklevel=3)
 
     def before_saving(self, folder: Path, has_report: bool) -> None:
         """A report replaces the earlier one where it stands in the card. Without one, that must go."""

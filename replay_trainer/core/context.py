@@ -24,7 +24,8 @@ from replay_trainer.data.rows import can_be_read_twice
 from replay_trainer.data.sources import Inputs, Source
 from replay_trainer.distributed.shards import OptimizerShards, Shard
 from replay_trainer.distributed.snapshots import Replica
-from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.evaluate.end_tokens import EndTokens
+from replay_trainer.scoped import evaluating, patched, private_rng
 
 
 class Context:
@@ -149,6 +150,10 @@ class RunContext(Context):
 
     def check_base(self) -> None:
         self.adapter.origin.check_tokenizer(self.tokenizer)
+        base = None if self.base_model is None else inner_model(self.base_model)
+        if self.tracker and base is not None and hasattr(base, "generation_config"):
+            with patched(base, generation_config=self.adapter.origin.generation_config or base.generation_config):
+                self.tracker.base_ends = EndTokens.of(base, self.tracker.suite.encoder)
         if self.base_model is not self.model:
             self.notices.append(
                 "Training was held close to base_model, and not to the model that it started from. That can undo an "

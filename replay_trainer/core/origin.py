@@ -24,6 +24,7 @@ class Origin:
     def __init__(self, given: object = None) -> None:
         self._given = None if given is None else find_model("base_model", given, None, False)
         self.is_given = given is not None
+        self.generation_config: object = None  # The base's, once it has been loaded.
         self.forget()
 
     def forget(self) -> None:
@@ -36,8 +37,19 @@ class Origin:
         self._stand_in = None
 
     def check_tokenizer(self, tokenizer: object) -> None:
-        if isinstance(self._given, StoredModel):
-            check_same_vocabulary(self._given.tokenizer(), tokenizer, "base_model")
+        if not isinstance(self._given, StoredModel):
+            return
+        bases = self._given.tokenizer()
+        check_same_vocabulary(bases, tokenizer, "base_model")
+        if (
+            tokenizer is not None
+            and getattr(bases, "chat_template", None)
+            and not getattr(tokenizer, "chat_template", None)
+        ):
+            raise ValueError(
+                "base_model has a chat template and the trainer's tokenizer has none, so the saved model could not "
+                "chat. Set the tokenizer's chat_template, or pass base_model's tokenizer as processing_class."
+            )
 
     def of(self, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
         """The model itself, if there is no base or it has the base's weights."""
@@ -51,6 +63,7 @@ class Origin:
     def _made(self, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
         assert self._given is not None
         engine.adopt(base := plain_base(self._given, model, None))
+        self.generation_config = getattr(base, "generation_config", None)
         own, weights = readers(model), base_weights(base, model, "base_model")
         is_beneath = isinstance(self._given, StoredModel) and _is_loaded_from(model, self._given)
         changed = set()

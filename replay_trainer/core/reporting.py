@@ -126,6 +126,10 @@ class Reporter:
         self.check_weights()
         return not (self.holds_back or self._non_finite)
 
+    def has_failed(self) -> bool:
+        """Of the weights that were last measured. Only the first rank knows."""
+        return self.context.ranks.index == 0 and self.report().verdict == "fail"
+
     def why_not_to_push(self) -> str | None:
         """Of the weights that were last measured."""
         if not self.is_on or self.config.push_on_budget_miss:
@@ -225,7 +229,7 @@ class Reporter:
             notices.append(f"Checkpoints were compared by {self._figure}, on these same items, which flatters them.")
         if step != state.global_step and self._has_returned and report.slices:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
-        faults = [weights_fault(self._non_finite)] if self._non_finite else []
+        faults = report.faults + ([weights_fault(self._non_finite)] if self._non_finite else [])
         report = self.amend(replace(report, training=training, notices=notices, faults=faults))
         return pending(report) if is_pending else report
 

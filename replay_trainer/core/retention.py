@@ -25,6 +25,7 @@ from replay_trainer.data.rows import (
 )
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
+from replay_trainer.evaluate.end_tokens import EndTokens, generation_faults, lost_settings
 from replay_trainer.evaluate.findings import UNCHANGED, Measurement, ModelSettings, Provenance
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import cached_commit, describe
@@ -80,6 +81,7 @@ class Tracker:
             self._add_targets(maker)
         self.budgets = suite_budgets(config.max_drop, self.suite)
         self.notices += self.suite.notices()
+        self.base_ends: EndTokens | None = None  # The generation config that the model's is compared with.
         self.ranks_agree = True  # False after an error that the other ranks may know nothing of.
         self.forget()
 
@@ -224,8 +226,18 @@ class Tracker:
             overlap=self.overlap,
             history=list(self.history),
             notices=self.notices + [UNCHANGED] * self._is_unchanged,
+            faults=self._generation_faults(),
             from_start=from_start(self.suite, self.base, self.start, self.tuned, self.budgets) if self.start else {},
         )
+
+    def _generation_faults(self) -> list[str]:
+        if self.base_ends is None or self.base is None:
+            return []
+        ends = EndTokens.of(self.adapter.model, self.suite.encoder)
+        faults = generation_faults(self.base_ends, ends, self.suite.following(self.base))
+        if lost := lost_settings(self.base_ends, ends):
+            faults.append(f"The token that ends a turn is no longer among its {' or '.join(lost)}. Add it.")
+        return faults
 
     def _provenance(self) -> Provenance:
         args, limit = self.adapter.args, self.suite.encoder.max_length

@@ -15,6 +15,7 @@ from replay_trainer.config import ReplayConfig, check_data_is_given
 from replay_trainer.config.sections import ANY_ROWS, RETENTION
 from replay_trainer.core import migrations, resuming
 from replay_trainer.core.adapter import TrainerAdapter
+from replay_trainer.core.adapter_base import keep_changed_base
 from replay_trainer.core.added_replay import AddedReplay
 from replay_trainer.core.built_in import BuiltIn
 from replay_trainer.core.context import RunContext
@@ -74,6 +75,7 @@ class Run(TrainerCallback):
         self._updates: UpdateHooks | None = None
         self._stored: dict[str, MethodState] = {}
         self._ledger: LedgerState | None = None
+        self._base_notice: str | None = None
 
     def _configure(self, options: Options) -> bool:
         """Returns whether any option is on."""
@@ -112,6 +114,9 @@ class Run(TrainerCallback):
         adapter = self.adapter
         if self.is_on:
             adapter.attach()
+            with adapter.ranks.together():
+                if adapter.args.should_save:
+                    self._base_notice = keep_changed_base(adapter.model, adapter.output_dir)
         self._set_up()
         if self.is_on:
             adapter.trainer.add_callback(self)
@@ -135,6 +140,7 @@ class Run(TrainerCallback):
             if not self.is_on:
                 return
             self.context.check_base()
+            self.context.notices += [self._base_notice] if self._base_notice else []
             self.rows.attach(adapter, tracker.suite if tracker else None)
             for own in self._built_in:
                 own.take_rows(self.context)
@@ -219,6 +225,11 @@ class Run(TrainerCallback):
 
     def _check_resume(self, checkpoint: Path, state: RunState) -> None:
         resuming.check_time(state, self.adapter.template_time, checkpoint)
+        if state.get("learning_rate", self.adapter.args.learning_rate) != self.adapter.args.learning_rate:
+            raise ValueError(
+                f"Cannot resume from {checkpoint} at another learning_rate: its optimizer would go on from "
+                f"{state['learning_rate']:g}. Restore that, or start a new run from the checkpoint's model."
+            )
         if state and state.get("base_model") != self.adapter.origin.digest:
             raise resuming.refusal(checkpoint, ["base_model"])
         self._stored = resuming.method_states(state, self.methods, self._options.kinds, checkpoint)
@@ -344,6 +355,7 @@ class Run(TrainerCallback):
             "start": context.starting_model.digest,
             "base_model": self.adapter.origin.digest,
             "template_time": self.adapter.template_time,
+            "learning_rate": self.adapter.args.learning_rate,
             "self_replay_rows": self.rows.to_write,
             "methods": self.save_methods(checkpoint, self.methods),
         }

@@ -64,6 +64,7 @@ class RunState(TypedDict, total=False):
     base_model: str | None
     specialist: str | None
     template_time: str | None
+    learning_rate: float
     self_replay_rows: int | None
     methods: dict[str, MethodState]
 

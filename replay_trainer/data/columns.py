@@ -12,14 +12,14 @@ SETTING_COLUMNS = {"source", "slice", "metric", "is_target", "document", "max_ne
 # A table's header has one of these.
 CONTENT_COLUMNS = {"text", "messages", "prompt", "completion", "input_ids", "choices", "answer", "label", "labels"}
 CONTENT_COLUMNS |= {"conversations", "instruction", "question", "output", "response", "chosen", "segments"}
-CONTENT_COLUMNS |= {"image", "audio", "contents", "preferred_output"}
+CONTENT_COLUMNS |= {"image", "audio", "contents", "preferred_output", "conversation"}
 # `load_rows` returns these as the file spells them, and users' programs rely on that.
 _KEPT_AS_SPELLED = {*REASONING_COLUMNS, "chat_template_kwargs", "context", "system_prompt", "history", "functions"}
 _KEPT_AS_SPELLED |= {"chosen", "rejected", "segments", "kto_tag"}
 _KEPT_AS_SPELLED |= {"image", "images", "audio", "audios", "video", "videos"}
 _KEPT_AS_SPELLED |= {"contents", "systeminstruction", "system_instruction", "answers"}
 _KEPT_AS_SPELLED |= {"preferred_output", "non_preferred_output"}
-_KEPT_AS_SPELLED |= {"role", "message_id", "parent_id", "rank", "deleted"}
+_KEPT_AS_SPELLED |= {"role", "message_id", "parent_id", "rank", "deleted", "query", "passage"}
 KNOWN_COLUMNS = CONTENT_COLUMNS | SETTING_COLUMNS | _KEPT_AS_SPELLED
 KNOWN_COLUMNS |= {"pattern", "schema", "text_pair", "input", "system", "tools"}
 

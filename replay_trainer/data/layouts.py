@@ -35,7 +35,7 @@ from replay_trainer.data.turns import (
 
 _TURN_COLUMNS = ("messages", "prompt", "completion")
 _LISTS = {*_TURN_COLUMNS, "conversations", "chosen", "rejected", "choices", "history", "segments", "tools"}
-_LISTS |= {"contents", "answers", "system", "input", "preferred_output", "non_preferred_output"}
+_LISTS |= {"contents", "answers", "system", "input", "preferred_output", "non_preferred_output", "conversation"}
 # With one of these, a prompt is a question to be checked, and a `response` beside it is only what some model said.
 CHECK_COLUMNS = ("choices", "pattern", "schema", "answer")
 
@@ -54,6 +54,8 @@ def respelled(row: Row, chat: bool = True) -> Row:
         found |= {side: _as_turns(found[side]) for side in ("chosen", "rejected")}
     elif found.get("conversations") is not None and found.get("messages") is None:
         found["messages"] = standard_turns(found.pop("conversations"), "conversations")
+    elif _are_turns(found.get("conversation")) and not _has(found, "messages", "prompt"):
+        found["messages"] = found.pop("conversation")
     elif found.get("instruction") is not None and not _has(found, "messages", "prompt"):
         _from_alpaca(found := with_known_names(found), chat)
     elif _has(found, "question") and _has(found, "choices") and not _has(found, "prompt"):
@@ -88,6 +90,7 @@ def standard_row(row: Row, chat: bool = True, answers: bool = False) -> Row:
     if chat and "chosen" in found:
         _take_transcripts(found)
     is_question = not _has(found, "messages", "prompt", "text", "segments") and _take_question(found)
+    _take_last_answer(found, answers)
     is_checked = _has(found, *CHECK_COLUMNS[:3]) or isinstance(found.get("answer"), list)
     if "chosen" in found and not _has(found, "completion", "text"):
         _take_chosen(found)
@@ -95,9 +98,12 @@ def standard_row(row: Row, chat: bool = True, answers: bool = False) -> Row:
         for column in ("answer", "response", "output") if answers or is_question or "answer" not in found else ():
             if column in found:
                 found["completion"], is_question = as_text(found.pop(column)), True
+                _take_input(found)
                 break
     if isinstance(found.get("prompt"), str) and (is_question or _has(found, "system", "system_prompt")):
-        found["prompt"] = _as_prompt(_after_system(found, [{"role": "user", "content": found["prompt"]}]), chat)
+        turns = _take_history(found) if _holds_pairs(found.get("history")) else []
+        turns.append({"role": "user", "content": found["prompt"]})
+        found["prompt"] = _as_prompt(_after_system(found, turns), chat)
     if _are_turns(found.get("prompt")) and isinstance(found.get("completion"), str):
         found["completion"] = [{"role": "assistant", "content": found["completion"]}]
     _take_reasoning(found)
@@ -173,13 +179,8 @@ def _from_alpaca(row: Fields, chat: bool) -> None:
     ]
     if len(words) > 1 and all(own in str(row.get("text")) for own in words):  # The same, in a template.
         row.pop("text", None)
-    turns: Messages = []
-    history = row.pop("history", None)
-    for pair in () if is_blank(history) else from_json(history, "'history'"):
-        if not (isinstance(pair, list) and len(pair) == 2):
-            raise ValueError(f"'history' must be a list of [question, answer] pairs, not {history!r:.60}.")
-        turns += [{"role": "user", "content": as_text(pair[0])}, {"role": "assistant", "content": as_text(pair[1])}]
-    turns.append({"role": "user", "content": _asked(row, "instruction", "input", "context")})
+    turns = _take_history(row)
+    turns.append({"role": "user", "content": _asked(row, "instruction", "input", "context", "question")})
     row["prompt"] = _as_prompt(_after_system(row, turns), chat)
     column = next((name for name in ("output", "response", "completion") if row.get(name) is not None), None)
     if column and not _are_turns(row.get("completion")):
@@ -190,13 +191,58 @@ def _from_alpaca(row: Fields, chat: bool) -> None:
             del row[column]
 
 
+def _take_history(row: Fields) -> Messages:
+    """The earlier turns, from a `history` of [question, answer] pairs."""
+    turns: Messages = []
+    history = row.pop("history", None)
+    for pair in () if is_blank(history) else from_json(history, "'history'"):
+        if not (isinstance(pair, list) and len(pair) == 2):
+            raise ValueError(f"'history' must be a list of [question, answer] pairs, not {history!r:.60}.")
+        turns += [{"role": "user", "content": as_text(pair[0])}, {"role": "assistant", "content": as_text(pair[1])}]
+    return turns
+
+
+def _holds_pairs(history: object) -> bool:
+    return isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
+
+
 def _take_question(row: Fields) -> bool:
-    """`question`, or `input` beside `output`, as the prompt."""
+    """`question`, or `input` or `query` beside an answer, as the prompt."""
     if "question" in row:
-        row["prompt"] = _asked(row, "context", "question")
-    elif isinstance(row.get("input"), str) and _has(row, "output", "response", "answer", "chosen"):
-        row["prompt"] = _asked(row, "context", "input")
+        row["prompt"] = _asked(row, "passage", "context", "question")
+    elif _has(row, "output", "response", "answer", "chosen") and (
+        column := next((name for name in ("input", "query") if isinstance(row.get(name), str)), None)
+    ):
+        row["prompt"] = _asked(row, "context", column)
     return "prompt" in row
+
+
+def _take_input(row: Fields) -> None:
+    """A `context` goes before a prompt of text and an `input` after it, unless the prompt already quotes them."""
+    if isinstance(row["prompt"], str):
+        unquoted = {
+            name for name in ("context", "input") if isinstance(row.get(name), str) and row[name] not in row["prompt"]
+        }
+        if unquoted:
+            row["prompt"] = _asked(
+                row, *(name for name in ("context", "prompt", "input") if name in {"prompt", *unquoted})
+            )
+
+
+def _take_last_answer(row: Fields, answers: bool) -> None:
+    """A log may hold the conversation so far in `messages`, and the reply in a column of its own."""
+    turns = row.get("messages", [])
+    if not _are_turns(turns) or turns[-1]["role"] == "assistant" or _has(row, "prompt", "chosen", *CHECK_COLUMNS[:3]):
+        return
+    if "answer" in row and not answers:
+        return
+    for column in ("completion", "response", "output", "answer"):
+        if isinstance(row.get(column), str):
+            row["messages"] = [*turns, {"role": "assistant", "content": row.pop(column)}]
+            return
+        if _are_turns(row.get(column)):
+            row["messages"] = turns + standard_turns(row.pop(column), column)
+            return
 
 
 def _take_chosen(row: Fields) -> None:

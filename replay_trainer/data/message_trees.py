@@ -37,7 +37,7 @@ def joined(part: Part) -> Part:
         while turns and turns[-1]["role"] != "assistant":
             turns.pop()
         if len(turns) > 1:
-            names = {column: thread[0][column] for column in ("source", "slice") if column in thread[0]}
+            names: Fields = {column: thread[0][column] for column in ("source", "slice") if column in thread[0]}
             conversations.append({"messages": turns, **names})
             firsts.append(first)
     if not conversations:

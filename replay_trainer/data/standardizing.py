@@ -32,6 +32,7 @@ LayOut = Callable[[Row], Row]
 _PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
 _FEWEST_QUOTED = 40
 _RESPELLED_COLUMNS = {"conversations", "instruction", "question", "messages", "contents", "preferred_output"}
+_RESPELLED_COLUMNS |= {"conversation"}
 _ANSWER_COLUMNS = ("completion", "messages", "conversations", "output", "response", "answer")
 
 

@@ -22,7 +22,7 @@ from replay_trainer.data.columns import (
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _JSON_CELLS = {"messages", "conversations", "choices", "schema", "input_ids", "attention_mask", "segments"}
 _MAY_HOLD_OBJECTS = {"answers", "system", "contents", "systeminstruction", "system_instruction"}
-_MAY_HOLD_OBJECTS |= {"preferred_output", "non_preferred_output"}
+_MAY_HOLD_OBJECTS |= {"conversation", "preferred_output", "non_preferred_output"}
 _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role["']|content["']|from["']\s*:\s*["'](human|gpt|system))""")
 _ONE_ANSWER = re.compile(r"""\s*\{\s*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""")
 _OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["'](text|type|answer_start|role|parts|content)["']\s*:""")

@@ -11,7 +11,7 @@ Turn = dict[str, Any]
 Messages = list[Turn]
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "function_call": "assistant"}
 _ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "developer": "system"}
-_ROLES |= {"prompter": "user"}
+_ROLES |= {"prompter": "user", "chatbot": "assistant", "ai": "assistant"}
 _TRAINING_FLAGS = ("weight", "loss_weight", "loss_scale", "loss_mask", "train", "training", "loss")
 _TRUE, _FALSE = ("true", "1", "1.0", "yes"), ("false", "0", "0.0", "no")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from replay_trainer.evaluate import continual_display, display, markdown, plots, repair_display
-from replay_trainer.evaluate.card_metadata import parsed, with_results
+from replay_trainer.evaluate.card_metadata import parsed, with_results, without_local_paths
 from replay_trainer.evaluate.findings import is_pending
 from replay_trainer.evaluate.report import Report, report_json
 from replay_trainer.evaluate.text import markdown_text
@@ -107,7 +107,7 @@ def _edited(existing: bytes, report: Report, model_name: str, section: str) -> b
     title = "" if existing else f"\n# {markdown_text(model_name)}\n"
     return edit_metadata(
         existing,
-        lambda metadata: with_results(metadata, report, model_name),
+        lambda metadata: with_results(without_local_paths(metadata), report, model_name),
         lambda body: _with_section(title + body, section),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from replay_trainer.evaluate.findings import SliceResult
+from replay_trainer.evaluate.privacy import is_local
 from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.statistics import UNITS
 
@@ -20,6 +21,23 @@ def parsed(text: str) -> Any:
         return yaml.safe_load(text) or {}
     except yaml.YAMLError as error:
         raise ValueError(f"its metadata is not valid YAML: {error}") from None
+
+
+def without_local_paths(text: str) -> str:
+    """PEFT writes the base model's folder into `base_model` and the tags."""
+    metadata = parsed(text)
+    if not isinstance(metadata, dict):
+        return text
+
+    def names_a_folder(entry: object) -> bool:
+        return isinstance(entry, str) and is_local(entry.removeprefix("base_model:adapter:"))
+
+    public = dict(metadata)
+    if names_a_folder(public.get("base_model")):
+        del public["base_model"]
+    if isinstance(tags := public.get("tags"), list):
+        public["tags"] = [tag for tag in tags if not (str(tag).startswith("base_model:") and names_a_folder(tag))]
+    return text if public == metadata else _dump(public)
 
 
 def with_results(text: str, report: Report, model_name: str) -> str:

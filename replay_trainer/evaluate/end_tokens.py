@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from replay_trainer.data.formats import Encoder
-from replay_trainer.data.model_kinds import IGNORED
+from replay_trainer.data.model_kinds import IGNORED, inner_model
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.evaluate.text import quoted
 from replay_trainer.scoring.generation import end_tokens
@@ -15,10 +15,19 @@ from replay_trainer.scoring.requests import Divergence, Draft, Likelihood, Reque
 
 @dataclass(frozen=True)
 class EndTokens:
-    """`tokens` stop the model's generation, and `settings` names those of its settings that stop it at a turn's end."""
+    """What a model's generation config does to its answers.
+
+    Attributes:
+        tokens: Those that stop its generation.
+        settings: The names of its settings that stop it at a turn's end.
+        banned: The tokens that it may never write.
+        fewest_new_tokens: It may not stop before so many.
+    """
 
     tokens: frozenset[int]
     settings: frozenset[str]
+    banned: frozenset[int]
+    fewest_new_tokens: int
 
     @classmethod
     def of(cls, model: torch.nn.Module, encoder: Encoder) -> "EndTokens | None":
@@ -28,7 +37,11 @@ class EndTokens:
         tokens = end_tokens(model, encoder.tokenizer)
         by_setting = {"generation_config.eos_token_id": end_tokens(model, None), "end tokens": tokens}
         end = encoder.tokenizer.eos_token_id if encoder.end_of_turn is None else encoder.end_of_turn
-        return cls(frozenset(tokens), frozenset(name for name, own in by_setting.items() if end in own))
+        config = inner_model(model).generation_config
+        words = getattr(config, "bad_words_ids", None) or ()
+        banned = {*(getattr(config, "suppress_tokens", None) or ()), *(word[0] for word in words if len(word) == 1)}
+        settings = frozenset(name for name, own in by_setting.items() if end in own)
+        return cls(frozenset(tokens), settings, frozenset(banned), getattr(config, "min_new_tokens", None) or 0)
 
 
 def lost_settings(base: EndTokens | None, tuned: EndTokens | None) -> list[str]:
@@ -36,13 +49,43 @@ def lost_settings(base: EndTokens | None, tuned: EndTokens | None) -> list[str]:
     return [] if base is None or tuned is None else sorted(base.settings - tuned.settings)
 
 
-def early_stop(base: EndTokens | None, tuned: EndTokens | None, suite: Suite) -> str | None:
-    """The fault of a tuned model with a new end token that stands in the middle of the items' answers."""
+def generation_faults(base: EndTokens | None, tuned: EndTokens | None, suite: Suite) -> list[str]:
+    """Return what the tuned model's generation config would break, although its scores do not show it."""
     if tuned is None:
+        return []
+    return list(filter(None, [_early_stop(base, tuned, suite), _blocked_answer(base, tuned, suite)]))
+
+
+def _blocked_answer(base: EndTokens | None, tuned: EndTokens, suite: Suite) -> str | None:
+    """A new ban on a token that the items' answers need, or a new minimum length that they do not reach."""
+    banned = tuned.banned - (base.banned if base else frozenset())
+    fewest = tuned.fewest_new_tokens if tuned.fewest_new_tokens > (base.fewest_new_tokens if base else 0) else 0
+    if not (banned or fewest):
         return None
+    tokenizer = suite.encoder.tokenizer
+    for item in (item for ready in suite.slices.values() for item in ready.items):
+        scored = [token for request in item.requests for token in _answer_in(request) if token != IGNORED]
+        answer = scored or tokenizer(item.expected, add_special_tokens=False)["input_ids"]
+        if needed := banned.intersection([*answer, *tuned.tokens]):
+            word = quoted(str(tokenizer.decode([min(needed)])))
+            return (
+                f'It may no longer write "{word}", which its answers need. Take that out of suppress_tokens and '
+                "bad_words_ids in its generation_config.json."
+            )
+        if 0 < len(answer) < fewest:
+            return (
+                f"It may not stop before {fewest} tokens, and so runs on past shorter answers. Lower min_new_tokens in "
+                "its generation_config.json."
+            )
+    return None
+
+
+def _early_stop(base: EndTokens | None, tuned: EndTokens, suite: Suite) -> str | None:
+    """A new end token that stands in the middle of the items' answers."""
     encoder = suite.encoder
-    usual = base.tokens if base else {encoder.tokenizer.eos_token_id}
-    added = tuned.tokens - usual - {encoder.end_of_turn}
+    added = (
+        tuned.tokens - (base.tokens if base else frozenset()) - {encoder.end_of_turn, encoder.tokenizer.eos_token_id}
+    )
     items = (item for ready in suite.slices.values() for item in ready.items) if added else ()
     for request in (request for item in items for request in item.requests):
         for token, following in pairwise(_answer_in(request)):

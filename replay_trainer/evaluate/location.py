@@ -60,6 +60,11 @@ class Location:
             raise FileNotFoundError(f"{argument}: there is no folder {self.name}.")
         if path.is_dir() and self.revision:
             raise ValueError(f"{argument}: {self.name} is a folder, which has no revisions.")
+        if (path / "model.safetensors").exists() and (path / "model.safetensors.index.json").exists():
+            raise ValueError(
+                f"{argument}: {self.name} holds both model.safetensors and an index of shards, and tools differ on "
+                "which they load. Move the older weights to another folder."
+            )
         for file in path.glob("*model*.safetensors"):
             try:
                 safe_open(file, "pt")

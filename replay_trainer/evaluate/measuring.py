@@ -22,7 +22,7 @@ from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate import sides
 from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.card import REPORT_FILE
-from replay_trainer.evaluate.end_tokens import EndTokens, early_stop, lost_settings
+from replay_trainer.evaluate.end_tokens import EndTokens, generation_faults, lost_settings
 from replay_trainer.evaluate.findings import UNCHANGED, ModelSettings, Provenance, weights_fault
 from replay_trainer.evaluate.items import ItemMaker
 from replay_trainer.evaluate.models import (
@@ -184,7 +184,7 @@ class Measuring:
         tuned = self._score_tuned(pair, base)
         assert pair.tuned_suite is not None
         notices = [*pair.base_suite.notices(), pair.borrowing, *self._notices(pair, base, tuned)]
-        faults = [early_stop(base.ends, tuned.ends, pair.tuned_suite.following(base.scores))]
+        faults = generation_faults(base.ends, tuned.ends, pair.tuned_suite.following(base.scores))
         faults += [weights_fault(tuned.non_finite)] if tuned.non_finite else []
         sources = [part.name for part in self.replayed] if self.trained or self.replayed else None
         settings = {"base": base.settings, "tuned": tuned.settings}
@@ -192,7 +192,7 @@ class Measuring:
             paired_report(pair.base_suite, base.scores, tuned.scores, pair.budgets, sources),
             settings=settings,
             notices=[notice for notice in notices if notice],
-            faults=[fault for fault in faults if fault],
+            faults=faults,
             provenance=self._provenance(pair, settings),
         )
 

@@ -101,7 +101,12 @@ class StoredModel:
         return settings | {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
     def load(
-        self, dtype: torch.dtype | str | None, device: str | dict[str, str] | None, merge: bool, **options: str
+        self,
+        dtype: torch.dtype | str | None,
+        device: str | dict[str, str] | None,
+        merge: bool,
+        is_trainable: bool = False,
+        **options: Any,
     ) -> torch.nn.Module:
         shapes = stored_adapters.saved_shapes(self.location) if self.is_adapter else {}
         cls, head = self.model_class(shapes)
@@ -123,7 +128,7 @@ class StoredModel:
             )
         if not self.is_adapter:
             return model
-        model = stored_adapters.with_adapter(model, self.location)
+        model = stored_adapters.with_adapter(model, self.location, is_trainable=is_trainable)
         model.active_peft_config.base_model_name_or_path = self.weights.name  # In case it is saved again.
         return model.merge_and_unload() if merge else model
 

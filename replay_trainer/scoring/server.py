@@ -26,7 +26,7 @@ _REJECTED = (400, 413, 422)  # The statuses that may be about one request alone.
 _MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 _FINISHED = ("stop", "length", "tool_calls", "function_call", "eos", "eos_token")
 _TRIED_PROMPTS = 4
-_VERSION = re.compile(r"(-\d{4}-\d\d-\d\d|-\d{8}|-\d{4}|\.gguf)$")
+_VERSION = re.compile(r"(-\d{4}-\d\d-\d\d|-\d{8}|-(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])|\.gguf)$")
 
 
 class WrongModelError(OSError):

@@ -31,6 +31,7 @@ from replay_trainer.methods.auto import Auto
 from replay_trainer.methods.buffer import FromBuffer
 from replay_trainer.scoped import private_rng
 from replay_trainer.trainers.holding_out import ParentArguments, hold_out
+from replay_trainer.trainers.starting_adapter import load_named_adapter
 
 Mixed = TypeVar("Mixed", bound=type)
 _LOGGER = logging.getLogger("replay_trainer")
@@ -98,8 +99,12 @@ class ReplayMixin(StepHooks):
         )
         adapter, auto = adapter_for(type(self))(self, StepHooks), Auto(options) if config.auto else None
         self._replay = Run(adapter, replace(options, chooser=auto))
+        given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
         if config.holdout_rows:
-            args = self._holding_out(args, kwargs, config.holdout_rows)
+            hold_out(given, config.holdout_rows)
+        if self._replay.is_on and adapter.is_for_trl:
+            adapter.origins = load_named_adapter(given)
+        args = tuple(given.positional)
         self._replay_lora = NewAdapter(config.lora_rank, kwargs.pop("peft_config", None))
         super().__init__(*(self._with_lora(args, kwargs) if self._replay_lora.is_wanted else args), **kwargs)
         self._replay.attach()
@@ -109,12 +114,6 @@ class ReplayMixin(StepHooks):
                 "replay_config=ReplayConfig(auto=True).",
                 type(self).__name__,
             )
-
-    def _holding_out(self, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> tuple[Any, ...]:
-        """The positional arguments. The two datasets are among them, or are changed in `kwargs`."""
-        given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
-        hold_out(given, count)
-        return tuple(given.positional)
 
     @classmethod
     def _own_config(cls, config: ReplayConfig | None) -> ReplayConfig:
@@ -218,12 +217,14 @@ class ReplayMixin(StepHooks):
             if run.is_on and run.is_training:  # A checkpoint.
                 run.save_state(Path(output_dir))
             super().save_model(output_dir, _internal_call)
+            if run.is_on and run.is_training:
+                run.reporter.cards.add_licence(Path(output_dir))
             return
         folder = Path(output_dir or run.adapter.output_dir)
         self._measure_or_save(folder)
         run.reporter.cards.before_saving(folder, has_report=run.is_on)
         if run.is_on:
-            run.reporter.cards.set_aside_other_kind(folder)
+            run.reporter.cards.set_aside_earlier_files(folder, has_failed=run.reporter.has_failed())
         super().save_model(output_dir, _internal_call)
         run.reporter.write_card(folder)
 

@@ -75,6 +75,12 @@ def every_layout(system, question, context, answer):
             "contents": [{"role": "user", "parts": [{"text": asked}]}, {"role": "model", "parts": [{"text": answer}]}],
         },
         "openai preference": {"input": {"messages": prompt}, "preferred_output": reply, "non_preferred_output": [bad]},
+        "log": {"messages": prompt, "response": answer},
+        "wildchat": {"conversation": prompt + reply},
+        "cohere": {"messages": [turn("System", system), turn("User", asked), turn("Chatbot", answer)]},
+        "query": {"system": system, "query": asked, "response": answer},
+        "boolq": {"system": system, "passage": question, "question": context, "answer": answer},
+        "prompt and input": {"system": system, "prompt": question, "input": context, "output": answer},
         "squad": {"system": system, "question": asked, "answers": {"text": [answer, "No"], "answer_start": [0, 3]}},
         "alpaca": {"system": system, "instruction": question, "input": context, "output": answer},
         "alpaca preference": {"system": system, "instruction": asked, "chosen": answer, "rejected": "No"},
@@ -199,7 +205,9 @@ def test_the_new_rows_are_read_so_too_once_an_option_is_on():
         assert worded(trainer.train_dataset)[0][1] == "Good<end>"
 
 
-@pytest.mark.parametrize("layout", ["system beside messages", "sharegpt", "parts under value", "gemini", "squad"])
+@pytest.mark.parametrize(
+    "layout", ["system beside messages", "sharegpt", "parts under value", "gemini", "squad", "log", "cohere"]
+)
 def test_new_rows_that_trl_would_misread_are_read_as_meant(layout):
     rows = every_layout("Be brief.", "Where?", "Look.", "There.")
     new = datasets.Dataset.from_list([rows[layout]])
@@ -208,6 +216,15 @@ def test_new_rows_that_trl_would_misread_are_read_as_meant(layout):
     )
     assert text == "<system>Be brief.<end><user>Where?\n\nLook.<end><assistant>There.<end>"
     assert labelled == ("There.<end>" if layout == "squad" else text)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [({"messages": [turn("user", "Q")]}, "no turn with the role 'assistant'"), ({"chat": "USER: Q"}, "the row needs")],
+)
+def test_new_rows_with_nothing_to_learn_are_refused(row, cause):
+    with pytest.raises(ValueError, match=f"train_dataset, row 0: .*{cause}"):
+        trainer_for("sft", [{"text": "Old."}], new=datasets.Dataset.from_list([row] * 2), assistant_only_loss=False)
 
 
 @pytest.mark.parametrize("cls", [SFTConfig, tiny.transformers.TrainingArguments])

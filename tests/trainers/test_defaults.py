@@ -162,11 +162,12 @@ def test_kto_labels_in_a_table_are_true_or_false():
     def run(rows):
         args = tiny.arguments(KTOConfig, max_steps=2, bf16=False)
         start = save(tiny.llama(), "start")
-        return tiny.trained(ReplayKTOTrainer(start, args=args, train_dataset=rows, processing_class=tiny.tokenizer()))
+        options = {"processing_class": tiny.tokenizer(), "retention_dataset": KEPT}
+        return tiny.trained(ReplayKTOTrainer(start, args=args, train_dataset=rows, **options))
 
     rows = [row | {"label": n % 2 == 0} for n, row in enumerate(tiny.rows("prompt", 8, 1))]
     lines = [f"{row['prompt']},{row['completion']},{['0', 'TRUE'][row['label']]}" for row in rows]
     Path("rated.csv").write_text("\n".join(["prompt,completion,label", *lines]))
     assert run(load_rows("rated.csv")).equal(run(datasets.Dataset.from_list(rows)))
-    with pytest.raises(ValueError, match="Row 0 has the label 'good'"):
+    with pytest.raises(ValueError, match="row 0: it has the label 'good'"):
         run(datasets.Dataset.from_list([row | {"label": "good"} for row in rows]))
