@@ -40,8 +40,9 @@ from replay_trainer import (
     RoDSFTTrainer,
     RoDTrainer,
 )
-from replay_trainer.config import STEERED_WEIGHTS
-from replay_trainer.scoring.likelihood import tiled_scores
+from replay_trainer.config.weights import KEEP_BUDGET
+from replay_trainer.scoring.logits import Logits
+from replay_trainer.scoring.tiled_loss import tiled_loss
 
 
 class Option(NamedTuple):
@@ -60,7 +61,7 @@ class Floor(SFTTrainer):
         with torch.no_grad():
             for _ in range(2):
                 hidden = model.base_model(ids[:, :-1], use_cache=False).last_hidden_state.flatten(0, 1)
-                tiled_scores(hidden, model.get_output_embeddings().weight, None, ids[:, 1:].flatten())
+                tiled_loss(Logits(hidden, model.get_output_embeddings().weight), ids[:, 1:].flatten())
         return super().training_step(model, inputs, *args)
 
 
@@ -77,7 +78,7 @@ RIVALS = {
     "cheap_floor": Option(CheapFloor),
 }
 REPLAY = {"replay_ratio": 0.125}
-DISTILLED = REPLAY | dict(zip(("replay_weight", "replay_kl_weight"), STEERED_WEIGHTS, strict=True))
+DISTILLED = REPLAY | dict(zip(("replay_weight", "replay_kl_weight"), KEEP_BUDGET, strict=True))
 PENALTY = {"ewc_lambda": 1, "ewc_rows": 6, "replay_ratio": 0}
 CONFIGS = {
     "replay": ReplayConfig(**REPLAY),

@@ -7,11 +7,11 @@
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
 It takes TRL's flags, or `--config FILE.yaml`, and exits with the verdict. With no model or data of yours, or with
-`--example`, the defaults are the example's, which has `auto` on, or else replay data and settings by hand. Without
-`--replay_dataset` the model writes its own.
+`--example`, the defaults are the example's, which has `auto` on. Without `--replay_dataset` the model writes its own
+replay rows.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -27,27 +27,17 @@ if not torch.cuda.is_available():
     DEFAULTS |= {"use_cpu": True, "bf16": False, "pad_to_multiple_of": None}
     DEFAULTS[f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"] = False
 
-# For replay data of your own, unless you set either weight. Self-replay has defaults of its own.
-BEST_WEIGHTS = {"replay_weight": 0.5, "replay_kl_weight": 3.0}
-
 # Route support tickets, answering in JSON. Without replay, the model then answers everything that way.
 EXAMPLE = {
     "auto": True,
     "dataset_name": str(example_path("tickets.train")),
-    "retention_dataset": [str(example_path("tickets.test"))],  # The target. `auto` adds the standard suite.
+    "retention_dataset": ["standard:quick", str(example_path("tickets.test"))],
+    "retention_steps": 0,
     "max_drop": "overall_accuracy=5",
     "learning_rate": 3e-5,
     "num_train_epochs": 2,
     "per_device_train_batch_size": 4,
     "save_strategy": "no",
-}
-BY_HAND = {
-    "learning_rate": 6e-5,
-    "replay_dataset": [str(example_path("chat.replay"))],
-    "retention_dataset": ["smoke", str(example_path("tickets.test"))],
-    "replay_ratio": 0.25,
-    "max_drop": "30",  # With 30 items in a slice, an interval reaches 9 to 25 points beyond its drop.
-    "retention_steps": 0,
 }
 
 
@@ -91,14 +81,11 @@ def load_split(data, split):
 
 
 def main():
-    defaults = DEFAULTS
-    if parse(DEFAULTS)[0].dataset_name is None:
-        defaults = DEFAULTS | EXAMPLE | ({} if parse(DEFAULTS | {"auto": True})[3].auto else BY_HAND)
-    data, training, model, replay = parse(defaults)
+    data, training, model, replay = parse(DEFAULTS)
+    if data.dataset_name is None:
+        data, training, model, replay = parse(DEFAULTS | EXAMPLE)
     if not replay.auto:
         data.replay_dataset = as_list(data.replay_dataset) or ["self"]
-        if "self" not in data.replay_dataset and replay.replay_weight is None and replay.replay_kl_weight is None:
-            replay = replace(replay, **BEST_WEIGHTS)
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     loading |= {"device_map": None} if training.world_size > 1 else {}  # Older versions of TRL may not see to that.
     training.model_init_kwargs = loading | (training.model_init_kwargs or {})

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar, cast
@@ -29,20 +28,15 @@ class Cache(Generic[Value]):
     field: str = "value"
     may_write: bool = True
 
-    def within(self, key: object, formerly: object = None) -> "Cache[Value]":
-        """The entries that depend on `key`. Those that an earlier release kept under `formerly` move there."""
-        folder = self.folder / digest(key)
-        if formerly is not None:
-            _adopt(self.folder / digest(formerly), folder)
-        return replace(self, folder=folder)
+    def within(self, key: object) -> "Cache[Value]":
+        """Return the cache of the entries that depend on `key`, which is a subfolder."""
+        return replace(self, folder=self.folder / digest(key))
 
     def path(self, key: object, suffix: str = ".safetensors") -> Path:
         return self.folder / f"{digest(key)}{suffix}"
 
-    def get(self, key: object, formerly: object = None) -> Value | None:
+    def get(self, key: object) -> Value | None:
         for suffix in (".json", ".safetensors"):
-            if formerly is not None:
-                _adopt(self.path(formerly, suffix), self.path(key, suffix))
             if self.path(key, suffix).exists():
                 return self._read(self.path(key, suffix))
         return None
@@ -79,9 +73,3 @@ class Cache(Generic[Value]):
         except (OSError, ValueError, KeyError) as error:
             logger.warning("A cache entry will be computed again: %s", error)
             return None
-
-
-def _adopt(older: Path, path: Path) -> None:
-    with suppress(OSError):  # There is none, or another rank was first.
-        if not path.exists():
-            older.rename(path)

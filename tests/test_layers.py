@@ -59,5 +59,9 @@ def test_only_the_adapters_use_a_trainers_private_names_and_the_core_names_no_me
     for path in PACKAGE.rglob("*.py"):
         layer, text = path.relative_to(PACKAGE).parts[0], path.read_text("utf-8")
         assert layer == "adapters" or not re.findall(r"trainer\._(?!replay)\w+", text), path
-        assert layer != "core" or not re.findall(r"ewc_\w+|gradient_projection|keep_budget|column_rank", text), path
+        assert (
+            layer != "core"
+            or path.stem == "migrations"
+            or not re.findall(r"ewc_\w+|gradient_projection|keep_budget|column_rank", text)
+        ), path
         assert "trainer: Any" not in text, path

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -46,17 +47,18 @@ def run(monkeypatch):
     return script
 
 
-@pytest.mark.parametrize(("flags", "has_replay"), [("", True), ("--replay_ratio 0", False)])
-def test_the_example_by_hand_prints_the_table_and_writes_the_model(run, capsys, flags, has_replay):
-    report = run(SFT, f"--example --auto false --max_steps 2 {flags}")
-    assert report.slices["general"].has_replay == has_replay and report.slices["tickets"].is_target and report.verdict
+@pytest.mark.parametrize("flags", ["", "--replay_ratio 0"])
+def test_the_example_without_auto_prints_the_table_and_writes_the_model(run, capsys, flags):
+    save(tiny.llama(max_position_embeddings=512), "tiny")
+    report = run(SFT, f"--example --auto false --max_steps 2 --self_replay_rows 4 --self_replay_length 4 {flags}")
+    assert bool(report.training["settings"]["replay_ratio"]) != bool(flags) and report.slices["tickets"].is_target
     assert "95% interval" in capsys.readouterr().out and Path("out/model.safetensors").exists()
 
 
 def test_the_example_has_auto_on_and_a_budget_on_the_quick_suite(run, capsys):
     save(tiny.llama(max_position_embeddings=512), "tiny")
     report = run(SFT, "--example --max_steps 1 --self_replay_rows 4 --self_replay_length 4")
-    assert report.training["auto"]["suite"] == "standard:quick" and report.slices["tickets"].is_target
+    assert report.provenance["suite"].startswith("standard:quick") and report.slices["tickets"].is_target
     assert len(report.slices) == 14 and "auto=True chose" in capsys.readouterr().out
     assert "No replay source is named" not in str(report)
 
@@ -71,7 +73,7 @@ def test_own_data_takes_none_of_the_examples_settings(run):
         "goal": ("contains", None),
     }
     settings = report.training["settings"]
-    assert (settings["replay_ratio"], settings["replay_weight"], settings["replay_kl_weight"]) == (0.1, 0.5, 3)
+    assert (settings["replay_ratio"], settings["replay_weight"], settings.get("replay_kl_weight", 0)) == (0.1, 1, 0)
     assert Path("out/adapter_model.safetensors").exists()
 
 
@@ -103,6 +105,12 @@ def test_the_sequence_recipe_runs_its_example_and_adds_tasks_from_files(monkeypa
     run("--output_dir own --tasks may --buffer_size 3")
     assert "own/june" in run("--output_dir own --tasks june --buffer_size 3")
     assert Report.load("own/june/retention/report.json").sequence.tasks == ["may", "june"]
+
+    earlier = Report.load(path := "own/may/retention/report.json")
+    replace(earlier, faults=["Broken."]).save(path)
+    with pytest.raises(SystemExit, match="1"):
+        run("--output_dir own --tasks may june --buffer_size 3")
+    assert "after the task may has the verdict: fail" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("recipe", ["sft_with_replay", "cpt_with_rod", "task_sequence"])

@@ -14,9 +14,8 @@ from replay_trainer import Method, ReplayConfig, ReplaySFTTrainer, ReplayTrainer
 from replay_trainer.data.batching import Pass
 from replay_trainer.data.by_length import by_length
 from replay_trainer.data.plan import Draw
-from replay_trainer.scoring.likelihood import token_scores
 from replay_trainer.scoring.logits import Logits
-from replay_trainer.scoring.tiled_loss import Teaching, TokenFigures, tiled_loss
+from replay_trainer.scoring.tiled_loss import Distill, tiled_loss
 from tests import tiny
 
 DISTILLED = {"replay_ratio": 0.25, "replay_kl_weight": 3, "replay_weight": 0.5}
@@ -36,13 +35,12 @@ def test_the_loss_its_figures_and_its_gradient_are_those_of_whole_logits(scale, 
     divergences = (taught.exp() * (taught - logs)).sum(1)
     expected = -0.3 * logs[range(600), ids].sum() + factors @ divergences
     student, teacher = (Logits(*side, scale, cap) if has_head else Logits(whole(*side)) for side in (ours, theirs))
-    found = tiled_loss(student, ids, 0.3, Teaching(teacher, factors), figures := TokenFigures(for_logs=True))
-    sides = ((loss, *torch.autograd.grad(2 * loss, ours)) for loss in (found, expected))
+    found = tiled_loss(student, ids, 0.3, Distill(teacher, factors), with_entropy=True)
+    sides = ((loss, *torch.autograd.grad(2 * loss, ours)) for loss in (found.total, expected))
     torch.testing.assert_close(*sides, atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(torch.cat(figures.divergences), divergences, atol=1e-5, rtol=1e-4)
-    if has_head:
-        torch.testing.assert_close(torch.cat(figures.entropies), -(logs.exp() * logs).sum(1), atol=1e-5, rtol=1e-4)
-        assert torch.cat(figures.are_right).equal(logs.argmax(1) == ids)
+    torch.testing.assert_close(found.kl, divergences, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(found.entropy, -(logs.exp() * logs).sum(1), atol=1e-5, rtol=1e-4)
+    assert found.is_top.equal(logs.argmax(1) == ids)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -156,9 +154,7 @@ def test_labels_that_are_first_changed_in_a_later_step_stop_the_run():
 def test_a_label_outside_the_vocabulary_is_an_error():
     student, ids = Logits(torch.randn(2, 4), torch.randn(64, 4)), torch.tensor([3, 64])
     with pytest.raises(RuntimeError, match="out of bounds"):
-        tiled_loss(student, ids, 1, None, TokenFigures())
-    with pytest.raises(RuntimeError, match="out of bounds"):
-        token_scores(student, ids)
+        tiled_loss(student, ids)
 
 
 def test_trls_logs_are_the_same_on_both_paths():

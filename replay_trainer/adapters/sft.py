@@ -132,8 +132,9 @@ class SFTAdapter(TransformersAdapter):
     ) -> torch.Tensor:
         """With the figures that TRL's loss logs."""
         loss, trainer = super()._loss_in_tiles(fused, model, inputs | {"use_cache": False}, batch), self.trainer
-        figures, mask = fused.figures, inputs.get("attention_mask")
-        own = [sum(float(one.sum()) for one in each) for each in (figures.entropies, figures.are_right)]
+        losses, mask = fused.last_losses, inputs.get("attention_mask")
+        assert losses is not None
+        own = [float(losses.entropy.sum()), float(losses.is_top.sum())]
         own += [sum(batch.tokens), inputs["input_ids"].numel() if mask is None else int(mask.sum())]
         entropy, right, labelled, tokens = map(sum, zip(*self.ranks.gather(own), strict=True))
         trainer._total_train_tokens += tokens

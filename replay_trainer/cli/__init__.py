@@ -11,9 +11,10 @@ from pathlib import Path
 from replay_trainer import evaluate
 from replay_trainer.cli.comparing import ADAPTER_BASE_HELP, add_compare
 from replay_trainer.cli.repairing import add_repair
-from replay_trainer.config import SELF_REPLAY_WEIGHTS, ReplayConfig
+from replay_trainer.config import ReplayConfig
 from replay_trainer.config.sections import FALLBACKS
 from replay_trainer.config.values import check_number
+from replay_trainer.config.weights import SELF_REPLAY
 from replay_trainer.files import json_lines, write_atomically
 from replay_trainer.versions import ALWAYS_USED, check_versions
 
@@ -150,7 +151,7 @@ def _self_replay(args: argparse.Namespace) -> int:
     rows = writer.write(args.rows, sampler, OverlapIndex((found.data.rows for found in slices), tokenizer), True)
     write_atomically(args.output, json_lines(rows))
     dropped = ", ".join(f"{count} {fault}" for fault, count in writer.dropped.items()) or "none"
-    weights = "replay_weight={:g} and replay_kl_weight={:g}".format(*SELF_REPLAY_WEIGHTS)
+    weights = "replay_weight={:g} and replay_kl_weight={:g}".format(*SELF_REPLAY)
     print(f"Wrote {len(rows):,} rows to {args.output}. Dropped: {dropped}. Replay them with {weights}.")
     return 0
 

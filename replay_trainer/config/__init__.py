@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, TypeVar
 
-from replay_trainer.config import sections
+from replay_trainer.config import sections, weights
 from replay_trainer.config.sections import ANY_ROWS, OLD_ROWS, REPLAY, RETENTION
 from replay_trainer.config.values import (
     Budgeted,
@@ -17,8 +17,6 @@ from replay_trainer.config.values import (
 )
 
 DEFAULT_REPLAY_RATIO = 0.1
-# `replay_weight` and `replay_kl_weight` where they are not given: the best pairs in benchmarks/frontier.py.
-SELF_REPLAY_WEIGHTS, STEERED_WEIGHTS = (0.0, 3.0), (0.5, 3.0)
 DEFAULT_BATCH_SIZE = 32
 BUFFER_POLICIES = ("reservoir", "balanced", "prioritised")
 DEFAULT_MAX_NEW_TOKENS = 64
@@ -85,10 +83,10 @@ class ReplayConfig(
     def _check(self) -> None:
         self.replay_source_weights = numbers_by_name("replay_source_weights", self.replay_source_weights)
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
-        ratio, weights = self.replay_ratio, self.replay_source_weights
+        ratio, shares = self.replay_ratio, self.replay_source_weights
         if ratio is not None and not (isinstance(ratio, Real) and 0 <= ratio < 1):
             raise ValueError(f"replay_ratio is replay's share of the rows and must be in [0, 1), not {ratio!r}.")
-        if weights is not None and not (isinstance(weights, dict) and any(weights.values())):
+        if shares is not None and not (isinstance(shares, dict) and any(shares.values())):
             raise ValueError("replay_source_weights must map source names to weights, at least one above 0.")
         if self.replay_loss_mean not in (None, "pooled", "separate"):
             raise ValueError(f"replay_loss_mean must be 'pooled' or 'separate', not {self.replay_loss_mean!r}.")
@@ -102,14 +100,19 @@ class ReplayConfig(
 
 def with_default_weights(config: Config, writes_its_own: bool) -> Config:
     """Fill in the weights on replay rows. Without any KL, the ordinary loss keeps its full weight."""
-    own, kl = SELF_REPLAY_WEIGHTS if writes_its_own else STEERED_WEIGHTS if config.keep_budget else (1.0, 0.0)
-    kl = kl if config.replay_kl_weight is None else config.replay_kl_weight
-    own = config.replay_weight if config.replay_weight is not None else own if kl else 1.0
+    if writes_its_own:
+        defaults = weights.SELF_REPLAY
+    else:
+        defaults = weights.KEEP_BUDGET if config.keep_budget else weights.PLAIN_REPLAY
+    kl = defaults.kl if config.replay_kl_weight is None else config.replay_kl_weight
+    label = config.replay_weight
+    if label is None:
+        label = defaults.label if kl else weights.PLAIN_REPLAY.label
     if config.teacher_top_k and not (kl or config.lwf_weight):
         raise ValueError("teacher_top_k has no effect without distillation. Set replay_kl_weight or lwf_weight.")
     if config._is_set("first_token_weight") and not kl:
         raise ValueError("first_token_weight has no effect without distillation. Set replay_kl_weight, or drop it.")
-    return replace(config, replay_weight=own, replay_kl_weight=kl)
+    return replace(config, replay_weight=label, replay_kl_weight=kl)
 
 
 def other_old_rows(config: ReplayConfig, without: Container[str] = ()) -> list[object]:

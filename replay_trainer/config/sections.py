@@ -12,7 +12,7 @@ from replay_trainer.config.values import Data, check_number, setting
 REPLAY, RETENTION = "replay_dataset", "retention_dataset"
 ANY_ROWS = "replay_dataset or retention_dataset"
 SELF_REPLAY, OLD_ROWS = 'replay_dataset="self"', "replay_dataset or ewc_dataset"
-# `auto` may choose these fields, so they are None unless the user gives them. Without `auto`, None stands for this.
+# These fields are None unless the user gives them. None then stands for this value, unless `auto` chooses another.
 FALLBACKS: dict[str, object] = {
     "replay_loss_mean": "pooled",
     "first_token_weight": 1.0,
@@ -22,8 +22,8 @@ FALLBACKS: dict[str, object] = {
     "keep_budget": False,
     "steering_steps": 0.1,
     "buffer_size": 0,
+    "ewc_lambda": 0.0,
 }
-_NO_PENALTY = float("0")  # Told by its identity from a 0 that the user gave.
 
 
 class Section:
@@ -169,7 +169,7 @@ def check_steps(name: str, every: float) -> None:
 
 @dataclass(kw_only=True)
 class EWCSettings(Section):
-    ewc_lambda: float = setting(_NO_PENALTY, "The strength of a penalty on moving important weights.")
+    ewc_lambda: float | None = setting(None, "The strength of a penalty on moving important weights.")
     ewc_pull: float | None = setting(
         None, "Instead of ewc_lambda: set it, a tenth into the run, so that its gradient is this share of the task's."
     )
@@ -210,7 +210,7 @@ class EWCSettings(Section):
             raise ValueError(f"ewc_importance must be one of {list(self._UNUSED_BY_IMPORTANCE)}, not {kind!r}.")
         if self.ewc_labels not in ("sampled", "data"):
             raise ValueError(f"ewc_labels must be 'sampled' or 'data', not {self.ewc_labels!r}.")
-        check_number("ewc_lambda", self.ewc_lambda)
+        self._check_numbers("ewc_lambda")
         check_number("ewc_rows", self.ewc_rows, minimum=1, whole=True)
         for name in ("ewc_pull", "ewc_si_damping"):
             if (value := getattr(self, name)) is not None and not (
@@ -226,7 +226,7 @@ class EWCSettings(Section):
             estimating = ("ewc_dataset",) if self.ewc_gamma is not None else self._ESTIMATING
             unused |= dict.fromkeys(estimating, "with ewc_importance_file")
         idle = [] if self._has_penalty or self._records_importance else [n for n in vars(self) if n.startswith("ewc_")]
-        if self.ewc_lambda is _NO_PENALTY:
+        if self.ewc_lambda is None:
             unused |= dict.fromkeys(idle, "without ewc_lambda or ewc_pull")
         for name in filter(self._is_set, unused):
             raise ValueError(f"{name} has no effect {unused[name]}. Drop it.")

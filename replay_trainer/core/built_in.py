@@ -75,11 +75,6 @@ class BuiltIn(Method, ABC):
         """Changes to the config for one task of a sequence."""
         return {}
 
-    @classmethod
-    def from_version_1(cls, state: Mapping[str, Json]) -> Json:
-        """Its `state_dict` in a checkpoint of that version, or None if it was not on."""
-        return None
-
     def read(self) -> None:
         """Before any model loads: read its own data, and refuse what it can."""
 

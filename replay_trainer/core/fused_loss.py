@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -14,7 +15,7 @@ from replay_trainer.distributed import computing, uncompiled
 from replay_trainer.scoped import evaluating, patched
 from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.outputs import OutputReader
-from replay_trainer.scoring.tiled_loss import Teaching, TokenFigures, tiled_loss
+from replay_trainer.scoring.tiled_loss import Distill, TokenLosses, tiled_loss
 
 _ENGINES = ("deepspeed", "torch", "accelerate")
 
@@ -24,8 +25,8 @@ class FusedLoss:
 
     def __init__(self, reader: OutputReader, for_logs: bool) -> None:
         self._reader, self._for_logs = reader, for_logs
-        self._teaching: Teaching | None = None
-        self.figures = TokenFigures()  # Of the last pass.
+        self._distill: Distill | None = None
+        self.last_losses: TokenLosses | None = None  # Of the last pass.
 
     @staticmethod
     def may_fit(model: torch.nn.Module, sample: Inputs) -> bool:
@@ -45,9 +46,9 @@ class FusedLoss:
         return found if len(totals) == 1 and loss is not None and loss.to(totals[0].device) == totals[0] else None
 
     @contextmanager
-    def taught(self, teaching: Teaching | None) -> Iterator[None]:
-        """The loss of a pass within has this KL too."""
-        with patched(self, _teaching=teaching):
+    def distilling(self, distill: Distill | None) -> Iterator[None]:
+        """Add this KL to the loss of a forward pass within the block."""
+        with patched(self, _distill=distill):
             yield
 
     def loss(self, compute: Callable[[], torch.Tensor], inputs: Inputs, share: float, tokens: int) -> torch.Tensor:
@@ -61,7 +62,8 @@ class FusedLoss:
     def _in_place(self, inputs: Inputs, label_factor: float, is_trial: bool = False) -> Iterator[list[torch.Tensor]]:
         reader, head = self._reader, self._reader.head
         assert head is not None
-        self.figures, seen, totals = TokenFigures(self._for_logs), [], list[torch.Tensor]()
+        seen: list[torch.Tensor] = []
+        totals: list[torch.Tensor] = []
         labelled = labelled_positions(inputs, causal=True)
         ids = inputs.get("shift_labels", inputs["labels"].roll(-1, 1))[labelled]
         version = (given := inputs.get("shift_labels", inputs["labels"]))._version
@@ -71,7 +73,9 @@ class FusedLoss:
             return hidden.new_full((len(hidden), 1, head.out_features), torch.nan)
 
         def in_tiles(student: Logits) -> torch.Tensor:
-            return tiled_loss(student, ids.to(student.hidden.device), label_factor, self._teaching, self.figures)
+            losses = tiled_loss(student, ids, label_factor, self._distill, with_entropy=self._for_logs)
+            self.last_losses = replace(losses, total=losses.total.detach())
+            return losses.total
 
         def loss_function(logits: torch.Tensor, labels: object = None, *_: object, **named: object) -> torch.Tensor:
             passed = named.get("shift_labels") if "shift_labels" in inputs else labels

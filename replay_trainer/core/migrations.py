@@ -6,8 +6,9 @@ from typing import cast
 import numpy as np
 
 from replay_trainer.core.retention import Tracker
-from replay_trainer.core.state import RetentionState, RunState
+from replay_trainer.core.state import MethodState, RetentionState, RunState
 from replay_trainer.distributed import Ranks
+from replay_trainer.files import Json
 from replay_trainer.scoring.prefix_tree import carries_state
 
 # How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
@@ -16,6 +17,27 @@ _ROUNDING = {"loss": 0.005, "accuracy": 0.1, "error_rate": 0.1, "drift": 0.0}
 
 def is_before_version_3(state: RunState) -> bool:
     return bool(state) and "self_replay_rows" not in state
+
+
+def ordered_rows_itself(state: RunState) -> bool:
+    """Whether the run chose its own order of rows even without replay, as version 1 did."""
+    mixing = cast(Mapping[str, Json], state.get("mixing") or {})
+    return bool(mixing) and not mixing.get("is_trainers_own", not is_before_version_3(state))
+
+
+def method_states(state: RunState) -> dict[str, MethodState]:
+    """Return each method's state by its name. Version 1 kept those of three methods among the run's own keys."""
+    if "methods" in state:
+        return state["methods"]
+    old = cast(Mapping[str, Json], state)
+    trees: dict[str, Json] = {}
+    if old.get("steering"):
+        trees["keep_budget"] = {"steering": old["steering"], "fallbacks": old.get("fallbacks")}
+    if old.get("penalty"):
+        trees["EWC penalty"] = old["penalty"]
+    if old.get("projected_steps"):
+        trees["gradient_projection"] = {"projected_steps": old["projected_steps"]}
+    return {name: MethodState(trees=[tree], engine=None) for name, tree in trees.items()}
 
 
 def with_public_sources(state: RunState, renamed: Mapping[str, str]) -> RunState:

@@ -218,7 +218,7 @@ class ReplayRows:
         weights = [start_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
         cache = sample_cache(adapter.private_folder, adapter.args.should_save)
-        cache = cache.within([*weights, settings_digest(model), decoding], formerly=weights)
+        cache = cache.within([*weights, settings_digest(model), decoding])
         held_out: OverlapIndex | None = self._held_out.index() if self._held_out else None
         with ExitStack() as stack, engine.autocast():
             sampler = Sampler(

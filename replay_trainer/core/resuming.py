@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from replay_trainer.core import migrations
 from replay_trainer.core.built_in import BuiltIn
@@ -47,8 +47,7 @@ def method_states(
     state: RunState, methods: Mapping[str, Method], kinds: Sequence[type[BuiltIn]], checkpoint: Path
 ) -> dict[str, MethodState]:
     """By name, once they are known to be these methods'. A stock checkpoint has none, and any may join it."""
-    older = {kind.title: kind.from_version_1(cast(Mapping[str, Json], state)) for kind in kinds}
-    stored = state.get("methods", {name: MethodState(trees=[own], engine=None) for name, own in older.items() if own})
+    stored = migrations.method_states(state)
     free = {kind.title for kind in kinds if kind.may_join}
     before, now = ([name for name in names if name not in free] for names in (stored, methods))
     if state and before != now:

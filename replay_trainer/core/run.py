@@ -233,10 +233,9 @@ class Run(TrainerCallback):
         if state and state.get("base_model") != self.adapter.origin.digest:
             raise resuming.refusal(checkpoint, ["base_model"])
         self._stored = resuming.method_states(state, self.methods, self._options.kinds, checkpoint)
-        stored = state.get("mixing")
-        if isinstance(self.policy, TrainersOwn | AddedReplay) and stored and not stored.get("is_trainers_own"):
-            # An earlier release dealt out the rows itself, and the run goes on in the order that it began in.
-            self.use(FixedReplay(self.adapter, self.rows.sources, self.config, self.rows.ratio))
+        if isinstance(self.policy, TrainersOwn) and migrations.ordered_rows_itself(state):
+            notice = f"{checkpoint} had another order of rows, so the rest of this epoch may repeat or skip some."
+            warnings.warn(notice, stacklevel=2)
         chooses_rows, may_change = isinstance(self.policy, ChoosesRows), self.adapter.args.ignore_data_skip
         self._ledger = resuming.ledger(state, self._identity(), chooses_rows, may_change, checkpoint)
         if self.context.tracker:
@@ -360,12 +359,7 @@ class Run(TrainerCallback):
             "methods": self.save_methods(checkpoint, self.methods),
         }
         if self.policy:
-            is_own = isinstance(self.policy, TrainersOwn | AddedReplay)
-            state["mixing"] = {
-                "identity": self._identity(),
-                "ledger": self.policy.ledger.state_dict(),
-                "is_trainers_own": is_own,
-            }
+            state["mixing"] = {"identity": self._identity(), "ledger": self.policy.ledger.state_dict()}
             self.policy.save(checkpoint, state)
         for own in self._built_in:
             own.save(checkpoint)

@@ -35,7 +35,6 @@ _TRIES_FOR_A_ROW, _SPARE = 3, 1.1  # A few more are written than are lacking, si
 # Prose, code and tables shrink to between a third and two thirds. A loop shrinks far more.
 _LEAST_COMPRESSED_SHARE = 0.2
 NEAR_SHORTER = 2
-FIRST_TOKEN_WEIGHT = 6.0  # In the KL on an answer. A task takes over there, or not at all.
 _SPEAKERS = {"prompt": "user", "messages": "user", "completion": "assistant"}  # Of a column that is plain text.
 _UNLED = 3  # Answers for each that is led.
 _MARK = "\ue000"

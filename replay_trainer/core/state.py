@@ -45,7 +45,6 @@ class LedgerState(TypedDict):
 class PolicyState(TypedDict, total=False):
     identity: dict[str, Json]
     ledger: LedgerState
-    is_trainers_own: bool
 
 
 class MethodState(TypedDict):
@@ -56,7 +55,7 @@ class MethodState(TypedDict):
 
 
 class RunState(TypedDict, total=False):
-    """Empty for a stock checkpoint. Version 1 has no `methods`, but further keys that each method knows."""
+    """Empty for a stock checkpoint. `migrations` reads what earlier versions stored otherwise."""
 
     mixing: PolicyState | None
     retention: RetentionState | None

@@ -13,15 +13,17 @@ SETTING_COLUMNS = {"source", "slice", "metric", "is_target", "document", "max_ne
 CONTENT_COLUMNS = {"text", "messages", "prompt", "completion", "input_ids", "choices", "answer", "label", "labels"}
 CONTENT_COLUMNS |= {"conversations", "instruction", "question", "output", "response", "chosen", "segments"}
 CONTENT_COLUMNS |= {"image", "audio", "contents", "preferred_output", "conversation"}
-# `load_rows` returns these as the file spells them, and users' programs rely on that.
-_KEPT_AS_SPELLED = {*REASONING_COLUMNS, "chat_template_kwargs", "context", "system_prompt", "history", "functions"}
-_KEPT_AS_SPELLED |= {"chosen", "rejected", "segments", "kto_tag"}
-_KEPT_AS_SPELLED |= {"image", "images", "audio", "audios", "video", "videos"}
-_KEPT_AS_SPELLED |= {"contents", "systeminstruction", "system_instruction", "answers"}
-_KEPT_AS_SPELLED |= {"preferred_output", "non_preferred_output"}
-_KEPT_AS_SPELLED |= {"role", "message_id", "parent_id", "rank", "deleted", "query", "passage"}
-KNOWN_COLUMNS = CONTENT_COLUMNS | SETTING_COLUMNS | _KEPT_AS_SPELLED
-KNOWN_COLUMNS |= {"pattern", "schema", "text_pair", "input", "system", "tools"}
+KNOWN_COLUMNS = {
+    *CONTENT_COLUMNS,
+    *SETTING_COLUMNS,
+    *REASONING_COLUMNS,
+    *TEMPLATE_COLUMNS,
+    *("input", "query", "passage", "context", "history", "functions", "text_pair", "pattern", "schema", "answers"),
+    *("system", "system_prompt", "systeminstruction", "system_instruction"),
+    *("rejected", "non_preferred_output", "kto_tag"),
+    *("images", "audios", "video", "videos"),
+    *("role", "message_id", "parent_id", "rank", "deleted"),
+}
 
 
 @lru_cache(maxsize=1024)
@@ -35,11 +37,6 @@ Row = Mapping[str, Any]  # A column may hold anything.
 Fields = dict[str, Any]  # A row that is being made.
 
 
-def name_in_file(name: str) -> str:
-    """What a file's column is called once it is read."""
-    return name if column_name(name) in _KEPT_AS_SPELLED else column_name(name)
-
-
 def with_known_names(row: Row) -> Fields:
     """The row with the standard spelling of each column that we know."""
     names = {column: column_name(column) if isinstance(column, str) else column for column in row}
@@ -51,7 +48,7 @@ def distinct_columns(where: str, names: list[str]) -> list[str]:
     for column in columns if len(set(columns)) < len(columns) else ():
         if column.strip() and columns.count(column) > 1:
             raise ValueError(f"{where}: the column {column!r} appears twice. Rename one.")
-    return [name_in_file(name) for name in names]
+    return columns
 
 
 def is_missing(value: object) -> bool:

@@ -12,7 +12,7 @@ import datasets
 from datasets.exceptions import DatasetNotFoundError
 
 from replay_trainer.data.arrow import FileRows
-from replay_trainer.data.columns import name_in_file
+from replay_trainer.data.columns import column_name
 from replay_trainer.data.reading import TEXT_SUFFIXES, read_file, uncompressed_name
 from replay_trainer.data.rows import Part, Table
 from replay_trainer.files import PathLike
@@ -79,7 +79,7 @@ def open_location(location: PathLike, argument: str, use: Use, **given: object) 
     if isinstance(found, Part):
         return found
     columns = found.column_names or ()
-    renames = {column: name_in_file(column) for column in columns if name_in_file(column) not in columns}
+    renames = {column: column_name(column) for column in columns if column_name(column) not in columns}
     return Part("", found.rename_columns(renames) if renames else found, origin)
 
 

@@ -16,7 +16,6 @@ from replay_trainer.data.columns import (
     Fields,
     column_name,
     distinct_columns,
-    name_in_file,
 )
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
@@ -60,7 +59,7 @@ def table_rows(path: Path, opened: Callable[[], IO[str]], delimiters: str) -> It
             if any(cell.strip() for cell in cells[len(columns) :]):
                 raise csv.Error(f"more cells than the header's {len(columns)}; quote text that contains {delimiter!r}")
             row = {name: cell for name, cell in zip(columns, cells, strict=False) if cell.strip()}
-            if list(map(name_in_file, cells)) == columns:
+            if list(map(column_name, cells)) == columns:
                 warnings.warn(f"{path}, line {line} repeats the header, and is left out.", stacklevel=2)
             elif row:
                 blank = {"prompt": ""} if "prompt" in columns and "choices" in row else {}  # Sentences to compare.

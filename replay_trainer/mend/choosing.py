@@ -13,9 +13,9 @@ from replay_trainer.evaluate.findings import Candidate
 from replay_trainer.mend.passes import Pass
 from replay_trainer.mend.training import Lesson
 from replay_trainer.scoped import evaluating
-from replay_trainer.scoring.kl import weighted_kl
 from replay_trainer.scoring.likelihood import Targets, TokenScorer, summaries
 from replay_trainer.scoring.requests import Answer
+from replay_trainer.scoring.tiled_loss import kl_per_token
 
 # A tune that gets so many more whole answers right is judged by those too. A small rise in loss can lose them all.
 _EXACT_GAIN = 0.2
@@ -52,7 +52,7 @@ def _old_loss(rows: Pass | Lesson, scorer: TokenScorer) -> tuple[float, int]:
     if isinstance(rows, Pass):
         return sum(one["loss"] for one in _answers(rows, scorer)), sum(map(len, rows.labels))
     ours, ids = rows.rows.read(scorer)
-    return float(weighted_kl(ours, rows.teacher, torch.ones(len(ids), device=ids.device))[0]), len(ids)
+    return float(kl_per_token(ours, rows.teacher).sum()), len(ids)
 
 
 def _answers(rows: Pass, scorer: TokenScorer) -> list[Answer]:

@@ -89,6 +89,6 @@ class Packer:
         ids = [row["input_ids"] for row in rows]
         if not self.width or max(map(len, ids)) > LONGEST_ROW:
             return []
-        trees = [(own, PrefixTree([ids[at] for at in own])) for own in tree_batches(ids, self.width, len(rows))]
+        trees = [(own, PrefixTree([ids[at] for at in own])) for own in tree_batches(ids, self.width)]
         is_worth = sum(len(tree.ids) for _, tree in trees) < (1 - _LEAST_SHARED) * sum(map(len, ids))
         return [Pass(own, [rows[at] for at in own], True, tree) for own, tree in trees if is_worth]

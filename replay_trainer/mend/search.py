@@ -14,7 +14,12 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from replay_trainer.cache import Cache
-from replay_trainer.core.self_replay import FIRST_TOKEN_WEIGHT
+from replay_trainer.config.weights import (
+    FIRST_TOKEN_FACTOR,
+    REPAIR_WITH_OLD_DATA,
+    REPAIR_WITH_SELF_REPLAY,
+    ReplayWeights,
+)
 from replay_trainer.distributed import input_device, named_weights
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.mend.choosing import Measured, Scale, measure
@@ -32,7 +37,6 @@ from replay_trainer.scoring.prefix_tree import tree_width
 Step = TypeVar("Step")
 STEPS, NEW_ROWS, OLD_ROWS = 48, 8, 4
 STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
-KL_WEIGHT, REAL_ROWS_WEIGHT, OWN_ROWS_KL_WEIGHT = 0.7, 0.15, 0.25
 TUNED_SHARE = 0.5  # Of the loss on new rows, which is the KL from the tuned model. Its labels' is the rest.
 RATE = 0.12  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
 _MOST_ROUNDS = 3
@@ -99,14 +103,16 @@ class Search:
         self._filter([strength for strength in plan.strengths if strength])
         starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
         gentle = [name for name in starts if self.scale.kept(self.candidates[name]) >= plan.keep_gain]
-        place, kl_weight = max(len(gentle) - 1, 0), KL_WEIGHT if plan.has_real_rows else OWN_ROWS_KL_WEIGHT
+        place = max(len(gentle) - 1, 0)
+        weights = REPAIR_WITH_OLD_DATA if plan.has_real_rows else REPAIR_WITH_SELF_REPLAY
         for _ in range(_MOST_ROUNDS if plan.steps else 0):
-            trained = self._train(starts[place], kl_weight)
+            trained = self._train(starts[place], weights)
             is_settled = self._passes or any(self.scale.keeps(one, plan.keep_gain) for one in trained)
             if is_settled and (best := self._best()):
                 return best
             way = 1 if self._passes else -1  # Over the budget, or short of the gain.
-            place, kl_weight = min(max(place + way, 0), len(starts) - 1), kl_weight * 3.0**way
+            place = min(max(place + way, 0), len(starts) - 1)
+            weights = ReplayWeights(weights.label * 3.0**way, weights.kl * 3.0**way)
         return self._best() or self._least_forgetting()
 
     def _least_forgetting(self) -> str:
@@ -160,15 +166,15 @@ class Search:
         for strength, name in names.items():
             self._add(name, strength, 0)
 
-    def _train(self, start: str, kl_weight: float) -> list[Measured]:
+    def _train(self, start: str, weights: ReplayWeights) -> list[Measured]:
         plan, strength = self.plan, self.candidates[start].strength
-        names = {step: f"trained_{strength!r}_{kl_weight:.3g}_{step}" for step in (plan.steps // 2, plan.steps) if step}
+        names = {
+            step: f"trained_{strength!r}_{weights.kl:.3g}_{step}" for step in (plan.steps // 2, plan.steps) if step
+        }
         if not all((self._work / name).exists() for name in names.values()):
             sides = [
                 Side(self._new_lessons, 1 - TUNED_SHARE, TUNED_SHARE),
-                Side(
-                    self._old_lessons, REAL_ROWS_WEIGHT * kl_weight * plan.has_real_rows, kl_weight, FIRST_TOKEN_WEIGHT
-                ),
+                Side(self._old_lessons, weights.label, weights.kl, FIRST_TOKEN_FACTOR),
             ]
             model = self.models.ready(self._folder(start), to_train=True)
             if strength and not self.models.is_adapter:

@@ -14,7 +14,7 @@ from replay_trainer.mend.passes import Packer, Pass
 from replay_trainer.scoped import evaluating
 from replay_trainer.scoring.likelihood import TokenScorer
 from replay_trainer.scoring.logits import Logits
-from replay_trainer.scoring.tiled_loss import Teaching, TokenFigures, tiled_loss
+from replay_trainer.scoring.tiled_loss import Distill, tiled_loss
 
 _SORTED_STEPS = 4
 
@@ -73,8 +73,7 @@ def train(model: torch.nn.Module, sides: Sequence[Side], steps: int, rate: float
                     student, ids = lesson.rows.read(scorer)
                     factors = torch.where(lesson.rows.begins_answer, side.first_token_weight, 1.0).to(ids.device)
                     factors *= side.kl_weight / tokens
-                    teaching = Teaching(lesson.teacher, factors)
-                    loss = tiled_loss(student, ids, side.label_weight / tokens, teaching, TokenFigures())
+                    loss = tiled_loss(student, ids, side.label_weight / tokens, Distill(lesson.teacher, factors)).total
                 loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()

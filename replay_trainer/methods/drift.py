@@ -12,9 +12,9 @@ from replay_trainer.core.replay import collated
 from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
 from replay_trainer.scoped import evaluating, private_rng
-from replay_trainer.scoring.kl import weighted_kl
 from replay_trainer.scoring.logits import TopTokens
 from replay_trainer.scoring.outputs import OutputReader
+from replay_trainer.scoring.tiled_loss import kl_per_token
 
 _TOP_K, _ROWS_IN_A_PASS = 64, 8
 _EARLY_LOOKS, _STEPS_APART = (8, 16, 32, 64), 128  # A harsh tune shows early, and each look costs a few steps' rows.
@@ -69,7 +69,7 @@ class DriftSteering(BuiltIn):
         with private_rng(0), evaluating(model), engine.autocast():
             reader = self._reader = self._reader or OutputReader(model, self._batches[0])
             found = [(reader.read(batch), top) for batch, top in zip(self._batches, self._expected, strict=True)]
-            each = torch.cat([weighted_kl(ours, top, ours.hidden.new_ones(len(ours.hidden)))[1] for ours, top in found])
+            each = torch.cat([kl_per_token(ours, top) for ours, top in found])
         engine.drop_prefetched()
         return self.context.ranks.gather(float(each.mean()))[0]
 

@@ -80,10 +80,6 @@ class _WithMemory(BuiltIn):
     order, chooses_rows, may_join = 40, True, True
     needs: Collection[str] = ("replay_rows",)
 
-    @classmethod
-    def from_version_1(cls, state: Mapping[str, Json]) -> Json:
-        return {"projected_steps": state["projected_steps"]} if state.get("projected_steps") else None
-
     def prepare(self, context: RunContext) -> None:
         super().prepare(context)
         context.adapter.check_rows_stand_alone(self.title, "Use replay")

@@ -11,10 +11,12 @@ from replay_trainer.data.formats import Encoder
 from replay_trainer.data.model_kinds import decoder_ids, sums_its_loss
 from replay_trainer.data.processing import Collated, merged
 from replay_trainer.distributed import Ranks
-from replay_trainer.scoring.generation import end_tokens, generate_greedily, until_stop
-from replay_trainer.scoring.likelihood import TokenScores, summary
+from replay_trainer.scoring.generation import end_tokens, greedy_answers, until_stop
+from replay_trainer.scoring.likelihood import summaries
+from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.output_layer import cache_of, loss_and_logits
 from replay_trainer.scoring.requests import Answer, Batched, Decoding, Generation
+from replay_trainer.scoring.tiled_loss import tiled_loss
 
 BatchLoss = Callable[[torch.nn.Module, dict[str, Any]], object]
 
@@ -57,11 +59,9 @@ class BatchedScorer:
         labels = inputs.pop("labels")
         if not is_causal:
             inputs.setdefault("decoder_input_ids", decoder_ids(self.model, labels))
-        logits = self.model(**inputs, use_cache=False).logits[:, -labels.shape[1] :][labelled].float()
+        logits = self.model(**inputs, use_cache=False).logits[:, -labels.shape[1] :][labelled]
         ids = (labels.roll(-1, 1) if is_causal else labels)[labelled]
-        picked = logits.gather(1, ids[:, None])[:, 0]
-        scores = TokenScores(logits.logsumexp(1) - picked, picked >= logits.amax(1))
-        return summary(scores.loss.cpu().double(), scores.is_top.cpu(), ids.cpu(), self.encoder.end_of_turn)
+        return summaries(tiled_loss(Logits(logits), ids), ids.cpu(), [len(ids)], self.encoder.end_of_turn)[0]
 
     def predictions(self, requests: Sequence[Batched]) -> list[Answer]:
         """Of rows of one shape: the likeliest outcome at each position."""
@@ -78,7 +78,9 @@ class BatchedScorer:
         inputs = self._placed(request.inputs)
         asked = Generation(inputs.pop("input_ids")[0].tolist(), request.max_new_tokens, request.stop)
         inputs.pop("attention_mask", None)
-        return generate_greedily(self.model, self.encoder, [asked], self.device, self.in_step.count > 1, **inputs)
+        return greedy_answers(
+            self.model, self.encoder, [asked], self.device, synced=self.in_step.count > 1, media=inputs
+        )
 
     def _decoded(self, requests: Sequence[Decoding]) -> list[Answer]:
         """By a loop of our own: a speech model's `generate` chooses its own language, prompt and segments."""

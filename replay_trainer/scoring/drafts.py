@@ -8,10 +8,11 @@ import torch
 
 from replay_trainer.data.formats import padded
 from replay_trainer.data.model_kinds import IGNORED
-from replay_trainer.scoring.likelihood import Result, TokenScorer, summaries, token_scores
+from replay_trainer.scoring.likelihood import Result, TokenScorer, summaries
 from replay_trainer.scoring.logits import Logits, TopTokens
 from replay_trainer.scoring.prefix_tree import PrefixTree
 from replay_trainer.scoring.requests import Answer, Divergence, Draft, Likelihood, Top, top_of, top_tensors
+from replay_trainer.scoring.tiled_loss import kl_per_token, tiled_loss
 
 TOP_TOKENS = 32
 
@@ -37,7 +38,7 @@ class DraftScorer:
     def drafts(self, requests: Sequence[Draft]) -> list[Answer]:
         def likeliest(logits: Logits) -> list[int]:
             """-1 where the logits are NaN."""
-            tops = [logits[tile].max(1) for tile in logits.tiles()]
+            tops = [tile.max(1) for tile in logits.tiles()]
             return torch.cat([ids.masked_fill(values.isnan(), -1) for values, ids in tops]).tolist()
 
         counts = [len(request.input_ids) - request.start + 1 for request in requests]
@@ -54,7 +55,7 @@ class DraftScorer:
         labels = [[label for label in request.labels[1:] if label != IGNORED] for request in requests]
         counts, ids = list(map(len, labels)), torch.tensor([label for own in labels for label in own])
         rows = [request.input_ids[:-1] for request in requests]
-        scores = self._at_ends(rows, counts, lambda logits: token_scores(logits, ids))
+        scores = self._at_ends(rows, counts, lambda logits: tiled_loss(logits, ids))
         return summaries(scores, ids, counts, end_of_turn)
 
     def tops(self, rows: Sequence[list[int]], counts: Sequence[int]) -> list[Top | None]:
@@ -71,13 +72,7 @@ class DraftScorer:
         top = TopTokens(*map(torch.cat, zip(*(top_tensors(one.top) for one in requests), strict=True)))
 
         def divergence(logits: Logits) -> torch.Tensor:
-            theirs, found = TopTokens(*(part.to(logits.hidden.device) for part in top)), []
-            for tile in logits.tiles():
-                ours = logits[tile].log_softmax(1)
-                whole = theirs.completed(tile, ours)
-                terms = (whole.exp() * (whole - ours)).masked_fill(whole.isneginf(), 0)
-                found.append(terms.sum(1).clamp(min=0))
-            return torch.cat(found).cpu().double()
+            return kl_per_token(logits, top).clamp(min=0).cpu().double()
 
         counts = [len(request.top["rest"]) for request in requests]
         found = self._at_ends([request.input_ids for request in requests], counts, divergence)

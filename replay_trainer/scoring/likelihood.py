@@ -8,12 +8,11 @@ import torch
 
 from replay_trainer.data.model_kinds import model_kind, text_config
 from replay_trainer.distributed import computing
-from replay_trainer.scoring.logits import Logits, check_labels
+from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.output_layer import find_output_layer
 from replay_trainer.scoring.requests import Answer
+from replay_trainer.scoring.tiled_loss import TokenLosses, tiled_loss
 
-# Tokens by vocabulary entries in one tile of logits: within the cache on a CPU, large enough to fill a GPU.
-_CPU_TILE, _ACCELERATOR_TILE = (512, 1024), (2048, 16384)
 _MOST_WHOLE_LOGITS = 2**27
 Result = TypeVar("Result")
 
@@ -26,11 +25,6 @@ class Targets(NamedTuple):
     ids: torch.Tensor
 
 
-class TokenScores(NamedTuple):
-    loss: torch.Tensor
-    is_top: torch.Tensor
-
-
 def summary(loss: torch.Tensor, is_top: torch.Tensor, ids: torch.Tensor, end_of_turn: int | None) -> Answer:
     """Of one request's labelled tokens."""
     answer: Answer = {"loss": float(loss.sum()), "tokens": len(loss), "greedy": bool(is_top.all())}
@@ -39,45 +33,10 @@ def summary(loss: torch.Tensor, is_top: torch.Tensor, ids: torch.Tensor, end_of_
     return answer
 
 
-def summaries(scores: TokenScores, ids: torch.Tensor, counts: list[int], end_of_turn: int | None) -> list[Answer]:
+def summaries(scores: TokenLosses, ids: torch.Tensor, counts: list[int], end_of_turn: int | None) -> list[Answer]:
     """Of several requests, which have so many labelled tokens each."""
-    columns = (column.split(counts) for column in (scores.loss.cpu().double(), scores.is_top.cpu(), ids))
+    columns = (column.split(counts) for column in (scores.cross_entropy.cpu().double(), scores.is_top.cpu(), ids))
     return [summary(loss, is_top, own, end_of_turn) for loss, is_top, own in zip(*columns, strict=True)]
-
-
-def tiled_scores(
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    ids: torch.Tensor,
-    scale: float = 1,
-    cap: float | None = None,
-) -> TokenScores:
-    """Cross-entropy of `hidden @ weight.T + bias`, scaled and capped, one tile of logits at a time."""
-    height, width = _CPU_TILE if hidden.device.type == "cpu" else _ACCELERATOR_TILE
-    check_labels(ids, weight)
-    losses, tops = [], []
-    for states, wanted in zip(hidden.split(height), ids[:, None].split(height), strict=True):
-        peaks, sums, picks = [], [], []
-        offset = wanted % width
-        for start in range(0, len(weight), width):
-            part = slice(start, start + width)
-            logits = Logits(states, weight[part], None if bias is None else bias[part], scale, cap)[:]
-            picks.append(logits.gather(1, offset.clamp(max=logits.shape[1] - 1)))
-            peaks.append(logits.amax(1, keepdim=True))
-            sums.append(logits.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
-        peak, picked = torch.cat(peaks, 1), torch.cat(picks, 1).gather(1, wanted // width)[:, 0]
-        losses.append((peak + torch.cat(sums, 1).log()).logsumexp(1) - picked)
-        tops.append(picked >= peak.amax(1))
-    return TokenScores(torch.cat(losses), torch.cat(tops))
-
-
-def token_scores(logits: Logits, ids: torch.Tensor) -> TokenScores:
-    ids = ids.to(logits.hidden.device)
-    if logits.weight is not None:
-        return tiled_scores(logits.hidden, logits.weight, logits.bias, ids, logits.scale, logits.cap)
-    picked = (whole := logits[:]).gather(1, ids[:, None])[:, 0]
-    return TokenScores(whole.logsumexp(1) - picked, picked >= whole.amax(1))
 
 
 class TokenScorer:
@@ -95,8 +54,8 @@ class TokenScorer:
         width = getattr(text_config(model), "vocab_size", _MOST_WHOLE_LOGITS)
         self.most_tokens = None if self.layer else _MOST_WHOLE_LOGITS // width
 
-    def __call__(self, inputs: Mapping[str, torch.Tensor], targets: Targets) -> TokenScores:
-        return self.with_logits(inputs, targets.rows, targets.positions, partial(token_scores, ids=targets.ids))
+    def __call__(self, inputs: Mapping[str, torch.Tensor], targets: Targets) -> TokenLosses:
+        return self.with_logits(inputs, targets.rows, targets.positions, partial(tiled_loss, labels=targets.ids))
 
     def with_logits(
         self,

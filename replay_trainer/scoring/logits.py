@@ -1,4 +1,4 @@
-"""Logits that are computed a few tokens at a time."""
+"""Logits that are computed a few tokens at a time, and a teacher's logits cut to its likeliest tokens."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-# Logits in one tile. A tile spans the vocabulary, so that its gradient can be taken at once and need not be kept.
+# The most logits in a tile that spans the vocabulary.
 CPU_TILE, ACCELERATOR_TILE = 2**22, 2**26
 
 
@@ -21,31 +21,50 @@ class Logits:
     scale: float = 1.0
     cap: float | None = None
 
-    def tiles(self) -> Iterator[slice]:
-        width = self.hidden.shape[1] if self.weight is None else len(self.weight)
-        height = max((CPU_TILE if self.hidden.device.type == "cpu" else ACCELERATOR_TILE) // width, 1)
-        return (slice(start, start + height) for start in range(0, len(self.hidden), height))
+    @property
+    def vocab_size(self) -> int:
+        return self.hidden.shape[1] if self.weight is None else len(self.weight)
 
-    def __getitem__(self, tokens: slice) -> torch.Tensor:
+    @property
+    def tile_height(self) -> int:
+        """The number of tokens in a tile that spans the vocabulary."""
+        size = CPU_TILE if self.hidden.device.type == "cpu" else ACCELERATOR_TILE
+        return max(size // self.vocab_size, 1)
+
+    def tiles(self) -> Iterator[torch.Tensor]:
+        """Yield all the logits, in tiles that span the vocabulary. With no tokens there is one empty tile."""
+        for start in range(0, max(len(self.hidden), 1), self.tile_height):
+            yield self.tile(slice(start, start + self.tile_height))
+
+    def tile(self, tokens: slice, vocabulary: slice = slice(None)) -> torch.Tensor:
+        """Compute those logits, as a new float32 tensor."""
         if self.weight is None:
-            return self.hidden[tokens].float()
-        logits = torch.nn.functional.linear(self.hidden[tokens], self.weight, self.bias).float()
-        logits = logits if self.scale == 1 else logits.mul_(self.scale)
-        return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
+            return self.hidden[tokens, vocabulary].to(torch.float32, copy=True)
+        bias = None if self.bias is None else self.bias[vocabulary]
+        logits = torch.nn.functional.linear(self.hidden[tokens], self.weight[vocabulary], bias).float()
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.cap is not None:
+            logits.div_(self.cap).tanh_().mul_(self.cap)
+        return logits
 
     def add_gradients(
-        self, gradients: Sequence[torch.Tensor | None], slope: torch.Tensor, tokens: slice, part: slice = slice(None)
+        self, gradients: Sequence[torch.Tensor | None], on_tile: torch.Tensor, tokens: slice, vocabulary: slice
     ) -> None:
-        """To those of `hidden`, `weight` and `bias`, given the one on a tile of their product."""
-        (to_hidden, to_weight, to_bias), hidden, weight = gradients, self.hidden[tokens], self.weight
-        if to_hidden is not None:
-            to_hidden[tokens] += slope if weight is None else slope.to(weight.dtype) @ weight[part]
-        if to_weight is not None and hidden.dtype == torch.float32 and not torch.is_autocast_enabled(slope.device.type):
-            to_weight[part].addmm_(slope.T, hidden)
-        elif to_weight is not None:
-            to_weight[part] += slope.T.to(hidden.dtype) @ hidden
-        if to_bias is not None:
-            to_bias[part] += slope.sum(0)
+        """Add to the gradients of `hidden`, `weight` and `bias`, given that of a tile of the layer's output."""
+        on_hidden, on_weight, on_bias = gradients
+        hidden = self.hidden[tokens]
+        if on_hidden is not None and self.weight is None:
+            on_hidden[tokens, vocabulary] += on_tile
+        elif on_hidden is not None and self.weight is not None:
+            on_hidden[tokens] += on_tile.to(self.weight.dtype) @ self.weight[vocabulary]
+        is_float32 = hidden.dtype == torch.float32 and not torch.is_autocast_enabled(on_tile.device.type)
+        if on_weight is not None and is_float32:
+            on_weight[vocabulary].addmm_(on_tile.T, hidden)
+        elif on_weight is not None:
+            on_weight[vocabulary] += on_tile.T.to(hidden.dtype) @ hidden
+        if on_bias is not None:
+            on_bias[vocabulary] += on_tile.sum(0)
 
 
 class TopTokens(NamedTuple):
@@ -58,24 +77,23 @@ class TopTokens(NamedTuple):
     @classmethod
     def of(cls, teacher: Logits, count: int) -> "TopTokens":
         parts = []
-        for tokens in list(teacher.tiles()) or [slice(0)]:
-            log_probs = teacher[tokens].log_softmax(1)
-            top, ids = log_probs.topk(min(count, log_probs.shape[1]))
-            parts.append((ids, top, log_probs.scatter_(1, ids, -torch.inf).logsumexp(1)))
+        for logits in teacher.tiles():
+            log_probs = logits.log_softmax(1)
+            top, ids = log_probs.topk(min(count, teacher.vocab_size))
+            rest = log_probs.scatter_(1, ids, -torch.inf).logsumexp(1)
+            parts.append((ids, top, rest))
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For storing."""
+        """Return the three fields as they are stored."""
         return self.ids.int().cpu().numpy(), self.log_probs.cpu().numpy(), self.rest.cpu().numpy()
 
-    def completed(self, tokens: slice, student: torch.Tensor) -> torch.Tensor:
-        """All log-probabilities, sharing out the rest as the student does. That adds nothing to the KL."""
-        ids = self.ids[tokens].long()
-        others = student.scatter(1, ids, -torch.inf)
-        shift = (self.rest[tokens] - others.logsumexp(1)).nan_to_num(0, 0, -torch.inf)
-        return others.add_(shift[:, None]).scatter_(1, ids, self.log_probs[tokens])
+    def completed(self, tokens: slice, student_logits: torch.Tensor) -> torch.Tensor:
+        """Return log-probabilities for the whole vocabulary.
 
-
-def check_labels(ids: torch.Tensor, weight: torch.Tensor) -> None:
-    """Fails on a label outside the vocabulary, as whole logits would, without waiting for the device."""
-    ids.new_empty(len(weight)).gather(0, ids)
+        `rest` is shared among the other tokens in the student's proportions, which adds nothing to the KL.
+        """
+        ids, log_probs, rest = (field[tokens].to(student_logits.device) for field in self)
+        others = student_logits.scatter(1, ids.long(), -torch.inf)
+        shift = (rest - others.logsumexp(1)).nan_to_num(0, 0, -torch.inf)
+        return others.add_(shift[:, None]).scatter_(1, ids.long(), log_probs)

@@ -48,17 +48,16 @@ def masked_inputs(ids: torch.Tensor, sees: torch.Tensor, model: torch.nn.Module)
     return {"input_ids": ids[None], "position_ids": sees.sum(1)[None] - 1, "attention_mask": mask[None, None]}
 
 
-def tree_batches(rows: Sequence[Sequence[int]], width: int, most_rows: int, new_tokens: int = 0) -> Iterator[list[int]]:
-    """Indices of rows whose tree has at most `width` tokens, and gains at most as many by generation.
+def tree_batches(rows: Sequence[Sequence[int]], width: int) -> Iterator[list[int]]:
+    """Yield batches of row indices, each of whose trees has at most `width` tokens.
 
     In sorted order, a row shares most with the one before.
     """
-    most_rows = min(most_rows, width // max(new_tokens, 1))
     batch: list[int] = []
     size = 0
     for index in sorted(range(len(rows)), key=lambda index: tuple(rows[index])):
         added = len(rows[index]) - (shared_prefix(rows[batch[-1]], rows[index]) if batch else 0)
-        if batch and (size + added > width or len(batch) == most_rows):
+        if batch and size + added > width:
             yield batch
             batch, size, added = [], 0, len(rows[index])
         batch.append(index)
@@ -120,33 +119,3 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
         return None
     is_exact = _dtype(model) == torch.float32 and not torch.is_autocast_enabled(device.type)
     return width if error < (1e-3 if is_exact else 0.1) * scale else None
-
-
-def greedy_in_tree(
-    model: torch.nn.Module, contexts: Sequence[list[int]], limit: int, ends: list[int], device: torch.device
-) -> tuple[list[list[int]], list[bool]]:
-    """What follows each context, up to an end token, and whether its logits were NaN. A row that ends costs no more."""
-    tree = PrefixTree(contexts)
-    tips = torch.tensor([path[-1] for path in tree.paths], device=device)
-    output = model(**tree.inputs(model, device), use_cache=True, logits_to_keep=tips)
-    logits, sees, going = output.logits[0], tree.sees.to(device)[tips], list(range(len(contexts)))
-    made: list[list[int]] = [[] for _ in contexts]
-    is_nan = [False] * len(contexts)
-    for step in range(limit):
-        tokens = logits.argmax(1)
-        kept = []
-        for at, (row, token, broken) in enumerate(
-            zip(going, tokens.tolist(), logits[:, 0].isnan().tolist(), strict=True)
-        ):
-            is_nan[row] |= broken
-            if token not in ends:
-                made[row].append(token)
-                kept.append(at)
-        if not kept or step == limit - 1:
-            break
-        going = [going[at] for at in kept]
-        sees = torch.cat([sees[kept], torch.eye(len(kept), dtype=torch.bool, device=device)], 1)
-        inputs = masked_inputs(tokens[kept].to(device), sees, model)
-        output = model(**inputs, **cache_of(output), use_cache=True)
-        logits = output.logits[0]
-    return made, is_nan

@@ -17,7 +17,7 @@ from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.scoring.batched import BatchedScorer, BatchLoss
 from replay_trainer.scoring.drafts import DraftScorer
-from replay_trainer.scoring.generation import generate_greedily
+from replay_trainer.scoring.generation import greedy_answers
 from replay_trainer.scoring.likelihood import Targets, TokenScorer, summaries
 from replay_trainer.scoring.output_layer import loss_and_logits
 from replay_trainer.scoring.prefix_tree import LONGEST_ROW, tree_batches, tree_width
@@ -153,19 +153,21 @@ class Runner:
         return scorer.drafts if isinstance(requests[indices[0]], Draft) else scorer.divergences, batches
 
     def _generation_job(self, requests: Sequence[Generation], indices: list[int]) -> Job:
-        first, rows = requests[indices[0]], [requests[index].input_ids for index in indices]
-        if not first.stop and (trees := self._trees(rows, first.max_new_tokens)):  # A tree looks for no stop strings.
-            return partial(self._generations, in_tree=True), _among(indices, trees)
-        indices.sort(key=lambda index: -len(requests[index].input_ids))
-        size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // max(map(len, rows))))
-        return self._generations, [indices[start : start + size] for start in range(0, len(indices), size)]
+        lengths = {index: len(requests[index].input_ids) for index in indices}
+        longest = max(lengths.values())
+        needed_width = longest + requests[indices[0]].max_new_tokens
+        share_prefix = len(indices) >= _FEWEST_FOR_TREES and needed_width <= (self._tree_width or 0)
+        indices.sort(key=lambda index: -lengths[index])
+        size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // longest))
+        batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+        return partial(self._generations, share_prefix=share_prefix), batches
 
-    def _trees(self, rows: list[list[int]], new_tokens: int = 0) -> list[list[int]] | None:
+    def _trees(self, rows: list[list[int]]) -> list[list[int]] | None:
         """Batches to run as prefix trees, if there are enough short rows to pay for trying whether the model can."""
-        if len(rows) < _FEWEST_FOR_TREES or max(map(len, rows)) + new_tokens > LONGEST_ROW or not self._tree_width:
+        if len(rows) < _FEWEST_FOR_TREES or max(map(len, rows)) > LONGEST_ROW or not self._tree_width:
             return None
         width = min(self._tree_width, max(self.batch_size * TOKENS_PER_ROW, LONGEST_ROW))
-        return list(tree_batches(rows, width, self.batch_size if new_tokens else len(rows), new_tokens))
+        return list(tree_batches(rows, width))
 
     @cached_property
     def _tree_width(self) -> int | None:
@@ -238,8 +240,10 @@ class Runner:
         counts = owners.bincount(minlength=len(requests)).tolist()
         return summaries(scores, labels[owners, positions], counts, self.encoder.end_of_turn)
 
-    def _generations(self, requests: list[Generation], in_tree: bool = False) -> list[Answer]:
-        answers = generate_greedily(self.model, self.encoder, requests, self.device, self._is_sharded, in_tree)
+    def _generations(self, requests: list[Generation], share_prefix: bool) -> list[Answer]:
+        answers = greedy_answers(
+            self.model, self.encoder, requests, self.device, share_prefix=share_prefix, synced=self._is_sharded
+        )
         if isinstance(requests[0], Reference) and requests[0].with_top:
             self._add_tops(requests, answers)
         return answers

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +15,7 @@ from replay_trainer.data.formats import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest
 from replay_trainer.scoped import evaluating, private_rng
-from replay_trainer.scoring.decoding import decoded
-from replay_trainer.scoring.generation import end_tokens, new_tokens
+from replay_trainer.scoring.generation import GenerationSettings, generate
 from replay_trainer.scoring.prefix_tree import tree_width
 from replay_trainer.scoring.thoughts import has_thought, may_think
 
@@ -88,7 +86,7 @@ class Sampler:
         model, tokenizer = self._model, self.encoder.tokenizer
         device = self.ranks.device or input_device(model)
         uniforms = np.array([np.random.default_rng(seed).random(limit, np.float32) for seed in seeds])
-        numbers, steps = torch.from_numpy(uniforms).to(device), count()
+        numbers = torch.from_numpy(uniforms).to(device)
 
         def choose(scores: torch.Tensor, rows: list[int], step: int) -> torch.Tensor:
             """Invert the distribution function at each row's next number."""
@@ -102,17 +100,12 @@ class Sampler:
             )
             return chosen[:, 0].clamp(max=totals.shape[1] - 1)
 
-        def leave_no_other(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            chosen = choose(scores, list(range(len(scores))), next(steps))
-            return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0)
-
         with evaluating(model), private_rng(0):
-            all_ends = [*end_tokens(model, tokenizer), *ends]
-            if max(map(len, contexts)) + limit <= self._tree_width:
-                generated = decoded(model, contexts, limit, all_ends, choose, device)
-            else:
-                hooks = {"logits_processor": [leave_no_other], "synced_gpus": is_sharded(model)}
-                generated = new_tokens(model, self.encoder, contexts, limit, all_ends, device, **hooks)
+            share_prefix = max(map(len, contexts)) + limit <= self._tree_width
+            settings = GenerationSettings(
+                limit, choose, extra_end_tokens=ends, share_prefix=share_prefix, synced=is_sharded(model)
+            )
+            generated = [completion.ids for completion in generate(model, self.encoder, contexts, device, settings)]
         samples = []
         for context, ids in zip(contexts, generated, strict=True):
             # Alone, the new tokens would lose their leading space under some tokenizers.

@@ -1,172 +1,252 @@
-"""A cross-entropy and a KL, with their gradient, from one pass through the output layer. No whole logits are held."""
+"""Cross-entropy and KL divergence, with their gradient, computed one tile of logits at a time.
 
-from dataclasses import dataclass, field, replace
+Training, scoring and repair all call `tiled_loss`. A tile is a block of tokens by a slice of the vocabulary, so memory
+does not grow with tokens × vocabulary. The gradient is taken while a block's tiles are at hand, and the backward pass
+only scales it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from replay_trainer.scoring.kl import weighted_kl
-from replay_trainer.scoring.logits import ACCELERATOR_TILE, Logits, TopTokens, check_labels
+from replay_trainer.scoring.logits import Logits, TopTokens
 
-_CPU_TILE = 256, 1024  # Tokens by vocabulary entries, to stay within the cache.
-_RULED_OUT = -1e30  # The peak of a tile whose logits are all -∞.
+# Tiles this small stay in a CPU's cache. Elsewhere a tile spans the vocabulary, since large operations fill a GPU.
+_CPU_TILE_WIDTH = 1024
+_CPU_TILE_HEIGHT, _CPU_TILE_HEIGHT_WITH_GRADIENT = 512, 256
+_LOWEST_MAXIMUM = -1e30  # Stands in for the maximum of a tile whose logits are all -inf.
+
+Gradients = list[torch.Tensor | None]  # Of the student's hidden states, weight and bias.
 
 
-class Teaching(NamedTuple):
-    """`factors` has one for each token's KL."""
+class Distill(NamedTuple):
+    """A teacher's outputs, and the weight of each token's KL(teacher ‖ student) in the loss."""
 
     teacher: Logits | TopTokens
-    factors: torch.Tensor
+    weights: torch.Tensor
 
 
 @dataclass
-class TokenFigures:
-    """For each token, without a gradient. The last two are for TRL's logs, and are found only if `for_logs`."""
+class TokenLosses:
+    """`total` is the weighted sum, and has a gradient. The others have one value for each token, and no gradient.
 
-    for_logs: bool = False
-    divergences: list[torch.Tensor] = field(default_factory=list)
-    entropies: list[torch.Tensor] = field(default_factory=list)
-    are_right: list[torch.Tensor] = field(default_factory=list)
+    A value that was not asked for is 0. `is_top` says whether the label is the student's likeliest token.
+    """
+
+    total: torch.Tensor
+    cross_entropy: torch.Tensor
+    is_top: torch.Tensor
+    kl: torch.Tensor
+    entropy: torch.Tensor
 
 
 def tiled_loss(
-    student: Logits, ids: torch.Tensor, label_factor: float, teaching: Teaching | None, figures: TokenFigures
-) -> torch.Tensor:
-    """The sum of the tokens' cross-entropy times `label_factor`, and of their KL from a teacher times its factors."""
-    if teaching and (student.weight is None or getattr(teaching.teacher, "weight", None) is None):
-        total, divergences = weighted_kl(student, *teaching)
-        figures.divergences.append(divergences)
-        return total + tiled_loss(student, ids, label_factor, None, figures)
-    if student.weight is None:
-        return label_factor * torch.nn.functional.cross_entropy(student[:], ids, reduction="sum")
-    check_labels(ids, student.weight)
-    weights = student.hidden, student.weight, student.bias
-    return _TiledLoss.apply(*weights, student, ids, label_factor, teaching, figures, torch.is_grad_enabled())
+    student: Logits,
+    labels: torch.Tensor | None = None,
+    label_weight: float = 1.0,
+    distill: Distill | None = None,
+    with_entropy: bool = False,
+) -> TokenLosses:
+    """Return `label_weight` times the summed cross-entropy on `labels`, plus the weighted KL from a teacher."""
+    device, count = student.hidden.device, len(student.hidden)
+    inputs = student.hidden, student.weight, student.bias
+    gradients: Gradients = [_gradient_buffer(tensor) for tensor in inputs]
+    needs_gradient = any(gradient is not None for gradient in gradients)
+    if labels is None:
+        label_weight = 0.0
+    else:
+        labels = labels.to(device)
+        _check_labels(labels, student.vocab_size)
+    teacher = distill.teacher if distill else None
+    kl_weights = distill.weights.to(device) if distill else torch.zeros(count, device=device)
+    # Small weights would underflow in half precision, where the loss scale comes only with the backward pass.
+    largest_weight = torch.cat([kl_weights, kl_weights.new_full((1,), max(label_weight, 1e-30))]).max()
+
+    total, cross_entropy, kl, entropy = (
+        torch.zeros(shape, dtype=torch.float32, device=device) for shape in ((), count, count, count)
+    )
+    losses = TokenLosses(total, cross_entropy, torch.zeros_like(kl, dtype=torch.bool), kl, entropy)
+    with torch.no_grad():
+        tiles = _Tiles(student, teacher, needs_gradient, with_entropy)
+        for start in range(0, count, tiles.height):
+            tokens = slice(start, start + tiles.height)
+            block_labels = None if labels is None else labels[tokens, None]
+            tiles.forward(tokens, block_labels, losses)
+            if needs_gradient:
+                weights = label_weight / largest_weight, kl_weights[tokens, None] / largest_weight
+                tiles.backward(tokens, block_labels, *weights, gradients)
+        losses.total = label_weight * losses.cross_entropy.sum() + (kl_weights * losses.kl).sum()
+    if needs_gradient:
+        losses.total = _WithGradients.apply(*inputs, losses.total, gradients, largest_weight)
+    return losses
 
 
-class _Softmax:
-    """Of some tokens, a part of the vocabulary at a time. A tile holds exp(logit - its row's peak)."""
-
-    def __init__(self, logits: Logits, height: int, width: int, device: torch.device) -> None:
-        assert logits.weight is not None
-        self.parts = [slice(start, start + width) for start in range(0, len(logits.weight), width)]
-        self._layers = [
-            replace(logits, weight=logits.weight[part], bias=None if logits.bias is None else logits.bias[part])
-            for part in self.parts
-        ]
-        sizes = (len(own) for own in logits.weight.split(width))
-        self._room = [torch.empty(height, size, dtype=torch.float32, device=device) for size in sizes]
-
-    def begin(self, tokens: slice) -> None:
-        self._tokens = tokens
-        self.tiles: list[torch.Tensor] = []
-        self.peaks: list[torch.Tensor] = []
-        self._sums: list[torch.Tensor] = []
-
-    def next_tile(self) -> torch.Tensor:
-        """Returns its logits, less their peak."""
-        room = self._room[len(self.tiles)]
-        logits = self._layers[len(self.tiles)][self._tokens].to(room.device)
-        self.peaks.append(logits.amax(1, keepdim=True).clamp_(min=_RULED_OUT))
-        self.tiles.append(torch.exp(logits.sub_(self.peaks[-1]), out=room[: len(logits)]))
-        self._sums.append(self.tiles[-1].sum(1, keepdim=True))
-        return logits
-
-    def end(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """For each token and tile, the log-probability of its peak, and its whole probability."""
-        peaks, sums = torch.cat(self.peaks, 1), torch.cat(self._sums, 1)
-        peaks -= peaks.amax(1, keepdim=True)
-        peaks -= (peaks.exp() * sums).sum(1, keepdim=True).log()
-        return peaks, peaks.exp() * sums
+def kl_per_token(student: Logits, teacher: Logits | TopTokens) -> torch.Tensor:
+    """Return KL(teacher ‖ student) for each token, without a gradient."""
+    with torch.no_grad():
+        return tiled_loss(student, distill=Distill(teacher, torch.ones(len(student.hidden)))).kl
 
 
-class _TiledLoss(torch.autograd.Function):
+def _gradient_buffer(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    if tensor is None or not (tensor.requires_grad and torch.is_grad_enabled()):
+        return None
+    return torch.zeros_like(tensor, dtype=torch.float32)
+
+
+def _check_labels(labels: torch.Tensor, vocab_size: int) -> None:
+    """Fail on a label outside the vocabulary, as whole logits would, without waiting for the device."""
+    labels.new_empty(vocab_size).gather(0, labels)
+
+
+class _WithGradients(torch.autograd.Function):
+    """Ties a loss to gradients that are already computed, up to the factor `scale`."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: torch.Tensor,
-        weight: torch.Tensor,
+        weight: torch.Tensor | None,
         bias: torch.Tensor | None,
-        student: Logits,
-        ids: torch.Tensor,
-        label_factor: float,
-        teaching: Teaching | None,
-        figures: TokenFigures,
-        has_gradient: bool,
+        loss: torch.Tensor,
+        gradients: Gradients,
+        scale: torch.Tensor,
     ) -> torch.Tensor:
-        wanted = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ctx.gradients = [
-            torch.zeros_like(value, dtype=torch.float32) if has_gradient and needed and value is not None else None
-            for value, needed in wanted
-        ]
-        is_on_cpu = hidden.device.type == "cpu"
-        height, width = _CPU_TILE if is_on_cpu else (max(ACCELERATOR_TILE // len(weight), 1), len(weight))
-        shape = (height := max(min(height, len(ids)), 1)), width, hidden.device
-        ours, theirs, on_kl = _Softmax(student, *shape), None, hidden.new_zeros(len(ids), 1, dtype=torch.float32)
-        if teaching and isinstance(teaching.teacher, Logits):
-            theirs, on_kl = _Softmax(teaching.teacher, *shape), teaching.factors[:, None].to(hidden.device)
-        # Small factors would vanish in half precision, where the loss scale comes only with the backward pass.
-        ctx.largest = torch.cat([on_kl.flatten(), on_kl.new_full((1,), max(label_factor, 1e-30))]).max()
-        total = on_kl.new_zeros(())
-        for tokens in (slice(start, start + height) for start in range(0, len(ids), height)):
-            losses, divergences, shares = _read(ours, theirs, tokens, ids[tokens, None], figures)
-            total += label_factor * losses.sum() + (on_kl[tokens, 0] * divergences).sum()
-            if has_gradient:
-                factors = label_factor * student.scale / ctx.largest, on_kl[tokens] * student.scale / ctx.largest
-                for index, part in enumerate(ours.parts):
-                    slope = _slope(index, ours, theirs, shares, ids[tokens, None], factors, student.cap)
-                    student.add_gradients(ctx.gradients, slope, tokens, part)
-        return total
+        ctx.gradients, ctx.scale = gradients, scale
+        return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, outer: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if found is None else found.mul_(outer * ctx.largest) for found in gradients), *[None] * 6
+        scaled = [None if gradient is None else gradient.mul_(outer * ctx.scale) for gradient in gradients]
+        return *scaled, None, None, None
 
 
-def _read(
-    ours: _Softmax, theirs: _Softmax | None, tokens: slice, ids: torch.Tensor, figures: TokenFigures
-) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-    """The tokens' cross-entropy and KL, and for each side the factors that turn its tiles into probabilities."""
-    for side in filter(None, (ours, theirs)):
-        side.begin(tokens)
-    labelled, gaps, means = [], [], []
-    for part in ours.parts:
-        logits = ours.next_tile()
-        labelled.append(logits.gather(1, (ids - part.start).clamp_(0, logits.shape[1] - 1)))
-        if theirs:
-            gaps.append(theirs.next_tile().sub_(logits).mul_(theirs.tiles[-1]).nansum(1, keepdim=True))  # 0 · ∞
-        if figures.for_logs:
-            means.append(logits.mul_(ours.tiles[-1]).sum(1, keepdim=True))
-    peaks, masses = ours.end()
-    log_probs = (torch.cat(labelled, 1) + peaks).gather(1, ids // ours.parts[0].stop)[:, 0]
-    shares, divergences = [peaks.exp()], torch.zeros_like(log_probs)
-    if figures.for_logs:
-        figures.entropies.append(-(torch.cat(means, 1) * shares[0] + masses * peaks).sum(1))
-        figures.are_right.append(log_probs == peaks.amax(1))
-    if theirs:
-        own_peaks, own_masses = theirs.end()
-        shares.append(own_peaks.exp())
-        divergences = (torch.cat(gaps, 1) * shares[1] + own_masses * (own_peaks - peaks)).sum(1)
-        figures.divergences.append(divergences)
-    return -log_probs, divergences, shares
+class _Softmax:
+    """The softmax of a block of tokens, gathered one slice of the vocabulary at a time.
+
+    With `buffers`, one for each slice, exp(logits - the tile's maximum) is kept there for the gradient.
+    """
+
+    def __init__(self, buffers: Sequence[torch.Tensor]) -> None:
+        self._buffers = buffers
+        self.exps: list[torch.Tensor] = []
+        self.maxima: list[torch.Tensor] = []
+        self._sums: list[torch.Tensor] = []
+
+    def subtract_maximum(self, logits: torch.Tensor) -> torch.Tensor:
+        self.maxima.append(logits.amax(1, keepdim=True).clamp_(min=_LOWEST_MAXIMUM))
+        return logits.sub_(self.maxima[-1])
+
+    def exp(self, shifted: torch.Tensor, in_place: bool = False) -> torch.Tensor:
+        if self._buffers:
+            exps = torch.exp(shifted, out=self._buffers[len(self.exps)][: len(shifted)])
+            self.exps.append(exps)
+        else:
+            exps = shifted.exp_() if in_place else shifted.exp()
+        self._sums.append(exps.sum(1, keepdim=True))
+        return exps
+
+    def normalize(self) -> None:
+        """Find, for each token and tile: its maximum's log-probability, `offsets`, and its whole probability."""
+        maxima, sums = torch.cat(self.maxima, 1), torch.cat(self._sums, 1)
+        maxima -= maxima.amax(1, keepdim=True)
+        self.has_maximum = maxima == 0
+        self.offsets = maxima - (maxima.exp() * sums).sum(1, keepdim=True).log()
+        self.scales = self.offsets.exp()  # Turns a tile's exps into probabilities.
+        self.masses = self.scales * sums
 
 
-def _slope(
-    index: int,
-    ours: _Softmax,
-    theirs: _Softmax | None,
-    shares: list[torch.Tensor],
-    ids: torch.Tensor,
-    factors: tuple[torch.Tensor, torch.Tensor],
-    cap: float | None,
-) -> torch.Tensor:
-    """The gradient on one tile's logits, in that tile's place."""
-    (on_label, on_kl), tile = factors, ours.tiles[index]
-    bend = None if cap is None else (1 - ((tile.log() + ours.peaks[index]) / cap).square()).clamp_(min=0)
-    slope, columns = tile.mul_(shares[0][:, index, None] * (on_label + on_kl)), ids - ours.parts[index].start
-    if theirs:
-        slope.addcmul_(theirs.tiles[index], shares[1][:, index, None] * on_kl, value=-1)
-    is_here = (columns >= 0) & (columns < slope.shape[1])
-    slope.scatter_add_(1, columns * is_here, is_here * -on_label)
-    return slope if bend is None else slope.mul_(bend)
+class _Tiles:
+    """The forward and backward pass over one block of tokens at a time."""
+
+    def __init__(
+        self, student: Logits, teacher: Logits | TopTokens | None, needs_gradient: bool, with_entropy: bool
+    ) -> None:
+        self.student, self.teacher, self.with_entropy = student, teacher, with_entropy
+        # Top tokens, and logits that are computed already, come a whole vocabulary at a time.
+        sides = [student] if teacher is None else [student, teacher]
+        can_slice = all(isinstance(side, Logits) and side.weight is not None for side in sides)
+        if can_slice and student.hidden.device.type == "cpu":
+            self.height = _CPU_TILE_HEIGHT_WITH_GRADIENT if needs_gradient else _CPU_TILE_HEIGHT
+            self.width = _CPU_TILE_WIDTH
+        else:
+            self.height, self.width = student.tile_height, student.vocab_size
+        starts = range(0, student.vocab_size, self.width)
+        self.slices = [slice(start, min(start + self.width, student.vocab_size)) for start in starts]
+        self._student_buffers = self._buffers() if needs_gradient else []
+        self._teacher_buffers = self._buffers() if needs_gradient and teacher is not None else []
+
+    def _buffers(self) -> list[torch.Tensor]:
+        hidden = self.student.hidden
+        height = min(self.height, len(hidden))
+        return [hidden.new_empty(height, part.stop - part.start, dtype=torch.float32) for part in self.slices]
+
+    def _teacher_tile(self, tokens: slice, vocabulary: slice, student_logits: torch.Tensor) -> torch.Tensor:
+        assert self.teacher is not None
+        if isinstance(self.teacher, TopTokens):
+            return self.teacher.completed(tokens, student_logits)
+        return self.teacher.tile(tokens, vocabulary).to(student_logits.device)
+
+    def forward(self, tokens: slice, labels: torch.Tensor | None, losses: TokenLosses) -> None:
+        """Write these tokens' values into `losses`. Each sum over the vocabulary is taken by tile, and then joined."""
+        student = self._student_softmax = _Softmax(self._student_buffers)
+        teacher = self._teacher_softmax = _Softmax(self._teacher_buffers)
+        label_logits, kl_sums, entropy_sums = [], [], []
+        for vocabulary in self.slices:
+            logits = student.subtract_maximum(self.student.tile(tokens, vocabulary))
+            if labels is not None:
+                label_logits.append(logits.gather(1, (labels - vocabulary.start).clamp_(0, logits.shape[1] - 1)))
+            if self.teacher is not None:
+                teacher_logits = teacher.subtract_maximum(self._teacher_tile(tokens, vocabulary, logits))
+                teacher_exps = teacher.exp(teacher_logits)
+                # A token that the teacher rules out gives 0 · inf. A NaN in the logits still shows in the offsets.
+                kl_sums.append(teacher_logits.sub_(logits).mul_(teacher_exps).nansum(1, keepdim=True))
+            exps = student.exp(logits, in_place=not self.with_entropy)
+            if self.with_entropy:
+                entropy_sums.append(logits.mul_(exps).sum(1, keepdim=True))
+
+        student.normalize()
+        if labels is not None:
+            label_tile = labels // self.width
+            label_logit = torch.cat(label_logits, 1).gather(1, label_tile)
+            losses.cross_entropy[tokens] = -(label_logit + student.offsets.gather(1, label_tile))[:, 0]
+            losses.is_top[tokens] = ((label_logit == 0) & student.has_maximum.gather(1, label_tile))[:, 0]
+        if self.with_entropy:
+            by_tile = torch.cat(entropy_sums, 1) * student.scales + student.masses * student.offsets
+            losses.entropy[tokens] = -by_tile.sum(1)
+        if self.teacher is not None:
+            teacher.normalize()
+            by_tile = torch.cat(kl_sums, 1) * teacher.scales + teacher.masses * (teacher.offsets - student.offsets)
+            losses.kl[tokens] = by_tile.sum(1)
+
+    def backward(
+        self,
+        tokens: slice,
+        labels: torch.Tensor | None,
+        label_weight: torch.Tensor,
+        kl_weights: torch.Tensor,
+        gradients: Gradients,
+    ) -> None:
+        """Add to `gradients`.
+
+        On the logits, the gradient is label_weight · (student - one_hot) + kl_weight · (student - teacher).
+        """
+        student, teacher, cap = self._student_softmax, self._teacher_softmax, self.student.cap
+        label_weight, kl_weights = label_weight * self.student.scale, kl_weights * self.student.scale
+        for index, vocabulary in enumerate(self.slices):
+            exps = student.exps[index]
+            if cap is not None:
+                capped = (exps.log() + student.maxima[index]) / cap
+                through_cap = (1 - capped.square()).clamp_(min=0)
+            on_logits = exps.mul_(student.scales[:, index, None] * (label_weight + kl_weights))
+            if self.teacher is not None:
+                on_logits.addcmul_(teacher.exps[index], teacher.scales[:, index, None] * kl_weights, value=-1)
+            if labels is not None:
+                columns = labels - vocabulary.start
+                is_in_tile = (columns >= 0) & (columns < on_logits.shape[1])
+                on_logits.scatter_add_(1, columns * is_in_tile, is_in_tile * -label_weight)
+            if cap is not None:
+                on_logits.mul_(through_cap)
+            self.student.add_gradients(gradients, on_logits, tokens, vocabulary)

@@ -320,7 +320,7 @@ def test_a_metric_function_and_a_collator_still_get_their_columns():
 
 
 def test_load_rows_leaves_other_trainers_layouts_as_they_are():
-    rows = [{"prompt": "Q", "chosen": "A", "rejected": "B", "Context": "C"}, {"question": "Q", "answer": "A"}]
+    rows = [{"prompt": "Q", "chosen": "A", "rejected": "B", "context": "C"}, {"question": "Q", "answer": "A"}]
     for row in rows:
         assert load_rows(in_container(row, "gzip")).to_list() == [row]
 

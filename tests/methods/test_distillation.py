@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from replay_trainer.scoring.kl import weighted_kl
 from replay_trainer.scoring.logits import Logits, TopTokens
+from replay_trainer.scoring.tiled_loss import Distill, kl_per_token, tiled_loss
 
 
 def random_logits(tokens, width=11, **shape):
@@ -37,16 +37,17 @@ def test_the_kl_and_its_gradient_match_full_logits(seed, tokens, tile, top, shap
         patch.setattr("replay_trainer.scoring.logits.CPU_TILE", tile)
         with torch.no_grad():
             cut = TopTokens.of(teacher, top) if top else teacher
-        total, each = weighted_kl(student, cut, factors)
-    torch.testing.assert_close(each, expected.float(), atol=1e-5, rtol=1e-4)
+        losses = tiled_loss(student, distill=Distill(cut, factors))
+    torch.testing.assert_close(losses.kl, expected.float(), atol=1e-5, rtol=1e-4)
     inputs = student.hidden, student.weight, student.bias
-    gradients = (torch.autograd.grad(3 * loss, inputs) for loss in (total, (expected * factors).sum()))
+    gradients = (torch.autograd.grad(3 * loss, inputs) for loss in (losses.total, (expected * factors).sum()))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_a_token_that_both_rule_out_adds_nothing():
     logits = torch.tensor([[0.0, 1.0, -torch.inf]], requires_grad=True)
-    total, _ = weighted_kl(Logits(logits), Logits(torch.tensor([[1.0, 0.0, -torch.inf]])), torch.ones(1))
+    teacher = Logits(torch.tensor([[1.0, 0.0, -torch.inf]]))
+    total = tiled_loss(Logits(logits), distill=Distill(teacher, torch.ones(1))).total
     assert total.item() == pytest.approx(torch.tensor(0.5).tanh().item())
     assert torch.autograd.grad(total, logits)[0].isfinite().all()
 
@@ -60,9 +61,28 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_no_tensor_grows_with_tokens_times_vocabulary(monkeypatch):
-    monkeypatch.setattr("replay_trainer.scoring.logits.CPU_TILE", 10_000)
-    student, teacher = random_logits(500, 1000), random_logits(500, 1000)
+@pytest.mark.parametrize(("top", "most"), [(None, 256 * 1024), (4, 30_000)])
+def test_no_tensor_grows_with_tokens_times_vocabulary(monkeypatch, top, most):
+    monkeypatch.setattr("replay_trainer.scoring.logits.CPU_TILE", 30_000)
+    student, teacher = random_logits(600, 3000), random_logits(600, 3000)
     with Largest() as largest:
-        weighted_kl(student, teacher, torch.ones(500))[0].backward()
-    assert largest.size == 10_000
+        with torch.no_grad():
+            teacher = TopTokens.of(teacher, top) if top else teacher
+        tiled_loss(student, distill=Distill(teacher, torch.ones(600))).total.backward()
+    assert largest.size == most
+
+
+@pytest.mark.parametrize("top", [None, 4])
+def test_nan_logits_give_a_nan_kl(top):
+    student, teacher = random_logits(2), random_logits(2)
+    student.hidden.data[0] = torch.nan
+    with torch.no_grad():
+        teacher = TopTokens.of(teacher, top) if top else teacher
+    assert kl_per_token(student, teacher).isnan().tolist() == [True, False]
+
+
+def test_a_whole_tile_of_the_vocabulary_may_be_ruled_out():
+    logits, labels = random_logits(3, 3000), torch.tensor([0, 5, 2999])
+    logits.bias.data[1024:2048] = -torch.inf
+    expected = torch.nn.functional.cross_entropy(whole(logits), labels, reduction="none")
+    torch.testing.assert_close(tiled_loss(logits, labels).cross_entropy, expected.float())

@@ -23,7 +23,6 @@ import replay_trainer as package
 from replay_trainer import ReplayBuffer, ReplayConfig, RoDConfig, SequenceConfig, Task, load_rows, train_sequence
 from replay_trainer.evaluate import Slice, compare, compare_all
 from tests import tiny
-from tests.released import interface
 
 SAVED_STEP = 3
 OLD = {"chat": "chat.jsonl", "tokens": "tokens.jsonl", "pairs": "pairs.csv", "alpaca": "alpaca.json"}
@@ -160,8 +159,6 @@ def record_runs():
 
 def record(folder):
     folder.mkdir()
-    public = {"signatures": interface.signatures(), "flags": interface.flags()}
-    (folder / "interface.json").write_text(json.dumps(public, indent=1) + "\n")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         record_runs()
         with tarfile.open(folder / "stored.tar.xz", "w:xz") as archive:

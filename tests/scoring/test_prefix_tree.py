@@ -27,9 +27,9 @@ def test_a_token_sees_its_own_row_alone_and_batches_fit(rows, width):
     tree = PrefixTree(rows)
     assert len(tree.ids) == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
     assert [tree.ids[tree.sees[path[-1]]].tolist() for path in tree.paths] == rows
-    batches = list(tree_batches(rows, width, 5))
+    batches = list(tree_batches(rows, width))
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
-    assert all(len(batch) <= 5 and len(PrefixTree([rows[at] for at in batch]).ids) <= width for batch in batches)
+    assert all(len(PrefixTree([rows[at] for at in batch]).ids) <= width for batch in batches)
 
 
 def built(name, **settings):

@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from replay_trainer.data.formats import Encoder
 from replay_trainer.distributed import Ranks
-from replay_trainer.scoring.likelihood import tiled_scores
+from replay_trainer.scoring.logits import Logits
 from replay_trainer.scoring.requests import Generation, Likelihood
 from replay_trainer.scoring.runner import Runner, length_batches
+from replay_trainer.scoring.tiled_loss import tiled_loss
 from tests import tiny
 
 
@@ -27,9 +28,9 @@ def test_tiles_match_whole_logits(tokens, vocabulary, biased):
     hidden, weight, bias = torch.randn(tokens, 4) * 5, torch.randn(vocabulary, 4), torch.randn(vocabulary)
     logits = hidden @ weight.T + bias * biased
     ids = torch.where(torch.rand(tokens) < 0.5, logits.argmax(1), torch.randint(vocabulary, (tokens,)))
-    scores = tiled_scores(hidden, weight, bias if biased else None, ids)
+    scores = tiled_loss(Logits(hidden, weight, bias if biased else None), ids)
     torch.testing.assert_close(
-        scores.loss, torch.nn.functional.cross_entropy(logits, ids, reduction="none"), atol=2e-5, rtol=1e-5
+        scores.cross_entropy, torch.nn.functional.cross_entropy(logits, ids, reduction="none"), atol=2e-5, rtol=1e-5
     )
     assert torch.equal(scores.is_top, logits.argmax(1) == ids)
 

@@ -6,8 +6,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, BertForSequenceClassification
 
 from replay_trainer import Columns, ReplayConfig, SequenceConfig, Task, train_sequence
-from replay_trainer.scoring.kl import over_known_classes, weighted_kl
+from replay_trainer.methods.distillation import over_known_classes
 from replay_trainer.scoring.logits import Logits
+from replay_trainer.scoring.tiled_loss import Distill, tiled_loss
 from tests import tiny
 
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]
@@ -81,8 +82,11 @@ def test_what_is_carried_follows_the_growing_head_into_a_later_call(config, sequ
 
 def test_distillation_on_new_rows_leaves_the_new_classes_free():
     student, teacher = torch.randn(2, 5, requires_grad=True), torch.randn(2, 5)
-    pair = over_known_classes(Logits(student), Logits(teacher), 3, torch.tensor([True, False]))
-    total, found = weighted_kl(*pair, torch.ones(2))
+    masked_student, masked_teacher = over_known_classes(
+        Logits(student), Logits(teacher), 3, torch.tensor([True, False])
+    )
+    losses = tiled_loss(masked_student, distill=Distill(masked_teacher, torch.ones(2)))
+    total, found = losses.total, losses.kl
     ours, theirs = [student[0, :3].log_softmax(0), student[1].log_softmax(0)[:3]], teacher[:, :3].log_softmax(1)
     expected = (theirs.exp() * (theirs - torch.stack(ours))).sum(1)
     gradients = [torch.autograd.grad(loss, student)[0] for loss in (total, expected.sum())]

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from replay_trainer import ReplayConfig, RoDConfig, RoDTrainer, interpolate
 from replay_trainer.evaluate import Slice, compare
 from replay_trainer.evaluate.statistics import PairedDrop
+from replay_trainer.evaluate.validation import Prediction
 from replay_trainer.methods.budget.rule import pressure, steered
 from tests import tiny
 from tests.tiny import arguments, distance, trained
@@ -217,5 +218,5 @@ def test_the_most_pressed_slice_moves_all_sources():
 def test_pressure_is_at_least_1_over_the_budget_and_rises_with_the_drop(seed, budget, shift):
     noise = np.random.default_rng(seed).normal(0, 0.05, 20)
     lower, higher = (PairedDrop.of([0] * 20, noise + extra, [1] * 20, "loss") for extra in (shift, shift + 0.1))
-    assert pressure(higher, 40, budget) >= pressure(lower, 40, budget)
-    assert lower.drop <= budget or pressure(lower, 40, budget) > 1
+    assert pressure(Prediction(higher, 40), budget) >= pressure(Prediction(lower, 40), budget)
+    assert lower.drop <= budget or pressure(Prediction(lower, 40), budget) > 1

@@ -9,7 +9,7 @@ import transformers
 
 from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDTrainer, load_rows
 from replay_trainer.cli import main
-from replay_trainer.config import SELF_REPLAY_WEIGHTS
+from replay_trainer.config.weights import SELF_REPLAY
 from replay_trainer.data.formats import Encoder
 from replay_trainer.distributed import Ranks
 from replay_trainer.scoring.sampling import Sampler
@@ -110,7 +110,7 @@ def test_it_trains_as_the_commands_file_does(build, capsys):
     save(tiny.llama(), "tiny")
     assert main(["self-replay", "tiny", "--output", "own.jsonl", "--rows", "12", "--length", "10"]) == 0
     assert "Wrote 12 rows" in capsys.readouterr().out and len(load_rows("own.jsonl")) == 12
-    weights = dict(zip(("replay_weight", "replay_kl_weight"), SELF_REPLAY_WEIGHTS, strict=True))
+    weights = dict(zip(("replay_weight", "replay_kl_weight"), SELF_REPLAY, strict=True))
     from_file = trained(build(replay_dataset="own.jsonl", replay_config=ReplayConfig(**weights)))
     assert torch.equal(trained(build(replay_dataset="self", replay_config=ReplayConfig(**SMALL))), from_file)
     before = Path("own.jsonl").read_text()

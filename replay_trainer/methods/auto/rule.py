@@ -4,9 +4,10 @@ from typing import Any
 
 from replay_trainer.config import RoDConfig
 from replay_trainer.config.sections import value_of
+from replay_trainer.config.weights import AUTO, FIRST_TOKEN_FACTOR, PREFERENCE_FACTOR
 from replay_trainer.core.options import Options
 from replay_trainer.core.replay_rows import SELF, GivenRows, new_exchanges
-from replay_trainer.core.self_replay import FIRST_TOKEN_WEIGHT, NEAR_SHORTER, written_length
+from replay_trainer.core.self_replay import NEAR_SHORTER, written_length
 from replay_trainer.data.buffer import ReplayBuffer
 from replay_trainer.data.formats import Encoder
 from replay_trainer.data.plan import source_shares
@@ -18,8 +19,7 @@ from replay_trainer.methods.budget.rule import CAUTIOUS_START
 
 RATIO, SMALL_STEP_RATIO, MOST_RATIO = 0.125, 0.25, 0.5
 FEWEST_REPLAYED = 128  # No weight makes up for too few rows. Twice as many where there is a budget to keep.
-KL_WEIGHT, REAL_ROWS_WEIGHT, MAX_DRIFT = 0.5, 0.12, 0.2
-_BESIDE_OWN_LOSS = 0.3  # Of both weights. The gradient of DPO and its like is small, and easily drowned.
+MAX_DRIFT = 0.2
 OWN_SHARE, NEAR_SHARE = 0.25, 0.5
 TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
 _STEPS_FOR_A_LOOK, _MOST_LOOKS = 25, 10
@@ -111,13 +111,13 @@ class Rule:
             cause = "replay_kl_weight is 0" if self._facts.can_distil else "this model gives no probabilities"
             self.reasons.append(f"They get the ordinary loss, and no distillation, since {cause}.")
             return
-        scale = _BESIDE_OWN_LOSS if self._facts.adapter.always_keeps_own_batches else 1
-        self._set(replay_loss_mean="separate", replay_kl_weight=round(scale * KL_WEIGHT, 3))
-        self._set(replay_weight=round(scale * REAL_ROWS_WEIGHT * self._has_rows, 3))
+        scale = PREFERENCE_FACTOR if self._facts.adapter.always_keeps_own_batches else 1
+        self._set(replay_loss_mean="separate", replay_kl_weight=round(scale * AUTO.kl, 3))
+        self._set(replay_weight=round(scale * AUTO.label * self._has_rows, 3))
         if self._has_rows and self.own_source:
             self._set(self_replay_weight=0.0)
         if self._value("self_replay_near"):
-            self._set(first_token_weight=FIRST_TOKEN_WEIGHT)
+            self._set(first_token_weight=FIRST_TOKEN_FACTOR)
         self.reasons.append(
             f"Their mean KL from the starting model, times {self._value('replay_kl_weight'):g}, is added to the new "
             "rows' mean loss, so long rows cannot drown short ones."

@@ -33,10 +33,6 @@ class Budget(BuiltIn):
     def is_wanted(cls, plan: Plan) -> bool:
         return bool(plan.config.keep_budget)
 
-    @classmethod
-    def from_version_1(cls, state: Mapping[str, Json]) -> Json:
-        return {name: state.get(name) for name in BudgetState.__annotations__} if state.get("steering") else None
-
     def take_rows(self, context: RunContext) -> None:
         """Before the model writes any, so that a slice too small to split fails at once."""
         assert context.tracker is not None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from replay_trainer.evaluate.statistics import Drop
+from replay_trainer.evaluate.validation import Prediction
 
 # A drop goes roughly as 1 / √weight, so a power of 2 would correct it in one move. Less allows for lag and noise.
 _POWER = 1.5
@@ -16,17 +16,13 @@ CAUTION = 1.5
 CAUTIOUS_START = 3.0  # A short run does its damage before the first look, and has too few steps left to mend it.
 
 
-def expected_top(found: Drop, reported: int) -> float:
-    """The top of the report's interval, were its `reported` documents like the steering items."""
-    return found.interval(reported / found.clusters)[1]
-
-
-def pressure(found: Drop, reported: int, budget: float) -> float:
-    """The drop over the largest that should still pass: above 1, replay must weigh more."""
-    if not math.isfinite(found.drop):
+def pressure(predicted: Prediction, budget: float) -> float:
+    """Return the drop over the largest one that should still pass. Above 1, replay must weigh more."""
+    drop = predicted.drop.drop
+    if not math.isfinite(drop):
         return math.inf
-    room = budget - (expected_top(found, reported) - found.drop)
-    return max(found.drop, 0) / max(room, budget / 4, 1e-6)
+    room = budget - (predicted.upper_bound - drop)
+    return max(drop, 0) / max(room, budget / 4, 1e-6)
 
 
 def steered(boosts: Sequence[float], pressures: Mapping[str, float], sources: Sequence[str]) -> list[float]:

@@ -18,10 +18,9 @@ from replay_trainer.distributed import is_sharded
 from replay_trainer.files import Json
 from replay_trainer.methods.distillation.stored_outputs import StoredOutputs, buffered_outputs
 from replay_trainer.scoped import evaluating, private_rng
-from replay_trainer.scoring.kl import over_known_classes, weighted_kl
 from replay_trainer.scoring.logits import Logits, TopTokens
 from replay_trainer.scoring.outputs import OutputReader
-from replay_trainer.scoring.tiled_loss import Teaching
+from replay_trainer.scoring.tiled_loss import Distill, kl_per_token, tiled_loss
 
 # The most KL at step 0 that rounding explains, in nats per token.
 _FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 2e-2
@@ -119,7 +118,7 @@ class Distillation(BuiltIn):
             if self.context.state.global_step or self._is_checked:
                 return
             self._is_checked = True  # `auto_find_batch_size` begins again, with weights that may have moved.
-            total, _tokens = weighted_kl(ours, self._teach(batch), ours.hidden.new_ones(len(ours.hidden)))
+            total = kl_per_token(ours, self._teach(batch)).sum()
         gap = float(total) / max(batch.tokens[0], 1)
         if not gap <= (_HALF_PRECISION_NOISE if adapter.engine.is_half_precision else _FULL_PRECISION_NOISE):
             raise RuntimeError(
@@ -149,10 +148,10 @@ class Distillation(BuiltIn):
         if not (fused := context.adapter.fused_loss):
             return self._beside(compute, batch, teacher)
         factors, sides = self._factors(batch, sum(batch.tokens), context.args.device)
-        with fused.taught(None if teacher is None else Teaching(teacher, factors)):
+        with fused.distilling(None if teacher is None else Distill(teacher, factors)):
             loss = compute()
-        if divergences := fused.figures.divergences:
-            self._count(torch.cat(divergences), sides)
+        if teacher is not None and fused.last_losses:
+            self._count(fused.last_losses.kl, sides)
         return loss
 
     def _beside(
@@ -168,7 +167,12 @@ class Distillation(BuiltIn):
             factors, sides = self._factors(batch, len(student.hidden), student.hidden.device)
             if (known := self.plan.task and self.plan.task.known_classes) and is_taught and isinstance(teacher, Logits):
                 student, teacher = over_known_classes(student, teacher, known, sides == 0)
-            total, divergences = self._student.through_head(student, lambda ours: weighted_kl(ours, teacher, factors))
+
+            def weighted_kl(logits: Logits) -> tuple[torch.Tensor, torch.Tensor]:
+                losses = tiled_loss(logits, distill=Distill(teacher, factors))
+                return losses.total, losses.kl  # ZeRO-3 looks for a layer's outputs in a tuple.
+
+            total, divergences = self._student.through_head(student, weighted_kl)
         self._count(divergences, sides)
         return loss + total.to(loss.device)
 
@@ -224,3 +228,13 @@ def _begins_a_row(batch: Pass) -> torch.Tensor:
     if positions is not None and positions.shape == (labelled := labelled_positions(batch.inputs, True)).shape:
         owners += (positions == 0).flatten().cumsum(0)[labelled.flatten()].cpu()
     return owners.diff(prepend=torch.tensor([-1])) != 0
+
+
+def over_known_classes(student: Logits, teacher: Logits, count: int, is_new: torch.Tensor) -> tuple[Logits, Logits]:
+    """Mask the classes that the teacher does not know: all but the first `count`.
+
+    On new rows they are masked for the student too, which may then favour them at no cost.
+    """
+    unknown = torch.arange(student.vocab_size, device=is_new.device) >= count
+    student_logits = student.hidden.masked_fill(is_new[:, None] & unknown, -torch.inf)
+    return Logits(student_logits), Logits(teacher.hidden.masked_fill(unknown, -torch.inf))

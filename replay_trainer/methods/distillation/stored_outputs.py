@@ -45,13 +45,13 @@ class StoredOutputs:
                 streamed = batcher.streamed(chunk)
                 # One row to a pass, so that what is stored does not depend on the batch's shape.
                 rows = batcher[[Order([draw], streamed, False) for draw in chunk]]
-                key = [weights, adapter.engine.precision, count, [dict(row.inputs) for row in rows]]
-                arrays = cache.get([*key, settings], formerly=key)
+                key = [weights, adapter.engine.precision, count, [dict(row.inputs) for row in rows], settings]
+                arrays = cache.get(key)
                 if any(ranks.gather(arrays is None)) or arrays is None:
-                    cache.put([*key, settings], arrays := self._computed(rows, model, stack))
+                    cache.put(key, arrays := self._computed(rows, model, stack))
                     adapter.engine.wait_for_all()
                 for row, (first, end) in zip(rows, pairwise(arrays["ends"].tolist()), strict=True):
-                    self._places[row.draws[0]] = cache.path([*key, settings]), slice(first, end), row.tokens[0]
+                    self._places[row.draws[0]] = cache.path(key), slice(first, end), row.tokens[0]
                 bar.update(len(chunk))
         self._reader = None
 

@@ -9,6 +9,7 @@ from typing import TypedDict, cast
 from transformers.trainer_utils import has_length
 
 from replay_trainer.config import ReplayConfig
+from replay_trainer.config.sections import value_of
 from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
 from replay_trainer.core.context import Context, RunContext
 from replay_trainer.core.lora import has_fresh_adapter
@@ -48,7 +49,7 @@ class EWC(BuiltIn):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.kind, self.strength = self.config.ewc_importance, float(self.config.ewc_lambda)
+        self.kind, self.strength = self.config.ewc_importance, float(self.config.ewc_lambda or 0)
         self._penalty: ShardedPenalty | None = None
         self._recorded: Importance | None = None
         self._waiting: dict[str, Spread] = {}  # For the engine to shard, by the prefix that `take` needs.
@@ -57,10 +58,6 @@ class EWC(BuiltIn):
     @classmethod
     def is_wanted(cls, plan: Plan) -> bool:
         return plan.config._has_penalty or plan.config._records_importance
-
-    @classmethod
-    def from_version_1(cls, state: Mapping[str, Json]) -> Json:
-        return state.get("penalty")
 
     def check_sequence(self, has_general_rows: bool) -> None:
         if self.plan.own_adapters:
@@ -127,7 +124,7 @@ class EWC(BuiltIn):
         context = self.context
         self._recorded, self._logs = None, {}
         if context.adapter.trainer.model_init is not None:
-            self._penalty, self._waiting, self.strength = None, {}, float(self.config.ewc_lambda)
+            self._penalty, self._waiting, self.strength = None, {}, float(self.config.ewc_lambda or 0)
         if self._penalty is None:
             self._samples = weight_samples(context.base_model)
             self.source.on_start()
@@ -230,7 +227,7 @@ class EWC(BuiltIn):
         found.save(Path(path).expanduser())
 
     def state_dict(self) -> PenaltyState:
-        settings = {name: getattr(self.config, name) for name in _SETTINGS}
+        settings = {name: value_of(self.config, name) for name in _SETTINGS}
         return {"identity": settings | self.source.identity(), "strength": self.strength}
 
     def save(self, checkpoint: Path) -> None:

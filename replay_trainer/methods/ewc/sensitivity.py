@@ -51,7 +51,7 @@ class Sensitivity:
         self._reader = self._reader or OutputReader(self.model, row)
         found, shifts = self._reader.reuse([], row), self._reader.kind == "causal" and "shift_labels" not in row
         # Its own cap works in place, which autograd cannot follow.
-        logits = self._reader.through_head(found, lambda whole: replace(whole, cap=None)[:])
+        logits = self._reader.through_head(found, lambda whole: replace(whole, cap=None).tile(slice(None)))
         logits = logits if found.cap is None else found.cap * (logits / found.cap).tanh()
         if not self._reader.is_at_labels:
             if self.uses_labels:

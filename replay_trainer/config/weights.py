@@ -1,0 +1,26 @@
+"""Every default weight of a loss on replay rows. The benchmarks named here chose them, on validation rows."""
+
+from typing import NamedTuple
+
+
+class ReplayWeights(NamedTuple):
+    """`replay_weight` for replay rows' cross-entropy, and `replay_kl_weight` for their KL from the teacher."""
+
+    label: float
+    kl: float
+
+
+# For a loss that is one mean over all of a step's tokens, by benchmarks/frontier.py.
+PLAIN_REPLAY = ReplayWeights(label=1.0, kl=0.0)
+SELF_REPLAY = ReplayWeights(label=0.0, kl=3.0)
+KEEP_BUDGET = ReplayWeights(label=0.5, kl=3.0)
+
+# For separate means over new and replay tokens, by benchmarks/auto.py and benchmarks/repair.py.
+AUTO = ReplayWeights(label=0.12, kl=0.5)
+REPAIR_WITH_OLD_DATA = ReplayWeights(label=0.105, kl=0.7)
+REPAIR_WITH_SELF_REPLAY = ReplayWeights(label=0.0, kl=0.25)
+
+# A factor on `AUTO` under DPO, KTO and GRPO, whose own gradients are small and easily drowned.
+PREFERENCE_FACTOR = 0.3
+# A factor on the KL at an answer's first token, which decides whether it is written in the training format.
+FIRST_TOKEN_FACTOR = 6.0
