@@ -4,7 +4,9 @@ strict: true
 theme: readthedocs
 hooks: [docs/_site.py]
 exclude_docs: "*.py\n!recipes/*.py\n__pycache__"
-not_in_nav: model_cards/
+not_in_nav: |
+  model_cards/
+  benchmarks/
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 markdown_extensions: [toc, tables, fenced_code]
 plugins:

@@ -24,9 +24,9 @@ from benchmarks.common import Plain, hardware, load, parser, read
 from benchmarks.frontier import LARGE, SMALL, Frontier
 from benchmarks.frontier_report import markdown, summary
 from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer
-from replay_trainer.core.retention import Tracker
 from replay_trainer.evaluate import Slice, compare
 from replay_trainer.files import write_atomically
+from replay_trainer.training.monitor import RetentionMonitor
 
 RESULTS = Path(__file__).parent / "auto_results"
 
@@ -75,7 +75,7 @@ def rows_and_items(task, data, work, split):
 def train(tune, rows, config, folder):
     """The trainer and its seconds. Its own report is on two rows, since the model is scored afterwards."""
     on_cpu = not torch.cuda.is_available()
-    clock, scoring, score = time.process_time if on_cpu else time.perf_counter, [], Tracker.score
+    clock, scoring, score = time.process_time if on_cpu else time.perf_counter, [], RetentionMonitor.score
 
     def timed_score(*args, **kwargs):
         start, found = clock(), score(*args, **kwargs)
@@ -91,7 +91,7 @@ def train(tune, rows, config, folder):
     tokenizer, start = AutoTokenizer.from_pretrained(tune.model), clock()
     given = {"train_dataset": rows, "processing_class": tokenizer, "replay_config": config, "methods": [Plain()]}
     given["retention_dataset"] = {"any": [{"text": "One row."}, {"text": "And another."}]}
-    with patch.object(Tracker, "score", timed_score):
+    with patch.object(RetentionMonitor, "score", timed_score):
         if tune.task == "law":
             trainer = ReplayTrainer(
                 load(tune.model), TrainingArguments(folder, **settings), default_data_collator, **given

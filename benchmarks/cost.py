@@ -41,8 +41,8 @@ from replay_trainer import (
     RoDTrainer,
 )
 from replay_trainer.config.weights import KEEP_BUDGET
-from replay_trainer.scoring.logits import Logits
-from replay_trainer.scoring.tiled_loss import tiled_loss
+from replay_trainer.inference.logits import Logits
+from replay_trainer.inference.tiled_loss import tiled_loss
 
 
 class Option(NamedTuple):

@@ -4,7 +4,7 @@ from statistics import mean
 
 from matplotlib.ticker import LogLocator, NullLocator
 
-from replay_trainer.evaluate.plots import figure, png
+from replay_trainer.report.plots import figure, png
 
 MEASURES = {"forgetting": "Mean forgetting", "worst": "Worst slice", "uncovered": "Uncovered slice"}
 # By the start of an arm's name: its label, colour and marker, and whether a line joins the first seed's arms.

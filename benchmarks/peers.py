@@ -6,9 +6,9 @@ from peft.tuners.lora.config import CordaConfig
 from peft.tuners.lora.corda import preprocess_corda
 
 from replay_trainer import Method, ReplayTrainer
-from replay_trainer.evaluate.relatives import plain_name
 from replay_trainer.methods.filtering import Uses, filtered_change, unpadded_batches
 from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.models.lineage import plain_name
 
 LAYERS = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
 

@@ -18,10 +18,10 @@ from benchmarks.frontier import SMALL, Frontier
 from benchmarks.frontier_report import markdown, summary
 from replay_trainer import repair
 from replay_trainer.evaluate import Slice
-from replay_trainer.evaluate.repair_display import candidate_name
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import write_atomically
-from replay_trainer.mend import job
+from replay_trainer.repairing import job
+from replay_trainer.report.repair_display import candidate_name
 
 RESULTS = Path(__file__).parent / "repair_results"
 # The tune, whether it has old data, and what differs from the defaults. Training alone gets the filter's time too.
@@ -35,7 +35,7 @@ ARMS = {
     "banking": ("banking", False, {}),
     "clinc": ("clinc", False, {}),
 }
-# As for `benchmarks.suite`. Banking is the plain tune in model_cards, in float32.
+# As for `benchmarks.suite`. Banking is the plain tune in run_results, in float32.
 CHATS = {"banking": ("banking", 1e-4, 250, 8, {}), "clinc": suite.TUNES["clinc_4e-4"]}
 SUITES = {"banking": "standard", "clinc": "standard:quick"}
 

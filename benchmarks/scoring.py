@@ -18,15 +18,15 @@ from transformers import AutoTokenizer, DataCollatorForSeq2Seq, PrinterCallback,
 
 from benchmarks.common import alternate, hardware, load, parser, read, timed
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
-from replay_trainer.data.formats import Encoder
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate import Slice
-from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.statistics import slice_score
 from replay_trainer.evaluate.suite import Suite
-from replay_trainer.scoring.features import AsStored
-from replay_trainer.scoring.runner import Runner
+from replay_trainer.inference.features import AsStored
+from replay_trainer.inference.runner import Runner
 
 TASKS = {
     "grammar": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "answer"},

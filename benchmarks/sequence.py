@@ -28,14 +28,14 @@ from replay_trainer import (
     load_rows,
     train_sequence,
 )
-from replay_trainer.data.formats import Encoder, PaddingCollator
+from replay_trainer.data.tokenizing import Encoder, PaddingCollator
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate import SequenceResult, Slice
-from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import write_atomically
-from replay_trainer.scoring.runner import Runner
+from replay_trainer.inference.runner import Runner
 
 MODEL, ROWS, RATE, EPOCHS = "EleutherAI/pythia-14m", 16, 1e-4, 1
 ORDERS = [("dbpedia", "agnews", "trec", "clinc"), ("clinc", "trec", "agnews", "dbpedia")]

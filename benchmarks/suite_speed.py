@@ -19,12 +19,12 @@ from transformers import AutoTokenizer
 from benchmarks.common import hardware, load, quiet, timed
 from benchmarks.scoring import fastest, our_scores
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
-from replay_trainer.data.formats import Encoder
-from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.data.tokenizing import Encoder
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
-from replay_trainer.scoring.features import AsStored
-from replay_trainer.scoring.requests import Draft
+from replay_trainer.inference.features import AsStored
+from replay_trainer.inference.requests import Draft
 
 
 def race(model, tokenizer):

@@ -10,7 +10,14 @@ from mkdocs.structure.files import File
 from replay_trainer import ReplayConfig, RoDConfig, SequenceConfig
 
 ROOT = Path(__file__).parents[1]
-BESIDE = ("README.md", "model_cards/**/*.*", "recipes/*.*", "recipes/*/*.y*ml", "benchmarks/*/test.png")
+BESIDE = (
+    "benchmarks/run_results/*",
+    "README.md",
+    "model_cards/**/*.*",
+    "recipes/*.*",
+    "recipes/*/*.y*ml",
+    "benchmarks/*/test.png",
+)
 CONFIGS = (ReplayConfig, RoDConfig, SequenceConfig)
 
 

@@ -9,15 +9,15 @@ from replay_trainer.lazy import lazy_names
 
 if TYPE_CHECKING:
     from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
-    from replay_trainer.core.context import Context
-    from replay_trainer.core.method import Method, TaskStart
     from replay_trainer.data.batching import Batch
-    from replay_trainer.data.buffer import ReplayBuffer
     from replay_trainer.data.examples import example_path
     from replay_trainer.data.loading import load_rows
     from replay_trainer.distributed.shards import Shard
-    from replay_trainer.interpolation import interpolate
-    from replay_trainer.mend import repair
+    from replay_trainer.methods.base import Method, TaskStart
+    from replay_trainer.methods.context import Context
+    from replay_trainer.repairing import repair
+    from replay_trainer.repairing.interpolation import interpolate
+    from replay_trainer.replay.buffer import ReplayBuffer
     from replay_trainer.sequence.gated import GatedAdapter
     from replay_trainer.sequence.models import Columns
     from replay_trainer.sequence.tasks import Task
@@ -61,10 +61,10 @@ __getattr__, __dir__ = lazy_names(
     __name__,
     Batch="data.batching",
     Columns="sequence.models",
-    Context="core.context",
+    Context="methods.context",
     GatedAdapter="sequence.gated",
-    Method="core.method",
-    ReplayBuffer="data.buffer",
+    Method="methods.base",
+    ReplayBuffer="replay.buffer",
     ReplayConfig="config",
     ReplayDPOTrainer="trainers.preference",
     ReplayGRPOTrainer="trainers.preference",
@@ -79,10 +79,10 @@ __getattr__, __dir__ = lazy_names(
     SequenceConfig="config",
     Shard="distributed.shards",
     Task="sequence.tasks",
-    TaskStart="core.method",
+    TaskStart="methods.base",
     example_path="data.examples",
-    interpolate="interpolation",
+    interpolate="repairing.interpolation",
     load_rows="data.loading",
-    repair="mend",
+    repair="repairing",
     train_sequence="sequence.training",
 )

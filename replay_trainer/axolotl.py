@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from transformers import Trainer
 
 from replay_trainer.config import ReplayConfig
-from replay_trainer.core.policy import ChoosesRows
 from replay_trainer.data.rows import size_of
 from replay_trainer.trainers.mixin import ReplayMixin
+from replay_trainer.training.policy import OwnLoaderPolicy
 
 __all__ = ["ReplayPlugin"]
 _DATA = ("replay_dataset", "retention_dataset", "base_model")
@@ -87,7 +87,7 @@ class ReplayPlugin(BasePlugin):
         """Axolotl has turned epochs into steps without replay, which would leave the last new rows untrained."""
         self._trainer, self._has_printed = trainer, False
         if (
-            isinstance(trainer._replay.policy, ChoosesRows)
+            isinstance(trainer._replay.policy, OwnLoaderPolicy)
             and not cfg.get("max_steps")
             and size_of(trainer.train_dataset)
         ):
@@ -99,8 +99,8 @@ class ReplayPlugin(BasePlugin):
             return
         run = self._trainer._replay
         if self._has_printed:
-            run.reporter.write_card(run.adapter.output_dir)
+            run.reporter.write_card(run.backend.output_dir)
             self._trainer = None
-        elif run.reporter.tracker:
+        elif run.reporter.monitor:
             self._trainer.accelerator.print(run.reporter.report())
         self._has_printed = True

@@ -8,12 +8,12 @@ from replay_trainer.versions import ALWAYS_USED, check_versions
 
 
 def lazy_names(package: str, **module_of: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """Return a package's `__getattr__` and `__dir__`."""
+    """Return a package's `__getattr__` and `__dir__`. `module_of` has each name's module within `replay_trainer`."""
 
     def find(name: str) -> object:
         if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        if (module := f"{package}.{module_of[name]}") not in sys.modules and module_of[name] != "config":
+        if (module := f"replay_trainer.{module_of[name]}") not in sys.modules and module_of[name] != "config":
             check_versions(*ALWAYS_USED, *["trl"] * module.endswith(("sft", "preference")))
         return getattr(import_module(module), name)
 

@@ -25,13 +25,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDTrainer
-from replay_trainer.core.checkpoints import fault
 from replay_trainer.evaluate import Report
 from replay_trainer.testing.engines import free_port
 from replay_trainer.testing.engines import settings as settings_for
+from replay_trainer.training.checkpoints import fault
 from tests import tiny
 from tests.distributed import engines
-from tests.trainers.test_budget import OLD
+from tests.methods.test_budget import OLD
 
 SAVE_STEPS, PATIENCE = 2, 300
 SETTINGS = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 6, "save_strategy": "steps"}

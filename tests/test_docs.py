@@ -14,11 +14,11 @@ from trl import DPOConfig, SFTConfig
 import replay_trainer
 from replay_trainer.cli import main
 from replay_trainer.evaluate import Report, write_model_card
-from tests import test_repair as mended
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.kinds.trainers import pairs
 from tests.readme import blocks, commands
+from tests.repairing import test_repair as mended
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "replay_trainer"
-ORDER = "__main__ cli __init__ axolotl preview testing mend interpolation sequence trainers adapters methods core"
-ORDER = f"{ORDER} evaluate scoring data distributed cache config files scoped lazy versions".split()
+ORDER = "__main__ cli __init__ axolotl testing repairing sequence trainers run methods replay training evaluate report"
+ORDER = f"{ORDER} inference models data distributed cache config privacy files scoped lazy versions".split()
 
 
 def imports(package):
@@ -39,7 +39,7 @@ def upward(graph):
 
 def test_imports_point_one_way_and_have_no_cycle():
     graph = imports(PACKAGE)
-    assert not upward(graph) and "core.method" in graph["core.run"]
+    assert not upward(graph) and "methods.base" in graph["run.run"]
     graphlib.TopologicalSorter(graph).prepare()
 
 
@@ -55,13 +55,10 @@ def test_the_check_sees_a_cycle_within_a_layer_and_an_import_within_a_function()
         graphlib.TopologicalSorter(imports(package.parent)).prepare()
 
 
-def test_only_the_adapters_use_a_trainers_private_names_and_the_core_names_no_method():
+def test_only_the_backends_use_a_trainers_private_names_and_the_run_names_no_method():
     for path in PACKAGE.rglob("*.py"):
         layer, text = path.relative_to(PACKAGE).parts[0], path.read_text("utf-8")
-        assert layer == "adapters" or not re.findall(r"trainer\._(?!replay)\w+", text), path
-        assert (
-            layer != "core"
-            or path.stem == "migrations"
-            or not re.findall(r"ewc_\w+|gradient_projection|keep_budget|column_rank", text)
-        ), path
+        assert path.parent.name == "backends" or not re.findall(r"trainer\._(?!replay)\w+", text), path
+        is_generic = layer in ("run", "training") and path.stem != "migrations" and path.parent.name != "auto"
+        assert not is_generic or not re.findall(r"ewc_\w+|gradient_projection|keep_budget|column_rank", text), path
         assert "trainer: Any" not in text, path

@@ -22,10 +22,10 @@ from replay_trainer import (
     train_sequence,
 )
 from replay_trainer.evaluate import Report, compare
-from replay_trainer.evaluate.privacy import without_locations
-from tests import test_repair as mended
+from replay_trainer.privacy import without_locations
 from tests import tiny
 from tests.evaluate.test_compare import PROMPTS, nudged, said, save
+from tests.repairing import test_repair as mended
 
 SECRET = "Quill"
 SOURCED = [row | {"source": f"{SECRET} ward {n % 3}"} for n, row in enumerate(tiny.rows("text", 60, 2))]

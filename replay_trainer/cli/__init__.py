@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from replay_trainer import evaluate
-from replay_trainer.cli.comparing import ADAPTER_BASE_HELP, add_compare
-from replay_trainer.cli.repairing import add_repair
+from replay_trainer.cli.compare import ADAPTER_BASE_HELP, add_compare
+from replay_trainer.cli.repair import add_repair
 from replay_trainer.config import ReplayConfig
 from replay_trainer.config.sections import FALLBACKS
 from replay_trainer.config.values import check_number
@@ -98,9 +98,9 @@ def _add_self_replay(commands: "argparse._SubParsersAction[argparse.ArgumentPars
 
 
 def _preview(args: argparse.Namespace) -> int:
-    from replay_trainer.evaluate.location import Location
-    from replay_trainer.evaluate.models import StoredModel
-    from replay_trainer.preview import preview
+    from replay_trainer.cli.preview import preview
+    from replay_trainer.models.loading import StoredModel
+    from replay_trainer.models.location import Location
 
     check_number("--rows", args.rows, minimum=1, whole=True)
     if args.max_length is not None:
@@ -133,20 +133,20 @@ def _self_replay(args: argparse.Namespace) -> int:
     names = ("rows", "length", "temperature", "prompts", "format", "batch_size")
     config = ReplayConfig(**{f"self_replay_{name}": getattr(args, name) for name in names})
 
-    from replay_trainer.core.self_replay import Writer, load_prompts
-    from replay_trainer.data.formats import Encoder
     from replay_trainer.data.overlap import OverlapIndex
+    from replay_trainer.data.tokenizing import Encoder
     from replay_trainer.distributed import Ranks
-    from replay_trainer.evaluate.location import Location
-    from replay_trainer.evaluate.models import StoredModel, loading_options
     from replay_trainer.evaluate.slices import load_slices
-    from replay_trainer.scoring.sampling import Sampler
+    from replay_trainer.models.loading import StoredModel, loading_options
+    from replay_trainer.models.location import Location
+    from replay_trainer.replay.sampling import Sampler
+    from replay_trainer.replay.self_replay import SelfReplayWriter, load_prompts
 
     stored = StoredModel("model", Location(os.path.expanduser(args.model), None, args.trust_remote_code))
     tokenizer, prompts = stored.tokenizer(), None if args.prompts is None else load_prompts(args.prompts)
     slices = load_slices(args.retention, "--retention") if args.retention else []
     model = stored.load(**loading_options([stored], args.dtype, args.device, merge=False))
-    writer = Writer(Encoder.for_model(model, tokenizer), config, prompts, args.seed)
+    writer = SelfReplayWriter(Encoder.for_model(model, tokenizer), config, prompts, args.seed)
     sampler = Sampler(lambda: model, writer.encoder, config, Ranks(), None)
     rows = writer.write(args.rows, sampler, OverlapIndex((found.data.rows for found in slices), tokenizer), True)
     write_atomically(args.output, json_lines(rows))

@@ -26,7 +26,7 @@ FALLBACKS: dict[str, object] = {
 }
 
 
-class Section:
+class ConfigSection:
     """Some of a config's fields. Each class's own `_check` runs when the config is built."""
 
     _needs: ClassVar[
@@ -61,14 +61,14 @@ class Section:
         return [name for section in sections for name in vars(section).get("_needs", {}).get(data, ())]
 
 
-def value_of(config: Section, name: str) -> Any:
+def value_of(config: ConfigSection, name: str) -> Any:
     """The field's value or, if it was not given, its fallback."""
     value = getattr(config, name)
     return FALLBACKS.get(name) if value is None else value
 
 
 @dataclass(kw_only=True)
-class SelfReplaySettings(Section):
+class SelfReplaySettings(ConfigSection):
     self_replay_rows: int | None = setting(
         None, "Rows that the model writes. Defaults to as many as the run will draw, from 64 to 4,096."
     )
@@ -113,7 +113,7 @@ class SelfReplaySettings(Section):
 
 
 @dataclass(kw_only=True)
-class DistillationSettings(Section):
+class DistillationSettings(ConfigSection):
     replay_kl_weight: float | None = setting(
         None, "Weight of the KL to the starting model on replay rows. Off, except with self-replay or keep_budget."
     )
@@ -133,7 +133,7 @@ class DistillationSettings(Section):
 
 
 @dataclass(kw_only=True)
-class BudgetSettings(Section):
+class BudgetSettings(ConfigSection):
     keep_budget: bool | None = setting(None, "Steer the KL weights so that every slice ends within max_drop.")
     on_budget_miss: str = setting(
         "report",
@@ -168,7 +168,7 @@ def check_steps(name: str, every: float) -> None:
 
 
 @dataclass(kw_only=True)
-class EWCSettings(Section):
+class EWCSettings(ConfigSection):
     ewc_lambda: float | None = setting(None, "The strength of a penalty on moving important weights.")
     ewc_pull: float | None = setting(
         None, "Instead of ewc_lambda: set it, a tenth into the run, so that its gradient is this share of the task's."
@@ -237,7 +237,7 @@ class EWCSettings(Section):
 
 
 @dataclass(kw_only=True)
-class GEMSettings(Section):
+class GEMSettings(ConfigSection):
     gradient_projection: str | None = setting(
         None,
         "Keep each step from raising the loss on replay data: 'gem' on each source, or 'agem' on their mix. Those move "
@@ -264,7 +264,7 @@ class GEMSettings(Section):
 
 
 @dataclass(kw_only=True)
-class ColumnSettings(Section):
+class ColumnSettings(ConfigSection):
     column_rank: int | None = setting(None, "Train a new progressive column of this rank for each task.")
 
     _own_adapters: ClassVar = ("column_rank",)
@@ -274,7 +274,7 @@ class ColumnSettings(Section):
 
 
 @dataclass(kw_only=True)
-class HATSettings(Section):
+class HATSettings(ConfigSection):
     hat: bool = setting(False, "Hard Attention to the Task: each task takes and gates some units of one adapter.")
     hat_rank: int = setting(16, "That adapter's units in each linear layer, for all the tasks together.")
     hat_sparsity: float = setting(0.75, "HAT's c: the weight of the loss on taking free units.")

@@ -1,4 +1,4 @@
-"""Deals each optimizer step's rows out to ranks and micro-batches, and collates them."""
+"""Splits each optimizer step's rows among ranks and micro-batches, and collates them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from replay_trainer.data.columns import Row
+from replay_trainer.data.mixing import NEW, Draw, MixingPlan
 from replay_trainer.data.model_kinds import IGNORED
-from replay_trainer.data.plan import NEW, Draw, MixingPlan
 from replay_trainer.data.rows import Indexed
 from replay_trainer.data.sources import Collator, Inputs, Source, Stream
 
@@ -28,7 +28,7 @@ class StepShape:
         return self.batch_size * self.accumulation * self.ranks
 
 
-class Order(NamedTuple):
+class PassRows(NamedTuple):
     """The rows that one forward pass should hold. A stream's rows come along, since workers cannot seek in it."""
 
     draws: list[Draw]
@@ -53,7 +53,7 @@ class Batch:
 
 
 @dataclass(kw_only=True)
-class Pass(Batch):
+class ForwardPass(Batch):
     """A filler has no weight: it keeps this rank in step with the others. `share` is the factor on its own loss.
 
     One that `is_parents` is the trainer's own batch, and keeps its loss as it is.
@@ -66,7 +66,7 @@ class Pass(Batch):
     anyones_sources: frozenset[int] = frozenset()
     share: float = 0.0
 
-    def pin_memory(self) -> "Pass":
+    def pin_memory(self) -> "ForwardPass":
         inputs = {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in self.inputs.items()}
         return replace(self, inputs=inputs)
 
@@ -128,20 +128,22 @@ class Batcher(Dataset):
         rows = self.rows[draw.source]
         return streamed[draw] if rows is None else rows[draw.row]
 
-    def deal(self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Row]) -> Iterator[list[Order]]:
+    def split_step(
+        self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Row]
+    ) -> Iterator[list[PassRows]]:
         """This rank's micro-batches. Every rank gets equally many, each with equally many passes."""
         draws = sorted(draws, key=lambda draw: self.groups[draw.source])
         width = shape.batch_size * shape.ranks
         for start in range(0, len(draws), width):
             window = draws[start : start + width]
             shared = [self.groups[draw.source] for draw in window if self.aligns]
-            hands = [self._by_group(window[rank :: shape.ranks], shared) for rank in range(shape.ranks)]
+            micro_batches = [self._by_group(window[rank :: shape.ranks], shared) for rank in range(shape.ranks)]
             orders = []
-            for together in zip_longest(*hands, fillvalue=[]):
+            for together in zip_longest(*micro_batches, fillvalue=[]):
                 own = together[shape.rank] or (max(together) if self.aligns else window)[:1]
                 rows = {draw: streamed[draw] for draw in own if draw in streamed}
-                sources = frozenset(draw.source for hand in together for draw in hand)
-                orders.append(Order(own, rows, not together[shape.rank], sources))
+                sources = frozenset(draw.source for micro_batch_orders in together for draw in micro_batch_orders)
+                orders.append(PassRows(own, rows, not together[shape.rank], sources))
             yield orders
 
     def _by_group(self, draws: Sequence[Draw], groups: Sequence[int]) -> list[list[Draw]]:
@@ -150,15 +152,15 @@ class Batcher(Dataset):
             grouped.setdefault(self.groups[draw.source], []).append(draw)
         return list(grouped.values())
 
-    def __getitem__(self, orders: list[Order]) -> list[Pass]:
+    def __getitem__(self, orders: list[PassRows]) -> list[ForwardPass]:
         return [self._collate(order) for order in orders]
 
-    def _collate(self, order: Order) -> Pass:
+    def _collate(self, order: PassRows) -> ForwardPass:
         rows = [self.row(draw, order.streamed) for draw in order.draws]
         inputs = self.collators[order.draws[0].source](rows)
         tokens = labelled_tokens(inputs, rows, self.causal)
         is_replay = [draw.source != NEW for draw in order.draws]
-        return Pass(
+        return ForwardPass(
             inputs=inputs,
             is_replay=is_replay,
             draws=order.draws,
@@ -185,11 +187,11 @@ class StepSampler:
             raise TypeError("A stream has no length.")
         return math.ceil(self.size / (self.shape.batch_size * self.shape.ranks))
 
-    def __iter__(self) -> Iterator[list[Order]]:
+    def __iter__(self) -> Iterator[list[PassRows]]:
         first_row = self.skipped // self.shape.accumulation * self.shape.rows
         draws = islice(self.plan.draws(self.epoch), first_row, self.size)
         while step := list(islice(draws, self.shape.rows)):
-            yield from self.batcher.deal(step, self.shape, self.batcher.streamed(step))
+            yield from self.batcher.split_step(step, self.shape, self.batcher.streamed(step))
 
 
 def _unchanged(item: object) -> object:

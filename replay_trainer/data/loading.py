@@ -16,7 +16,6 @@ import torch
 from replay_trainer.data import locations
 from replay_trainer.data.arrow import without_padding
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
-from replay_trainer.data.formats import class_key
 from replay_trainer.data.layouts import respelled
 from replay_trainer.data.message_trees import is_message_tree, joined
 from replay_trainer.data.rows import (
@@ -31,6 +30,7 @@ from replay_trainer.data.rows import (
     underlying,
 )
 from replay_trainer.data.standardizing import respelled_part
+from replay_trainer.data.tokenizing import class_key
 from replay_trainer.files import PathLike
 
 MAX_PARTS = 256

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import Processor, is_raw
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.media import has_media, media_columns, media_parts
 from replay_trainer.data.rows import Part, can_be_read_twice, each_row, first_row, is_stream
+from replay_trainer.data.tokenizing import Processor, is_raw
 from replay_trainer.files import digest
 
 # A near duplicate has this share of an item's runs of three words in one training row.

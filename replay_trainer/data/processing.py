@@ -12,10 +12,10 @@ from transformers import BaseImageProcessor, FeatureExtractionMixin
 
 from replay_trainer.data import media
 from replay_trainer.data.columns import Fields, Row, column_name, is_blank
-from replay_trainer.data.formats import ClassIndex, Encoder, raw_format
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.rows import Part, each_row, first_row, is_stream, may_have, rewritten, underlying
+from replay_trainer.data.tokenizing import ClassIndex, Encoder, raw_format
 from replay_trainer.data.turns import Messages
 
 TAG_COLUMNS = ("ner_tags", "tags", "labels")

@@ -16,7 +16,6 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
 from replay_trainer.data.arrow import spooled_table
 from replay_trainer.data.columns import Fields, Row
-from replay_trainer.data.formats import Encoder, PaddingCollator, is_raw, raw_format
 from replay_trainer.data.processing import Processing, with_class_names
 from replay_trainer.data.rows import (
     Indexed,
@@ -34,6 +33,7 @@ from replay_trainer.data.rows import (
     underlying,
 )
 from replay_trainer.data.standardizing import without_undesirable
+from replay_trainer.data.tokenizing import Encoder, PaddingCollator, is_raw, raw_format
 from replay_trainer.files import digest, list_digest
 from replay_trainer.scoped import private_rng
 

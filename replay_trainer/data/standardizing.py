@@ -10,7 +10,6 @@ import datasets
 import numpy as np
 
 from replay_trainer.data.columns import CONTENT_COLUMNS, SETTING_COLUMNS, Row, column_name, is_blank
-from replay_trainer.data.formats import FORMAT_COLUMNS, Encoder, is_raw
 from replay_trainer.data.layouts import is_undesirable, respelled, standard_row
 from replay_trainer.data.media import has_media, media_columns
 from replay_trainer.data.rows import (
@@ -24,6 +23,7 @@ from replay_trainer.data.rows import (
     size_of,
     underlying,
 )
+from replay_trainer.data.tokenizing import FORMAT_COLUMNS, Encoder, is_raw
 from replay_trainer.data.turns import truth
 from replay_trainer.files import digest
 

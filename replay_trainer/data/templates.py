@@ -57,11 +57,11 @@ def with_template(tokenizer: Templated, template: Template) -> Templated:
     """The user's own keeps its template, which is saved with the model."""
     if template == getattr(tokenizer, "chat_template", None):
         return tokenizer
-    twin = copy.copy(tokenizer)
-    cast(PreTrainedTokenizerBase, twin).chat_template = template
-    if hasattr(twin, "tokenizer"):
-        twin.tokenizer = with_template(twin.tokenizer, template)
-    return twin
+    copied = copy.copy(tokenizer)
+    cast(PreTrainedTokenizerBase, copied).chat_template = template
+    if hasattr(copied, "tokenizer"):
+        copied.tokenizer = with_template(copied.tokenizer, template)
+    return copied
 
 
 def tokenizer_at(tokenizer: Templated, time: str | None) -> Templated:

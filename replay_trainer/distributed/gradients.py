@@ -27,8 +27,8 @@ class GradientSums:
             for name, found in self._parameters.items()
         }
 
-    def add(self, outputs: torch.Tensor, slope: torch.Tensor, weight: float) -> None:
-        gradients = torch.autograd.grad(outputs, list(self._parameters.values()), slope, allow_unused=True)
+    def add(self, outputs: torch.Tensor, output_gradient: torch.Tensor, weight: float) -> None:
+        gradients = torch.autograd.grad(outputs, list(self._parameters.values()), output_gradient, allow_unused=True)
         for total, gradient in zip(self._sums.values(), gradients, strict=True):
             if gradient is not None and self.power == 1:
                 total.add_(gradient.to(total.device).abs(), alpha=weight)
@@ -64,9 +64,9 @@ class ShardedGradientSums:
         reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         reduce_scatter(output_tensor, input_tensor.abs_().pow_(self.power).mul_(self._weight), group=group)
 
-    def add(self, outputs: torch.Tensor, slope: torch.Tensor, weight: float) -> None:
+    def add(self, outputs: torch.Tensor, output_gradient: torch.Tensor, weight: float) -> None:
         self._weight = weight
-        outputs.backward(slope)
+        outputs.backward(output_gradient)
 
     def totals(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, parameter in named_weights(self._model):

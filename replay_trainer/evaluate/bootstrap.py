@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from replay_trainer.evaluate.statistics import Drop, Spread, clustered
+from replay_trainer.evaluate.statistics import Drop, Estimate, clustered
 
 _RESAMPLES = 2000
 
@@ -42,14 +42,14 @@ class CorpusDrop(Drop):
         typical = self.sums[:, 1].mean()
         return np.vstack([self.sums, typical * np.array([[0, 1, 1, 1], [1, 1, 0, 1]])])
 
-    def spread(self, copies: float) -> Spread | None:
+    def spread(self, copies: float) -> Estimate | None:
         """By the jackknife, for a mean over slices and for what more items would give."""
         counts = np.append(np.full(self.clusters, float(copies)), [1, 1])
         total, clusters, own = counts @ self._adjusted, counts.sum(), frozenset(self.names)
         centre = float(_drops(total, self.unit))
         errors = (centre - _drops(total - self._adjusted, self.unit)) * np.sqrt((clusters - 1) / clusters * counts)
         names = [*self.names, ("lost", own), ("gained", own)]
-        return Spread(centre, dict(zip(names, errors.tolist(), strict=True)), clusters - 1)
+        return Estimate(centre, dict(zip(names, errors.tolist(), strict=True)), clusters - 1)
 
     def interval(self, copies: float = 1) -> tuple[float, float]:
         return self._bootstrapped if copies == 1 and math.isfinite(self.drop) else super().interval(copies)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from replay_trainer.config import Budgeted, budgets_by_name
-from replay_trainer.evaluate.statistics import UNITS
+from replay_trainer.report.text import UNITS
 
 OVERALL = {f"overall_{unit}": unit for unit in UNITS}
 

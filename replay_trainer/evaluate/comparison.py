@@ -12,13 +12,13 @@ import torch
 
 from replay_trainer.config import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.config.values import Budgeted
-from replay_trainer.data.formats import Processor
-from replay_trainer.evaluate.measuring import Measuring, Model
-from replay_trainer.evaluate.privacy import without_locations
-from replay_trainer.evaluate.ranking import Ranking
-from replay_trainer.evaluate.report import Report
+from replay_trainer.data.tokenizing import Processor
+from replay_trainer.evaluate.scoring import ComparisonJob, Model
 from replay_trainer.files import PathLike
-from replay_trainer.scoring.endpoint import Endpoint, is_url
+from replay_trainer.inference.endpoint import Endpoint, is_url
+from replay_trainer.privacy import without_locations
+from replay_trainer.report.ranking import Ranking
+from replay_trainer.report.report import Report
 
 
 def compare(
@@ -70,7 +70,7 @@ def compare(
         progress: Show progress bars.
     """
     arguments: dict[str, Any] = locals() | {"tuned": [tuned]}
-    (report,) = Measuring(**arguments).reports().values()
+    (report,) = ComparisonJob(**arguments).reports().values()
     return report
 
 
@@ -92,7 +92,7 @@ def compare_all(
         raise ValueError("tuned is empty. Give it a model.")
     given = inspect.signature(compare).bind(base, list(named.values()), retention_dataset, **options)
     given.apply_defaults()
-    measuring, names = Measuring(**given.arguments), list(map(str, named))
+    measuring, names = ComparisonJob(**given.arguments), list(map(str, named))
     reports = {names[place]: report for place, report in measuring.reports().items()}
     errors = {names[place]: error for place, error in sorted(measuring.errors.items())}
     for name, error in errors.items():

@@ -11,9 +11,9 @@ from replay_trainer.data.columns import Row
 from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.processing import Collated
 from replay_trainer.evaluate.checks import needed_answers
-from replay_trainer.evaluate.judging import Item
-from replay_trainer.scoring.features import Features
-from replay_trainer.scoring.requests import Answer, Batched, Request
+from replay_trainer.evaluate.item import Item
+from replay_trainer.inference.features import Features
+from replay_trainer.inference.requests import Answer, Batched, Request
 
 Entities = set[tuple[str, int, int]]
 

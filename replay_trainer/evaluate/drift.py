@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from replay_trainer.data.formats import Encoder
-from replay_trainer.evaluate.judging import Item
-from replay_trainer.scoring.requests import Answer, Divergence, Generation, Reference, Request
+from replay_trainer.data.tokenizing import Encoder
+from replay_trainer.evaluate.item import Item
+from replay_trainer.inference.requests import Answer, Divergence, Generation, Reference, Request
 
 
 def drift_item(asked: Request, encoder: Encoder, prompt: str, truncated: bool) -> Item:

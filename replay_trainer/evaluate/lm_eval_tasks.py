@@ -9,7 +9,7 @@ from typing import Any
 from replay_trainer.data.columns import Row
 from replay_trainer.data.rows import Part
 from replay_trainer.data.turns import Messages
-from replay_trainer.scoring.requests import Answer
+from replay_trainer.inference.requests import Answer
 from replay_trainer.versions import check_versions
 
 PREFIX = "lm-eval:"

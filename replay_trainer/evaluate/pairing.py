@@ -9,10 +9,10 @@ from statistics import fmean
 
 from replay_trainer.config import Budgeted
 from replay_trainer.evaluate.budgets import Budget, Budgets, assign_budgets
-from replay_trainer.evaluate.findings import Example, SliceResult, judged
-from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.statistics import Drop, MeanDrop, can_fail, runs_on, slice_score
-from replay_trainer.evaluate.suite import ReadySlice, Scores, Suite
+from replay_trainer.evaluate.suite import EncodedSlice, Scores, Suite
+from replay_trainer.report.findings import Example, SliceResult, judged
+from replay_trainer.report.report import Report
 
 EXAMPLES_PER_SLICE = 3
 
@@ -75,7 +75,7 @@ def paired_report(
     return Report(slices=slices, overall=overall)
 
 
-def _has_nothing_right(ready: ReadySlice, base: Scores) -> bool:
+def _has_nothing_right(ready: EncodedSlice, base: Scores) -> bool:
     """An error rate does not say, so there it is enough that the answers were cut off."""
     return not ready.is_target and ready.unit != "drift" and (ready.unit == "error_rate" or not any(base.values))
 
@@ -115,7 +115,9 @@ def limits_of(suite: Suite, base: dict[str, Scores], budgets: Budgets) -> dict[s
     return {name: found.max_drop for name, found in results.items() if found.verdict and found.max_drop is not None}
 
 
-def _answered(ready: ReadySlice, before: Scores, after: Scores) -> tuple[ReadySlice, Scores, Scores, dict[str, int]]:
+def _answered(
+    ready: EncodedSlice, before: Scores, after: Scores
+) -> tuple[EncodedSlice, Scores, Scores, dict[str, int]]:
     """The items that both models answered, and the number of the others by cause."""
     if not (before.failures or after.failures):
         return ready, before, after, {}
@@ -160,7 +162,7 @@ def _judged(drop: Drop, metric: str, base: float, score: float, items: int, budg
     )
 
 
-def _with_endings(result: SliceResult, ready: ReadySlice, before: Scores, after: Scores) -> SliceResult:
+def _with_endings(result: SliceResult, ready: EncodedSlice, before: Scores, after: Scores) -> SliceResult:
     distinct = {key: index for index, key in enumerate(ready.keys)}.values()
     old: Sequence[float]
     new: Sequence[float]
@@ -186,7 +188,7 @@ def _with_endings(result: SliceResult, ready: ReadySlice, before: Scores, after:
     )
 
 
-def _broken_items(ready: ReadySlice, before: Scores, after: Scores) -> list[Example]:
+def _broken_items(ready: EncodedSlice, before: Scores, after: Scores) -> list[Example]:
     if ready.unit == "loss" or ready.is_target:
         return []
     old, new = (

@@ -10,12 +10,13 @@ from importlib.metadata import PackageNotFoundError, version
 
 from replay_trainer.config import Budgeted, budgets_by_name
 from replay_trainer.data import standard
-from replay_trainer.evaluate.findings import ModelSettings, Provenance
 from replay_trainer.evaluate.lm_eval_tasks import PREFIX
-from replay_trainer.evaluate.questions import is_standard
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.evaluate.suite import ReadySlice, Suite
+from replay_trainer.evaluate.standard_suite import is_standard
+from replay_trainer.evaluate.suite import EncodedSlice, Suite
 from replay_trainer.files import digest
+from replay_trainer.models.settings import ModelSettings
+from replay_trainer.report.findings import Provenance
 
 _IN_MEMORY = re.compile(r"(retention|eval)_dataset(\[.*)?", re.DOTALL)
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[\w=,.\[\]:%-]+)?")
@@ -25,7 +26,7 @@ def provenance(
     suite: Suite, settings: Mapping[str, ModelSettings], max_drop: Budgeted, flags: Mapping[str, object]
 ) -> Provenance:
     """`flags` are the command's further ones. Those that are not set are left out."""
-    sources: dict[str, list[ReadySlice]] = defaultdict(list)
+    sources: dict[str, list[EncodedSlice]] = defaultdict(list)
     origins: dict[str, str] = {}
     for ready in suite.slices.values():
         name, origin = _source(ready), ready.settings.data.origin
@@ -57,7 +58,7 @@ def _software() -> str:
     return ", ".join(found)
 
 
-def _source(ready: ReadySlice) -> str:
+def _source(ready: EncodedSlice) -> str:
     """Rows that were given in memory are named for the file that they would be saved as."""
     origin = ready.settings.data.origin
     if ready.suite or origin.startswith(PREFIX):
@@ -75,7 +76,7 @@ def _needs_python(own: Slice, shared: Mapping[str, object]) -> bool:
 
 
 def _arguments(
-    sources: Mapping[str, list[ReadySlice]],
+    sources: Mapping[str, list[EncodedSlice]],
     settings: Mapping[str, ModelSettings],
     max_drop: Budgeted,
     flags: Mapping[str, object],

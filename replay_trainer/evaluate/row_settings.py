@@ -4,7 +4,7 @@ import string
 
 from replay_trainer.data.columns import Row, is_blank
 from replay_trainer.evaluate import checks
-from replay_trainer.evaluate.judging import ERROR_RATES
+from replay_trainer.evaluate.item import ERROR_RATES
 from replay_trainer.evaluate.slices import Slice
 
 METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "entity_f1", "drift")

@@ -13,7 +13,7 @@ from replay_trainer.data.processing import with_class_names
 from replay_trainer.data.rows import Part, each_row, is_stream, size_of
 from replay_trainer.data.turns import truth
 from replay_trainer.evaluate import lm_eval_tasks
-from replay_trainer.evaluate.questions import is_standard, standard_parts
+from replay_trainer.evaluate.standard_suite import is_standard, standard_parts
 
 MAX_ITEMS = 1_000_000
 MAX_STREAMED_ITEMS = 100_000

@@ -11,19 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-UNITS = {"loss": "nats/token", "accuracy": "points", "error_rate": "errors/100", "drift": "KL/token"}
 PER_TOKEN = ("loss", "drift")
-_DECIMALS = {"loss": 3, "drift": 4}
 _MOST_ITEMS = 1e9
 # A model that only grew wordier also ends fewer turns where a reference or a token limit does.
 _MOST_ENDINGS_LOST = 1 / 3
 
 
-def number(value: float, unit: str, signed: bool = False) -> str:
-    return f"{value:{'+z' if signed else ''}.{_DECIMALS.get(unit, 1)}f}"
-
-
-class Spread(NamedTuple):
+class Estimate(NamedTuple):
     """An estimate, each cluster's part of its standard error, and their degrees of freedom."""
 
     centre: float
@@ -43,7 +37,7 @@ class Drop(ABC):
     def clusters(self) -> int: ...
 
     @abstractmethod
-    def spread(self, copies: float) -> Spread | None:
+    def spread(self, copies: float) -> Estimate | None:
         """None if there are too few clusters to tell."""
 
     def interval(self, copies: float = 1) -> tuple[float, float]:
@@ -127,7 +121,7 @@ class PairedDrop(Drop):
     def clusters(self) -> int:
         return len(self.names)
 
-    def spread(self, copies: float) -> Spread | None:
+    def spread(self, copies: float) -> Estimate | None:
         """The ratio of sums, with a jackknife variance over clusters.
 
         Right-or-wrong outcomes get two more clusters, one wholly lost and one wholly gained. That is Bonett and
@@ -145,7 +139,7 @@ class PairedDrop(Drop):
         clusters, total = counts.sum(), counts @ weights
         centre = counts @ differences / total
         errors = (differences - centre * weights) / (total - weights) * np.sqrt((clusters - 1) / clusters * counts)
-        return Spread(centre, dict(zip(names, errors.tolist(), strict=True)), clusters - 1)
+        return Estimate(centre, dict(zip(names, errors.tolist(), strict=True)), clusters - 1)
 
 
 class MeanDrop(Drop):
@@ -159,7 +153,7 @@ class MeanDrop(Drop):
     def clusters(self) -> int:
         return sum(found.clusters for found in self.slices)
 
-    def spread(self, copies: float) -> Spread | None:
+    def spread(self, copies: float) -> Estimate | None:
         spreads = [spread for found in self.slices if (spread := found.spread(copies))]
         if len(spreads) < len(self.slices):
             return None
@@ -170,7 +164,7 @@ class MeanDrop(Drop):
         variances, freedoms = np.array([(math.hypot(*one.errors.values()) ** 2, one.freedom) for one in spreads]).T
         freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum() if (variances**2).any() else freedoms.sum()
         freedom *= len(errors) / sum(len(spread.errors) for spread in spreads)
-        return Spread(fmean(spread.centre for spread in spreads), errors, max(freedom, freedoms.min()))
+        return Estimate(fmean(spread.centre for spread in spreads), errors, max(freedom, freedoms.min()))
 
 
 def can_fail(unit: str, base: float, budget: float) -> bool:

@@ -15,16 +15,16 @@ from replay_trainer.data.sources import Truncation
 from replay_trainer.data.standardizing import IgnoredColumns, without_undesirable
 from replay_trainer.data.turns import truth
 from replay_trainer.evaluate.bootstrap import CorpusDrop
-from replay_trainer.evaluate.findings import Overlaps
-from replay_trainer.evaluate.items import ItemMaker
-from replay_trainer.evaluate.judging import Item
+from replay_trainer.evaluate.item import Item
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.lm_eval_tasks import TaskItem
-from replay_trainer.evaluate.questions import is_standard
 from replay_trainer.evaluate.slices import Slice, suite_of
+from replay_trainer.evaluate.standard_suite import is_standard
 from replay_trainer.evaluate.statistics import Drop, PairedDrop
 from replay_trainer.files import digest, list_digest
+from replay_trainer.inference.requests import Answer, Decoding, Generation, Prompt, Request
+from replay_trainer.report.findings import Overlaps
 from replay_trainer.scoped import private_rng
-from replay_trainer.scoring.requests import Answer, Decoding, Generation, Prompt, Request
 
 COUPLED_ROWS = 8
 Value = TypeVar("Value")
@@ -55,7 +55,7 @@ class Scores:
         return Scores(kept(self.values), kept(self.weights), self.cut_short, kept(self.outputs), kept(self.endings))
 
 
-class ReadySlice:
+class EncodedSlice:
     """A slice's rows as items for one model's tokenizer."""
 
     def __init__(self, settings: Slice, maker: ItemMaker) -> None:
@@ -96,7 +96,7 @@ class ReadySlice:
         self.is_target = settings.target or self._is_marked_target()
         self.documents = self._column("document")
 
-    def only(self, indices: list[int]) -> "ReadySlice":
+    def only(self, indices: list[int]) -> "EncodedSlice":
         part = copy.copy(self)
         for name in ("keys", "rows_digest"):
             vars(part).pop(name, None)
@@ -104,7 +104,7 @@ class ReadySlice:
             setattr(part, name, [getattr(self, name)[index] for index in indices])
         return part
 
-    def following(self, base: Scores) -> "ReadySlice":
+    def following(self, base: Scores) -> "EncodedSlice":
         """As any model but the base is asked it."""
         if not base.references:
             return self
@@ -204,7 +204,7 @@ class Suite:
     def __init__(self, slices: list[Slice], maker: ItemMaker) -> None:
         self.encoder, self.gives_openings = maker.encoder, maker.gives_openings
         with private_rng(0):  # A collator may mask tokens at random.
-            self.slices = {own.data.name: ReadySlice(own, maker) for own in slices if maker.can_ask(own)}
+            self.slices = {own.data.name: EncodedSlice(own, maker) for own in slices if maker.can_ask(own)}
         self._left_out = [own.data.name for own in slices if own.data.name not in self.slices]
 
     def notices(self) -> list[str]:

@@ -13,11 +13,11 @@ import numpy as np
 
 from replay_trainer.data.rows import Part, size_of
 from replay_trainer.evaluate.budgets import Budgets
-from replay_trainer.evaluate.items import ItemMaker
-from replay_trainer.evaluate.questions import is_standard, validation_twin
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import Slice
+from replay_trainer.evaluate.standard_suite import is_standard, validation_split
 from replay_trainer.evaluate.statistics import PER_TOKEN, Drop, MeanDrop, PairedDrop
-from replay_trainer.evaluate.suite import COUPLED_ROWS, ReadySlice, Scores, Suite
+from replay_trainer.evaluate.suite import COUPLED_ROWS, EncodedSlice, Scores, Suite
 from replay_trainer.scoped import private_rng
 
 FEWEST_DOCUMENTS, MOST_DOCUMENTS = 8, 64
@@ -67,15 +67,15 @@ class ValidationItems:
                 self.suite.slices[name], self.origins[name] = self._take_items(name, whole, maker, purpose)
         self._reported_documents = {name: len(_documents(self.reported[name])) for name in self.suite.slices}
 
-    def _take_items(self, name: str, whole: ReadySlice, maker: ItemMaker, purpose: str) -> tuple[ReadySlice, str]:
-        if is_standard(whole.suite) and (split := validation_twin(whole.settings.data)):
-            return ReadySlice(replace(whole.settings, data=split), maker), "the suite's validation items"
+    def _take_items(self, name: str, whole: EncodedSlice, maker: ItemMaker, purpose: str) -> tuple[EncodedSlice, str]:
+        if is_standard(whole.suite) and (split := validation_split(whole.settings.data)):
+            return EncodedSlice(replace(whole.settings, data=split), maker), "the suite's validation items"
         for index, source in enumerate(self.replay):
             is_match = whole.unit == "loss" and source.name.casefold() == name.casefold()
             if is_match and (parts := _split_source(source)):
                 held_out, self.replay[index] = parts
                 with private_rng(0):
-                    items = ReadySlice(Slice(held_out, metric="loss"), maker)
+                    items = EncodedSlice(Slice(held_out, metric="loss"), maker)
                 items.name = name
                 return items, "held-out replay rows"
         budget = self.budgets.slices.get(name)
@@ -105,7 +105,7 @@ def _split_source(source: Part) -> tuple[Part, Part] | None:
     return source.only(np.sort(order[:held_out])), source.only(np.sort(order[held_out:]))
 
 
-def _documents(items: ReadySlice) -> list[list[int]]:
+def _documents(items: EncodedSlice) -> list[list[int]]:
     """Return the items' indices, grouped by document."""
     groups: dict[int | str, list[int]] = {}
     for index, document in enumerate(items.documents):
@@ -113,7 +113,7 @@ def _documents(items: ReadySlice) -> list[list[int]]:
     return list(groups.values())
 
 
-def _split_slice(whole: ReadySlice, budget: float, purpose: str) -> tuple[ReadySlice, ReadySlice]:
+def _split_slice(whole: EncodedSlice, budget: float, purpose: str) -> tuple[EncodedSlice, EncodedSlice]:
     """Return the validation items and those left to report. A document stays on one side."""
     documents = _documents(whole)
     unchanged = PairedDrop.of([0, 0], [0, 0], [1, 1], "loss" if whole.unit in PER_TOKEN else "accuracy")

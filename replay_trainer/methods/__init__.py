@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from functools import cache
 
-from replay_trainer.core.built_in import BuiltIn
+from replay_trainer.methods.built_in import BuiltIn
 
 
 @cache

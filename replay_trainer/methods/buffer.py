@@ -6,36 +6,36 @@ from pathlib import Path
 from typing import cast
 
 from replay_trainer.config import ReplayConfig, other_old_rows
-from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.built_in import BuiltIn, PolicyChoice
-from replay_trainer.core.context import RunContext
-from replay_trainer.core.method import Method, needs_of
-from replay_trainer.core.policy import MicroBatches
-from replay_trainer.core.replay import FixedReplay
-from replay_trainer.core.state import RunState
-from replay_trainer.data.batching import Batcher, MixedLoader, Order, StepShape
-from replay_trainer.data.buffer import BufferRows, Entry, ReplayBuffer, storable, task_of
+from replay_trainer.data.batching import Batcher, MixedLoader, PassRows, StepShape
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import is_raw
-from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.mixing import NEW, Draw
 from replay_trainer.data.rows import Indexed
 from replay_trainer.data.sources import Inputs, Source, check_rows_repeat
+from replay_trainer.data.tokenizing import is_raw
 from replay_trainer.distributed import reshard
 from replay_trainer.files import PRIVATE_FOLDER, Json, digest
+from replay_trainer.inference.features import ThroughCollator
+from replay_trainer.inference.outputs import OutputReader
+from replay_trainer.methods.base import Method, needs_of
+from replay_trainer.methods.built_in import BuiltIn, PolicyFactory
+from replay_trainer.methods.context import RunContext
+from replay_trainer.replay.buffer import BufferRows, Entry, ReplayBuffer, storable, task_of
+from replay_trainer.replay.candidates import CandidateMaker, mean_losses
+from replay_trainer.replay.fixed import FixedReplay
 from replay_trainer.scoped import evaluating, private_rng
-from replay_trainer.scoring.features import ThroughCollator
-from replay_trainer.scoring.outputs import OutputReader
-from replay_trainer.scoring.rows import CandidateMaker, mean_losses
+from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.policy import MicroBatches
+from replay_trainer.training.state import RunState
 
 BUFFER_FILE = f"{PRIVATE_FOLDER}/buffer.safetensors"
 _BUFFERED = NEW + 1
 
 
-class Keeper:
+class BufferFiller:
     """Fills a buffer with a trainer's new rows, as they go to its collator. All ranks call each method together."""
 
-    def __init__(self, adapter: TrainerAdapter, buffer: ReplayBuffer, new: Source) -> None:
-        self.adapter, self.ranks, self.buffer, self.new = adapter, adapter.ranks, buffer, new
+    def __init__(self, backend: TrainerBackend, buffer: ReplayBuffer, new: Source) -> None:
+        self.backend, self.ranks, self.buffer, self.new = backend, backend.ranks, buffer, new
         self.sample: list[Row] = [storable(row) for row in new.sample()]
         self._reader: OutputReader | None = None
         if buffer.top_k:
@@ -58,25 +58,25 @@ class Keeper:
     def record_losses(self, entries: Sequence[Entry]) -> None:
         if self.buffer.policy != "prioritised" or not entries:
             return
-        adapter, ranks, encoder = self.adapter, self.ranks, self.adapter.encoder()
-        make = CandidateMaker([ThroughCollator(self.new.collator, adapter.model)], encoder, 1, self.buffer.seed)
+        backend, ranks, encoder = self.backend, self.ranks, self.backend.encoder()
+        make = CandidateMaker([ThroughCollator(self.new.collator, backend.model)], encoder, 1, self.buffer.seed)
         own = [make(Draw(NEW, 0), dict(entry.row)) for entry in entries[ranks.index :: ranks.count]]
-        runner = adapter.runner(adapter.model, encoder, adapter.micro_batch_size)
-        with adapter.engine.autocast():
+        runner = backend.runner(backend.model, encoder, backend.micro_batch_size)
+        with backend.engine.autocast():
             losses = ranks.interleave(mean_losses(runner, own))
         for entry, loss in zip(entries, losses, strict=True):
             entry.record(loss)
 
     def _store_outputs(self, entries: Sequence[Entry], count: int) -> None:
-        adapter = self.adapter
+        backend = self.backend
 
         def inputs(entry: Entry) -> Inputs:
-            return adapter.on_device(self.new.collator([dict(entry.row)]))
+            return backend.on_device(self.new.collator([dict(entry.row)]))
 
-        with private_rng(0), evaluating(adapter.model), adapter.engine.autocast():
-            reader = self._reader = self._reader or OutputReader(adapter.model, inputs(entries[0]))
+        with private_rng(0), evaluating(backend.model), backend.engine.autocast():
+            reader = self._reader = self._reader or OutputReader(backend.model, inputs(entries[0]))
             tops = self.ranks.map(lambda entry: reader.top_tokens(inputs(entry), count).arrays(), entries)
-        reshard(adapter.model)
+        reshard(backend.model)
         for entry, top in zip(entries, tops, strict=True):
             entry.outputs = top
 
@@ -84,18 +84,18 @@ class Keeper:
 class _LiveRows(BufferRows):
     """Reads as a sample of the new rows, for the checks before training, while `entries` are the buffer's own."""
 
-    def __init__(self, keeper: Keeper) -> None:
-        self.keeper, self.has_outputs = keeper, bool(keeper.buffer.top_k)
+    def __init__(self, filler: BufferFiller) -> None:
+        self.filler, self.has_outputs = filler, bool(filler.buffer.top_k)
 
     @property
     def entries(self) -> list[Entry]:  # type: ignore[override]
-        return self.keeper.buffer._entries
+        return self.filler.buffer._entries
 
     def __len__(self) -> int:
-        return len(self.keeper.sample)
+        return len(self.filler.sample)
 
     def __getitem__(self, index: int) -> Row:
-        return dict(self.keeper.sample[index])
+        return dict(self.filler.sample[index])
 
 
 class _LiveBatcher(Batcher):
@@ -111,27 +111,31 @@ class _LiveBatcher(Batcher):
     def row(self, draw: Draw, streamed: dict[Draw, Row]) -> Row:
         return super().row(draw, streamed) if draw.source == NEW else dict(self.policy.buffer._entries[draw.row].row)
 
-    def deal(self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Row]) -> Iterator[list[Order]]:
+    def split_step(
+        self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Row]
+    ) -> Iterator[list[PassRows]]:
         policy, new = self.policy, [draw for draw in draws if draw.source == NEW]
-        slots = policy.buffer._draw(len(draws) - len(new), f"{policy.seed} {policy.adapter.trainer.state.global_step}")
+        slots = policy.buffer._draw(len(draws) - len(new), f"{policy.seed} {policy.backend.trainer.state.global_step}")
         policy.step_rows = [self.row(draw, streamed) for draw in new]
         policy.step_slots = slots
-        hands = list(super().deal(new + [Draw(_BUFFERED, slot) for slot in slots], shape, streamed))
+        micro_batches = list(super().split_step(new + [Draw(_BUFFERED, slot) for slot in slots], shape, streamed))
         # An empty buffer leaves a step short, and Trainer decides when to step by counting micro-batches.
-        filler = [Order(new[:1] or [Draw(NEW, 0)], streamed, filler=True)]
-        return iter(hands + [filler] * (math.ceil(len(draws) / (shape.batch_size * shape.ranks)) - len(hands)))
+        filler = [PassRows(new[:1] or [Draw(NEW, 0)], streamed, filler=True)]
+        return iter(
+            micro_batches + [filler] * (math.ceil(len(draws) / (shape.batch_size * shape.ranks)) - len(micro_batches))
+        )
 
 
 class BufferReplay(FixedReplay):
     """Replays from a buffer, and offers it each new row after the step that first trains it."""
 
-    def __init__(self, adapter: TrainerAdapter, buffer: ReplayBuffer, config: ReplayConfig, ratio: float) -> None:
-        if adapter.args.dataloader_num_workers:
+    def __init__(self, backend: TrainerBackend, buffer: ReplayBuffer, config: ReplayConfig, ratio: float) -> None:
+        if backend.args.dataloader_num_workers:
             raise ValueError("A buffer that fills during the run is read in the step. Set dataloader_num_workers=0.")
         with private_rng(0):
-            new = adapter.new_source()
-            self.buffer, self.keeper = buffer, Keeper(adapter, buffer, new)
-        if any(is_raw(entry.row) for entry in buffer._entries) and not is_raw(self.keeper.sample[0]):
+            new = backend.new_source()
+            self.buffer, self.filler = buffer, BufferFiller(backend, buffer, new)
+        if any(is_raw(entry.row) for entry in buffer._entries) and not is_raw(self.filler.sample[0]):
             raise ValueError(
                 "The buffer holds raw text, and the trainer would add tokenized rows to it. To replay it as it is, "
                 "pass buffer.by_task()."
@@ -139,7 +143,7 @@ class BufferReplay(FixedReplay):
         self._start = digest([buffer._settings(), buffer.seen, buffer.rows])
         self.step_rows: list[Row] = []
         self.step_slots: list[int] = []
-        super().__init__(adapter, [Source("buffer", _LiveRows(self.keeper), new.collator)], config, ratio, new)
+        super().__init__(backend, [Source("buffer", _LiveRows(self.filler), new.collator)], config, ratio, new)
 
     def loader(self) -> MixedLoader:
         loader = super().loader()
@@ -151,14 +155,14 @@ class BufferReplay(FixedReplay):
 
     def micro_batches(self, batches: Iterator[object], count: int) -> MicroBatches:
         found = super().micro_batches(batches, count)
-        self.keeper.record_losses([self.buffer._entries[slot] for slot in dict.fromkeys(self.step_slots)])
+        self.filler.record_losses([self.buffer._entries[slot] for slot in dict.fromkeys(self.step_slots)])
         return found
 
     def on_step_end(self) -> None:
         if self._sampler_in_use.epoch == 0:
-            name = self.adapter.output_dir.resolve().name
+            name = self.backend.output_dir.resolve().name
             offered = [self.buffer._offer(task_of(row, name), [row], 0) for row in self.step_rows]
-            self.keeper.measure_kept([entry for entry in offered if entry])
+            self.filler.measure_kept([entry for entry in offered if entry])
 
     def trained(self) -> dict[str, float]:
         return self.ledger.summary([None])
@@ -173,16 +177,16 @@ class BufferReplay(FixedReplay):
     def save(self, checkpoint: Path, state: RunState) -> None:
         """Beside the checkpoint, which may be pushed. The states of checkpoints that are gone go too."""
         self._write(path := _state_path(checkpoint))
-        for other in path.parent.glob("checkpoint-*") if self.adapter.args.should_save else ():
+        for other in path.parent.glob("checkpoint-*") if self.backend.args.should_save else ():
             if not checkpoint.with_name(other.stem).exists():
                 other.unlink(missing_ok=True)
 
     def on_train_end(self) -> None:
-        self._write(self.adapter.output_dir / BUFFER_FILE)
+        self._write(self.backend.output_dir / BUFFER_FILE)
 
     def _write(self, path: Path) -> None:
         with self.ranks.together():
-            if self.adapter.args.should_save:
+            if self.backend.args.should_save:
                 self.buffer.save(path)
 
     def resume(self, checkpoint: Path | None, state: RunState, is_same_run: bool) -> None:
@@ -204,7 +208,7 @@ def needs_fixed_rows(name: str) -> ValueError:
     )
 
 
-class FromBuffer(PolicyChoice):
+class BufferPolicyFactory(PolicyFactory):
     def __init__(self, buffer: ReplayBuffer, config: ReplayConfig) -> None:
         self.buffer = buffer
         if config.replay_source_weights:
@@ -219,4 +223,4 @@ class FromBuffer(PolicyChoice):
             raise needs_fixed_rows(method.fixed_rows_for)
 
     def make(self, context: RunContext, config: ReplayConfig) -> BufferReplay:
-        return BufferReplay(context.adapter, self.buffer, config, context.rows.ratio)
+        return BufferReplay(context.backend, self.buffer, config, context.rows.ratio)

@@ -14,10 +14,10 @@ from peft.tuners.lora import LoraLayer
 from torch.nn.functional import linear
 from transformers import TrainingArguments
 
-from replay_trainer.core.built_in import BuiltIn, Plan
-from replay_trainer.core.lora import NewAdapter
-from replay_trainer.core.method import TaskStart
 from replay_trainer.files import Json
+from replay_trainer.methods.base import TaskStart
+from replay_trainer.methods.built_in import BuiltIn, RunSettings
+from replay_trainer.models.lora import NewAdapter
 
 _NAME = "default"
 
@@ -78,7 +78,7 @@ class ProgressiveColumns(BuiltIn):
     engines = ("single", "ddp", "zero1", "zero2")  # Folding reshapes the adapter, which the others have sharded.
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         return plan.sequence.column_rank is not None
 
     def carried(self) -> dict[str, Json]:

@@ -6,22 +6,22 @@ from typing import TypedDict, cast
 
 import torch
 
-from replay_trainer.core.built_in import BuiltIn, Plan
-from replay_trainer.core.context import Context
-from replay_trainer.core.replay import collated
-from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
+from replay_trainer.inference.logits import TopTokens
+from replay_trainer.inference.outputs import OutputReader
+from replay_trainer.inference.tiled_loss import kl_per_token
+from replay_trainer.methods.built_in import BuiltIn, RunSettings
+from replay_trainer.methods.context import Context
+from replay_trainer.replay.fixed import collated
+from replay_trainer.report.findings import Training
 from replay_trainer.scoped import evaluating, private_rng
-from replay_trainer.scoring.logits import TopTokens
-from replay_trainer.scoring.outputs import OutputReader
-from replay_trainer.scoring.tiled_loss import kl_per_token
 
 _TOP_K, _ROWS_IN_A_PASS = 64, 8
-_EARLY_LOOKS, _STEPS_APART = (8, 16, 32, 64), 128  # A harsh tune shows early, and each look costs a few steps' rows.
+_EARLY_CHECKS, _STEPS_APART = (8, 16, 32, 64), 128  # A harsh tune shows early, and each check costs a few steps' rows.
 _MOST_MOVE, _MOST_LEVEL = 2.0, 8.0
 
 
-class Look(TypedDict):
+class DriftCheck(TypedDict):
     """`level` is the factor on the KL weight from that step on."""
 
     step: int
@@ -41,12 +41,12 @@ class DriftSteering(BuiltIn):
     title, order, may_join = "max_drift", 15, True
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         return plan.config.max_drift is not None
 
     def on_start(self, _: Context) -> None:
-        context, adapter, source = self.context, self.context.adapter, self.context.rows.held_out
-        self._history: list[Look] = []
+        context, backend, source = self.context, self.context.backend, self.context.rows.held_out
+        self._history: list[DriftCheck] = []
         if not context.is_new_start:
             return
         assert source is not None
@@ -54,8 +54,8 @@ class DriftSteering(BuiltIn):
         rows = sorted(map(source.row, range(source.size or 0)), key=lambda row: len(row["input_ids"]))
         with private_rng(0):
             groups = (rows[at : at + _ROWS_IN_A_PASS] for at in range(0, len(rows), _ROWS_IN_A_PASS))
-            self._batches = [adapter.on_device(collated(source, group)) for group in groups]
-        with adapter.engine.ready_to_score(context.base_model) as base, evaluating(base), adapter.engine.autocast():
+            self._batches = [backend.on_device(collated(source, group)) for group in groups]
+        with backend.engine.ready_to_score(context.base_model) as base, evaluating(base), backend.engine.autocast():
             reader = OutputReader(base, self._batches[0])
             self._expected: list[TopTokens] = [reader.top_tokens(batch, _TOP_K) for batch in self._batches]
 
@@ -65,7 +65,7 @@ class DriftSteering(BuiltIn):
 
     def _drift(self) -> float:
         """Every rank reads every row, as a sharded model needs, and the first one's figure stands."""
-        model, engine = self.context.model, self.context.adapter.engine
+        model, engine = self.context.model, self.context.backend.engine
         with private_rng(0), evaluating(model), engine.autocast():
             reader = self._reader = self._reader or OutputReader(model, self._batches[0])
             found = [(reader.read(batch), top) for batch, top in zip(self._batches, self._expected, strict=True)]
@@ -75,7 +75,7 @@ class DriftSteering(BuiltIn):
 
     def on_step_end(self) -> None:
         state, loss = self.context.state, self.context.replay.loss
-        is_due = state.global_step in _EARLY_LOOKS or state.global_step % _STEPS_APART == 0
+        is_due = state.global_step in _EARLY_CHECKS or state.global_step % _STEPS_APART == 0
         if not is_due or state.global_step >= state.max_steps:
             return
         drift = self._drift()
@@ -85,11 +85,11 @@ class DriftSteering(BuiltIn):
         weight = loss.replay_kl * loss.kl_level * max(loss.kl_boosts.values(), default=1.0)
         self.context.log({"replay/drift": drift, "replay/kl_weight": weight})
 
-    def state_dict(self) -> dict[str, list[Look]]:
+    def state_dict(self) -> dict[str, list[DriftCheck]]:
         return {"history": self._history}
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        self._history = list(cast(list[Look], state["history"]))
+        self._history = list(cast(list[DriftCheck], state["history"]))
         self.context.replay.loss.kl_level = self._history[-1]["level"] if self._history else 1.0
 
     def identity(self) -> dict[str, Json]:

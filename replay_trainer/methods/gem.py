@@ -9,14 +9,14 @@ import torch
 from scipy.optimize import nnls
 
 from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig
-from replay_trainer.core.added_replay import fixed_replay
-from replay_trainer.core.built_in import BuiltIn, Plan
-from replay_trainer.core.context import Context, RunContext
-from replay_trainer.data.plan import NEW, ReplayCycle
+from replay_trainer.data.mixing import NEW, ReplayCycle
 from replay_trainer.data.sources import MOST_PREPARED_ROWS
 from replay_trainer.distributed.shards import Shard
-from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
+from replay_trainer.methods.built_in import BuiltIn, RunSettings
+from replay_trainer.methods.context import Context, RunContext
+from replay_trainer.replay.added import fixed_replay
+from replay_trainer.report.findings import Training
 from replay_trainer.scoped import private_rng
 
 # Values multiplied at once, in float64. A float32 sum over a whole model is too rough to decide a constraint.
@@ -82,7 +82,7 @@ class _WithMemory(BuiltIn):
 
     def prepare(self, context: RunContext) -> None:
         super().prepare(context)
-        context.adapter.check_rows_stand_alone(self.title, "Use replay")
+        context.backend.check_rows_stand_alone(self.title, "Use replay")
         sources, shares = context.rows.replay_sources(context.rows.drawn_rows(DEFAULT_REPLAY_RATIO))
         if streams := [source.name for source in sources if source.size is None]:
             raise ValueError(
@@ -90,7 +90,7 @@ class _WithMemory(BuiltIn):
                 f"{MOST_PREPARED_ROWS:,} rows to tokenize. Take a sample."
             )
         weighted = ReplayConfig(replay_source_weights=self.config.replay_source_weights)
-        self._memory = fixed_replay(context.adapter, sources, weighted, 0.0, context.replay.sources[NEW])
+        self._memory = fixed_replay(context.backend, sources, weighted, 0.0, context.replay.sources[NEW])
         sizes = [source.size or 0 for source in sources]
         alone = [[float(other == index) for other in range(len(sizes))] for index, share in enumerate(shares) if share]
         self._constraints = [
@@ -111,12 +111,12 @@ class _WithMemory(BuiltIn):
         memory, step, (cycle, size) = self._memory, self.context.state.global_step, self._constraints[constraint]
         draws, batcher = list(islice(cycle.draws(step * min(self.rows, size)), min(self.rows, size))), memory.batcher()
         with private_rng(memory.seed, step, constraint):
-            passes = [batch for orders in batcher.deal(draws, memory.shape, {}) for batch in batcher[orders]]
+            passes = [batch for orders in batcher.split_step(draws, memory.shape, {}) for batch in batcher[orders]]
         tokens = [0 if batch.filler else sum(batch.tokens) for batch in passes]
         total = max(int(self.context.sum(torch.tensor(sum(tokens)))), 1)
         for batch, own in zip(passes, tokens, strict=True):
             batch.share = own / total
-        return [partial(self.context.adapter.unlogged_pass, batch) for batch in passes]
+        return [partial(self.context.backend.unlogged_pass, batch) for batch in passes]
 
     def state_dict(self) -> dict[str, float]:
         return {"projected_steps": self.projected_steps}
@@ -141,7 +141,7 @@ class GEM(_WithMemory):
     title = "gradient_projection"
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         return plan.config.gradient_projection in ("gem", "agem")
 
     def _parameters(self) -> list[torch.nn.Parameter]:
@@ -152,7 +152,7 @@ class GEM(_WithMemory):
         self._gradients = [found.new_zeros(len(self._constraints), found.numel()) for found in parameters]
         for index in range(len(self._constraints)):
             for backward in self._backward_passes(index):
-                with self.context.adapter.engine.accumulating(is_within_a_step=False):
+                with self.context.backend.engine.accumulating(is_within_a_step=False):
                     backward()
             for parameter, memory in zip(parameters, self._gradients, strict=True):
                 if parameter.grad is not None:
@@ -183,7 +183,7 @@ class UpdateGEM(_WithMemory):
     _margin = 0.0
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         return plan.config.gradient_projection in ("gem_update", "agem_update")
 
     def check_sequence(self, has_general_rows: bool) -> None:
@@ -191,7 +191,7 @@ class UpdateGEM(_WithMemory):
             raise ValueError(f"Projecting the update would move what {self.plan.own_adapters} holds still. Drop one.")
 
     def on_step_begin(self) -> None:
-        shards, engine = self.context.optimizer_shards(self.name), self.context.adapter.engine
+        shards, engine = self.context.optimizer_shards(self.name), self.context.backend.engine
         count = len(self._constraints)
         self._memories = {
             name: one.weights.new_zeros(count, one.weights.numel(), dtype=torch.float32)
@@ -209,7 +209,7 @@ class UpdateGEM(_WithMemory):
     def on_step_end(self) -> None:
         """Only now is the whole update known, since DeepSpeed steps in parts."""
         context, memories, self._memories = self.context, self._memories, {}
-        if context.adapter.engine.step_was_skipped:
+        if context.backend.engine.step_was_skipped:
             return
         shards, before, self._before = context.shards, self._before, {}
         scales = self._metric(shards)

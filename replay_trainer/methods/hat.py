@@ -15,14 +15,14 @@ import torch
 from peft.tuners.lora import LoraLayer
 from transformers.trainer_utils import has_length
 
-from replay_trainer.core.built_in import BuiltIn, Plan
-from replay_trainer.core.context import Context
-from replay_trainer.core.lora import NewAdapter
-from replay_trainer.core.method import TaskStart
-from replay_trainer.core.state import load_method, read_state
 from replay_trainer.distributed.copies import gathered
 from replay_trainer.distributed.shards import Shard
 from replay_trainer.files import Json
+from replay_trainer.methods.base import TaskStart
+from replay_trainer.methods.built_in import BuiltIn, RunSettings
+from replay_trainer.methods.context import Context
+from replay_trainer.models.lora import NewAdapter
+from replay_trainer.training.state import load_method, read_state
 
 # The paper's s_max, its bound on e, and its learning rate, which here is that of the embeddings alone.
 SHARPEST, _MOST_EMBEDDING, _EMBEDDING_RATE = 400.0, 6.0, 0.05
@@ -74,7 +74,7 @@ class HAT(BuiltIn):
     title, order = "hat", 91
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         return plan.sequence.hat
 
     def carried(self) -> dict[str, Json]:
@@ -137,11 +137,11 @@ class HAT(BuiltIn):
 
     def on_step_begin(self) -> None:
         context = self.context
-        loader, steps = context.adapter.trainer.callback_handler.train_dataloader, context.state.max_steps
+        loader, steps = context.backend.trainer.callback_handler.train_dataloader, context.state.max_steps
         if has_length(loader):
             steps = min(math.ceil(len(loader) / context.args.gradient_accumulation_steps), steps)
         self._set_gates(sharpness(context.state.global_step, steps), context.args.device)
-        self._loss_scale = context.adapter.engine.loss_scale
+        self._loss_scale = context.backend.engine.loss_scale
         # On the optimizer's schedule, or gates would go on closing when the adapter can no longer make up for it.
         group = context.optimizer_shards(self.name).optimizers[0].param_groups[0]
         self._rate = _EMBEDDING_RATE * float(group["lr"]) / (float(group.get("initial_lr", group["lr"])) or 1)
@@ -159,8 +159,8 @@ class HAT(BuiltIn):
         own = torch.stack([torch.zeros_like(gate) if gate.grad is None else gate.grad for gate in self._gates])
         to_gates = context.sum(own).cpu() / (context.ranks.count * self._loss_scale)
         if to_gates.isfinite().all():  # Or else half precision has overflowed, and the step was skipped.
-            slope = embedding_gradient(self.embeddings, to_gates, self.owned, self.plan.sequence.hat_sparsity)
-            self.embeddings = (self.embeddings - self._rate * slope).clamp(-_MOST_EMBEDDING, _MOST_EMBEDDING)
+            output_gradient = embedding_gradient(self.embeddings, to_gates, self.owned, self.plan.sequence.hat_sparsity)
+            self.embeddings = (self.embeddings - self._rate * output_gradient).clamp(-_MOST_EMBEDDING, _MOST_EMBEDDING)
         self._set_gates(None, context.args.device)  # For whatever scores the model before the next step.
 
     def on_train_end(self) -> None:

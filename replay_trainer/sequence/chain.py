@@ -8,37 +8,43 @@ from typing import Any
 
 from transformers import TrainingArguments, set_seed
 
-from replay_trainer.adapters import adapter_for
-from replay_trainer.core import checkpoints
-from replay_trainer.core.built_in import BuiltIn, SequenceTask
-from replay_trainer.core.method import overrides
-from replay_trainer.core.state import check_same_engine, load_method
-from replay_trainer.core.template_clock import run_time
-from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.data.formats import Encoder, is_raw
 from replay_trainer.data.rows import as_dataset, first_row
 from replay_trainer.data.sources import Truncation, tokenized_source
 from replay_trainer.data.standardizing import for_training, respelled_part, training_layout
 from replay_trainer.data.templates import tokenizer_at
+from replay_trainer.data.tokenizing import Encoder, is_raw
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.files import PRIVATE_FOLDER, remove_folder
-from replay_trainer.methods.buffer import BUFFER_FILE, Keeper
-from replay_trainer.sequence.carrying import Choices, TaskSetup
-from replay_trainer.sequence.classes import grow, is_classifier, labels_of, with_labels
-from replay_trainer.sequence.models import Models
-from replay_trainer.sequence.record import Record, Trained
+from replay_trainer.methods.base import overrides
+from replay_trainer.methods.buffer import BUFFER_FILE, BufferFiller
+from replay_trainer.methods.built_in import BuiltIn, SequenceTask
+from replay_trainer.replay.buffer import ReplayBuffer
+from replay_trainer.run.template_clock import run_time
+from replay_trainer.sequence.labels import grow, is_classifier, labels_of, with_labels
+from replay_trainer.sequence.models import SequenceModels
+from replay_trainer.sequence.record import Record, TrainedTask
 from replay_trainer.sequence.scoring import Scorer
+from replay_trainer.sequence.settings import SequenceSettings, TaskSetup
 from replay_trainer.sequence.tasks import ReadTask, with_label_ids
+from replay_trainer.trainers.backends import backend_for
 from replay_trainer.trainers.mixin import ReplayMixin
+from replay_trainer.training import checkpoints
+from replay_trainer.training.state import check_same_engine, load_method
 
 
-class Chain:
+class TaskChain:
     """All ranks call each method together, and share the folder."""
 
     def __init__(
-        self, folder: Path, record: Record, choices: Choices, models: Models, args: TrainingArguments, ranks: Ranks
+        self,
+        folder: Path,
+        record: Record,
+        choices: SequenceSettings,
+        models: SequenceModels,
+        args: TrainingArguments,
+        ranks: Ranks,
     ) -> None:
         self.folder, self.record, self.choices, self.models = folder, record, choices, models
         self.args, self.ranks = args, ranks
@@ -47,7 +53,7 @@ class Chain:
     def _folders(self) -> list[Path]:
         return [self.folder / name for name in self.record.names]
 
-    def begin(self, task: ReadTask, tests: dict[str, Slice], tasks: list[ReadTask]) -> "Turn":
+    def begin(self, task: ReadTask, tests: dict[str, Slice], tasks: list[ReadTask]) -> "TaskRun":
         """Everything short of training. `tasks` are those still to be trained, for the labels that they bring."""
         args = replace(self.args, output_dir=str(self.folder / task.name))
         set_seed(args.seed)
@@ -69,10 +75,10 @@ class Chain:
             grow(model, labels)
         buffer = self._buffer(args.seed)
         trainer = self._trainer(task, start, self.choices.for_task(start, buffer))
-        adapter = trainer._replay.adapter
-        keeper = None if buffer is None else Keeper(adapter, buffer, adapter.new_source())
-        scorer = Scorer(adapter, tests, all_labels, trainer.replay_config.retention_batch_size)
-        return Turn(self, task, trainer, scorer, labels, keeper)
+        backend = trainer._replay.backend
+        filler = None if buffer is None else BufferFiller(backend, buffer, backend.new_source())
+        scorer = Scorer(backend, tests, all_labels, trainer.replay_config.retention_batch_size)
+        return TaskRun(self, task, trainer, scorer, labels, filler)
 
     def _trainer(self, task: ReadTask, start: SequenceTask, setup: TaskSetup) -> ReplayMixin:
         states = self.record.tasks[-1].methods if self.record.tasks else {}
@@ -85,12 +91,12 @@ class Chain:
             options["processing_class"] = self.models.tokenizer(self._folders)
         date = run_time(options["processing_class"], start.args, None, self.models.root / PRIVATE_FOLDER)
         encoder = Encoder.for_model(start.model, tokenizer_at(options["processing_class"], date))
-        truncations = _add_rows(task, adapter_for(setup.trainer_class).tokenizes_rows, start, encoder, options)
+        truncations = _add_rows(task, backend_for(setup.trainer_class).tokenizes_rows, start, encoder, options)
         trainer = setup.trainer_class(model=start.model, args=start.args, **options)
-        trainer._replay.adapter.truncations += truncations
-        trainer._replay.adapter.origins = self.models.adapter_origins
+        trainer._replay.backend.truncations += truncations
+        trainer._replay.backend.origins = self.models.adapter_origins
         for name, state in states.items():
-            check_same_engine(state, name, kept, trainer._replay.adapter.engine.name, self.ranks)
+            check_same_engine(state, name, kept, trainer._replay.backend.engine.name, self.ranks)
         return trainer
 
     def _buffer(self, seed: int) -> ReplayBuffer | None:
@@ -140,20 +146,20 @@ def _add_rows(
     return truncations[:1]
 
 
-class Turn:
+class TaskRun:
     """One task in one chain."""
 
     def __init__(
         self,
-        chain: Chain,
+        chain: TaskChain,
         task: ReadTask,
         trainer: ReplayMixin,
         scorer: Scorer,
         labels: list[str] | None,
-        keeper: Keeper | None,
+        filler: BufferFiller | None,
     ) -> None:
         self.chain, self.task, self.trainer, self.scorer = chain, task, trainer, scorer
-        self.run, self._labels, self._keeper = trainer._replay, labels, keeper
+        self.run, self._labels, self._filler = trainer._replay, labels, filler
 
     def score_earlier_models(self, with_start: bool) -> None:
         """On the tasks that they have no score on: at first all, and later those that were added since."""
@@ -166,7 +172,7 @@ class Turn:
                 last.scores |= self.scorer.means(self.scorer.score(missing, model))
         chain.save()
         users = (method for method in self.run.methods.values() if not isinstance(method, BuiltIn))
-        if (tracker := self.run.context.tracker) and any(overrides(method, "on_task_start") for method in users):
+        if (monitor := self.run.context.monitor) and any(overrides(method, "on_task_start") for method in users):
             # They may have changed the model in hand, which as the base would hide the damage.
             goes_on = record.tasks and not chain.choices.plan.own_adapters
             model = (
@@ -174,12 +180,12 @@ class Turn:
                 if goes_on
                 else chain.models.first()
             )
-            with self.run.adapter.engine.ready_to_score(model) as ready:
-                tracker.score_base(model=ready)
+            with self.run.backend.engine.ready_to_score(model) as ready:
+                monitor.score_base(model=ready)
 
-    def train(self) -> Trained:
+    def train(self) -> TrainedTask:
         """From the task's last whole checkpoint, if it has one. The result is not saved yet."""
-        trainer, chain, folder = self.trainer, self.chain, self.run.adapter.output_dir
+        trainer, chain, folder = self.trainer, self.chain, self.run.backend.output_dir
         start = time.perf_counter()
         if (resumes := chain.has_checkpoint(self.task.name)) and chain.ranks.index == 0:
             warnings.warn(
@@ -188,11 +194,11 @@ class Turn:
                 stacklevel=2,
             )
         trainer.train(resumes)
-        if self._keeper:
-            self._keeper.add_task(self.task.name)
+        if self._filler:
+            self._filler.add_task(self.task.name)
             with chain.ranks.together():
                 if chain.ranks.index == 0:
-                    self._keeper.buffer.save(folder / BUFFER_FILE)
+                    self._filler.buffer.save(folder / BUFFER_FILE)
         seconds = time.perf_counter() - start
         own_model = {task.name: task for task in chain.record.tasks if chain.choices.plan.own_adapters}
         self.scores = self.scorer.score([name for name in self.scorer.suite.slices if name not in own_model])
@@ -202,19 +208,19 @@ class Turn:
         test = self.scorer.fingerprints[name]
         users = {name: method for name, method in self.run.methods.items() if not isinstance(method, BuiltIn)}
         states = self.run.save_methods(folder / PRIVATE_FOLDER, users)
-        return Trained(
+        return TrainedTask(
             name, self.task.fingerprint, test, self._labels, seconds, means, self.scores[name].values, states
         )
 
-    def finish(self, trained: Trained) -> None:
+    def finish(self, trained: TrainedTask) -> None:
         """The record is written last, so a failure before it leaves the earlier tasks as they were."""
         self.trainer.save_model()
-        self.run.adapter.engine.wait_for_all()
+        self.run.backend.engine.wait_for_all()
         self.chain.record.tasks.append(trained)
         self.chain.save()
         self.release()
 
     def release(self) -> None:
-        self.run.adapter.release()
+        self.run.backend.release()
         vars(self).clear()
         free_memory()

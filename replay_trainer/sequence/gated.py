@@ -8,8 +8,8 @@ import torch
 
 from replay_trainer.files import PathLike
 from replay_trainer.methods.hat import UP, SharedAdapter
-from replay_trainer.sequence.classes import grow, name_labels
-from replay_trainer.sequence.models import Models
+from replay_trainer.sequence.labels import grow, name_labels
+from replay_trainer.sequence.models import SequenceModels
 from replay_trainer.sequence.record import Record
 
 
@@ -28,7 +28,7 @@ class GatedAdapter:
             raise ValueError(f"{root} holds no gated adapter. Give the output_dir of a sequence that had hat=True.")
         self._labels = {task.name: task.labels for task in record.tasks}
         self._shared = SharedAdapter([root / name for name in record.names])
-        base = Models(root, record.start, model_init_kwargs).without_adapter()
+        base = SequenceModels(root, record.start, model_init_kwargs).without_adapter()
         if labels := record.tasks[-1].labels:
             grow(base, labels)
         self._model = peft.PeftModel.from_pretrained(base, str(root / record.names[-1]))

@@ -10,18 +10,18 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
-from replay_trainer.data.formats import Processor
 from replay_trainer.data.model_kinds import inner_model
+from replay_trainer.data.tokenizing import Processor
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.distributed.copies import whole_copy
-from replay_trainer.evaluate import stored_adapters
-from replay_trainer.evaluate.location import ADAPTER_CONFIG, Location
-from replay_trainer.evaluate.models import StoredModel
-from replay_trainer.evaluate.relatives import without_adapter
 from replay_trainer.files import PRIVATE_FOLDER, PathLike, digest, remove_folder, whole_folder
-from replay_trainer.scoring.weights import start_digest
-from replay_trainer.sequence.classes import grow, name_labels
-from replay_trainer.sequence.record import Record, Start, Trained
+from replay_trainer.models import stored_adapters
+from replay_trainer.models.checksums import start_digest
+from replay_trainer.models.lineage import without_adapter
+from replay_trainer.models.loading import StoredModel
+from replay_trainer.models.location import ADAPTER_CONFIG, Location
+from replay_trainer.sequence.labels import grow, name_labels
+from replay_trainer.sequence.record import Record, Start, TrainedTask
 
 START_FOLDER, START_ADAPTER = f"{PRIVATE_FOLDER}/start", f"{PRIVATE_FOLDER}/start_adapter"
 _ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "generation_config.json")
@@ -115,7 +115,7 @@ def _save_adapter(adapter: peft.PeftModel | Location, folder: Path) -> None:
         path.replace(folder / path.name)
 
 
-class Models:
+class SequenceModels:
     """`root` is the sequence's folder, and `loading` is for `from_pretrained`."""
 
     def __init__(self, root: Path, start: Start, loading: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ class Models:
         return [Location(name, None, self.loading.get("trust_remote_code", False))] if name else []
 
     def after(
-        self, task: Trained, folder: Path, training_args: transformers.TrainingArguments | None = None
+        self, task: TrainedTask, folder: Path, training_args: transformers.TrainingArguments | None = None
     ) -> torch.nn.Module:
         """What a task left in `folder`. With `training_args`, an adapter is trainable."""
         if not folder.is_dir():
@@ -188,7 +188,7 @@ class Columns:
         record = Record.load(root)
         if record is None or not (record.carried.get("columns") and record.tasks):
             raise ValueError(f"{root} holds no columns. Give the output_dir of a sequence that had column_rank.")
-        models = Models(root, record.start, model_init_kwargs)
+        models = SequenceModels(root, record.start, model_init_kwargs)
         self._tasks, base = record.tasks, models.without_adapter()
         for index, task in enumerate(record.tasks):
             if task.labels:

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
-from replay_trainer.core.state import MethodState, RetentionState
 from replay_trainer.files import PRIVATE_FOLDER, Json, read_stored, stored_json, write_atomically
+from replay_trainer.training.state import MethodState, RetentionState
 
 RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 3
 
@@ -25,7 +25,7 @@ Start = TypedDict(
 
 
 @dataclass
-class Trained:
+class TrainedTask:
     """`scores` are this task's model's on every task, and `items` its own task's scores item by item.
 
     `methods` has the state that each of the user's was left in.
@@ -47,7 +47,7 @@ class Record:
 
     start: Start
     carried: dict[str, Json]
-    tasks: list[Trained] = field(default_factory=list)
+    tasks: list[TrainedTask] = field(default_factory=list)
     base: dict[str, float] = field(default_factory=dict)
     retention: RetentionState | None = None
 
@@ -63,5 +63,5 @@ class Record:
         if not (folder / RECORD_FILE).exists():
             return None
         stored = read_stored(folder / RECORD_FILE, "sequence", FORMAT_VERSION)
-        stored["tasks"] = [Trained(**task) for task in stored["tasks"]]
+        stored["tasks"] = [TrainedTask(**task) for task in stored["tasks"]]
         return cls(**stored)

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from replay_trainer.core.stored_scores import without_references
-from replay_trainer.evaluate.continual import Row, SequenceResult
 from replay_trainer.evaluate.pairing import paired_report
-from replay_trainer.evaluate.report import Report
-from replay_trainer.sequence.chain import Turn
-from replay_trainer.sequence.record import Record, Trained
+from replay_trainer.report.continual import Row, SequenceResult
+from replay_trainer.report.report import Report
+from replay_trainer.sequence.chain import TaskRun
+from replay_trainer.sequence.record import Record, TrainedTask
+from replay_trainer.training.stored_scores import without_references
 
 
-def sequence_result(turn: Turn, trained: Trained, plain: Record | None, alone: dict[str, float]) -> SequenceResult:
-    record, scorer = turn.chain.record, turn.scorer
+def sequence_result(
+    task_run: TaskRun, trained: TrainedTask, plain: Record | None, alone: dict[str, float]
+) -> SequenceResult:
+    record, scorer = task_run.chain.record, task_run.scorer
     tasks = [*record.tasks, trained]
     names = [task.name for task in tasks]
     intervals: dict[str, list[float]] = {}
@@ -21,7 +23,7 @@ def sequence_result(turn: Turn, trained: Trained, plain: Record | None, alone: d
         return [scores.get(name) for name in names]
 
     for task in record.tasks:
-        now = turn.scores[task.name]
+        now = task_run.scores[task.name]
         low, high = scorer.suite.slices[task.name].paired(replace(now, values=task.items), now).interval()
         intervals |= {task.name: [-high, -low]} if high - low < float("inf") else {}
     return SequenceResult(
@@ -38,36 +40,36 @@ def sequence_result(turn: Turn, trained: Trained, plain: Record | None, alone: d
     )
 
 
-def amendment(turn: Turn, result: SequenceResult) -> Callable[[Report], Report]:
+def amendment(task_run: TaskRun, result: SequenceResult) -> Callable[[Report], Report]:
     """Retention is judged against the first model of all, so that small drops cannot add up unseen."""
-    record, tracker = turn.chain.record, turn.run.context.tracker
-    if tracker and not record.tasks:
-        record.retention = tracker.state_dict()
+    record, monitor = task_run.chain.record, task_run.run.context.monitor
+    if monitor and not record.tasks:
+        record.retention = monitor.state_dict()
     first = record.retention
     last = record.tasks[-1].name if record.tasks else None
-    overlap = turn.scorer.suite.overlap([(turn.task.train, 100_000)])["slices"]  # type: ignore[list-item]
+    overlap = task_run.scorer.suite.overlap([(task_run.task.train, 100_000)])["slices"]  # type: ignore[list-item]
     shared = [f"{name} {sum(counts.values())}" for name, counts in overlap.items() if any(counts.values())]
     notices = [f"Test items that are in or near this task's training rows: {', '.join(shared)}."] * bool(shared)
-    notices += filter(None, (ready.truncation.notice() for ready in turn.scorer.suite.slices.values()))
+    notices += filter(None, (ready.truncation.notice() for ready in task_run.scorer.suite.slices.values()))
     same = (
         [
             name
-            for name, own in tracker.suite.fingerprints().items()
+            for name, own in monitor.suite.fingerprints().items()
             if first["slices"].get(name) == own and "references" not in first["base"][name]
         ]
-        if tracker and first
+        if monitor and first
         else []
     )
 
     def amend(report: Report) -> Report:
         report = replace(report, sequence=result, notices=report.notices + notices)
-        if not (last and tracker and tracker.base and tracker.tuned and report.slices):
+        if not (last and monitor and monitor.base and monitor.tuned and report.slices):
             return report
-        base = tracker.base | {name: without_references(first["base"][name]) for name in same if first}
+        base = monitor.base | {name: without_references(first["base"][name]) for name in same if first}
         notice = "Base is the model that the sequence started from"
         if others := [name for name in report.slices if name not in same]:
             notice += f", but the one after the task {last} for these, which it was not scored on: {', '.join(others)}"
-        found = paired_report(tracker.suite, base, tracker.tuned, tracker.budgets, tracker.replayed)
+        found = paired_report(monitor.suite, base, monitor.tuned, monitor.budgets, monitor.replayed)
         return replace(
             report,
             slices=found.slices,

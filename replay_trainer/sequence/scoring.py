@@ -7,27 +7,28 @@ from dataclasses import replace
 
 import torch
 
-from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.retention import answers, item_maker, trainers_suite
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.evaluate.statistics import UNITS, slice_score
+from replay_trainer.evaluate.statistics import slice_score
 from replay_trainer.evaluate.suite import Scores
+from replay_trainer.report.text import UNITS
 from replay_trainer.scoped import private_rng
-from replay_trainer.sequence.classes import labels_of
+from replay_trainer.sequence.labels import labels_of
 from replay_trainer.sequence.tasks import with_label_ids
+from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.monitor import answers, item_maker, trainers_suite
 
 
 class Scorer:
     """`labels` are a classifier's classes after all the tasks. A model that lacks one gets its rows wrong."""
 
     def __init__(
-        self, adapter: TrainerAdapter, tests: dict[str, Slice], labels: list[str] | None, batch_size: int
+        self, backend: TrainerBackend, tests: dict[str, Slice], labels: list[str] | None, batch_size: int
     ) -> None:
-        self.adapter, self._batch_size, maker, slices = adapter, batch_size, item_maker(adapter), list(tests.values())
+        self.backend, self._batch_size, maker, slices = backend, batch_size, item_maker(backend), list(tests.values())
         if labels:
             maker = replace(maker, encoder=replace(maker.encoder, label_ids={n: i for i, n in enumerate(labels)}))
             slices = [replace(test, data=with_label_ids(test.data, maker.encoder.label_id)) for test in slices]
-        self.suite = trainers_suite(slices, maker, adapter)
+        self.suite = trainers_suite(slices, maker, backend)
         self.fingerprints = self.suite.fingerprints()
         units = {ready.unit: name for name, ready in self.suite.slices.items()}
         if "drift" in units:
@@ -41,21 +42,21 @@ class Scorer:
                 "mean. Give them one kind of metric, with Slice(rows, metric=...)."
             )
         (self.unit,) = units
-        if self.unit == "loss" and labels and len(labels) > len(labels_of(adapter.model)):
+        if self.unit == "loss" and labels and len(labels) > len(labels_of(backend.model)):
             raise ValueError("A class that the model lacks has no loss. Score these tasks by accuracy.")
 
     def score(self, names: list[str], model: torch.nn.Module | None = None) -> dict[str, Scores]:
         """Of the trainer's model, or of another that is placed as that one is."""
-        adapter, ranks = self.adapter, self.adapter.ranks
+        backend, ranks = self.backend, self.backend.ranks
         scores: dict[str, Scores] = {}
         with (
             private_rng(0),
-            nullcontext(adapter.model) if model is None else adapter.engine.ready_to_score(model) as ready,
+            nullcontext(backend.model) if model is None else backend.engine.ready_to_score(model) as ready,
         ):
             for name in names:  # One at a time, so that a task's batches, and its rounding, never depend on the others.
                 suite = copy.copy(self.suite)
                 suite.slices = {name: self.suite.slices[name]}
-                found = answers(adapter, ready, suite, self._batch_size, f"Scoring {name}", ranks)
+                found = answers(backend, ready, suite, self._batch_size, f"Scoring {name}", ranks)
                 with ranks.together():
                     scores |= suite.judge(found)
         return scores
@@ -65,6 +66,6 @@ class Scorer:
         for name in (name for name, value in found.items() if not math.isfinite(value)):
             raise FloatingPointError(
                 f"The score on the task {name!r} is not finite. If training diverged, delete "
-                f"{self.adapter.output_dir} and lower the learning rate. The earlier tasks are kept."
+                f"{self.backend.output_dir} and lower the learning rate. The earlier tasks are kept."
             )
         return found

@@ -9,9 +9,7 @@ from typing import cast
 
 import datasets
 
-from replay_trainer.data.buffer import storable
 from replay_trainer.data.columns import Row
-from replay_trainer.data.formats import is_raw, raw_format
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.loading import open_part
 from replay_trainer.data.rows import (
@@ -27,9 +25,11 @@ from replay_trainer.data.rows import (
 )
 from replay_trainer.data.sources import Source
 from replay_trainer.data.standardizing import respelled_part
-from replay_trainer.evaluate.questions import is_standard
+from replay_trainer.data.tokenizing import is_raw, raw_format
 from replay_trainer.evaluate.slices import Slice, load_slices
+from replay_trainer.evaluate.standard_suite import is_standard
 from replay_trainer.files import Json, read_stored, stored_json, write_atomically
+from replay_trainer.replay.buffer import storable
 
 TEST_VERSION = 1
 MAX_CLASSES = _CHECKED_ROWS = 100_000

@@ -9,21 +9,21 @@ from peft import PeftModel
 from transformers import PreTrainedModel, TrainingArguments
 
 from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig, own_adapters
-from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.method import Method, check_can_run, check_methods
 from replay_trainer.distributed import Ranks, ranks_of
-from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.files import PRIVATE_FOLDER, PathLike
-from replay_trainer.sequence.carrying import Choices
-from replay_trainer.sequence.chain import Chain, Turn
-from replay_trainer.sequence.models import Models, describe_start, is_same_start, keep_start
+from replay_trainer.methods.base import Method, check_can_run, check_methods
+from replay_trainer.report.report import Report
+from replay_trainer.sequence.chain import TaskChain, TaskRun
+from replay_trainer.sequence.models import SequenceModels, describe_start, is_same_start, keep_start
 from replay_trainer.sequence.record import Record
 from replay_trainer.sequence.reporting import amendment, sequence_result
+from replay_trainer.sequence.settings import SequenceSettings
 from replay_trainer.sequence.tasks import ReadTask, Task, load_test, read_tasks, save_test
 from replay_trainer.trainers.mixin import ReplayMixin
 from replay_trainer.trainers.rod import RoDTrainer
 from replay_trainer.trainers.standard import ReplayTrainer
+from replay_trainer.training.backend import TrainerBackend
 
 AUTO_BUFFER_SIZE = 512
 _REPORT_FILE, _TEST_FILE = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/test.json"
@@ -68,7 +68,7 @@ def train_sequence(
     config, sequence = cls._own_config(replay_config), sequence_config or SequenceConfig()
     if config.auto and sequence.buffer_size is None and not (own_adapters(sequence) or config.replay_ratio == 0):
         sequence = replace(sequence, buffer_size=AUTO_BUFFER_SIZE)  # A model's own rows seldom touch its tasks.
-    choices = Choices(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
+    choices = SequenceSettings(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
     choices.check()
     if args.resume_from_checkpoint:
         raise ValueError("A sequence finds its own checkpoints. Drop resume_from_checkpoint, and make the same call.")
@@ -84,7 +84,7 @@ def train_sequence(
     waiting, tests = _waiting(given, record, root), _tests(given, record, root)
     if args.eval_strategy != "no" and (lacking := [task.name for task in waiting if task.validation is None]):
         raise ValueError(f"eval_strategy needs validation rows, which the tasks {lacking} lack. Give them some.")
-    main = Chain(root, record, choices, Models(root, record.start, loading), args, ranks)
+    main = TaskChain(root, record, choices, SequenceModels(root, record.start, loading), args, ranks)
     for index, task in enumerate(waiting):
         _train_task(main, task, tests, waiting[index:])
     return Report.load(root / record.names[-1] / _REPORT_FILE)
@@ -98,18 +98,18 @@ def _default_class(args: TrainingArguments, config: ReplayConfig | None) -> type
     return RoDSFTTrainer if isinstance(config, RoDConfig) else ReplaySFTTrainer
 
 
-def _check_engine(adapter: TrainerAdapter, choices: Choices) -> None:
+def _check_engine(backend: TrainerBackend, choices: SequenceSettings) -> None:
     """For the later tasks too, whose methods may not be on yet."""
-    adapter.engine.check_saves_whole()
-    adapter.engine.check_start_is_everywhere("a sequence of tasks")
+    backend.engine.check_saves_whole()
+    backend.engine.check_start_is_everywhere("a sequence of tasks")
     for method in (*choices.built_in, *choices.methods):
-        check_can_run(method, adapter.engine, adapter.args)
+        check_can_run(method, backend.engine, backend.args)
 
 
 def _open_record(
     model: PreTrainedModel | PeftModel | PathLike | None,
     loading: dict[str, Any],
-    choices: Choices,
+    choices: SequenceSettings,
     root: Path,
     ranks: Ranks,
 ) -> Record:
@@ -154,7 +154,7 @@ def _tests(given: list[ReadTask], record: Record, root: Path) -> dict[str, Slice
     return {name: tests.get(name) or load_test(name, root / name / _TEST_FILE) for name in record.names} | tests
 
 
-def _train_task(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> None:
+def _train_task(main: TaskChain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> None:
     """The baselines go first, since the task's card shows them. So that they wait for no bad input, it begins twice."""
     sequence, plain, alone = main.choices.sequence, None, {}
     if sequence.plain_baseline or sequence.isolated_baseline:
@@ -164,41 +164,43 @@ def _train_task(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: l
     for name in [*main.record.names, task.name][1:] if sequence.isolated_baseline else ():
         own = _baseline(main, f"alone/{name}", task if name == task.name else None, {name: tests[name]}, [])
         alone[name] = own.tasks[0].scores[name]
-    turn = _begin(main, task, tests, waiting)
-    turn.score_earlier_models(with_start=True)
-    trained = turn.train()
-    turn.run.reporter.amend = amendment(turn, sequence_result(turn, trained, plain, alone))
+    task_run = _begin(main, task, tests, waiting)
+    task_run.score_earlier_models(with_start=True)
+    trained = task_run.train()
+    task_run.run.reporter.amend = amendment(task_run, sequence_result(task_run, trained, plain, alone))
     with main.ranks.together():
         if main.ranks.index == 0:
             save_test(task.test, main.folder / task.name / _TEST_FILE)
-    if not turn.trainer.args.push_to_hub:  # A push makes its own.
-        turn.trainer.create_model_card(model_name=task.name)
-    turn.finish(trained)
+    if not task_run.trainer.args.push_to_hub:  # A push makes its own.
+        task_run.trainer.create_model_card(model_name=task.name)
+    task_run.finish(trained)
 
 
-def _begin(main: Chain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> Turn:
-    turn = main.begin(task, tests, waiting)
-    _check_engine(turn.run.adapter, main.choices)
-    if changed := [done.name for done in main.record.tasks if done.test != turn.scorer.fingerprints[done.name]]:
+def _begin(main: TaskChain, task: ReadTask, tests: dict[str, Slice], waiting: list[ReadTask]) -> TaskRun:
+    task_run = main.begin(task, tests, waiting)
+    _check_engine(task_run.run.backend, main.choices)
+    if changed := [done.name for done in main.record.tasks if done.test != task_run.scorer.fingerprints[done.name]]:
         raise ValueError(f"The test rows or metrics of {changed} have changed, so their scores no longer compare.")
-    return turn
+    return task_run
 
 
 def _baseline(
-    main: Chain, name: str, task: ReadTask | None, tests: dict[str, Slice], waiting: list[ReadTask]
+    main: TaskChain, name: str, task: ReadTask | None, tests: dict[str, Slice], waiting: list[ReadTask]
 ) -> Record:
     folder = main.folder / PRIVATE_FOLDER / name
     with main.ranks.together():
         record = Record.load(folder) or Record(main.record.start, {})
     if task is None:
         return record
-    chain = Chain(folder, record, main.choices.plain(), main.models, replace(main.args, push_to_hub=False), main.ranks)
+    chain = TaskChain(
+        folder, record, main.choices.plain(), main.models, replace(main.args, push_to_hub=False), main.ranks
+    )
     # Unless the task resumes, its rows or arguments may have changed since a failure, or it may be another task.
     is_resumed = record.names[-1:] == [task.name] and main.has_checkpoint(task.name)
     if record.tasks and record.names[-1] not in main.record.names and not is_resumed:
         chain.forget_last_task()
     if not is_resumed:
-        turn = chain.begin(task, tests, waiting)
-        turn.score_earlier_models(with_start=False)
-        turn.finish(turn.train())
+        task_run = chain.begin(task, tests, waiting)
+        task_run.score_earlier_models(with_start=False)
+        task_run.finish(task_run.train())
     return record

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from replay_trainer.core.method import Method
 from replay_trainer.distributed.engine import ENGINES
-from replay_trainer.evaluate.report import Report
 from replay_trainer.files import Json
+from replay_trainer.methods.base import Method
+from replay_trainer.report.report import Report
 from replay_trainer.testing.launch import on_two_ranks
 from replay_trainer.testing.trials import Subject, Trial
 

@@ -14,11 +14,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.models.llama import LlamaConfig, LlamaForCausalLM
 
 from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
-from replay_trainer.core.built_in import Plan, configured
-from replay_trainer.core.method import Method, engines_of, needs_of, overrides
 from replay_trainer.data.columns import Row
 from replay_trainer.distributed.engine import ENGINES
 from replay_trainer.methods import built_in_methods
+from replay_trainer.methods.base import Method, engines_of, needs_of, overrides
+from replay_trainer.methods.built_in import RunSettings, configured
 from replay_trainer.sequence.tasks import Task
 from replay_trainer.sequence.training import train_sequence
 from replay_trainer.testing import engines
@@ -89,7 +89,7 @@ class Trial:
     def engines(self) -> list[str]:
         if isinstance(made := self.make(), Method):
             return engines_of(made)
-        plan = Plan(made, True) if isinstance(made, ReplayConfig) else Plan(ReplayConfig(), False, made)
+        plan = RunSettings(made, True) if isinstance(made, ReplayConfig) else RunSettings(ReplayConfig(), False, made)
         return [
             name for name in ENGINES if all(name in engines_of(one) for one in configured(built_in_methods(), plan))
         ]

@@ -1,1 +1,1 @@
-"""Trainer hooks. They call the other packages and hold no method's mathematics."""
+"""The public trainer classes, and the backends that fit each parent trainer to a run."""

@@ -13,25 +13,25 @@ from huggingface_hub import CommitInfo
 from transformers import TrainingArguments, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, get_last_checkpoint
 
-from replay_trainer.adapters import adapter_for
-from replay_trainer.adapters.hooks import StepHooks
 from replay_trainer.config import ReplayConfig, RoDConfig
-from replay_trainer.core import checkpoints
-from replay_trainer.core.built_in import BuiltIn, Plan, PolicyChoice
-from replay_trainer.core.lora import NewAdapter
-from replay_trainer.core.method import Method, check_methods
-from replay_trainer.core.options import Options
-from replay_trainer.core.run import Run
-from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.evaluate.report import Report
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import PathLike
 from replay_trainer.methods import built_in_methods
-from replay_trainer.methods.auto import Auto
-from replay_trainer.methods.buffer import FromBuffer
+from replay_trainer.methods.base import Method, check_methods
+from replay_trainer.methods.buffer import BufferPolicyFactory
+from replay_trainer.methods.built_in import BuiltIn, PolicyFactory, RunSettings
+from replay_trainer.models.lora import NewAdapter
+from replay_trainer.replay.buffer import ReplayBuffer
+from replay_trainer.report.report import Report
+from replay_trainer.run.auto import Auto
+from replay_trainer.run.options import Options
+from replay_trainer.run.run import Run
 from replay_trainer.scoped import private_rng
-from replay_trainer.trainers.holding_out import ParentArguments, hold_out
+from replay_trainer.trainers.backends import backend_for
+from replay_trainer.trainers.holdout import ParentArguments, hold_out
+from replay_trainer.trainers.hooks import StepHooks
 from replay_trainer.trainers.starting_adapter import load_named_adapter
+from replay_trainer.training import checkpoints
 
 Mixed = TypeVar("Mixed", bound=type)
 _LOGGER = logging.getLogger("replay_trainer")
@@ -71,7 +71,7 @@ class ReplayMixin(StepHooks):
 
     _config_class: type[ReplayConfig] = ReplayConfig
     _planned_methods: Sequence[BuiltIn] | None = None  # A sequence makes each task's before its trainer.
-    _task_plan: Plan | None = None
+    _task_plan: RunSettings | None = None
 
     def __init__(
         self,
@@ -97,13 +97,13 @@ class ReplayMixin(StepHooks):
             base_model,
             self._task_plan,
         )
-        adapter, auto = adapter_for(type(self))(self, StepHooks), Auto(options) if config.auto else None
-        self._replay = Run(adapter, replace(options, chooser=auto))
+        backend, auto = backend_for(type(self))(self, StepHooks), Auto(options) if config.auto else None
+        self._replay = Run(backend, replace(options, chooser=auto))
         given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
         if config.holdout_rows:
             hold_out(given, config.holdout_rows)
-        if self._replay.is_on and adapter.is_for_trl:
-            adapter.origins = load_named_adapter(given)
+        if self._replay.is_on and backend.is_for_trl:
+            backend.origins = load_named_adapter(given)
         args = tuple(given.positional)
         self._replay_lora = NewAdapter(config.lora_rank, kwargs.pop("peft_config", None))
         super().__init__(*(self._with_lora(args, kwargs) if self._replay_lora.is_wanted else args), **kwargs)
@@ -124,8 +124,12 @@ class ReplayMixin(StepHooks):
             raise TypeError(f"{cls.__name__}'s replay_config is a {wanted.__name__}, not a {type(config).__name__}.")
         return config
 
-    def _policy_choice(self, replay_dataset: object, kwargs: dict[str, object]) -> PolicyChoice | None:
-        return FromBuffer(replay_dataset, self.replay_config) if isinstance(replay_dataset, ReplayBuffer) else None
+    def _policy_choice(self, replay_dataset: object, kwargs: dict[str, object]) -> PolicyFactory | None:
+        return (
+            BufferPolicyFactory(replay_dataset, self.replay_config)
+            if isinstance(replay_dataset, ReplayBuffer)
+            else None
+        )
 
     def _with_lora(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """The positional arguments. The model is the first of them, or is changed in `kwargs`."""
@@ -133,7 +137,7 @@ class ReplayMixin(StepHooks):
         model = args[0] if is_positional else kwargs.get("model")
         if kwargs.get("optimizers", (None,))[0] is not None:
             raise ValueError("An optimizer made beforehand would miss the new adapter. Use optimizer_cls_and_kwargs.")
-        if self._replay_adapter.is_for_trl or "peft_config" in inspect.signature(super().__init__).parameters:
+        if self._replay_backend.is_for_trl or "peft_config" in inspect.signature(super().__init__).parameters:
             kwargs["peft_config"] = self._replay_lora.config_for(model or "")
         elif model is not None:
             training = next((one for one in (*args, *kwargs.values()) if isinstance(one, TrainingArguments)), None)
@@ -169,11 +173,11 @@ class ReplayMixin(StepHooks):
         """Train as the parent does, and then measure the weights that it leaves."""
         run = self._replay
         if run.is_on:
-            run.prepare(checkpoint := checkpoints.to_resume(run.adapter, resume_from_checkpoint))
+            run.prepare(checkpoint := checkpoints.to_resume(run.backend, resume_from_checkpoint))
             resume_from_checkpoint = checkpoint and str(checkpoint)
         elif resume_from_checkpoint:
             named = resume_from_checkpoint
-            run.check_had_no_methods(get_last_checkpoint(run.adapter.output_dir) if named is True else named)
+            run.check_had_no_methods(get_last_checkpoint(run.backend.output_dir) if named is True else named)
         with run.training():
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[arg-type]
         run.finish()
@@ -182,7 +186,7 @@ class ReplayMixin(StepHooks):
     @property
     def has_retention_report(self) -> bool:
         """Whether the run has slices to report on: the user's, or the suite that `auto` chose."""
-        return self._replay.reporter.tracker is not None
+        return self._replay.reporter.monitor is not None
 
     @property
     def exit_code(self) -> int:
@@ -192,11 +196,11 @@ class ReplayMixin(StepHooks):
     def retention_report(self) -> Report:
         """The drop on each slice, from the starting model to the weights that training left or that were last saved."""
         reporter = self._replay.reporter
-        if reporter.tracker is None:
+        if reporter.monitor is None:
             raise ValueError("There is no retention report without retention_dataset. Pass one to the trainer.")
         if self.args.world_size == 1:  # With more ranks, a call from one alone would hang.
             reporter.measure()
-        if reporter.tracker.tuned is None:
+        if reporter.monitor.tuned is None:
             raise ValueError("There is no retention report yet. Call train() first.")
         return reporter.report()
 
@@ -220,7 +224,7 @@ class ReplayMixin(StepHooks):
             if run.is_on and run.is_training:
                 run.reporter.cards.add_licence(Path(output_dir))
             return
-        folder = Path(output_dir or run.adapter.output_dir)
+        folder = Path(output_dir or run.backend.output_dir)
         self._measure_or_save(folder)
         run.reporter.cards.before_saving(folder, has_report=run.is_on)
         if run.is_on:
@@ -242,16 +246,16 @@ class ReplayMixin(StepHooks):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write the parent's card, and add the retention section."""
         super().create_model_card(*args, **kwargs)
-        self._replay.reporter.write_card(self._replay.adapter.output_dir)
+        self._replay.reporter.write_card(self._replay.backend.output_dir)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> CommitInfo | None:  # type: ignore[override]
         """Push as the parent does. A model that failed is only saved, with a warning, unless `push_on_budget_miss`."""
         run = self._replay
-        self._measure_or_save(run.adapter.output_dir)
+        self._measure_or_save(run.backend.output_dir)
         if cause := run.reporter.why_not_to_push():
             self.save_model(_internal_call=True)  # As the parent's push would have.
             warnings.warn(
-                f"Nothing was pushed. {cause} The model is saved in {run.adapter.output_dir}. To push it anyway, set "
+                f"Nothing was pushed. {cause} The model is saved in {run.backend.output_dir}. To push it anyway, set "
                 "push_on_budget_miss=True.",
                 stacklevel=2,
             )

@@ -2,9 +2,9 @@
 
 import os
 
-from replay_trainer.evaluate.location import ADAPTER_CONFIG, Location
-from replay_trainer.evaluate.models import StoredModel
-from replay_trainer.trainers.holding_out import ParentArguments
+from replay_trainer.models.loading import StoredModel
+from replay_trainer.models.location import ADAPTER_CONFIG, Location
+from replay_trainer.trainers.holdout import ParentArguments
 
 
 def load_named_adapter(given: ParentArguments) -> list[Location]:

@@ -14,9 +14,9 @@ import pytest
 from trl import SFTConfig
 
 from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer, Task, load_rows, train_sequence
-from replay_trainer.data.formats import Encoder
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice, compare
-from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
 from tests import bytewise, tiny
@@ -316,7 +316,7 @@ def test_a_metric_function_and_a_collator_still_get_their_columns():
     rows, args = [{"question": "Q" * 9, "answer": "A"}], tiny.arguments(remove_unused_columns=False)
     trainer = ReplayTrainer(tiny.llama(), args, collate, rows, replay_dataset=rows, retention_dataset=rows)
     assert trainer._replay.policy.sources[1].rows[0] == rows[0]
-    assert trainer._replay.context.tracker.suite.requests[0].input_ids == [9] * 3
+    assert trainer._replay.context.monitor.suite.requests[0].input_ids == [9] * 3
 
 
 def test_load_rows_leaves_other_trainers_layouts_as_they_are():

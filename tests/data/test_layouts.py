@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from replay_trainer import ReplayConfig, load_rows
-from replay_trainer.data.formats import Encoder
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice, compare
 from tests import tiny
 from tests.trainers.test_drop_in import causal, labelled_words, sft

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from replay_trainer.data import clipping, templates
-from replay_trainer.data.formats import Encoder
 from replay_trainer.data.layouts import standard_row
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice, compare
 from tests import bytewise
 from tests.bytewise import turn

@@ -23,19 +23,19 @@ from replay_trainer import (
 )
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.spread import Spread
-from replay_trainer.evaluate import plots
 from replay_trainer.methods.ewc.importance import Importance, weight_samples
 from replay_trainer.methods.rod.specialist import Specialist
+from replay_trainer.report import plots
 from replay_trainer.testing import engines
 from tests import tiny
 from tests.distributed.engines import arguments, loading, whole_weights
 from tests.distributed.matrix import SAVED, refusal
 from tests.distributed.trainers import build
 from tests.evaluate.test_compare import nudged
-from tests.sequence.test_classes import classifier
-from tests.sequence.test_classes import tasks as class_tasks
+from tests.methods.test_ewc_importance import penalized
+from tests.sequence.test_labels import classifier
+from tests.sequence.test_labels import tasks as class_tasks
 from tests.sequence.test_training import saved, task
-from tests.trainers.test_importance import penalized
 
 
 def run_sequence(case, engine, folder):
@@ -101,7 +101,7 @@ def run(case, engine, folder, variant=None):
     if case in SAVED and (engine != "ddp" or trainer.is_world_process_zero()):  # Scripts often save on one rank.
         trainer.save_model()
     found, name = {"weights": whole_weights(trainer, engine)}, f"{case} {variant}" if variant else case
-    found["is_fast"] = torch.tensor(trainer._replay.adapter.fused_loss is not None)
+    found["is_fast"] = torch.tensor(trainer._replay.backend.fused_loss is not None)
     if case.startswith("ewc"):
         found["held"] = torch.tensor(held_values(trainer))
         penalty = trainer._replay.methods["EWC penalty"].penalty

@@ -18,9 +18,9 @@ from replay_trainer.testing import engines
 from tests import tiny
 from tests.distributed import kinds
 from tests.distributed.engines import arguments
-from tests.test_tiled_loss import general
+from tests.methods.test_budget import OLD
 from tests.tiny import data
-from tests.trainers.test_budget import OLD
+from tests.training.test_fast_path import general
 
 RETENTION = {
     "text": tiny.rows("text", 11, 4),

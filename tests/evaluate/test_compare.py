@@ -14,12 +14,12 @@ import transformers
 
 from replay_trainer.cache import Cache
 from replay_trainer.evaluate import Report, Slice, compare
-from replay_trainer.evaluate.models import StoredModel
 from replay_trainer.evaluate.slices import load_slices
-from replay_trainer.scoring.requests import top_tensors
-from replay_trainer.scoring.runner import Runner
+from replay_trainer.inference.requests import top_tensors
+from replay_trainer.inference.runner import Runner
+from replay_trainer.models.loading import StoredModel
 from tests import tiny
-from tests.scoring.test_runner import greedy
+from tests.inference.test_runner import greedy
 
 PROMPTS = tiny.sentences(20, 12)
 CHOICES = ["w1 w2", "w3", "w4 w5 w6", "w7"]

@@ -8,7 +8,7 @@ import torch
 
 from replay_trainer import ReplayConfig, ReplayTrainer
 from replay_trainer.evaluate import Report, Slice, write_model_card
-from replay_trainer.scoring import drafts
+from replay_trainer.inference import drafts
 from tests import tiny
 from tests.evaluate.test_compare import PROMPTS, nudged, run, save
 

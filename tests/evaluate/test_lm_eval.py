@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from replay_trainer.data.formats import Encoder
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice, compare
-from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
 from tests import tiny

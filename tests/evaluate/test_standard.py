@@ -7,10 +7,10 @@ from tokenizers.processors import TemplateProcessing
 
 from replay_trainer import ReplayConfig, ReplayTrainer, example_path, load_rows
 from replay_trainer.data import standard
-from replay_trainer.data.formats import Encoder
 from replay_trainer.data.standard.building import Question
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice
-from replay_trainer.evaluate.items import ItemMaker
+from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import digest

@@ -12,9 +12,9 @@ import torch
 import transformers as hf
 
 from replay_trainer.cli import main
-from replay_trainer.data.formats import Encoder
 from replay_trainer.data.media import load_audio
 from replay_trainer.data.processing import Processing
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice, compare
 from tests import tiny
 from tests.kinds import models

@@ -9,10 +9,10 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from replay_trainer.distributed.copies import readers
-from replay_trainer.evaluate.relatives import base_weights
 from replay_trainer.methods import filtering
 from replay_trainer.methods.filtering import filtered_parts, unpadded_batches
 from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.models.lineage import base_weights
 from tests import tiny
 
 NEW, OLD = tiny.rows("tokens", 30, 1), tiny.rows("tokens", 20, 2)

@@ -8,7 +8,7 @@ import transformers
 
 from replay_trainer import ReplayTrainer
 from tests import tiny
-from tests.scoring.test_prefix_tree import GROUPED
+from tests.inference.test_prefix_tree import GROUPED
 
 
 def test_wrong_base_scores_of_a_model_with_a_state_are_replaced_in_a_resume():

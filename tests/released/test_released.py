@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from replay_trainer import Columns, ReplayBuffer, load_rows
 from replay_trainer.cache import Cache
 from replay_trainer.evaluate import Ranking, Report, write_model_card
-from replay_trainer.scoring.runner import Runner
+from replay_trainer.inference.runner import Runner
 from tests import tiny
 from tests.released import runs
 

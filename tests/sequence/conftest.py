@@ -1,6 +1,6 @@
 import pytest
 
-from replay_trainer.evaluate import plots
+from replay_trainer.report import plots
 
 
 @pytest.fixture(autouse=True)

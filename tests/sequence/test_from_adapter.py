@@ -9,7 +9,7 @@ from replay_trainer import ReplayConfig, ReplaySFTTrainer, SequenceConfig, Task,
 from replay_trainer.evaluate import compare
 from tests import tiny
 from tests.evaluate.test_compare import save
-from tests.evaluate.test_saved_models import adapter_on
+from tests.models.test_saved_models import adapter_on
 
 KEPT = {"kept": tiny.rows("text", 12, 9)}
 TASKS = [Task(name, tiny.rows("text", 8, n), tiny.rows("text", 8, n + 5)) for n, name in enumerate(["april", "may"])]

@@ -14,8 +14,8 @@ from replay_trainer import GatedAdapter, SequenceConfig, train_sequence
 from replay_trainer.methods.hat import SHARPEST, embedding_gradient, sharpness
 from tests import tiny
 from tests.evaluate.test_compare import save
-from tests.sequence.test_classes import classifier
-from tests.sequence.test_classes import tasks as class_tasks
+from tests.sequence.test_labels import classifier
+from tests.sequence.test_labels import tasks as class_tasks
 from tests.sequence.test_training import run, task
 
 IDS = torch.arange(8, 20)[None]

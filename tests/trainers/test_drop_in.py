@@ -9,7 +9,7 @@ from transformers import Trainer
 from trl import SFTConfig, SFTTrainer
 
 from replay_trainer import ReplayConfig, ReplayMixin, ReplaySFTTrainer, ReplayTrainer, RoDSFTTrainer, RoDTrainer
-from replay_trainer.adapters import trainer_rows
+from replay_trainer.trainers.backends import trainer_rows
 from tests import tiny
 from tests.tiny import arguments, data, distance, trained
 
@@ -278,7 +278,7 @@ def test_a_large_corpus_is_prepared_only_as_it_is_drawn(make, form, monkeypatch)
     monkeypatch.setattr(trainer_rows, "MOST_PREPARED_ROWS", 500)
     trainer = make(replay_dataset={"large": data(form, 3000, 2), "small": data(form, 300, 3)})
     trainer.train()
-    (large,) = (found for found in trainer._replay.adapter.truncations if "large" in found.name)
+    (large,) = (found for found in trainer._replay.backend.truncations if "large" in found.name)
     assert 0 < large.rows <= 1000 and trainer._replay.policy.shares == pytest.approx([10 / 11, 1 / 11])
     everything = {
         str(row) for row in make(replay_dataset=data(form, 500, 2))._replay.policy.sources[1].rows["input_ids"]
@@ -327,21 +327,21 @@ def test_lora_rank_trains_only_an_adapter_on_all_linear_layers(kind):
 
 
 def test_the_ways_to_give_an_adapter_agree():
-    def adapter():
+    def backend():
         return peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type="CAUSAL_LM")
 
     replay, by_rank = data("text", 7, 2), ReplayConfig(lora_rank=2)
     expected = trained(causal(replay_dataset=replay, replay_config=by_rank))
-    assert torch.equal(trained(causal(replay_dataset=replay, peft_config=adapter())), expected)
+    assert torch.equal(trained(causal(replay_dataset=replay, peft_config=backend())), expected)
     model = tiny.llama()
     transformers.set_seed(42)
-    assert torch.equal(trained(causal(model=peft.get_peft_model(model, adapter()), replay_dataset=replay)), expected)
+    assert torch.equal(trained(causal(model=peft.get_peft_model(model, backend()), replay_dataset=replay)), expected)
     trainer = ReplayTrainer(
         None, arguments(), tiny.collator(), data("tokens", 9, 1), model_init=lambda: tiny.llama(), replay_config=by_rank
     )
     trainer.train()
     assert isinstance(trainer.model, peft.PeftModel)
-    from_config = trained(sft(replay_dataset=replay, peft_config=adapter()))
+    from_config = trained(sft(replay_dataset=replay, peft_config=backend()))
     assert torch.equal(trained(sft(replay_dataset=replay, replay_config=by_rank)), from_config)
 
 

@@ -13,10 +13,10 @@ from trl import SFTConfig
 
 from replay_trainer import ReplayConfig, RoDConfig, RoDSFTTrainer, RoDTrainer, Task, train_sequence
 from replay_trainer.evaluate import Slice, compare
-from replay_trainer.scoring.weights import weights_digest
+from replay_trainer.models.checksums import weights_digest
 from tests import tiny
+from tests.methods.test_budget import KEPT, TOO_LATE, budgeted, steering
 from tests.tiny import arguments, data, distance, trained
-from tests.trainers.test_budget import KEPT, TOO_LATE, budgeted, steering
 from tests.trainers.test_drop_in import causal, sft
 
 OLD = tiny.rows("messages", 9, 2)

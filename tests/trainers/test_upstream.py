@@ -14,7 +14,7 @@ from trl import SFTTrainer
 
 from replay_trainer import ReplaySFTTrainer, versions
 from replay_trainer.cli import main
-from replay_trainer.core.checkpoints import fault
+from replay_trainer.training.checkpoints import fault
 from tests import tiny
 from tests.trainers.test_drop_in import causal, sft
 
@@ -71,7 +71,7 @@ def test_trls_output_layer_takes_only_labelled_positions_when_asked(monkeypatch)
     monkeypatch.setattr(function, "apply", lambda hidden, *rest: heights.append(len(hidden)) or apply(hidden, *rest))
     batch = {"input_ids": torch.tensor([[8, 9, 10, 11]]), "labels": torch.tensor([[-100, -100, -100, 11]])}
     batch["attention_mask"] = torch.ones(1, 4, dtype=torch.long)
-    with trainer._replay.adapter._within_a_pass():
+    with trainer._replay.backend._within_a_pass():
         ours = trainer.compute_loss(trainer.model, dict(batch))
     assert torch.allclose(ours, trainer.compute_loss(trainer.model, batch)) and heights == [1, 3]
 

@@ -20,8 +20,8 @@ from replay_trainer import (
     RoDSFTTrainer,
     RoDTrainer,
 )
-from replay_trainer.evaluate import card
 from replay_trainer.methods.rod.trace import Trace
+from replay_trainer.report import card
 from tests import tiny
 
 SETTINGS = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import TypedDict, cast
 
 from replay_trainer.config.sections import value_of
-from replay_trainer.core import checkpoints
-from replay_trainer.core.built_in import BuiltIn, Plan
-from replay_trainer.core.context import Context, RunContext
-from replay_trainer.core.retention import is_multiple
 from replay_trainer.distributed import Ranks
-from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json
 from replay_trainer.methods.budget.fallback import Fallback, Outcome, misses
 from replay_trainer.methods.budget.filtered import check_can_filter, filtered_weights
 from replay_trainer.methods.budget.steering import Steering, SteeringState
+from replay_trainer.methods.built_in import BuiltIn, RunSettings
+from replay_trainer.methods.context import Context, RunContext
+from replay_trainer.report.findings import Training
+from replay_trainer.training import checkpoints
+from replay_trainer.training.monitor import is_multiple
 
 
 class BudgetState(TypedDict):
@@ -26,19 +26,19 @@ class BudgetState(TypedDict):
     fallbacks: dict[str, str] | None
 
 
-class Budget(BuiltIn):
+class KeepBudget(BuiltIn):
     title, order, may_join = "keep_budget", 20, True
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         return bool(plan.config.keep_budget)
 
     def take_rows(self, context: RunContext) -> None:
         """Before the model writes any, so that a slice too small to split fails at once."""
-        assert context.tracker is not None
+        assert context.monitor is not None
         if self.config.on_budget_miss == "filter":
             check_can_filter(context)
-        self.tracker, self.steering = context.tracker, Steering(context.tracker, context.rows.parts)
+        self.monitor, self.steering = context.monitor, Steering(context.monitor, context.rows.parts)
         context.rows.parts = self.steering.parts
         self._fallback: Fallback | None = None
         self._outcome: Outcome | None = None
@@ -85,8 +85,8 @@ class Budget(BuiltIn):
 
     def on_train_end(self) -> None:
         """Only this run's checkpoints are fallen back to. The folder may hold an earlier run's."""
-        if self._fallback and misses(self.tracker.report()):
-            self._outcome = self._fallback.run(self.tracker.step, self._earlier + self.context.checkpoints)
+        if self._fallback and misses(self.monitor.report()):
+            self._outcome = self._fallback.run(self.monitor.step, self._earlier + self.context.checkpoints)
             if self.context.ranks.index == 0:
                 warnings.warn(self._outcome["notice"], stacklevel=5)
 

@@ -8,23 +8,22 @@ from typing import NamedTuple, TypedDict
 
 import torch
 
-from replay_trainer.core.checkpoints import fault
-from replay_trainer.core.lora import has_fresh_adapter
-from replay_trainer.core.replay import FixedReplay
-from replay_trainer.core.reporting import TRAINED_FOLDER
-from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.mixing import NEW, Draw
 from replay_trainer.distributed import named_weights
 from replay_trainer.distributed.copies import set_whole
 from replay_trainer.distributed.snapshots import Snapshot
 from replay_trainer.distributed.spread import Spread
-from replay_trainer.evaluate.findings import SliceResult, judged
-from replay_trainer.evaluate.report import Report
-from replay_trainer.evaluate.statistics import number
+from replay_trainer.inference.features import ThroughCollator
 from replay_trainer.methods.budget.steering import Steering
 from replay_trainer.methods.filtering import Weights
-from replay_trainer.scoring.features import ThroughCollator
-from replay_trainer.scoring.rows import CandidateMaker, mean_losses
-from replay_trainer.scoring.weights import is_random_factor
+from replay_trainer.models.checksums import is_random_factor
+from replay_trainer.models.lora import has_fresh_adapter
+from replay_trainer.replay.candidates import CandidateMaker, mean_losses
+from replay_trainer.replay.fixed import FixedReplay
+from replay_trainer.report.findings import SliceResult, judged
+from replay_trainer.report.report import Report
+from replay_trainer.report.text import number
+from replay_trainer.training.checkpoints import TRAINED_FOLDER, fault
 
 _INTERPOLATIONS = (0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 _MOST_CHECKPOINTS = 5
@@ -32,7 +31,7 @@ _MOST_CHECKPOINTS = 5
 LEAST_KEPT = 0.25
 
 
-class Candidate(NamedTuple):
+class FallbackWeights(NamedTuple):
     """`loss` is on a sample of the new rows or, where those have none of their own, the share of training undone."""
 
     name: str
@@ -53,7 +52,7 @@ class Fallback:
     """Made from the starting model. All ranks call each method together."""
 
     def __init__(self, model: torch.nn.Module, policy: FixedReplay, steering: Steering) -> None:
-        self.policy, self.adapter, self.steering, self.tracker = policy, policy.adapter, steering, steering.tracker
+        self.policy, self.backend, self.steering, self.monitor = policy, policy.backend, steering, steering.monitor
         # With one factor held, a LoRA product moves in a straight line, as whole weights do.
         is_held = is_random_factor if has_fresh_adapter(model) else lambda name: False
         self.filtered: Callable[[Spread], Mapping[float, Weights]] | None = None  # Further candidates, from the start.
@@ -63,17 +62,17 @@ class Fallback:
 
     def run(self, step: int, checkpoints: list[Path]) -> Outcome:
         """Leave the best weights that pass in the model, or else the trained ones. Returns what the report says."""
-        model, before = self.adapter.model, self.tracker.report()
-        self.adapter.save_weights(self.adapter.output_dir / TRAINED_FOLDER)
-        self.adapter.engine.wait_for_all()
-        blend = partial(Snapshot(model, self.policy.ranks).restore, self.adapter.engine, self.start)
+        model, before = self.backend.model, self.monitor.report()
+        self.backend.save_weights(self.backend.output_dir / TRAINED_FOLDER)
+        self.backend.engine.wait_for_all()
+        blend = partial(Snapshot(model, self.policy.ranks).restore, self.backend.engine, self.start)
         try:
             return self._search(step, checkpoints, before, blend)
         except BaseException as error:
             # An interrupt reaches every rank. After another error, the others may not be there to take part.
             if self.policy.ranks.count == 1 or isinstance(error, KeyboardInterrupt):
                 blend(1.0)
-            error.add_note(f"The trained weights are in {self.adapter.output_dir / TRAINED_FOLDER}.")
+            error.add_note(f"The trained weights are in {self.backend.output_dir / TRAINED_FOLDER}.")
             raise
 
     def _search(self, step: int, checkpoints: list[Path], before: Report, blend: Callable[[float], None]) -> Outcome:
@@ -81,7 +80,7 @@ class Fallback:
         # Steering's items may be harder than the report's, which should not hold a good candidate back.
         excess = {name: top - judged(before)[name].high for name, top in self.steering.tops().items()}
         limits = {
-            name: self.tracker.limits()[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
+            name: self.monitor.limits()[name] + (more if 0 < more < math.inf else 0) for name, more in excess.items()
         }
         filtered = self.filtered(self.start.values) if self.filtered and math.isfinite(trained_loss) else {}
         blend(0.0)
@@ -99,22 +98,22 @@ class Fallback:
         whole = [path for path in checkpoints if path.is_dir() and fault(path) is None]  # Some were rotated out.
         saved = self.policy.ranks.gather(whole)[0]
         for path in saved[-_MOST_CHECKPOINTS:]:
-            done = int(path.name.rpartition("-")[2]) / max(step, 1) if self.adapter.keeps_own_batches else 0
-            offers.append((f"those of {path.name}", partial(self.adapter.load_weights, path), done))
+            done = int(path.name.rpartition("-")[2]) / max(step, 1) if self.backend.keeps_own_batches else 0
+            offers.append((f"those of {path.name}", partial(self.backend.load_weights, path), done))
         candidates = []
         for name, load, done in offers:
             load()
-            candidates.append(Candidate(name, load, self._new_loss(done)))
+            candidates.append(FallbackWeights(name, load, self._new_loss(done)))
         looks = 0
         for found in sorted((one for one in candidates if kept(one.loss) >= LEAST_KEPT), key=lambda one: one.loss):
             found.load()
             if not all(top <= limits[name] for name, top in self.steering.tops().items()):
                 continue
             looks += 1
-            self.tracker.measure(step)
-            if not misses(after := self.tracker.report()):
+            self.monitor.measure(step)
+            if not misses(after := self.monitor.report()):
                 costs = _target_costs(before, after)
-                if not self.adapter.keeps_own_batches:
+                if not self.backend.keeps_own_batches:
                     losses = f"{trained_loss:.3f} to {found.loss:.3f}"
                     costs.insert(0, f"{1 - kept(found.loss):.0%} of the task's gain in loss on new rows ({losses})")
                 unmeasured = f"{1 - kept(found.loss):.0%} of the training, at a cost to the task that was not measured"
@@ -126,7 +125,7 @@ class Fallback:
                 )
                 return {"weights": found.name, "kept": kept(found.loss), "looks": looks, "notice": notice}
         blend(1.0)
-        self.tracker.measure(step)
+        self.monitor.measure(step)
         notice = (
             f"{_miss(before)} No checkpoint or interpolation both passes and keeps {LEAST_KEPT:.0%} of what was "
             "learned, so these are the trained weights. Raise replay_ratio or max_drop, or add retention items."
@@ -135,21 +134,21 @@ class Fallback:
 
     def _load(self, blend: Callable[[float], None], weights: Weights) -> None:
         blend(1.0)
-        for name, parameter in named_weights(self.adapter.model):
+        for name, parameter in named_weights(self.backend.model):
             if name in weights:
                 set_whole(parameter, weights[name])
 
     def _new_loss(self, done: float) -> float:
-        if self.adapter.keeps_own_batches:
+        if self.backend.keeps_own_batches:
             return 1 - done
-        adapter, ranks, new = self.adapter, self.policy.ranks, self.policy.sources[NEW]
-        encoder = adapter.encoder()
-        make = CandidateMaker([ThroughCollator(new.collator, adapter.model)], encoder, 1, self.policy.seed)
+        backend, ranks, new = self.backend, self.policy.ranks, self.policy.sources[NEW]
+        encoder = backend.encoder()
+        make = CandidateMaker([ThroughCollator(new.collator, backend.model)], encoder, 1, self.policy.seed)
         own = [make(Draw(NEW, at), row) for at, row in list(enumerate(new.sample()))[ranks.index :: ranks.count]]
-        size = self.tracker.config.retention_batch_size
-        with adapter.engine.autocast():
-            found = mean_losses(adapter.runner(adapter.model, encoder, size), own)
-        adapter.engine.drop_prefetched()
+        size = self.monitor.config.retention_batch_size
+        with backend.engine.autocast():
+            found = mean_losses(backend.runner(backend.model, encoder, size), own)
+        backend.engine.drop_prefetched()
         losses = [loss for loss in ranks.interleave(found) if loss is not None]
         return sum(losses) / len(losses)
 

@@ -5,23 +5,23 @@ from functools import partial
 
 import torch
 
-from replay_trainer.core.context import RunContext
-from replay_trainer.core.lora import has_fresh_adapter
 from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.distributed import named_weights
 from replay_trainer.distributed.copies import readers
+from replay_trainer.methods.context import RunContext
 from replay_trainer.methods.filtering import FILTER_ROWS, Weights, filtered_parts
 from replay_trainer.methods.filtering.streaming import Streamed
-from replay_trainer.scoring.weights import is_zero_factor
+from replay_trainer.models.checksums import is_zero_factor
+from replay_trainer.models.lora import has_fresh_adapter
 
 _STRENGTHS = (1 / 64, 1 / 16, 1 / 4, 1.0, 4.0, 16.0)
 
 
 def check_can_filter(context: RunContext) -> None:
     user, remedy, model = "on_budget_miss='filter'", "Use 'repair'", context.model
-    context.adapter.check_mixes_rows(user, remedy)
+    context.backend.check_mixes_rows(user, remedy)
     needs = {
-        "one process or DDP": not context.adapter.engine.takes_weights,
+        "one process or DDP": not context.backend.engine.takes_weights,
         "a model that writes text": model_kind(model) != "other" and inner_model(model).main_input_name == "input_ids",
         "weights that are not quantized": not getattr(inner_model(model), "is_quantized", False),
         "whole weights or a fresh LoRA adapter": not getattr(model, "peft_config", None) or has_fresh_adapter(model),

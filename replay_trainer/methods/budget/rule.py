@@ -13,7 +13,7 @@ _LEAST_LEVEL, _MOST_LEVEL = 1 / 16, 16.0
 _LEAST_TILT = 0.5
 # On scores, which jump where a loss creeps. On a loss it would chase a drop that no KL weight removes.
 CAUTION = 1.5
-CAUTIOUS_START = 3.0  # A short run does its damage before the first look, and has too few steps left to mend it.
+CAUTIOUS_START = 3.0  # A short run does its damage before the first check, and has too few steps left to mend it.
 
 
 def pressure(predicted: Prediction, budget: float) -> float:

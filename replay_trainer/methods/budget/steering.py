@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import TypedDict
 
-from replay_trainer.core.retention import Tracker
-from replay_trainer.core.state import StoredScores
-from replay_trainer.core.stored_scores import restored
 from replay_trainer.data.rows import Part
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate.pairing import check_base_scores
 from replay_trainer.evaluate.suite import Scores
 from replay_trainer.evaluate.validation import Prediction, ValidationItems
 from replay_trainer.methods.budget.rule import CAUTION, CAUTIOUS_START, pressure, steered
+from replay_trainer.training.monitor import RetentionMonitor
+from replay_trainer.training.state import StoredScores
+from replay_trainer.training.stored_scores import restored
 
 
 class Move(TypedDict):
@@ -30,14 +30,14 @@ class SteeringState(TypedDict):
 class Steering:
     """Takes its items out of the tracker's slices, or out of `parts`. All ranks call each method together."""
 
-    def __init__(self, tracker: Tracker, parts: list[Part]) -> None:
-        self.tracker = tracker
-        sources = [] if tracker.adapter.couples_rows else parts  # Coupled rows are scored in whole batches.
-        self.items = ValidationItems(tracker.suite, tracker.maker, tracker.budgets, sources, "keep_budget steers")
+    def __init__(self, monitor: RetentionMonitor, parts: list[Part]) -> None:
+        self.monitor = monitor
+        sources = [] if monitor.backend.couples_rows else parts  # Coupled rows are scored in whole batches.
+        self.items = ValidationItems(monitor.suite, monitor.maker, monitor.budgets, sources, "keep_budget steers")
         self.suite = self.items.suite
         self.parts = self.items.replay or list(parts)
-        tracker.suite.slices.update(self.items.reported)
-        self._is_cautious = tracker.config.max_drift is not None
+        monitor.suite.slices.update(self.items.reported)
+        self._is_cautious = monitor.config.max_drift is not None
         self._start = CAUTIOUS_START if self._is_cautious else 1.0
         self.forget()
 
@@ -46,16 +46,16 @@ class Steering:
         self.history: list[Move] = []
 
     def score_base(self, ranks: Ranks | None = None) -> None:
-        with self.tracker.base_model() as model:
-            self.base = self.tracker.score(self.suite, "Steering (base model)", ranks, model)
+        with self.monitor.base_model() as model:
+            self.base = self.monitor.score(self.suite, "Steering (base model)", ranks, model)
         check_base_scores(self.base)
 
     def _predictions(self) -> dict[str, Prediction]:
         """Score the model, and return the prediction for each budget that can be missed."""
         assert self.base is not None
-        now = self.tracker.score(self.suite.following(self.base), "Steering")
+        now = self.monitor.score(self.suite.following(self.base), "Steering")
         drops = self.items.predict(self.base, now)
-        limits = self.tracker.limits()
+        limits = self.monitor.limits()
         return {name: found for name, found in drops.items() if name in limits}
 
     def tops(self) -> dict[str, float]:
@@ -70,7 +70,7 @@ class Steering:
         return CAUTION if self._is_cautious and unit == "accuracy" else 1.0
 
     def steer(self, step: int, sources: list[str], kl_weight: float) -> None:
-        drops, limits = self._predictions(), self.tracker.limits()
+        drops, limits = self._predictions(), self.monitor.limits()
         if not drops:
             return
         pressures = {name: self._caution(name) * pressure(found, limits[name]) for name, found in drops.items()}
@@ -79,7 +79,7 @@ class Steering:
         boosts = {name: max(boost, least) for name, boost in zip(sources, moved, strict=True)}
         self.history.append({"step": step, "boosts": boosts})
         logs = {f"budget/{name}/drop": found.drop for name, (found, _) in drops.items()}
-        self.tracker.adapter.log(
+        self.monitor.backend.log(
             logs | {f"budget/kl_weight/{name}": kl_weight * boost for name, boost in boosts.items()}
         )
 
@@ -93,7 +93,7 @@ class Steering:
         return f"The KL weight was steered, and ended at {ended}, by items that the table does not use: {used}."
 
     def state_dict(self) -> SteeringState:
-        return {"slices": self.suite.fingerprints(), "base": self.tracker.stored(self.base), "history": self.history}
+        return {"slices": self.suite.fingerprints(), "base": self.monitor.stored(self.base), "history": self.history}
 
     def load_state_dict(self, state: SteeringState | None, run_folder: Path) -> None:
         if state is None or state["slices"] != self.suite.fingerprints():

@@ -7,20 +7,20 @@ from typing import cast
 import torch
 
 from replay_trainer.config.sections import value_of
-from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
-from replay_trainer.core.context import Context, RunContext
-from replay_trainer.data.batching import Batch, Order, Pass, labelled_positions
-from replay_trainer.data.buffer import has_outputs
+from replay_trainer.data.batching import Batch, ForwardPass, PassRows, labelled_positions
+from replay_trainer.data.mixing import NEW, Draw
 from replay_trainer.data.model_kinds import is_regression, model_kind
-from replay_trainer.data.plan import NEW, Draw
 from replay_trainer.data.sources import check_rows_repeat
 from replay_trainer.distributed import is_sharded
 from replay_trainer.files import Json
+from replay_trainer.inference.logits import Logits, TopTokens
+from replay_trainer.inference.outputs import OutputReader
+from replay_trainer.inference.tiled_loss import Distill, kl_per_token, tiled_loss
+from replay_trainer.methods.built_in import BuiltIn, RunSettings, SequenceTask
+from replay_trainer.methods.context import Context, RunContext
 from replay_trainer.methods.distillation.stored_outputs import StoredOutputs, buffered_outputs
+from replay_trainer.replay.buffer import has_outputs
 from replay_trainer.scoped import evaluating, private_rng
-from replay_trainer.scoring.logits import Logits, TopTokens
-from replay_trainer.scoring.outputs import OutputReader
-from replay_trainer.scoring.tiled_loss import Distill, kl_per_token, tiled_loss
 
 # The most KL at step 0 that rounding explains, in nats per token.
 _FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 2e-2
@@ -32,7 +32,7 @@ class Distillation(BuiltIn):
     title, order, chooses_rows, may_join = "distillation", 10, True, True
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         config = plan.config
         return bool(config.lwf_weight or (config.replay_kl_weight and plan.has_replay and config.replay_ratio != 0))
 
@@ -65,17 +65,17 @@ class Distillation(BuiltIn):
         if top_k and not self.taught:
             raise ValueError("teacher_top_k has no effect where all the replay rows have stored outputs. Drop it.")
         if top_k:
-            context.adapter.check_rows_stand_alone("teacher_top_k", "Drop it")
+            context.backend.check_rows_stand_alone("teacher_top_k", "Drop it")
             check_rows_repeat([sources[index] for index in self.taught], "teacher_top_k")
 
-    def _sample(self, draw: Draw) -> Pass:
+    def _sample(self, draw: Draw) -> ForwardPass:
         batcher = self.context.replay.batcher()
         with private_rng(self.context.replay.seed):
-            draws = [draw, draw._replace(row=1)] if self.context.adapter.couples_rows else [draw]
-            return batcher[[Order(draws, batcher.streamed(draws), False)]][0]
+            draws = [draw, draw._replace(row=1)] if self.context.backend.couples_rows else [draw]
+            return batcher[[PassRows(draws, batcher.streamed(draws), False)]][0]
 
     def _check_labels(self) -> None:
-        if not self.context.adapter.has_logits:
+        if not self.context.backend.has_logits:
             raise ValueError("Distillation needs logits, which embeddings lack. Drop the KL weights and keep_budget.")
         if self.config._is_set("first_token_weight") and model_kind(self.context.model) == "other":
             raise ValueError("first_token_weight is for the answers of a model that generates text. Drop it.")
@@ -94,7 +94,7 @@ class Distillation(BuiltIn):
 
     def on_start(self, _: Context) -> None:
         context, top_k = self.context, self.config.teacher_top_k
-        self._is_checked = context.adapter.origin.differs or not (self.taught and context.is_new_start)
+        self._is_checked = context.backend.base.differs or not (self.taught and context.is_new_start)
         self._teacher_reader: OutputReader | None = None
         if top_k:
             weights = context.identify_teacher()
@@ -109,10 +109,10 @@ class Distillation(BuiltIn):
 
     def setup(self, _: Context) -> None:
         """Check that the teacher reproduces the model."""
-        model, adapter, batch = self.context.model, self.context.adapter, self._sample(self._checked_row)
-        batch = replace(batch, inputs=adapter.on_device(batch.inputs))
-        self._is_sharded, self._sums = is_sharded(model), torch.zeros(2, 2, device=adapter.args.device)
-        with private_rng(0), evaluating(model), adapter.engine.autocast():
+        model, backend, batch = self.context.model, self.context.backend, self._sample(self._checked_row)
+        batch = replace(batch, inputs=backend.on_device(batch.inputs))
+        self._is_sharded, self._sums = is_sharded(model), torch.zeros(2, 2, device=backend.args.device)
+        with private_rng(0), evaluating(model), backend.engine.autocast():
             self._student = OutputReader(model, batch.inputs)
             ours = self._student.read(batch.inputs)  # FSDP2 learns from its first pass which weights train.
             if self.context.state.global_step or self._is_checked:
@@ -120,13 +120,13 @@ class Distillation(BuiltIn):
             self._is_checked = True  # `auto_find_batch_size` begins again, with weights that may have moved.
             total = kl_per_token(ours, self._teach(batch)).sum()
         gap = float(total) / max(batch.tokens[0], 1)
-        if not gap <= (_HALF_PRECISION_NOISE if adapter.engine.is_half_precision else _FULL_PRECISION_NOISE):
+        if not gap <= (_HALF_PRECISION_NOISE if backend.engine.is_half_precision else _FULL_PRECISION_NOISE):
             raise RuntimeError(
                 f"The teacher does not reproduce the model at step 0: their KL is {gap:.3g} nats per token. Either "
                 "the weights were changed as training began, or the model's outputs are random in evaluation mode."
             )
 
-    def _teach(self, batch: Pass) -> Logits | TopTokens:
+    def _teach(self, batch: ForwardPass) -> Logits | TopTokens:
         if self._stored:
             return self._stored.outputs(batch)
         with self.context.teacher() as teacher:
@@ -135,7 +135,7 @@ class Distillation(BuiltIn):
 
     def around_loss(self, compute: Callable[[], torch.Tensor], rows: Batch) -> torch.Tensor:
         """The KL shares the forward pass of the ordinary loss."""
-        batch, context = cast(Pass, rows), self.context
+        batch, context = cast(ForwardPass, rows), self.context
         is_needed = not batch.filler and any(draw.source in self.distilled for draw in batch.draws)
         is_taught = is_needed and batch.draws[0].source in self.taught
         # The ranks of a sharded model must all run the same layers.
@@ -145,7 +145,7 @@ class Distillation(BuiltIn):
         if is_needed and not is_taught:
             teacher = buffered_outputs(batch, context.replay.sources, context.args.device)
         teacher = teacher if is_needed else None
-        if not (fused := context.adapter.fused_loss):
+        if not (fused := context.backend.fused_loss):
             return self._beside(compute, batch, teacher)
         factors, sides = self._factors(batch, sum(batch.tokens), context.args.device)
         with fused.distilling(None if teacher is None else Distill(teacher, factors)):
@@ -155,12 +155,12 @@ class Distillation(BuiltIn):
         return loss
 
     def _beside(
-        self, compute: Callable[[], torch.Tensor], batch: Pass, teacher: Logits | TopTokens | None
+        self, compute: Callable[[], torch.Tensor], batch: ForwardPass, teacher: Logits | TopTokens | None
     ) -> torch.Tensor:
         """For any loss: the KL takes the states of its forward pass through the output layer again."""
         with self._student.watching() as seen:
             loss = compute()
-        with self.context.adapter.engine.autocast():
+        with self.context.backend.engine.autocast():
             student, is_taught = self._student.reuse(seen, batch.inputs), teacher is not None
             if teacher is None:
                 student = teacher = Logits(student.hidden[:0])
@@ -180,7 +180,7 @@ class Distillation(BuiltIn):
         counts = torch.stack([divergences, torch.ones_like(divergences)], 1)
         self._sums.index_add_(0, sides.long().to(self._sums.device), counts.to(self._sums.device))
 
-    def _factors(self, batch: Pass, outputs: int, device: torch.device) -> torch.Tensor:
+    def _factors(self, batch: ForwardPass, outputs: int, device: torch.device) -> torch.Tensor:
         """Two rows: the factor on each output's KL, and whether it is a replay row's."""
         policy = self.context.replay
         tokens, ranks = torch.tensor(batch.tokens), policy.ranks.count  # Every engine averages the ranks' gradients.
@@ -200,7 +200,7 @@ class Distillation(BuiltIn):
     def on_step_end(self) -> None:
         """For a log, the mean KL per token on each side since the last one."""
         context = self.context
-        if context.adapter.trainer.control.should_log or context.state.global_step >= context.state.max_steps:
+        if context.backend.trainer.control.should_log or context.state.global_step >= context.state.max_steps:
             sides = zip(("replay/kl_new", "replay/kl_replay"), context.sum(self._sums).tolist(), strict=True)
             self._means = {name: total / tokens for name, (total, tokens) in sides if tokens}
             self._sums.zero_()
@@ -221,7 +221,7 @@ class Distillation(BuiltIn):
         return found | {name: value for name, value in self.identity().items() if name != "teacher_top_k"}
 
 
-def _begins_a_row(batch: Pass) -> torch.Tensor:
+def _begins_a_row(batch: ForwardPass) -> torch.Tensor:
     """For each labelled token, whether it is its row's first. A pack holds several rows, each from position 0."""
     owners = torch.arange(len(batch.tokens)).repeat_interleave(torch.tensor(batch.tokens))
     positions = batch.inputs.get("position_ids")

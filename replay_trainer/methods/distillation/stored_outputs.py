@@ -12,15 +12,15 @@ from safetensors import safe_open
 from tqdm.auto import tqdm
 
 from replay_trainer.cache import Arrays, Cache
-from replay_trainer.core.replay import FixedReplay
-from replay_trainer.data.batching import Order, Pass
-from replay_trainer.data.buffer import BufferRows, Outputs
-from replay_trainer.data.plan import Draw
+from replay_trainer.data.batching import ForwardPass, PassRows
+from replay_trainer.data.mixing import Draw
 from replay_trainer.data.sources import Source
+from replay_trainer.inference.logits import TopTokens
+from replay_trainer.inference.outputs import OutputReader
+from replay_trainer.models.checksums import settings_digest
+from replay_trainer.replay.buffer import BufferRows, Outputs
+from replay_trainer.replay.fixed import FixedReplay
 from replay_trainer.scoped import evaluating
-from replay_trainer.scoring.logits import TopTokens
-from replay_trainer.scoring.outputs import OutputReader
-from replay_trainer.scoring.weights import settings_digest
 
 _ROWS_IN_A_FILE = 128
 
@@ -34,43 +34,43 @@ class StoredOutputs:
         self.policy, self.count = policy, count
         self._places: dict[Draw, tuple[Path, slice, int]] = {}
         self._reader: OutputReader | None = None
-        adapter, ranks, batcher = policy.adapter, policy.ranks, policy.batcher()
-        folder, settings = adapter.private_folder / "teacher", settings_digest(model)
-        cache: Cache[Arrays] = Cache(folder, "teacher", may_write=adapter.args.local_process_index == 0)
-        hidden = not adapter.shows_progress
+        backend, ranks, batcher = policy.backend, policy.ranks, policy.batcher()
+        folder, settings = backend.private_folder / "teacher", settings_digest(model)
+        cache: Cache[Arrays] = Cache(folder, "teacher", may_write=backend.args.local_process_index == 0)
+        hidden = not backend.shows_progress
         bar = tqdm(desc="Storing the teacher's outputs", total=len(draws), unit=" rows", disable=hidden, leave=False)
         with ExitStack() as stack, bar:
             for start in range(0, len(draws), _ROWS_IN_A_FILE):
                 chunk = draws[start : start + _ROWS_IN_A_FILE]
                 streamed = batcher.streamed(chunk)
                 # One row to a pass, so that what is stored does not depend on the batch's shape.
-                rows = batcher[[Order([draw], streamed, False) for draw in chunk]]
-                key = [weights, adapter.engine.precision, count, [dict(row.inputs) for row in rows], settings]
+                rows = batcher[[PassRows([draw], streamed, False) for draw in chunk]]
+                key = [weights, backend.engine.precision, count, [dict(row.inputs) for row in rows], settings]
                 arrays = cache.get(key)
                 if any(ranks.gather(arrays is None)) or arrays is None:
                     cache.put(key, arrays := self._computed(rows, model, stack))
-                    adapter.engine.wait_for_all()
+                    backend.engine.wait_for_all()
                 for row, (first, end) in zip(rows, pairwise(arrays["ends"].tolist()), strict=True):
                     self._places[row.draws[0]] = cache.path(key), slice(first, end), row.tokens[0]
                 bar.update(len(chunk))
         self._reader = None
 
-    def _computed(self, rows: list[Pass], model: torch.nn.Module, stack: ExitStack) -> Arrays:
-        adapter, ranks = self.policy.adapter, self.policy.ranks
+    def _computed(self, rows: list[ForwardPass], model: torch.nn.Module, stack: ExitStack) -> Arrays:
+        backend, ranks = self.policy.backend, self.policy.ranks
         if self._reader is None:
-            ready = stack.enter_context(adapter.engine.ready_to_score(model))
-            self._reader = OutputReader(ready, adapter.on_device(rows[0].inputs))
+            ready = stack.enter_context(backend.engine.ready_to_score(model))
+            self._reader = OutputReader(ready, backend.on_device(rows[0].inputs))
         reader = self._reader
 
-        def top(row: Pass) -> Outputs:
-            return reader.top_tokens(adapter.on_device(row.inputs), self.count).arrays()
+        def top(row: ForwardPass) -> Outputs:
+            return reader.top_tokens(backend.on_device(row.inputs), self.count).arrays()
 
-        with evaluating(reader.model), adapter.engine.autocast():
+        with evaluating(reader.model), backend.engine.autocast():
             tops = ranks.map(top, rows)
         arrays = dict(zip(TopTokens._fields, map(np.concatenate, zip(*tops, strict=True)), strict=True))
         return arrays | {"ends": np.cumsum([0, *(len(ids) for ids, *_ in tops)])}
 
-    def outputs(self, batch: Pass) -> TopTokens:
+    def outputs(self, batch: ForwardPass) -> TopTokens:
         rows = []
         for draw, tokens in zip(batch.draws, batch.tokens, strict=True):
             path, span, stored = self._places.get(draw, (Path(), None, None))
@@ -81,10 +81,10 @@ class StoredOutputs:
                 )
             with safe_open(path, "pt") as file:
                 rows.append([file.get_slice(name)[span] for name in TopTokens._fields])
-        return TopTokens(*(torch.cat(column).to(self.policy.adapter.args.device) for column in zip(*rows, strict=True)))
+        return TopTokens(*(torch.cat(column).to(self.policy.backend.args.device) for column in zip(*rows, strict=True)))
 
 
-def buffered_outputs(batch: Pass, sources: Sequence[Source], device: torch.device) -> TopTokens:
+def buffered_outputs(batch: ForwardPass, sources: Sequence[Source], device: torch.device) -> TopTokens:
     """Of a pass whose rows all come from buffers."""
     rows = []
     for draw, tokens in zip(batch.draws, batch.tokens, strict=True):

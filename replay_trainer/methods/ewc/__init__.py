@@ -10,20 +10,20 @@ from transformers.trainer_utils import has_length
 
 from replay_trainer.config import ReplayConfig
 from replay_trainer.config.sections import value_of
-from replay_trainer.core.built_in import BuiltIn, Plan, SequenceTask
-from replay_trainer.core.context import Context, RunContext
-from replay_trainer.core.lora import has_fresh_adapter
-from replay_trainer.core.resuming import refusal
 from replay_trainer.data.rows import is_stream
 from replay_trainer.distributed.copies import whole_weights
 from replay_trainer.distributed.shards import Shard
 from replay_trainer.distributed.spread import Spread
-from replay_trainer.evaluate.findings import Training
 from replay_trainer.files import Json, PathLike
+from replay_trainer.methods.built_in import BuiltIn, RunSettings, SequenceTask
+from replay_trainer.methods.context import Context, RunContext
 from replay_trainer.methods.ewc.estimation import RECORDED_FILE, ImportanceSource
 from replay_trainer.methods.ewc.importance import Importance, weight_samples
 from replay_trainer.methods.ewc.penalty import ShardedPenalty, read_parts
-from replay_trainer.scoring.weights import is_random_factor
+from replay_trainer.models.checksums import is_random_factor
+from replay_trainer.models.lora import has_fresh_adapter
+from replay_trainer.report.findings import Training
+from replay_trainer.training.checkpoints import resume_error
 
 STATE_FILE = "penalty_state.safetensors"
 ONLY_RECORDS = (
@@ -47,7 +47,7 @@ class EWC(BuiltIn):
 
     title, order = "EWC penalty", 30
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RunSettings) -> None:
         super().__init__(plan)
         self.kind, self.strength = self.config.ewc_importance, float(self.config.ewc_lambda or 0)
         self._penalty: ShardedPenalty | None = None
@@ -56,7 +56,7 @@ class EWC(BuiltIn):
         self._logs: dict[str, float] = {}
 
     @classmethod
-    def is_wanted(cls, plan: Plan) -> bool:
+    def is_wanted(cls, plan: RunSettings) -> bool:
         return plan.config._has_penalty or plan.config._records_importance
 
     def check_sequence(self, has_general_rows: bool) -> None:
@@ -88,11 +88,11 @@ class EWC(BuiltIn):
 
     def take_rows(self, context: RunContext) -> None:
         """Online EWC reads the new rows again at the end, which a stream may not allow."""
-        self.chooses_rows = self.config.ewc_gamma is not None and is_stream(context.adapter.trainer.train_dataset)
+        self.chooses_rows = self.config.ewc_gamma is not None and is_stream(context.backend.trainer.train_dataset)
 
     def prepare(self, context: RunContext) -> None:
         super().prepare(context)
-        if context.adapter.origin.differs_where_frozen:
+        if context.backend.base.differs_where_frozen:
             raise ValueError(
                 "A penalty holds the weights that train, but base_model differs in some that are frozen. Train those "
                 "too, or use distillation."
@@ -115,7 +115,7 @@ class EWC(BuiltIn):
         if stored and self.context.checkpoint:
             before, now = stored["identity"], self.state_dict()["identity"]
             if changed := [name for name in now | before if before.get(name) != now.get(name)]:
-                raise refusal(self.context.checkpoint, changed)
+                raise resume_error(self.context.checkpoint, changed)
         else:
             self.context.check_is_start("anchor")
 
@@ -123,7 +123,7 @@ class EWC(BuiltIn):
         """A second run keeps the first one's anchor, as it does its teacher."""
         context = self.context
         self._recorded, self._logs = None, {}
-        if context.adapter.trainer.model_init is not None:
+        if context.backend.trainer.model_init is not None:
             self._penalty, self._waiting, self.strength = None, {}, float(self.config.ewc_lambda or 0)
         if self._penalty is None:
             self._samples = weight_samples(context.base_model)
@@ -138,7 +138,7 @@ class EWC(BuiltIn):
 
     def _starting_weights(self) -> Spread:
         """As the engine will round them. A fresh adapter's A is left out: the checkpoint's may be another draw."""
-        model, dtype = self.context.base_model, self.context.adapter.engine.dtype
+        model, dtype = self.context.base_model, self.context.backend.engine.dtype
         is_fresh, weights = has_fresh_adapter(model), whole_weights(model, trained_only=True)
         kept = ((name, whole) for name, _, whole in weights if not (is_fresh and is_random_factor(name)))
         return Spread(self.context.ranks, ((name, whole.to(dtype or whole.dtype)) for name, whole in kept))
@@ -162,7 +162,7 @@ class EWC(BuiltIn):
 
     def on_step_begin(self) -> None:
         args, state = self.context.args, self.context.state
-        loader = self.context.adapter.trainer.callback_handler.train_dataloader
+        loader = self.context.backend.trainer.callback_handler.train_dataloader
         step, every = state.global_step + 1, state.logging_steps if args.logging_strategy == "steps" else 0
         if args.logging_strategy == "epoch" and has_length(loader):
             every = math.ceil(len(loader) / args.gradient_accumulation_steps)
@@ -212,7 +212,7 @@ class EWC(BuiltIn):
         for name, earlier in self.penalty.whole("importance"):
             values[name] = values[name].add_(earlier, alpha=1 if config.ewc_gamma is None else config.ewc_gamma)
         self._recorded = Importance(self.kind, values, weight_samples(context.model))
-        self.save_importance(context.adapter.output_dir / RECORDED_FILE)
+        self.save_importance(context.backend.output_dir / RECORDED_FILE)
 
     def save_importance(self, path: PathLike) -> None:
         found, ranks = self._recorded, self.context.ranks

@@ -8,9 +8,6 @@ import torch
 from accelerate.utils.memory import should_reduce_batch_size
 from tqdm.auto import tqdm
 
-from replay_trainer.core.built_in import Plan
-from replay_trainer.core.context import RunContext
-from replay_trainer.core.replay_rows import GivenRows, sampled_rows
 from replay_trainer.data.sources import Source
 from replay_trainer.distributed import is_sharded, trainable_shapes
 from replay_trainer.distributed.copies import free_memory
@@ -18,8 +15,11 @@ from replay_trainer.distributed.gradients import GradientSums, ShardedGradientSu
 from replay_trainer.distributed.snapshots import Replica
 from replay_trainer.distributed.spread import Spread
 from replay_trainer.files import PRIVATE_FOLDER, Json
+from replay_trainer.methods.built_in import RunSettings
+from replay_trainer.methods.context import RunContext
 from replay_trainer.methods.ewc.importance import Importance, weight_samples
 from replay_trainer.methods.ewc.sensitivity import Sensitivity, adapter_awake
+from replay_trainer.replay.sources import ReplayData, sampled_rows
 from replay_trainer.scoped import evaluating, private_rng
 
 RECORDED_FILE = f"{PRIVATE_FOLDER}/importance.safetensors"
@@ -33,7 +33,7 @@ _Rows = list[tuple[int, Source, int]]  # Each with its source's place among the 
 class ImportanceSource:
     """All ranks call each method together."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RunSettings) -> None:
         """Refuses a penalty that has nothing to estimate importance from."""
         self.config, self._task = (config := plan.config), plan.task
         estimates = config.ewc_importance in ("fisher", "mas") and config.ewc_importance_file is None
@@ -43,7 +43,7 @@ class ImportanceSource:
                 f"The penalty has nothing to estimate {config.ewc_importance!r} importance from. Set ewc_dataset "
                 f"('self' if you have no old data) or ewc_importance_file, or pass a replay_dataset.{first_task}"
             )
-        self._given = None if config.ewc_dataset is None else GivenRows(config.ewc_dataset, "ewc_dataset")
+        self._given = None if config.ewc_dataset is None else ReplayData(config.ewc_dataset, "ewc_dataset")
         self.uses_replay_rows = estimates and plan.has_replay and self._given is None
         self._sources: Sequence[Source] = []
         self._file_digest: str | None = None
@@ -52,9 +52,9 @@ class ImportanceSource:
     def prepare(self, context: RunContext) -> None:
         self.context, rows = context, self.config.ewc_rows
         if self._given or self.uses_replay_rows:
-            context.adapter.check_rows_stand_alone("Estimating importance", "Use 'si' or 'uniform' importance")
+            context.backend.check_rows_stand_alone("Estimating importance", "Use 'si' or 'uniform' importance")
         if self.config.ewc_gamma is not None and self.config.ewc_importance != "si":
-            context.adapter.check_mixes_rows("Online EWC", "Drop ewc_gamma, or use ewc_importance='si'")
+            context.backend.check_mixes_rows("Online EWC", "Drop ewc_gamma, or use ewc_importance='si'")
         if self._given:
             self._sources, self._shares = context.rows.sources_of(self._given, rows)
         elif self.uses_replay_rows:
@@ -72,7 +72,7 @@ class ImportanceSource:
     def on_start(self) -> None:
         """For `of_new_rows`, since a model cannot be copied once an engine holds it."""
         if self.config.ewc_gamma is not None and self.config.ewc_importance != "si":
-            self._replica = Replica(self.context.model, self.context.adapter.engine)
+            self._replica = Replica(self.context.model, self.context.backend.engine)
 
     def at_the_start(self) -> Spread:
         file = self.config.ewc_importance_file
@@ -87,7 +87,7 @@ class ImportanceSource:
         model, ranks = self.context.base_model, self.context.ranks
         if (
             self.config._records_importance
-            and path.resolve() == (self.context.adapter.output_dir / RECORDED_FILE).resolve()
+            and path.resolve() == (self.context.backend.output_dir / RECORDED_FILE).resolve()
         ):
             raise ValueError(
                 f"ewc_importance_file is {path}, where this run would record its own importance in its place. Use "
@@ -104,16 +104,16 @@ class ImportanceSource:
         return found.values
 
     def _estimate(self, model: torch.nn.Module, sources: Sequence[Source], shares: Sequence[float]) -> Spread:
-        adapter, ranks = self.context.adapter, self.context.ranks
-        replica, shapes = self._replica or Replica(model, adapter.engine), trainable_shapes(model)
-        is_float16 = adapter.args.fp16 or any(found.dtype == torch.float16 for found in model.parameters())
+        backend, ranks = self.context.backend, self.context.ranks
+        replica, shapes = self._replica or Replica(model, backend.engine), trainable_shapes(model)
+        is_float16 = backend.args.fp16 or any(found.dtype == torch.float16 for found in model.parameters())
         with (
             private_rng(0),
             replica.of(model, may_shard=True) as ready,
             evaluating(ready),
             adapter_awake(ready, is_float16) as factors,
         ):
-            drawn = sampled_rows(sources, shares, self.config.ewc_rows, adapter.data_seed)
+            drawn = sampled_rows(sources, shares, self.config.ewc_rows, backend.data_seed)
             sums, counted = self._sums(ready, [(index, sources[index], row) for index, row in drawn])
             if not (counted := int(ranks.sum(torch.tensor(counted)))):
                 raise ValueError(
@@ -136,7 +136,7 @@ class ImportanceSource:
             shards, fillers = ShardedGradientSums(model, power), rows[:1] * (len(rows[:: ranks.count]) - len(own))
             with recomputing(model):
                 return shards, self._add(model, shards, own, fillers)
-        ways = [(False, False), (True, False), (True, True)][self.context.adapter.checkpoints_activations :]
+        ways = [(False, False), (True, False), (True, True)][self.context.backend.checkpoints_activations :]
         with ranks.together():
             for recomputes, is_on_cpu in ways:
                 try:
@@ -155,15 +155,17 @@ class ImportanceSource:
         return sums, counted
 
     def _add(self, model: torch.nn.Module, sums: GradientSums | ShardedGradientSums, own: _Rows, fillers: _Rows) -> int:
-        adapter, counted = self.context.adapter, 0
+        backend, counted = self.context.backend, 0
         sensitivity = Sensitivity(model, self.config.ewc_importance, self.config.ewc_labels == "data")
-        hidden = not adapter.shows_progress
+        hidden = not backend.shows_progress
         bar = tqdm(own + fillers, desc="Estimating importance", unit=" rows", disable=hidden, leave=False)
         for place, (index, source, row) in enumerate(bar):
             # Seeded by row, so that neither masking nor sampled labels depend on which rank has it.
-            with private_rng(adapter.data_seed, index, row), adapter.engine.autocast():
-                logits, slope = sensitivity.slope(adapter.on_device(source.collator([source.row(row)])))
+            with private_rng(backend.data_seed, index, row), backend.engine.autocast():
+                logits, output_gradient = sensitivity.output_gradient(
+                    backend.on_device(source.collator([source.row(row)]))
+                )
             counts = place < len(own) and len(logits) > 0
-            sums.add(logits, slope, 1 / len(logits) if counts else 0.0)
+            sums.add(logits, output_gradient, 1 / len(logits) if counts else 0.0)
             counted += counts
         return counted

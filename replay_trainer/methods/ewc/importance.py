@@ -10,7 +10,7 @@ from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import whole_weights
 from replay_trainer.distributed.spread import Spread, read_spread, write_spread
 from replay_trainer.files import PathLike, array_digest, digest
-from replay_trainer.scoring.weights import is_random_factor
+from replay_trainer.models.checksums import is_random_factor
 
 FORMAT_VERSION = 1
 _SAMPLED_VALUES = 32

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from replay_trainer.core.lora import fresh_factors
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import local, named_weights
 from replay_trainer.distributed.copies import readers, set_whole
-from replay_trainer.scoring.output_layer import all_logits
-from replay_trainer.scoring.outputs import OutputReader
+from replay_trainer.inference.output_layer import all_logits
+from replay_trainer.inference.outputs import OutputReader
+from replay_trainer.models.lora import fresh_factors
 
 _NO_LABELS = "ewc_labels='data' needs rows that have labels, one for each output. Add them, or drop that setting."
 
@@ -27,11 +27,13 @@ class Sensitivity:
     uses_labels: bool
     _reader: OutputReader | None = None
 
-    def slope(self, row: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+    def output_gradient(self, row: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
         """For a batch of one row: the logits at its labelled tokens, and the gradient to take back from them."""
         with torch.enable_grad():
             logits, labels = self._outputs(row)
-        return logits, 2 * logits.detach() if self.kind == "mas" else self._likelihood_slope(logits.detach(), labels)
+        return logits, 2 * logits.detach() if self.kind == "mas" else self._log_likelihood_gradient(
+            logits.detach(), labels
+        )
 
     def _outputs(self, row: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The logits and the labels, one line for each labelled token. Without labels every output counts."""
@@ -61,7 +63,7 @@ class Sensitivity:
             labelled_positions(row, self._reader.kind == "causal")
         ]
 
-    def _likelihood_slope(self, logits: torch.Tensor, labels: torch.Tensor | None) -> torch.Tensor:
+    def _log_likelihood_gradient(self, logits: torch.Tensor, labels: torch.Tensor | None) -> torch.Tensor:
         """The gradient of the log-likelihood with respect to the logits: the outcome less its expectation."""
         config = getattr(inner_model(self.model), "config", None)
         problem, given = getattr(config, "problem_type", None), labels if self.uses_labels else None

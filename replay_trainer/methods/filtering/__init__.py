@@ -15,9 +15,9 @@ from replay_trainer.data.columns import Row
 from replay_trainer.data.model_kinds import decoder_ids, model_kind
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed.copies import Readers
-from replay_trainer.evaluate.relatives import plain_name
 from replay_trainer.methods.filtering.streaming import Streamed
 from replay_trainer.methods.filtering.usage import Use
+from replay_trainer.models.lineage import plain_name
 
 Weights = dict[str, torch.Tensor]
 FLOOR = 0.01  # Of a typical input's variance. Directions that no row shows keep their change.

@@ -13,8 +13,8 @@ from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import named_weights, uncompiled
 from replay_trainer.distributed.copies import Readers, hollow_copy, readers
 from replay_trainer.distributed.helpers import blocks_of
-from replay_trainer.evaluate.relatives import plain_name
 from replay_trainer.methods.filtering.usage import Usage, Use
+from replay_trainer.models.lineage import plain_name
 from replay_trainer.scoped import patched
 
 

@@ -10,30 +10,30 @@ from typing import cast
 import torch
 
 from replay_trainer.config import RANKED_SIDES, ReplayConfig, RoDConfig
-from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.built_in import PolicyChoice
-from replay_trainer.core.context import RunContext
-from replay_trainer.core.state import RunState
-from replay_trainer.data.buffer import ReplayBuffer
-from replay_trainer.data.plan import NEW
+from replay_trainer.data.mixing import NEW
 from replay_trainer.data.sources import Source
 from replay_trainer.distributed import parameter_count
 from replay_trainer.distributed.copies import free_memory
-from replay_trainer.evaluate.findings import Training
-from replay_trainer.evaluate.models import StoredModel, find_model
-from replay_trainer.evaluate.privacy import public_name
 from replay_trainer.files import Json
 from replay_trainer.methods.buffer import needs_fixed_rows
+from replay_trainer.methods.built_in import PolicyFactory
+from replay_trainer.methods.context import RunContext
 from replay_trainer.methods.rod.policy import Selector
 from replay_trainer.methods.rod.references import ReferenceScorer, check_reference
 from replay_trainer.methods.rod.specialist import Specialist
 from replay_trainer.methods.rod.trace import Step, Trace
-from replay_trainer.scoring.weights import start_digest, weights_digest
+from replay_trainer.models.checksums import start_digest, weights_digest
+from replay_trainer.models.loading import StoredModel, find_model
+from replay_trainer.privacy import public_name
+from replay_trainer.replay.buffer import ReplayBuffer
+from replay_trainer.report.findings import Training
+from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.state import RunState
 
 TRACE_FILE = "selection_trace.safetensors"
 
 
-class OnDemand(PolicyChoice):
+class RoDPolicyFactory(PolicyFactory):
     def __init__(self, config: RoDConfig, replay_dataset: object, reference_model: object) -> None:
         if replay_dataset is None and not config.auto:
             raise ValueError("Replay on Demand chooses between new and replay rows. Pass a replay_dataset.")
@@ -54,11 +54,11 @@ class OnDemand(PolicyChoice):
             self.template_time = config.selection_trace and Trace.load(config.selection_trace).template_time
 
     def make(self, context: RunContext, config: ReplayConfig) -> "ReplayOnDemand":
-        adapter, reference = context.adapter, self._reference()
+        backend, reference = context.backend, self._reference()
         if reference is not None:  # The policy frees it once it has scored the rows.
             self._reference = weakref.ref(reference)
-        folder = self.shared_folder or adapter.private_folder
-        return ReplayOnDemand(adapter, context.rows.sources, cast(RoDConfig, config), reference, folder)
+        folder = self.shared_folder or backend.private_folder
+        return ReplayOnDemand(backend, context.rows.sources, cast(RoDConfig, config), reference, folder)
 
 
 class ReplayOnDemand(Selector):
@@ -66,13 +66,13 @@ class ReplayOnDemand(Selector):
 
     def __init__(
         self,
-        adapter: TrainerAdapter,
+        backend: TrainerBackend,
         replay: Sequence[Source],
         config: RoDConfig,
         reference: StoredModel | torch.nn.Module | None,
         folder: Path,
     ) -> None:
-        super().__init__(adapter, replay, config)
+        super().__init__(backend, replay, config)
         self._reference, self._folder = reference, folder
         if reference is not None:
             check_reference(reference, self)
@@ -90,14 +90,14 @@ class ReplayOnDemand(Selector):
     def on_start(self) -> None:
         if not self._lacks_references:
             return
-        model, given = self.adapter.model, self._reference
+        model, given = self.backend.model, self._reference
         if isinstance(given, StoredModel):
             self._reference_name = public_name(given.location.name)
             self._loaded = given.load(dtype=next(model.parameters()).dtype, device=None, merge=False)
         elif given is not None:
             self._reference_name, self._loaded = public_name(getattr(given, "name_or_path", "")) or "given", given
         if self._loaded is not None:
-            self.adapter.engine.adopt(self._loaded)
+            self.backend.engine.adopt(self._loaded)
         reference = None if self._loaded is None else start_digest(self._loaded)
         self._digests = {"the starting model": start_digest(model), "the reference model": reference}
 
@@ -114,7 +114,7 @@ class ReplayOnDemand(Selector):
         self._resumed_steps = Trace.load(path).steps if is_same_run and path.exists() else []
 
     def _score_references(self, resumed_specialist: str | None) -> None:
-        model, reference, self._loaded = self.adapter.model, self._loaded, None
+        model, reference, self._loaded = self.backend.model, self._loaded, None
         start, new, after = weights_digest(model), {}, None
         self.check()
         if self.is_scored[0]:
@@ -130,7 +130,7 @@ class ReplayOnDemand(Selector):
             del scorer, reference
             free_memory()
         with ExitStack() as stack:
-            base = self.adapter.base_model
+            base = self.backend.base_model
             scorer = ReferenceScorer(self, base, start if base is model else weights_digest(base), self._folder, stack)
             self.references = new, scorer.table(1, "Reference losses of replay rows")
             self._vulnerability = after and {name: after[name] - loss for name, loss in scorer.source_means().items()}
@@ -141,11 +141,11 @@ class ReplayOnDemand(Selector):
 
     def _write_trace(self, folder: Path) -> None:
         with self.ranks.together():
-            if self.adapter.args.should_save:
+            if self.backend.args.should_save:
                 self.trace.save(folder / TRACE_FILE)
 
     def on_train_end(self) -> None:
-        self._write_trace(self.adapter.private_folder)
+        self._write_trace(self.backend.private_folder)
 
     def save(self, checkpoint: Path, state: RunState) -> None:
         state["specialist"] = self._specialist

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 
 from replay_trainer.config import RANKED_SIDES, RoDConfig
-from replay_trainer.core.adapter import TrainerAdapter
-from replay_trainer.core.policy import MicroBatches
-from replay_trainer.core.replay import FixedReplay
-from replay_trainer.data.batching import MixedLoader, Order
+from replay_trainer.data.batching import MixedLoader, PassRows
 from replay_trainer.data.columns import Row
-from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.mixing import NEW, Draw
 from replay_trainer.data.sources import Source
 from replay_trainer.files import Json
+from replay_trainer.inference.features import ThroughCollator
+from replay_trainer.inference.runner import Runner
 from replay_trainer.methods.rod.pools import Pool, PoolPlan, PoolReader, PoolSampler, RecordedPlan, first_pools
 from replay_trainer.methods.rod.selection import Selection
 from replay_trainer.methods.rod.trace import Step, Trace
-from replay_trainer.scoring.features import ThroughCollator
-from replay_trainer.scoring.rows import Candidate, CandidateMaker, mean_losses
-from replay_trainer.scoring.runner import Runner
+from replay_trainer.replay.candidates import Candidate, CandidateMaker, mean_losses
+from replay_trainer.replay.fixed import FixedReplay
+from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.policy import MicroBatches
 
 # How far apart one row's loss can come out in two batches, in nats per token.
 _FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 1e-2
@@ -31,15 +31,15 @@ _FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 1e-2
 class Selector(FixedReplay):
     """`references` holds the reference loss of each new, and each replay, candidate by its key."""
 
-    def __init__(self, adapter: TrainerAdapter, replay: Sequence[Source], config: RoDConfig) -> None:
-        super().__init__(adapter, replay, config, config.replay_ratio)
+    def __init__(self, backend: TrainerBackend, replay: Sequence[Source], config: RoDConfig) -> None:
+        super().__init__(backend, replay, config, config.replay_ratio)
         self.config = config
-        self.encoder = adapter.encoder()
+        self.encoder = backend.encoder()
         self.curriculum = None if config.selection_trace is None else Trace.load(config.selection_trace)
         self.is_scored = (False, False) if self.curriculum else RANKED_SIDES[config.selection]
         self.references: tuple[dict[int, float], dict[int, float]] = ({}, {})
         self.trace = Trace([source.name for source in self.sources], self.shape.rows, self.seed)
-        self.trace.template_time = adapter.template_time
+        self.trace.template_time = backend.template_time
         # A row that cannot be scored should fail now, not after the specialist has trained.
         self.candidate_maker()(Draw(NEW, 0), self.sources[NEW].row(0))
         if self.curriculum:
@@ -53,20 +53,20 @@ class Selector(FixedReplay):
             )
 
     def candidate_maker(self) -> CandidateMaker:
-        features = [ThroughCollator(source.collator, self.adapter.model) for source in self.sources]
+        features = [ThroughCollator(source.collator, self.backend.model) for source in self.sources]
         return CandidateMaker(features, self.encoder, self.config.score_fraction, self.seed)
 
     def runner(self, model: torch.nn.Module) -> Runner:
-        return self.adapter.runner(model, self.encoder, self.config.scoring_batch_size)
+        return self.backend.runner(model, self.encoder, self.config.scoring_batch_size)
 
     def plan(self) -> PoolPlan | RecordedPlan:
         if self.curriculum:
             return RecordedPlan(self.curriculum.regrouped(self.shape.rows))
-        multiplier, drop_last = self.config.candidate_multiplier, self.adapter.args.dataloader_drop_last
+        multiplier, drop_last = self.config.candidate_multiplier, self.backend.args.dataloader_drop_last
         return PoolPlan(self.new_size(), self.new_order, self.cycle(), self.shape.rows, multiplier, drop_last)
 
     def total_steps(self) -> int:
-        args, steps = self.adapter.args, self.plan().steps or 0
+        args, steps = self.backend.args, self.plan().steps or 0
         if args.max_steps > 0:
             return args.max_steps
         return steps if self.curriculum else math.ceil(args.num_train_epochs * steps)
@@ -76,10 +76,10 @@ class Selector(FixedReplay):
 
     def loader(self) -> MixedLoader:
         self.check()
-        noise = _HALF_PRECISION_NOISE if self.adapter.engine.is_half_precision else _FULL_PRECISION_NOISE
+        noise = _HALF_PRECISION_NOISE if self.backend.engine.is_half_precision else _FULL_PRECISION_NOISE
         self._selection = Selection(self.ratio, self.config.replay_preference, noise, self.seed)
         self._batcher = self.batcher()
-        self._runner = self.runner(self.adapter.model)
+        self._runner = self.runner(self.backend.model)
         reader = PoolReader(self._batcher, self.candidate_maker(), self.shape)
         # The winners are collated later, in the main process, so there is nothing here to pin.
         options = self.loader_options() | {"pin_memory": False}
@@ -87,7 +87,7 @@ class Selector(FixedReplay):
 
     def micro_batches(self, batches: Iterator[object], count: int) -> MicroBatches:
         pool, streamed, own = cast(tuple[Pool, dict[Draw, Row], list[Candidate]], next(batches))
-        step, shape = self.adapter.trainer.state.global_step, self.shape
+        step, shape = self.backend.trainer.state.global_step, self.shape
         found = self._scores(pool.draws[shape.rank :: shape.ranks], own)
         row_keys, raw = zip(*self.ranks.interleave(found), strict=True)
         scores = np.array(raw, dtype=float)  # None, for a row without labels, becomes NaN.
@@ -107,16 +107,16 @@ class Selector(FixedReplay):
         keys = [row_keys[position] for position in chosen]
         self.trace.steps.append(Step(draws, keys, int((~is_replay).sum()), (new, replay), len(not_finite)))
 
-        hands = list(self._batcher.deal(draws, shape, streamed))
+        micro_batches = list(self._batcher.split_step(draws, shape, streamed))
         # Trainer decides when to step by counting micro-batches, so a short step is made up with fillers.
-        hands += [[Order(pool.draws[:1], streamed, filler=True)]] * (count - len(hands))
-        return [self._batcher[orders] for orders in hands]
+        micro_batches += [[PassRows(pool.draws[:1], streamed, filler=True)]] * (count - len(micro_batches))
+        return [self._batcher[orders] for orders in micro_batches]
 
     def _scores(self, draws: list[Draw], candidates: list[Candidate]) -> list[tuple[int, float | None]]:
         """Each row's key and score. A side that the rule does not rank scores 0."""
         sides = [int(draw.source != NEW) for draw in draws]
         wanted = [candidate for candidate, side in zip(candidates, sides, strict=True) if self.is_scored[side]]
-        with self.adapter.engine.autocast():
+        with self.backend.engine.autocast():
             losses = iter(mean_losses(self._runner, wanted))
         found = []
         for draw, candidate, side in zip(draws, candidates, sides, strict=True):
@@ -134,7 +134,7 @@ class Selector(FixedReplay):
     def _report_not_finite(self, draws: list[Draw], scores: np.ndarray) -> None:
         if not draws:
             return
-        step = self.adapter.trainer.state.global_step + 1
+        step = self.backend.trainer.state.global_step + 1
         where = f"row {draws[0].row} of {self.sources[draws[0].source].name!r} at step {step}"
         if not np.isfinite(scores).any():
             raise FloatingPointError(

@@ -9,8 +9,8 @@ from torch.utils.data import Dataset
 
 from replay_trainer.data.batching import Batcher, StepShape
 from replay_trainer.data.columns import Row
-from replay_trainer.data.plan import NEW, Draw, ReplayCycle
-from replay_trainer.scoring.rows import Candidate
+from replay_trainer.data.mixing import NEW, Draw, ReplayCycle
+from replay_trainer.replay.candidates import Candidate
 
 
 class Pool(NamedTuple):

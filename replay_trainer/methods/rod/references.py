@@ -13,13 +13,13 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.cache import Arrays, Cache
+from replay_trainer.data.mixing import NEW, Draw
 from replay_trainer.data.model_kinds import inner_model, model_kind
-from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.evaluate.location import Location
-from replay_trainer.evaluate.models import StoredModel
+from replay_trainer.inference.runner import Runner
 from replay_trainer.methods.rod.policy import Selector
-from replay_trainer.scoring.rows import Candidate, mean_losses
-from replay_trainer.scoring.runner import Runner
+from replay_trainer.models.loading import StoredModel
+from replay_trainer.models.location import Location
+from replay_trainer.replay.candidates import Candidate, mean_losses
 
 # Rows scored on each rank between two writes, and so the most that an interruption loses.
 CHUNK_ROWS = 256
@@ -33,8 +33,8 @@ class ReferenceScorer:
         self, selector: Selector, model: torch.nn.Module, weights: str, folder: Path, stack: ExitStack
     ) -> None:
         self.selector, self.model, self.stack = selector, model, stack
-        software = [selector.adapter.engine.precision, torch.__version__, transformers.__version__]
-        losses: Cache[Arrays] = Cache(folder / "losses", "losses", may_write=selector.adapter.args.should_save)
+        software = [selector.backend.engine.precision, torch.__version__, transformers.__version__]
+        losses: Cache[Arrays] = Cache(folder / "losses", "losses", may_write=selector.backend.args.should_save)
         self.cache = losses.within([weights, *software])
         self._cached: dict[int, float] = {}
         for arrays in self.cache.values():
@@ -46,7 +46,7 @@ class ReferenceScorer:
         selector, ranks = self.selector, self.selector.ranks
         batcher, make = selector.batcher(), selector.candidate_maker()
         width = CHUNK_ROWS * ranks.count
-        hidden = not selector.adapter.shows_progress
+        hidden = not selector.backend.shows_progress
         with tqdm(desc=title, total=len(draws), unit=" rows", disable=hidden, leave=False) as bar:
             for start in range(0, len(draws), width):
                 chunk = draws[start : start + width]
@@ -60,7 +60,7 @@ class ReferenceScorer:
                 bar.update(len(chunk))
 
     def _score(self, missing: list[Candidate]) -> None:
-        selector, engine = self.selector, self.selector.adapter.engine
+        selector, engine = self.selector, self.selector.backend.engine
         if not any(selector.ranks.gather(bool(missing))):
             return
         if self._runner is None:
@@ -97,7 +97,7 @@ class ReferenceScorer:
 
 def check_reference(reference: StoredModel | torch.nn.Module, selector: Selector) -> None:
     """Its losses are compared token by token with the model's, so it must read the same tokens."""
-    model, tokenizer = selector.adapter.model, selector.adapter.tokenizer
+    model, tokenizer = selector.backend.model, selector.backend.tokenizer
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     if isinstance(reference, StoredModel):
         config, theirs = reference.config, reference.tokenizer()

@@ -21,9 +21,8 @@ from transformers import (
     TrainingArguments,
 )
 
-from replay_trainer.core.adapter import Lesson
 from replay_trainer.data.columns import Row
-from replay_trainer.data.plan import NEW, Draw
+from replay_trainer.data.mixing import NEW, Draw
 from replay_trainer.data.sources import Source
 from replay_trainer.distributed import named_weights, uncompiled
 from replay_trainer.distributed.copies import Readers, free_memory, lazy_copy, readers, set_whole, whole_weights
@@ -31,7 +30,8 @@ from replay_trainer.distributed.spread import Spread, write_safetensors, write_t
 from replay_trainer.files import digest, read_stored, stored_json, whole_folder, write_atomically
 from replay_trainer.methods.rod.plateau import PlateauSchedule
 from replay_trainer.methods.rod.policy import Selector
-from replay_trainer.scoring.rows import Candidate, mean_losses
+from replay_trainer.replay.candidates import Candidate, mean_losses
+from replay_trainer.training.backend import HelperTraining
 
 RECORD_FILE, FORMAT_VERSION = "specialist.json", 1
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS, _MOST_HASHED_ROWS = 0.05, 256, 100_000
@@ -46,8 +46,8 @@ class Specialist:
 
     def __init__(self, selector: Selector, start: str, cache: Path, resumed: str | None) -> None:
         """`resumed` names the specialist of the checkpoint being resumed, which must not change."""
-        self.selector, self.adapter = selector, selector.adapter
-        args, self.new = self.adapter.args, selector.sources[NEW]
+        self.selector, self.backend = selector, selector.backend
+        args, self.new = self.backend.args, selector.sources[NEW]
         size = self.new.size or 0
         order = np.random.default_rng(selector.seed).permutation(size)
         held = min(math.ceil(_VALIDATION_SHARE * size), _MOST_VALIDATION_ROWS)
@@ -58,7 +58,7 @@ class Specialist:
         self._make = selector.candidate_maker()
         self._make.fraction = 1
         rows = [self._row(row).key for row in range(0, size, math.ceil(size / _MOST_HASHED_ROWS))]
-        settings = [getattr(args, name, None) for name in _SETTINGS.split()] + self.adapter.recipe()
+        settings = [getattr(args, name, None) for name in _SETTINGS.split()] + self.backend.recipe()
         self.key = digest([start, rows, size, settings, vars(self.schedule), selector.seed, selector.shape.rows])
         self.folder = cache / "specialists" / (resumed or self.key)
         if resumed not in (None, self.key) and not self.folder.exists():
@@ -100,7 +100,7 @@ class Specialist:
                 with whole_folder(self.folder) as folder:
                     if not is_adapter:
                         write_safetensors(folder / "model.safetensors", blanks, wholes, lambda: {"format": "pt"})
-                    for part in (model if is_adapter else _saved_config(model), self.adapter.tokenizer):
+                    for part in (model if is_adapter else _saved_config(model), self.backend.tokenizer):
                         if part is not None:
                             cast(PreTrainedModel, part).save_pretrained(folder)
                     write_atomically(folder / RECORD_FILE, stored_json("specialist", FORMAT_VERSION, {"steps": steps}))
@@ -108,7 +108,7 @@ class Specialist:
                 if not (self.folder / RECORD_FILE).exists():  # Or else a run that shares the cache was first.
                     raise
 
-        write_together(self.selector.ranks, self.adapter.args.should_save and not self.folder.exists(), values, write)
+        write_together(self.selector.ranks, self.backend.args.should_save and not self.folder.exists(), values, write)
 
     def _say(self, message: str) -> None:
         if self.selector.ranks.index == 0:
@@ -116,7 +116,7 @@ class Specialist:
 
     def _with(self, weights: Readers) -> torch.nn.Module:
         """A copy of the starting model, with those of its parameters and buffers replaced."""
-        start, engine = uncompiled(self.adapter.model), self.adapter.engine
+        start, engine = uncompiled(self.backend.model), self.backend.engine
         is_lazy = engine.shards_weights
         model = lazy_copy(start, weights, _is_adapter(start)) if is_lazy else engine.copy_to_train(start)
         trainable = () if is_lazy else ((name, found) for name, found in named_weights(model) if found.requires_grad)
@@ -126,14 +126,14 @@ class Specialist:
         return model
 
     def _load(self) -> torch.nn.Module:
-        start = uncompiled(self.adapter.model)
+        start = uncompiled(self.backend.model)
         if _is_adapter(start):
             model = cast(PeftModel, self._with({}))
             model.load_adapter(str(self.folder), str(model.active_adapter))
             return model
         if not isinstance(start, PreTrainedModel):
             return self._with(_constant(load_file(self.folder / "model.safetensors")))
-        self.adapter.engine.adopt(saved := type(start).from_pretrained(self.folder, dtype="auto"))
+        self.backend.engine.adopt(saved := type(start).from_pretrained(self.folder, dtype="auto"))
         return self._with({**readers(saved), **_constant(dict(saved.named_buffers()))})
 
     def _train(self) -> tuple[Spread, int]:
@@ -146,9 +146,9 @@ class Specialist:
             weights.update(uncompiled(model).named_buffers())
 
         rows, schedule = _Subset(self.new, self.training_rows), self.schedule
-        start = self.adapter.engine.copy_to_train(self.adapter.model)
-        lesson = Lesson(start, rows, schedule.end, schedule.rate, _Validation(schedule, self.selector, own), keep)
-        return weights, self.adapter.train_twin(lesson)
+        start = self.backend.engine.copy_to_train(self.backend.model)
+        job = HelperTraining(start, rows, schedule.end, schedule.rate, _Validation(schedule, self.selector, own), keep)
+        return weights, self.backend.train_helper(job)
 
 
 def _is_adapter(model: torch.nn.Module) -> bool:

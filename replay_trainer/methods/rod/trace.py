@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_trainer.data.plan import NEW, Draw
-from replay_trainer.evaluate.findings import Window
+from replay_trainer.data.mixing import NEW, Draw
 from replay_trainer.files import PathLike, read_arrays, write_arrays
+from replay_trainer.report.findings import Window
 
 FORMAT_VERSION = 1
 _MOST_POINTS = 20

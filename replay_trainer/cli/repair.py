@@ -1,0 +1,57 @@
+"""`replay-trainer repair`. Heavy imports wait until it runs."""
+
+import argparse
+from contextlib import suppress
+from functools import partial
+
+from replay_trainer.cli.compare import ADAPTER_BASE_HELP, EXIT_HELP, add_slice_flags, budget_of, slices_of
+from replay_trainer.config import DEFAULT_BATCH_SIZE
+
+
+def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser("repair", help="bring back what a tuned model or adapter forgot", epilog=EXIT_HELP)
+    parser.set_defaults(run=_repair)
+    add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend", metavar="DATA")
+    add("base", help="the folder or Hub id of the model before fine-tuning")
+    add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
+    add_several("--new-data", required=True, help="a sample of what it was tuned on")
+    add("--out", required=True, metavar="DIR", help="a new or empty folder, or that of an interrupted repair")
+    add_several("--replay", help="rows of what the base knew (default: 'self', which has the base write them)")
+    add_slice_flags(parser, is_required=False)
+    add("--distill-steps", type=int, help="steps of training after the filter; 0 only filters")
+    add("--filter-strength", type=float, help="the filter's lambda; 0 only trains (default: chosen on validation rows)")
+    add("--learning-rate", type=float, help="default: by how far the tune moved the weights")
+    add("--keep-gain", type=float, default=0.95, help="without a budget, the share of the gain to keep (%(default)s)")
+    add("--adapter-base", metavar="MODEL", help=ADAPTER_BASE_HELP)
+    add("--tokenizer", help="one tokenizer for both models (default: each one's own)")
+    add("--max-length", type=int, help="the most tokens of a row to learn from (default: 2048, or the context)")
+    add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows scored in a pass (%(default)s)")
+    add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
+    add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
+    add("--seed", type=int, default=42, help="for the rows that are drawn and written (%(default)s)")
+    add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
+
+
+def _repair(args: argparse.Namespace) -> int:
+    from replay_trainer import repair
+
+    for flag in () if args.retention else ("target", "metric", "limit"):
+        if getattr(args, flag):
+            raise ValueError(f"--{flag} has no effect without --retention. Give that, or drop it.")
+    passed_on = "distill_steps filter_strength learning_rate keep_gain max_length batch_size dtype device seed"
+    report = repair(
+        args.base,
+        args.tuned,
+        args.new_data,
+        args.replay or "self",
+        slices_of(args) if args.retention else None,
+        budget_of(args),
+        args.out,
+        args.tokenizer,
+        adapter_base=args.adapter_base,
+        trust_remote_code=args.trust_remote_code,
+        **{name: getattr(args, name) for name in passed_on.split()},
+    )
+    with suppress(BrokenPipeError):
+        print(f"{report}\n\nSaved to {args.out}.", flush=True)
+    return report.exit_code

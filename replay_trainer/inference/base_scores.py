@@ -1,0 +1,41 @@
+"""A base model's answers, from the cache where it has them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+import transformers
+
+from replay_trainer.cache import Cache
+from replay_trainer.inference.generation import end_tokens
+from replay_trainer.inference.prefix_tree import carries_state
+from replay_trainer.inference.requests import Answer, Request, with_packed_top
+from replay_trainer.inference.runner import Runner
+from replay_trainer.models.checksums import weights_digest
+
+FORMAT_VERSION, _KEY_VERSION = 3, 1
+
+
+class _Entry(TypedDict):
+    end_of_turn: int | None
+    answers: list[Answer]
+
+
+def cached_answers(
+    folder: Path, runner: Runner, requests: Sequence[Request], settings: Mapping[str, object], progress: str | None
+) -> list[Answer]:
+    encoder = runner.encoder
+    generates = encoder.kind != "other" and encoder.processing_class is not None
+    decoding = [end_tokens(runner.model, encoder.tokenizer), encoder.tokenizer.get_vocab()] if generates else None
+    software = [_KEY_VERSION, torch.__version__, transformers.__version__, torch.get_num_threads()]
+    if carries_state(runner.model):  # Earlier versions shared such a model's prefixes, and cached wrong scores.
+        software.append("each row alone")
+    key = [weights_digest(runner.model), [vars(request) for request in requests], settings, decoding, software]
+    cache: Cache[_Entry] = Cache(folder / "scores", "scores", FORMAT_VERSION, "answers")
+    stored = cache.get(key)
+    if isinstance(stored, dict) and stored["end_of_turn"] == encoder.end_of_turn:  # Version 1, a list, is scored again.
+        return list(map(with_packed_top, stored["answers"]))
+    answers = runner.answer(requests, progress)
+    cache.put(key, {"end_of_turn": encoder.end_of_turn, "answers": answers})
+    return answers

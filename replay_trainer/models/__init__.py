@@ -1,0 +1,1 @@
+"""Finding, loading, checking and telling apart models and their LoRA adapters."""

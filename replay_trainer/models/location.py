@@ -1,0 +1,104 @@
+"""A folder or Hub id that holds a model or an adapter, and the files there."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from transformers.models.auto.processing_auto import AutoProcessor
+from transformers.models.auto.tokenization_auto import AutoTokenizer
+from transformers.utils import cached_file
+
+from replay_trainer.data.tokenizing import Processor
+
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder or Hub id that holds a whole model or an adapter."""
+
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def is_same(self, other: "Location") -> bool:
+        return os.path.realpath(self.name) == os.path.realpath(other.name)
+
+    def has(self, file: str) -> bool:
+        if os.path.isdir(self.name):
+            return os.path.isfile(os.path.join(self.name, file))
+        try:
+            return cached_file(self.name, file, revision=self.revision) is not None
+        except OSError:
+            return False
+
+    def check(self, argument: str) -> None:
+        """Refuse a place that holds no model, one in another tool's format, or a file that was cut short."""
+        path = Path(self.name)
+        is_gguf = path.suffix.lower() == ".gguf" or (path.is_dir() and any(path.glob("*.gguf")))
+        if is_gguf and not (self.has(ADAPTER_CONFIG) or self.weight_files()):
+            raise ValueError(
+                f"{argument}: {self.name} is in the GGUF format, which is not loaded here. Serve it, as with "
+                "llama.cpp's llama-server, and give the server's URL."
+            )
+        if not path.is_dir() and (path.exists() or self.name.startswith(("/", ".", "~"))):
+            raise FileNotFoundError(f"{argument}: there is no folder {self.name}.")
+        if path.is_dir() and self.revision:
+            raise ValueError(f"{argument}: {self.name} is a folder, which has no revisions.")
+        if (path / "model.safetensors").exists() and (path / "model.safetensors.index.json").exists():
+            raise ValueError(
+                f"{argument}: {self.name} holds both model.safetensors and an index of shards, and tools differ on "
+                "which they load. Move the older weights to another folder."
+            )
+        for file in path.glob("*model*.safetensors"):
+            try:
+                safe_open(file, "pt")
+            except SafetensorError as error:
+                raise ValueError(f"{argument}: {file} is damaged or cut short ({error}). Save it again.") from None
+
+    def weight_files(self) -> list[str]:
+        """Those that `from_pretrained` looks for in a whole model."""
+        return list(filter(self.has, _WEIGHT_FILES))
+
+    def copy_companions(self, folder: Path) -> None:
+        """A processor's files, and a folder's own code, which saving a model and its tokenizer leaves out."""
+        for file in filter(self.has, (*_PROCESSOR_FILES, "video_preprocessor_config.json", "chat_template.json")):
+            shutil.copyfile(str(cached_file(self.name, file, revision=self.revision)), folder / file)
+        for path in Path(self.name).glob("*.py") if self.trust_remote_code else ():
+            shutil.copyfile(path, folder / path.name)
+
+    def commit(self, file: str) -> str | None:
+        """The Hub's cache keeps each commit's files in a folder of that name."""
+        return (
+            None
+            if os.path.isdir(self.name)
+            else Path(str(cached_file(self.name, file, revision=self.revision))).parent.name
+        )
+
+    def tokenizer(self, for_media: bool = False) -> Processor | None:
+        """None if it has none. AutoTokenizer would make an empty one from the model's config.
+
+        A processor may need further libraries, so it is loaded only `for_media`, or if it alone has the chat template.
+        """
+        found = None
+        if self.name and any(map(self.has, _TOKENIZER_FILES)):
+            found = AutoTokenizer.from_pretrained(self.name, **self.options)
+        is_wanted = for_media or (found is not None and not found.chat_template and self.has("chat_template.json"))
+        if self.name and is_wanted and any(map(self.has, _PROCESSOR_FILES)):
+            return AutoProcessor.from_pretrained(self.name, **self.options)
+        return found

@@ -1,0 +1,254 @@
+"""What was found on each slice, and the verdict that follows from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict
+
+from replay_trainer.files import Json
+from replay_trainer.models.settings import ModelSettings
+from replay_trainer.report.continual import SequenceResult
+
+EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+UNCHANGED = (
+    "The tuned model's weights are identical to the base's. Check that the right weights were trained and saved."
+)
+
+
+def weights_fault(names: Sequence[str]) -> str:
+    others = f" and {len(names) - 1:,} more" * (len(names) > 1)
+    return f"Its weights are not finite, in {names[0]}{others}. Use an earlier checkpoint, or a lower learning rate."
+
+
+class Provenance(TypedDict):
+    """`items` has a hash of the rows of each file or suite. `command` repeats the measurement."""
+
+    software: str
+    suite: str | None
+    items: dict[str, str]
+    command: str
+    seed: int | None
+    learning_rate: float | None
+
+
+class Overlaps(TypedDict):
+    """`slices` has each one's `exact` and `near` counts."""
+
+    rows_checked: int
+    complete: bool
+    slices: dict[str, dict[str, int]]
+
+
+class Measurement(TypedDict):
+    step: int
+    drops: dict[str, float | None]
+
+
+class Stop(TypedDict):
+    step: int
+    by_error: bool
+
+
+class Window(TypedDict):
+    """Some steps of Replay on Demand, up to `step`."""
+
+    step: int
+    shares: dict[str, float]
+    rho_new: float | None
+    rho_replay: float | None
+
+
+class Selections(TypedDict):
+    windows: list[Window]
+    allocation: dict[str, float]
+    vulnerability: dict[str, float] | None
+
+
+class AutoChoices(TypedDict):
+    """What `auto=True` stood for: the fields of a config, the name of the model's own rows, and a suite."""
+
+    reasons: list[str]
+    config: dict[str, object]
+    own_source: str | None
+    suite: str | None
+
+
+class Training(TypedDict):
+    """`methods` has the summary of each of the user's."""
+
+    step: int
+    max_steps: int
+    unfinished: bool
+    pending: NotRequired[bool]
+    stopped: NotRequired[Stop]
+    settings: dict[str, Json]
+    trained: dict[str, float]
+    methods: NotRequired[dict[str, dict[str, Json]]]
+    selection: NotRequired[Selections]
+    steering: NotRequired[Json]
+    drift: NotRequired[Json]
+    auto: NotRequired[AutoChoices]
+
+
+@dataclass(frozen=True)
+class Example:
+    """An item that the base model got right and the tuned model gets wrong, or that has drifted far."""
+
+    prompt: str
+    expected: str
+    base: str
+    tuned: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceResult:
+    """One slice, before and after.
+
+    Attributes:
+        metric: How its items are judged; `accuracy` where they differ.
+        unit: `loss`, in nats per token; `accuracy`, in points out of 100; `error_rate`, in errors per 100; or `drift`,
+            the KL from the base model in nats per token.
+        base: The base model's score.
+        score: The tuned model's score.
+        drop: Positive when the model got worse.
+        low, high: The drop's paired 95% interval.
+        n: The number of items.
+        verdict: `pass`, `fail` or `inconclusive`. None without a budget, or if the base score is within the budget,
+            so that the slice could not fail.
+        max_drop: Its budget, in its unit.
+        max_drop_percent: That as a share of the base score, if it was given so.
+        is_target: Whether it is meant to change, and so never counts as forgetting.
+        items_to_decide: About how many items would decide an inconclusive slice.
+        base_cut_short, tuned_cut_short: Generations that reached the token limit.
+        base_never_answered: Whether the base model scored 0 with every answer cut short.
+        turns: The turns and generations that should end.
+        base_ended, tuned_ended: How many of them each model ended. None if that is not known.
+        base_end_chance, tuned_end_chance: Each model's mean chance of ending one.
+        runs_on: Whether the tuned model has stopped ending them, which fails any budget.
+        repeats: Items that repeat another, and so do not count in the interval.
+        changed: For drift, the share of the answers that are no longer the base model's, from 0 to 1.
+        unanswered: Items that a server rejected or failed on, by cause. Neither score has them, and `n` does not.
+        incomplete: A server's answers that were empty or that it cut off, by cause. They count as wrong.
+        has_replay: Whether a replay source has this slice's name; None where replay is unknown.
+        examples: A few items that broke, each with `prompt`, `expected`, `base` and `tuned`.
+    """
+
+    metric: str
+    unit: str
+    base: float
+    score: float
+    drop: float
+    low: float
+    high: float
+    n: int
+    verdict: str | None = None
+    max_drop: float | None = None
+    is_target: bool = False
+    items_to_decide: int | None = None
+    base_cut_short: int = 0
+    tuned_cut_short: int = 0
+    has_replay: bool | None = None
+    examples: list[Example] = field(default_factory=list)
+    max_drop_percent: float | None = None
+    base_never_answered: bool = False
+    turns: int = 0
+    base_ended: int | None = 0
+    tuned_ended: int = 0
+    base_end_chance: float = 0.0
+    tuned_end_chance: float = 0.0
+    runs_on: bool = False
+    repeats: int = 0
+    changed: float | None = None
+    unanswered: dict[str, int] = field(default_factory=dict)
+    incomplete: dict[str, int] = field(default_factory=dict)
+
+
+class RepairCandidate(TypedDict):
+    """On validation rows: the share of the tune's gain that it `kept`, and its rise in loss or KL on old rows."""
+
+    strength: float
+    steps: int
+    kept: float
+    forgetting: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repair:
+    """What a repair started from and tried.
+
+    Attributes:
+        tuned: The results of the model before its repair, by slice.
+        overall: Their means, by unit.
+        candidates: Each one's filter `strength`, training `steps`, and figures. The first is the tuned model.
+        chosen: The place among them of the one that was saved.
+        settings: Such as the learning rate, and the numbers of rows.
+    """
+
+    tuned: dict[str, SliceResult]
+    overall: dict[str, SliceResult]
+    candidates: list[RepairCandidate]
+    chosen: int
+    settings: dict[str, Json]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Findings:
+    """A `Report`'s figures and verdict, which is all that showing it needs."""
+
+    slices: dict[str, SliceResult]
+    settings: dict[str, ModelSettings] = field(default_factory=dict)
+    overlap: Overlaps | None = None
+    training: Training | None = None
+    history: list[Measurement] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    sequence: SequenceResult | None = None
+    overall: dict[str, SliceResult] = field(default_factory=dict)
+    provenance: Provenance | None = None
+    repair: Repair | None = None
+    from_start: dict[str, SliceResult] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str | None:
+        """The worst of the verdicts. A budget that could not be tested is inconclusive.
+
+        It is None without a budget, unless the model is broken.
+        """
+        results = [*self.slices.values(), *self.overall.values(), *self.from_start.values()]
+        verdicts = {result.verdict for result in results} - {None}
+        if is_pending(self):
+            return None
+        if self.faults or "fail" in verdicts:
+            return "fail"
+        if not (verdicts or any(result.max_drop is not None for result in results)):
+            return None
+        is_blind = any(result.base_never_answered for result in results)
+        return "pass" if verdicts == {"pass"} and not is_blind else "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        """For a script to exit with: 0 for a pass or no budget, 1 for a failure, and 3 if inconclusive."""
+        return EXIT_CODES[self.verdict]
+
+    @property
+    def passed(self) -> bool:
+        """True only if there is a budget, something was judged by it, and all that was judged passes."""
+        return self.verdict == "pass"
+
+    @property
+    def forgetting(self) -> dict[str, float]:
+        """For each unit, the mean of max(drop, 0) over its slices, targets aside. A gain never hides a loss."""
+        drops: dict[str, list[float]] = {}
+        for result in self.slices.values():
+            if not result.is_target:
+                drops.setdefault(result.unit, []).append(0.0 if result.drop < 0 else result.drop)
+        return {unit: sum(values) / len(values) for unit, values in drops.items()}
+
+
+def is_pending(report: Findings) -> bool:
+    """Whether the weights that it describes are not the ones that will be used. Version 1 had one flag for both."""
+    return report.training is not None and report.training.get("pending", report.training.get("unfinished", False))
+
+
+def judged(report: Findings) -> dict[str, SliceResult]:
+    """The slices, and each unit's mean that has a budget, by the names that `max_drop` gives them."""
+    return report.slices | {f"overall_{unit}": one for unit, one in report.overall.items() if one.max_drop is not None}

@@ -1,0 +1,219 @@
+"""Which settings `auto=True` stands for, and why. None depends on the model's size or on the learning rate."""
+
+from typing import Any
+
+from replay_trainer.config import RoDConfig
+from replay_trainer.config.sections import value_of
+from replay_trainer.config.weights import AUTO, FIRST_TOKEN_FACTOR, PREFERENCE_FACTOR
+from replay_trainer.data.mixing import source_shares
+from replay_trainer.data.rows import size_of
+from replay_trainer.data.tokenizing import Encoder
+from replay_trainer.evaluate.slices import Slice, is_target
+from replay_trainer.evaluate.standard_suite import SUITE_CONTEXT
+from replay_trainer.methods.budget.rule import CAUTIOUS_START
+from replay_trainer.replay.buffer import ReplayBuffer
+from replay_trainer.replay.self_replay import NEAR_LENGTH_DIVISOR, written_length
+from replay_trainer.replay.sources import SELF, ReplayData, new_exchanges
+from replay_trainer.run.auto.facts import RunFacts
+from replay_trainer.run.options import Options
+
+RATIO, SMALL_STEP_RATIO, MOST_RATIO = 0.125, 0.25, 0.5
+FEWEST_REPLAYED = 128  # No weight makes up for too few rows. Twice as many where there is a budget to keep.
+MAX_DRIFT = 0.2
+OWN_SHARE, NEAR_SHARE = 0.25, 0.5
+TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
+_STEPS_PER_CHECK, _MOST_CHECKS = 25, 10
+# The cost of a token beside that of training on it: for the teacher to read, and for the model to write.
+_READING, _WRITING = 1 / 3, 2 / 3
+
+
+class AutoRule:
+    """`settings` leaves out the fields that the user has set. `own_source` names the model's own rows."""
+
+    def __init__(self, options: Options, facts: RunFacts, given: ReplayData, slices: list[Slice]) -> None:
+        self._config, self._facts, self._given = options.config, facts, given
+        self._has_buffer = isinstance(options.replay_dataset, ReplayBuffer)
+        self._is_fixed, self._has_rows = options.choice is None, bool(given.parts) or self._has_buffer
+        self._is_task = options.task is not None
+        self.settings: dict[str, Any] = {}
+        self.reasons: list[str] = []
+        self.own_source = given.own_source
+        self.suite: str | None = None
+        self._choose_rows()
+        if self._config.replay_ratio != 0 and (self._has_rows or self.own_source):
+            self._choose_losses()
+            self._choose_teacher()
+            self._choose_steering()
+            self._expect_time()
+        self._choose_items(slices)
+
+    def _set(self, **values: object) -> None:
+        self.settings |= {name: value for name, value in values.items() if getattr(self._config, name) is None}
+
+    def _value(self, name: str) -> Any:
+        return self.settings.get(name, value_of(self._config, name))
+
+    def _choose_rows(self) -> None:
+        config, facts = self._config, self._facts
+        can_write = facts.is_language_model or config.self_replay_prompts is not None
+        self.own_source = self.own_source or (SELF if can_write and not self._has_buffer else None)
+        if not (self._has_rows or self.own_source):
+            if not (config.lwf_weight or config._has_penalty):
+                raise ValueError(_nothing_to_replay(facts))
+            self.reasons.append("No replay: this model cannot write rows, so it has only the methods that you set.")
+        elif config.replay_ratio == 0:
+            self.reasons.append("No replay, since replay_ratio is 0.")
+        else:
+            if not isinstance(config, RoDConfig):
+                self._set(replay_ratio=self._ratio())
+            self._describe_rows()
+
+    def _ratio(self) -> float:
+        facts = self._facts
+        usual = RATIO if facts.step_rows * RATIO >= 1 else SMALL_STEP_RATIO
+        if facts.backend.args.max_steps > 0:  # More replay would take the place of new rows.
+            return usual
+        fewest = FEWEST_REPLAYED * (1 if self._config.max_drop is None else 2)
+        return min(max(round(fewest / (fewest + facts.steps * facts.step_rows), 3), usual), MOST_RATIO)
+
+    def _describe_rows(self) -> None:
+        kinds, ratio = ["yours"] * self._has_rows, self._value("replay_ratio")
+        if self.own_source:
+            kinds.append(self._choose_writing())
+            self._share_sources(self.own_source)
+        share = f"{ratio:.1%} of the rows" if ratio else "Rows chosen on demand"
+        self.reasons.append(f"{share} are replay: {' and '.join(kinds)}.")
+
+    def _choose_writing(self) -> str:
+        config, facts = self._config, self._facts
+        self._set(self_replay_length=written_length(facts.lengths[1] if facts.lengths else 0))
+        if facts.backend.args.device.type != "cpu":
+            self._set(self_replay_batch_size=ROWS_AT_ONCE_ON_A_GPU)
+        if config.self_replay_prompts is None and new_exchanges(facts.backend, most=1):
+            self._set(self_replay_near=NEAR_SHARE)
+        text = f"the model's own, of up to {self._value('self_replay_length')} tokens"
+        text += ", which protect what yours miss" * self._has_rows
+        near = self._value("self_replay_near")
+        if near:
+            text += f". {near:.0%} of those resemble the training prompts, where the training format spreads first"
+        return text
+
+    def _share_sources(self, own: str) -> None:
+        weights = self._config.replay_source_weights
+        if self._given.parts and not (isinstance(weights, dict) and own in weights):
+            sizes = {part.name: size_of(part.rows) for part in self._given.parts}
+            shares = zip(sizes, source_shares(sizes, weights), strict=True)
+            self.settings["replay_source_weights"] = {
+                **{name: float(f"{(1 - OWN_SHARE) * share:.4g}") for name, share in shares},
+                own: OWN_SHARE,
+            }
+
+    def _choose_losses(self) -> None:
+        if not self._facts.can_distil or self._config.replay_kl_weight == 0:
+            cause = "replay_kl_weight is 0" if self._facts.can_distil else "this model gives no probabilities"
+            self.reasons.append(f"They get the ordinary loss, and no distillation, since {cause}.")
+            return
+        scale = PREFERENCE_FACTOR if self._facts.backend.always_keeps_own_batches else 1
+        self._set(replay_loss_mean="separate", replay_kl_weight=round(scale * AUTO.kl, 3))
+        self._set(replay_weight=round(scale * AUTO.label * self._has_rows, 3))
+        if self._has_rows and self.own_source:
+            self._set(self_replay_weight=0.0)
+        if self._value("self_replay_near"):
+            self._set(first_token_weight=FIRST_TOKEN_FACTOR)
+        self.reasons.append(
+            f"Their mean KL from the starting model, times {self._value('replay_kl_weight'):g}, is added to the new "
+            "rows' mean loss, so long rows cannot drown short ones."
+        )
+
+    def _choose_teacher(self) -> None:
+        facts = self._facts
+        if not self._value("replay_kl_weight"):
+            return
+        size = f"{facts.teacher_bytes / 2**20:,.0f} MB on each device"
+        if self._is_fixed and not (facts.teacher_fits or facts.backend.couples_rows or self._config.teacher_top_k):
+            self._set(teacher_top_k=TOP_K)
+            self.reasons.append(f"A copy as teacher would take {size}, which may not fit.")
+        if top_k := self._value("teacher_top_k"):
+            self.reasons.append(f"The teacher's top {top_k} outputs are stored on disk first, and add no memory.")
+        else:
+            self.reasons.append(f"The teacher adds {size if facts.teacher_bytes else 'no memory: it needs no copy'}.")
+
+    def _choose_steering(self) -> None:
+        config = self._config
+        if self.own_source and "replay_kl_weight" in self.settings:
+            self._set(max_drift=MAX_DRIFT)
+        if drift := self._value("max_drift"):
+            self.reasons.append(
+                f"The KL weight rises while held-out rows of its own drift over {drift:g} nats a token."
+            )
+        if self._keeps_budget():
+            looks = min(max(self._facts.steps // _STEPS_PER_CHECK, 2), _MOST_CHECKS)
+            self._set(keep_budget=True, steering_steps=round(1 / looks, 3))
+            start = f" It begins {CAUTIOUS_START:g} times as high." * bool(drift)
+            self.reasons.append(f"It is also steered to keep max_drop, by items that the report does not use.{start}")
+            if config.on_budget_miss != "report":
+                self.reasons.append("If it ends over budget, it falls back to earlier weights, as on_budget_miss asks.")
+
+    def _keeps_budget(self) -> bool:
+        """A KL weight that the user gave stays as it is, unless they also ask for steering."""
+        config = self._config
+        if config.keep_budget is not None:
+            return config.keep_budget
+        is_asked = config.steering_steps is not None or config.on_budget_miss != "report"
+        may_move = is_asked or config.replay_kl_weight is None
+        can_steer = config.max_drop is not None and bool(self._value("replay_kl_weight")) and not self._has_buffer
+        return can_steer and may_move
+
+    def _expect_time(self) -> None:
+        facts, ratio = self._facts, self._value("replay_ratio")
+        if not ratio:
+            return
+        relative, own = 1.0, (OWN_SHARE if self._has_rows else 1.0) * bool(self.own_source)
+        if facts.lengths and own and not facts.backend.pack_length:
+            whole, labelled = facts.lengths
+            written = self._value("self_replay_length") * (
+                1 - (1 - 1 / NEAR_LENGTH_DIVISOR) * self._value("self_replay_near")
+            )
+            relative += own * ((min(whole - labelled, written) + written) / whole - 1)
+        cost = relative * (1 + _READING * bool(self._value("replay_kl_weight")) + _WRITING * own)
+        is_longer = facts.backend.keeps_own_batches or facts.backend.args.max_steps <= 0
+        times = (1 - ratio + ratio * cost) / (1 - ratio if is_longer else 1)
+        rows = "Replay adds steps" if is_longer else "Within max_steps, replay takes new rows' places"
+        self.reasons.append(
+            f"{rows}. By the tokens, expect {times:.1f} times a plain run's time, before scoring. A model that is too "
+            "small to fill its GPU takes more."
+        )
+
+    def _choose_items(self, slices: list[Slice]) -> None:
+        facts = self._facts
+        if not all(map(is_target, slices)):
+            self.reasons.append("The report is on your retention_dataset.")
+        elif facts.is_language_model and _fits_the_suite(facts.encoder):
+            self.suite = "standard:quick" if facts.backend.args.device.type == "cpu" else "standard"
+            self._set(retention_steps=0)
+            self.reasons.append(f"The report is on the suite {self.suite!r}, since there is no retention_dataset.")
+        else:
+            self.reasons.append(
+                "Forgetting is not measured: the suite does not fit this model. Pass a retention_dataset."
+            )
+        if facts.backend.trainer.eval_dataset is None and not any(map(is_target, slices)) and not self._is_task:
+            self.reasons.append(
+                "The task itself is not measured. For that, pass an eval_dataset, or set holdout_rows to take rows "
+                "out of training."
+            )
+
+
+def _fits_the_suite(encoder: Encoder) -> bool:
+    return encoder.kind == "causal" and (encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT
+
+
+def _nothing_to_replay(facts: RunFacts) -> str:
+    remedy = {
+        "causal": "Pass its tokenizer as processing_class, or a replay_dataset",
+        "seq2seq": "Pass a replay_dataset, or inputs for it to answer as self_replay_prompts",
+        "other": "Pass a replay_dataset: some hundreds of rows like those that it knew",
+    }
+    return (
+        f"auto=True has nothing to replay: this {facts.model_name} cannot write its own rows. "
+        f"{remedy[facts.encoder.kind]}. With no old rows at all, a head that is already trained can use lwf_weight=1."
+    )

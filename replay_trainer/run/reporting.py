@@ -1,0 +1,249 @@
+"""When a run is measured, and what its report, logs and card say."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from transformers.trainer_utils import HubStrategy
+
+from replay_trainer.config import ReplayConfig
+from replay_trainer.files import Json
+from replay_trainer.methods.base import Method
+from replay_trainer.methods.built_in import BuiltIn
+from replay_trainer.methods.context import RunContext
+from replay_trainer.models.checksums import non_finite_weights
+from replay_trainer.report.display import verdict_line
+from replay_trainer.report.findings import AutoChoices, Training, weights_fault
+from replay_trainer.report.report import Report, pending
+from replay_trainer.run.cards import Cards
+from replay_trainer.training.best_model import best_model_figure
+from replay_trainer.training.checkpoints import TRAINED_FOLDER
+from replay_trainer.training.monitor import RetentionMonitor
+
+
+class Reporter:
+    """All ranks call each method that measures together. `amend` lets a sequence add its tasks' scores."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        config: ReplayConfig,
+        methods: Mapping[str, Method],
+        is_on: bool,
+        chosen: AutoChoices | None,
+    ) -> None:
+        args = context.args
+        self.holds_back = config.max_drop is not None and not config.push_on_budget_miss
+        if self.holds_back and args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+            raise ValueError(
+                f"hub_strategy={HubStrategy(args.hub_strategy).value!r} uploads weights before they are judged by "
+                "max_drop. Set hub_strategy='end', or push_on_budget_miss=True to upload them whatever the verdict."
+            )
+        if self.holds_back and args.push_to_hub and args.hub_strategy != "end" and context.ranks.index == 0:
+            warnings.warn("With max_drop, only the final model is pushed, once it has a verdict.", stacklevel=2)
+        self.context, self.config, self.monitor, self.is_on = context, config, context.monitor, is_on
+        self._built_in = [method for method in methods.values() if isinstance(method, BuiltIn)]
+        self._users = {name: method for name, method in methods.items() if not isinstance(method, BuiltIn)}
+        self._figure = best_model_figure(args, self.monitor.suite if self.monitor else None)
+        self.amend: Callable[[Report], Report] = lambda report: report
+        self._chosen = chosen
+        self.cards = Cards(context.backend, is_on)
+        self._is_training = self._has_returned = self._has_begun = False
+        self._non_finite: list[str] = []
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self._is_training, self._has_returned, self._has_begun = True, False, False
+        self.cards.begin()
+        try:
+            yield
+        finally:
+            self._is_training = False
+        self._has_returned = True
+
+    def on_train_begin(self) -> None:
+        """Only now has the engine rounded and sharded the weights that training starts from."""
+        if self.monitor and self.monitor.base is None:
+            self.monitor.score_base()
+            if self.context.backend.base.differs:  # The drop that the run starts with.
+                self.monitor.start_again()
+        elif self.monitor and self.context.state.global_step == 0:
+            self.monitor.start_again()
+
+    def on_methods_ready(self) -> None:
+        self._has_begun = True
+        self._summaries()  # One that cannot be written should fail now.
+        if self.cards.is_stale:
+            self.write_card(self.context.backend.output_dir)
+
+    def on_step_end(self) -> None:
+        if self.monitor and self.monitor.is_due(self.context.state.global_step, self.context.state.max_steps):
+            self._measure_on_the_way(self.monitor)
+
+    def on_evaluate(self) -> None:
+        if (
+            self.monitor
+            and self._is_training
+            and self.config.retention_steps is None
+            and self.context.state.global_step
+        ):
+            self._measure_on_the_way(self.monitor)
+
+    def _measure_on_the_way(self, monitor: RetentionMonitor) -> None:
+        """A point of the history is not worth the run. The final weights are measured again, and that must succeed."""
+        state = self.context.state
+        try:
+            monitor.measure(state.global_step)
+        except BaseException as error:
+            if not (isinstance(error, Exception) and monitor.ranks_agree):
+                if state.global_step >= state.max_steps:
+                    self._rescue_weights(error)
+                raise
+            notice = f"Retention could not be measured at step {state.global_step}, and training goes on: {error!r}"
+            warnings.warn(notice, stacklevel=2)
+
+    def measure(self) -> None:
+        """The weights as they are now."""
+        state = self.context.state
+        is_best = self.context.args.load_best_model_at_end and state.best_model_checkpoint and self._has_returned
+        if self.is_on and self._has_begun:
+            self.check_weights()
+        if self.monitor:
+            self.monitor.measure((is_best and state.best_global_step) or state.global_step)
+
+    def check_weights(self) -> None:
+        self._non_finite = non_finite_weights(self.context.model, self.context.ranks)
+
+    def may_push_checkpoint(self) -> bool:
+        """With a budget, only the final model is pushed, since a checkpoint has no verdict."""
+        if self.config.push_on_budget_miss:
+            return True
+        self.check_weights()
+        return not (self.holds_back or self._non_finite)
+
+    def has_failed(self) -> bool:
+        """Of the weights that were last measured. Only the first rank knows."""
+        return self.context.ranks.index == 0 and self.report().verdict == "fail"
+
+    def why_not_to_push(self) -> str | None:
+        """Of the weights that were last measured."""
+        if not self.is_on or self.config.push_on_budget_miss:
+            return None
+        report = self.report()
+        if report.verdict == "fail":
+            return verdict_line(report)
+        return "The model has no verdict on its budget yet." if self.holds_back and report.verdict is None else None
+
+    @contextmanager
+    def rescuing_weights(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._rescue_weights(error)
+            raise
+
+    def _rescue_weights(self, error: BaseException) -> None:
+        """The script will not get to save them. A fallback has saved its own, and says so."""
+        if self.can_save() and not any(TRAINED_FOLDER in note for note in getattr(error, "__notes__", ())):
+            self.context.backend.save_weights(folder := self.context.backend.output_dir / TRAINED_FOLDER)
+            error.add_note(
+                f"Training ended, but measuring it or a last hook failed. The trained weights are in {folder}."
+            )
+
+    def can_save(self) -> bool:
+        """After a measurement has failed. An engine saves on all ranks together."""
+        return not self.monitor or self.monitor.ranks_agree or not self.context.backend.engine.takes_weights
+
+    def figure_for(self, prefix: str) -> dict[str, float]:
+        """What an evaluation gains, for `metric_for_best_model`. Of several `eval_dataset`s, the first gains it."""
+        given = self.context.backend.trainer.eval_dataset
+        is_first = prefix in ("eval", isinstance(given, dict) and f"eval_{next(iter(given))}")
+        if not (self._figure and self.monitor and self.monitor.base and is_first):
+            return {}
+        self.measure()
+        return {f"eval_{self._figure}": self.monitor.figures[self._figure]}
+
+    def truncation_notices(self) -> list[str]:
+        return [notice for truncation in self.context.backend.truncations if (notice := truncation.notice())]
+
+    def _counts(self) -> dict[str, float]:
+        policy = self.context.policy
+        return (policy.trained() if policy else {}) | {k: v for own in self._built_in for k, v in own.counts().items()}
+
+    def logs(self) -> dict[str, float]:
+        policy = self.context.policy
+        found = {f"replay/{name}": value for name, value in self._counts().items()} | (policy.logs() if policy else {})
+        return found | {name: value for own in self._built_in for name, value in own.logs().items()}
+
+    def _summaries(self) -> dict[str, dict[str, Json]]:
+        """A method has nothing to say before its `setup`."""
+        return {
+            name: cast(dict[str, Json], _plain(one.summary(), f"{name}.summary()")) if self._has_begun else {}
+            for name, one in self._users.items()
+        }
+
+    def _settings(self) -> dict[str, Json]:
+        context = self.context
+        settings: dict[str, Json] = context.policy.settings() if context.policy else {"replay_ratio": 0.0}
+        for own in self._built_in:
+            settings |= own.summary()
+        date = (context.backend.template_time or "").partition("T")[0]
+        further = {
+            "date in the chat template": date,
+            "self_replay_rows": context.rows.written,
+            "lora_rank": self.config.lora_rank,
+        }
+        return settings | {name: value for name, value in further.items() if value}
+
+    def report(self) -> Report:
+        state, policy = self.context.state, self.context.policy
+        step = self.monitor.step if self.monitor else state.global_step
+        is_pending = self._is_training and (step < state.max_steps or self.context.args.load_best_model_at_end)
+        has_stopped = not self._is_training and state.global_step < state.max_steps
+        report = self.monitor.report() if self.monitor else Report(slices={})
+        training: Training = {
+            "step": step,
+            "max_steps": state.max_steps,
+            "unfinished": is_pending or has_stopped,
+            "pending": False,
+            "settings": self._settings(),
+            "trained": self._counts(),
+        }
+        if has_stopped:
+            training["stopped"] = {"step": state.global_step, "by_error": not self._has_returned}
+        if self._chosen:
+            training["auto"] = cast(AutoChoices, _plain(self._chosen, "replay_config"))
+        if self._users:
+            training["methods"] = self._summaries()
+        notices = self.context.notices + self.truncation_notices() + report.notices
+        if policy:
+            policy.describe(training)
+        for own in self._built_in:
+            own.describe(training, notices)
+        if self._figure:
+            notices.append(f"Checkpoints were compared by {self._figure}, on these same items, which flatters them.")
+        if step != state.global_step and self._has_returned and report.slices:
+            notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
+        faults = report.faults + ([weights_fault(self._non_finite)] if self._non_finite else [])
+        report = self.amend(replace(report, training=training, notices=notices, faults=faults))
+        return pending(report) if is_pending else report
+
+    def write_card(self, folder: Path) -> None:
+        if self.is_on and self.context.ranks.index == 0:
+            self.cards.write(self.report(), folder, self.config.publish_examples)
+
+
+def _plain(value: object, where: str) -> Json:
+    """As a stored report will give it back. A tensor or an array becomes its numbers."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(entry, f"{where}[{key!r}]") for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(entry, where) for entry in value]
+    if not (value is None or isinstance(value, str | int | float)):
+        raise TypeError(f"{where} is a {type(value).__name__}, which a report cannot hold. Give text or numbers.")
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,84 @@
+"""Axolotl's trainer, whose sampler packs rows. Here a pack is a row, and the packs are made once, as TRL makes them."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import datasets
+from torch.utils.data import Dataset, RandomSampler, SequentialSampler
+
+from replay_trainer.data.columns import Row
+from replay_trainer.data.rows import Part
+from replay_trainer.data.sources import MOST_PREPARED_ROWS, Source
+from replay_trainer.trainers.backends.transformers import TransformersBackend
+
+
+class Packs(Dataset):
+    """Each is a list of rows, which Axolotl's collator joins."""
+
+    def __init__(self, rows: datasets.Dataset, bins: list[list[int]], has_masks: bool) -> None:
+        self.rows, self.bins, self.has_masks = rows.select_columns(["input_ids", "labels"]), bins, has_masks
+
+    def __len__(self) -> int:
+        return len(self.bins)
+
+    def __getitem__(self, index: int) -> Row:
+        return cast(Row, [self._with_positions(self.rows[int(row)]) for row in self.bins[index]])
+
+    def _with_positions(self, row: Row) -> Row:
+        length = len(row["input_ids"])
+        return {
+            **row,
+            "position_ids": list(range(length)),
+            **({"attention_mask": [1] * length} if self.has_masks else {}),
+        }
+
+
+class AxolotlBackend(TransformersBackend):
+    needed_methods = (*TransformersBackend.needed_methods, "_create_multipack_sampler")
+    _new_packs: tuple[object, Packs] | None = None
+
+    @property
+    def _axolotl(self) -> Any:
+        """The trainer. Axolotl is not installed where types are checked."""
+        return self.trainer
+
+    @property
+    def _packs_rows(self) -> bool:
+        return bool(self._axolotl.args.sample_packing and not self._axolotl.args.pretraining)
+
+    def _packed(self, rows: object, name: str) -> Packs:
+        if not isinstance(rows, datasets.Dataset) or not {"input_ids", "labels"} <= set(rows.column_names):
+            raise ValueError(
+                f"With sample_packing, {name} must be raw rows, or a table of input_ids and labels, and no more than "
+                f"{MOST_PREPARED_ROWS:,} of them if they are raw. Take a sample, or set sample_packing to false."
+            )
+        sampler = self._axolotl._create_multipack_sampler(SequentialSampler(rows), rows)
+        sampler.drop_last = False
+        sampler.set_epoch(0)
+        bins = [pack for batch in sampler.generate_batches() for pack in batch]
+        return Packs(rows, bins, not self._axolotl.args.sample_packing_drop_attention_mask)
+
+    def new_source(self) -> Source:
+        if not self._packs_rows:
+            return super().new_source()
+        rows = self.trainer.train_dataset
+        if self._new_packs is None or self._new_packs[0] is not rows:
+            self._new_packs = rows, self._packed(rows, "the new data")
+        return Source("train_dataset", self._new_packs[1], self.collator())
+
+    def replay_source(self, part: Part, max_length: int | None) -> Source:
+        source = super().replay_source(part, max_length or self._axolotl.args.max_seq_length)
+        if not self._packs_rows:
+            return source
+        return Source(part.name, self._packed(source.rows, f"the replay source {part.name!r}"), self.collator())
+
+    def row_order(self) -> Sequence[int]:
+        if not self._packs_rows:
+            return super().row_order()
+        packs = range(self.new_source().size or 0)
+        return packs if self._axolotl.args.curriculum_sampling else cast(Sequence[int], RandomSampler(packs))
+
+    @property
+    def micro_batch_size(self) -> int:
+        """Unless it is told otherwise, Axolotl puts a whole micro-batch in one long pack."""
+        return 1 if self._packs_rows and not self._axolotl.args.multipack_real_batches else super().micro_batch_size

@@ -1,0 +1,148 @@
+"""How `transformers.Trainer` reads, trims and collates rows, and ours made ready in the same way."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, cast
+
+import datasets
+from torch.utils.data import DataLoader, Dataset
+from transformers import Trainer
+
+from replay_trainer.data.columns import Row
+from replay_trainer.data.media import MEDIA_COLUMNS, check_reached, has_media
+from replay_trainer.data.model_kinds import inner_model
+from replay_trainer.data.processing import Processing
+from replay_trainer.data.rows import Part, RowSet, Table, first_row, size_of, underlying
+from replay_trainer.data.sources import (
+    MOST_PREPARED_ROWS,
+    Collator,
+    Inputs,
+    Source,
+    Truncation,
+    processed_source,
+    shuffled_stream,
+    tokenized_source,
+)
+from replay_trainer.data.tokenizing import is_raw
+from replay_trainer.inference.features import AsStored, FeatureMaker, ThroughCollator
+from replay_trainer.replay.buffer import BufferRows
+from replay_trainer.training.backend import TrainerBackend
+
+
+class TrainerRows(TrainerBackend):
+    """`hooks` is the class of ours that the trainer inherits. What follows that in its bases is the `parent`."""
+
+    is_for_trl: ClassVar[bool] = False  # Its trainers add a PEFT adapter themselves, and fuse their losses.
+
+    def __init__(self, trainer: Trainer, hooks: type) -> None:
+        super().__init__(trainer)
+        self._hooks = hooks
+
+    @property
+    def parent(self) -> Trainer:
+        return cast(Trainer, super(self._hooks, self.trainer))
+
+    def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
+        """TRL's hook, which its trainers call as they are made."""
+        return self.parent._prepare_dataset(*args, **kwargs)  # type: ignore[attr-defined]
+
+    @property
+    def given_new_rows(self) -> RowSet | None:
+        return self.trainer.train_dataset
+
+    def _trimmed(self, rows: RowSet) -> RowSet:
+        return self.trainer._remove_unused_columns(rows) if isinstance(rows, datasets.Dataset) else rows
+
+    def collator(self) -> Collator:
+        return self.trainer._get_collator_with_removed_columns(self.trainer.data_collator)
+
+    def new_source(self) -> Source:
+        if self.trainer.train_dataset is None:
+            raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
+        return Source("train_dataset", self._trimmed(self.trainer.train_dataset), self.collator())
+
+    @property
+    def _prepares_rows(self) -> bool:
+        return False
+
+    def replay_source(self, part: Part, max_length: int | None) -> Source:
+        first, processing = first_row(part), Processing(self.encoder(max_length))
+        check_reached(first, processing.encoder.inputs or first, f"The rows of {part.origin}")
+        is_claimed = processing.claims_part(part)
+        if is_claimed and not self.collated_rows()(first):
+            return processed_source(part, processing)
+        if is_claimed or self.couples_rows:
+            return Source(part.name, part.rows, self.collator())
+        size = size_of(part.rows) if isinstance(underlying(part.rows), Sequence | datasets.Dataset) else None
+        if (size or 0) > MOST_PREPARED_ROWS and (self._prepares_rows or is_raw(first_row(part))):
+            source = self.replay_source(shuffled_stream(part, self.data_seed), max_length)
+            source.corpus_size = size
+            return source
+        if isinstance(part.rows, BufferRows) and not is_raw(first_row(part)):  # A trainer has prepared them before.
+            return Source(part.name, part.rows, self.collator())
+        return self._tokenized(part, f"replay source {part.name!r}", max_length)
+
+    def _tokenized(self, part: Part, title: str, max_length: int | None) -> Source:
+        encoder = self.encoder(max_length)
+        if not is_raw(first_row(part)):
+            try:
+                part = replace(part, rows=self._trimmed(part.rows))
+            except ValueError:
+                wanted = "'text', 'messages', 'prompt' with 'completion', or the model's inputs"
+                raise ValueError(f"{part.origin} needs {wanted}; it has {list(first_row(part))}.") from None
+        else:
+            self._check_takes_text(part)
+        self.truncations.append(Truncation(title, encoder.max_length))
+        return tokenized_source(part, inner_model(self.model), encoder, self.collator(), self.truncations[-1])
+
+    def _check_takes_text(self, part: Part) -> None:
+        """TRL's other trainers have losses that read their own columns, and would fail on a language model's batch."""
+        owner = next(cls for cls in type(self.trainer).__mro__ if "compute_loss" in vars(cls))
+        if owner.__module__.startswith("trl.") and not self.is_for_trl:
+            raise ValueError(
+                f"{owner.__name__} is not supported, so {part.origin} cannot be replayed under it. TRL's SFT, DPO, KTO "
+                "and GRPO trainers are. `replay-trainer compare` can measure any trainer's model."
+            )
+
+    def own_loader(self) -> DataLoader:
+        return self.parent.get_train_dataloader()
+
+    def as_new_rows(self) -> Callable[[Row], Row]:
+        return lambda row: row
+
+    def collated_rows(self) -> Callable[[Row], bool]:
+        rows = self.trainer.train_dataset
+        if rows is None or self._prepares_rows or self.args.remove_unused_columns or self._has_trls_collator:
+            return lambda row: False
+        is_indexed = size_of(rows) and not isinstance(rows, Mapping)
+        first = rows[0] if is_indexed else dict.fromkeys(getattr(rows, "column_names", None) or ())
+        columns = first.keys() - {"source", "slice"} if isinstance(first, Mapping) else set()
+        is_for_collator = bool(columns) and "input_ids" not in columns
+        knows_media = has_media(first) or not columns.isdisjoint(MEDIA_COLUMNS)
+
+        def is_collated(row: Row) -> bool:
+            has_columns = is_for_collator and isinstance(row, Mapping) and columns <= row.keys()
+            return has_columns and (knows_media or not has_media(row))
+
+        return is_collated
+
+    @property
+    def _has_trls_collator(self) -> bool:
+        return type(self.trainer.data_collator).__module__.startswith("trl.")
+
+    def feature_maker(self) -> FeatureMaker:
+        return AsStored(self.model) if self._has_trls_collator else ThroughCollator(self.collator(), self.model)
+
+    def row_order(self) -> Sequence[int]:
+        sampler = self.trainer._get_train_sampler(cast(Dataset[Row], self.trainer.train_dataset))
+        if type(sampler).__name__ == "BatchRebalanceSampler" or hasattr(sampler, "num_replicas"):
+            raise ValueError(f"Replay deals out the rows itself, so it cannot use a {type(sampler).__name__}.")
+        return range(size_of(self.trainer.train_dataset) or 0) if sampler is None else cast(Sequence[int], sampler)
+
+    @property
+    def micro_batch_size(self) -> int:
+        accelerator = self.trainer.accelerator
+        return self.trainer._train_batch_size // (accelerator.num_processes if accelerator.split_batches else 1)
+
+    def on_device(self, inputs: Inputs) -> Inputs:
+        return self.trainer._prepare_inputs(dict(inputs))

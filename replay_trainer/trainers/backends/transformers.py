@@ -1,0 +1,318 @@
+"""`transformers.Trainer`, and any subclass that takes rows as they are. The other backends build on it."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+import torch
+import transformers.trainer
+from torch.utils.data import DataLoader
+from transformers import DefaultFlowCallback, ProgressCallback, Trainer, TrainerControl, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import IntervalStrategy, SaveStrategy
+
+from replay_trainer.data.batching import ForwardPass
+from replay_trainer.data.length_grouping import by_length, one_row
+from replay_trainer.data.model_kinds import inner_model, sums_its_loss, text_config
+from replay_trainer.data.sources import (
+    Inputs,
+)
+from replay_trainer.distributed import declare_direct_use, reshard
+from replay_trainer.run.run import Run
+from replay_trainer.scoped import patched, private_rng
+from replay_trainer.trainers.backends.trainer_rows import TrainerRows
+from replay_trainer.training import checkpoints
+from replay_trainer.training.backend import HelperTraining
+from replay_trainer.training.fused_loss import FusedLoss, is_compiled
+from replay_trainer.versions import check_has
+
+Arguments = TypeVar("Arguments", bound=TrainingArguments)
+# Takes what computes a pass's own loss, and returns the loss to train on.
+AroundLoss = Callable[[Callable[[], torch.Tensor], ForwardPass], torch.Tensor]
+_MOST_LONE_ZEROS = 3
+_STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
+# As many tokens as a further pass costs, and the multiple that its width is rounded up to.
+_ON_A_CPU, _ON_AN_ACCELERATOR = (64, 1), (2048, 8)
+
+
+def changed(args: Arguments, **values: object) -> Arguments:
+    """A copy. `dataclasses.replace` would set up the devices and the engine again."""
+    check_has(args, *values)
+    args = copy.copy(args)
+    vars(args).update(values)
+    return args
+
+
+class TransformersBackend(TrainerRows):
+    tokenizes_rows: ClassVar[bool] = False
+    # What we override or call, and what we read or set once the trainer is made. None of it is promised to stay.
+    needed_methods: ClassVar[tuple[str, ...]] = (
+        *("_run_epoch", "_save_checkpoint", "get_batch_samples", "_get_output_dir", "_push_from_checkpoint"),
+        *("_remove_unused_columns", "_get_collator_with_removed_columns", "_get_train_sampler", "_prepare_inputs"),
+        *("_track_num_input_tokens", "_load_best_model", "get_tp_size", "get_cp_size", "get_sp_size"),
+    )
+    needed_attributes: ClassVar[tuple[str, ...]] = ("_train_batch_size", "model_accepts_loss_kwargs", "current_flos")
+
+    def __init__(self, trainer: Trainer, hooks: type) -> None:
+        super().__init__(trainer, hooks)
+        self._lone_zeros: int | None = 0
+        self._is_untried = self._is_ordinary = False
+        parent = type(trainer).__mro__[type(trainer).__mro__.index(hooks) + 1 :]
+        for name in self.needed_methods:
+            check_has(next((cls for cls in parent if hasattr(cls, name)), parent[0]), name)
+        if not hasattr(Trainer, "get_resumed_dataloader"):
+            check_has(transformers.trainer, "skip_first_batches")
+
+    def attach(self) -> None:
+        check_has(self.trainer, *self.needed_attributes)
+        if self.args.n_gpu > 1:
+            self._use_one_gpu()
+        super().attach()
+
+    def _use_one_gpu(self) -> None:
+        """In place of nn.DataParallel, whose replicas no hook can follow. Steps and passes keep their size."""
+        count, steps = self.args.n_gpu, self.args.n_gpu * self.args.gradient_accumulation_steps
+        self.trainer.args = changed(self.args, _n_gpu=1, gradient_accumulation_steps=steps)
+        self.trainer._train_batch_size = self.args.train_batch_size
+        warnings.warn(
+            f"This process sees {count} GPUs, but will train on the first alone, with gradient_accumulation_steps="
+            f"{steps} so that a step has the same rows. To use them all, start a script with `accelerate launch`, or "
+            "in a notebook pass a function that trains to `accelerate.notebook_launcher`.",
+            stacklevel=2,
+        )
+
+    def resuming_with(self, skip: Callable[[DataLoader, int], DataLoader]) -> AbstractContextManager[None]:
+        """Older versions of Trainer have no `get_resumed_dataloader` to override, and call a function instead."""
+        if hasattr(Trainer, "get_resumed_dataloader"):
+            return nullcontext()
+        return patched(transformers.trainer, skip_first_batches=skip)
+
+    @property
+    def checkpoints_activations(self) -> bool:
+        """It was `gradient_checkpointing` before transformers 5.23."""
+        asked = (getattr(self.args, f"{name}_checkpointing", False) for name in ("activation", "gradient"))
+        return any(asked) or bool(getattr(inner_model(self.model), "is_gradient_checkpointing", False))
+
+    # Training
+
+    def begin(self, may_use_fast_path: bool) -> None:
+        self.fused_loss, self._is_untried, self._is_ordinary = None, may_use_fast_path, False
+        if self.is_for_trl:  # Its losses read the output layer's weight without calling the layer.
+            declare_direct_use(self.model, inner_model(self.model).get_output_embeddings())
+
+    @property
+    def _has_stock_loss(self) -> bool:
+        trainer, args = self.trainer, self.args
+        is_changed = trainer.compute_loss_func or trainer.label_smoother or args.use_liger_kernel or args.torch_compile
+        losses = filter(None, (vars(owner).get("compute_loss") for owner in (trainer, *type(trainer).__mro__)))
+        # By where each was written, since `functools.wraps` copies `__module__`.
+        is_stock = all(getattr(loss, "__globals__", {}).get("__name__") in _STOCK_LOSSES for loss in losses)
+        return is_stock and not (is_changed or is_compiled(trainer.model_wrapped) or self.keeps_own_batches)
+
+    @property
+    def _wants_tiles(self) -> bool:
+        return True
+
+    def regrouped(self, step: list[list[ForwardPass]], groups: Sequence[int] | None) -> list[list[ForwardPass]]:
+        """The first step's rows show whether the loss is the ordinary one. If so, rows are grouped by length."""
+        if step and self._is_untried:
+            self._is_untried = False
+            self._try_tiles(step[0][0].inputs)
+        if not self._is_ordinary or groups is None or self._heeds_width:
+            return step
+        pass_tokens, multiple = _ON_A_CPU if self.args.device.type == "cpu" else _ON_AN_ACCELERATOR
+        # Several ranks must take equally many passes, so none is cut.
+        return by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
+
+    @property
+    def _heeds_width(self) -> bool:
+        """NEFTune's noise, and some ways of stretching RoPE, depend on how wide a pass is."""
+        rope = str(getattr(text_config(self.model), "rope_parameters", None))
+        return bool(self.args.neftune_noise_alpha) or "longrope" in rope or "dynamic" in rope
+
+    def _try_tiles(self, sample: Inputs) -> None:
+        if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_fit(self.model, sample))):
+            return
+        with private_rng(0), self.engine.autocast():
+            found = FusedLoss.find(self.model, self.on_device(one_row(sample)), self.is_for_trl)
+        self.engine.drop_prefetched()
+        reshard(self.model)
+        self._is_ordinary = all(self.ranks.gather(found is not None))
+        self.fused_loss = found if self._is_ordinary and self._wants_tiles else None
+
+    def _loss_in_tiles(
+        self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: ForwardPass
+    ) -> torch.Tensor:
+        compute = cast(Callable[[], torch.Tensor], partial(Trainer.compute_loss, self.trainer, model, inputs))
+        return fused.loss(compute, inputs, batch.share, sum(batch.tokens))
+
+    def train_pass(self, model: torch.nn.Module, batch: ForwardPass, around_loss: AroundLoss | None) -> torch.Tensor:
+        """Scale whatever `compute_loss` is in force, so that users' losses and models need know nothing of replay.
+
+        It is told that this pass is the whole step on a single process. Then it returns the pass's mean, whether or
+        not the model heeds `num_items_in_batch`.
+        """
+        trainer, compute_loss, share = self.trainer, self._rows_loss, batch.share
+
+        def weighted(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+            def own() -> torch.Tensor:
+                if self.fused_loss:
+                    return self._loss_in_tiles(self.fused_loss, model, inputs, batch)
+                # A loss may take the labels out of its inputs, and a mean over no tokens is NaN.
+                loss = cast(torch.Tensor, compute_loss(model, copy.copy(inputs), *args, **kwargs))
+                loss = loss / max(sum(batch.tokens), 1) if sums_its_loss(self.model) else loss
+                if share and len(batch.draws) == 1 and "labels" not in inputs:
+                    self._check_stands_alone(loss)
+                return loss * share if share else loss.nan_to_num(0, 0, 0) * 0
+
+            return around_loss(own, replace(batch, inputs=inputs)) if around_loss else own()
+
+        is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        count = torch.full((), max(sum(batch.tokens), 1), device=self.args.device)
+        with (
+            patched(trainer, compute_loss=weighted, current_gradient_accumulation_steps=1),
+            patched(self.args, average_tokens_across_devices=False),
+            self._within_a_pass(),
+        ):
+            inputs = cast(dict[str, Any], batch.inputs)
+            return self._rows_step(model, inputs, count if is_counted and "labels" in inputs else None)
+
+    @property
+    def _rows_loss(self) -> Callable[..., object]:
+        return self.trainer.compute_loss
+
+    def _rows_step(self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None) -> torch.Tensor:
+        return self.parent.training_step(model, inputs, count)
+
+    def _check_stands_alone(self, loss: torch.Tensor) -> None:
+        """A hinge is often 0 too, so one row alone that has a loss settles it, and only a run of zeros is a fault."""
+        if self._lone_zeros is not None:
+            self._lone_zeros = self._lone_zeros + 1 if loss == 0 else None
+        if self._lone_zeros == _MOST_LONE_ZEROS:
+            warnings.warn(
+                "The loss has been exactly 0 for each row that had a pass to itself, so those rows teach nothing. If "
+                "it compares a batch's rows with each other, set whole_batches=True.",
+                stacklevel=2,
+            )
+
+    def parents_pass(
+        self, model: torch.nn.Module, batch: ForwardPass, around_loss: AroundLoss, count: torch.Tensor | int | None
+    ) -> torch.Tensor:
+        """The parent's own step. Trainer divides its loss among the micro-batches, unless the loss has seen to that."""
+        trainer, compute_loss = self.trainer, self.trainer.compute_loss
+        is_counted = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func is not None
+        is_divided = getattr(trainer, "loss_is_scaled_for_ga", None)
+        is_divided = is_counted if is_divided is None else is_divided
+        weight = batch.weight / (trainer.current_gradient_accumulation_steps if is_divided else 1)
+
+        def with_methods(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+            own = cast(Callable[[], torch.Tensor], partial(compute_loss, model, inputs, *args, **kwargs))
+            return around_loss(own, replace(batch, inputs=inputs, weight=weight))
+
+        with patched(trainer, compute_loss=with_methods):
+            return self.parent.training_step(model, cast(dict[str, Any], batch.inputs), count)
+
+    def _within_a_pass(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def count_extra_pass(self, inputs: Inputs) -> None:
+        self.trainer.current_flos += self.trainer.floating_point_ops(dict(inputs))
+        self.trainer._track_num_input_tokens(inputs)
+
+    def unlogged_pass(self, batch: ForwardPass) -> None:
+        self.train_pass(self.engine.wrapped, batch, None)
+
+    # Weights
+
+    def save_weights(self, folder: Path) -> None:
+        self.trainer.save_model(str(folder), _internal_call=True)
+
+    def load_weights(self, checkpoint: Path) -> None:
+        """As `load_best_model_at_end` does, which knows every engine's checkpoints."""
+        with patched(self.trainer.state, best_model_checkpoint=str(checkpoint)):
+            self.trainer._load_best_model()
+
+    @contextmanager
+    def saving_checkpoint(self, trial: object, may_push: Callable[[], bool]) -> Iterator[None]:
+        """Around Trainer's own saving, whose first rank would push and delete while the others are still writing."""
+        trainer, args, save_model = self.trainer, self.args, self.trainer.save_model
+        folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+        with checkpoints.writing(self, folder), ExitStack() as stack:
+
+            def save_and_hold(output_dir: str, _internal_call: bool) -> None:
+                save_model(output_dir, _internal_call=_internal_call)  # It stores the arguments, so they change after.
+                stack.enter_context(patched(args, push_to_hub=False, save_total_limit=None))
+
+            stack.enter_context(patched(trainer, save_model=save_and_hold))
+            yield
+        if args.push_to_hub and may_push():
+            trainer._push_from_checkpoint(str(folder))
+        if args.should_save and args.save_total_limit and args.save_total_limit > 0:
+            checkpoints.rotate(folder, trainer.state.best_model_checkpoint, args.save_total_limit)
+
+    def release(self) -> None:
+        if self.trainer.deepspeed is not None:
+            self.trainer.deepspeed.destroy()
+        self.trainer.accelerator.free_memory()
+
+    # Another model, trained as this one is
+
+    def _optimizer_recipe(self) -> tuple[type[torch.optim.Optimizer], dict[str, object]] | None:
+        """The class and settings of an optimizer that the user gave, if any."""
+        if (optimizer := self.trainer.optimizer) is None:
+            return self.trainer.optimizer_cls_and_kwargs
+        first, accepted = optimizer.param_groups[0], inspect.signature(type(optimizer)).parameters
+        settings = {**optimizer.defaults, "lr": first.get("initial_lr", first["lr"])}
+        return type(optimizer), {name: value for name, value in settings.items() if name in accepted}
+
+    def recipe(self) -> list[object]:
+        losses = (type(self.trainer).compute_loss, self.trainer.compute_loss_func)
+        return [self._optimizer_recipe(), *(getattr(loss, "__qualname__", type(loss).__name__) for loss in losses)]
+
+    def _copy_trainer(self, model: torch.nn.Module, args: TrainingArguments) -> Trainer:
+        """The same trainer, overrides and accelerator included, for another model and without the user's callbacks."""
+        helper = copy.copy(self.trainer)
+        own = {"model": model, "model_wrapped": model, "args": args, "control": TrainerControl()}
+        dropped = dict.fromkeys(("optimizer", "lr_scheduler", "model_init", "deepspeed", "eval_dataset"))
+        callbacks = [DefaultFlowCallback] + [ProgressCallback] * (not args.disable_tqdm)
+        handler = CallbackHandler(callbacks, model, helper.processing_class, None, None)
+        changes = own | dropped | {"callback_handler": handler, "optimizer_cls_and_kwargs": self._optimizer_recipe()}
+        check_has(helper, *changes)
+        vars(helper).update(changes)
+        return helper
+
+    def train_helper(self, job: HelperTraining) -> int:
+        off = dict.fromkeys(("eval_on_start", "load_best_model_at_end", "push_to_hub", "dataloader_drop_last"), False)
+        args = changed(
+            self.args,
+            max_steps=job.steps,
+            eval_strategy=IntervalStrategy.NO,
+            save_strategy=SaveStrategy.NO,
+            logging_strategy=IntervalStrategy.NO,
+            metric_for_best_model=None,
+            train_sampling_strategy="random",
+            **off,
+        )
+        helper = self._copy_trainer(job.model, args)
+        helper.train_dataset = job.rows
+        backend = type(self)(helper, self._hooks)
+        vars(helper)["_replay"] = Run.plain(backend)
+        helper.add_callback(job.callback)
+
+        def create_scheduler(num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> object:
+            if helper.lr_scheduler is None or optimizer is not None:
+                stepped = cast(torch.optim.Optimizer, optimizer or helper.optimizer)
+                helper.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(stepped, lambda step: job.rate(step))
+            return helper.lr_scheduler
+
+        with patched(helper, create_scheduler=create_scheduler):
+            helper.train()
+        job.keep(backend.model)
+        backend.release()
+        return helper.state.global_step

@@ -1,0 +1,105 @@
+"""The overrides by which a trainer hands its loader, its steps and its checkpoints to the run."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from replay_trainer.data.batching import MixedLoader
+from replay_trainer.data.rows import Table
+from replay_trainer.data.sources import Inputs
+from replay_trainer.replay.added import AddedReplay
+from replay_trainer.run.run import Run
+from replay_trainer.trainers.backends.transformers import TransformersBackend
+from replay_trainer.training.policy import OwnLoaderPolicy, TrainerLoaderPolicy
+
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
+
+
+class StepHooks(_Base):
+    """All that the options keep is in `_replay`, so that none of it collides with a subclass's attributes."""
+
+    _replay: Run
+
+    @property
+    def _replay_backend(self) -> TransformersBackend:
+        return cast(TransformersBackend, self._replay.backend)
+
+    def _prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
+        return self._replay_backend.prepare_dataset(*args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader:
+        """With replay on, each item is a micro-batch as a list of passes, whose `inputs` are the collated rows."""
+        policy = self._replay.policy
+        is_ours = isinstance(policy, OwnLoaderPolicy) and not isinstance(policy, AddedReplay)
+        return cast(OwnLoaderPolicy, policy).loader() if is_ours else super().get_train_dataloader()
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        if isinstance(dataloader, MixedLoader):
+            return dataloader.skip(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def num_examples(self, dataloader: DataLoader) -> int:
+        return dataloader.sampler.size or 0 if isinstance(dataloader, MixedLoader) else super().num_examples(dataloader)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], torch.Tensor | int | None]:
+        run, policy, regrouped = self._replay, self._replay.policy, self._replay_backend.regrouped
+        if isinstance(policy, OwnLoaderPolicy) and not isinstance(policy, AddedReplay):
+            if not isinstance(self.callback_handler.train_dataloader, MixedLoader):
+                raise RuntimeError(
+                    "Replay happens in get_train_dataloader, so an override must return super()'s loader."
+                )
+            run.pending = deque(regrouped(policy.micro_batches(epoch_iterator, num_batches), policy.groups))
+            return [passes[0].inputs for passes in run.pending], torch.tensor(policy.weigh(list(run.pending)))
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if isinstance(policy, TrainerLoaderPolicy | AddedReplay):
+            run.pending = deque(regrouped(policy.passes(batches), None))
+            policy.weigh(list(run.pending))
+        return batches, count
+
+    def training_step(
+        self, model: torch.nn.Module, inputs: dict[str, Any], num_items_in_batch: torch.Tensor | int | None = None
+    ) -> torch.Tensor:
+        """Rows that differ in weight or collator take separate passes. `inputs` is the first."""
+        run, backend = self._replay, self._replay_backend
+        if not run.pending:
+            return super().training_step(model, inputs, num_items_in_batch)
+        first, *others = run.pending.popleft()
+        losses = []
+        for batch in others:
+            with backend.engine.accumulating():
+                losses.append(backend.train_pass(model, batch, run.around_loss))
+            backend.count_extra_pass(batch.inputs)
+        first = replace(first, inputs=inputs)
+        if first.is_parents:
+            loss = sum(losses, backend.parents_pass(model, first, run.around_loss, num_items_in_batch))
+        else:
+            loss = sum(losses, backend.train_pass(model, first, run.around_loss))
+        if not run.pending:
+            run.after_backward()
+        return loss
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer takes one step too many if it resumes a run that reached `max_steps` within an epoch."""
+        if self._replay.is_on and self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+            return
+        is_ours = isinstance(self.callback_handler.train_dataloader, MixedLoader)
+        with self._replay_backend.resuming_with(self.get_resumed_dataloader) if is_ours else nullcontext():
+            super()._run_epoch(*args, **kwargs)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        run = self._replay
+        saving = self._replay_backend.saving_checkpoint(trial, run.reporter.may_push_checkpoint)
+        with saving if run.is_on else nullcontext():
+            super()._save_checkpoint(model, trial)

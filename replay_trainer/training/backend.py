@@ -1,0 +1,253 @@
+"""What a run needs from its trainer: `Trainer`, `SFTTrainer`, `DPOTrainer` and so on.
+
+`trainers/backends` implements it for each, and is the only code that uses their private names.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, cast
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from replay_trainer.data.batching import ForwardPass, rows_of
+from replay_trainer.data.columns import Row
+from replay_trainer.data.model_kinds import is_contrastive
+from replay_trainer.data.rows import Part, RowSet
+from replay_trainer.data.sources import Collator, Inputs, Source, Truncation
+from replay_trainer.data.templates import tokenizer_at
+from replay_trainer.data.tokenizing import Encoder, Processor
+from replay_trainer.distributed import Ranks
+from replay_trainer.distributed.engine import Engine
+from replay_trainer.files import PRIVATE_FOLDER
+from replay_trainer.inference.features import FeatureMaker
+from replay_trainer.inference.runner import Runner
+from replay_trainer.models.location import Location
+from replay_trainer.scoped import evaluating, private_rng
+from replay_trainer.training.base_model import BaseModel
+from replay_trainer.training.fused_loss import FusedLoss
+
+
+@dataclass(frozen=True)
+class HelperTraining:
+    """Training for another model. `rate` is the schedule, and `keep` gets the model while the engine still holds it."""
+
+    model: torch.nn.Module
+    rows: Dataset[Row]
+    steps: int
+    rate: Callable[[int], float]
+    callback: TrainerCallback
+    keep: Callable[[torch.nn.Module], None]
+
+
+class TrainerBackend(ABC):
+    """Made before the trainer's own `__init__`, so until that ends it may use little of it."""
+
+    always_keeps_own_batches: ClassVar[bool] = False
+    has_logits: ClassVar[bool] = True
+    scores_eval_rows: ClassVar[bool] = True
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.wants_whole_batches = False  # The user has said that the loss couples rows.
+        self.template_time: str | None = None  # What a chat template that writes the date is to write.
+        self.fix_template_date: Callable[[Processor | None, TrainingArguments], None] | None = (
+            None  # Sets `template_time`. None with no option on.
+        )
+        self.truncations: list[Truncation] = []
+        self.base = BaseModel()
+        self.origins: list[Location] = []  # Of a starting adapter, which the model itself does not know.
+        self.fused_loss: FusedLoss | None = None  # Known from the first step on.
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.trainer)
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self.engine.model
+
+    @property
+    def base_model(self) -> torch.nn.Module:
+        """Before training: the model that the run protects, which is the one in hand unless the user gave another."""
+        return self.base.of(self.model, self.engine)
+
+    @property
+    def args(self) -> TrainingArguments:
+        return self.trainer.args
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.engine.ranks
+
+    @property
+    def tokenizer(self) -> Processor | None:
+        return cast(Processor | None, self.trainer.processing_class)
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self.args.output_dir or "")
+
+    @property
+    def private_folder(self) -> Path:
+        return self.output_dir / PRIVATE_FOLDER
+
+    @property
+    def data_seed(self) -> int:
+        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    @property
+    def shows_progress(self) -> bool:
+        return self.ranks.index == 0 and not self.args.disable_tqdm
+
+    def encoder(self, max_length: int | None = None) -> Encoder:
+        return Encoder.for_model(self.model, tokenizer_at(self.tokenizer, self.template_time), max_length)
+
+    def runner(self, model: torch.nn.Module, encoder: Encoder, batch_size: int, ranks: Ranks | None = None) -> Runner:
+        batch_loss = self.trainer.compute_loss if self.couples_rows else None
+        return Runner(model, encoder, batch_size, ranks or self.ranks, self.trainer.compute_loss_func, batch_loss)
+
+    def log(self, figures: dict[str, float]) -> None:
+        """Between the trainer's own logs."""
+        # Logging would cancel the step's own log, and in training mode would make TRL flush its running means.
+        due = self.trainer.control.should_log
+        with evaluating(self.model):
+            self.trainer.log(dict(figures))
+        self.trainer.control.should_log = due
+
+    def attach(self) -> None:
+        """Once the trainer is made, if any option is on."""
+        self.engine.check_data_parallel()
+        self.engine.adopt(self.model)
+
+    # Rows
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether a row's loss depends on the others of its batch."""
+        return self.wants_whole_batches or is_contrastive(self.model)
+
+    @property
+    def keeps_own_batches(self) -> bool:
+        """Whether replay rows go beside the trainer's batches, and not among them."""
+        return self.always_keeps_own_batches or self.couples_rows
+
+    def check_mixes_rows(self, user: str, remedy: str) -> None:
+        """For what must choose, score or learn from the new rows one by one."""
+        if self.keeps_own_batches:
+            cause = "its loss couples a batch's rows" if self.couples_rows else "it keeps its own batches and loss"
+            raise ValueError(f"{user} cannot work with this {type(self.trainer).__name__}: {cause}. {remedy}.")
+
+    def check_rows_stand_alone(self, user: str, remedy: str) -> None:
+        if self.couples_rows:
+            self.check_mixes_rows(user, remedy)
+
+    def rows_in(self, inputs: Inputs) -> int:
+        """Of one of the trainer's own batches."""
+        return rows_of(inputs)
+
+    def planned_steps(self) -> int:
+        """Of a trainer that keeps its own batches."""
+        if self.args.max_steps > 0:
+            return self.args.max_steps
+        with private_rng(0):
+            steps = math.ceil(len(self.own_loader()) / self.args.gradient_accumulation_steps)
+        return math.ceil(self.args.num_train_epochs * steps)
+
+    @abstractmethod
+    def own_loader(self) -> DataLoader: ...
+
+    def target_rows(self, rows: RowSet) -> RowSet | None:
+        """An `eval_dataset` as a slice that shows what was gained, if it can be one."""
+        return rows if self.scores_eval_rows else None
+
+    def unprepared(self, rows: RowSet) -> RowSet:
+        """An `eval_dataset`, before the trainer prepared it."""
+        return rows
+
+    @property
+    def pack_length(self) -> int | None:
+        """The tokens that rows are packed to, if they are."""
+        return None
+
+    @property
+    @abstractmethod
+    def given_new_rows(self) -> RowSet | None:
+        """`train_dataset`, before the trainer prepared it."""
+
+    @abstractmethod
+    def new_source(self) -> Source: ...
+
+    @abstractmethod
+    def replay_source(self, part: Part, max_length: int | None) -> Source:
+        """A part whose rows are laid out, ready to collate."""
+
+    @abstractmethod
+    def collator(self) -> Collator:
+        """The user's, given only the columns that the trainer would give it."""
+
+    @abstractmethod
+    def as_new_rows(self) -> Callable[[Row], Row]:
+        """Rewrites a row that has the new data's columns as the trainer would."""
+
+    @abstractmethod
+    def collated_rows(self) -> Callable[[Row], bool]:
+        """Tells the rows that have the new data's columns, where those are for the user's own collator to read."""
+
+    @abstractmethod
+    def feature_maker(self) -> FeatureMaker:
+        """Turns a held-out row that is not raw text into model inputs."""
+
+    @abstractmethod
+    def row_order(self) -> Sequence[int]:
+        """The new rows' order, which is drawn anew each time it is read."""
+
+    @property
+    @abstractmethod
+    def micro_batch_size(self) -> int: ...
+
+    @abstractmethod
+    def on_device(self, inputs: Inputs) -> Inputs: ...
+
+    # Training
+
+    @property
+    @abstractmethod
+    def checkpoints_activations(self) -> bool: ...
+
+    @property
+    def reference_model(self) -> torch.nn.Module | None:
+        """One that the trainer keeps frozen and ready to run. It may not be the starting model."""
+        return None
+
+    @abstractmethod
+    def begin(self, may_use_fast_path: bool) -> None:
+        """Called once the engine holds the model. The fast path groups rows by length, and makes no whole logits."""
+
+    @abstractmethod
+    def unlogged_pass(self, batch: ForwardPass) -> None:
+        """Before a step, add to the gradients that of the trainer's loss on a pass, times its share."""
+
+    @abstractmethod
+    def save_weights(self, folder: Path) -> None:
+        """As a checkpoint does: with no card, and no push."""
+
+    @abstractmethod
+    def load_weights(self, checkpoint: Path) -> None: ...
+
+    @abstractmethod
+    def recipe(self) -> list[object]:
+        """The optimizer and the losses that the user gave, by name."""
+
+    @abstractmethod
+    def train_helper(self, job: HelperTraining) -> int:
+        """Train another model with the user's loss and optimizer. Returns the steps taken."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free what the engine holds."""

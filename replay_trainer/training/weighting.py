@@ -1,0 +1,99 @@
+"""The weight of each pass in a step's loss, and the count of what was trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from replay_trainer.data.batching import ForwardPass
+from replay_trainer.data.mixing import NEW
+from replay_trainer.training.state import TrainedCountsState
+
+
+@dataclass
+class ReplayLoss:
+    """`kl_boosts` are factors on `replay_kl` by source, and `kl_level` one on all. Both may move during the run.
+
+    `own_weights` has the sources whose weight is not `weight`.
+    """
+
+    weight: float = 1.0
+    separate: bool = False
+    replay_kl: float = 0.0
+    new_kl: float = 0.0
+    kl_boosts: dict[int, float] = field(default_factory=dict)
+    kl_level: float = 1.0
+    own_weights: dict[int, float] = field(default_factory=dict)
+
+    def weight_of(self, source: int) -> float:
+        return 1.0 if source == NEW else self.own_weights.get(source, self.weight)
+
+    @property
+    def treats_rows_alike(self) -> bool:
+        """Whether new and replay rows can share a pass."""
+        return self.weight == 1 and not self.separate and self.replay_kl == self.new_kl
+
+    def share(self, batch: ForwardPass, step_tokens: Sequence[int]) -> float:
+        """The factor on a pass's mean loss, given the whole step's labelled tokens by source."""
+        source = batch.draws[0].source
+        total = self._divisor(source, step_tokens)
+        if batch.filler or not total:
+            return 0.0
+        return self.weight_of(source) * sum(batch.tokens) / total
+
+    def kl_weight(self, source: int) -> float:
+        return self.new_kl if source == NEW else self.replay_kl
+
+    def kl_factor(self, source: int, step_tokens: Sequence[int]) -> float:
+        """The factor on one token's KL."""
+        steered = 1.0 if source == NEW else self.kl_boosts.get(source, 1.0) * self.kl_level
+        return self.kl_weight(source) / max(self._divisor(source, step_tokens), 1) * steered
+
+    def _divisor(self, source: int, step_tokens: Sequence[int]) -> float:
+        if not self.separate:
+            return sum(step_tokens)
+        return step_tokens[NEW] if source == NEW else sum(step_tokens) - step_tokens[NEW]
+
+
+def tally(passes: Sequence[ForwardPass], sources: int) -> torch.Tensor:
+    """Rows (first row) and labelled tokens (second row) by source."""
+    rows, tokens = [0] * sources, [0] * sources
+    for batch in passes:
+        for draw, count in zip(batch.draws, batch.tokens, strict=True) if not batch.filler else ():
+            rows[draw.source] += 1
+            tokens[draw.source] += count
+    return torch.tensor([rows, tokens])
+
+
+class TrainedCounts:
+    """Rows and labelled tokens trained so far by source, over all ranks. The new data comes first."""
+
+    def __init__(self, sources: int, state: TrainedCountsState | None = None) -> None:
+        self.sources = sources
+        self.counts = torch.tensor([state["rows"], state["tokens"]] if state else [[0] * sources] * 2)
+
+    def summary(self, replay_sizes: Sequence[int | None]) -> dict[str, float]:
+        """`repeats` is how many times the most reused source has been gone through."""
+        rows, tokens = self.counts.tolist()
+        laps = [trained / size for trained, size in zip(rows[1:], replay_sizes, strict=True) if size]
+        return {
+            "new_rows": rows[NEW],
+            "row_share": sum(rows[1:]) / max(sum(rows), 1),
+            "token_share": sum(tokens[1:]) / max(sum(tokens), 1),
+            **({"repeats": max(laps)} if laps else {}),
+        }
+
+    def state_dict(self) -> TrainedCountsState:
+        return {"rows": self.counts[0].tolist(), "tokens": self.counts[1].tolist()}
+
+
+def token_share_warning(ratio: float, new_tokens: float, replay_tokens: float) -> str | None:
+    """Speak up when replay's rows have over three times, or under a third of, the new rows' labelled tokens."""
+    if new_tokens / 3 <= replay_tokens <= new_tokens * 3:
+        return None
+    share = ratio * replay_tokens / (ratio * replay_tokens + (1 - ratio) * new_tokens)
+    return (
+        f"Replay is {ratio:.0%} of the rows but about {share:.0%} of the loss tokens: a replay row has "
+        f"{replay_tokens:.0f} on average and a new row {new_tokens:.0f}. To set the balance yourself, use "
+        "replay_loss_mean='separate' with replay_weight."
+    )

@@ -1,0 +1,356 @@
+"""`repair`, on tiny models that have learned one rule and then been tuned on another."""
+
+import copy
+import functools
+import json
+import random
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from replay_trainer import repair
+from replay_trainer.cli import main
+from replay_trainer.evaluate import Report, Slice, compare, write_model_card
+from replay_trainer.repairing import search
+from replay_trainer.replay.self_replay import SelfReplayWriter
+from tests import tiny
+
+
+def counting(count, seed, first, stride):
+    """Runs through 28 words, and so a rule that a tiny model learns at once."""
+    rng = random.Random(seed)
+    runs = [(rng.randrange(28), rng.randint(4, 20)) for _ in range(count)]
+    return [{"text": " ".join(f"w{first + (start + stride * at) % 28}" for at in range(size))} for start, size in runs]
+
+
+OLD, NEW, HELD_OUT = counting(300, 1, 0, 1), counting(300, 2, 28, 3), counting(60, 3, 0, 1)
+
+
+def fit(model, rows, steps, rate, tokenizer=None):
+    tokenizer, optimizer = tokenizer or tiny.tokenizer(), torch.optim.Adam(model.parameters(), rate)
+    for step in range(steps):
+        texts = [f"{row['text']} <eos>" for row in rows[step * 16 % 280 :][:16]]
+        batch = tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
+        model(**batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.eval()
+
+
+MAKERS = {"llama": functools.partial(tiny.llama, initializer_range=0.1), "gpt2": tiny.gpt2, "mixtral": tiny.mixtral}
+
+
+@functools.cache
+def _pair(kind):
+    base = fit(MAKERS[kind](), OLD, 60, 0.02)
+    return base, fit(copy.deepcopy(base), NEW, 60, 0.01)
+
+
+def pair(kind="llama"):
+    return copy.deepcopy(_pair(kind))
+
+
+def saved(model, folder, tokenizer=None, **options):
+    model.save_pretrained(folder, **options)
+    (tokenizer or tiny.tokenizer(chat=False)).save_pretrained(folder)
+    return folder
+
+
+def folders(kind="llama", **options):
+    return [saved(model, name, **options) for model, name in zip(pair(kind), ("base", "tuned"), strict=True)]
+
+
+def mend(base, tuned, new=NEW, old=OLD, **options):
+    options = {
+        "retention_dataset": {"old": HELD_OUT},
+        "distill_steps": 8,
+        "keep_gain": 0.8,
+        "progress": False,
+    } | options
+    is_in_memory = isinstance(tuned, torch.nn.Module)
+    return repair(
+        base, tuned, new, old, **{"processing_class": tiny.tokenizer(chat=False) if is_in_memory else None} | options
+    )
+
+
+def removed(report, name="old"):
+    return 1 - report.slices[name].drop / report.repair.tuned[name].drop
+
+
+def files(*names):
+    return {path: path.read_bytes() for name in names for path in Path(name).rglob("*") if path.is_file()}
+
+
+def loaded(folder="repaired"):
+    return tiny.weights(transformers.AutoModelForCausalLM.from_pretrained(folder))
+
+
+def stored_names(folder):
+    return {name for path in Path(folder).glob("*.safetensors") for name in load_file(path)}
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_it_brings_back_the_old_rule_and_keeps_the_new(kind):
+    base, tuned = folders(kind, max_shard_size="8KB")
+    ended = {"old": [{"text": f"{row['text']} <eos>"} for row in HELD_OUT]}  # Mixtral forgets little but where to stop.
+    before, report = files(base, tuned), mend(base, tuned, distill_steps=None, retention_dataset=ended)
+    assert report.repair.tuned["old"].drop > 0.3
+    assert removed(report) > 0.7 and report.slices["new_data"].drop < 0.75 * report.repair.tuned["new_data"].drop < 0
+    assert files(base, tuned) == before and stored_names("repaired") == stored_names(tuned)
+    again = [compare(base, one, ended, progress=False).slices["old"] for one in ("repaired", tuned)]
+    assert [one.score for one in again] == pytest.approx([report.slices["old"].score, report.repair.tuned["old"].score])
+    assert not Path("repaired/_replay").exists()
+
+
+def test_the_card_has_three_models_and_the_curve_and_comes_again_from_its_report():
+    report = mend(*folders(), output_dir="my model")
+    card, old = Path("my model/README.md").read_text(), report.slices["old"]
+    assert f"| {old.base:.3f} | {report.repair.tuned['old'].score:.3f} | {old.score:.3f} |" in card
+    assert "| Base | Tuned | Repaired |" in card and "its base, base," in card and "compare base 'my model' --" in card
+    assert "Repair took mean forgetting from" in str(report) and Path("my model/retention/repair.png").exists()
+    assert Report.load("my model/retention/report.json") == report
+    shutil.copytree("my model", "copy/my model")
+    assert write_model_card(Report.load("my model/retention/report.json"), "copy/my model").read_text() == card
+
+
+def test_models_in_memory_give_what_their_folders_do_and_are_left_unchanged():
+    base, tuned = pair()
+    tuned.train()
+    mend(*folders(), output_dir="stored")
+    mend(base, tuned)
+    assert tiny.distance(loaded(), loaded("stored")) < 1e-6 and tuned.training and tuned.lm_head.weight.requires_grad
+    assert [tiny.weights(one).equal(tiny.weights(other)) for one, other in zip((base, tuned), pair(), strict=True)] == [
+        True
+    ] * 2
+
+
+def test_with_no_old_data_the_base_writes_it():
+    report = repair(*folders(), NEW, distill_steps=8, keep_gain=0.5, progress=False)
+    assert list(report.slices) == ["self", "new_data"] and removed(report, "self") > 0.3
+    assert report.repair.settings["old rows are"] == "the base model's own" and "held-out replay rows" in str(report)
+
+
+def test_training_leaves_the_embeddings_as_the_filter_set_them():
+    for steps in (0, 4):
+        mend(*folders(), distill_steps=steps, filter_strength=0.25, keep_gain=0.01, output_dir=f"after {steps}")
+    filtered, trained = (
+        transformers.AutoModelForCausalLM.from_pretrained(f"after {steps}").state_dict() for steps in (0, 4)
+    )
+    same = {name for name in filtered if filtered[name].equal(trained[name])}
+    assert same == {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+def chat_tune():
+    words = [f"w{number}" for number in range(8)]
+    turns = [(f"{first} {second}", first) for first in words for second in tiny.WORDS[:36]]
+    random.Random(0).shuffle(turns)
+    base = tiny.llama(max_position_embeddings=1024, initializer_range=0.1)
+    tuned = fit(copy.deepcopy(base), [{"text": f"<user> {q} <assistant> {a}"} for q, a in turns], 80, 0.02)
+    rows = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in turns]
+    return base, tuned, rows
+
+
+def test_a_chat_model_is_scored_on_the_standard_suite_and_on_whole_answers(monkeypatch):
+    monkeypatch.setattr("replay_trainer.repairing.job.DEFAULT_SUITE", Slice("standard:quick", limit=2))
+    report = repair(*chat_tune(), OLD, processing_class=tiny.tokenizer(), distill_steps=2, progress=False)
+    assert {"json", "new_data"} < report.slices.keys() and report.slices["new_data_exact"].score > 20
+
+
+def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
+    written, write = [], SelfReplayWriter.write
+    monkeypatch.setattr(SelfReplayWriter, "write", lambda *given: written.append(write(*given)) or written[-1])
+    mend(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2)
+    general, near = ({row["prompt"][0]["content"][:2] for row in rows} for rows in written)
+    assert near == {f"w{number}" for number in range(8)} and len(general) > 16
+    is_led = [row["completion"][0]["content"].split()[0] in near for row in written[0]]
+    assert sum(is_led) > len(is_led) / 4  # An eighth would begin as a new answer by chance.
+
+
+def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps_the_gain(monkeypatch):
+    monkeypatch.setattr(search, "train", None)
+    found = mend(*folders(), distill_steps=0).repair
+    keeping = [one for one in found.candidates if one["kept"] >= 0.8]
+    assert found.chosen and found.candidates[found.chosen] == min(keeping, key=lambda one: one["forgetting"])
+    assert 1 < len(keeping) < len(found.candidates) and not any(one["steps"] for one in found.candidates)
+
+
+def test_training_starts_from_the_strongest_filter_that_keeps_the_gain_and_steps_back_only_if_it_loses_that():
+    def starts(keep_gain):
+        found = mend(*folders(), keep_gain=keep_gain, output_dir=str(keep_gain)).repair.candidates
+        keeping = [one["strength"] for one in found if not one["steps"] and one["kept"] >= keep_gain]
+        trained = [one for one in found if one["steps"] == 8]
+        assert trained[0]["strength"] == max([*keeping, search.STRENGTHS[0]])
+        assert all(one["kept"] < keep_gain for one in trained[:-1])
+        return [one["strength"] for one in trained]
+
+    assert starts(0.3) == [max(search.STRENGTHS)] and starts(1) == [search.STRENGTHS[0]] * 3
+
+
+def test_the_reported_items_have_no_say():
+    base, tuned = folders()
+    for name, items in {"first": HELD_OUT, "second": counting(40, 9, 28, 5)}.items():
+        mend(base, tuned, output_dir=name, retention_dataset={"old": items, "aim": Slice(items, target=True)})
+    assert loaded("first").equal(loaded("second"))
+
+
+def test_a_budget_gets_the_best_target_within_it_and_is_reported_on_other_items():
+    base, tuned = folders()
+    loose, tight, vast = (mend(base, tuned, max_drop=most, output_dir=str(most)) for most in (1, 0.3, 50))
+    assert loose.passed and tight.passed and tight.slices["old"].n == 40
+    assert loose.slices["new_data"].score < tight.slices["new_data"].score
+    assert vast.passed and "within the budget already" in str(vast) and loaded("50").equal(loaded(tuned))
+
+
+def test_a_budget_is_not_kept_by_undoing_the_tune():
+    assert mend(*folders(), max_drop=0.3, distill_steps=0, filter_strength=1e4).verdict == "fail"
+
+
+def test_the_tokenizer_and_processor_are_saved_as_they_were():
+    base, tuned = folders()
+    Path(tuned, "chat_template.jinja").write_text('{{ strftime_now("%d %b") }} ' + tiny.TEMPLATE)
+    Path(tuned, "preprocessor_config.json").write_text("{}")
+    mend(base, tuned, distill_steps=0, filter_strength=0.1)
+    for name in ("chat_template.jinja", "preprocessor_config.json"):
+        assert Path("repaired", name).read_text() == Path(tuned, name).read_text()
+
+
+def test_an_adapter_with_a_name_and_a_head_in_half_precision_on_another_model():
+    base, config = pair()[0].bfloat16(), peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
+    adapter = fit(peft.get_peft_model(pair()[1].bfloat16(), config, adapter_name="mine"), NEW, 3, 0.001)
+    report = mend(base, adapter, distill_steps=2, filter_strength=0.1)
+    assert Path("repaired/adapter_config.json").exists() and "beneath the adapter is not the base" in str(report)
+
+
+def test_an_adapter_that_names_a_quantized_model_goes_on_the_base():
+    base = transformers.AutoModelForCausalLM.from_pretrained(shutil.copytree(folders()[0], "4-bit"))
+    saved(fit(peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")), NEW, 20, 0.01), "adapter")
+    config = json.loads(Path("4-bit/config.json").read_text()) | {
+        "quantization_config": {"quant_method": "gptq", "bits": 4}
+    }
+    Path("4-bit/config.json").write_text(json.dumps(config))
+    assert "scored on the base instead" in str(mend("base", "adapter", distill_steps=0, filter_strength=0.1))
+    assert peft.PeftConfig.from_pretrained("repaired").base_model_name_or_path == "base"
+
+
+def test_it_says_when_it_did_not_help():
+    report = mend(*folders(), distill_steps=0, filter_strength=1000)
+    assert "Repair did not help, and these are the tuned weights" in Path("repaired/README.md").read_text()
+    assert loaded().equal(loaded("tuned")) and "lower keep_gain" in str(report)
+    report = mend("base", "tuned", retention_dataset={"learned": counting(40, 9, 28, 3)}, output_dir="other")
+    assert report.repair.chosen and "Repair did not help on these items" in str(report)
+
+
+@pytest.mark.parametrize("form", ["folder", "memory", "dora", "ia3"])
+def test_an_adapter_stays_an_adapter(form):
+    base = transformers.AutoModelForCausalLM.from_pretrained(folders()[0])
+    config = peft.LoraConfig(r=8, target_modules="all-linear", modules_to_save=["lm_head"], use_dora=form == "dora")
+    config = peft.IA3Config(modules_to_save=["lm_head"]) if form == "ia3" else config
+    adapter = fit(peft.get_peft_model(base, config), NEW, 60, 0.01)
+    before = tiny.weights(adapter)
+    report = mend(*((base, adapter) if form == "memory" else ("base", saved(adapter, "adapter"))), keep_gain=0.6)
+    adapter.save_pretrained("again")
+    shapes = [
+        {k: v.shape for k, v in load_file(f"{one}/adapter_model.safetensors").items()} for one in ("again", "repaired")
+    ]
+    assert shapes[0] == shapes[1] and not Path("repaired/config.json").exists() and tiny.weights(adapter).equal(before)
+    again = compare("base", "repaired", {"old": HELD_OUT}, progress=False).slices["old"]
+    assert (again.base, again.score) == pytest.approx((report.slices["old"].base, report.slices["old"].score), abs=1e-5)
+    assert removed(report) > 0.2 and ("by training alone" in str(report)) == (form == "ia3")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_added_tokens_are_kept(kind):
+    tuned, tokenizer = pair(kind)[0], tiny.tokenizer(chat=False)
+    tokenizer.add_tokens(["<a>", "<b>"])
+    tuned.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    rows = [{"text": f"{row['text']} <a> <b>"} for row in NEW]
+    report = mend(folders(kind)[0], saved(fit(tuned, rows, 60, 0.01, tokenizer), "grown", tokenizer), rows)
+    model = transformers.AutoModelForCausalLM.from_pretrained("repaired")
+    logits = model(torch.tensor([tokenizer("w28 w31 w34 w37 <a>")["input_ids"]])).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == "<b>" and removed(report) > 0.3
+
+
+def test_a_sequence_to_sequence_model_in_half_precision():
+    rows, old = tiny.rows("pairs", 40, 1), tiny.rows("pairs", 40, 2)
+    trainer = transformers.Trainer(
+        tiny.t5(), tiny.arguments(optim="adamw_torch", learning_rate=0.01), tiny.collator(), rows
+    )
+    trainer.train()
+    base, tuned = saved(tiny.t5(), "base"), saved(trainer.model.bfloat16(), "tuned")
+    with pytest.raises(ValueError, match="cannot write its own inputs"):
+        repair(base, tuned, rows)
+    assert mend(base, tuned, rows, old, retention_dataset=None, keep_gain=0.1).repair.chosen
+    assert {value.dtype for path in Path("repaired").glob("*.safetensors") for value in load_file(path).values()} == {
+        torch.bfloat16
+    }
+
+
+@pytest.mark.parametrize("stage", ["search.train", "search.measure", "job.compare_all", "folder.write_model_card"])
+def test_an_interrupted_repair_goes_on(stage, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    base, tuned = folders()
+    before, whole = files(base, tuned), mend(base, tuned, output_dir="whole")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(f"replay_trainer.repairing.{stage}", interrupt)
+        mend(base, tuned)
+    assert files(base, tuned) == before and not Path("repaired/config.json").exists()
+    done = {"search.train": ["filtered_parts"], "job.compare_all": ["filtered_parts", "train", "measure"]}
+    for name in done.get(stage, ()):
+        monkeypatch.setattr(search, name, None)
+    assert mend(base, tuned).slices == whole.slices and loaded().equal(loaded("whole"))
+
+
+def renumbered():
+    tokenizer = json.loads(Path("tuned/tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {"w0": 9, "w1": 8}
+    Path("tuned/tokenizer.json").write_text(json.dumps(tokenizer))
+    return {}
+
+
+BAD = {
+    "another architecture: its model_type": lambda: {"tuned": saved(tiny.gpt2(), "other")},
+    "another architecture: its num_hidden_layers": lambda: {
+        "tuned": saved(MAKERS["llama"](num_hidden_layers=3), "other")
+    },
+    "another architecture: its .* has the shape": lambda: {"tuned": saved(MAKERS["llama"](vocab_size=40), "other")},
+    "another vocabulary": renumbered,
+    "the same weights": lambda: {"tuned": "base"},
+    "not swapped": lambda: {"base": "tuned", "tuned": "base"},
+    "new_data has 3 distinct rows": lambda: {"new": NEW[:3] * 20},
+    "replay_dataset has 0 distinct rows": lambda: {"new": NEW[:99], "old": NEW[:50]},
+    "new_data, row 20: ": lambda: {"new": [*NEW[:20], {"words": "w1"}]},
+    "the tuned model's folder": lambda: {"output_dir": "./tuned/"},
+    "is not empty": lambda: {"output_dir": "."},
+    "models that write text": lambda: {"base": tiny.bert(), "tuned": tiny.bert(1)},
+    "nothing to do": lambda: {"distill_steps": 0, "filter_strength": 0},
+    "distill_steps must be a whole number": lambda: {"distill_steps": -1},
+    "max_drop names 'maths'": lambda: {"max_drop": {"maths": 1}},
+    "A repair with max_drop chooses": lambda: {"max_drop": 1, "retention_dataset": HELD_OUT[:10]},
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input(message):
+    base, tuned = folders()
+    given = {"base": base, "tuned": tuned} | BAD[message]()
+    before = files(base, tuned)
+    with pytest.raises(ValueError, match=message):
+        mend(**given)
+    assert files(base, tuned) == before and not list(Path().glob("repaired/*.*"))
+
+
+def test_the_command_exits_as_compare_does(capsys):
+    for name, rows in {"new": NEW, "old": OLD, "held": HELD_OUT}.items():
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command = ["repair", *folders(), "--new-data", "new.jsonl", "--replay", "old.jsonl", "--retention", "held.jsonl"]
+    assert main([*command, "--out", "a", "--max-drop", "1", "--distill-steps", "4"]) == 0
+    assert "Repaired" in capsys.readouterr().out and Path("a/README.md").exists()
+    assert main([*command, "--out", "b", "--max-drop", "0.1", "--distill-steps", "0", "--filter-strength", "0.01"]) == 1
+    assert main([*command, "--out", "a"]) == 2 and "is not empty" in capsys.readouterr().err
