@@ -6,7 +6,14 @@ _FOLDER = Path(__file__).parent / "example_data"
 
 
 def example_path(name: str) -> Path:
-    """The path of a bundled JSON Lines file, such as `tickets.train`, `tickets.test`, `chat.replay` or `smoke`."""
+    """Find one of the JSON Lines files that come with the package.
+
+    Args:
+        name: `tickets.train`, `tickets.test`, `chat.replay` or `smoke`.
+
+    Returns:
+        The file's path.
+    """
     path = _FOLDER / f"{name}.jsonl"
     if not path.is_file():
         raise ValueError(

@@ -110,6 +110,9 @@ def load_rows(
         split: A file is one split, `train`.
         config, revision: Of a dataset on the Hub.
         streaming: Return an `IterableDataset`, which downloads as it is read.
+
+    Returns:
+        A `Dataset`, or with `streaming` an `IterableDataset`.
     """
     options = {"split": split != "train" and split, "config": config, "revision": revision, "streaming": streaming}
     part = locations.open_location(path, "path", "any", **options)

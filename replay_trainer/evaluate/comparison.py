@@ -68,6 +68,9 @@ def compare(
         cache: Whether, or in which folder, to keep the scores of a base model that this loads.
         trust_remote_code: Allow a model's own code to run.
         progress: Show progress bars.
+
+    Returns:
+        The report, with a verdict if there is a budget or the model is broken.
     """
     arguments: dict[str, Any] = locals() | {"tuned": [tuned]}
     (report,) = ComparisonJob(**arguments).reports().values()
@@ -84,6 +87,9 @@ def compare_all(
     Args:
         base, retention_dataset, options: As for `compare`.
         tuned: A list or a dict by name of models, or the folder of a run: its checkpoints, and then its final model.
+
+    Returns:
+        A report for each model, and the best one's name.
     """
     if isinstance(tuned, str | os.PathLike):
         tuned = checkpoints_in(tuned)

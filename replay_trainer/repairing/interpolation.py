@@ -39,6 +39,9 @@ def interpolate(
         output_dir: A new or empty folder to save the result in, with the tokenizer of a model given by name.
         adapter_base: The model that an adapter was trained on, where the one that it names has moved.
         trust_remote_code: Allow a model's own code to run.
+
+    Returns:
+        The interpolated model, on the CPU if `tuned` was given by name.
     """
     check_number("weight", weight)
     if weight > 1:

@@ -27,9 +27,17 @@ _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTAL
 
 
 def write_model_card(report: Report, folder_or_readme: PathLike, *, include_examples: bool = False) -> Path:
-    """Add the report to a model card, or update it there, and return the card's path.
+    """Add the report to a model card, or update it there.
 
-    The plots and the JSON report go in `retention/` beside the card. Items are quoted only if `include_examples`.
+    The plots and the JSON report go in `retention/` beside the card.
+
+    Args:
+        report: What to show.
+        folder_or_readme: The model's folder, or its card. A card that does not exist is made.
+        include_examples: Quote the items that broke.
+
+    Returns:
+        The card's path.
     """
     readme = card_files(folder_or_readme)[0]
     existing = readme.read_bytes() if readme.exists() else b""

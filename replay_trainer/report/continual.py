@@ -70,6 +70,9 @@ def continual_metrics(
         isolated: Each task's score when trained alone, for the other FWT. The first is not used, and may be None.
         tasks: The names for the figures by task. By default they count from 0.
         lower_is_better: For a loss or an error rate.
+
+    Returns:
+        ACC, BWT, FWT and forgetting, by task and as means.
     """
     rows = _square(matrix)
     count, sign = len(rows), -1 if lower_is_better else 1

@@ -20,7 +20,18 @@ def publish(
 ) -> CommitInfo:
     """Update the retention section of an existing repo's card, with its plots and JSON report, in one commit.
 
-    Items are quoted only if `include_examples`. If the repo changes meanwhile, the Hub refuses the commit.
+    If the repo changes meanwhile, the Hub refuses the commit.
+
+    Args:
+        report: What to publish.
+        repo_id: The model's repo, as `owner/name`.
+        create_pr: Open a pull request, and leave the branch as it is.
+        revision: The branch to commit to. Defaults to the main one.
+        token: For the Hub. Defaults to the one that you are logged in with.
+        include_examples: Quote the items that broke.
+
+    Returns:
+        The commit, or the pull request.
     """
     api = HfApi(token=token)
     try:

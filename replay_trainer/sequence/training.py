@@ -59,6 +59,9 @@ def train_sequence(
         model_init_kwargs: For `from_pretrained`. By default `SFTConfig`'s.
         methods: `Method` objects of your own, for every task.
         trainer_kwargs: For each trainer, such as `processing_class`, `data_collator` or `retention_dataset`.
+
+    Returns:
+        The last task's report. Its `sequence` has the score on each task after each task.
     """
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"args must be TrainingArguments or an SFTConfig, not {type(args).__name__}.")
