@@ -219,14 +219,16 @@ def _take_question(row: Fields) -> bool:
 
 def _take_input(row: Fields) -> None:
     """A `context` goes before a prompt of text and an `input` after it, unless the prompt already quotes them."""
-    if isinstance(row["prompt"], str):
-        unquoted = {
-            name for name in ("context", "input") if isinstance(row.get(name), str) and row[name] not in row["prompt"]
-        }
-        if unquoted:
-            row["prompt"] = _asked(
-                row, *(name for name in ("context", "prompt", "input") if name in {"prompt", *unquoted})
-            )
+    prompt = row["prompt"]
+    if not isinstance(prompt, str):
+        return
+
+    def is_unquoted(column: str) -> bool:
+        return isinstance(row.get(column), str) and row[column] not in prompt
+
+    columns = [column for column in ("context", "prompt", "input") if column == "prompt" or is_unquoted(column)]
+    if len(columns) > 1:
+        row["prompt"] = _asked(row, *columns)
 
 
 def _take_last_answer(row: Fields, answers: bool) -> None:

@@ -29,7 +29,6 @@ class Cards:
     def __init__(self, backend: TrainerBackend, has_report: bool) -> None:
         self._backend, self._has_report = backend, has_report
         self._earlier_weights: dict[Path, int] = {}
-        self._replaced_weights: dict[Path, int] = {}  # Likewise, but not forgotten as the model is saved.
         self._earlier_run_failed = False
         self._licence = Licence()
         self.is_stale = False
@@ -37,7 +36,7 @@ class Cards:
     def begin(self) -> None:
         """Before training, which makes whatever weights `output_dir` holds into other weights."""
         folder = self._backend.output_dir
-        self._earlier_weights = self._replaced_weights = _weight_files(folder)
+        self._earlier_weights = _weight_files(folder)
         if self._has_report and self._backend.ranks.index == 0:  # Now, since the run may write over the start's card.
             self._licence = Licence.of([*self._backend.origins, *origins(self._backend.model)])
             self._licence.replace_earlier(folder)
@@ -55,10 +54,10 @@ class Cards:
         if self._backend.ranks.index == 0:
             self._licence.add_to(checkpoint)
 
-    def set_aside_earlier_files(self, folder: Path, has_failed: bool) -> None:
-        """Before saving, move the files of an earlier run that would be mixed with this model's, or lost to a failure.
+    def _set_aside_earlier_files(self, folder: Path, keep_replaced: bool) -> None:
+        """Move an earlier run's files that would be mixed with this model's, and with `keep_replaced` its weights too.
 
-        Saving an adapter leaves whole weights in place, and the reverse. So it does a chat template.
+        Saving an adapter leaves whole weights in place, and the reverse. An earlier chat template stays too.
         """
         model, here = self._backend.model, Location(str(folder), None, False)
         if not (folder.is_dir() and self._backend.args.should_save):
@@ -70,8 +69,7 @@ class Cards:
             replaced, patterns = adapter_files, [] if is_beneath else whole_files
         else:
             replaced, patterns = whole_files, adapter_files
-        is_untouched = bool(self._replaced_weights) and self._replaced_weights == _weight_files(folder)
-        if has_failed and is_untouched and not self._earlier_run_failed:
+        if keep_replaced:
             patterns = patterns + replaced
         tokenizer = self._backend.tokenizer
         if tokenizer is not None and not getattr(tokenizer, "chat_template", None):
@@ -81,12 +79,18 @@ class Cards:
             for path in stale:
                 path.replace(folder / EARLIER_WEIGHTS / path.name)
             names = ", ".join(path.name for path in stale)
-            warnings.warn(f"An earlier run's files were moved to {folder / EARLIER_WEIGHTS}: {names}.", stacklevel=3)
+            warnings.warn(f"An earlier run's files were moved to {folder / EARLIER_WEIGHTS}: {names}.", stacklevel=4)
 
-    def before_saving(self, folder: Path, has_report: bool) -> None:
-        """A report replaces the earlier one where it stands in the card. Without one, that must go."""
-        if self._earlier_weights == _weight_files(folder):
+    def before_saving(self, folder: Path, has_report: bool, has_failed: bool = False) -> None:
+        """A report replaces the earlier one where it stands in the card. Without one, that must go.
+
+        A model that `has_failed` does not overwrite earlier weights, unless those had failed too.
+        """
+        replaces_earlier = self._earlier_weights == _weight_files(folder)
+        if replaces_earlier:
             self._earlier_weights = {}
+        if has_report:
+            self._set_aside_earlier_files(folder, has_failed and replaces_earlier and not self._earlier_run_failed)
         if not has_report and self._backend.ranks.index == 0:
             remove_report(folder)
             Path(folder, PRIVATE_REPORT).unlink(missing_ok=True)

@@ -122,8 +122,10 @@ class Reporter:
         """With a budget, only the final model is pushed, since a checkpoint has no verdict."""
         if self.config.push_on_budget_miss:
             return True
+        if self.holds_back:
+            return False
         self.check_weights()
-        return not (self.holds_back or self._non_finite)
+        return not self._non_finite
 
     def has_failed(self) -> bool:
         """Of the weights that were last measured. Only the first rank knows."""

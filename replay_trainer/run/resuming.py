@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from replay_trainer.data.rows import size_of
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.files import Json
 from replay_trainer.methods.base import Method
@@ -12,16 +13,39 @@ from replay_trainer.methods.built_in import BuiltIn
 from replay_trainer.methods.context import RunContext
 from replay_trainer.run import migrations
 from replay_trainer.run.options import Options
+from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.checkpoints import resume_error
 from replay_trainer.training.monitor import RetentionMonitor
 from replay_trainer.training.state import MethodState, RunState, TrainedCountsState
 
 
-def check_time(state: RunState, time: str | None, checkpoint: Path) -> None:
+def check_settings(state: RunState, backend: TrainerBackend, checkpoint: Path) -> None:
+    """Refuse another date in the chat template, another learning rate, or another `base_model`."""
+    time, learning_rate = backend.template_time, backend.args.learning_rate
     if time and state.get("template_time") not in (None, time):
         raise ValueError(
             f"Cannot resume from {checkpoint}: the chat template writes the date, and the rows were prepared for "
             "another day than the checkpoint's. Name it as resume_from_checkpoint in the training arguments too."
+        )
+    if state.get("learning_rate", learning_rate) != learning_rate:
+        raise ValueError(
+            f"Cannot resume from {checkpoint} at another learning_rate: its optimizer would go on from "
+            f"{state['learning_rate']:g}. Restore that, or start a new run from the checkpoint's model."
+        )
+    if state and state.get("base_model") != backend.base.digest:
+        raise resume_error(checkpoint, ["base_model"])
+
+
+def check_holdout(state: RunState, context: RunContext, checkpoint: Path) -> None:
+    """Refuse a checkpoint for which `auto` held rows out. The parent trainer has prepared them all by now."""
+    backend = context.backend
+    if backend.trainer.eval_dataset is not None or backend.args.ignore_data_skip:
+        return
+    has_slice = context.monitor is not None and "eval" in context.monitor.suite.slices
+    if not has_slice and (count := migrations.holdout_rows(state, size_of(backend.given_new_rows))):
+        raise ValueError(
+            f"{checkpoint} is from a release in which auto=True held rows out of training. To resume it, set "
+            f"holdout_rows={count}. To go on with all the rows, set ignore_data_skip=True."
         )
 
 

@@ -14,7 +14,6 @@ from transformers import TrainerCallback, TrainingArguments
 from replay_trainer.config import ReplayConfig, check_data_is_given
 from replay_trainer.config.sections import ANY_ROWS, RETENTION
 from replay_trainer.data.batching import ForwardPass
-from replay_trainer.data.rows import size_of
 from replay_trainer.data.tokenizing import Processor
 from replay_trainer.distributed import reshard
 from replay_trainer.files import Json, PathLike
@@ -190,7 +189,8 @@ class Run(TrainerCallback):
         """Before the parent's `train`, and so before it loads the checkpoint's weights."""
         state = migrations.with_public_sources(read_state(checkpoint), self.rows.renamed) if checkpoint else {}
         if checkpoint and state:
-            self._check_holdout(checkpoint, state)
+            if self._given.config.auto:
+                resuming.check_holdout(state, self.context, checkpoint)
             self._keep_choices_of(state)
         context, monitor = self.context, self.context.monitor
         context.checkpoint, context.resumed = checkpoint, state
@@ -212,27 +212,8 @@ class Run(TrainerCallback):
         if checkpoint and stored.keys() - {kind.title for kind in self._options.kinds}:
             raise resume_error(Path(checkpoint), [f"the methods, from {list(stored)} to []"])
 
-    def _check_holdout(self, checkpoint: Path, state: RunState) -> None:
-        """The rows must be taken out before the parent trainer prepares them, so it is too late to do it here."""
-        backend = self.backend
-        if not self._given.config.auto or backend.trainer.eval_dataset is not None or backend.args.ignore_data_skip:
-            return
-        has_slice = self.context.monitor is not None and "eval" in self.context.monitor.suite.slices
-        if not has_slice and (count := migrations.holdout_rows(state, size_of(backend.given_new_rows))):
-            raise ValueError(
-                f"{checkpoint} is from a release in which auto=True held rows out of training. To resume it, set "
-                f"holdout_rows={count}. To go on with all the rows, set ignore_data_skip=True."
-            )
-
     def _check_resume(self, checkpoint: Path, state: RunState) -> None:
-        resuming.check_time(state, self.backend.template_time, checkpoint)
-        if state.get("learning_rate", self.backend.args.learning_rate) != self.backend.args.learning_rate:
-            raise ValueError(
-                f"Cannot resume from {checkpoint} at another learning_rate: its optimizer would go on from "
-                f"{state['learning_rate']:g}. Restore that, or start a new run from the checkpoint's model."
-            )
-        if state and state.get("base_model") != self.backend.base.digest:
-            raise resume_error(checkpoint, ["base_model"])
+        resuming.check_settings(state, self.backend, checkpoint)
         self._stored = resuming.method_states(state, self.methods, self._options.kinds, checkpoint)
         if isinstance(self.policy, TrainerLoaderPolicy) and migrations.ordered_rows_itself(state):
             notice = f"{checkpoint} had another order of rows, so the rest of this epoch may repeat or skip some."

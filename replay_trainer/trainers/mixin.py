@@ -226,9 +226,7 @@ class ReplayMixin(StepHooks):
             return
         folder = Path(output_dir or run.backend.output_dir)
         self._measure_or_save(folder)
-        run.reporter.cards.before_saving(folder, has_report=run.is_on)
-        if run.is_on:
-            run.reporter.cards.set_aside_earlier_files(folder, has_failed=run.reporter.has_failed())
+        run.reporter.cards.before_saving(folder, run.is_on, has_failed=run.is_on and run.reporter.has_failed())
         super().save_model(output_dir, _internal_call)
         run.reporter.write_card(folder)
 
