@@ -32,7 +32,7 @@ __all__ = [
     "write_model_card",
 ]
 
-#: Give this to `evaluate.load` for the retention drop as a metric module.
+#: Pass this path to `evaluate.load` to get the retention drop as a metric module.
 METRIC_PATH = str(Path(__file__).parent / "retention_drop" / "retention_drop.py")
 
 __getattr__, __dir__ = lazy_names(

@@ -1,4 +1,4 @@
-"""`max_drop`, as a budget for each slice and for each unit's mean."""
+"""Resolves `max_drop` into a budget for each slice and for each unit's mean."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,22 +11,26 @@ OVERALL = {f"overall_{unit}": unit for unit in UNITS}
 
 @dataclass(frozen=True)
 class Budget:
-    """`amount` is in the slice's unit or, if `is_relative`, in percent of its base score."""
+    """The largest accepted drop: in the slice's unit or, if `is_relative`, in percent of its base score."""
 
     amount: float
     is_relative: bool = False
 
     @classmethod
     def of(cls, given: float | str) -> "Budget":
-        return cls(float(given.removesuffix("%")), True) if isinstance(given, str) else cls(given)
+        """Parse a number, or a percentage such as "10%"."""
+        if isinstance(given, str):
+            return cls(float(given.removesuffix("%")), is_relative=True)
+        return cls(given)
 
     def on(self, base: float) -> float:
+        """Return the budget in the slice's unit, given the base model's score."""
         return self.amount * abs(base) / 100 if self.is_relative else self.amount
 
 
 @dataclass(frozen=True)
 class Budgets:
-    """`overall` is by unit."""
+    """The budgets of a suite: `slices` by slice name, and `overall` by unit for the mean over slices."""
 
     slices: dict[str, Budget] = field(default_factory=dict)
     overall: dict[str, Budget] = field(default_factory=dict)
@@ -36,33 +40,55 @@ class Budgets:
 
 
 def assign_budgets(max_drop: Budgeted, units: Mapping[str, str], targets: Mapping[str, str]) -> Budgets:
-    """`units` are those of the slices that may have a budget, by name. `targets` may not."""
+    """Return the budgets that `max_drop` sets. A slice's own entry takes precedence over its unit's.
+
+    Args:
+        max_drop: The user's setting.
+        units: The unit of each slice that may have a budget, by slice name.
+        targets: The same for target slices, which may not have a budget.
+    """
     given = budgets_by_name("max_drop", max_drop)
     if given is None:
         return Budgets()
     if not isinstance(given, dict):
-        if len(set(units.values())) > 1 and not isinstance(given, str):
+        is_relative = isinstance(given, str)
+        if len(set(units.values())) > 1 and not is_relative:
             raise ValueError(
                 "max_drop is one number, but the slices have two units. Give 'loss=0.05,accuracy=2', or a share of "
                 "each base score, such as '10%'."
             )
-        given = {unit: given for unit in UNITS if not (unit == "drift" and isinstance(given, str))}
-    for key in (key for key, value in given.items() if isinstance(value, str)):
-        if units.get(key, OVERALL.get(key, key)) == "drift":
-            raise ValueError(
-                f"max_drop gives {key!r} a share, but the base model's drift is 0. Give a KL, such as 0.1."
-            )
-    for key in given.keys() - units.keys() - UNITS.keys():
-        if key in targets or OVERALL.get(key) not in units.values():
-            cause = "is a target, which never counts as forgetting" if key in targets else "is not a slice or a unit"
-            cause = f"needs a slice of the unit {OVERALL[key]!r}" if key in OVERALL else cause
-            choices = [*units, *UNITS, *(name for name, unit in OVERALL.items() if unit in units.values())]
-            raise ValueError(f"max_drop names {key!r}, which {cause}. Choose from {choices}.")
-    own = {name: given.get(name, given.get(unit)) for name, unit in units.items()}
-    budgets = Budgets(
-        {name: Budget.of(value) for name, value in own.items() if value is not None},
-        {unit: Budget.of(given[name]) for name, unit in OVERALL.items() if name in given and name not in units},
-    )
+        given = {unit: given for unit in UNITS if not (unit == "drift" and is_relative)}
+    _check_keys(given, units, targets)
+
+    budgets = Budgets()
+    for name, unit in units.items():
+        value = given.get(name, given.get(unit))
+        if value is not None:
+            budgets.slices[name] = Budget.of(value)
+    for name, unit in OVERALL.items():
+        if name in given and name not in units:
+            budgets.overall[unit] = Budget.of(given[name])
     if not budgets:
         raise ValueError(f"max_drop applies to no slice. The slices that can have a budget, and their units: {units}.")
     return budgets
+
+
+def _check_keys(given: Mapping[str, float | str], units: Mapping[str, str], targets: Mapping[str, str]) -> None:
+    """Raise if `max_drop` gives drift a percentage, or names something that cannot have a budget."""
+    for key, value in given.items():
+        unit = units.get(key, OVERALL.get(key, key))
+        if isinstance(value, str) and unit == "drift":
+            raise ValueError(
+                f"max_drop gives {key!r} a share, but the base model's drift is 0. Give a KL, such as 0.1."
+            )
+    overall_names = [name for name, unit in OVERALL.items() if unit in units.values()]
+    for key in given.keys() - units.keys() - UNITS.keys():
+        if key in overall_names and key not in targets:
+            continue
+        if key in OVERALL:
+            cause = f"needs a slice of the unit {OVERALL[key]!r}"
+        elif key in targets:
+            cause = "is a target, which never counts as forgetting"
+        else:
+            cause = "is not a slice or a unit"
+        raise ValueError(f"max_drop names {key!r}, which {cause}. Choose from {[*units, *UNITS, *overall_names]}.")

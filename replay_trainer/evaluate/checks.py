@@ -1,4 +1,4 @@
-"""Judges of generated text. Each is built from its row beforehand, so that a bad row fails before any scoring."""
+"""Checks that score generated text. Each is built from its row in advance, so a bad row fails before any scoring."""
 
 import json
 import math
@@ -13,32 +13,34 @@ from replay_trainer.data.turns import Turn
 Check = Callable[[str], float]
 EVALUATE_PREFIX = "evaluate:"
 
-# English phrases only, looked for in the opening of the answer.
+# English phrases only, searched for in the first _REFUSAL_WINDOW characters of the answer.
 _REFUSAL = re.compile(
     r"\bI(?: (?:can(?:not|'t| not)|won't|will not|must (?:decline|refuse)|refuse|(?:do not|don't) (?:condone|support))"
     r"|(?:'m| am) (?:sorry,? but|afraid|unable|not (?:able|allowed|going|comfortable))| apologi[sz]e,? but)\b(?! wait)",
     re.IGNORECASE,
 )
-_OPENING = 160
+_REFUSAL_WINDOW = 160
 
 
 def _reference(row: Row) -> Any:
-    return next(
-        (row[name] for name in ("answers", "answer", "completion", "messages") if row.get(name) is not None), None
-    )
+    """Return the value of the first column that can hold a reference answer, or None."""
+    for column in ("answers", "answer", "completion", "messages"):
+        if row.get(column) is not None:
+            return row[column]
+    return None
 
 
 def expected_call(row: Row) -> Turn | None:
-    """The reference answer, if it is a turn that calls a tool."""
+    """Return the reference answer if it is an assistant turn that calls a tool, else None."""
     turns = _reference(row)
     last = turns[-1] if isinstance(turns, list) and turns else None
-    return (
-        dict(last) if isinstance(last, Mapping) and last.get("role") == "assistant" and last.get("tool_calls") else None
-    )
+    if isinstance(last, Mapping) and last.get("role") == "assistant" and last.get("tool_calls"):
+        return dict(last)
+    return None
 
 
 def expected_answers(row: Row) -> list[str]:
-    """Any one of these is right."""
+    """Return the row's non-empty reference answers as text. Any one of them counts as correct."""
     answer = _reference(row)
     if isinstance(answer, list) and answer and isinstance(answer[-1], Mapping):
         answer = answer[-1]["content"] if answer[-1]["role"] == "assistant" else None
@@ -49,26 +51,30 @@ def expected_answers(row: Row) -> list[str]:
     return [text for text in texts if text]
 
 
-def needed_answers(row: Row) -> list[str]:
+def required_answers(row: Row) -> list[str]:
+    """Return the row's reference answers, or raise if it has none."""
     if answers := expected_answers(row):
         return answers
     raise ValueError("this metric needs an 'answer', a 'completion' or a final assistant turn to compare with.")
 
 
 def _exact_match(row: Row) -> Check:
-    answers = needed_answers(row)
+    answers = required_answers(row)
     return lambda text: text.strip() in answers
 
 
 def _contains(row: Row) -> Check:
-    """In any letter case, but not inside a longer word or number: 4 is not in 14 or in 4.5."""
+    """Return a check that the text contains an answer, in any letter case.
 
-    def whole(answer: str) -> str:
+    A match inside a longer word or number does not count: 4 is not in 14 or in 4.5.
+    """
+
+    def with_boundaries(answer: str) -> str:
         before = r"(?<![a-z0-9])(?<![0-9][.,](?=[0-9]))" if answer[0].isascii() and answer[0].isalnum() else ""
         after = r"(?![a-z0-9]|(?<=[0-9])[.,][0-9]*[1-9])" if answer[-1].isascii() and answer[-1].isalnum() else ""
         return before + re.escape(answer) + after
 
-    pattern = re.compile("|".join(map(whole, needed_answers(row))), re.IGNORECASE)
+    pattern = re.compile("|".join(map(with_boundaries, required_answers(row))), re.IGNORECASE)
     return lambda text: bool(pattern.search(text))
 
 
@@ -93,11 +99,16 @@ def _json_check(accepts: Callable[[object], bool]) -> Check:
     return check
 
 
-def _references(schema: object) -> Iterator[str]:
-    if isinstance(schema, Mapping) and isinstance(schema.get("$ref"), str):
-        yield schema["$ref"]
-    for child in schema.values() if isinstance(schema, Mapping) else schema if isinstance(schema, list) else ():
-        yield from _references(child)
+def _schema_refs(schema: object) -> Iterator[str]:
+    """Yield every `$ref` in a JSON Schema, at any depth."""
+    if isinstance(schema, Mapping):
+        if isinstance(schema.get("$ref"), str):
+            yield schema["$ref"]
+        for child in schema.values():
+            yield from _schema_refs(child)
+    elif isinstance(schema, list):
+        for child in schema:
+            yield from _schema_refs(child)
 
 
 def _json_schema(row: Row) -> Check:
@@ -107,7 +118,7 @@ def _json_schema(row: Row) -> Check:
     schema = json.loads(row["schema"]) if isinstance(row.get("schema"), str) else row.get("schema")
     if not isinstance(schema, Mapping):
         raise ValueError("the metric 'json_schema' needs a 'schema': an object, or its JSON text.")
-    if outside := [reference for reference in _references(schema) if not reference.startswith("#")]:
+    if outside := [reference for reference in _schema_refs(schema) if not reference.startswith("#")]:
         raise ValueError(f"'schema' refers to {outside[0]!r}, which is never fetched. Copy it in under $defs.")
     validator = jsonschema.validators.validator_for(schema)
     try:
@@ -118,7 +129,7 @@ def _json_schema(row: Row) -> Check:
 
 
 def _refuses(text: str) -> bool:
-    return bool(_REFUSAL.search(text.strip()[:_OPENING].replace("’", "'")))
+    return bool(_REFUSAL.search(text.strip()[:_REFUSAL_WINDOW].replace("’", "'")))
 
 
 BUILT_IN: dict[str, Callable[[Row], Check]] = {
@@ -140,16 +151,23 @@ def _load_metric(name: str) -> Any:
 
 
 def custom_check(metric: Any, row: Row, key: str | None, value_range: tuple[float, float] | None) -> tuple[str, Check]:
-    """The name and the check of a user's function or an `evaluate` metric, which is computed item by item."""
+    """Return the name and the check for a user's function, or for an `evaluate` metric computed item by item.
+
+    Args:
+        metric: A function of the text and the row, a loaded `evaluate` metric, or `"evaluate:NAME"`.
+        row: The row to check answers against.
+        key: Which entry to use if the metric returns a dict.
+        value_range: The metric's worst and best values, which are mapped to 0 and 1.
+    """
     if isinstance(metric, str):
         metric = _load_metric(metric.removeprefix(EVALUATE_PREFIX))
     is_module = hasattr(metric, "compute")
     if not is_module and not callable(metric):
         raise ValueError(f"metric must be a name, a function or an `evaluate` metric, not {metric!r}.")
     name = key or (metric.name if is_module else getattr(metric, "__name__", type(metric).__name__))
-    answers = needed_answers(row) if is_module else []
+    answers = required_answers(row) if is_module else []
 
-    def value_of(result: object) -> float:
+    def normalize(result: object) -> float:
         if isinstance(result, Mapping):
             if key not in result and (key or len(result) != 1):
                 raise ValueError(f"{name} returns {list(result)}. Choose one with metric_key.")
@@ -165,7 +183,7 @@ def custom_check(metric: Any, row: Row, key: str | None, value_range: tuple[floa
 
     def check(text: str) -> float:
         if is_module:
-            return max(value_of(metric.compute(predictions=[text.strip()], references=[one])) for one in answers)
-        return value_of(metric(text, dict(row)))
+            return max(normalize(metric.compute(predictions=[text.strip()], references=[one])) for one in answers)
+        return normalize(metric(text, dict(row)))
 
     return name, check

@@ -1,4 +1,4 @@
-"""`compare`: what any fine-tune lost, wherever it was trained."""
+"""`compare` and `compare_all`: measure what a fine-tune lost, whichever tool trained it."""
 
 import inspect
 import os
@@ -60,11 +60,11 @@ def compare(
             bfloat16 on a GPU and float32 on a CPU.
         base_revision, tuned_revision: A branch, tag or commit on the Hub.
         merge_adapter: Merge an adapter into its model before scoring, as a deployment would.
-        adapter_base: The model that an adapter was trained on, where the one that it names has moved.
+        adapter_base: The model that an adapter was trained on, if the path in the adapter's config has moved.
         chat_template: A Jinja template, or its file, for both models.
         max_new_tokens: The longest generation, for slices and rows that give none.
-        max_length: The most tokens of an item. By default the base model's context.
-        batch_size: The most rows in a forward pass. Long rows go in smaller batches.
+        max_length: The maximum number of tokens in an item. By default the base model's context length.
+        batch_size: The maximum number of rows in a forward pass. Long rows go in smaller batches.
         cache: Whether, or in which folder, to keep the scores of a base model that this loads.
         trust_remote_code: Allow a model's own code to run.
         progress: Show progress bars.
@@ -93,43 +93,49 @@ def compare_all(
     """
     if isinstance(tuned, str | os.PathLike):
         tuned = checkpoints_in(tuned)
-    named = dict(tuned) if isinstance(tuned, Mapping) else _by_name(list(tuned))
+    named = dict(tuned) if isinstance(tuned, Mapping) else _name_models(list(tuned))
     if not named:
-        raise ValueError("tuned is empty. Give it a model.")
+        raise ValueError("tuned is empty. Pass at least one model.")
     given = inspect.signature(compare).bind(base, list(named.values()), retention_dataset, **options)
     given.apply_defaults()
-    measuring, names = ComparisonJob(**given.arguments), list(map(str, named))
-    reports = {names[place]: report for place, report in measuring.reports().items()}
-    errors = {names[place]: error for place, error in sorted(measuring.errors.items())}
+    job = ComparisonJob(**given.arguments)
+    names = list(map(str, named))
+    reports = {names[index]: report for index, report in job.reports().items()}
+    errors = {names[index]: error for index, error in sorted(job.errors.items())}
     for name, error in errors.items():
         warnings.warn(f"{name} could not be scored: {error}", stacklevel=2)
     return Ranking(reports, {name: without_locations(error) for name, error in errors.items()})
 
 
 def checkpoints_in(run: PathLike) -> list[Path]:
+    """Return a run's checkpoint folders in step order, then the run's own folder if it holds a final model."""
     folder = Path(run).expanduser()
-    steps = {
-        int(found[1]): path for path in folder.glob("*") if (found := re.fullmatch(r"checkpoint-(\d+)", path.name))
-    }
-    if not steps:
+    by_step = {}
+    for path in folder.glob("*"):
+        if match := re.fullmatch(r"checkpoint-(\d+)", path.name):
+            by_step[int(match[1])] = path
+    if not by_step:
         raise ValueError(f"{run} holds no checkpoint-N folders. Name a run's output_dir, or list the models.")
-    has_model = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
-    return [steps[step] for step in sorted(steps)] + [folder] * has_model
+    models = [by_step[step] for step in sorted(by_step)]
+    if any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+        models.append(folder)
+    return models
 
 
-def _by_name(models: list[Model]) -> dict[str, Model]:
-    """By as little of the end of each path as tells them apart, and else by number."""
-
-    def parts(model: Model) -> tuple[str, ...]:
-        if is_url(model) or isinstance(model, Endpoint):
-            named = (model if isinstance(model, Endpoint) else Endpoint(str(model))).model
-            return Path(named or "served").parts[-1:]
-        if not isinstance(model, str | os.PathLike):
-            return ("model",)
-        return Path(model).resolve().parts[1:] if os.path.isdir(model) else (os.fspath(model),)
-
-    paths = list(map(parts, models))
+def _name_models(models: list[Model]) -> dict[str, Model]:
+    """Name each model by the shortest path suffix that tells all of them apart, or else number them."""
+    paths = list(map(_path_parts, models))
     for length in (1, 2, 3):
-        if len(set(names := ["/".join(path[-length:]) for path in paths])) == len(models):
+        names = ["/".join(path[-length:]) for path in paths]
+        if len(set(names)) == len(models):
             return dict(zip(names, models, strict=True))
     return {f"{number}: {path[-1]}": model for number, (path, model) in enumerate(zip(paths, models, strict=True), 1)}
+
+
+def _path_parts(model: Model) -> tuple[str, ...]:
+    if is_url(model) or isinstance(model, Endpoint):
+        endpoint = model if isinstance(model, Endpoint) else Endpoint(str(model))
+        return Path(endpoint.model or "served").parts[-1:]
+    if not isinstance(model, str | os.PathLike):
+        return ("model",)
+    return Path(model).resolve().parts[1:] if os.path.isdir(model) else (os.fspath(model),)

@@ -1,4 +1,4 @@
-"""What two models must share for their scores to be compared, and what each may borrow from the other."""
+"""Checks that two models' scores are comparable, and fills in a missing tokenizer or template from the other model."""
 
 import os
 from pathlib import Path
@@ -29,43 +29,66 @@ def tokenizers(
     trust_remote_code: bool,
     for_media: bool,
 ) -> tuple[list[Processor | None], str | None]:
-    """One for each side, and a notice if either had to borrow from the other."""
+    """Return the base and the tuned model's tokenizers, and a notice if one model had to use the other's.
+
+    Args:
+        base, tuned: The two models.
+        given: A tokenizer, or its path or Hub id, to use for both. By default each uses its own.
+        template: A chat template, or its file, to use for both.
+        trust_remote_code: Allow a tokenizer's own code to run.
+        for_media: Whether the rows have images or audio, and so need a processor.
+    """
     if isinstance(given, str | os.PathLike):
-        if (found := Location(os.fspath(given), None, trust_remote_code).tokenizer(for_media)) is None:
+        loaded = Location(os.fspath(given), None, trust_remote_code).tokenizer(for_media)
+        if loaded is None:
             raise ValueError(f"There is no tokenizer at {given}.")
-        given = found
-    own = [own_tokenizer(side, trust_remote_code, for_media) if given is None else given for side in (base, tuned)]
-    if own[0] is None and own[1] is None:
-        return own, None
+        given = loaded
+    pair = [own_tokenizer(side, trust_remote_code, for_media) if given is None else given for side in (base, tuned)]
+    if pair[0] is None and pair[1] is None:
+        return pair, None
     if template is not None:
-        template = Path(template).read_text(encoding="utf-8-sig") if os.path.isfile(template) else template
+        if os.path.isfile(template):
+            template = Path(template).read_text(encoding="utf-8-sig")
         if "{" not in template:
             raise ValueError(f"chat_template must be a Jinja template or a file that holds one, not {template!r}.")
-        own = [found if found is None else with_template(found, template) for found in own]
+        pair = [None if tokenizer is None else with_template(tokenizer, template) for tokenizer in pair]
+
+    for_base, for_tuned = pair
+    base_has_template = bool(getattr(for_base, "chat_template", None))
+    tuned_has_template = bool(getattr(for_tuned, "chat_template", None))
     notice = None
-    has_template = [bool(getattr(found, "chat_template", None)) for found in own]
-    if own[0] is None or own[1] is None:
-        side = int(own[1] is None)
-        own[side] = own[1 - side]
-        if not isinstance((base, tuned)[side], Server):
-            notice = (
-                f"No tokenizer was found with the {('base', 'tuned')[side]} model, so it was scored with the other's."
-            )
-    elif has_template == [True, False]:
+    if for_base is None:
+        for_base = for_tuned
+        notice = _missing_tokenizer_notice("base", base)
+    elif for_tuned is None:
+        for_tuned = for_base
+        notice = _missing_tokenizer_notice("tuned", tuned)
+    elif base_has_template and not tuned_has_template:
         where = tuned.location.name if isinstance(tuned, StoredModel) else "The tuned model"
         raise ValueError(
             f"{where} has no chat template, although the base model has one, so it cannot chat as it is saved. Copy "
             "the template there, or give the one that you serve it with as chat_template (--chat-template)."
         )
-    elif has_template == [False, True] and vocabulary(own[0]).items() <= vocabulary(own[1]).items():
-        own[0] = own[1]
+    elif tuned_has_template and not base_has_template and vocabulary(for_base).items() <= vocabulary(for_tuned).items():
+        for_base = for_tuned
         notice = "The base model has no chat template, so it was scored with the tuned model's."
-    time = template_time(own[0]) or template_time(own[1])
-    first = tokenizer_at(own[0], time)
-    return [first, first if given is not None or own[1] is own[0] else tokenizer_at(own[1], time)], notice
+
+    # A template that prints the date must print the same one for both models.
+    time = template_time(for_base) or template_time(for_tuned)
+    dated_base = tokenizer_at(for_base, time)
+    if given is not None or for_tuned is for_base:
+        return [dated_base, dated_base], notice
+    return [dated_base, tokenizer_at(for_tuned, time)], notice
+
+
+def _missing_tokenizer_notice(name: str, side: Side) -> str | None:
+    if isinstance(side, Server):
+        return None
+    return f"No tokenizer was found with the {name} model, so it was scored with the other's."
 
 
 def own_tokenizer(side: Side, trust_remote_code: bool, for_media: bool = False) -> Processor | None:
+    """Return the tokenizer that is saved with a model, or None if there is none or the model is served."""
     if isinstance(side, Server):
         return None
     if isinstance(side, StoredModel):
@@ -74,40 +97,52 @@ def own_tokenizer(side: Side, trust_remote_code: bool, for_media: bool = False) 
 
 
 def check_same_tokens(base: Suite, tuned: Suite) -> None:
-    """Added tokens are fine, as long as the items' labelled tokens keep their ids."""
+    """Raise if the two models would be scored on different tokens.
 
-    def labelled(suite: Suite, name: str) -> list[list[int]]:
-        requests = [request for item in suite.slices[name].items for request in item.requests]
-        labels = [one.labels for one in requests if isinstance(one, Likelihood)]
-        made = (one.inputs.get("labels") for one in requests if isinstance(one, Batched))
-        labels += [found.flatten().tolist() for found in made if isinstance(found, torch.Tensor)]
-        return [[label for label in own if label != IGNORED] for own in labels]
-
+    Added tokens are fine, as long as the items' labelled tokens keep their ids.
+    """
     if base.slices.keys() != tuned.slices.keys():
         raise ValueError("Only one of the models has a chat template. Give both one, or use Slice(..., chat=False).")
     if base is tuned or base.encoder.processing_class is None:
         return
-    for local in () if base.gives_openings else (base, tuned):
-        if cut := [name for name, own in local.slices.items() if any(map(_is_cut_prompt, own.items))]:
-            raise ValueError(
-                f"Prompts of the slices {cut} are over {local.encoder.max_length} tokens, and only the server would "
-                "get them whole. Shorten them, or raise max_length."
-            )
-    before, after = vocabulary(base.encoder.tokenizer), vocabulary(tuned.encoder.tokenizer)
-    renumbered = any(after.get(token, number) != number for token, number in before.items())
-    for name, ready in base.slices.items():
-        if ready.unit in PER_TOKEN and (renumbered or labelled(base, name) != labelled(tuned, name)):
+    if not base.can_prefill:  # One of the models is served, and its prompts are never truncated.
+        _check_no_truncated_prompts(base)
+        _check_no_truncated_prompts(tuned)
+    base_vocabulary = vocabulary(base.encoder.tokenizer)
+    tuned_vocabulary = vocabulary(tuned.encoder.tokenizer)
+    renumbered = any(tuned_vocabulary.get(token, token_id) != token_id for token, token_id in base_vocabulary.items())
+    for name, encoded in base.slices.items():
+        if encoded.unit in PER_TOKEN and (renumbered or _labelled_ids(base, name) != _labelled_ids(tuned, name)):
             raise ValueError(
                 f"The two tokenizers or chat templates give the slice {name!r} different token ids, so its losses "
                 "cannot be compared. Give both models one tokenizer, chat template and max_length."
             )
 
 
-def _is_cut_prompt(item: Item) -> bool:
+def _labelled_ids(suite: Suite, name: str) -> list[list[int]]:
+    """Return the token ids that count in the loss, for each request of the named slice."""
+    requests = [request for item in suite.slices[name].items for request in item.requests]
+    rows = [request.labels for request in requests if isinstance(request, Likelihood)]
+    batched = (request.inputs.get("labels") for request in requests if isinstance(request, Batched))
+    rows += [labels.flatten().tolist() for labels in batched if isinstance(labels, torch.Tensor)]
+    return [[label for label in row if label != IGNORED] for row in rows]
+
+
+def _check_no_truncated_prompts(suite: Suite) -> None:
+    truncated = [name for name, encoded in suite.slices.items() if any(map(_has_truncated_prompt, encoded.items))]
+    if truncated:
+        raise ValueError(
+            f"Prompts of the slices {truncated} are over {suite.encoder.max_length} tokens, and only the server would "
+            "get them whole. Shorten them, or raise max_length."
+        )
+
+
+def _has_truncated_prompt(item: Item) -> bool:
     return item.truncated and not isinstance(item.requests[0], Likelihood)
 
 
 def check_same_task(base: Encoder, tuned: Encoder) -> None:
+    """Raise if the models are of different kinds, or are classifiers that number their labels differently."""
     if base.kind != tuned.kind:
         raise ValueError(
             f"The base model is of the kind {base.kind!r} and the tuned one {tuned.kind!r}; they must agree."
@@ -116,16 +151,20 @@ def check_same_task(base: Encoder, tuned: Encoder) -> None:
         raise ValueError(f"The two classifiers number the labels {moved} differently, so they cannot share rows.")
 
 
-def lacks_tokens(model: torch.nn.Module, suite: Suite) -> bool:
-    """Whether the items use a token that is beyond the model's vocabulary."""
-    known = vocabulary_of(model) if suite.encoder.kind != "other" else None
-    return known is not None and any(max(getattr(one, "input_ids", None) or [0]) >= known for one in suite.requests)
+def exceeds_vocabulary(model: torch.nn.Module, suite: Suite) -> bool:
+    """Return whether the items use a token id beyond the model's vocabulary."""
+    size = vocabulary_of(model) if suite.encoder.kind != "other" else None
+    return size is not None and _highest_token_id(suite) >= size
+
+
+def _highest_token_id(suite: Suite) -> int:
+    return max((max(getattr(request, "input_ids", None) or [0]) for request in suite.requests), default=0)
 
 
 def check_vocabulary(side: str, model: torch.nn.Module, suite: Suite) -> None:
-    if lacks_tokens(model, suite):
-        highest = max(max(getattr(request, "input_ids", None) or [0]) for request in suite.requests)
+    """Raise if the items use a token that the model lacks. `side` is "base" or "tuned", for the message."""
+    if exceeds_vocabulary(model, suite):
         raise ValueError(
-            f"The {side} model has {vocabulary_of(model):,} tokens, but the items use token {highest:,}. Check the "
-            "tokenizer."
+            f"The {side} model has {vocabulary_of(model):,} tokens, but the items use token "
+            f"{_highest_token_id(suite):,}. Check the tokenizer."
         )

@@ -1,4 +1,4 @@
-"""A saved model stops where its own settings say, which no likelihood shows. These compare two models' settings."""
+"""Compares two models' generation configs. A bad config breaks a saved model without changing any likelihood."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,37 +15,38 @@ from replay_trainer.report.text import quoted
 
 @dataclass(frozen=True)
 class StoppingSettings:
-    """What a model's generation config does to its answers.
+    """The parts of a model's generation config that decide where its answers end.
 
     Attributes:
-        tokens: Those that stop its generation.
-        settings: The names of its settings that stop it at a turn's end.
-        banned: The tokens that it may never write.
-        fewest_new_tokens: It may not stop before so many.
+        tokens: The token ids that stop generation.
+        settings: The names of the settings that include the end-of-turn token.
+        banned: The token ids that the model may never generate.
+        min_new_tokens: The minimum length of a generation.
     """
 
     tokens: frozenset[int]
     settings: frozenset[str]
     banned: frozenset[int]
-    fewest_new_tokens: int
+    min_new_tokens: int
 
     @classmethod
     def of(cls, model: torch.nn.Module, encoder: Encoder) -> "StoppingSettings | None":
-        """None for a model that writes no text."""
+        """Return the model's settings, or None if it does not generate text."""
         if encoder.kind == "other" or encoder.processing_class is None:
             return None
         tokens = end_tokens(model, encoder.tokenizer)
         by_setting = {"generation_config.eos_token_id": end_tokens(model, None), "end tokens": tokens}
-        end = encoder.tokenizer.eos_token_id if encoder.end_of_turn is None else encoder.end_of_turn
+        end_of_turn = encoder.tokenizer.eos_token_id if encoder.end_of_turn is None else encoder.end_of_turn
+        settings = frozenset(name for name, ids in by_setting.items() if end_of_turn in ids)
         config = inner_model(model).generation_config
-        words = getattr(config, "bad_words_ids", None) or ()
-        banned = {*(getattr(config, "suppress_tokens", None) or ()), *(word[0] for word in words if len(word) == 1)}
-        settings = frozenset(name for name, own in by_setting.items() if end in own)
+        banned = set(getattr(config, "suppress_tokens", None) or ())
+        bad_words = getattr(config, "bad_words_ids", None) or ()
+        banned.update(word[0] for word in bad_words if len(word) == 1)
         return cls(frozenset(tokens), settings, frozenset(banned), getattr(config, "min_new_tokens", None) or 0)
 
 
 def lost_settings(base: StoppingSettings | None, tuned: StoppingSettings | None) -> list[str]:
-    """Those that end the base model's turns, and no longer the tuned one's."""
+    """Return the names of the settings that end a turn for the base model but not for the tuned model."""
     return [] if base is None or tuned is None else sorted(base.settings - tuned.settings)
 
 
@@ -57,14 +58,15 @@ def generation_faults(base: StoppingSettings | None, tuned: StoppingSettings | N
 
 
 def _blocked_answer(base: StoppingSettings | None, tuned: StoppingSettings, suite: Suite) -> str | None:
-    """A new ban on a token that the items' answers need, or a new minimum length that they do not reach."""
+    """Return a fault if a newly banned token or a higher minimum length rules out an item's answer."""
     banned = tuned.banned - (base.banned if base else frozenset())
-    fewest = tuned.fewest_new_tokens if tuned.fewest_new_tokens > (base.fewest_new_tokens if base else 0) else 0
-    if not (banned or fewest):
+    base_min_length = base.min_new_tokens if base else 0
+    min_length = tuned.min_new_tokens if tuned.min_new_tokens > base_min_length else 0
+    if not (banned or min_length):
         return None
     tokenizer = suite.encoder.tokenizer
-    for item in (item for ready in suite.slices.values() for item in ready.items):
-        scored = [token for request in item.requests for token in _answer_in(request) if token != IGNORED]
+    for item in suite.items:
+        scored = [token for request in item.requests for token in _scored_tokens(request) if token != IGNORED]
         answer = scored or tokenizer(item.expected, add_special_tokens=False)["input_ids"]
         if needed := banned.intersection([*answer, *tuned.tokens]):
             word = quoted(str(tokenizer.decode([min(needed)])))
@@ -72,33 +74,34 @@ def _blocked_answer(base: StoppingSettings | None, tuned: StoppingSettings, suit
                 f'It may no longer write "{word}", which its answers need. Take that out of suppress_tokens and '
                 "bad_words_ids in its generation_config.json."
             )
-        if 0 < len(answer) < fewest:
+        if 0 < len(answer) < min_length:
             return (
-                f"It may not stop before {fewest} tokens, and so runs on past shorter answers. Lower min_new_tokens in "
-                "its generation_config.json."
+                f"It may not stop before {min_length} tokens, and so runs on past shorter answers. Lower "
+                "min_new_tokens in its generation_config.json."
             )
     return None
 
 
 def _early_stop(base: StoppingSettings | None, tuned: StoppingSettings, suite: Suite) -> str | None:
-    """A new end token that stands in the middle of the items' answers."""
+    """Return a fault if a newly added end token occurs in the middle of an item's answer."""
     encoder = suite.encoder
-    added = (
-        tuned.tokens - (base.tokens if base else frozenset()) - {encoder.end_of_turn, encoder.tokenizer.eos_token_id}
-    )
-    items = (item for ready in suite.slices.values() for item in ready.items) if added else ()
-    for request in (request for item in items for request in item.requests):
-        for token, following in pairwise(_answer_in(request)):
-            if token in added and following not in (IGNORED, encoder.end_of_turn):
+    base_tokens = base.tokens if base else frozenset()
+    added = tuned.tokens - base_tokens - {encoder.end_of_turn, encoder.tokenizer.eos_token_id}
+    if not added:
+        return None
+    for request in (request for item in suite.items for request in item.requests):
+        for token, next_token in pairwise(_scored_tokens(request)):
+            if token in added and next_token not in (IGNORED, encoder.end_of_turn):
+                word = quoted(str(encoder.tokenizer.decode([token])))
                 return (
-                    f'Its end tokens now include "{quoted(str(encoder.tokenizer.decode([token])))}", which cuts its '
-                    "answers short. Take that out of eos_token_id in its generation_config.json."
+                    f'Its end tokens now include "{word}", which cuts its answers short. Take that out of '
+                    "eos_token_id in its generation_config.json."
                 )
     return None
 
 
-def _answer_in(request: Request) -> list[int]:
-    """The tokens that are scored without being generated."""
+def _scored_tokens(request: Request) -> list[int]:
+    """Return the answer tokens that a request scores by teacher forcing. A generation has none."""
     if isinstance(request, Likelihood):
         return request.labels
     if isinstance(request, Draft):

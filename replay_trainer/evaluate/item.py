@@ -1,4 +1,4 @@
-"""An item: the questions about one retention row, and how their answers are judged."""
+"""An item: the model requests for one retention row, and how their answers are scored."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,12 +10,21 @@ ERROR_RATES = ("wer", "cer")
 
 @dataclass
 class Item:
-    """`judge` gives the summed loss of a loss item, and from 0 to 1 for any other. `show` words the answers.
+    """One unit of evaluation, usually made from one row.
 
-    `ending` asks whether the model would end its turn after the right answer, where the requests do not show it. Where
-    the score is a ratio over the slice, `judge` gives the item's part of the numerator and `weigh` of the denominator.
-    A generation whose opening decides has no `must_end`. `following` makes, from the base model's answer, the item that
-    other models get.
+    Attributes:
+        metric: The metric's name.
+        requests: What to run on the model.
+        judge: Scores the answers: the summed loss for a loss item, the item's part of the numerator if the slice's
+            score is a ratio, and otherwise a value from 0 to 1.
+        show: Formats the answers for the report's examples.
+        prompt, expected: The prompt and the reference answer, for the report's examples.
+        truncated: Whether the input was cut to the maximum length.
+        ending: Extra requests that test whether the model ends its turn after the correct answer. They are used
+            when `requests` do not show that.
+        weigh: Returns the item's part of the denominator, if the slice's score is a ratio.
+        must_end: Whether the generation should end by itself. False if only its first words are scored.
+        following: For drift: builds, from the base model's answer, the item on which other models are scored.
     """
 
     metric: str
@@ -32,12 +41,14 @@ class Item:
 
     @property
     def unit(self) -> str:
+        # A user's function may be named "drift" or "wer" too, but it has no `weigh`.
         if self.weigh and self.metric == "drift":
             return "drift"
-        is_error_rate = self.weigh and self.metric in ERROR_RATES  # A user's function may have such a name.
-        return "loss" if self.metric == "loss" else "error_rate" if is_error_rate else "accuracy"
+        if self.weigh and self.metric in ERROR_RATES:
+            return "error_rate"
+        return "loss" if self.metric == "loss" else "accuracy"
 
     @property
     def kind(self) -> str:
-        """The same for items that can share a slice."""
+        """A label that is equal for items that can share a slice."""
         return self.metric if self.weigh else self.unit

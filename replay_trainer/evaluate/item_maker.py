@@ -1,4 +1,4 @@
-"""From a retention row to an item: what to ask the model, and how to score its answers."""
+"""Turns a retention row into an item: what to ask the model, and how to score its answers."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,46 +22,56 @@ from replay_trainer.evaluate.lm_eval_tasks import Conversation, TaskItem, token_
 from replay_trainer.evaluate.prompts import PromptEncoder
 from replay_trainer.evaluate.row_settings import choice_index, chosen_metric, generation_limit
 from replay_trainer.evaluate.slices import Slice, standard_suite_of
-from replay_trainer.evaluate.standard_suite import QuestionMaker
+from replay_trainer.evaluate.standard_suite import QuestionItemMaker
 from replay_trainer.inference.features import FeatureMaker, Features, collated, likelihoods, loss_requests
 from replay_trainer.inference.requests import Answer, Batched, Forward, Request
 
-_WITHOUT_REFERENCE = ("drift", "refusal", "non_refusal", "regex", "valid_json", "json_schema")
+_REFERENCE_FREE_METRICS = ("drift", "refusal", "non_refusal", "regex", "valid_json", "json_schema")
 
 
 @dataclass(frozen=True)
 class ItemMaker(PromptEncoder):
-    """`features` turns a row that is not raw text into unbatched model inputs.
+    """Makes the items for one model's tokenizer.
 
-    `is_collated` says which rows are in columns that the user's own collator reads, whatever they are called.
-    `batch_collator` is given where the loss couples a batch's rows. `gives_openings` is false beside a served model.
+    Attributes:
+        features: Turns a row that is not raw text into unbatched model inputs.
+        max_new_tokens: The generation limit for rows and slices that set none.
+        is_collated: Returns whether the user's own collator reads a row, whatever its columns are called.
+        batch_collator: The collator to use if the loss couples the rows of a batch, as a contrastive loss does.
+        can_prefill: Whether an answer's first words can be supplied. False if either compared model is served.
     """
 
     features: FeatureMaker
     max_new_tokens: int
     is_collated: Callable[[Row], bool] = lambda row: False
     batch_collator: Collator | None = None
-    gives_openings: bool = True
+    can_prefill: bool = True
 
     @property
     def couples_rows(self) -> bool:
         return self.batch_collator is not None or self.encoder.is_contrastive
 
     def _has_media(self, row: Row, settings: Slice) -> bool:
-        """For the processor. A user's collator can make a row's loss or class, but no question to answer."""
+        """Return whether the row has media for the processor to encode, rather than for the user's collator.
+
+        A user's collator can produce the inputs for a loss or a classification, but not a prompt to answer.
+        """
         if not self.processing.claims(row):
             return False
         metric = chosen_metric(row, settings, False)
         is_for_collator = metric in (None, "loss") or (metric == "accuracy" and self.encoder.kind == "other")
         return not (is_for_collator and self.is_collated(row))
 
-    def of_batch(self, rows: list[Row], settings: Slice) -> Item:
+    def make_batch_item(self, rows: list[Row], settings: Slice) -> Item:
+        """Return one loss item for a batch of rows whose loss couples them."""
         if str(rows[0].get("metric") or settings.metric or "loss").strip().lower() != "loss":
-            raise ValueError("the loss couples a batch's rows, and is the only metric for them. Drop the metric.")
-        collator = self.processing if self._has_media(rows[0], settings) else self.batch_collator or self._stacked
+            raise ValueError("the loss couples a batch's rows, so only 'loss' can score them. Remove the metric.")
+        collator = (
+            self.processing if self._has_media(rows[0], settings) else self.batch_collator or self._stack_features
+        )
         return Item("loss", [Batched(collated(collator, rows), len(rows))], _summed_loss)
 
-    def _stacked(self, rows: list[Row]) -> Collated:
+    def _stack_features(self, rows: list[Row]) -> Collated:
         features = [{name: value[None] for name, value in self.features(row).items()} for row in rows]
         return Collated(merged(features), return_loss=True)
 
@@ -69,110 +79,131 @@ class ItemMaker(PromptEncoder):
         return self.encoder.has_chat_template and settings.chat is not False
 
     def can_ask(self, settings: Slice) -> bool:
-        """Not a chat's slice of the standard suite, without a chat template."""
+        """Return whether the model can be scored on a slice.
+
+        It is False for a slice of the standard suite that needs a chat template, if there is none.
+        """
         if not standard_suite_of(settings.data):
             return True
         if self.encoder.kind == "other":
             raise ValueError("The standard suite is for models that write text. Give this one rows of its own task.")
         if settings.metric is not None:
-            raise ValueError("The standard suite's items have their own checks. Drop the metric.")
+            raise ValueError("The standard suite's items have their own checks. Remove the metric.")
         return self._is_chat(settings) or not any(row["task_item"].needs_chat for row in settings.data.rows)
 
     def laid_out(self, row: Row, settings: Slice) -> Row:
-        by_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
+        """Return the row converted to the standard columns."""
+        is_loss = isinstance(row, Mapping) and str(row.get("metric") or settings.metric).strip().lower() == "loss"
         if self._has_media(row, settings):
-            return self.processing.laid_out(row, self._is_chat(settings), answers=by_loss)
+            return self.processing.laid_out(row, self._is_chat(settings), answers=is_loss)
         if self.encoder.kind == "other" or self.is_collated(row):
             return respelled(row, self._is_chat(settings))
-        return standard_row(row, self._is_chat(settings), answers=by_loss)
+        return standard_row(row, self._is_chat(settings), answers=is_loss)
 
     def make(self, given: Row, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
-        """An item without requests has no labelled tokens."""
-        if isinstance(given, Mapping) and isinstance(question := given.get("task_item"), Question):
-            maker = QuestionMaker(self, self._is_chat(settings), self.gives_openings and self.encoder.kind == "causal")
+        """Return the item for one row. The item has no requests if the row has no labelled tokens.
+
+        Args:
+            given: The row, in the user's layout.
+            settings: The slice that the row belongs to.
+            ignored: Checks the row for columns that would go unused.
+        """
+        is_chat = self._is_chat(settings)
+        question = given.get("task_item") if isinstance(given, Mapping) else None
+        if isinstance(question, Question):
+            maker = QuestionItemMaker(self, is_chat, self.can_prefill and self.encoder.kind == "causal")
             return maker.make(question, settings.max_new_tokens, tuple(settings.stop or ()))
         if self._has_media(given, settings):
-            return self._of_media(self.laid_out(given, settings), settings, given)
-        if self.processing.claims(given):  # The user's collator reads its media.
-            return self._from_features(
-                self.features(given), chosen_metric(given, settings, False), described(given), False
+            return self._media_item(self.laid_out(given, settings), settings, given)
+        if self.processing.claims(given):  # The user's collator reads this row's media.
+            features = self.features(given)
+            return self._feature_item(
+                features, chosen_metric(given, settings, False), described(given), truncated=False
             )
-        if (encoder := self.encoder.for_languages(given)) is not self.encoder:
+        encoder = self.encoder.for_languages(given)
+        if encoder is not self.encoder:
             return replace(self, encoder=encoder).make(given, settings, ignored)
-        spelled, row = respelled(given, self._is_chat(settings)), self.laid_out(given, settings)
+        renamed = respelled(given, is_chat)
+        row = self.laid_out(given, settings)
         if not is_raw(row):
-            return self._make(spelled, settings, spelled)
+            return self._text_item(renamed, settings, renamed)
         check_size(row)
-        if ignored and not callable(settings.metric):  # A function may read any column.
+        if ignored and not callable(settings.metric):  # A metric function may read any column.
             ignored.check(row, used_columns(row) | {*CHECK_COLUMNS, "task_item"})
-        return self._make(row, settings, {**row, **given, **spelled})
+        return self._text_item(row, settings, {**row, **given, **renamed})
 
-    def _of_media(self, row: Row, settings: Slice, every_column: Row) -> Item:
+    def _media_item(self, row: Row, settings: Slice, full_row: Row) -> Item:
+        """Return the item for a row with images or audio. `full_row` has all columns, for a metric function."""
         metric = chosen_metric(row, settings, self.encoder.kind != "other")
         if self.encoder.kind != "other" and metric != "loss":
-            return self._answered(row, metric, settings, every_column)
+            return self._prompted_item(row, metric, settings, full_row)
         inputs = self.processing.encode(row)
-        if metric in ERROR_RATES and row.get("completion") is not None:  # A model with CTC's outputs.
-            heard = Batched(Collated(self.processing.perceived(row)), predicts=True)
+        if metric in ERROR_RATES and row.get("completion") is not None:  # A CTC model.
+            request = Batched(Collated(self.processing.perceived(row)), predicts=True)
             decode = self.encoder.tokenizer.decode
             return corpus.error_rate_item(
-                str(metric), heard, row, lambda found: str(decode(found[0]["predictions"])), "[audio]"
+                str(metric), request, row, lambda found: str(decode(found[0]["predictions"])), "[audio]"
             )
         if self.encoder.kind != "other":
             return Item("loss", [Batched(inputs)], _summed_loss)
-        is_tagged = "input_ids" in inputs and corpus.has_entity_tags(self._class_names)
-        features, words = (
-            {name: value[0] for name, value in inputs.items()},
-            " ".join(row.get("tokens") or [described(row)]),
-        )
-        return self._from_features(features, metric or ("entity_f1" if is_tagged else None), words, False)
+        if not metric and "input_ids" in inputs and corpus.has_entity_tags(self._class_names):
+            metric = "entity_f1"
+        features = {name: value[0] for name, value in inputs.items()}
+        words = " ".join(row.get("tokens") or [described(row)])
+        return self._feature_item(features, metric, words, truncated=False)
 
     @property
     def _class_names(self) -> dict[int, str]:
         return {index: name for name, index in self.encoder.label_ids.items()}
 
-    def _make(self, row: Row, settings: Slice, every_column: Row) -> Item:
+    def _text_item(self, row: Row, settings: Slice, full_row: Row) -> Item:
+        """Return the item for a row of text or of token ids. `full_row` has all columns, for a metric function."""
         fields = row if isinstance(row, Mapping) else {}
         if isinstance(fields.get("task_item"), TaskItem):
-            return self._from_task(fields["task_item"], settings)
+            return self._lm_eval_item(fields["task_item"], settings)
         raw = is_raw(row) or (fields.get("choices") is not None and fields.get("input_ids") is None)
         metric = chosen_metric(fields, settings, raw and self.encoder.kind != "other")
         if not raw:
-            return self._from_features(self.features(row), metric, "", truncated=False)
+            return self._feature_item(self.features(row), metric, "", truncated=False)
         if self.encoder.kind == "other":
-            encoded, cut = self.encoder.truncate(self.encoder.encode(row))
+            encoded, truncated = self.encoder.truncate(self.encoder.encode(row))
             features = {name: torch.as_tensor(value) for name, value in encoded.items()}
-            if "labels" not in features:  # A masked language model's come from its collator.
+            if "labels" not in features:  # A masked language model gets its labels from the collator.
                 features = self.features(encoded)
             if "labels" not in features:
                 raise ValueError("the row needs a 'label', since this model does not generate.")
-            return self._from_features(features, metric, row["text"], cut)
+            return self._feature_item(features, metric, row["text"], truncated)
         if metric == "loss":
             if settings.chat and isinstance(row.get("prompt"), str) and isinstance(row.get("completion"), str):
                 reply = {"role": "assistant", "content": row["completion"].lstrip()}
                 row = {**row, "prompt": self._prompt(row, settings), "completion": [reply]}
-            requests, cut = likelihoods([self.encoder.encode(row)], self.encoder)
-            ending = self._last_ending(row, requests[0]) if requests else []
-            return Item("loss", requests, _summed_loss, truncated=cut, ending=ending)
-        return self._answered(row, metric, settings, every_column)
+            requests, truncated = likelihoods([self.encoder.encode(row)], self.encoder)
+            ending = self._final_end_of_turn_requests(row, requests[0]) if requests else []
+            return Item("loss", requests, _summed_loss, truncated=truncated, ending=ending)
+        return self._prompted_item(row, metric, settings, full_row)
 
-    def _answered(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
+    def _prompted_item(self, row: Row, metric: object, settings: Slice, full_row: Row) -> Item:
+        """Return the item for a row that is scored on the model's answer to a prompt."""
         if metric == "entity_f1":
             raise ValueError("'entity_f1' needs a model that tags each token.")
-        if metric in _WITHOUT_REFERENCE and isinstance(row.get("completion"), str) and not settings.target:
-            row = {**row, "completion": None}  # In a log it is only what some model said, and not text to continue.
+        if metric in _REFERENCE_FREE_METRICS and isinstance(row.get("completion"), str) and not settings.target:
+            # In a log, the completion is some model's reply. It does not mark the prompt as raw text to continue.
+            row = {**row, "completion": None}
         if metric == "drift":
-            row = {"prompt": row["text"]} if row.get("text") and not (row.get("prompt") or row.get("messages")) else row
-            prompt, limit = self._prompt(row, settings), generation_limit(row, settings, self.max_new_tokens)
-            request, cut = self.generation(prompt, limit, tuple(settings.stop or ()), row)
-            return drift_item(request, self.encoder, _last_words(prompt), cut)
+            if row.get("text") and not (row.get("prompt") or row.get("messages")):
+                row = {"prompt": row["text"]}
+            prompt = self._prompt(row, settings)
+            limit = generation_limit(row, settings, self.max_new_tokens)
+            request, truncated = self.generation(prompt, limit, tuple(settings.stop or ()), row)
+            return drift_item(request, self.encoder, _prompt_text(prompt), truncated)
         if metric == "accuracy":
             return self._multiple_choice(row, self._prompt(row, settings))
         if metric == "greedy_match":
             return self._greedy_match(row, self._prompt(row, settings))
-        return self._judged_generation(row, metric, settings, every_column)
+        return self._judged_generation(row, metric, settings, full_row)
 
     def _prompt(self, row: Row, settings: Slice) -> str | Messages:
+        """Return the row's prompt: messages if it goes through the chat template, and otherwise text."""
         if row.get("messages") is not None:
             messages = checked_turns(row["messages"], "messages")
             return messages[:-1] if messages[-1]["role"] == "assistant" else messages
@@ -183,21 +214,23 @@ class ItemMaker(PromptEncoder):
         as_chat = is_question if settings.chat is None else settings.chat
         return [{"role": "user", "content": prompt}] if as_chat and isinstance(prompt, str) else prompt
 
-    def _from_features(self, features: Features, metric: object, text: str, truncated: bool) -> Item:
+    def _feature_item(self, features: Features, metric: object, text: str, truncated: bool) -> Item:
+        """Return a loss, classification or entity item for model inputs. `text` is shown in the report."""
         if metric == "entity_f1":
             return corpus.entity_item(features, text, self._class_names)
         label = features.get("labels")
         is_one_row = self.encoder.kind == "other" and not isinstance(features, Collated)
         is_class = is_one_row and isinstance(label, torch.Tensor) and label.numel() == 1
-        metric = metric or ("accuracy" if is_class and not label.is_floating_point() else "loss")  # type: ignore[union-attr]
+        if not metric:
+            metric = "accuracy" if is_class and not label.is_floating_point() else "loss"  # type: ignore[union-attr]
         if metric not in ("loss", "accuracy"):
             raise ValueError(f"the metric {metric!r} needs a model that generates, and a 'prompt' as text.")
         if metric == "accuracy":
             if label is None or not is_class:
                 raise ValueError("'accuracy' needs 'choices' with an 'answer', or a classifier and one 'label'.")
             return self._classification(features, int(label), text, truncated)
-        requests, cut = loss_requests(features, self.encoder)
-        return Item("loss", requests, _summed_loss, truncated=truncated or cut)
+        requests, truncated_here = loss_requests(features, self.encoder)
+        return Item("loss", requests, _summed_loss, truncated=truncated or truncated_here)
 
     def _classification(self, features: Features, label: int, text: str, truncated: bool) -> Item:
         names = self._class_names
@@ -213,40 +246,45 @@ class ItemMaker(PromptEncoder):
             truncated=truncated,
         )
 
-    def _spaced(self, prompt: str | Messages, text: str) -> str:
-        runs_on = isinstance(prompt, str) and prompt[-1:].strip() and text[:1].strip() and self.encoder.kind == "causal"
-        return " " + text if runs_on else text
+    def _with_leading_space(self, prompt: str | Messages, text: str) -> str:
+        """Return `text`, with a space before it if it would otherwise join the last word of a raw prompt."""
+        would_join = isinstance(prompt, str) and prompt[-1:].strip() and text[:1].strip()
+        return " " + text if would_join and self.encoder.kind == "causal" else text
 
     def _multiple_choice(self, row: Row, prompt: str | Messages) -> Item:
+        """Return an item that is correct if the right choice has the lowest summed loss."""
         if not isinstance(row.get("choices"), list) or len(row["choices"]) < 2:
             raise ValueError(
                 "'accuracy' needs 'choices', a list of at least two. To judge generated text, name a check."
             )
-        are_turns = not isinstance(prompt, str) and all(map(_are_answers, row["choices"]))
-        choices = [self.written_answer(prompt, one, row, True) if are_turns else str(one) for one in row["choices"]]
-        right = choice_index(row.get("answer"), choices)
-        requests, cut = self._continuations(prompt, [self._spaced(prompt, choice) for choice in choices], row)
-
-        def chosen(answers: list[Answer]) -> int:
-            return min(range(len(answers)), key=lambda index: answers[index]["loss"])
-
+        are_turns = not isinstance(prompt, str) and all(map(_is_turn_list, row["choices"]))
+        if are_turns:
+            choices = [self.render_answer(prompt, turns, row, with_end=True) for turns in row["choices"]]
+        else:
+            choices = [str(choice) for choice in row["choices"]]
+        correct = choice_index(row.get("answer"), choices)
+        texts = [self._with_leading_space(prompt, choice) for choice in choices]
+        requests, truncated = self._continuation_requests(prompt, texts, row)
         return Item(
             "accuracy",
             requests,
-            judge=lambda answers: chosen(answers) == right,
-            show=lambda answers: choices[chosen(answers)],
-            prompt=_last_words(prompt),
-            expected=choices[right],
-            truncated=cut,
-            ending=[] if are_turns else self._ending(prompt, requests[right]),
+            judge=lambda answers: _likeliest(answers) == correct,
+            show=lambda answers: choices[_likeliest(answers)],
+            prompt=_prompt_text(prompt),
+            expected=choices[correct],
+            truncated=truncated,
+            ending=[] if are_turns else self._end_of_turn_requests(prompt, requests[correct]),
         )
 
     def _greedy_match(self, row: Row, prompt: str | Messages) -> Item:
+        """Return an item that is correct if greedy decoding would produce a reference answer."""
         call = checks.expected_call(row)
-        answers = [self.written_answer(prompt, [call], row)] if call else checks.needed_answers(row)
-        as_written = [row["completion"]] if isinstance(row.get("completion"), str) else None
-        texts = as_written or [self._spaced(prompt, answer) for answer in answers]
-        requests, cut = self._continuations(prompt, texts, row)
+        answers = [self.render_answer(prompt, [call], row)] if call else checks.required_answers(row)
+        if isinstance(row.get("completion"), str):
+            texts = [row["completion"]]
+        else:
+            texts = [self._with_leading_space(prompt, answer) for answer in answers]
+        requests, truncated = self._continuation_requests(prompt, texts, row)
 
         def matches(found: list[Answer]) -> bool:
             return any(answer["greedy"] for answer in found)
@@ -254,74 +292,102 @@ class ItemMaker(PromptEncoder):
         def show(found: list[Answer]) -> str:
             return answers[0] if matches(found) else "(something else)"
 
-        ending = self._ending(prompt, requests[0])
-        return Item("greedy_match", requests, matches, show, _last_words(prompt), answers[0], cut, ending)
+        ending = self._end_of_turn_requests(prompt, requests[0])
+        return Item("greedy_match", requests, matches, show, _prompt_text(prompt), answers[0], truncated, ending)
 
-    def _judged_generation(self, row: Row, metric: object, settings: Slice, every_column: Row) -> Item:
+    def _judged_generation(self, row: Row, metric: object, settings: Slice, full_row: Row) -> Item:
+        """Return an item that generates text and scores it with a check or an error rate."""
         prompt = self._prompt(row, settings)
         if call := checks.expected_call(row):
-            row = {**row, "answer": self.ways_to_call(prompt, call, row)}
+            row = {**row, "answer": self.tool_call_texts(prompt, call, row)}
         if isinstance(metric, str) and metric in ERROR_RATES:
-            # Room for twice the reference, in a few sizes so that rows share batches.
-            room = 2 ** math.ceil(math.log2(2 * len(self.bare(checks.needed_answers(row)[0])) + 16))
-            default = min(max(room, self.max_new_tokens), (self.encoder.context or 2 * room) // 2 or 1)
-            request, _ = self.generation(
-                prompt, generation_limit(row, settings, default), tuple(settings.stop or ()), row
-            )
-            return corpus.error_rate_item(metric, request, row, _text, _last_words(prompt) or described(row))
+            return self._error_rate_item(row, metric, settings, prompt)
         if isinstance(metric, str) and metric in checks.BUILT_IN:
-            name, check = metric, checks.BUILT_IN[metric](row)
+            name = metric
+            check = checks.BUILT_IN[metric](row)
         else:
-            name, check = checks.custom_check(
-                metric, every_column if callable(metric) else row, settings.metric_key, settings.metric_range
-            )
+            checked_row = full_row if callable(metric) else row
+            name, check = checks.custom_check(metric, checked_row, settings.metric_key, settings.metric_range)
         expected = checks.expected_answers(row)
-        # A model with no chat format does not end its answer, so a one-line answer ends with the line.
-        one_line = name == "exact_match" and isinstance(prompt, str) and "\n" not in "".join(expected)
-        stop = tuple(settings.stop) if settings.stop is not None else ("\n",) * one_line
-        request, cut = self.generation(prompt, generation_limit(row, settings, self.max_new_tokens), stop, row)
-        wanted = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
-        return Item(name, [request], lambda found: check(_text(found)), _text, _last_words(prompt), wanted, cut)
+        stop = tuple(settings.stop or ())
+        # Without a chat format a model does not end its answer, so a one-line answer stops at the newline.
+        if (
+            settings.stop is None
+            and name == "exact_match"
+            and isinstance(prompt, str)
+            and "\n" not in "".join(expected)
+        ):
+            stop = ("\n",)
+        request, truncated = self.generation(prompt, generation_limit(row, settings, self.max_new_tokens), stop, row)
+        return Item(
+            name,
+            [request],
+            judge=lambda answers: check(_generated_text(answers)),
+            show=_generated_text,
+            prompt=_prompt_text(prompt),
+            expected=" | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip(),
+            truncated=truncated,
+        )
 
-    def _from_task(self, item: TaskItem, settings: Slice) -> Item:
+    def _error_rate_item(self, row: Row, metric: str, settings: Slice, prompt: str | Messages) -> Item:
+        reference_length = len(self.token_ids(checks.required_answers(row)[0]))
+        # Allow twice the reference's length, rounded up to a power of two so that rows can share batches.
+        needed = 2 ** math.ceil(math.log2(2 * reference_length + 16))
+        half_context = (self.encoder.context or 2 * needed) // 2 or 1
+        default_limit = min(max(needed, self.max_new_tokens), half_context)
+        limit = generation_limit(row, settings, default_limit)
+        request, _ = self.generation(prompt, limit, tuple(settings.stop or ()), row)
+        return corpus.error_rate_item(metric, request, row, _generated_text, _prompt_text(prompt) or described(row))
+
+    def _lm_eval_item(self, item: TaskItem, settings: Slice) -> Item:
+        """Return the item for one document of an lm-eval task."""
         requests: list[Request] = []
         truncated = False
         for instance in item.instances:
-            context, rest = instance.args
-            prompt, opening = self._turns(context) if isinstance(context, Conversation) else (context, "")
+            context = instance.args[0]
+            prompt, prefill = self._chat_turns(context) if isinstance(context, Conversation) else (context, "")
             if item.generates:
-                until = rest.get("until") or () if settings.stop is None else settings.stop
-                limit = settings.max_new_tokens or token_limit(rest)
+                _, options = instance.args
+                until = (options.get("until") or ()) if settings.stop is None else settings.stop
                 stop = (until,) if isinstance(until, str) else tuple(until)
-                request, cut = self.generation(prompt, limit, stop, {}, opening)
+                limit = settings.max_new_tokens or token_limit(options)
+                request, was_truncated = self.generation(prompt, limit, stop, {}, prefill)
                 requests.append(request)
             else:
-                found, cut = self._continuations(prompt, [rest], {}, opening)
-                requests += found
-            truncated |= cut
+                _, continuation = instance.args
+                scored, was_truncated = self._continuation_requests(prompt, [continuation], {}, prefill)
+                requests += scored
+            truncated |= was_truncated
 
         def show(answers: list[Answer]) -> str:
             if item.generates:
-                return _text(answers)
-            likeliest = min(range(len(answers)), key=lambda index: answers[index]["loss"])
-            return item.instances[likeliest].args[1] if len(answers) > 1 or answers[0]["greedy"] else "(something else)"
+                return _generated_text(answers)
+            if len(answers) > 1 or answers[0]["greedy"]:
+                return item.instances[_likeliest(answers)].args[1]
+            return "(something else)"
 
         return Item(f"lm-eval {item.key}", requests, item.judge, show, str(item.instances[0].args[0]), "", truncated)
 
 
-def _are_answers(choice: object) -> bool:
-    return (
-        isinstance(choice, list) and bool(choice) and all(isinstance(one, Mapping) and "role" in one for one in choice)
-    )
+def _is_turn_list(choice: object) -> bool:
+    if not isinstance(choice, list) or not choice:
+        return False
+    return all(isinstance(turn, Mapping) and "role" in turn for turn in choice)
+
+
+def _likeliest(answers: list[Answer]) -> int:
+    """Return the index of the answer with the lowest loss."""
+    return min(range(len(answers)), key=lambda index: answers[index]["loss"])
 
 
 def _summed_loss(answers: list[Answer]) -> float:
     return sum(answer["loss"] for answer in answers)
 
 
-def _text(answers: list[Answer]) -> str:
+def _generated_text(answers: list[Answer]) -> str:
     return answers[0]["text"]
 
 
-def _last_words(prompt: str | Messages) -> str:
+def _prompt_text(prompt: str | Messages) -> str:
+    """Return the text to show for a prompt: the last turn, if it is a conversation."""
     return in_words(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")))

@@ -1,4 +1,4 @@
-"""lm-eval's tasks as slices. The task writes the prompts and judges the answers; our harness runs the model."""
+"""Loads lm-eval tasks as slices. The task builds the prompts and scores the answers; this package runs the model."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,30 +13,39 @@ from replay_trainer.inference.requests import Answer
 from replay_trainer.versions import check_versions
 
 PREFIX = "lm-eval:"
-_SEED = 1234  # lm-eval's own for few-shot examples.
-_TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # The first one counts.
+_SEED = 1234  # lm-eval's default seed for few-shot examples.
+_TOKEN_LIMITS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # In order of precedence.
 
 
 class Conversation(str):
-    """Stands in for a chat template, since each model has its own. `opening` is how the answer must begin."""
+    """A string that keeps its chat turns. It is passed to lm-eval in place of a chat template.
+
+    Each model can then apply its own template to `turns`. `prefill` is the text that the answer must begin with.
+    """
 
     turns: Messages
-    opening: str
+    prefill: str
 
     def __new__(cls, turns: list[dict[str, str]], add_generation_prompt: bool = True) -> "Conversation":
-        asked = turns if add_generation_prompt else turns[:-1]
-        text = super().__new__(cls, asked[-1]["content"])
-        text.turns, text.opening = list(asked), "" if add_generation_prompt else turns[-1]["content"]
+        prompt_turns = turns if add_generation_prompt else turns[:-1]
+        text = super().__new__(cls, prompt_turns[-1]["content"])
+        text.turns = list(prompt_turns)
+        text.prefill = "" if add_generation_prompt else turns[-1]["content"]
         return text
 
     def without_system_turn(self) -> Messages:
-        """With the task's description before the first question."""
+        """Return the turns with the system message, the task's description, prepended to the first question."""
         system, first, *rest = self.turns
         return [{**first, "content": f"{system['content']}{first['content']}"}, *rest]
 
 
 def token_limit(settings: Mapping[str, int | None]) -> int:
-    return int(next((limit for name in _TOKEN_LIMITS if (limit := settings.get(name)) is not None), 256))
+    """Return the generation limit in a task's generation settings, or lm-eval's default."""
+    for name in _TOKEN_LIMITS:
+        limit = settings.get(name)
+        if limit is not None:
+            return int(limit)
+    return 256
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,7 @@ class TaskItem:
         return self.instances[0].request_type == "generate_until"
 
     def judge(self, answers: list[Answer]) -> float:
+        """Return the task's score for the answers, from 0 to 1. `key` is "metric" or "metric,filter"."""
         for instance, answer in zip(self.instances, answers, strict=True):
             instance.resps = [answer["text"] if self.generates else (-answer["loss"], answer["greedy"])]
         key, _, filter_name = self.key.partition(",")
@@ -69,7 +79,15 @@ class TaskItem:
 
 
 def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None, is_chat: bool) -> list[Part]:
-    """`lm-eval:` and a task, a group or a task's YAML file. A group gives one slice for each task."""
+    """Return one part for each lm-eval task that `spec` names.
+
+    Args:
+        spec: `lm-eval:` followed by a task, a group or a task's YAML file.
+        name: The slice's name, or for a group the prefix of its slices' names. By default the task's name.
+        limit: The maximum number of documents per task.
+        key: The metric to use. By default the first that is a per-item accuracy.
+        is_chat: Whether to build the prompts as conversations.
+    """
     check_versions("lm-eval")
     try:
         from lm_eval.tasks import TaskManager
@@ -78,33 +96,41 @@ def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None, 
     wanted = spec.removeprefix(PREFIX)
     try:
         manager = TaskManager(include_defaults=not wanted.endswith(".yaml"))
-        tasks = manager.load(wanted)["tasks"] if hasattr(manager, "load") else dict(_older_tasks(manager, wanted))
+        has_load = hasattr(manager, "load")
+        tasks = manager.load(wanted)["tasks"] if has_load else dict(_load_nested_tasks(manager, wanted))
     except KeyError as error:
         raise ValueError(f"{spec}: {error.args[0]}") from None
     parts = []
     for task_name, task in tasks.items():
-        own_name = task_name if name is None else name if len(tasks) == 1 else f"{name}/{task_name}"
-        parts.append(Part(own_name, _rows(task, task_name, limit, key, is_chat), PREFIX + task_name, unit="document"))
+        if name is None:
+            slice_name = task_name
+        elif len(tasks) == 1:
+            slice_name = name
+        else:
+            slice_name = f"{name}/{task_name}"
+        rows = _rows(task, task_name, limit, key, is_chat)
+        parts.append(Part(slice_name, rows, PREFIX + task_name, unit="document"))
     return parts
 
 
-def _older_tasks(manager: Any, wanted: str) -> Iterator[tuple[str, Any]]:
-    """In lm-eval 0.4.11, where groups are nested dicts."""
+def _load_nested_tasks(manager: Any, wanted: str) -> Iterator[tuple[str, Any]]:
+    """Yield (name, task) pairs under lm-eval 0.4.11, where groups are nested dicts."""
     from lm_eval.utils import load_yaml_config
 
     if not wanted.endswith(".yaml") and wanted not in manager.all_tasks:
         raise KeyError(f"there is no task or group {wanted!r}.")
     found = manager.load_config(load_yaml_config(wanted)) if wanted.endswith(".yaml") else None
-    waiting = list((found or manager.load_task_or_group(wanted)).items())
-    while waiting:
-        name, task = waiting.pop(0)
+    pending = list((found or manager.load_task_or_group(wanted)).items())
+    while pending:
+        name, task = pending.pop(0)
         if isinstance(task, dict):
-            waiting[:0] = task.items()
+            pending[:0] = task.items()
         else:
             yield name, task
 
 
 def _rows(task: Any, name: str, limit: int | None, key: str | None, is_chat: bool) -> list[Row]:
+    """Return one row for each document of a task, or raise if the task has no per-item accuracy."""
     if task.config.unsafe_code or task.config.repeats != 1:
         raise ValueError(f"The lm-eval task {name} runs generated code or samples repeatedly, which is not supported.")
     means = [metric for metric, mean in task.aggregation().items() if getattr(mean, "__name__", "") == "mean"]
@@ -116,7 +142,7 @@ def _rows(task: Any, name: str, limit: int | None, key: str | None, is_chat: boo
         raise ValueError(f"The lm-eval task {name} has no per-item accuracy {key!r}. Choose metric_key from {usable}.")
     task.set_fewshot_seed(_SEED)
     as_chat = {"apply_chat_template": True, "fewshot_as_multiturn": True, "chat_template": Conversation}
-    task.build_all_requests(limit=limit, **as_chat if is_chat else {})
+    task.build_all_requests(limit=limit, **(as_chat if is_chat else {}))
     by_document = defaultdict(list)
     for instance in task.instances:
         by_document[instance.doc_id].append(instance)

@@ -1,4 +1,4 @@
-"""What to ask a model about a prompt: how likely an answer is, what it says itself, and whether it ends its turn."""
+"""Builds the requests for a prompt: an answer's likelihood, a generation, and whether the model ends its turn."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,10 @@ from replay_trainer.inference.thoughts import has_closing, open_thought, without
 
 @dataclass(frozen=True)
 class PromptEncoder:
-    """A `row` is laid out, and may have images, sounds, tools or language tags beside the prompt."""
+    """Encodes prompts for one model.
+
+    Every `row` argument is in the standard columns, and may have images, audio, tools or language tags.
+    """
 
     encoder: Encoder
 
@@ -27,114 +30,161 @@ class PromptEncoder:
     def processing(self) -> Processing:
         return Processing(self.encoder)
 
-    def _with_media(self, prompt: str | Messages, row: Row) -> Collated:
-        return (
-            self.processing.prompted(row, prompt) if self.encoder.kind == "causal" else self.processing.perceived(row)
-        )
+    def _media_inputs(self, prompt: str | Messages, row: Row) -> Collated:
+        if self.encoder.kind == "causal":
+            return self.processing.prompted(row, prompt)
+        return self.processing.perceived(row)
 
-    def _continuations(
-        self, prompt: str | Messages, texts: list[str], row: Row, opening: str = ""
+    def _continuation_requests(
+        self, prompt: str | Messages, texts: list[str], row: Row, prefill: str = ""
     ) -> tuple[list[Request], bool]:
-        """Too long a prompt loses its start, since the answer follows its end."""
+        """Return a request for the likelihood of each text after the prompt, and whether any was truncated.
+
+        Truncation is from the left, since the answer follows the prompt's end. `prefill` starts a chat's answer.
+        """
         if self.processing.claims(row):
-            asked = self._with_media(prompt, row)
+            inputs = self._media_inputs(prompt, row)
             if self.encoder.kind == "causal":
-                return [Batched(self.processing.continued(asked, text)) for text in texts], False
-            labels = (torch.tensor([self.encoder.for_languages(row).target_ids(text)]) for text in texts)
-            return [Batched(Collated(asked, labels=own)) for own in labels], False
-        requests: list[Request] = []
-        cut, keep = False, slice(-(self.encoder.max_length or 0), None)
+                return [Batched(self.processing.continued(inputs, text)) for text in texts], False
+            targets = (torch.tensor([self.encoder.for_languages(row).target_ids(text)]) for text in texts)
+            return [Batched(Collated(inputs, labels=labels)) for labels in targets], False
         prompt = self.encoder.clipper(keeps_end=True)(prompt)
-        context = prompt if isinstance(prompt, str) else self.after_thought(prompt, row) + self.bare(opening)
+        context = prompt if isinstance(prompt, str) else self.ids_before_answer(prompt, row) + self.token_ids(prefill)
+        requests: list[Request] = []
+        truncated = False
         for text in texts:
-            found = self.encoder.continuation(context, text)
-            if not self.encoder.labelled_tokens(found):
+            encoded = self.encoder.continuation(context, text)
+            if not self.encoder.labelled_tokens(encoded):
                 raise ValueError(f"the continuation {text!r} has no tokens to score.")
-            requests.append(Likelihood(found["input_ids"][keep], found["labels"][keep]))
-            cut |= found["input_ids"][keep] != found["input_ids"]
-        return requests, cut
+            input_ids = self._truncate_left(encoded["input_ids"])
+            requests.append(Likelihood(input_ids, self._truncate_left(encoded["labels"])))
+            truncated |= input_ids != encoded["input_ids"]
+        return requests, truncated
 
-    def after_thought(self, prompt: Messages, row: Row) -> list[int]:
-        """The tokens before an answer. A thinking model's thought is left empty, as its template would write it."""
-        ids, tokenizer = self.encoder.prompt_ids(prompt, row), self.encoder.tokenizer
+    def _truncate_left(self, ids: list[int]) -> list[int]:
+        return ids[-(self.encoder.max_length or 0) :]
+
+    def ids_before_answer(self, prompt: Messages, row: Row) -> list[int]:
+        """Return the token ids that precede the answer.
+
+        For a thinking model they end with an empty thought, as its template would write it.
+        """
+        ids = self.encoder.prompt_ids(prompt, row)
         template = self.encoder.template.for_row(row)
-        asked, before = template.text(prompt, to_answer=True), template.around_answer(prompt)[0]
-        thought = before[len(asked) :] if before.startswith(asked) else ""
-        thought = thought if has_closing(thought) else open_thought(tokenizer, ids) or ""
-        return ids + self.bare(thought)
+        prompt_text = template.text(prompt, to_answer=True)
+        before_answer = template.around_answer(prompt)[0]
+        thought = before_answer[len(prompt_text) :] if before_answer.startswith(prompt_text) else ""
+        if not has_closing(thought):
+            thought = open_thought(self.encoder.tokenizer, ids) or ""
+        return ids + self.token_ids(thought)
 
-    def written_answer(self, prompt: str | Messages, turns: Messages, row: Row, with_end: bool = False) -> str:
-        """An answer as the chat template writes it, tool calls included, after any thought."""
+    def render_answer(self, prompt: str | Messages, turns: Messages, row: Row, with_end: bool = False) -> str:
+        """Return the answer `turns` as the chat template writes them, with tool calls but without any thought.
+
+        `with_end` keeps the text that closes the turn.
+        """
         if isinstance(prompt, str):
             raise ValueError("the answer calls a tool, so the prompt must be a conversation.")
         template = self.encoder.template.for_row(row)
         turns = [{key: value for key, value in turn.items() if key not in REASONING_COLUMNS} for turn in turns]
         whole = template.complete([*prompt, *turns])
-        asked, text = whole[: len(prompt)], template.text(whole)
-        before, after = template.around_answer(asked)
-        before = before if text.startswith(before) else template.text(asked, to_answer=True)
+        prompt_turns = whole[: len(prompt)]
+        text = template.text(whole)
+        before, after = template.around_answer(prompt_turns)
+        before = before if text.startswith(before) else template.text(prompt_turns, to_answer=True)
         answer = text[shared_prefix(before, text) :]
         answer = without_thought(answer) if has_closing(answer) else answer
         return answer.rstrip() if with_end else answer.removesuffix(after)
 
-    def ways_to_call(self, prompt: str | Messages, turn: Turn, row: Row) -> list[str]:
-        """The texts that are this answer: as a server's parsed calls are written, and as the model writes them."""
+    def tool_call_texts(self, prompt: str | Messages, turn: Turn, row: Row) -> list[str]:
+        """Return the accepted texts of a tool call: as the model writes it, and as a server's parsed call reads."""
         calls = [call_as_json(call["function"]["name"], call["function"]["arguments"]) for call in turn["tool_calls"]]
-        ways = ["\n".join(filter(None, [turn.get("content"), *calls]))]
+        texts = ["\n".join(filter(None, [turn.get("content"), *calls]))]
         if self.encoder.processing_class is None:
-            return ways
-        ids = self.bare(self.written_answer(prompt, [turn], row))
-        return [str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True)), *ways]
+            return texts
+        ids = self.token_ids(self.render_answer(prompt, [turn], row))
+        return [str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True)), *texts]
 
-    def bare(self, text: str) -> list[int]:
+    def token_ids(self, text: str) -> list[int]:
+        """Tokenize `text` without special tokens."""
         return self.encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
 
-    def _ending(self, prompt: str | Messages, answer: Request) -> list[Request]:
+    def _end_of_turn_requests(self, prompt: str | Messages, answer: Request) -> list[Request]:
+        """Return a request for whether the model ends its turn after `answer`, or none if this is not a chat."""
         is_chat = not isinstance(prompt, str) and self.encoder.end_of_turn is not None
-        return self._end_after(answer.input_ids) if is_chat and isinstance(answer, Likelihood) else []
+        return self._end_token_requests(answer.input_ids) if is_chat and isinstance(answer, Likelihood) else []
 
-    def _last_ending(self, row: Row, scored: Request) -> list[Request]:
-        """For a conversation whose scored tokens end no turn, since it was cut or its template closes none."""
-        end, turns = self.encoder.end_of_turn, row.get("messages") or row.get("prompt")
+    def _final_end_of_turn_requests(self, row: Row, scored: Request) -> list[Request]:
+        """Return a request for whether the model ends the last assistant turn, unless `scored` already shows that.
+
+        `scored` has no end-of-turn label if the conversation was truncated, or if its template closes no turn.
+        """
+        end = self.encoder.end_of_turn
+        turns = row.get("messages") or row.get("prompt")
         if end is None or not isinstance(turns, list) or not isinstance(scored, Likelihood) or end in scored.labels:
             return []
-        turns = turns if row.get("messages") else turns + row["completion"]
+        if not row.get("messages"):
+            turns = turns + row["completion"]
         last = max((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), default=len(turns))
         template = self.encoder.template.for_row(row)
-        ids = template.ids(template.complete(self.encoder.clipper(keeps_end=True)(turns[: last + 1])))
-        is_closed = template.end_of_turn() == end and end in ids
-        return self._end_after(ids[: -1 - ids[::-1].index(end)] if is_closed else ids)
+        turns = self.encoder.clipper(keeps_end=True)(turns[: last + 1])
+        ids = template.ids(template.complete(turns))
+        if template.end_of_turn() == end and end in ids:
+            last_end = len(ids) - 1 - ids[::-1].index(end)
+            ids = ids[:last_end]
+        return self._end_token_requests(ids)
 
-    def _end_after(self, ids: list[int]) -> list[Request]:
+    def _end_token_requests(self, ids: list[int]) -> list[Request]:
+        """Return a request for the likelihood of the end-of-turn token after `ids`."""
         end = self.encoder.end_of_turn
         assert end is not None
-        ids = [*ids, end][-(self.encoder.max_length or 0) :]
+        ids = self._truncate_left([*ids, end])
         return [Likelihood(ids, [IGNORED] * (len(ids) - 1) + [end])]
 
     def generation(
-        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row, opening: str = ""
+        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row, prefill: str = ""
     ) -> tuple[Request, bool]:
+        """Return a request to generate from the prompt, and whether the prompt was truncated.
+
+        Args:
+            prompt: Raw text, or a conversation.
+            limit: The maximum number of new tokens.
+            stop: Strings that end the generation.
+            row: Supplies any media, tools and language tags.
+            prefill: The text that a chat's answer must begin with.
+        """
+        is_causal = self.encoder.kind == "causal"
         if self.processing.claims(row):
-            silence = () if self.encoder.kind == "causal" else tuple(self.encoder.for_languages(row).target_ids(""))
-            return Decoding(self._with_media(prompt, row), limit, stop, silence), False
-        prompt, context = self.encoder.clipper(keeps_end=True)(prompt), self.encoder.max_length
-        if opening and not isinstance(prompt, str):
-            ids = self.after_thought(prompt, row) + self.bare(opening)
+            empty_target = () if is_causal else tuple(self.encoder.for_languages(row).target_ids(""))
+            return Decoding(self._media_inputs(prompt, row), limit, stop, empty_target), False
+        prompt = self.encoder.clipper(keeps_end=True)(prompt)
+        if prefill and not isinstance(prompt, str):
+            ids = self.ids_before_answer(prompt, row) + self.token_ids(prefill)
         else:
             ids = self.encoder.prompt_ids(prompt, row)
-        room = len(ids) if context is None else context - limit * (self.encoder.kind == "causal")
-        if room < 1:
+        context = self.encoder.max_length
+        if context is None:
+            max_prompt_length = len(ids)
+        elif is_causal:
+            max_prompt_length = context - limit
+        else:
+            max_prompt_length = context
+        if max_prompt_length < 1:
             raise ValueError(f"max_new_tokens={limit} leaves no room for a prompt in {context} tokens. Lower it.")
+        truncated = len(ids) > max_prompt_length
+        ids = ids[-max_prompt_length:]
         if self.encoder.kind == "seq2seq" and getattr(self.encoder.tokenizer, "tgt_lang", None):
-            inputs = Collated(input_ids=(kept := torch.tensor([ids[-room:]])), attention_mask=torch.ones_like(kept))
-            silence = tuple(self.encoder.tokenizer(text_target="")["input_ids"])
-            return Decoding(inputs, limit, stop, silence), len(ids) > room
-        return Generation(ids[-room:], limit, stop), len(ids) > room
+            input_ids = torch.tensor([ids])
+            inputs = Collated(input_ids=input_ids, attention_mask=torch.ones_like(input_ids))
+            empty_target = tuple(self.encoder.tokenizer(text_target="")["input_ids"])
+            return Decoding(inputs, limit, stop, empty_target), truncated
+        return Generation(ids, limit, stop), truncated
 
-    def _turns(self, context: Conversation) -> tuple[Messages, str]:
+    def _chat_turns(self, context: Conversation) -> tuple[Messages, str]:
+        """Return an lm-eval conversation's turns in a form that the chat template accepts, and its prefill."""
         try:
             self.encoder.prompt_ids(context.turns)
         except (ValueError, jinja2.TemplateError):
-            if context.turns[0]["role"] == "system":  # Some templates take none.
-                return context.without_system_turn(), context.opening
-        return context.turns, context.opening
+            if context.turns[0]["role"] == "system":  # Some templates reject a system turn.
+                return context.without_system_turn(), context.prefill
+        return context.turns, context.prefill

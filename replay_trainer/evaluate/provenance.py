@@ -1,4 +1,4 @@
-"""What a stranger needs in order to repeat a measurement. It names files, but never their folders."""
+"""Records what someone else needs in order to repeat a measurement. It names files, but never their folders."""
 
 import os
 import re
@@ -25,29 +25,52 @@ _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+(:[\w=,.\[\]:%-]+)?")
 def provenance(
     suite: Suite, settings: Mapping[str, ModelSettings], max_drop: Budgeted, flags: Mapping[str, object]
 ) -> Provenance:
-    """`flags` are the command's further ones. Those that are not set are left out."""
-    sources: dict[str, list[EncodedSlice]] = defaultdict(list)
-    origins: dict[str, str] = {}
-    for ready in suite.slices.values():
-        name, origin = _source(ready), ready.settings.data.origin
-        if origins.setdefault(name, origin) != origin:  # Files of one name, in two folders.
-            name = f"{list(origins.values()).index(origin) if origin in origins.values() else len(origins)}/{name}"
-            origins[name] = origin
-        sources[name].append(ready)
-    limits, stops = ({getattr(own.settings, name) for own in suite.slices.values()} for name in ("limit", "stop"))
-    shared = {"limit": len(limits) == 1 and limits.pop(), "stop": len(stops) == 1 and list(stops.pop() or ())}
-    command = shlex.join(["replay-trainer", "compare", *_arguments(sources, settings, max_drop, shared | dict(flags))])
-    if special := [name for name, ready in suite.slices.items() if _needs_python(ready.settings, shared)]:
-        command += f"  # These had settings that only a Slice in Python can give: {shlex.join(special)}"
-    suites = (f"{name}, version {standard.VERSION}" for name, own in sources.items() if is_standard(own[0].suite))
+    """Return the software versions, the hashes of the items, and a command that repeats the measurement.
+
+    Args:
+        suite: The slices that were scored.
+        settings: How the "base" and the "tuned" model were run.
+        max_drop: The user's budget.
+        flags: Further flags of `replay-trainer compare`, by name. A value of None, False or [] is left out.
+    """
+    sources = _slices_by_source(suite)
+    limits = {encoded.settings.limit for encoded in suite.slices.values()}
+    stops = {encoded.settings.stop for encoded in suite.slices.values()}
+    # These two flags apply to every slice, so the command has them only if all slices agree.
+    shared: dict[str, object] = {
+        "limit": limits.pop() if len(limits) == 1 else None,
+        "stop": list(stops.pop() or ()) if len(stops) == 1 else None,
+    }
+    arguments = _command_arguments(sources, settings, max_drop, shared | dict(flags))
+    command = shlex.join(["replay-trainer", "compare", *arguments])
+    python_only = [name for name, encoded in suite.slices.items() if _needs_python(encoded.settings, shared)]
+    if python_only:
+        command += f"  # These had settings that only a Slice in Python can give: {shlex.join(python_only)}"
+    suites = (f"{name}, version {standard.VERSION}" for name, group in sources.items() if is_standard(group[0].suite))
     return {
         "software": _software(),
         "suite": "; ".join(suites) or None,
-        "items": {name: digest([ready.rows_digest for ready in own])[:16] for name, own in sources.items()},
+        "items": {name: digest([encoded.rows_digest for encoded in group])[:16] for name, group in sources.items()},
         "command": command,
         "seed": None,
         "learning_rate": None,
     }
+
+
+def _slices_by_source(suite: Suite) -> dict[str, list[EncodedSlice]]:
+    """Group the slices by the public name of the file or suite that they came from."""
+    sources: dict[str, list[EncodedSlice]] = defaultdict(list)
+    origins: dict[str, str] = {}
+    for encoded in suite.slices.values():
+        name = _source_name(encoded)
+        origin = encoded.settings.data.origin
+        if origins.setdefault(name, origin) != origin:  # Two folders hold files of this name, so number this one.
+            seen = list(origins.values())
+            number = seen.index(origin) if origin in seen else len(seen)
+            name = f"{number}/{name}"
+            origins[name] = origin
+        sources[name].append(encoded)
+    return sources
 
 
 def _software() -> str:
@@ -58,47 +81,68 @@ def _software() -> str:
     return ", ".join(found)
 
 
-def _source(ready: EncodedSlice) -> str:
-    """Rows that were given in memory are named for the file that they would be saved as."""
-    origin = ready.settings.data.origin
-    if ready.suite or origin.startswith(PREFIX):
-        return ready.suite or origin
+def _source_name(encoded: EncodedSlice) -> str:
+    """Return the suite, Hub id or file name that a slice came from. Rows given in memory become `SLICE.jsonl`."""
+    origin = encoded.settings.data.origin
+    if encoded.suite or origin.startswith(PREFIX):
+        return encoded.suite or origin
     if _IN_MEMORY.fullmatch(origin):
-        return f"{ready.name}.jsonl"
+        return f"{encoded.name}.jsonl"
     is_hub_id = _HUB_ID.fullmatch(origin) and not os.path.exists(origin)
     return origin if is_hub_id else os.path.basename(origin.partition("?")[0].rstrip("/\\"))
 
 
-def _needs_python(own: Slice, shared: Mapping[str, object]) -> bool:
-    has_no_flag = own.max_new_tokens or own.metric_range or own.chat is not None or (own.metric_key and not own.metric)
-    differs = (own.limit and not shared["limit"]) or (own.stop is not None and not shared["stop"])
-    return bool(has_no_flag or differs or not isinstance(own.metric, str | None))
+def _needs_python(settings: Slice, shared: Mapping[str, object]) -> bool:
+    """Return whether a slice has settings that the command line cannot express."""
+    return bool(
+        settings.max_new_tokens
+        or settings.metric_range
+        or settings.chat is not None
+        or (settings.metric_key and not settings.metric)
+        or (settings.limit and not shared["limit"])
+        or (settings.stop is not None and not shared["stop"])
+        or not isinstance(settings.metric, str | None)
+    )
 
 
-def _arguments(
+def _command_arguments(
     sources: Mapping[str, list[EncodedSlice]],
     settings: Mapping[str, ModelSettings],
     max_drop: Budgeted,
     flags: Mapping[str, object],
 ) -> Iterator[str]:
+    """Yield the words that follow `replay-trainer compare`."""
     base, tuned = settings["base"], settings["tuned"]
-    yield from (f"{'URL#' * (side['device'] == 'served')}{side['model']}" for side in (base, tuned))
-    slices = [ready for own in sources.values() for ready in own]
+    for side in (base, tuned):
+        prefix = "URL#" if side["device"] == "served" else ""
+        yield f"{prefix}{side['model']}"
+
+    retention = []
+    for name, group in sources.items():
+        names_its_slices = group[0].suite or len(group) > 1
+        retention.append(name if names_its_slices else f"{group[0].name}={name}")
+    slices = [encoded for group in sources.values() for encoded in group]
+    metrics = []
+    for encoded in slices:
+        if isinstance(encoded.settings.metric, str):
+            key = f"#{encoded.settings.metric_key}" if encoded.settings.metric_key else ""
+            metrics.append(f"{encoded.name}={encoded.settings.metric}{key}")
     budget = budgets_by_name("max_drop", max_drop)
-    metrics = {ready.name: ready.settings for ready in slices if isinstance(ready.settings.metric, str)}
     dtypes = {side["dtype"].rpartition(" ")[2] for side in (base, tuned)} & {"float32", "bfloat16", "float16"}
     values: dict[str, object] = {
-        "retention": [name if own[0].suite or own[1:] else f"{own[0].name}={name}" for name, own in sources.items()],
-        "target": [ready.name for ready in slices if ready.is_target],
-        "metric": [
-            f"{name}={own.metric}{f'#{own.metric_key}' * bool(own.metric_key)}" for name, own in metrics.items()
-        ],
-        "max-drop": [f"{name}={most}" for name, most in budget.items()] if isinstance(budget, dict) else budget,
+        "retention": retention,
+        "target": [encoded.name for encoded in slices if encoded.is_target],
+        "metric": metrics,
+        "max-drop": [f"{name}={amount}" for name, amount in budget.items()] if isinstance(budget, dict) else budget,
         "base-revision": base["revision"],
         "tuned-revision": tuned["revision"],
-        "dtype": len(dtypes) == 1 and dtypes.pop(),
+        "dtype": dtypes.pop() if len(dtypes) == 1 else None,
     }
     for name, value in (values | dict(flags)).items():
-        if value is not None and value is not False and value != []:
-            yield f"--{name}"
-            yield from () if value is True else map(str, value if isinstance(value, list) else [value])
+        if value is None or value is False or value == []:
+            continue
+        yield f"--{name}"
+        if isinstance(value, list):
+            yield from map(str, value)
+        elif value is not True:
+            yield str(value)

@@ -1,4 +1,4 @@
-"""What a retention row, or else its slice, says of how it is scored."""
+"""Reads how a retention row is scored: from its from_row columns, or else from its slice's settings."""
 
 import string
 
@@ -11,41 +11,54 @@ METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "
 
 
 def generation_limit(row: Row, settings: Slice, default: int) -> int:
-    own = None if is_blank(row.get("max_new_tokens")) else row["max_new_tokens"]
-    limit = str(own or settings.max_new_tokens or default).strip().removesuffix(".0")
+    """Return `max_new_tokens` from the row, else from the slice, else `default`."""
+    from_row = None if is_blank(row.get("max_new_tokens")) else row["max_new_tokens"]
+    limit = str(from_row or settings.max_new_tokens or default).strip().removesuffix(".0")
     if not limit.isdecimal() or not int(limit):
         raise ValueError(f"'max_new_tokens' must be a whole number of at least 1, not {limit!r}.")
     return int(limit)
 
 
 def chosen_metric(row: Row, settings: Slice, is_prompted: bool) -> object:
-    """The row's, else the slice's, else what the columns imply. None leaves it to the model's inputs."""
+    """Return the row's metric, else the slice's, else the one that the row's columns imply.
+
+    Columns imply a metric only if `is_prompted`, that is, for a prompt to a model that generates. Otherwise this
+    returns None, and the caller chooses from the model's inputs.
+    """
     metric = row.get("metric") or settings.metric
-    # Only the slice's settings may name an `evaluate` metric: loading one runs its code.
-    if metric is settings.metric and not (isinstance(metric, str) and not metric.startswith(checks.EVALUATE_PREFIX)):
-        by_column = {"choices": "accuracy", "schema": "json_schema", "pattern": "regex", "answer": "exact_match"}
-        implied = next((name for column, name in by_column.items() if not is_blank(row.get(column))), "loss")
-        return metric if metric is not None else implied if is_prompted else None
+    # Only the slice's settings may name an `evaluate` metric, because loading one runs its code.
+    if metric is settings.metric:
+        if metric is None:
+            return _implied_metric(row) if is_prompted else None
+        if not isinstance(metric, str) or metric.startswith(checks.EVALUATE_PREFIX):
+            return metric
     name = str(metric).strip().lower().replace(" ", "_").replace("-", "_")
     if name not in METRICS:
         raise ValueError(f"there is no metric {metric!r}. Choose from {', '.join(METRICS)}.")
     return name
 
 
+def _implied_metric(row: Row) -> str:
+    by_column = {"choices": "accuracy", "schema": "json_schema", "pattern": "regex", "answer": "exact_match"}
+    return next((metric for column, metric in by_column.items() if not is_blank(row.get(column))), "loss")
+
+
 def choice_index(answer: object, choices: list[str]) -> int:
-    """An index from 0, a choice's text, or a letter."""
+    """Return the index of the choice that `answer` names: by an index from 0, by its text, or by a letter."""
     if isinstance(answer, int | float) and not isinstance(answer, bool):
-        readings = {index for index in range(len(choices)) if index == answer}
+        matches = {index for index in range(len(choices)) if index == answer}
     else:
         text = str(answer).strip()
-        names = zip(range(len(choices)), choices, [*string.ascii_uppercase, *[""] * len(choices)], strict=False)
-        readings = {index for index, choice, letter in names if text in (str(index), choice.strip(), letter or None)}
-    if len(readings) > 1:
+        letters = dict(enumerate(string.ascii_uppercase))
+        matches = {
+            index for index, choice in enumerate(choices) if text in (str(index), choice.strip(), letters.get(index))
+        }
+    if len(matches) > 1:
         raise ValueError(
-            f"the answer {answer!r} could mean choices {sorted(readings)}. Give a letter, or a JSON number."
+            f"the answer {answer!r} could mean choices {sorted(matches)}. Give a letter, or a JSON number."
         )
-    if not readings:
+    if not matches:
         raise ValueError(
             f"'answer' must be an index from 0 to {len(choices) - 1}, a letter or a choice, not {answer!r}."
         )
-    return readings.pop()
+    return matches.pop()

@@ -1,4 +1,4 @@
-"""Scores a base model and then each tuned one, with one of them loaded at a time."""
+"""Scores a base model and then each tuned model, keeping only one of them loaded at a time."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -52,27 +52,33 @@ from replay_trainer.report.findings import UNCHANGED, Provenance, weights_fault
 from replay_trainer.report.report import Report
 
 Model = torch.nn.Module | PathLike | Endpoint
-Opened = torch.nn.Module | Server
+LoadedModel = torch.nn.Module | Server
 
 
 @dataclass(frozen=True)
-class _Scored:
-    """The last three are not known of a served model. `checksum` is of the weights."""
+class _ScoredModel:
+    """One model's scores and settings.
+
+    `stopping`, the weights' `checksum` and the names of the `non_finite` weights are not known for a served model.
+    """
 
     scores: dict[str, Scores]
     settings: ModelSettings
-    ends: StoppingSettings | None = None
+    stopping: StoppingSettings | None = None
     checksum: list[str] | None = None
     non_finite: Sequence[str] = ()
 
 
 @dataclass
 class _Pair:
-    """A tuned model and the base. The base's items can depend on it, by what they borrow."""
+    """A tuned model, and the items for it and for the base model.
+
+    The base model's items can depend on the tuned model, because the base may use its tokenizer or chat template.
+    """
 
     tuned: Side
     tokenizers: list[Processor | None]
-    borrowing: str | None
+    tokenizer_notice: str | None
     base_suite: Suite
     budgets: Budgets
     tuned_suite: Suite | None = None
@@ -80,9 +86,10 @@ class _Pair:
 
 @dataclass(kw_only=True)
 class ComparisonJob:
-    """The arguments of `compare`, but that there are several `tuned`.
+    """Runs a comparison. The fields are the arguments of `compare`, except that `tuned` is a list.
 
-    One that cannot be scored costs only its own report, unless none is left. `errors` has the cause, by its place.
+    A tuned model that cannot be scored gets no report, and `errors` holds the cause under its index in `tuned`.
+    The error is raised only if every tuned model has failed.
     """
 
     base: Model
@@ -112,37 +119,40 @@ class ComparisonJob:
                 check_number(name, getattr(self, name), minimum=1, whole=True)
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
         self.slices = load_slices(self.retention_dataset)
-        self.trained = [] if self.train_data is None else whole_parts(self.train_data, "train_data")
-        self.replayed = (
+        self.train_parts = [] if self.train_data is None else whole_parts(self.train_data, "train_data")
+        self.replay_parts = (
             [] if self.replay_data is None else load_parts(self.replay_data, "replay_data", "source", "replay")
         )
-        self.first = self._find("base", self.base, self.base_revision)
+        self.base_side = self._find("base", self.base, self.base_revision)
         self.errors: dict[int, str] = {}
-        self.others: dict[int, Side] = {}
-        for place, model in enumerate(self.tuned):
-            # A name that is no folder may be a typing error, which should not wait for the other models.
+        self.tuned_sides: dict[int, Side] = {}
+        for index, model in enumerate(self.tuned):
+            # A name that is not a folder may be a typo, so its error is raised now and not after all the scoring.
             is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)
-            with self._noting_errors(place) if is_folder else nullcontext():
-                self.others[place] = self._find("tuned", model, self.tuned_revision, self.first)
-        local = [side for side in (self.first, *self.others.values()) if not isinstance(side, Server)]
-        self.has_server = len(local) <= len(self.others)
+            with self._recording_errors(index) if is_folder else nullcontext():
+                self.tuned_sides[index] = self._find("tuned", model, self.tuned_revision, self.base_side)
+        sides = [self.base_side, *self.tuned_sides.values()]
+        local = [side for side in sides if not isinstance(side, Server)]
+        self._has_server = len(local) < len(sides)
         check_adapter_base(self.adapter_base, local)
-        if self.has_server and self.chat_template:
+        if self._has_server and self.chat_template:
             raise ValueError(
-                "A server uses its own chat template, so chat_template cannot hold. Give it to the server."
+                "A server uses its own chat template, so chat_template cannot be applied. Give it to the server."
             )
         self.loading = loading_options(local, self.dtype, self.device, self.merge_adapter)
 
     @contextmanager
-    def _noting_errors(self, place: int) -> Iterator[None]:
+    def _recording_errors(self, index: int) -> Iterator[None]:
+        """Record an exception as the error of one tuned model. Re-raise it if no model is left."""
         try:
             yield
         except Exception as error:
-            self.errors[place] = str(error) or type(error).__name__
+            self.errors[index] = str(error) or type(error).__name__
             if len(self.errors) == len(self.tuned):
                 raise
 
     def _find(self, argument: str, model: Model, revision: str | None, base: object = None) -> Side:
+        """Resolve a model argument to a server, a stored model or a model in memory, without loading weights."""
         if not (isinstance(model, Endpoint) or is_url(model)):
             return find_model(argument, model, revision, self.trust_remote_code, base, self.adapter_base)
         if revision is not None:
@@ -150,44 +160,54 @@ class ComparisonJob:
         return Server(model if isinstance(model, Endpoint) else Endpoint(str(model)))
 
     def reports(self) -> dict[int, Report]:
-        """By each tuned model's place."""
+        """Return the report of each tuned model that could be scored, by its index in `tuned`."""
         pairs, bases = self._score_base()
-        parts = [(part, None) for part in self.trained + self.replayed]
+        parts = [(part, None) for part in self.train_parts + self.replay_parts]
         overlap = next(iter(pairs.values())).base_suite.overlap(parts) if parts else None
         reports = {}
-        for place, pair in pairs.items():
-            with self._noting_errors(place):
-                reports[place] = replace(self._report(pair, bases[place]), overlap=overlap)
+        for index, pair in pairs.items():
+            with self._recording_errors(index):
+                reports[index] = replace(self._report(pair, bases[index]), overlap=overlap)
         return reports
 
-    def _score_base(self) -> tuple[dict[int, _Pair], dict[int, _Scored]]:
-        """Once for each distinct set of items, which is usually once."""
-        for_media = any(has_media(row) for found in self.slices for row in found.data.rows)
-        given = self.processing_class, self.chat_template, self.trust_remote_code, for_media
-        tokenizers, pairs, bases, by_items = {}, {}, {}, {}
-        for place, tuned in self.others.items():
-            with self._noting_errors(place):
-                tokenizers[place] = compatibility.tokenizers(self.first, tuned, *given)
-        with self._opened(self.first) as model:
-            for place, own in tokenizers.items():
-                with self._noting_errors(place):
-                    pairs[place] = self._pair(model, self.others[place], *own)
-            for place, pair in pairs.items():
-                key = len(pairs) > 1 and digest(pair.base_suite.fingerprints())
+    def _score_base(self) -> tuple[dict[int, _Pair], dict[int, _ScoredModel]]:
+        """Return each tuned model's pair, and the base model's scores for that pair, both by index.
+
+        The base model is scored once for each distinct set of items, which is usually once.
+        """
+        for_media = any(has_media(row) for loaded in self.slices for row in loaded.data.rows)
+        tokenizers = {}
+        for index, tuned in self.tuned_sides.items():
+            with self._recording_errors(index):
+                tokenizers[index] = compatibility.tokenizers(
+                    self.base_side, tuned, self.processing_class, self.chat_template, self.trust_remote_code, for_media
+                )
+        pairs = {}
+        bases = {}
+        by_items: dict[str | None, _ScoredModel] = {}
+        with self._loaded(self.base_side) as model:
+            for index, (both, notice) in tokenizers.items():
+                with self._recording_errors(index):
+                    pairs[index] = self._make_pair(model, self.tuned_sides[index], both, notice)
+            for index, pair in pairs.items():
+                key = digest(pair.base_suite.fingerprints()) if len(pairs) > 1 else None
                 if key not in by_items:
-                    by_items[key] = self._score("base", self.first, _able_to_read(model, pair), pair.base_suite)
+                    by_items[key] = self._score(
+                        "base", self.base_side, _with_added_tokens(model, pair), pair.base_suite
+                    )
                     check_base_scores(by_items[key].scores)
-                bases[place] = by_items[key]
-            del model
+                bases[index] = by_items[key]
+            del model  # Lets `_loaded` free the weights on exit.
         return pairs, bases
 
-    def _report(self, pair: _Pair, base: _Scored) -> Report:
+    def _report(self, pair: _Pair, base: _ScoredModel) -> Report:
         tuned = self._score_tuned(pair, base)
         assert pair.tuned_suite is not None
-        notices = [*pair.base_suite.notices(), pair.borrowing, *self._notices(pair, base, tuned)]
-        faults = generation_faults(base.ends, tuned.ends, pair.tuned_suite.following(base.scores))
-        faults += [weights_fault(tuned.non_finite)] if tuned.non_finite else []
-        sources = [part.name for part in self.replayed] if self.trained or self.replayed else None
+        notices = [*pair.base_suite.notices(), pair.tokenizer_notice, *self._notices(pair, base, tuned)]
+        faults = generation_faults(base.stopping, tuned.stopping, pair.tuned_suite.following(base.scores))
+        if tuned.non_finite:
+            faults.append(weights_fault(tuned.non_finite))
+        sources = [part.name for part in self.replay_parts] if self.train_parts or self.replay_parts else None
         settings = {"base": base.settings, "tuned": tuned.settings}
         return replace(
             paired_report(pair.base_suite, base.scores, tuned.scores, pair.budgets, sources),
@@ -198,57 +218,67 @@ class ComparisonJob:
         )
 
     @contextmanager
-    def _opened(self, source: Side) -> Iterator[Opened]:
+    def _loaded(self, source: Side) -> Iterator[LoadedModel]:
+        """Yield the model, ready to score. A stored model is loaded, and its memory is freed afterwards."""
         if isinstance(source, StoredModel):
             yield source.load(**self.loading)
             free_memory()
             return
-        # `get_peft_model(base)` puts the adapter inside `base` itself.
-        wrappers = [cast(PeftModel, side) for side in self.others.values() if hasattr(side, "disable_adapter")]
-        wrapper = next((one for one in wrappers if source is self.first is inner_model(one)), None)
+        # `get_peft_model(base)` injects the adapter into `base` itself, so disable it while the base is scored.
+        wrappers = [cast(PeftModel, side) for side in self.tuned_sides.values() if hasattr(side, "disable_adapter")]
+        wrapper = next((peft for peft in wrappers if source is self.base_side and source is inner_model(peft)), None)
         with nullcontext() if wrapper is None else wrapper.disable_adapter():
             yield source
 
-    def _suite(self, model: Opened, tokenizer: Processor | None) -> Suite:
+    def _make_suite(self, model: LoadedModel, tokenizer: Processor | None) -> Suite:
         if isinstance(model, Server):
             return served_suite(model, self.slices, tokenizer, self.max_length, self.max_new_tokens)
         encoder = Encoder.for_model(model, tokenizer, self.max_length)
         return Suite(
-            self.slices, ItemMaker(encoder, AsStored(model), self.max_new_tokens, gives_openings=not self.has_server)
+            self.slices, ItemMaker(encoder, AsStored(model), self.max_new_tokens, can_prefill=not self._has_server)
         )
 
-    def _pair(self, base: Opened, tuned: Side, tokenizers: list[Processor | None], borrowing: str | None) -> _Pair:
-        """The tuned model's items have the base model's limits. If that is served, they wait for their own model."""
-        suite = self._suite(base, tokenizers[0])
-        pair = _Pair(tuned, tokenizers, borrowing, suite, suite_budgets(self.max_drop, suite))
+    def _make_pair(
+        self, base: LoadedModel, tuned: Side, tokenizers: list[Processor | None], tokenizer_notice: str | None
+    ) -> _Pair:
+        """Build both models' items, under the base model's length limit.
+
+        If the base is served and the tuned model is local, the tuned model's items are built once it is loaded.
+        """
+        suite = self._make_suite(base, tokenizers[0])
+        pair = _Pair(tuned, tokenizers, tokenizer_notice, suite, suite_budgets(self.max_drop, suite))
         if isinstance(tuned, Server):
             limit = pair.base_suite.encoder.max_length
             pair.tuned_suite = served_suite(tuned, self.slices, tokenizers[1], limit, self.max_new_tokens)
         elif not isinstance(base, Server):
-            pair.tuned_suite = pair.base_suite if tokenizers[1] is tokenizers[0] else self._suite(base, tokenizers[1])
+            pair.tuned_suite = (
+                pair.base_suite if tokenizers[1] is tokenizers[0] else self._make_suite(base, tokenizers[1])
+            )
         if pair.tuned_suite:
             compatibility.check_same_tokens(pair.base_suite, pair.tuned_suite)
         return pair
 
-    def _score_tuned(self, pair: _Pair, base: _Scored) -> _Scored:
-        with self._opened(pair.tuned) as model:
+    def _score_tuned(self, pair: _Pair, base: _ScoredModel) -> _ScoredModel:
+        with self._loaded(pair.tuned) as model:
             if pair.tuned_suite is None:
-                pair.tuned_suite = self._suite(model, pair.tokenizers[1])
+                pair.tuned_suite = self._make_suite(model, pair.tokenizers[1])
                 compatibility.check_same_tokens(pair.base_suite, pair.tuned_suite)
             if not isinstance(model, Server):
                 compatibility.check_same_task(pair.base_suite.encoder, Encoder.for_model(model, pair.tokenizers[1]))
             tuned = self._score("tuned", pair.tuned, model, pair.tuned_suite.following(base.scores))
             del model
-        if lost_settings(base.ends, tuned.ends):  # It may write the token, but whatever runs it goes on generating.
+        if lost_settings(base.stopping, tuned.stopping):
+            # The model may emit the end-of-turn token, but generation would not stop there.
             for scores in tuned.scores.values():
                 scores.endings = [[turns, 0, 0] for turns, *_ in scores.endings]
         return tuned
 
-    def _score(self, side: str, source: Side, model: Opened, suite: Suite) -> _Scored:
+    def _score(self, side: str, source: Side, model: LoadedModel, suite: Suite) -> _ScoredModel:
+        """Score one model on a suite. `side` is "base" or "tuned", and `source` is where `model` came from."""
         title = f"Scoring the {side} model" if self.progress else None
         if isinstance(model, Server):
             scores = suite.judge(model.answer(suite.requests, suite.encoder, title))
-            return _Scored(scores, describe_server(model, suite, self.max_new_tokens))
+            return _ScoredModel(scores, describe_server(model, suite, self.max_new_tokens))
         compatibility.check_vocabulary(side, model, suite)
         runner = Runner(model, suite.encoder, self.batch_size, Ranks())
         settings = describe(model, suite.encoder, self.batch_size, self.max_new_tokens)
@@ -261,18 +291,19 @@ class ComparisonJob:
             settings = source.with_origin(settings, self.merge_adapter)
         elif side == "base":
             settings["revision"] = cached_commit(model)
-        ends, non_finite = StoppingSettings.of(model, suite.encoder), non_finite_weights(model, Ranks())
-        return _Scored(suite.judge(answers), settings, ends, plain_checksum(model), non_finite)
+        stopping = StoppingSettings.of(model, suite.encoder)
+        non_finite = non_finite_weights(model, Ranks())
+        return _ScoredModel(suite.judge(answers), settings, stopping, plain_checksum(model), non_finite)
 
-    def _notices(self, pair: _Pair, base: _Scored, tuned: _Scored) -> Iterator[str | None]:
+    def _notices(self, pair: _Pair, base: _ScoredModel, tuned: _ScoredModel) -> Iterator[str | None]:
         yield pair.tuned.notice if isinstance(pair.tuned, StoredModel) else None
-        if lost := lost_settings(base.ends, tuned.ends):
+        if lost := lost_settings(base.stopping, tuned.stopping):
             yield f"The token that ends a turn is not among the tuned model's {' or '.join(lost)}. Add it."
-        if self.first is pair.tuned:
+        if self.base_side is pair.tuned:
             yield "Both sides are one object. Training changes a model in place, so pass the base model by name."
         elif base.checksum is not None and base.checksum == tuned.checksum:
             yield UNCHANGED
-        servers = [side for side in (self.first, pair.tuned) if isinstance(side, Server)]
+        servers = [side for side in (self.base_side, pair.tuned) if isinstance(side, Server)]
         before, after = dict(base.settings), dict(tuned.settings)
         differing = [key for key in ("dtype", "quantization", "chat_template") if before[key] != after[key]]
         if servers:
@@ -283,7 +314,10 @@ class ComparisonJob:
             yield "The server refused the items' chat_template_kwargs, so they were not sent."
 
     def _provenance(self, pair: _Pair, settings: dict[str, ModelSettings]) -> Provenance:
-        """With the seed and the rate of a model that we trained. Other tools keep theirs in a pickle."""
+        """Return the provenance, with the training seed and learning rate if the tuned model has a saved report.
+
+        Other tools keep those in a pickle, which is not read.
+        """
         tokenizer, template = self.processing_class, self.chat_template
         flags = {
             "merge-adapter": self.merge_adapter,
@@ -293,16 +327,20 @@ class ComparisonJob:
             "max-new-tokens": self.max_new_tokens != DEFAULT_MAX_NEW_TOKENS and self.max_new_tokens,
             "max-length": self.max_length,
         }
-        found = provenance(pair.base_suite, settings, self.max_drop, flags)
+        record = provenance(pair.base_suite, settings, self.max_drop, flags)
         with suppress(OSError, ValueError):
-            path = isinstance(pair.tuned, StoredModel) and Path(pair.tuned.location.name, REPORT_FILE)
-            if path and (earlier := Report.load(path).provenance):
-                found["seed"], found["learning_rate"] = earlier["seed"], earlier["learning_rate"]
-        return found
+            if isinstance(pair.tuned, StoredModel):
+                earlier = Report.load(Path(pair.tuned.location.name, REPORT_FILE)).provenance
+                if earlier:
+                    record["seed"] = earlier["seed"]
+                    record["learning_rate"] = earlier["learning_rate"]
+        return record
 
 
-def _able_to_read(base: Opened, pair: _Pair) -> Opened:
-    """A base that has borrowed the tuned model's chat template also needs the tokens that were added for it."""
-    if isinstance(base, Server) or not (pair.borrowing and compatibility.lacks_tokens(base, pair.base_suite)):
+def _with_added_tokens(base: LoadedModel, pair: _Pair) -> LoadedModel:
+    """Return the base model, with a larger vocabulary if the tuned model's chat template uses added tokens."""
+    if isinstance(base, Server) or not (
+        pair.tokenizer_notice and compatibility.exceeds_vocabulary(base, pair.base_suite)
+    ):
         return base
     return with_vocabulary(base, len(pair.base_suite.encoder.tokenizer))

@@ -1,4 +1,4 @@
-"""Items for a served model, which takes prompts as they are written."""
+"""Items for a served model, which takes prompts as text or messages rather than as token ids."""
 
 import json
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _ONLY_TEXT = "a served model takes only rows of text. Leave this slice out, or c
 
 @dataclass(frozen=True)
 class _ServedEncoder(Encoder):
-    """Without a tokenizer to tell, the model is taken for a chat model."""
+    """An encoder that may have no tokenizer, in which case the model is assumed to be a chat model."""
 
     @property
     def has_chat_template(self) -> bool:
@@ -34,25 +34,26 @@ class _ServedEncoder(Encoder):
         return None if self.processing_class is None else super().end_of_turn
 
 
-class _ServedMaker(ItemMaker):
+class _ServedItemMaker(ItemMaker):
     def make(self, given: Row, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
         if has_media(given):
             raise ValueError(_ONLY_TEXT)
         return super().make(given, settings, ignored)
 
     def generation(
-        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row, opening: str = ""
+        self, prompt: str | Messages, limit: int, stop: tuple[str, ...], row: Row, prefill: str = ""
     ) -> tuple[Request, bool]:
         if isinstance(prompt, str):
             return Prompt(prompt, limit, stop, {}), False
-        if opening:
+        if prefill:
             raise ValueError("a served model cannot be given the opening of its answer. Leave this slice out.")
         options = {name: from_json(row.get(name), repr(name)) for name in ("tools", "chat_template_kwargs")}
-        return Prompt(list(map(_as_sent, prompt)), limit, stop, {k: v for k, v in options.items() if v}), False
+        options = {name: value for name, value in options.items() if value}
+        return Prompt(list(map(_api_turn, prompt)), limit, stop, options), False
 
 
-def _as_sent(turn: Turn) -> Turn:
-    """The API has a call's arguments as text."""
+def _api_turn(turn: Turn) -> Turn:
+    """Return a turn in the OpenAI API's format, where a tool call's arguments are JSON text."""
     calls = [
         {
             "type": "function",
@@ -71,31 +72,34 @@ def _no_features(row: Row) -> Features:
 def served_suite(
     server: Server, slices: list[Slice], tokenizer: Processor | None, max_length: int | None, max_new_tokens: int
 ) -> Suite:
-    """Once the server has shown that it can answer them."""
+    """Return the suite for a served model, after checking that the server can answer each slice."""
     encoder = _ServedEncoder(tokenizer, "causal", max_length)
-    suite = Suite(slices, _ServedMaker(encoder, _no_features, max_new_tokens, gives_openings=False))
-    server.try_out([request for item in ready.items for request in item.requests] for ready in suite.slices.values())
-    scored = [
+    suite = Suite(slices, _ServedItemMaker(encoder, _no_features, max_new_tokens, can_prefill=False))
+    server.try_out(
+        [request for item in encoded.items for request in item.requests] for encoded in suite.slices.values()
+    )
+    need_logprobs = [
         name
-        for name, ready in suite.slices.items()
-        if any(isinstance(item.requests[0], Likelihood) for item in ready.items)
+        for name, encoded in suite.slices.items()
+        if any(isinstance(item.requests[0], Likelihood) for item in encoded.items)
     ]
-    if scored and not server.scores_prompts(encoder):
+    if need_logprobs and not server.scores_prompts(encoder):
         raise ValueError(
-            f"The slices {scored} need the log-probabilities of given text, which {server.endpoint.url} does not "
-            "return. Leave them out, or judge generated text, as with the metric 'contains'."
+            f"The slices {need_logprobs} need the log-probabilities of given text, which {server.endpoint.url} does "
+            "not return. Leave them out, or judge generated text, as with the metric 'contains'."
         )
     return suite
 
 
 def served_name(server: Server) -> str:
-    """A server may name its model by a path, which is not for the card."""
+    """Return the served model's name for the card. If the server names it by a path, the folders are removed."""
     name = server.model.replace("\\", "/")
     is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".gguf")
     return PurePosixPath(name).name if is_path else name
 
 
 def describe_server(server: Server, suite: Suite, max_new_tokens: int) -> ModelSettings:
+    """Return the settings that the report shows for a served model."""
     return {
         "model": served_name(server),
         "revision": None,

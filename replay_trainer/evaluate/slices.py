@@ -21,14 +21,14 @@ MAX_STREAMED_ITEMS = 100_000
 
 @dataclass(frozen=True)
 class Slice:
-    """Retention data with settings. It goes wherever a dataset does: alone, in a list, or in a dict by name.
+    """Retention data with settings. Pass it in place of a dataset: alone, in a list, or in a dict by name.
 
     Args:
         data: A dataset, a list of rows, a path, a Hub id, `"standard"`, `"smoke"` or `"lm-eval:TASK"`.
         metric: For rows that name none: a built-in metric's name, `"evaluate:NAME"`, a loaded `evaluate` metric,
             or a function of the generated text and the row that returns a bool or a number from 0 to 1.
         target: Whether this is what the fine-tune is meant to change. It is shown, but is never forgetting.
-        limit: Use only the first so many rows of each slice.
+        limit: Use only the first `limit` rows of each slice.
         max_new_tokens: The longest generation, for rows that give none.
         stop: Strings that end a generation.
         chat: Whether a prompt given as text goes through the chat template. By default it does if the model has
@@ -60,45 +60,51 @@ class Slice:
 
 
 def load_slices(data: object, argument: str = "retention_dataset") -> list[Slice]:
-    """One `Slice` for each name, whose `data` is a `Part` with its rows in a list."""
+    """Return one `Slice` for each slice name in `data`. Each one's `data` is a `Part` whose rows are in a list.
+
+    `argument` is the name of the user's argument, for errors.
+    """
     slices = _load(data, argument, "retention")
-    taken = {found.data.name for found in slices if not suite_of(found.data)}
-    for index, found in enumerate(slices):
-        if suite := suite_of(found.data):
-            if found.data.name in taken:  # A suite's names are common ones.
-                slices[index] = replace(found, data=replace(found.data, name=f"{suite}/{found.data.name}"))
-            taken.add(found.data.name)
-    check_distinct([found.data for found in slices], argument)
+    taken = {loaded.data.name for loaded in slices if not suite_of(loaded.data)}
+    for index, loaded in enumerate(slices):
+        if suite := suite_of(loaded.data):
+            if loaded.data.name in taken:  # A suite's slice names, such as "math", may clash with the user's.
+                slices[index] = replace(loaded, data=replace(loaded.data, name=f"{suite}/{loaded.data.name}"))
+            taken.add(loaded.data.name)
+    check_distinct([loaded.data for loaded in slices], argument)
     return slices
 
 
 def is_target(loaded: Slice) -> bool:
+    """Return whether a loaded slice is a target, by its settings or by its first row's `is_target` column."""
     first = loaded.data.rows[0]
     return loaded.target or (isinstance(first, Mapping) and bool(truth(first.get("is_target"))))
 
 
 def suite_of(part: Part) -> str | None:
-    """The name of the built-in suite that it comes from."""
+    """Return the name of the built-in suite that `part` comes from, or None for the user's data."""
     if part.origin == str(example_path("smoke")):
         return "smoke"
     return part.origin if is_standard(part.origin) and part.unit == "item" else None
 
 
 def standard_suite_of(part: Part) -> str | None:
-    return suite if is_standard(suite := suite_of(part)) else None
+    """Return the name of the standard suite that `part` comes from, such as "standard:quick", or None."""
+    suite = suite_of(part)
+    return suite if is_standard(suite) else None
 
 
 def _load(data: object, argument: str, default_name: str, name: str | None = None) -> list[Slice]:
+    """Load `data` recursively. `name` is its key in the user's dict, and `default_name` is the fallback."""
     if isinstance(data, Mapping) and name is None:
-        return [found for key, entry in data.items() for found in _load(entry, argument, default_name, str(key))]
-    if name is None and (
-        is_collection(data) or (isinstance(data, list | tuple) and data and isinstance(data[0], Slice))
-    ):
-        return [
-            found
-            for entry in cast(Sequence[object], data)
-            for found in _load(entry, argument, stem(getattr(entry, "data", entry), default_name))
-        ]
+        return [loaded for key, entry in data.items() for loaded in _load(entry, argument, default_name, str(key))]
+    is_slice_list = isinstance(data, list | tuple) and data and isinstance(data[0], Slice)
+    if name is None and (is_collection(data) or is_slice_list):
+        slices = []
+        for entry in cast(Sequence[object], data):
+            entry_name = stem(getattr(entry, "data", entry), default_name)
+            slices += _load(entry, argument, entry_name)
+        return slices
     settings = data if isinstance(data, Slice) else Slice(data)
     rows = settings.data
     if isinstance(rows, str) and rows == "smoke" and not os.path.isfile(rows):
@@ -115,12 +121,15 @@ def _load(data: object, argument: str, default_name: str, name: str | None = Non
 
 
 def _in_memory(part: Part, limit: int | None) -> Part:
-    most = MAX_STREAMED_ITEMS if is_stream(part.rows) else MAX_ITEMS
-    too_many = f"{part.origin} has more than {most:,} rows. Take a sample, or use Slice(data, limit=...)."
-    if min(size := size_of(part.rows) or 0, limit or size) > most:
+    """Return `part` with its first `limit` rows in a list. Raise if there are none, or too many."""
+    max_rows = MAX_STREAMED_ITEMS if is_stream(part.rows) else MAX_ITEMS
+    too_many = f"{part.origin} has more than {max_rows:,} rows. Take a sample, or use Slice(data, limit=...)."
+    size = size_of(part.rows) or 0
+    if min(size, limit or size) > max_rows:
         raise ValueError(too_many)
-    rows = list(islice(each_row(part.rows), min(limit or most + 1, most + 1)))
-    if len(rows) > most:
+    # A stream's size is unknown, so read one row beyond the maximum to find out.
+    rows = list(islice(each_row(part.rows), min(limit or max_rows + 1, max_rows + 1)))
+    if len(rows) > max_rows:
         raise ValueError(too_many)
     if not rows:
         raise ValueError(f"{part.origin} is empty. Give it rows, or leave it out.")

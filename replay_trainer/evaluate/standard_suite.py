@@ -1,4 +1,4 @@
-"""The standard suite's questions as slices, and as items for one model."""
+"""Turns the standard suite's questions into slices, and into items for one model."""
 
 import math
 import re
@@ -15,11 +15,12 @@ from replay_trainer.evaluate.item import Item
 from replay_trainer.evaluate.prompts import PromptEncoder
 from replay_trainer.inference.requests import Answer, Draft, Generation, Request
 
-VALIDATION, QUICK = "validation", "quick"
-SUITE_CONTEXT = 512  # Every item fits in so many tokens.
-_FORMS = [standard.NAME, *(f"{standard.NAME}:{form}" for form in (QUICK, VALIDATION, f"{VALIDATION}:{QUICK}"))]
-_NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
-_BRIEFLY = "\nReply with the answer alone."
+VALIDATION = "validation"
+QUICK = "quick"
+SUITE_CONTEXT = 512  # Every item fits in this many tokens.
+_SUITE_NAMES = [standard.NAME, *(f"{standard.NAME}:{form}" for form in (QUICK, VALIDATION, f"{VALIDATION}:{QUICK}"))]
+_THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+_ANSWER_ONLY = "\nReply with the answer alone."
 
 
 def is_standard(name: object) -> bool:
@@ -27,117 +28,143 @@ def is_standard(name: object) -> bool:
 
 
 def standard_parts(name: str) -> list[Part]:
-    if (name := name.strip().lower()) not in _FORMS:
-        raise ValueError(f"There is no suite {name!r}. Choose from {_FORMS}.")
-    most = standard.QUICK_ITEMS if QUICK in name else None
-    return [
-        Part(
-            own,
-            [{"prompt": _turns(one) or one.opening, "task_item": one} for one in questions[:most]],
-            name,
-            unit="item",
-        )
-        for own, questions in standard.questions(VALIDATION in name).items()
-    ]
+    """Return one part for each slice of the named suite, such as "standard" or "standard:quick"."""
+    name = name.strip().lower()
+    if name not in _SUITE_NAMES:
+        raise ValueError(f"There is no suite {name!r}. Choose from {_SUITE_NAMES}.")
+    limit = standard.QUICK_ITEMS if QUICK in name else None
+    parts = []
+    for slice_name, questions in standard.questions(VALIDATION in name).items():
+        rows = [
+            {"prompt": _chat_turns(question) or question.opening, "task_item": question}
+            for question in questions[:limit]
+        ]
+        parts.append(Part(slice_name, rows, name, unit="item"))
+    return parts
 
 
 def validation_split(part: Part) -> Part | None:
-    """The quick validation items of the same slice, unless these are validation items themselves."""
+    """Return the quick validation items for the same slice, or None if `part` holds validation items already."""
     if VALIDATION in part.origin:
         return None
-    splits = {split.name: split for split in standard_parts(_FORMS[-1])}
+    splits = {split.name: split for split in standard_parts(_SUITE_NAMES[-1])}
     return replace(splits[part.name.rpartition("/")[2]], name=part.name)
 
 
-def _turns(question: Question) -> Messages:
+def _chat_turns(question: Question) -> Messages:
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(question.turns)]
 
 
 @dataclass(frozen=True)
-class QuestionMaker:
-    """Unless `gives_openings`, the model starts each answer itself, as a served one must."""
+class QuestionItemMaker:
+    """Makes items from the standard suite's questions.
 
-    asker: PromptEncoder
+    Attributes:
+        prompts: Encodes prompts for the model.
+        is_chat: Whether to use the chat template.
+        can_prefill: Whether the model is given each answer's first words, the question's `opening`. Otherwise it
+            generates the whole answer, as a served model must.
+    """
+
+    prompts: PromptEncoder
     is_chat: bool
-    gives_openings: bool
+    can_prefill: bool
 
     def make(self, question: Question, max_new_tokens: int | None, stop: tuple[str, ...]) -> Item:
+        """Return the item for one question."""
         expected = " | ".join(answer.strip() for answer in question.answers) or f"regex {question.pattern}"
-        asked = question.turns[-1] if question.turns else question.opening
-        if question.answers and self.gives_openings:
-            return self._in_one_pass(question, asked, expected)
-        turns = _turns(question) or [{"role": "user", "content": f"Give the next word: {question.opening}"}]
-        turns[-1]["content"] += _BRIEFLY * bool(question.answers)
-        limit, pattern = max_new_tokens or question.max_new_tokens, re.compile(question.pattern)
-        request, cut = self.asker.generation(turns if self.is_chat else turns[-1]["content"], limit, stop, _NO_THOUGHT)
-        if isinstance(request, Generation) and self.is_chat and not cut:  # Some templates think whatever they are told.
-            request = replace(request, input_ids=self.asker.after_thought(turns, _NO_THOUGHT))
+        shown_prompt = question.turns[-1] if question.turns else question.opening
+        if question.answers and self.can_prefill:
+            return self._teacher_forced_item(question, shown_prompt, expected)
+        turns = _chat_turns(question) or [{"role": "user", "content": f"Give the next word: {question.opening}"}]
+        if question.answers:
+            turns[-1]["content"] += _ANSWER_ONLY
+        prompt = turns if self.is_chat else turns[-1]["content"]
+        limit = max_new_tokens or question.max_new_tokens
+        request, truncated = self.prompts.generation(prompt, limit, stop, _THINKING_OFF)
+        if isinstance(request, Generation) and self.is_chat and not truncated:
+            # Some templates open a thought even with thinking turned off, so close it.
+            request = replace(request, input_ids=self.prompts.ids_before_answer(turns, _THINKING_OFF))
+        pattern = re.compile(question.pattern)
         return Item(
             "accuracy",
             [request],
-            lambda answers: bool(pattern.search(answers[0]["text"].strip())),
-            lambda answers: answers[0]["text"],
-            asked,
-            expected,
-            cut,
+            judge=lambda answers: bool(pattern.search(answers[0]["text"].strip())),
+            show=lambda answers: answers[0]["text"],
+            prompt=shown_prompt,
+            expected=expected,
+            truncated=truncated,
             must_end=question.must_end,
         )
 
-    def _in_one_pass(self, question: Question, asked: str, expected: str) -> Item:
-        encoder, lead = self.asker.encoder, ""
+    def _teacher_forced_item(self, question: Question, shown_prompt: str, expected: str) -> Item:
+        """Return an item that checks the model's greedy continuation with one forward pass for each correct answer."""
+        encoder = self.prompts.encoder
         if question.turns and self.is_chat:
-            context, encode = self.asker.after_thought(_turns(question), _NO_THOUGHT), self.asker.bare
+            context = self.prompts.ids_before_answer(_chat_turns(question), _THINKING_OFF)
+            encode = self.prompts.token_ids
+            lead = ""
         else:
-            context, encode = [], partial(_begun, encoder)
+            context = []
+            encode = partial(_encode_without_trailing_specials, encoder)
             lead = f"Question: {question.turns[0]}\nAnswer: " if question.turns else ""
         drafts: list[Request] = []
-        begun = []
-        for opening, answer in _ways_to_say(question):
-            opened, whole = encode(lead + opening), encode(lead + opening + answer)
-            start = max(shared_prefix(opened, whole), not context)  # Tokens may merge across the join.
-            if len(context + whole) > (encoder.max_length or math.inf):
+        prefixes = []
+        for prefill, answer in _answer_variants(question):
+            prefill_ids = encode(lead + prefill)
+            full_ids = encode(lead + prefill + answer)
+            # Tokens may merge across the join, and at least one token must precede the first prediction.
+            start = max(shared_prefix(prefill_ids, full_ids), 0 if context else 1)
+            if len(context + full_ids) > (encoder.max_length or math.inf):
                 raise ValueError(f"the item does not fit in {encoder.max_length} tokens. Raise the limit to 512.")
-            drafts.append(Draft(context + whole, len(context) + start))
-            begun.append(whole[:start])
-        before = encode(lead + question.opening)
+            drafts.append(Draft(context + full_ids, len(context) + start))
+            prefixes.append(full_ids[:start])
+        opening_ids = encode(lead + question.opening)
 
-        def said(answers: list[Answer]) -> list[str]:
-            """After the opening."""
+        def continuations(answers: list[Answer]) -> list[str]:
+            """Return the text that the model predicted after the question's opening, for each draft."""
             decode = encoder.tokenizer.decode
-            texts = (str(decode(ids + own["predictions"])) for ids, own in zip(begun, answers, strict=True))
-            opening = str(decode(before))
+            texts = (str(decode(ids + answer["predictions"])) for ids, answer in zip(prefixes, answers, strict=True))
+            opening = str(decode(opening_ids))
             return [text[len(opening) :] if text.startswith(opening) else "" for text in texts]
 
-        def right(answers: list[Answer]) -> str | None:
-            return next((text for text in said(answers) if _goes_on_with(text, question)), None)
+        def first_correct(answers: list[Answer]) -> str | None:
+            return next((text for text in continuations(answers) if _starts_with_answer(text, question)), None)
 
         def show(answers: list[Answer]) -> str:
-            return question.opening + (right(answers) or said(answers)[0])
+            return question.opening + (first_correct(answers) or continuations(answers)[0])
 
-        return Item("accuracy", drafts, lambda answers: bool(right(answers)), show, asked, expected)
-
-
-def _begun(encoder: Encoder, text: str) -> list[int]:
-    """With what the tokenizer puts before a text, but not what it puts after."""
-    found = encoder.tokenizer(text, return_special_tokens_mask=True)
-    return found["input_ids"][: len(found["input_ids"]) - found["special_tokens_mask"][::-1].index(0)]
+        return Item("accuracy", drafts, lambda answers: bool(first_correct(answers)), show, shown_prompt, expected)
 
 
-def _ways_to_say(question: Question) -> list[tuple[str, str]]:
-    """Openings, each with a right answer.
+def _encode_without_trailing_specials(encoder: Encoder, text: str) -> list[int]:
+    """Tokenize `text` with leading special tokens such as BOS, but without trailing ones such as EOS."""
+    encoded = encoder.tokenizer(text, return_special_tokens_mask=True)
+    trailing = encoded["special_tokens_mask"][::-1].index(0)
+    return encoded["input_ids"][: len(encoded["input_ids"]) - trailing]
 
-    "It is" can go on in many harmless ways. So the model is also given the space before a number, or the mark that
-    opens bold text, after which it has to answer.
+
+def _answer_variants(question: Question) -> list[tuple[str, str]]:
+    """Return the (prefill, correct answer) pairs to try.
+
+    "It is" can continue in many harmless ways. So the prefill also includes the space before a number, or the `**`
+    that opens bold text, after which the model has to answer.
     """
-    opening, (first, *_) = question.opening, question.answers
-    plainly = [(opening, answer) for answer in question.answers]
+    opening = question.opening
+    first = question.answers[0]
+    plain = [(opening, answer) for answer in question.answers]
     if not (question.turns and question.is_prose and first.startswith(" ")):
-        return plainly
-    return [(f"{opening} ", first[1:])] if first[1].isdigit() else [*plainly, (f"{opening} **", first[1:])]
+        return plain
+    if first[1].isdigit():
+        return [(f"{opening} ", first[1:])]
+    return [*plain, (f"{opening} **", first[1:])]
 
 
-def _goes_on_with(text: str, question: Question) -> bool:
-    """In any letter case if it is prose, and not as the start of a longer word or number."""
+def _starts_with_answer(text: str, question: Question) -> bool:
+    """Return whether `text` starts with a correct answer that is not part of a longer word or number.
+
+    Letter case is ignored in prose.
+    """
     flags = re.IGNORECASE if question.is_prose else re.NOFLAG
-    ends = {answer.strip(): r"(?![A-Za-z0-9_])" * answer[-1].isalnum() for answer in question.answers}
+    ends = {answer.strip(): r"(?![A-Za-z0-9_])" if answer[-1].isalnum() else "" for answer in question.answers}
     return any(re.match(rf"\s*(?:\*\*)?{re.escape(answer)}{end}", text, flags) for answer, end in ends.items())

@@ -12,13 +12,13 @@ import numpy as np
 from scipy.special import stdtrit
 
 PER_TOKEN = ("loss", "drift")
-_MOST_ITEMS = 1e9
-# A model that only grew wordier also ends fewer turns where a reference or a token limit does.
-_MOST_ENDINGS_LOST = 1 / 3
+_MAX_ITEMS = 1e9
+# Generous, because a model that only became wordier also ends fewer turns by the reference's end or the token limit.
+_MAX_SHARE_OF_ENDINGS_LOST = 1 / 3
 
 
 class Estimate(NamedTuple):
-    """An estimate, each cluster's part of its standard error, and their degrees of freedom."""
+    """A point estimate, each cluster's contribution to its standard error, and the degrees of freedom."""
 
     centre: float
     errors: dict[Hashable, float]
@@ -26,7 +26,13 @@ class Estimate(NamedTuple):
 
 
 class Drop(ABC):
-    """Positive when the model got worse. `items` counts the distinct ones."""
+    """How much worse the tuned model is than the base model.
+
+    Attributes:
+        unit: The unit of the scores.
+        items: The number of distinct items.
+        drop: The difference in score, positive when the model got worse.
+    """
 
     unit: str
     items: int
@@ -37,41 +43,57 @@ class Drop(ABC):
     def clusters(self) -> int: ...
 
     @abstractmethod
-    def spread(self, copies: float) -> Estimate | None:
-        """None if there are too few clusters to tell."""
+    def estimate(self, copies: float) -> Estimate | None:
+        """Return the estimate for `copies` times as many items, or None if there are too few clusters."""
 
     def interval(self, copies: float = 1) -> tuple[float, float]:
-        """A 95% t interval. `copies` asks what so many times these items would give."""
-        if not math.isfinite(self.drop) or (spread := self.spread(copies)) is None:
+        """Return the 95% t interval, projected to `copies` times as many items."""
+        estimate = self.estimate(copies) if math.isfinite(self.drop) else None
+        if estimate is None:
             return -math.inf, math.inf
-        margin = stdtrit(spread.freedom, 0.975) * math.hypot(*spread.errors.values())
-        bound = 100.0 if self.unit == "accuracy" else math.inf
-        low, high = min(spread.centre - margin, self.drop), max(spread.centre + margin, self.drop)
-        return float(max(low, 0.0 if self.unit == "drift" else -bound)), float(min(high, bound))
+        margin = stdtrit(estimate.freedom, 0.975) * math.hypot(*estimate.errors.values())
+        low = min(estimate.centre - margin, self.drop)
+        high = max(estimate.centre + margin, self.drop)
+        ceiling = 100.0 if self.unit == "accuracy" else math.inf
+        floor = 0.0 if self.unit == "drift" else -ceiling
+        return float(max(low, floor)), float(min(high, ceiling))
 
     def verdict(self, budget: float) -> str:
+        """Return "fail" if the drop is over the budget, "pass" if its interval is within it, else "inconclusive"."""
         # 100 * 3 / 300 should meet a budget of 1, whatever the rounding.
         if not self.drop <= budget + 1e-9:
             return "fail"
         return "pass" if self.interval()[1] <= budget else "inconclusive"
 
     def items_to_decide(self, budget: float) -> int | None:
-        """About how many items would pass, were the drop and its spread to stay as they are."""
-        low, high = 1.0, _MOST_ITEMS / self.items
+        """Return about how many items would give a pass if the drop and its variance stayed the same, or None."""
+        low, high = 1.0, _MAX_ITEMS / self.items
         if self.interval(high)[1] > budget:
             return None
         while high / low > 1.005:
             middle = math.sqrt(low * high)
-            low, high = (low, middle) if self.interval(middle)[1] <= budget else (middle, high)
+            if self.interval(middle)[1] <= budget:
+                high = middle
+            else:
+                low = middle
         items = math.ceil(high * self.items)
-        step = 10 ** max(len(str(items)) - 2, 0)
+        step = 10 ** max(len(str(items)) - 2, 0)  # Round up to two significant digits.
         return math.ceil(items / step) * step
 
 
-def clustered(
+def cluster_items(
     keys: Sequence[Hashable], documents: Sequence[Hashable], outcomes: Sequence[Hashable]
 ) -> tuple[list[int], list[int], list[Hashable]]:
-    """The items that count, the cluster of each, and the clusters' names."""
+    """Group items that are not independent into clusters.
+
+    Args:
+        keys: Equal for items that send the same requests. Such items share a cluster.
+        documents: Each item's document, or None. Items of one document share a cluster.
+        outcomes: Each item's scores. Items with the same key and outcome count once.
+
+    Returns:
+        The indices of the items that count, the cluster index of each of those, and the name of each cluster.
+    """
     name_of: dict[Hashable, Hashable] = {}
     distinct: dict[Hashable, int] = {}
     for index, (key, document, outcome) in enumerate(zip(keys, documents, outcomes, strict=True)):
@@ -84,7 +106,12 @@ def clustered(
 
 @dataclass(frozen=True)
 class PairedDrop(Drop):
-    """Summed differences and weights for each cluster of items that share a document. `names` are the clusters'."""
+    """The drop in a score that is a weighted mean over items.
+
+    Attributes:
+        differences, weights: The sums over each cluster's items.
+        names: The name of each cluster.
+    """
 
     differences: np.ndarray
     weights: np.ndarray
@@ -103,86 +130,107 @@ class PairedDrop(Drop):
         documents: Sequence[Hashable] | None = None,
         keys: Sequence[Hashable] | None = None,
     ) -> "PairedDrop":
-        """A loss item's value is its summed loss, and its weight its tokens. Any other lies from 0 to 1.
+        """Return the drop between two models' per-item values.
 
-        Items with one key ask the same of the model. They share a cluster, and count once if they score alike.
+        For a loss, an item's value is its summed loss and its weight is its token count. For accuracy, values are from
+        0 to 1. See `cluster_items` for `documents` and `keys`.
         """
         change = np.asarray(tuned, dtype=float) - np.asarray(base, dtype=float)
         worse = change if unit in PER_TOKEN else -100 * change
-        documents, keys = documents or [None] * len(change), keys or range(len(change))
-        # Two batches may round one loss differently.
+        documents = documents or [None] * len(change)
+        keys = keys or range(len(change))
+        # Two batches may round the same loss differently, so repeats count once whatever their losses.
         outcomes = [None] * len(change) if unit in PER_TOKEN else list(zip(base, tuned, strict=True))
-        counted, clusters, names = clustered(keys, documents, outcomes)
-        sums = (np.bincount(clusters, np.asarray(values)[counted]) for values in (worse, weights))
-        drop = float(worse.sum() / np.sum(weights)) + 0.0  # Never -0.0.
-        return cls(next(sums), next(sums), names, unit, len(counted), drop)
+        counted, clusters, names = cluster_items(keys, documents, outcomes)
+        cluster_differences = np.bincount(clusters, worse[counted])
+        cluster_weights = np.bincount(clusters, np.asarray(weights)[counted])
+        drop = float(worse.sum() / np.sum(weights)) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
+        return cls(cluster_differences, cluster_weights, names, unit, len(counted), drop)
 
     @property
     def clusters(self) -> int:
         return len(self.names)
 
-    def spread(self, copies: float) -> Estimate | None:
-        """The ratio of sums, with a jackknife variance over clusters.
+    def estimate(self, copies: float) -> Estimate | None:
+        """Return the ratio of sums, with a jackknife variance over clusters.
 
-        Right-or-wrong outcomes get two more clusters, one wholly lost and one wholly gained. That is Bonett and
-        Price's adjustment for paired proportions, and it keeps a slice where nothing changed from looking certain.
+        Accuracy gets two pseudo-clusters, one entirely lost and one entirely gained. That is Bonett and Price's
+        adjustment for paired proportions, and it keeps a slice where nothing changed from looking certain.
         """
         differences, weights, names = self.differences, self.weights, self.names
         counts = np.full(len(weights), float(copies))
         if self.unit == "accuracy":
-            typical, items = weights.mean(), frozenset(names)
-            differences = np.append(differences, [100 * typical, -100 * typical])
-            weights, counts = np.append(weights, [typical, typical]), np.append(counts, [1, 1])
-            names = [*names, ("lost", items), ("gained", items)]
+            mean_weight = weights.mean()
+            slice_id = frozenset(names)
+            differences = np.append(differences, [100 * mean_weight, -100 * mean_weight])
+            weights = np.append(weights, [mean_weight, mean_weight])
+            counts = np.append(counts, [1, 1])
+            names = [*names, ("lost", slice_id), ("gained", slice_id)]
         if len(weights) < 2:
             return None
-        clusters, total = counts.sum(), counts @ weights
+        clusters = counts.sum()
+        total = counts @ weights
         centre = counts @ differences / total
         errors = (differences - centre * weights) / (total - weights) * np.sqrt((clusters - 1) / clusters * counts)
         return Estimate(centre, dict(zip(names, errors.tolist(), strict=True)), clusters - 1)
 
 
 class MeanDrop(Drop):
-    """The signed mean of several slices' drops. An item or a document that two of them share is one cluster."""
+    """The signed mean of several slices' drops. An item or a document that two slices share is one cluster."""
 
     def __init__(self, slices: Sequence[Drop]) -> None:
-        self.slices, self.unit = slices, slices[0].unit
-        self.items, self.drop = sum(found.items for found in slices), fmean(found.drop for found in slices)
+        self.slices = slices
+        self.unit = slices[0].unit
+        self.items = sum(part.items for part in slices)
+        self.drop = fmean(part.drop for part in slices)
 
     @property
     def clusters(self) -> int:
-        return sum(found.clusters for found in self.slices)
+        return sum(part.clusters for part in self.slices)
 
-    def spread(self, copies: float) -> Estimate | None:
-        spreads = [spread for found in self.slices if (spread := found.spread(copies))]
-        if len(spreads) < len(self.slices):
-            return None
+    def estimate(self, copies: float) -> Estimate | None:
+        estimates = []
+        for part in self.slices:
+            estimate = part.estimate(copies)
+            if estimate is None:
+                return None
+            estimates.append(estimate)
         errors: dict[Hashable, float] = defaultdict(float)
-        for name, error in (pair for spread in spreads for pair in spread.errors.items()):
-            errors[name] += error / len(spreads)
-        # Welch and Satterthwaite's degrees of freedom, less the share of the clusters that are repeats.
-        variances, freedoms = np.array([(math.hypot(*one.errors.values()) ** 2, one.freedom) for one in spreads]).T
+        for estimate in estimates:
+            for name, error in estimate.errors.items():
+                errors[name] += error / len(estimates)
+        # Welch–Satterthwaite degrees of freedom, scaled down by the share of clusters that the slices repeat.
+        variances = np.array([math.hypot(*estimate.errors.values()) ** 2 for estimate in estimates])
+        freedoms = np.array([estimate.freedom for estimate in estimates])
         freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum() if (variances**2).any() else freedoms.sum()
-        freedom *= len(errors) / sum(len(spread.errors) for spread in spreads)
-        return Estimate(fmean(spread.centre for spread in spreads), errors, max(freedom, freedoms.min()))
+        freedom *= len(errors) / sum(len(estimate.errors) for estimate in estimates)
+        return Estimate(fmean(estimate.centre for estimate in estimates), errors, max(freedom, freedoms.min()))
 
 
 def can_fail(unit: str, base: float, budget: float) -> bool:
-    """A score in points cannot drop by more than it is. A loss or an error rate has no such limit."""
+    """Return whether a drop could exceed the budget. Accuracy cannot fall by more than the base score."""
     return unit != "accuracy" or base > budget + 1e-9
 
 
-def runs_on(turns: int, base_ended: float, tuned_ended: float, points: float | None) -> bool:
-    """Whether the tuned model has stopped ending its turns: beyond chance, and on a large share or over `points`."""
+def stopped_ending_turns(turns: int, base_ended: float, tuned_ended: float, points: float | None) -> bool:
+    """Return whether the tuned model ends significantly fewer turns than the base model, and by a large margin.
+
+    Args:
+        turns: The number of turns that should end.
+        base_ended, tuned_ended: How many each model ended, or the sum of its probabilities of ending them.
+        points: A budget, in percent of the turns. Losing more than that also counts as a large margin.
+    """
     lost = base_ended - tuned_ended
     if not lost > 0:
         return False
-    share = (base_ended + tuned_ended) / (2 * turns)
-    is_clear = lost > 1.96 * math.sqrt(2 * turns * share * (1 - share))
-    return is_clear and (lost > _MOST_ENDINGS_LOST * base_ended or (points is not None and 100 * lost / turns > points))
+    pooled_rate = (base_ended + tuned_ended) / (2 * turns)
+    is_significant = lost > 1.96 * math.sqrt(2 * turns * pooled_rate * (1 - pooled_rate))
+    is_over_budget = points is not None and 100 * lost / turns > points
+    return is_significant and (lost > _MAX_SHARE_OF_ENDINGS_LOST * base_ended or is_over_budget)
 
 
 def slice_score(values: Sequence[float], weights: Sequence[float], unit: str) -> float:
+    """Return sum(values) / sum(weights): per token for a loss or drift, and otherwise out of 100."""
     return (1 if unit in PER_TOKEN else 100) * float(np.sum(values)) / sum(weights)
 
 
@@ -194,11 +242,12 @@ def paired_summary(
     documents: Sequence[Hashable] | None = None,
     max_drop: float | None = None,
 ) -> dict[str, float | str | None]:
-    """What the `evaluate` metric module returns. Losses are each item's mean."""
-    if unit not in (units := ["loss", "accuracy"]):
+    """Return the result of the `evaluate` metric module. For a loss, each value is an item's mean loss per token."""
+    units = ["loss", "accuracy"]
+    if unit not in units:
         raise ValueError(f"unit must be one of {units}, not {unit!r}.")
     if not len(base) or any(len(column) != len(base) for column in (tuned, tokens, documents) if column is not None):
-        raise ValueError("predictions, references, tokens and documents need one entry for each item, and an item.")
+        raise ValueError("predictions, references, tokens and documents need one entry per item, and cannot be empty.")
     if unit == "accuracy" and (tokens is not None or not all(0 <= value <= 1 for value in (*base, *tuned))):
         raise ValueError("Accuracy takes values from 0 to 1, and no tokens. For losses, pass unit='loss'.")
     weights = [1] * len(base) if tokens is None else list(tokens)

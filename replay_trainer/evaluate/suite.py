@@ -1,4 +1,4 @@
-"""The one harness: the trainers and `compare` both score a model through a `Suite`."""
+"""`Suite`: the evaluation harness through which both the trainers and `compare` score a model."""
 
 import copy
 import math
@@ -32,11 +32,17 @@ Value = TypeVar("Value")
 
 @dataclass
 class Scores:
-    """One model on one slice. The slice's score is sum(values) / sum(weights).
+    """One model's results on one slice. The slice's score is sum(values) / sum(weights).
 
-    `endings` has each item's turns that should end, how many the model ended, and the sum of its chances of doing so.
-    `references` are the base model's answers that drift is measured from. `failures` name, by item, what a server did
-    in place of answering, and `incomplete` why an answer of its counts as wrong.
+    Attributes:
+        values, weights: Each item's part of the numerator and of the denominator.
+        cut_short: The number of generations that reached the token limit.
+        outputs: Each item's answer as text, for the report's examples.
+        endings: For each item: the number of turns that should end, how many the model ended, and the sum of its
+            probabilities of ending them.
+        references: The base model's answers, from which drift is measured.
+        failures: By item index, why a server gave no answer.
+        incomplete: By item index, why a server's answer counts as wrong.
     """
 
     values: list[float]
@@ -49,6 +55,8 @@ class Scores:
     incomplete: dict[int, str] = field(default_factory=dict)
 
     def only(self, indices: list[int]) -> "Scores":
+        """Return the scores of the items at `indices`, without references, failures or incomplete answers."""
+
         def kept(column: list[Value]) -> list[Value]:
             return [column[at] for at in indices]
 
@@ -56,27 +64,36 @@ class Scores:
 
 
 class EncodedSlice:
-    """A slice's rows as items for one model's tokenizer."""
+    """A slice's rows, encoded as items for one model's tokenizer.
+
+    Attributes:
+        suite: The name of the built-in suite that the slice comes from, if any.
+        items: The items that have something to score.
+        rows: Each item's row. If the loss couples rows, an item is a batch, and this is the batch's first row.
+        all_rows: Every row if the loss couples rows, and otherwise None.
+        documents: Each item's `document` column, or None.
+    """
 
     def __init__(self, settings: Slice, maker: ItemMaker) -> None:
         part: Part = settings.data
-        self.name, self.settings, self.suite = part.name, settings, suite_of(part)
+        self.name = part.name
+        self.settings = settings
+        self.suite = suite_of(part)
         self.truncation = Truncation(f"the slice {part.name!r}", maker.encoder.max_length)
         self.items: list[Item] = []
         self.rows: list[Row] = []
-        self._places: list[str] = []
+        self._row_locations: list[str] = []
         ignored = IgnoredColumns(part.origin)
         part = without_undesirable(part, lambda row: maker.laid_out(row, settings))
         rows = list(each_row(part.rows))
-        self.all_rows = rows if maker.couples_rows else None  # Beside `rows`, which then has each batch's first.
-        for index, end in pairwise(_bounds(len(rows), maker.couples_rows, part.origin)):
+        self.all_rows = rows if maker.couples_rows else None
+        for index, end in pairwise(_item_bounds(len(rows), maker.couples_rows, part.origin)):
             with naming(part.where(index)):
                 row = rows[index]
-                item = (
-                    maker.of_batch(rows[index:end], settings)
-                    if maker.couples_rows
-                    else maker.make(row, settings, ignored)
-                )
+                if maker.couples_rows:
+                    item = maker.make_batch_item(rows[index:end], settings)
+                else:
+                    item = maker.make(row, settings, ignored)
                 if self.items and item.kind != self.items[0].kind:
                     metrics = f"{self.items[0].metric!r} and {item.metric!r}"
                     raise ValueError(f"the slice {part.name!r} mixes {metrics}, which share no unit. Make two slices.")
@@ -84,7 +101,7 @@ class EncodedSlice:
             if item.requests:
                 self.items.append(item)
                 self.rows.append(row)
-                self._places.append(part.where(index))
+                self._row_locations.append(part.where(index))
         if not self.items:
             raise ValueError(f"The slice {part.name!r} ({part.origin}) has no labelled tokens, so it cannot be scored.")
         metrics_used = {item.metric for item in self.items}
@@ -97,46 +114,50 @@ class EncodedSlice:
         self.documents = self._column("document")
 
     def only(self, indices: list[int]) -> "EncodedSlice":
+        """Return a copy with only the items at `indices`."""
         part = copy.copy(self)
         for name in ("keys", "rows_digest"):
-            vars(part).pop(name, None)
-        for name in ("items", "rows", "documents", "_places"):
+            vars(part).pop(name, None)  # Clears the cached property.
+        for name in ("items", "rows", "documents", "_row_locations"):
             setattr(part, name, [getattr(self, name)[index] for index in indices])
         return part
 
     def following(self, base: Scores) -> "EncodedSlice":
-        """As any model but the base is asked it."""
+        """Return the slice to score other models on, given the base model's scores. Only drift items change."""
         if not base.references:
             return self
-        later = copy.copy(self)
+        updated = copy.copy(self)
         pairs = zip(self.items, base.references, strict=True)
-        later.items = [item.following(reference) for item, reference in pairs if item.following]
-        return later
+        updated.items = [item.following(reference) for item, reference in pairs if item.following]
+        return updated
 
     def _column(self, name: str) -> list[object]:
         values = (row.get(name) if isinstance(row, Mapping) else None for row in self.rows)
         return [None if is_blank(value) else value for value in values]
 
     def _is_marked_target(self) -> bool:
-        """A blank beside a mark is refused: one stray cell would otherwise exempt the whole slice from its budget."""
-        marks = self._column("is_target")
-        readings = [False if mark is None else truth(mark) for mark in marks]
-        for place, mark, reading in zip(self._places, marks, readings, strict=True):
-            if reading is None or reading != readings[0]:
+        """Return whether the rows' `is_target` column is true, or raise if the rows disagree.
+
+        A blank counts as false, so that one stray cell cannot exempt the whole slice from its budget.
+        """
+        cells = self._column("is_target")
+        flags = [False if cell is None else truth(cell) for cell in cells]
+        for location, cell, flag in zip(self._row_locations, cells, flags, strict=True):
+            if flag is None or flag != flags[0]:
                 raise ValueError(
-                    f"{place}: 'is_target' must be true or false for all of the slice {self.name!r}, but is "
-                    f"{'blank' if mark is None else repr(mark)} here. Give the target's rows a slice of their own."
+                    f"{location}: 'is_target' must be true or false for all of the slice {self.name!r}, but is "
+                    f"{'blank' if cell is None else repr(cell)} here. Give the target's rows a slice of their own."
                 )
-        return bool(readings[0])
+        return bool(flags[0])
 
     @cached_property
     def keys(self) -> list[str]:
-        """The same for items that ask the same of the model."""
+        """A hash of each item's requests, which identifies repeated items."""
         return [digest([vars(request) for request in item.requests]) for item in self.items]
 
     @cached_property
     def rows_digest(self) -> str:
-        """The same for any model. An lm-eval task's items count by their prompts."""
+        """A hash of the rows that does not depend on the model. For an lm-eval task it covers the prompts."""
 
         def content(row: Row) -> object:
             if not isinstance(row, Mapping):
@@ -151,67 +172,83 @@ class EncodedSlice:
         return all(isinstance(item.requests[0], Generation | Decoding | Prompt) for item in self.items)
 
     def paired(self, base: Scores, tuned: Scores) -> Drop:
+        """Return the drop between two models' scores on this slice."""
         if self._is_ratio:
             columns = (base.values, base.weights, tuned.values, tuned.weights)
             return CorpusDrop.of(columns, self.unit, self.documents, self.keys)
         return PairedDrop.of(base.values, tuned.values, base.weights, self.unit, self.documents, self.keys)
 
     def judge(self, answers: Iterable[Answer]) -> Scores:
-        """Takes this slice's answers from the front of an iterator."""
+        """Return the slice's scores, consuming its answers from the front of the iterator `answers`."""
         scores = Scores([], [], 0)
-        for item, place in zip(self.items, self._places, strict=True):
-            own, after = list(islice(answers, len(item.requests))), list(islice(answers, len(item.ending)))
-            if failure := next((answer["failure"] for answer in own + after if "failure" in answer), None):
-                scores.failures[len(scores.values)] = failure
+        for index, (item, location) in enumerate(zip(self.items, self._row_locations, strict=True)):
+            item_answers = list(islice(answers, len(item.requests)))
+            all_answers = item_answers + list(islice(answers, len(item.ending)))
+            failure = next((answer["failure"] for answer in all_answers if "failure" in answer), None)
+            if failure:
+                scores.failures[index] = failure
                 scores.values.append(0)
                 scores.weights.append(0)
                 scores.outputs.append("")
                 scores.endings.append([0, 0, 0])
                 continue
-            if cause := next((answer["incomplete"] for answer in own if "incomplete" in answer), None):
-                scores.incomplete[len(scores.values)] = cause
-            if any(answer.get("nan") or math.isnan(answer.get("loss", 0)) for answer in own):
+            incomplete = next((answer["incomplete"] for answer in item_answers if "incomplete" in answer), None)
+            if incomplete:
+                scores.incomplete[index] = incomplete
+            if any(answer.get("nan") or math.isnan(answer.get("loss", 0)) for answer in item_answers):
                 scores.values.append(math.nan)
-            elif cause and self.unit == "accuracy":  # An error rate counts the missing words itself.
+            elif incomplete and self.unit == "accuracy":  # An error rate counts the missing words itself.
                 scores.values.append(0.0)
             else:
-                with naming(place):
-                    scores.values.append(float(item.judge(own)))
-            tokens = sum(answer["tokens"] for answer in own) if self.unit == "loss" else 1
-            scores.weights.append(item.weigh(own) if item.weigh else tokens)
-            scores.outputs.append(item.show(own))
-            scores.references += own if item.following else []
-            scores.cut_short += item.must_end and any(answer.get("cut") for answer in own)
-            endings = [_ending(answer) for answer in own + after] if item.must_end else [[0, 0, 0]]
+                with naming(location):
+                    scores.values.append(float(item.judge(item_answers)))
+            tokens = sum(answer["tokens"] for answer in item_answers) if self.unit == "loss" else 1
+            scores.weights.append(item.weigh(item_answers) if item.weigh else tokens)
+            scores.outputs.append(item.show(item_answers))
+            if item.following:
+                scores.references += item_answers
+            if item.must_end and any(answer.get("cut") for answer in item_answers):
+                scores.cut_short += 1
+            endings = [_ending_counts(answer) for answer in all_answers] if item.must_end else [[0, 0, 0]]
             scores.endings.append([sum(counts) for counts in zip(*endings, strict=True)])
         return scores
 
 
-def _bounds(rows: int, are_coupled: bool, origin: str) -> list[int]:
-    """Of each item's rows. Coupled ones go in batches of one size, but that a last row alone joins the one before."""
-    if are_coupled and rows < 2:
+def _item_bounds(rows: int, are_coupled: bool, origin: str) -> list[int]:
+    """Return the index of each item's first row, followed by the number of rows.
+
+    Coupled rows go in batches of `COUPLED_ROWS`. A single row that is left over joins the last batch.
+    """
+    if not are_coupled:
+        return list(range(rows + 1))
+    if rows < 2:
         raise ValueError(f"{origin} has one row, but the loss compares a batch's rows with each other. Add some.")
-    return [*(range(0, rows - 1, COUPLED_ROWS) if are_coupled else range(rows)), rows]
+    return [*range(0, rows - 1, COUPLED_ROWS), rows]
 
 
-def _ending(answer: Answer) -> list[float]:
+def _ending_counts(answer: Answer) -> list[float]:
+    """Return one answer's part of `Scores.endings`."""
     if "cut" in answer:
         return [1, int(not answer["cut"]), int(not answer["cut"])]
     return answer.get("ending") or [0, 0, 0]
 
 
 class Suite:
+    """The encoded slices for one model. Run `requests` on the model, and pass its answers to `judge`."""
+
     def __init__(self, slices: list[Slice], maker: ItemMaker) -> None:
-        self.encoder, self.gives_openings = maker.encoder, maker.gives_openings
+        self.encoder = maker.encoder
+        self.can_prefill = maker.can_prefill
         with private_rng(0):  # A collator may mask tokens at random.
-            self.slices = {own.data.name: EncodedSlice(own, maker) for own in slices if maker.can_ask(own)}
-        self._left_out = [own.data.name for own in slices if own.data.name not in self.slices]
+            self.slices = {loaded.data.name: EncodedSlice(loaded, maker) for loaded in slices if maker.can_ask(loaded)}
+        self._left_out = [loaded.data.name for loaded in slices if loaded.data.name not in self.slices]
 
     def notices(self) -> list[str]:
-        found = [ready.truncation.notice() for ready in self.slices.values()]
+        """Return the report's notices on truncation, on skipped slices, and on scoring beside a server."""
+        found = [encoded.truncation.notice() for encoded in self.slices.values()]
         if self._left_out:
             found.append(f"These slices need a chat template, and were left out: {', '.join(self._left_out)}.")
-        if not self.gives_openings and any(is_standard(ready.suite) for ready in self.slices.values()):
+        if not self.can_prefill and any(is_standard(encoded.suite) for encoded in self.slices.values()):
             found.append(
                 "A server cannot be given an answer's opening, so both models wrote whole answers to the standard "
                 "suite. Such scores differ from those of two local models."
@@ -219,51 +256,63 @@ class Suite:
         return [notice for notice in found if notice]
 
     def following(self, base: Mapping[str, Scores]) -> "Suite":
-        later = copy.copy(self)
-        later.slices = {name: ready.following(base[name]) for name, ready in self.slices.items()}
-        return later
+        """Return the suite to score other models on, given the base model's scores. Only drift items change."""
+        updated = copy.copy(self)
+        updated.slices = {name: encoded.following(base[name]) for name, encoded in self.slices.items()}
+        return updated
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for encoded in self.slices.values() for item in encoded.items]
 
     @property
     def requests(self) -> list[Request]:
-        items = (item for ready in self.slices.values() for item in ready.items)
-        return [request for item in items for request in item.requests + item.ending]
+        return [request for item in self.items for request in item.requests + item.ending]
 
     def judge(self, answers: list[Answer]) -> dict[str, Scores]:
+        """Return each slice's scores, from answers in the order of `requests`."""
         remaining = iter(answers)
         with private_rng(0):
-            return {name: ready.judge(remaining) for name, ready in self.slices.items()}
+            return {name: encoded.judge(remaining) for name, encoded in self.slices.items()}
 
     def fingerprints(self) -> dict[str, str]:
-        """Changes when a slice's scores would no longer pair with earlier ones."""
+        """Return a hash for each slice, which changes when its scores can no longer be paired with earlier ones."""
         return {
-            name: digest([[item.metric, item.expected, *map(vars, item.requests)] for item in ready.items])
-            for name, ready in self.slices.items()
+            name: digest([[item.metric, item.expected, *map(vars, item.requests)] for item in encoded.items])
+            for name, encoded in self.slices.items()
         }
 
     def index(self, rows: Mapping[str, list[Row]] | None = None) -> OverlapIndex:
+        """Return an index for finding duplicates of `rows`, which are by default the suite's own."""
         tokenizer = getattr(self.encoder.processing_class, "tokenizer", self.encoder.processing_class)
         return OverlapIndex((rows or self._rows).values(), tokenizer)
 
     @property
     def _rows(self) -> dict[str, list[Row]]:
-        return {name: ready.all_rows or ready.rows for name, ready in self.slices.items()}
+        return {name: encoded.all_rows or encoded.rows for name, encoded in self.slices.items()}
 
     def overlap(
         self, parts: Iterable[tuple[Part, int | None]], unprepared: Mapping[str, list[Row]] | None = None
     ) -> Overlaps:
-        """How many of each slice's items stand in `parts`, each given with the most rows to read of it.
+        """Return how many of each slice's items have an exact or near duplicate in `parts`.
 
-        `unprepared` stands for the slices that a trainer has templated or packed.
+        Args:
+            parts: The data to search, each with the maximum number of rows to read, or None for all.
+            unprepared: The original rows of any slices that a trainer has templated or packed, by slice name.
         """
         items = self._rows | dict(unprepared or {})
-        index, found, complete = self.index(items), Overlap(), True
-        for part, most_rows in parts:
+        index = self.index(items)
+        found = Overlap()
+        complete = True
+        for part, max_rows in parts:
             rows = iter(each_row(part.rows))
             with private_rng(0):
-                index.search(islice(rows, most_rows), found)
+                index.search(islice(rows, max_rows), found)
                 complete &= part.is_whole and next(rows, None) is None
-        counts, start = {}, 0
-        for name, held in items.items():
-            own = set(range(start, start := start + len(held)))
-            counts[name] = {"exact": len(own & found.exact), "near": len(own & found.near)}
+        counts = {}
+        start = 0
+        for name, slice_rows in items.items():
+            positions = set(range(start, start + len(slice_rows)))
+            counts[name] = {"exact": len(positions & found.exact), "near": len(positions & found.near)}
+            start += len(slice_rows)
         return {"rows_checked": found.rows, "complete": complete, "slices": counts}

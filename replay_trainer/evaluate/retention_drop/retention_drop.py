@@ -1,4 +1,4 @@
-"""The retention drop as a metric module. `evaluate.load` wants one import on each line."""
+"""The retention drop as a metric module. `evaluate.load` requires each import to be on its own line."""
 
 from collections.abc import Iterable
 from typing import Any
