@@ -1,4 +1,4 @@
-"""The model card's retention section. Everything else in the card is the owner's, and stays as it is."""
+"""Writes the model card's retention section. The rest of the card belongs to its owner and is left unchanged."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,12 +6,13 @@ from pathlib import Path
 
 from replay_trainer.files import PathLike, write_atomically
 from replay_trainer.report import continual_display, display, markdown, plots, repair_display
-from replay_trainer.report.card_metadata import parsed, with_results, without_local_paths
+from replay_trainer.report.card_metadata import parse_yaml, with_results, without_local_paths
 from replay_trainer.report.findings import is_pending
 from replay_trainer.report.report import Report, report_json
 from replay_trainer.report.text import markdown_text
 
-START, END = "<!-- replay_trainer:start -->", "<!-- replay_trainer:end -->"
+START = "<!-- replay_trainer:start -->"
+END = "<!-- replay_trainer:end -->"
 REPORT_FILE = "retention/report.json"
 _HEAT_MAP = "retention/sequence.png"
 _PLOTS = {
@@ -21,7 +22,7 @@ _PLOTS = {
     "retention/repair.png": ("The repair's candidates, on validation rows", plots.repair_plot),
 }
 _ATTACHMENTS = {REPORT_FILE, _HEAT_MAP, *_PLOTS}
-# In the cards that Trainer and TRL write, results belong above these.
+# In the cards that Trainer and TRL write, the retention section goes above these headings.
 _LATER_SECTION = re.compile(r"^## (Training procedure|Citations?)$", re.MULTILINE)
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
 
@@ -33,8 +34,8 @@ def write_model_card(report: Report, folder_or_readme: PathLike, *, include_exam
 
     Args:
         report: What to show.
-        folder_or_readme: The model's folder, or its card. A card that does not exist is made.
-        include_examples: Quote the items that broke.
+        folder_or_readme: The model's folder, or its card. The card is created if it does not exist.
+        include_examples: Quote items that the tuned model newly gets wrong.
 
     Returns:
         The card's path.
@@ -55,26 +56,28 @@ def write_model_card(report: Report, folder_or_readme: PathLike, *, include_exam
 
 
 def card_files(folder_or_readme: PathLike) -> list[Path]:
-    """The card, and the files that may be written beside it."""
+    """Return the card's path, followed by the paths of the files that may be written beside it."""
     path = Path(folder_or_readme)
-    readme = path if path.is_file() or (path.suffix.lower() == ".md" and not path.is_dir()) else path / "README.md"
+    names_a_file = path.is_file() or (path.suffix.lower() == ".md" and not path.is_dir())
+    readme = path if names_a_file else path / "README.md"
     if readme.suffix.lower() not in ("", ".md", ".markdown", ".mdx", ".txt"):
         raise ValueError(f"{readme} is not a model card, and was left as it is. Name a folder or a Markdown file.")
     return [readme, *(readme.parent / name for name in _ATTACHMENTS)]
 
 
 def remove_report(folder: PathLike) -> None:
-    """Take all that is ours out of a folder's card, since other weights are to lie there."""
+    """Remove the retention section, its results and its files from a folder that is about to get other weights."""
     readme, *attachments = card_files(Path(folder, "README.md"))
     text = readme.read_bytes() if readme.is_file() else b""
     if START.encode() in text and END.encode() in text:
-        write_atomically(readme, _edited(text, Report(slices={}), "", ""))
+        write_atomically(readme, _edit_card(text, Report(slices={}), "", ""))
     if START.encode() in text or is_report(Path(folder, REPORT_FILE)):
         for path in attachments:
             path.unlink(missing_ok=True)
 
 
 def is_report(path: PathLike) -> bool:
+    """Return whether `path` is a saved report that can be loaded."""
     try:
         return Report.load(path) is not None
     except (OSError, ValueError):
@@ -84,34 +87,39 @@ def is_report(path: PathLike) -> bool:
 def updated_card(
     report: Report, existing: bytes, model_name: str, include_examples: bool
 ) -> tuple[bytes, dict[str, bytes]]:
-    """The new card, and the files that it links to."""
-    attachments = {name: image for name, (_, draw) in _PLOTS.items() if (image := draw(report))}
+    """Return the `existing` card with the report in it, and the files that it links to, by relative path."""
+    attachments = {}
+    for name, (_, draw) in _PLOTS.items():
+        if image := draw(report):
+            attachments[name] = image
     if report.sequence:
         attachments[_HEAT_MAP] = plots.heat_map(report.sequence)
     if report.slices or attachments:
         attachments[REPORT_FILE] = report_json(report, include_examples).encode()
-    section = "\n\n".join([START, *_section(report, attachments, include_examples), END])
-    return _edited(existing, report, model_name, section), attachments
+    section = "\n\n".join([START, *_section_blocks(report, attachments, include_examples), END])
+    return _edit_card(existing, report, model_name, section), attachments
 
 
 def metadata_of(card: bytes) -> dict[str, object]:
-    front = _FRONT_MATTER.match(card.decode("utf-8-sig").replace("\r\n", "\n"))
-    metadata = parsed(front[1]) if front else {}
+    """Return a card's YAML front matter as a dict, which is empty if there is none."""
+    front_matter = _FRONT_MATTER.match(card.decode("utf-8-sig").replace("\r\n", "\n"))
+    metadata = parse_yaml(front_matter[1]) if front_matter else {}
     return metadata if isinstance(metadata, dict) else {}
 
 
 def edit_metadata(card: bytes, edit: Callable[[str], str], edit_body: Callable[[str], str] = str) -> bytes:
-    """`edit` rewrites the YAML at the top of a card, and `edit_body` the rest. The line endings stay as they are."""
+    """Return the card with `edit` applied to its YAML and `edit_body` to the rest. Line endings are kept."""
     text = card.decode("utf-8-sig")
     newline = "\r\n" if "\r\n" in text else "\n"
     text = text.replace("\r\n", "\n")
-    front = _FRONT_MATTER.match(text)
-    metadata, body = edit(front[1] if front else ""), edit_body(text[front.end() :] if front else text)
+    front_matter = _FRONT_MATTER.match(text)
+    metadata = edit(front_matter[1] if front_matter else "")
+    body = edit_body(text[front_matter.end() :] if front_matter else text)
     text = f"---\n{metadata}---\n{body}" if metadata else body
     return text.replace("\n", newline).encode()
 
 
-def _edited(existing: bytes, report: Report, model_name: str, section: str) -> bytes:
+def _edit_card(existing: bytes, report: Report, model_name: str, section: str) -> bytes:
     title = "" if existing else f"\n# {markdown_text(model_name)}\n"
     return edit_metadata(
         existing,
@@ -121,7 +129,7 @@ def _edited(existing: bytes, report: Report, model_name: str, section: str) -> b
 
 
 def write_summary(section: str, path: PathLike) -> None:
-    """Into a Markdown file, in place of an earlier one. Whatever else the file holds stays."""
+    """Write `section` into a Markdown file, replacing any earlier one and keeping the rest of the file."""
     existing = Path(path).read_text("utf-8-sig") if Path(path).is_file() else ""
     try:
         text = _with_section(existing, f"{START}\n\n{section}\n\n{END}")
@@ -131,21 +139,26 @@ def write_summary(section: str, path: PathLike) -> None:
 
 
 def _with_section(body: str, section: str) -> str:
+    """Return `body` with `section` in place of the text between the markers, or added if there are no markers."""
     if START not in body and END not in body:
         if later := _LATER_SECTION.search(body):
             return f"{body[: later.start()]}{section}\n\n{body[later.start() :]}"
         return body + "\n" * (1 if body.endswith("\n") else 2) + section + "\n"
     if body.count(START) != 1 or body.count(END) != 1 or body.index(END) < body.index(START):
-        raise ValueError(f"it must have {START} once, and then {END} once. Mend or remove the markers.")
+        raise ValueError(f"it must have {START} once, and then {END} once. Fix or remove the markers.")
     return body[: body.index(START)] + section + body[body.index(END) + len(END) :]
 
 
-def _section(report: Report, attachments: dict[str, bytes], include_examples: bool) -> Iterator[str]:
+def _section_blocks(report: Report, attachments: dict[str, bytes], include_examples: bool) -> Iterator[str]:
+    """Yield the Markdown blocks of the card's section."""
     if report.sequence:
         header, cells = continual_display.table(report.sequence)
         yield "## Sequence of tasks"
         yield markdown.table(header, cells, header[1:])
-        yield markdown.bullets([*continual_display.notes(report.sequence), *(() if report.slices else report.notices)])
+        notes = list(continual_display.notes(report.sequence))
+        if not report.slices:  # Otherwise the notices go under the retention table.
+            notes += report.notices
+        yield markdown.bullets(notes)
         yield f"![The score on each task after each task]({_HEAT_MAP})"
     yield "## Retention"
     if report.slices:
@@ -153,8 +166,10 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
     else:
         if report.verdict:
             yield f"**{markdown_text(display.verdict_line(report))}**"
-        yield f"Retention was not measured{' beyond these tasks' * bool(report.sequence)}."
-        yield from filter(None, [not is_pending(report) and display.progress_note(report)])
+        yield "Retention was not measured beyond these tasks." if report.sequence else "Retention was not measured."
+        progress = display.progress_note(report)
+        if progress and not is_pending(report):
+            yield progress
     yield from (f"![{caption}]({name})" for name, (caption, _) in _PLOTS.items() if name in attachments)
     if include_examples:
         yield from markdown.examples(report)
@@ -169,9 +184,10 @@ def _section(report: Report, attachments: dict[str, bytes], include_examples: bo
     yield from markdown.how_to_repeat(report)
     if report.settings:
         base, tuned = report.settings["base"], report.settings["tuned"]
-        rows = [
-            [key, *("none" if side.get(key) is None else str(side.get(key)) for side in (base, tuned))] for key in base
-        ]
+        rows = []
+        for key in base:
+            values = (base.get(key), tuned.get(key))
+            rows.append([key, *("none" if value is None else str(value) for value in values)])
         yield "<details><summary>How the models were run</summary>"
         yield markdown.table(["Setting", "Base", "Repaired" if report.repair else "Tuned"], rows)
         yield f"The figures are also in [{REPORT_FILE}]({REPORT_FILE}), written by `replay_trainer`."

@@ -1,4 +1,4 @@
-"""Our results in a card's `model-index`. The rest of the YAML keeps its text, comments included."""
+"""Edits the retention results in a card's `model-index`. The rest of the YAML keeps its text, comments included."""
 
 import math
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ from replay_trainer.report.findings import SliceResult
 from replay_trainer.report.report import Report
 from replay_trainer.report.text import UNITS
 
-# Marks a result as ours, to be replaced by the next run.
+# Marks the results that this package wrote, so that the next run can replace them.
 DATASET_TYPE = "replay-trainer-retention"
-_KEY = "model-index"
+_INDEX_KEY = "model-index"
 
 
-def parsed(text: str) -> Any:
+def parse_yaml(text: str) -> Any:
     try:
         return yaml.safe_load(text) or {}
     except yaml.YAMLError as error:
@@ -24,8 +24,8 @@ def parsed(text: str) -> Any:
 
 
 def without_local_paths(text: str) -> str:
-    """PEFT writes the base model's folder into `base_model` and the tags."""
-    metadata = parsed(text)
+    """Return the YAML without the base model's local folder, which PEFT writes into `base_model` and the tags."""
+    metadata = parse_yaml(text)
     if not isinstance(metadata, dict):
         return text
 
@@ -37,51 +37,59 @@ def without_local_paths(text: str) -> str:
         del public["base_model"]
     if isinstance(tags := public.get("tags"), list):
         public["tags"] = [tag for tag in tags if not (str(tag).startswith("base_model:") and names_a_folder(tag))]
-    return text if public == metadata else _dump(public)
+    return text if public == metadata else dump_yaml(public)
 
 
 def with_results(text: str, report: Report, model_name: str) -> str:
-    metadata = parsed(text)
+    """Return the YAML with the report's results in `model-index`, in place of any earlier report's."""
+    metadata = parse_yaml(text)
     task = report.settings["tuned"]["task"] if "tuned" in report.settings else "other"
-    ours = [_result(name, result, task) for name, result in report.slices.items() if math.isfinite(result.score)]
+    ours = [_index_result(name, result, task) for name, result in report.slices.items() if math.isfinite(result.score)]
     try:
-        index = [dict(entry) for entry in metadata.get(_KEY) or [{"name": model_name}]]
-        others = [
-            found for found in index[0].get("results") or [] if found.get("dataset", {}).get("type") != DATASET_TYPE
-        ]
+        index = [dict(entry) for entry in metadata.get(_INDEX_KEY) or [{"name": model_name}]]
+        existing = index[0].get("results") or []
+        others = [result for result in existing if result.get("dataset", {}).get("type") != DATASET_TYPE]
     except (AttributeError, TypeError, ValueError):
-        raise ValueError(f"its metadata must be a mapping, whose {_KEY} is a list of models with results.") from None
-    if not ours and others == (index[0].get("results") or []):
+        raise ValueError(
+            f"its metadata must be a mapping, whose {_INDEX_KEY} is a list of models with results."
+        ) from None
+    if not ours and others == existing:
         return text
     index[0]["results"] = others + ours
-    index = index if index[0]["results"] else index[1:]  # The Hub refuses a model with no results.
-    wanted = {key: value for key, value in {**metadata, _KEY: index}.items() if key != _KEY or index}
+    if not index[0]["results"]:  # The Hub refuses a model with no results.
+        del index[0]
+    wanted = {**metadata, _INDEX_KEY: index}
+    if not index:
+        del wanted[_INDEX_KEY]
     if wanted == metadata:
         return text
-    spliced = _spliced(text, _dump({_KEY: index}) if index else "")
+    edited = _replace_index_block(text, dump_yaml({_INDEX_KEY: index}) if index else "")
+    # Editing by lines keeps comments, but can break flow style and anchors. In that case, dump the data afresh.
     try:
-        # Splicing goes wrong with flow style and anchors. The data is what must survive.
-        return spliced if (yaml.safe_load(spliced) or {}) == wanted else _dump(wanted)
+        return edited if (yaml.safe_load(edited) or {}) == wanted else dump_yaml(wanted)
     except yaml.YAMLError:
-        return _dump(wanted)
+        return dump_yaml(wanted)
 
 
-def _dump(metadata: Mapping[str, object]) -> str:
+def dump_yaml(metadata: Mapping[str, object]) -> str:
     return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1000)
 
 
-def _spliced(text: str, block: str) -> str:
+def _replace_index_block(text: str, block: str) -> str:
+    """Return the YAML with `block` in place of the lines of `model-index`, or appended if there are none."""
     lines = text.splitlines(keepends=True)
     root = yaml.compose(text, yaml.SafeLoader)
-    starts = {key.start_mark.line: key.value for key, _ in (root.value if isinstance(root, yaml.MappingNode) else ())}
-    start = next((line for line, key in starts.items() if key == _KEY), len(lines))
+    entries = root.value if isinstance(root, yaml.MappingNode) else ()
+    starts = {key.start_mark.line: key.value for key, _ in entries}
+    start = next((line for line, key in starts.items() if key == _INDEX_KEY), len(lines))
     end = min((line for line in starts if line > start), default=len(lines))
+    # Trailing comments and blank lines belong to the next key.
     while end > start and (lines[end - 1].startswith("#") or not lines[end - 1].strip()):
         end -= 1
     return "".join([*lines[:start], block, *lines[end:]])
 
 
-def _result(name: str, result: SliceResult, task: str) -> Mapping[str, object]:
+def _index_result(name: str, result: SliceResult, task: str) -> Mapping[str, object]:
     unit = UNITS[result.unit]
     metrics = [{"type": result.metric, "value": round(float(result.score), 4), "name": f"{result.metric} ({unit})"}]
     if not result.is_target:

@@ -14,14 +14,19 @@ Row = list[float | None]
 
 @dataclass(frozen=True, kw_only=True)
 class ContinualMetrics:
-    """Each figure by task, and its mean. A negative transfer and a positive forgetting are worse, whatever the metric.
+    """Continual-learning metrics, by task and as means.
+
+    Negative transfer and positive forgetting are worse, whichever way the underlying score points.
 
     Attributes:
-        acc_per_task: The score after the last task.
-        bwt_per_task: That, against the score just after the task's own training. The last task has none.
-        forgetting_per_task: The best score from the task's own training until the last task's, against the final one.
-        fwt_per_task: The score just before the task's training, against the starting model's. The first task has none.
-        fwt_isolated_per_task: The score just after its training, against training on it alone.
+        acc_per_task: The final score, after the last task.
+        bwt_per_task: The final score, compared with the score just after the task's own training. The last task
+            has no entry.
+        forgetting_per_task: The best score from the task's own training until just before the last task's, compared
+            with the final score.
+        fwt_per_task: The score just before the task's training, compared with the starting model's. The first task
+            has no entry.
+        fwt_isolated_per_task: The score just after the task's training, compared with training on that task alone.
     """
 
     acc_per_task: dict[Hashable, float]
@@ -44,12 +49,12 @@ class ContinualMetrics:
 
     @property
     def fwt(self) -> float | None:
-        """None without the starting model's scores."""
+        """The mean zero-shot FWT, or None if the starting model's scores were not given."""
         return None if self.fwt_per_task is None else fmean(self.fwt_per_task.values())
 
     @property
     def fwt_isolated(self) -> float | None:
-        """None without the scores of training on each task alone."""
+        """The mean FWT against training on each task alone, or None if those scores were not given."""
         return None if self.fwt_isolated_per_task is None else fmean(self.fwt_isolated_per_task.values())
 
 
@@ -61,7 +66,7 @@ def continual_metrics(
     tasks: Sequence[str] | None = None,
     lower_is_better: bool = False,
 ) -> ContinualMetrics:
-    """The standard measures of a sequence of tasks.
+    """Compute the standard continual-learning metrics for a sequence of tasks.
 
     Args:
         matrix: Row i has the score on each task after task i was trained. It is square or lower-triangular, and
@@ -74,39 +79,43 @@ def continual_metrics(
     Returns:
         ACC, BWT, FWT and forgetting, by task and as means.
     """
-    rows = _square(matrix)
-    count, sign = len(rows), -1 if lower_is_better else 1
+    rows = _as_square_matrix(matrix)
+    count = len(rows)
+    sign = -1 if lower_is_better else 1
     names = list(range(count) if tasks is None else tasks)
     if isinstance(tasks, str) or len(names) != count or len(set(names)) != count:
         raise ValueError(f"tasks must be {count} different names, one for each row of the matrix, not {tasks!r}.")
-    final, earlier, later = rows[-1], range(count - 1), range(1, count)
+    final = rows[-1]
+    all_but_last = range(count - 1)
+    all_but_first = range(1, count)
 
     def gain(score: float | None, reference: float | None) -> float:
         return sign * (cast(float, score) - cast(float, reference)) + 0.0
 
-    def transfer(argument: str, given: object, back: int) -> dict[Hashable, float] | None:
+    def transfer(argument: str, given: object, rows_back: int) -> dict[Hashable, float] | None:
+        """Compare each task's score, `rows_back` tasks before its own training ended, with the `given` scores."""
         if given is None:
             return None
-        references = _numbers(given, argument)
+        references = _as_scores(given, argument)
         if len(references) != count or None in references[1:]:
             raise ValueError(f"{argument} must have a score for each of the {count} tasks, not {references}.")
-        if any(rows[j - back][j] is None for j in later):
+        if any(rows[j - rows_back][j] is None for j in all_but_first):
             raise ValueError(
                 "Zero-shot FWT needs each task's score just before its training, which lies above the matrix's "
                 "diagonal. Add those, or leave out base."
             )
-        return {names[j]: gain(rows[j - back][j], references[j]) for j in later}
+        return {names[j]: gain(rows[j - rows_back][j], references[j]) for j in all_but_first}
 
     return ContinualMetrics(
         acc_per_task=dict(zip(names, final, strict=True)),  # type: ignore[arg-type]
-        bwt_per_task={names[j]: gain(final[j], rows[j][j]) for j in earlier},
-        forgetting_per_task={names[j]: max(gain(row[j], final[j]) for row in rows[j:-1]) for j in earlier},
+        bwt_per_task={names[j]: gain(final[j], rows[j][j]) for j in all_but_last},
+        forgetting_per_task={names[j]: max(gain(row[j], final[j]) for row in rows[j:-1]) for j in all_but_last},
         fwt_per_task=transfer("base", base, 1),
         fwt_isolated_per_task=transfer("isolated", isolated, 0),
     )
 
 
-def _entries(values: object, where: str) -> list[object]:
+def _as_list(values: object, where: str) -> list[object]:
     values = values.to_numpy() if hasattr(values, "to_numpy") else values
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, list | tuple):
@@ -114,16 +123,18 @@ def _entries(values: object, where: str) -> list[object]:
     return list(values)
 
 
-def _numbers(values: object, where: str) -> Row:
-    entries = _entries(values, where)
+def _as_scores(values: object, where: str) -> Row:
+    """Return the values as floats, with None for NaN. `where` names them in errors."""
+    entries = _as_list(values, where)
     for value in entries:
         if value is not None and (not isinstance(value, Real) or isinstance(value, bool) or math.isinf(value)):
             raise ValueError(f"{where} holds {value!r:.60}, which is not a finite number.")
     return [None if value is None or math.isnan(value) else float(value) for value in cast(Row, entries)]
 
 
-def _square(matrix: object) -> list[Row]:
-    rows = [_numbers(row, f"Row {i} of the matrix") for i, row in enumerate(_entries(matrix, "The matrix"))]
+def _as_square_matrix(matrix: object) -> list[Row]:
+    """Check the score matrix, and return it with its rows padded with None."""
+    rows = [_as_scores(row, f"Row {i} of the matrix") for i, row in enumerate(_as_list(matrix, "The matrix"))]
     count = len(rows)
     for i, row in enumerate(rows):
         if not i < len(row) <= count:
@@ -166,7 +177,7 @@ class SequenceResult:
 
     @property
     def metrics(self) -> ContinualMetrics:
-        """It takes two tasks."""
+        """The metrics of `matrix`. They need at least two tasks."""
         return self._metrics(self.matrix)
 
     @property
@@ -174,7 +185,6 @@ class SequenceResult:
         return None if self.plain is None else self._metrics(self.plain)
 
     def _metrics(self, matrix: list[Row]) -> ContinualMetrics:
-        lower = self.unit != "accuracy"
         return continual_metrics(
-            matrix, base=self.base, isolated=self.isolated, tasks=self.tasks, lower_is_better=lower
+            matrix, base=self.base, isolated=self.isolated, tasks=self.tasks, lower_is_better=self.unit != "accuracy"
         )

@@ -1,4 +1,4 @@
-"""A sequence of tasks as a table and its notes."""
+"""Formats the results of a task sequence as a table and its notes."""
 
 from collections.abc import Hashable, Iterator
 
@@ -7,6 +7,7 @@ from replay_trainer.report.text import UNITS, number
 
 
 def _figures(metrics: ContinualMetrics) -> dict[str, tuple[dict[Hashable, float] | None, float | None]]:
+    """Return each metric's values by task and its mean, by column title."""
     return {
         "Final": (metrics.acc_per_task, metrics.acc),
         "BWT": (metrics.bwt_per_task, metrics.bwt),
@@ -17,8 +18,10 @@ def _figures(metrics: ContinualMetrics) -> dict[str, tuple[dict[Hashable, float]
 
 
 def table(result: SequenceResult) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows. A column with nothing to show is left out."""
-    tasks, unit, has_means = result.tasks, result.unit, len(result.tasks) > 1
+    """Return the table's header and rows. Empty columns are left out."""
+    tasks = result.tasks
+    unit = result.unit
+    has_means = len(tasks) > 1
 
     def column(by_task: dict[Hashable, float] | None, mean: float | None = None, signed: bool = False) -> list[str]:
         values = [(by_task or {}).get(task) for task in tasks] + [mean]
@@ -33,8 +36,9 @@ def table(result: SequenceResult) -> tuple[list[str], list[list[str]]]:
         "Base": scores(result.base),
         "Just trained": scores([row[index] for index, row in enumerate(result.matrix)]),
     }
-    for name, figure in _figures(result.metrics).items() if has_means else ():
-        columns[name] = column(*figure, signed=name != "Final")
+    figures = _figures(result.metrics) if has_means else {}
+    for name, (by_task, mean) in figures.items():
+        columns[name] = column(by_task, mean, signed=name != "Final")
         if name == "BWT":
             ends = [result.bwt_intervals.get(task, ()) for task in tasks]
             columns["95% interval"] = [" to ".join(number(end, unit, True) for end in pair) for pair in ends] + [""]
@@ -42,10 +46,12 @@ def table(result: SequenceResult) -> tuple[list[str], list[list[str]]]:
         columns["Plain final"] = column(plain.acc_per_task, plain.acc)
         columns["Plain BWT"] = column(plain.bwt_per_task, plain.bwt, signed=True)
     shown = {name: cells for name, cells in columns.items() if any(cells)}
-    return list(shown), [list(row) for row in zip(*shown.values(), strict=True)][: len(tasks) + has_means]
+    rows = [list(row) for row in zip(*shown.values(), strict=True)]
+    return list(shown), rows if has_means else rows[: len(tasks)]
 
 
 def notes(result: SequenceResult) -> Iterator[str]:
+    """Yield the notes that explain the table's columns."""
     yield f"Scores are in {UNITS[result.unit]}, and {'lower' if result.unit == 'loss' else 'higher'} is better."
     if len(result.tasks) == 1:
         yield "BWT, FWT and forgetting need a second task."

@@ -1,4 +1,4 @@
-"""What was found on each slice, and the verdict that follows from it."""
+"""The data in a report: each slice's result, and the verdict that follows from them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,12 +15,13 @@ UNCHANGED = (
 
 
 def weights_fault(names: Sequence[str]) -> str:
-    others = f" and {len(names) - 1:,} more" * (len(names) > 1)
+    """Return the report's fault for the named weights, which hold NaN or infinity."""
+    others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
     return f"Its weights are not finite, in {names[0]}{others}. Use an earlier checkpoint, or a lower learning rate."
 
 
 class Provenance(TypedDict):
-    """`items` has a hash of the rows of each file or suite. `command` repeats the measurement."""
+    """How to repeat a measurement. `items` has a hash of the rows of each file or suite."""
 
     software: str
     suite: str | None
@@ -31,7 +32,7 @@ class Provenance(TypedDict):
 
 
 class Overlaps(TypedDict):
-    """`slices` has each one's `exact` and `near` counts."""
+    """Duplicates of retention items in the training data. `slices` has each slice's `exact` and `near` counts."""
 
     rows_checked: int
     complete: bool
@@ -39,17 +40,21 @@ class Overlaps(TypedDict):
 
 
 class Measurement(TypedDict):
+    """Each slice's drop at one training step."""
+
     step: int
     drops: dict[str, float | None]
 
 
 class Stop(TypedDict):
+    """Where training stopped early, and whether an exception stopped it."""
+
     step: int
     by_error: bool
 
 
 class Window(TypedDict):
-    """Some steps of Replay on Demand, up to `step`."""
+    """Replay on Demand's choices over a span of steps that ends at `step`."""
 
     step: int
     shares: dict[str, float]
@@ -58,13 +63,15 @@ class Window(TypedDict):
 
 
 class Selections(TypedDict):
+    """What Replay on Demand chose: over time, and in total by source."""
+
     windows: list[Window]
     allocation: dict[str, float]
     vulnerability: dict[str, float] | None
 
 
 class AutoChoices(TypedDict):
-    """What `auto=True` stood for: the fields of a config, the name of the model's own rows, and a suite."""
+    """What `auto=True` resolved to: the config's fields, the name of the self-replay source, and the suite."""
 
     reasons: list[str]
     config: dict[str, object]
@@ -73,7 +80,7 @@ class AutoChoices(TypedDict):
 
 
 class Training(TypedDict):
-    """`methods` has the summary of each of the user's."""
+    """What a trainer adds to its report. `methods` has the summary of each method that the user passed in."""
 
     step: int
     max_steps: int
@@ -101,7 +108,7 @@ class Example:
 
 @dataclass(frozen=True, kw_only=True)
 class SliceResult:
-    """One slice, before and after.
+    """The base and the tuned model's results on one slice.
 
     Attributes:
         metric: How its items are judged; `accuracy` where they differ.
@@ -115,21 +122,21 @@ class SliceResult:
         verdict: `pass`, `fail` or `inconclusive`. None without a budget, or if the base score is within the budget,
             so that the slice could not fail.
         max_drop: Its budget, in its unit.
-        max_drop_percent: That as a share of the base score, if it was given so.
+        max_drop_percent: The budget in percent of the base score, if it was given that way.
         is_target: Whether it is meant to change, and so never counts as forgetting.
         items_to_decide: About how many items would decide an inconclusive slice.
         base_cut_short, tuned_cut_short: Generations that reached the token limit.
         base_never_answered: Whether the base model scored 0 with every answer cut short.
-        turns: The turns and generations that should end.
+        turns: The number of turns and generations that should end.
         base_ended, tuned_ended: How many of them each model ended. None if that is not known.
-        base_end_chance, tuned_end_chance: Each model's mean chance of ending one.
-        runs_on: Whether the tuned model has stopped ending them, which fails any budget.
+        base_end_chance, tuned_end_chance: Each model's mean probability of ending a turn.
+        runs_on: Whether the tuned model has stopped ending its turns, which fails any budget.
         repeats: Items that repeat another, and so do not count in the interval.
         changed: For drift, the share of the answers that are no longer the base model's, from 0 to 1.
-        unanswered: Items that a server rejected or failed on, by cause. Neither score has them, and `n` does not.
+        unanswered: Items that a server rejected or failed on, by cause. They are left out of both scores and `n`.
         incomplete: A server's answers that were empty or that it cut off, by cause. They count as wrong.
         has_replay: Whether a replay source has this slice's name; None where replay is unknown.
-        examples: A few items that broke, each with `prompt`, `expected`, `base` and `tuned`.
+        examples: A few of the items that got worse, each with `prompt`, `expected`, `base` and `tuned`.
     """
 
     metric: str
@@ -163,7 +170,10 @@ class SliceResult:
 
 
 class RepairCandidate(TypedDict):
-    """On validation rows: the share of the tune's gain that it `kept`, and its rise in loss or KL on old rows."""
+    """One candidate of a repair, measured on validation rows.
+
+    `kept` is the share of the fine-tune's gain that it kept, and `forgetting` is its rise in loss or KL on old rows.
+    """
 
     strength: float
     steps: int
@@ -178,8 +188,8 @@ class Repair:
     Attributes:
         tuned: The results of the model before its repair, by slice.
         overall: Their means, by unit.
-        candidates: Each one's filter `strength`, training `steps`, and figures. The first is the tuned model.
-        chosen: The place among them of the one that was saved.
+        candidates: The models that were tried. The first is the tuned model.
+        chosen: The index of the candidate that was saved.
         settings: Such as the learning rate, and the numbers of rows.
     """
 
@@ -192,7 +202,7 @@ class Repair:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Findings:
-    """A `Report`'s figures and verdict, which is all that showing it needs."""
+    """A `Report`'s data and verdict. The display modules need only this, and so do not import `Report`."""
 
     slices: dict[str, SliceResult]
     settings: dict[str, ModelSettings] = field(default_factory=dict)
@@ -221,8 +231,8 @@ class Findings:
             return "fail"
         if not (verdicts or any(result.max_drop is not None for result in results)):
             return None
-        is_blind = any(result.base_never_answered for result in results)
-        return "pass" if verdicts == {"pass"} and not is_blind else "inconclusive"
+        base_never_answered = any(result.base_never_answered for result in results)
+        return "pass" if verdicts == {"pass"} and not base_never_answered else "inconclusive"
 
     @property
     def exit_code(self) -> int:
@@ -236,7 +246,7 @@ class Findings:
 
     @property
     def forgetting(self) -> dict[str, float]:
-        """For each unit, the mean of max(drop, 0) over its slices, targets aside. A gain never hides a loss."""
+        """For each unit, the mean of max(drop, 0) over its non-target slices, so that a gain never hides a loss."""
         drops: dict[str, list[float]] = {}
         for result in self.slices.values():
             if not result.is_target:
@@ -245,10 +255,14 @@ class Findings:
 
 
 def is_pending(report: Findings) -> bool:
-    """Whether the weights that it describes are not the ones that will be used. Version 1 had one flag for both."""
-    return report.training is not None and report.training.get("pending", report.training.get("unfinished", False))
+    """Return whether the report describes weights other than the final, saved ones."""
+    if report.training is None:
+        return False
+    # Format version 1 has no `pending` key, and used `unfinished` for this too.
+    return report.training.get("pending", report.training.get("unfinished", False))
 
 
 def judged(report: Findings) -> dict[str, SliceResult]:
-    """The slices, and each unit's mean that has a budget, by the names that `max_drop` gives them."""
-    return report.slices | {f"overall_{unit}": one for unit, one in report.overall.items() if one.max_drop is not None}
+    """Return every slice's result and each overall mean that has a budget, keyed by the names that `max_drop` uses."""
+    means = {f"overall_{unit}": mean for unit, mean in report.overall.items() if mean.max_drop is not None}
+    return report.slices | means

@@ -1,4 +1,4 @@
-"""Sending a report to a model that is already on the Hub."""
+"""Publishes a report to a model that is already on the Hub."""
 
 from pathlib import Path
 
@@ -27,8 +27,8 @@ def publish(
         repo_id: The model's repo, as `owner/name`.
         create_pr: Open a pull request, and leave the branch as it is.
         revision: The branch to commit to. Defaults to the main one.
-        token: For the Hub. Defaults to the one that you are logged in with.
-        include_examples: Quote the items that broke.
+        token: A Hub access token. Defaults to the one that you are logged in with.
+        include_examples: Quote items that the tuned model newly gets wrong.
 
     Returns:
         The commit, or the pull request.

@@ -1,4 +1,4 @@
-"""Several tuned models against one base: one table, one plot, and the best that passes."""
+"""`Ranking`: several tuned models compared with one base, as a table and a plot, and the best model that passes."""
 
 import json
 import math
@@ -18,7 +18,7 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True, repr=False)
 class Ranking:
-    """What `compare_all` found. Printing it gives the table.
+    """The result of `compare_all`. Printing it gives the table.
 
     Attributes:
         reports: Each model's `Report`, by name, in the order given.
@@ -30,14 +30,14 @@ class Ranking:
 
     @property
     def best(self) -> str | None:
-        """Of the models that pass, the one with the best target; without a target, the one that forgets least."""
+        """The name of the passing model with the best target score or, without a target, the least forgetting."""
 
-        def merit(name: str) -> tuple[float, float]:
+        def sort_key(name: str) -> tuple[float, float]:
             report = self.reports[name]
-            loss = fmean([found.drop for found in _targets(report)] or [0])
-            return loss, next(iter(report.forgetting.values()), 0)
+            target_drop = fmean([result.drop for result in _targets(report)] or [0])
+            return target_drop, next(iter(report.forgetting.values()), 0)
 
-        return min((name for name, report in self.reports.items() if report.passed), key=merit, default=None)
+        return min((name for name, report in self.reports.items() if report.passed), key=sort_key, default=None)
 
     @property
     def verdict(self) -> str | None:
@@ -47,30 +47,31 @@ class Ranking:
 
     @property
     def exit_code(self) -> int:
-        """As a report's, for the worst verdict. It is 2 if a model could not be scored."""
+        """The exit code of the worst verdict, as in `Report.exit_code`, or 2 if a model could not be scored."""
         return 2 if self.errors else EXIT_CODES[self.verdict]
 
     def save(self, path: PathLike, *, include_examples: bool | None = None) -> None:
-        """Write all the reports as one JSON file, with examples as `Report.save` has them."""
-        quotes = may_quote(path, include_examples)
-        reports = {name: json.loads(report_json(report, quotes)) for name, report in self.reports.items()}
+        """Write all the reports as one JSON file. `include_examples` works as in `Report.save`."""
+        with_examples = may_quote(path, include_examples)
+        reports = {name: json.loads(report_json(report, with_examples)) for name, report in self.reports.items()}
         content = {"best": self.best, "reports": reports, "errors": self.errors}
         write_atomically(path, stored_json("ranking", FORMAT_VERSION, content))
 
     @classmethod
     def load(cls, path: PathLike) -> "Ranking":
+        """Read a ranking that `save` wrote."""
         stored = read_stored(path, "ranking", FORMAT_VERSION)
         reports = stored.get("reports")
         if not (reports and isinstance(reports, dict)):
             raise ValueError(f"{path} is not a whole ranking: it has no reports.")
-        return cls({name: stored_report(found, path) for name, found in reports.items()}, stored.get("errors", {}))
+        return cls({name: stored_report(result, path) for name, result in reports.items()}, stored.get("errors", {}))
 
     def plot(self, path: PathLike) -> None:
-        """Write a PNG of the target against forgetting. Without a target, it has each model's overall drop."""
+        """Write a PNG of each model's target score against its overall drop, or of the drop alone without a target."""
         write_atomically(path, plots.trade_off_plot(self.reports, self.best, _targets))
 
     def markdown(self) -> str:
-        """For a pull request or a job's summary."""
+        """Return the table and its notes as Markdown, for a pull request or a CI job's summary."""
         header, rows = self._table()
         parts = [f"**{markdown_text(self._verdict_line())}**", markdown.table(header, rows, header[1:-2])]
         return "\n\n".join(["## Retention", *parts, markdown.bullets(self._notes())])
@@ -83,19 +84,29 @@ class Ranking:
     __repr__ = __str__
 
     def _table(self) -> tuple[list[str], list[list[str]]]:
+        """Return the table's header and rows."""
         first = next(iter(self.reports.values()))
-        targets = {name: found for name, found in first.slices.items() if found.is_target}
-        header = ["Model", *(f"{name} ({UNITS[found.unit]})" for name, found in targets.items())]
-        header += [title for unit in first.overall for title in (f"Overall drop ({UNITS[unit]})", "95% interval")]
-        rows = [["(base)", *(number(found.base, found.unit) for found in targets.values())]] * bool(targets)
-        rows = [row + [""] * (2 * len(first.overall) + 2) for row in rows]
+        targets = {name: result for name, result in first.slices.items() if result.is_target}
+        header = ["Model", *(f"{name} ({UNITS[result.unit]})" for name, result in targets.items())]
+        for unit in first.overall:
+            header += [f"Overall drop ({UNITS[unit]})", "95% interval"]
+        header += ["Worst slice", "Verdict"]
+
+        rows = []
+        if targets:
+            row = ["(base)", *(number(result.base, result.unit) for result in targets.values())]
+            rows.append(row + [""] * (len(header) - len(row)))
         for name, report in self.reports.items():
-            row = [name, *(number(report.slices[own].score, found.unit) for own, found in targets.items())]
+            row = [name, *(number(report.slices[target].score, result.unit) for target, result in targets.items())]
             for unit, mean in report.overall.items():
                 row += [number(mean.drop, unit, signed=True), display.interval(mean)]
-            rows.append([*row, _worst(report), f"{report.verdict or 'no budget'}{', best' * (name == self.best)}"])
-        rows += [[name, *[""] * len(header), "error"] for name in self.errors]
-        return [*header, "Worst slice", "Verdict"], rows
+            verdict = report.verdict or "no budget"
+            if name == self.best:
+                verdict += ", best"
+            rows.append([*row, _worst_slice(report), verdict])
+        for name in self.errors:
+            rows.append([name, *[""] * (len(header) - 2), "error"])
+        return header, rows
 
     def _verdict_line(self) -> str:
         if self.verdict is None:
@@ -110,8 +121,8 @@ class Ranking:
         for name, report in self.reports.items():
             if report.verdict in ("fail", "inconclusive"):
                 yield f"{name}: {display.verdict_line(report)}"
-            for own, found in report.slices.items():
-                yield from (f"{name}: {own}: {note}" for note in display.server_notes(found))
+            for slice_name, result in report.slices.items():
+                yield from (f"{name}: {slice_name}: {note}" for note in display.server_notes(result))
         for notice in dict.fromkeys(notice for report in self.reports.values() for notice in report.notices):
             names = [name for name, report in self.reports.items() if notice in report.notices]
             yield notice if len(names) == len(self.reports) else f"{', '.join(names)}: {notice}"
@@ -119,20 +130,23 @@ class Ranking:
 
 
 def _targets(report: Report) -> list[SliceResult]:
-    """Those in the first one's unit, which have a mean."""
-    targets = [found for found in report.slices.values() if found.is_target]
-    return [found for found in targets if found.unit == targets[0].unit]
+    """Return the target results that have the same unit as the first target, so that they can be averaged."""
+    targets = [result for result in report.slices.values() if result.is_target]
+    return [result for result in targets if result.unit == targets[0].unit]
 
 
-def _worst(report: Report) -> str:
-    """Of the first unit, unless a slice of another has the worse verdict."""
+def _worst_slice(report: Report) -> str:
+    """Return the name and drop of the slice with the worst verdict.
+
+    Ties go to slices in the report's first unit, and then to the largest drop.
+    """
     unit = next(iter(report.overall), None)
-    slices = {name: found for name, found in judged(report).items() if name in report.slices and not found.is_target}
+    slices = {name: result for name, result in judged(report).items() if name in report.slices and not result.is_target}
 
-    def badness(name: str) -> tuple[object, ...]:
-        found = slices[name]
-        drop = math.inf if math.isnan(found.drop) else found.drop
-        return found.verdict == "fail", found.verdict == "inconclusive", found.unit == unit, drop
+    def severity(name: str) -> tuple[object, ...]:
+        result = slices[name]
+        drop = math.inf if math.isnan(result.drop) else result.drop
+        return result.verdict == "fail", result.verdict == "inconclusive", result.unit == unit, drop
 
-    name = max(slices, key=badness, default=None)
+    name = max(slices, key=severity, default=None)
     return "" if name is None else f"{name} {number(slices[name].drop, slices[name].unit, signed=True)}"

@@ -1,9 +1,9 @@
-"""The retention report, and its file."""
+"""The retention report, and its JSON format."""
 
 import math
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 from replay_trainer.privacy import may_quote
@@ -26,16 +26,16 @@ class Report(Findings):
         overall: For each unit, the signed mean of its slices, targets aside. It has a verdict only if the budget
             names `overall_loss` or `overall_accuracy`.
         settings: How the `base` and the `tuned` model were each loaded and run.
-        overlap: Items that also stand in the training or replay data, by slice; None if not checked.
+        overlap: Items that also occur in the training or replay data, by slice; None if not checked.
         training: From a trainer: the step, the replay settings, and what was trained.
         history: From a trainer: each measurement's `step`, and its `drops` by slice.
-        notices: Whatever else bears on the figures, such as truncation.
+        notices: Anything else that affects the figures, such as truncation.
         sequence: From `train_sequence`: every task's score after every task.
         provenance: What is needed to repeat the measurement, such as a hash of the items and the `command`.
         repair: From `repair`: the `tuned` model's results, the `candidates` that were tried, and which was `chosen`.
         from_start: From a trainer that did not start at the base, as with `base_model`: the drops from the model that
             it started from. Those count in the verdict where that model was better than the base.
-        faults: What fails the model whatever the budget, such as weights that are not finite.
+        faults: Problems that fail the model regardless of the budget, such as weights that are not finite.
     """
 
     def save(self, path: PathLike, *, include_examples: bool | None = None) -> None:
@@ -48,12 +48,13 @@ class Report(Findings):
 
     @classmethod
     def load(cls, path: PathLike) -> "Report":
+        """Read a report that `save` wrote, in this format version or an earlier one."""
         return stored_report(read_stored(path, "report", FORMAT_VERSION), path)
 
     def markdown(self, *, include_examples: bool = False) -> str:
-        """The table and its notes, for a pull request or a job's summary."""
-        quotes = markdown.examples(self) if include_examples else ()
-        return "\n\n".join(["## Retention", *markdown.figures(self), *quotes, *markdown.how_to_repeat(self)])
+        """Return the table and its notes as Markdown, for a pull request or a CI job's summary."""
+        examples = markdown.examples(self) if include_examples else ()
+        return "\n\n".join(["## Retention", *markdown.figures(self), *examples, *markdown.how_to_repeat(self)])
 
     def __str__(self) -> str:
         return as_text(self)
@@ -62,14 +63,15 @@ class Report(Findings):
 
 
 def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
+    """Build a report from its parsed JSON. `path` is for the error message."""
     try:
-        slices = {name: _stored_result(found) for name, found in stored["slices"].items()}
+        slices = {name: _load_result(result) for name, result in stored["slices"].items()}
         rest = {name: stored[name] for name in ("settings", "overlap", "training", "history", "notices")}
-        overall = {unit: _stored_result(found) for unit, found in stored.get("overall", {}).items()}
+        overall = {unit: _load_result(result) for unit, result in stored.get("overall", {}).items()}
         rest["overall"] = overall if "overall" in stored else _overall_from_intervals(slices)
         rest["sequence"] = stored.get("sequence") and SequenceResult(**stored["sequence"])
-        rest["repair"] = stored.get("repair") and _stored_repair(stored["repair"])
-        rest["from_start"] = {name: _stored_result(found) for name, found in stored.get("from_start", {}).items()}
+        rest["repair"] = stored.get("repair") and _load_repair(stored["repair"])
+        rest["from_start"] = {name: _load_result(result) for name, result in stored.get("from_start", {}).items()}
         rest["faults"] = stored.get("faults", [])
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a whole report: {error!r}.") from None
@@ -77,9 +79,9 @@ def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
 
 
 def pending(report: Report) -> Report:
-    """The same figures, with no verdict."""
+    """Return a trainer's report marked as pending: the same figures, with no verdicts."""
     slices, overall, from_start = (
-        {name: replace(found, verdict=None, items_to_decide=None) for name, found in results.items()}
+        {name: replace(result, verdict=None, items_to_decide=None) for name, result in results.items()}
         for results in (report.slices, report.overall, report.from_start)
     )
     assert report.training is not None
@@ -89,52 +91,59 @@ def pending(report: Report) -> Report:
 
 
 def _overall_from_intervals(slices: dict[str, SliceResult]) -> dict[str, SliceResult]:
-    """Version 1 has no overall drop and no items to find it from, so the slices are taken to be independent."""
+    """Estimate the overall drops of a version 1 report, which has neither those nor per-item scores.
+
+    The slices are assumed to be independent.
+    """
     overall = {}
-    for unit in dict.fromkeys(found.unit for found in slices.values() if not found.is_target):
-        own = [found for found in slices.values() if found.unit == unit and not found.is_target]
-        base, score, drop = (fmean(getattr(found, name) for found in own) for name in ("base", "score", "drop"))
+    for unit in dict.fromkeys(result.unit for result in slices.values() if not result.is_target):
+        results = [result for result in slices.values() if result.unit == unit and not result.is_target]
+        base, score, drop = (fmean(getattr(result, name) for result in results) for name in ("base", "score", "drop"))
         low, high = -math.inf, math.inf
-        if all(math.isfinite(found.high) for found in own):
-            centre = fmean((found.low + found.high) / 2 for found in own)
-            margin = math.hypot(*((found.high - found.low) / 2 for found in own)) / len(own)
+        if all(math.isfinite(result.high) for result in results):
+            centre = fmean((result.low + result.high) / 2 for result in results)
+            margin = math.hypot(*((result.high - result.low) / 2 for result in results)) / len(results)
             low, high = min(centre - margin, drop), max(centre + margin, drop)
-        figures = {"base": base, "score": score, "drop": drop, "low": low, "high": high}
-        overall[unit] = SliceResult(metric="mean", unit=unit, n=sum(found.n for found in own), **figures)  # type: ignore[arg-type]
+        items = sum(result.n for result in results)
+        overall[unit] = SliceResult(
+            metric="mean", unit=unit, base=base, score=score, drop=drop, low=low, high=high, n=items
+        )
     return overall
 
 
 def report_json(report: Report, include_examples: bool) -> str:
+    """Return the report as the JSON text that `Report.save` writes."""
     if not include_examples:
         repair = report.repair and replace(report.repair, tuned=_without_examples(report.repair.tuned))
         report = replace(report, slices=_without_examples(report.slices), repair=repair)
     content = {"verdict": report.verdict, "forgetting": report.forgetting, **asdict(report)}
     content = {key: value for key, value in content.items() if value or key not in ("sequence", "repair")}
-    return stored_json("report", FORMAT_VERSION, {key: _finite(value) for key, value in content.items()})
+    return stored_json("report", FORMAT_VERSION, {key: _null_if_not_finite(value) for key, value in content.items()})
 
 
 def _without_examples(results: dict[str, SliceResult]) -> dict[str, SliceResult]:
-    return {name: replace(found, examples=[]) for name, found in results.items()}
+    return {name: replace(result, examples=[]) for name, result in results.items()}
 
 
-def _finite(value: object) -> object:
+def _null_if_not_finite(value: object) -> object:
     if isinstance(value, dict):
-        return {key: _finite(entry) for key, entry in value.items()}
+        return {key: _null_if_not_finite(entry) for key, entry in value.items()}
     if isinstance(value, list):
-        return [_finite(entry) for entry in value]
+        return [_null_if_not_finite(entry) for entry in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _stored_result(stored: dict[str, Any]) -> SliceResult:
+def _load_result(stored: dict[str, Any]) -> SliceResult:
     restored = {name: value for name, value in _NOT_FINITE.items() if stored[name] is None}
     return SliceResult(**{**stored, **restored, "examples": [Example(**example) for example in stored["examples"]]})
 
 
-def _stored_repair(stored: dict[str, Any]) -> Repair:
-    results: dict[str, Any] = {
-        key: {name: _stored_result(one) for name, one in stored[key].items()} for key in ("tuned", "overall")
-    }
-    candidates = [
-        {key: math.nan if value is None else value for key, value in one.items()} for one in stored["candidates"]
+def _load_repair(stored: dict[str, Any]) -> Repair:
+    fields = dict(stored)
+    for key in ("tuned", "overall"):
+        fields[key] = {name: _load_result(result) for name, result in stored[key].items()}
+    fields["candidates"] = [
+        {key: math.nan if value is None else value for key, value in candidate.items()}
+        for candidate in stored["candidates"]
     ]
-    return Repair(**stored | results | {"candidates": cast(Any, candidates)})
+    return Repair(**fields)
