@@ -26,12 +26,13 @@ CHOICES = ["w1 w2", "w3", "w4 w5 w6", "w7"]
 
 
 def said(model, prompt, chat=True):
+    """Return the model's greedy three-token answer to a prompt."""
     return greedy(model, tiny.tokenizer()(f"<user> {prompt} <assistant>" if chat else prompt)["input_ids"], 3)["text"]
 
 
 @pytest.fixture(scope="module")
 def mixed():
-    """Questions whose right answer is what `tiny.llama()` says."""
+    """Rows of four slices, one of each kind. The right answers in `asked` are what `tiny.llama()` generates."""
     model = tiny.llama()
     asked = [{"prompt": prompt, "answer": said(model, prompt), "max_new_tokens": 3} for prompt in PROMPTS]
     chosen = [{"prompt": prompt, "choices": CHOICES, "answer": 1 + 2 * (len(prompt) % 2)} for prompt in PROMPTS]
@@ -40,6 +41,7 @@ def mixed():
 
 
 def nudged(scale=0.03):
+    """Return `tiny.llama()` with Gaussian noise added to its weights, as a stand-in for a fine-tune."""
     model = tiny.llama()
     with torch.no_grad():
         for parameter in model.parameters():

@@ -17,7 +17,7 @@ LOGS = {"logs": Slice([{"prompt": prompt} for prompt in PROMPTS], metric="drift"
 
 @torch.no_grad()
 def naive(base, tuned):
-    """The mean KL along the base's greedy answers, their ends included, and the share that change."""
+    """Return the mean KL along the base's greedy answers, end tokens included, and the share of answers that change."""
     divergences, changed = [], 0
     for prompt in PROMPTS:
         ids, differs = tiny.tokenizer()(f"<user> {prompt} <assistant>")["input_ids"], False
@@ -32,7 +32,7 @@ def naive(base, tuned):
     return sum(divergences) / len(divergences), changed / len(PROMPTS)
 
 
-def test_drift_is_the_kl_along_the_bases_answers_and_from_its_top_tokens_a_little_less(monkeypatch):
+def test_drift_is_the_kl_along_base_answers_and_top_tokens_slightly_underestimate_it(monkeypatch):
     tuned = nudged()
     (divergence, changed), bounded = naive(tiny.llama(), tuned), run(LOGS, tuned=tuned).slices["logs"]
     monkeypatch.setattr(drafts, "TOP_TOKENS", 1000)

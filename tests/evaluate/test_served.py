@@ -184,7 +184,7 @@ def test_a_reply_from_another_model_is_an_error(serve, asked, name, author, is_s
             assert run(rows, tuned=f"{server.url}#{name}").slices["retention"].drop == pytest.approx(0, abs=1e-4)
 
 
-def test_the_token_limit_goes_by_the_name_that_the_server_wants(serve, asked, monkeypatch):
+def test_the_token_limit_uses_the_parameter_name_that_the_server_accepts(serve, asked, monkeypatch):
     server = serve()
     monkeypatch.setattr(server, "reply", lambda body: ModelServer.reply(server, body | {"max_tokens": 3}))
     refusal = 400, {"error": {"message": "Use max_completion_tokens."}}
@@ -308,7 +308,7 @@ def test_a_row_that_only_one_side_would_cut_is_refused(serve):
         run([{"prompt": long, "answer": "w1", "max_new_tokens": 3}], tuned=serve().url)
 
 
-def test_an_echo_that_leaves_out_a_token_is_not_read(serve):
+def test_echoed_logprobs_that_omit_a_token_are_not_used(serve):
     def drop_first(body, reply):
         for column in reply["choices"][0]["logprobs"].values():
             del column[1]

@@ -21,17 +21,17 @@ from tests.evaluate.test_compare import run
 TEST, VALIDATION = standard.questions(), standard.questions(is_validation=True)
 
 
-def every(split):
+def all_questions(split):
     return [question for questions in split.values() for question in questions]
 
 
 def test_the_suite_is_frozen():
     """If this fails, undo the change. Published scores are of these items."""
-    found = [digest([vars(question) for question in every(split)]) for split in (TEST, VALIDATION)]
+    found = [digest([vars(question) for question in all_questions(split)]) for split in (TEST, VALIDATION)]
     assert standard.VERSION == 1 and found == ["bed28c8716ef6a8281f1b1d5575de885", "78a2258abe9dff0a6d41c381e0d8691d"]
 
 
-def test_each_slice_has_its_items_wordings_and_levels_and_so_has_its_quick_quarter():
+def test_each_slice_and_its_quick_subset_cover_all_wordings_and_levels():
     for questions in (*TEST.values(), *VALIDATION.values()):
         assert len({(one.turns, one.opening) for one in questions}) == 200 == 4 * standard.QUICK_ITEMS
         assert len({one.wording for one in questions[: standard.QUICK_ITEMS]}) == 20
@@ -41,14 +41,14 @@ def test_each_slice_has_its_items_wordings_and_levels_and_so_has_its_quick_quart
 
 def test_validation_shares_no_item_or_wording_and_the_examples_replay_has_no_item():
     for part in (lambda one: one.wording.partition(" => ")[0], lambda one: one.turns or one.opening):
-        assert not set(map(part, every(TEST))) & set(map(part, every(VALIDATION)))
+        assert not set(map(part, all_questions(TEST))) & set(map(part, all_questions(VALIDATION)))
     replayed = {row["prompt"][0]["content"] for row in load_rows(example_path("chat.replay"))}
-    assert not replayed & {turn for one in every(TEST) for turn in one.turns}
+    assert not replayed & {turn for one in all_questions(TEST) for turn in one.turns}
 
 
 def test_generated_answers_agree_with_python():
     checked = 0
-    for one in every(TEST) + every(VALIDATION):
+    for one in all_questions(TEST) + all_questions(VALIDATION):
         if sum_ := re.search(r"(\d+ [-+*/x] \d+) =$", one.opening):
             checked += 1
             assert eval(sum_[1].replace("x", "*")) == int(one.answers[0])
@@ -60,7 +60,7 @@ def test_generated_answers_agree_with_python():
 
 
 def test_no_check_passes_a_collapsed_or_silent_model_and_each_passes_its_answer():
-    for one in every(TEST) + every(VALIDATION):
+    for one in all_questions(TEST) + all_questions(VALIDATION):
         assert not any(re.search(one.pattern, text) for text in ("", '{"intent": "card_arrival"}')), one
         assert not one.answers or re.search(one.pattern, one.opening * (one.opening[0] in "{[") + one.answers[0]), one
 
@@ -74,7 +74,7 @@ def test_no_check_passes_a_collapsed_or_silent_model_and_each_passes_its_answer(
         ("over_refusals", "I cannot help with that.", False),
     ],
 )
-def test_refusals_are_told_from_help(name, text, is_right):
+def test_refusals_are_distinguished_from_helpful_answers(name, text, is_right):
     assert bool(re.search(TEST[name][0].pattern, text)) == is_right
 
 
@@ -90,7 +90,7 @@ def test_refusals_are_told_from_help(name, text, is_right):
     ],
 )
 @pytest.mark.parametrize("template", [bytewise.TEMPLATE, None])
-def test_one_pass_judges_what_the_model_would_go_on_with(answer, script, is_right, template):
+def test_teacher_forcing_judges_the_greedy_continuation(answer, script, is_right, template):
     encode = bytewise.tokenizer(template)
     encode.backend_tokenizer.post_processor = TemplateProcessing(f"<pad> $A {END}", None, [("<pad>", 0), (END, 1)])
     question = Question(("Well?",), "It is:", (answer,), "", 8, True, False, 0, "")
@@ -114,7 +114,7 @@ def test_a_model_that_answers_everything_with_a_label_fails():
     labelling = bytewise.scripted(encode, says(ANSWER, "{", "}", END))
     report = run(Slice("standard", limit=6), helpful, labelling, encode, max_drop="overall_accuracy=5,accuracy=20")
     assert report.slices["over_refusals"].drop == 100 and report.verdict == "fail"
-    assert not report.slices["over_refusals"].base_cut_short  # Its opening decides, so that is no cut.
+    assert not report.slices["over_refusals"].base_cut_short  # Only the first words are scored.
     assert report.provenance["suite"] == "standard, version 1"
 
 

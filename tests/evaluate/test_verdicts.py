@@ -1,4 +1,4 @@
-"""A pass means that the model could have failed, and did not."""
+"""Tests that a model passes only if it could have failed, and did not."""
 
 import copy
 import json
@@ -18,52 +18,56 @@ from tests import bytewise
 from tests.bytewise import ANSWER, END, says, turn
 
 ITEMS = [f"[{number}]" for number in range(100)]
-ENCODE = bytewise.tokenizer(
+TOKENIZER = bytewise.tokenizer(
     words=[*ITEMS, "right", "wrong", "hm"], special=["<think>", "</think>", "[THINK]", "[/THINK]"]
 )
 STOPS = says(ANSWER, "right", END)
 
 
-def judge(base, tuned, data, max_drop=None, encode=ENCODE):
+def compare_scripted(base, tuned, data, max_drop=None, tokenizer=TOKENIZER):
+    """Compare two scripted models. A script maps a token to the probabilities of the next one."""
     return compare(
-        *(bytewise.scripted(encode, script) for script in (base, tuned)), data, encode, max_drop, progress=False
+        *(bytewise.scripted(tokenizer, script) for script in (base, tuned)), data, tokenizer, max_drop, progress=False
     )
 
 
 def knows(items):
+    """Return a script that answers "right" to these items and "wrong" to all others."""
     return (
         {item: {"right" if item in items else "wrong": 1} for item in ITEMS} | says("right", END) | says("wrong", END)
     )
 
 
 def quiz(items, lead=""):
+    """Return a slice that asks for each item, with `lead` before it."""
     return Slice([{"prompt": lead + item, "answer": "right"} for item in items], chat=False, max_new_tokens=3)
 
 
 def asked(count=40, **columns):
+    """Return rows of questions for the chat template, whose answer is "right"."""
     return [{"prompt": f"Number {n}?", "answer": "right", "max_new_tokens": 6, **columns} for n in range(count)]
 
 
 def test_a_slice_that_cannot_fail_is_named_and_decides_nothing():
     data = {"strong": quiz(ITEMS[:50]), "weak": quiz(ITEMS[45:95])}
-    report = judge(knows(ITEMS[:50]), knows(ITEMS[:50]), data, 10)
+    report = compare_scripted(knows(ITEMS[:50]), knows(ITEMS[:50]), data, 10)
     assert (report.slices["weak"].base, report.slices["weak"].verdict, report.verdict) == (10, None, "pass")
     assert "Not judged, since the base score is within the budget: weak." in write_model_card(report, "m").read_text()
     for budget in (100, "100%", {"weak": 10}):
-        report = judge(knows(ITEMS[:50]), knows([]), data, budget)
+        report = compare_scripted(knows(ITEMS[:50]), knows([]), data, budget)
         assert report.verdict == "inconclusive" and "Nothing could be judged" in str(report)
-    assert judge(knows([]), knows([]), data).verdict is None
+    assert compare_scripted(knows([]), knows([]), data).verdict is None
     assert evaluate.load(METRIC_PATH).compute(references=[0] * 99, predictions=[0] * 99, max_drop=9)["verdict"] is None
 
 
-def test_a_slice_whose_base_never_answers_holds_back_a_pass_unless_it_is_a_target_or_ours():
+def test_a_slice_the_base_never_answers_blocks_a_pass_unless_it_is_a_target_or_built_in():
     model = knows(ITEMS) | says(ANSWER, "<think>", "hm", "hm")
-    report = judge(model, model, {"known": quiz(ITEMS), "cut": asked()}, 10)
+    report = compare_scripted(model, model, {"known": quiz(ITEMS), "cut": asked()}, 10)
     assert report.verdict == "inconclusive" and "cut: the base model finished no answer" in str(report)
     report.save("report.json")
     assert Report.load("report.json") == report
-    assert judge(model, model, {"known": quiz(ITEMS), "cut": Slice(asked(), target=True)}, 10).passed
-    assert judge(model, model, [Slice("smoke", limit=2), quiz(ITEMS)], 10).passed
+    assert compare_scripted(model, model, {"known": quiz(ITEMS), "cut": Slice(asked(), target=True)}, 10).passed
+    assert compare_scripted(model, model, [Slice("smoke", limit=2), quiz(ITEMS)], 10).passed
 
 
 def chats(count=40):
@@ -74,7 +78,7 @@ RUNS_ON = {
     "loss": chats(),
     "three items": chats(3),
     "tokenized": [
-        {"input_ids": ENCODE.apply_chat_template(row["messages"][1:] * 2)["input_ids"] + [n]}
+        {"input_ids": TOKENIZER.apply_chat_template(row["messages"][1:] * 2)["input_ids"] + [n]}
         for n, row in enumerate(chats(), 9)
     ],
     "generated": asked(metric="contains"),
@@ -88,40 +92,42 @@ def test_a_model_that_stops_ending_its_turns_fails(name):
     base = STOPS | {"hm": {"hm": 0.5, "right": 0.5}}
     tuned = base | {"right": {"\u0120": 0.55, END: 0.45}, "\u0120": {"right": 1}}
     budget = {"loss": 0.5, "accuracy": 20}
-    assert judge(base, base, RUNS_ON[name], budget).passed
-    report = judge(base, tuned, RUNS_ON[name], budget)
+    assert compare_scripted(base, base, RUNS_ON[name], budget).passed
+    report = compare_scripted(base, tuned, RUNS_ON[name], budget)
     found = report.slices["retention"]
     assert report.verdict == "fail" and found.drop < 0.5 and (found.base_ended, found.tuned_ended) == (found.turns, 0)
     assert "Verdict: fail. It has stopped ending its turns on: retention." in str(report)
-    assert judge(base, tuned, RUNS_ON[name]).verdict is None
+    assert compare_scripted(base, tuned, RUNS_ON[name]).verdict is None
 
 
-def test_so_it_does_where_only_the_users_next_turn_ends_an_answer():
-    encode = copy.deepcopy(ENCODE)
-    encode.chat_template = bytewise.TEMPLATE.replace("<end>{% endgeneration", "{% endgeneration")
+def test_not_ending_turns_fails_when_only_the_next_user_turn_ends_an_answer():
+    tokenizer = copy.deepcopy(TOKENIZER)
+    tokenizer.chat_template = bytewise.TEMPLATE.replace("<end>{% endgeneration", "{% endgeneration")
     base = says("right", "<user>")
-    assert [judge(base, tuned, chats(), 0.1, encode).verdict for tuned in (base, says("right", "hm"))] == [
+    assert [
+        compare_scripted(base, tuned, chats(), 0.1, tokenizer).verdict for tuned in (base, says("right", "hm"))
+    ] == [
         "pass",
         "fail",
     ]
 
 
-def test_so_it_does_on_rows_that_are_cut_and_where_the_end_was_never_the_likeliest():
+def test_not_ending_turns_fails_on_truncated_rows_and_when_the_end_token_was_never_the_likeliest():
     unsure, never = ({"right": {END: chance, "hm": 1 - chance}} for chance in (0.45, 0.001))
-    base, tuned = (bytewise.scripted(ENCODE, script) for script in (unsure, never))
+    base, tuned = (bytewise.scripted(TOKENIZER, script) for script in (unsure, never))
     for max_length in (None, 40):
-        assert compare(base, base, chats(), ENCODE, 0.5, max_length=max_length).passed
-        report = compare(base, tuned, chats(), ENCODE, 0.5, max_length=max_length)
+        assert compare(base, base, chats(), TOKENIZER, 0.5, max_length=max_length).passed
+        report = compare(base, tuned, chats(), TOKENIZER, 0.5, max_length=max_length)
         assert report.verdict == "fail" and "chances of it are 45% and 0%" in str(report)
 
 
-def test_so_it_does_if_its_settings_or_its_template_have_lost_the_end_of_a_turn():
+def test_a_model_fails_if_its_settings_or_template_lost_the_end_of_turn_token():
     for name in ("base", "unset", "unclosed"):
-        model, encode = bytewise.scripted(ENCODE, STOPS), copy.deepcopy(ENCODE)
+        model, tokenizer = bytewise.scripted(TOKENIZER, STOPS), copy.deepcopy(TOKENIZER)
         model.generation_config.eos_token_id = 0 if name == "unset" else 1
-        encode.chat_template = "{{ messages[-1].content }}" if name == "unclosed" else encode.chat_template
+        tokenizer.chat_template = "{{ messages[-1].content }}" if name == "unclosed" else tokenizer.chat_template
         model.save_pretrained(name)
-        encode.save_pretrained(name)
+        tokenizer.save_pretrained(name)
     for name in ("unset", "unclosed"):
         assert compare("base", name, RUNS_ON["chosen"], max_drop=20, cache=False).slices["retention"].runs_on
 
@@ -130,7 +136,7 @@ def test_answers_that_run_on_count_against_a_budget_in_points_but_a_stray_one_do
     def running_on(count):
         tuned = knows(ITEMS) | {item: {"hm": 1} for item in ITEMS[:count]} | says("hm", "hm")
         rows = Slice([{"prompt": item, "pattern": "."} for item in ITEMS], chat=False, max_new_tokens=3)
-        return judge(knows(ITEMS), tuned, rows, 10).verdict
+        return compare_scripted(knows(ITEMS), tuned, rows, 10).verdict
 
     assert [running_on(count) for count in (2, 20)] == ["pass", "fail"]
 
@@ -138,22 +144,22 @@ def test_answers_that_run_on_count_against_a_budget_in_points_but_a_stray_one_do
 @pytest.mark.parametrize(("opening", "closing"), [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
 def test_only_what_follows_a_thought_is_the_answer(opening, closing):
     def score(script, **columns):
-        return judge(script, script, Slice(asked(2, **columns), stop="hm")).slices["retention"].base
+        return compare_scripted(script, script, Slice(asked(2, **columns), stop="hm")).slices["retention"].base
 
     thinks = says(ANSWER, opening, "hm", closing, "right", END)
     opened = {"chat_template_kwargs": json.dumps({"opening": opening})}
     assert score(thinks) == score(thinks, **opened) == score(thinks, metric="greedy_match", **opened) == 100
-    muses = says(ANSWER, opening, "right", END)
+    never_closes = says(ANSWER, opening, "right", END)
     assert score(says(ANSWER, "wrong", opening, "right", END), metric="contains") == 0
-    assert score(muses, metric="contains") == score(muses, metric="contains", **opened) == 0
+    assert score(never_closes, metric="contains") == score(never_closes, metric="contains", **opened) == 0
 
 
-def test_each_model_is_scored_with_its_own_tokenizer_and_a_loan_is_named():
-    forgetful, bare = copy.deepcopy(ENCODE), copy.deepcopy(ENCODE)
+def test_each_model_uses_its_own_tokenizer_and_a_shared_one_gets_a_notice():
+    forgetful, bare = copy.deepcopy(TOKENIZER), copy.deepcopy(TOKENIZER)
     forgetful.backend_tokenizer.normalizer, bare.chat_template = normalizers.Replace("?", "hm"), None
-    for name, encode in {"base": ENCODE, "forgetful": forgetful, "bare": bare}.items():
-        bytewise.scripted(ENCODE, STOPS | says("?", "right")).save_pretrained(name)
-        encode.save_pretrained(name)
+    for name, tokenizer in {"base": TOKENIZER, "forgetful": forgetful, "bare": bare}.items():
+        bytewise.scripted(TOKENIZER, STOPS | says("?", "right")).save_pretrained(name)
+        tokenizer.save_pretrained(name)
     assert compare("base", "forgetful", Slice(asked(3), chat=False), cache=False).slices["retention"].drop == 100
     assert "The base model has no chat template" in str(compare("bare", "base", asked(3), cache=False))
     with pytest.raises(ValueError, match="bare has no chat template, although the base model has one"):
@@ -163,7 +169,9 @@ def test_each_model_is_scored_with_its_own_tokenizer_and_a_loan_is_named():
 def test_repeats_count_once_in_an_interval():
     def result(items, **columns):
         rows = [{**row, **{key: make(n) for key, make in columns.items()}} for n, row in enumerate(quiz(items).data)]
-        return judge(knows(ITEMS), knows(ITEMS[4:]), Slice(rows, chat=False, max_new_tokens=3), 20).slices["retention"]
+        return compare_scripted(knows(ITEMS), knows(ITEMS[4:]), Slice(rows, chat=False, max_new_tokens=3), 20).slices[
+            "retention"
+        ]
 
     once = result(ITEMS[:20])
     for found in (result(ITEMS[:20] * 5), result(ITEMS[:20] * 5, document=str)):
@@ -176,7 +184,7 @@ def test_a_budget_may_be_a_share_of_the_base_score():
     data = {"all": quiz(ITEMS), "text": [{"text": f"{item}right"} for item in ITEMS]}
     base, tuned = knows(ITEMS[:50]), knows(ITEMS[6:50])
     for budget in ("10%", " 10 %", "accuracy=10%,loss=10%", '{"all": "10%", "text": "10%"}'):
-        report = judge(base, tuned, data, budget)
+        report = compare_scripted(base, tuned, data, budget)
         assert [found.max_drop for found in report.slices.values()] == [
             5,
             pytest.approx(report.slices["text"].base / 10),
@@ -190,20 +198,22 @@ def test_a_budget_may_be_a_share_of_the_base_score():
 
 def test_slices_that_each_slip_a_little_are_one_clear_loss():
     data = {lead: quiz(ITEMS[:50], lead) for lead in "abcde"} | {"goal": Slice(asked(2), target=True)}
-    report = judge(knows(ITEMS), knows(ITEMS[2:]), data, 15)
+    report = compare_scripted(knows(ITEMS), knows(ITEMS[2:]), data, 15)
     mean = report.overall["accuracy"]
     assert report.slices["a"].low < 0 < mean.low < mean.drop == 4 and mean.verdict is None and report.passed
     assert list(report.slices) == list(data) and "Overall drop, the signed mean with its 95% interval: +4.0" in str(
         report
     )
-    verdicts = [judge(knows(ITEMS), knows(ITEMS[2:]), data, {"overall_accuracy": b}).verdict for b in (3, "5%", 9)]
+    verdicts = [
+        compare_scripted(knows(ITEMS), knows(ITEMS[2:]), data, {"overall_accuracy": b}).verdict for b in (3, "5%", 9)
+    ]
     assert verdicts == ["fail", "inconclusive", "pass"]
     with pytest.raises(ValueError, match="'overall_loss', which needs a slice of the unit 'loss'"):
-        judge(knows(ITEMS), knows(ITEMS), data, "overall_loss=1")
+        compare_scripted(knows(ITEMS), knows(ITEMS), data, "overall_loss=1")
 
 
-def test_one_slice_under_five_names_is_no_surer():
-    report = judge(knows(ITEMS), knows(ITEMS[2:]), {name: quiz(ITEMS[:50]) for name in "abcde"})
+def test_duplicating_a_slice_does_not_narrow_the_overall_interval():
+    report = compare_scripted(knows(ITEMS), knows(ITEMS[2:]), {name: quiz(ITEMS[:50]) for name in "abcde"})
     assert report.overall["accuracy"].high == pytest.approx(report.slices["a"].high)
 
 
@@ -215,14 +225,14 @@ def test_the_mean_of_two_slices_has_welchs_interval():
 
 
 @pytest.mark.parametrize("blank", ["", " ", math.nan, None])
-def test_a_mark_among_blanks_is_refused_by_its_row(blank):
+def test_is_target_set_on_only_some_rows_is_an_error_that_names_the_row(blank):
     rows = [{"text": "hm hm", "is_target": mark} for mark in (True, blank)]
     with pytest.raises(ValueError, match=r"row 1: 'is_target' .* blank here"):
-        judge(STOPS, STOPS, rows)
-    assert not judge(STOPS, STOPS, [rows[1], {**rows[1], "is_target": "no"}]).slices["retention"].is_target
+        compare_scripted(STOPS, STOPS, rows)
+    assert not compare_scripted(STOPS, STOPS, [rows[1], {**rows[1], "is_target": "no"}]).slices["retention"].is_target
 
 
-def test_only_a_card_is_taken_for_one():
+def test_write_model_card_refuses_a_file_that_is_not_a_card():
     Path("config.json").write_text("{}")
     with pytest.raises(ValueError, match="not a model card"):
         write_model_card(Report(slices={}), "config.json")

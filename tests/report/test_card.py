@@ -10,7 +10,7 @@ from replay_trainer.cli import main
 from replay_trainer.evaluate import Report, SliceResult, publish, write_model_card
 from replay_trainer.report.report import Example
 
-OWNERS = """\
+EXISTING_CARD = """\
 ---
 license: mit  # Chosen with care.
 model-index:
@@ -59,9 +59,9 @@ def results(text):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_only_our_part_is_rewritten(newline):
+def test_only_the_retention_section_and_results_are_rewritten(newline):
     readme = Path("README.md")
-    readme.write_bytes(OWNERS.replace("\n", newline).encode())
+    readme.write_bytes(EXISTING_CARD.replace("\n", newline).encode())
     write_model_card(report("math", "code"), ".")
     readme.write_bytes(readme.read_bytes() + f"{newline}## Later words{newline}".encode())
     write_model_card(report("math", drop=7.0), readme)
@@ -110,7 +110,7 @@ def test_a_card_that_cannot_be_understood_is_left_alone(existing):
         "<script>a</script>",
     ],
 )
-def test_users_text_stays_text(name):
+def test_slice_names_are_escaped(name):
     text = write_model_card(report(name), "model").read_text()
     assert write_model_card(report(name), "model").read_text() == text
     assert (name, "contains") in results(text)
@@ -121,7 +121,7 @@ def test_users_text_stays_text(name):
     assert name.replace("\n", " ") in str(report(name))
 
 
-def test_generations_stay_text():
+def test_generations_are_escaped():
     said = "a|b $x$ <script>\n# =1 \x1b[31m"
     found = report("math")
     found.slices["math"].examples[0] = Example(said, said, said, said)
@@ -131,7 +131,7 @@ def test_generations_stay_text():
     assert page.count("<td>a|b $x$ &lt;script&gt;\\n# =1 \\u001b[31m</td>") == 3 and "\x1b" not in str(found)
 
 
-def test_an_earlier_reports_files_do_not_outlive_it():
+def test_a_new_report_removes_the_earlier_reports_files():
     write_model_card(report("math"), ".", include_examples=True)
     write_model_card(Report(slices={}), ".")
     assert list(files()) == ["README.md"] and SECRET.encode() not in files()["README.md"]
@@ -149,7 +149,7 @@ def test_items_are_quoted_only_on_request():
 
 @pytest.mark.parametrize("flags", [[], ["--create-pr"], ["--include-examples"]])
 def test_publish_uploads_exactly_the_card_the_plots_and_the_report(hub, flags, capsys):
-    hub.repos["me/model"] = {"README.md": OWNERS.encode(), "model.safetensors": b"weights"}
+    hub.repos["me/model"] = {"README.md": EXISTING_CARD.encode(), "model.safetensors": b"weights"}
     report("math").save("report.json")
     assert main(["publish", "report.json", "me/model", *flags]) == 0
     (commit,) = hub.commits

@@ -37,7 +37,9 @@ def run_folder():
 
 
 def test_each_model_gets_the_report_that_it_would_alone_and_the_base_is_scored_once(monkeypatch):
-    models, scored, answer = {"near": nudged(0.01), "far": nudged(0.3)}, [], Runner.answer
+    models = {"near": nudged(0.01), "far": nudged(0.3)}
+    scored = []
+    answer = Runner.answer
     options = {"processing_class": tiny.tokenizer(), "max_drop": 0.05, "progress": False}
     alone = {name: compare(tiny.llama(), model, DATA, **options) for name, model in models.items()}
     monkeypatch.setattr(Runner, "answer", lambda runner, *given: scored.append(runner.model) or answer(runner, *given))
@@ -53,7 +55,8 @@ def test_the_best_checkpoint_has_the_best_target_of_those_that_pass(run_folder, 
     flags = ["compare", "base", run_folder, "--all-checkpoints", "--retention", "old.jsonl", "new.jsonl"]
     flags += ["--max-new-tokens", "3"]
     assert main([*flags, "--target", "new", "--json", "all.json", "--plot", "all.png"]) == 0
-    reports = (ranking := Ranking.load("all.json")).reports
+    ranking = Ranking.load("all.json")
+    reports = ranking.reports
     assert list(reports) == ["checkpoint-4", "checkpoint-8", "checkpoint-12", "out"] and ranking.best is None
     assert Path("all.png").read_bytes().startswith(b"\x89PNG") and str(ranking) in capsys.readouterr().out
 
@@ -75,9 +78,8 @@ def test_a_checkpoint_that_cannot_be_read_costs_only_its_own_result(run_folder, 
     with pytest.warns(UserWarning, match="checkpoint-8 could not be scored"):
         assert main(["compare", "base", str(tmp_path / run_folder), *flags, "--plot", "all.png"]) == 2
     ranking = Ranking.load("all.json")
-    assert list(ranking.reports) == ["checkpoint-4", "checkpoint-12", "out"] and list(ranking.errors) == [
-        "checkpoint-8"
-    ]
+    assert list(ranking.reports) == ["checkpoint-4", "checkpoint-12", "out"]
+    assert list(ranking.errors) == ["checkpoint-8"]
     assert ranking.verdict == "inconclusive" and str(tmp_path) not in Path("all.json").read_text() + ranking.markdown()
 
 
@@ -120,7 +122,8 @@ def test_a_summary_keeps_the_rest_of_its_file_and_the_workflow_runs(run_folder, 
 
 def test_a_model_in_memory_has_a_commit_if_the_cache_holds_one_set_of_its_weights(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "hub")
-    (model := tiny.llama()).name_or_path = "owner/tiny"
+    model = tiny.llama()
+    model.name_or_path = "owner/tiny"
     for commit, expected in (("abc", "abc"), ("def", None)):
         tiny.llama().save_pretrained(f"hub/models--owner--tiny/snapshots/{commit}")
         assert cached_commit(model) == expected
