@@ -1,4 +1,7 @@
-"""The only code that knows DDP from ZeRO from FSDP2."""
+"""Data-parallel training. This is the only package that distinguishes DDP, DeepSpeed ZeRO and FSDP2.
+
+A function marked "collective" must be called by all ranks, in the same order.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -18,19 +21,21 @@ if TYPE_CHECKING:
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-# Names the attribute of a parameter that does not hold its own value: a function that all ranks call with it, for that.
+# The attribute of a placeholder parameter, whose value is stored elsewhere. It holds a collective function that takes
+# the parameter and returns its full value.
 FETCH = "_replay_fetch"
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """The processes that share a piece of work. The default is this process alone."""
+    """A group of processes and its collective operations. The default is this process alone."""
 
     index: int = 0
     count: int = 1
     device: torch.device | None = None
 
     def gather(self, value: Result) -> list[Result]:
+        """Return every rank's `value`, in rank order."""
         if self.count == 1:
             return [value]
         values = [value] * self.count
@@ -38,6 +43,7 @@ class Ranks:
         return values
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Return the elementwise sum of `values` over the ranks."""
         if self.count == 1:
             return values
         total = values.to(self.device, copy=True)
@@ -45,16 +51,21 @@ class Ranks:
         return total.to(values.device)
 
     def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first rank's value, on the CPU if it had to be sent. The others' need only its shape and dtype."""
+        """Broadcast rank 0's tensor. The result is on the CPU, unless there was nothing to send.
+
+        On the other ranks, only the shape and dtype of `tensor` matter.
+        """
         if self.count == 1 or not tensor.numel():
             return tensor.detach()
-        sent = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
-        dist.broadcast((sent.copy_(tensor.detach()) if self.index == 0 else sent).view(-1).view(torch.uint8), 0)
-        return sent.cpu()
+        buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        if self.index == 0:
+            buffer.copy_(tensor.detach())
+        dist.broadcast(buffer.view(-1).view(torch.uint8), 0)
+        return buffer.cpu()
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error on one rank is raised on all, so that none waits for it. The block must hold no collective."""
+        """Raise on every rank if the block raises on any, so that no rank hangs. The block must run no collective."""
         try:
             yield
         except Exception as error:
@@ -65,21 +76,22 @@ class Ranks:
             raise (ValueError if is_bad_input else RuntimeError)(message)
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
-        """Deal out the jobs and give every rank all the results.
+        """Split the jobs among the ranks, and return all the results on every rank.
 
-        A sharded model needs equally many forwards everywhere, so a rank with no job left repeats the last one.
+        A sharded model needs the same number of forward passes on each rank, so a rank with no job left repeats the
+        last job.
         """
         starts = range(0, len(jobs), self.count)
         own = [work(jobs[min(start + self.index, len(jobs) - 1)]) for start in starts]
         return self.interleave(own)[: len(jobs)]
 
     def map_own(self, work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
-        """Do this rank's own jobs, and repeat the last for as long as another rank is still working."""
+        """Run this rank's own jobs and return their results. The last job is repeated until all ranks have finished."""
         rounds = range(max(self.gather(len(jobs))))
         return [work(jobs[min(index, len(jobs) - 1)]) for index in rounds][: len(jobs)]
 
     def interleave(self, own: Sequence[Result]) -> list[Result]:
-        """The whole list, from each rank's `whole[index::count]`."""
+        """Return the full list, given that each rank holds `full[index::count]`."""
         parts = self.gather(own)
         return [parts[index % self.count][index // self.count] for index in range(sum(map(len, parts)))]
 
@@ -94,8 +106,10 @@ def is_zero3(args: "TrainingArguments | None") -> bool:
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
-    marks = (hasattr(parameter, "ds_id") or hasattr(parameter, FETCH) for parameter in model.parameters())
-    return any(marks) or bool(_fsdp_modules(model))
+    """Return whether the model's weights are split over the ranks, or must be fetched by a collective."""
+    if any(hasattr(parameter, "ds_id") or hasattr(parameter, FETCH) for parameter in model.parameters()):
+        return True
+    return bool(_fsdp_modules(model))
 
 
 def _fsdp_modules(model: torch.nn.Module) -> list["FSDPModule"]:
@@ -104,54 +118,57 @@ def _fsdp_modules(model: torch.nn.Module) -> list["FSDPModule"]:
 
 
 def is_fsdp_unit(module: torch.nn.Module) -> bool:
+    """Return whether `fully_shard` was applied to this module itself."""
     return any(found is module for found in _fsdp_modules(module))
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """FSDP2 keeps the last layers gathered for a backward pass. Without one, they would hide the shards."""
+    """Free the gathered weights that FSDP2 keeps for a backward pass. Until then they hide the sharded parameters."""
     for module in _fsdp_modules(model):
         module.reshard()
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    """The model inside `torch.compile`."""
+    """Return the model without its `torch.compile` wrapper."""
     return getattr(model, "_orig_mod", model)
 
 
 def input_device(model: torch.nn.Module) -> torch.device:
-    """Where its inputs go. Offloaded weights are on no device, and their hooks move the inputs."""
+    """Return the device for the model's inputs. Offloaded weights are skipped, since their hooks move the inputs."""
     return next((found.device for found in model.parameters() if not found.is_meta), torch.device("cpu"))
 
 
 def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Parameter]]:
-    """The parameters as the optimizer holds them, by the names that they had before FSDP2 wrapped any layer."""
+    """Yield the parameters that the optimizer holds, under the names they had before FSDP2 wrapped any layer."""
     reshard(model)
     for name, parameter in uncompiled(model).named_parameters():
         yield name.replace("._checkpoint_wrapped_module", "").replace("._orig_mod", ""), parameter
 
 
 def whole_shape(parameter: torch.Tensor) -> torch.Size:
+    """Return the unsharded shape of a parameter."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def trainable_shapes(model: torch.nn.Module) -> dict[str, torch.Size]:
-    """Of the whole parameters, however they are sharded."""
+    """Return the unsharded shape of each trainable parameter, by name."""
     return {name: whole_shape(found) for name, found in named_weights(model) if found.requires_grad}
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The part of a tensor that this process holds, sharing its memory."""
+    """Return this rank's shard of a tensor, detached and sharing its memory."""
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """The part of each parameter that this process holds."""
+    """Yield this rank's shard of each parameter."""
     return (local(getattr(parameter, "ds_tensor", parameter)) for _, parameter in named_weights(model))
 
 
 def computing(layer: torch.nn.Module, forward: Callable[..., object]) -> AbstractContextManager[None]:
-    """Has the layer compute something else, inside the hooks by which an engine or `device_map` brings its weights."""
-    return patched(layer, **{"_old_forward" if hasattr(layer, "_hf_hook") else "forward": forward})
+    """Temporarily replace a layer's `forward`, keeping the hooks with which ZeRO-3 or `device_map` load its weights."""
+    attribute = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
+    return patched(layer, **{attribute: forward})
 
 
 def with_gathered(
@@ -159,27 +176,32 @@ def with_gathered(
     work: Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], Result],
     hidden: torch.Tensor,
 ) -> Result:
-    """Call `work` with `hidden` and the output layer's whole weight and bias, just after the model's forward pass."""
-    if hasattr(layer.weight, "ds_id") or layer.weight.is_meta:  # They are there only within the layer's call.
+    """Return `work(hidden, weight, bias)` with the output layer's unsharded weight and bias.
+
+    Call this right after the model's forward pass.
+    """
+    # ZeRO-3 and offloading provide the weights only during the layer's own call.
+    if hasattr(layer.weight, "ds_id") or layer.weight.is_meta:
         with computing(layer, lambda states: work(states, layer.weight, layer.bias)):
             return layer(hidden if layer.weight.is_meta else hidden.to(layer.weight.device))
     hidden = hidden.to(layer.weight.device)
-    # FSDP2 keeps the last layers gathered, and calling one of them alone would upset its bookkeeping.
-    return work(
-        hidden, _whole(layer.weight, hidden.dtype), None if layer.bias is None else _whole(layer.bias, hidden.dtype)
-    )
+    # FSDP2 keeps the last layers gathered, and calling one of them alone would corrupt its state.
+    weight = _full_tensor(layer.weight, hidden.dtype)
+    bias = None if layer.bias is None else _full_tensor(layer.bias, hidden.dtype)
+    return work(hidden, weight, bias)
 
 
-def _whole(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _full_tensor(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     return tensor.full_tensor(grad_placements=[Partial("avg")] * tensor.device_mesh.ndim).to(dtype)
 
 
 def declare_direct_use(model: torch.nn.Module, layer: torch.nn.Module) -> None:
-    """Tell ZeRO-3 that the model's forward reads a layer's weights without calling it, as TRL's loss does.
+    """Tell ZeRO-3 that the model's forward reads a layer's weights without calling the layer, as TRL's loss does.
 
-    ZeRO-3 finds that out by itself only if the weights are absent when first read. After scoring it prefetches them.
+    ZeRO-3 detects this itself only if the weights are not gathered when first read, and after an evaluation it
+    prefetches them.
     """
     for parameter in layer.parameters():
         if hasattr(parameter, "ds_id"):

@@ -1,4 +1,4 @@
-"""Sums over rows of the size of each row's own gradient. The ranks take different rows."""
+"""Sums of absolute or squared per-example gradients, with different examples on each rank."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -17,40 +17,47 @@ from replay_trainer.scoped import patched
 
 
 class GradientSums:
-    """Σ weight · |gradient|^power, with a power of 1 or 2. Each rank has the whole model, and a whole sum."""
+    """Accumulates Σ weight · |gradient|^power, for a power of 1 or 2. Each rank holds the full model and full sums."""
 
     def __init__(self, model: torch.nn.Module, power: int, ranks: Ranks, is_on_cpu: bool = False) -> None:
-        self.power, self.ranks = power, ranks
-        self._parameters = {name: found for name, found in named_weights(model) if found.requires_grad}
+        self.power = power
+        self.ranks = ranks
+        self._parameters = {name: parameter for name, parameter in named_weights(model) if parameter.requires_grad}
         self._sums = {
-            name: torch.zeros(found.shape, device="cpu" if is_on_cpu else found.device)
-            for name, found in self._parameters.items()
+            name: torch.zeros(parameter.shape, device="cpu" if is_on_cpu else parameter.device)
+            for name, parameter in self._parameters.items()
         }
 
     def add(self, outputs: torch.Tensor, output_gradient: torch.Tensor, weight: float) -> None:
+        """Backpropagate `output_gradient` through one example's `outputs`, and add the result to the sums."""
         gradients = torch.autograd.grad(outputs, list(self._parameters.values()), output_gradient, allow_unused=True)
         for total, gradient in zip(self._sums.values(), gradients, strict=True):
-            if gradient is not None and self.power == 1:
+            if gradient is None:
+                continue
+            if self.power == 1:
                 total.add_(gradient.to(total.device).abs(), alpha=weight)
-            elif gradient is not None:
-                total.addcmul_(wide := gradient.to(total.device).float(), wide, value=weight)
+            else:
+                gradient = gradient.to(total.device).float()
+                total.addcmul_(gradient, gradient, value=weight)
 
     def totals(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Over all ranks. Each is let go as it is given."""
+        """Yield each parameter's name and its sum over all ranks, freeing the local sum. Collective."""
         for name in list(self._sums):
             yield name, self.ranks.sum(self._sums.pop(name))
 
 
 class ShardedGradientSums:
-    """The same for a helper that FSDP2 shards. All ranks add a row together.
+    """`GradientSums` for an auxiliary model that FSDP2 shards. `add` and `totals` are collective.
 
-    It takes the place of FSDP2's reduction, to raise a block's gradient to the power before the ranks' rows mix. The
-    shards' own gradients then are the sums.
+    It replaces FSDP2's reduce-scatter, to raise each block's gradient to the power before the ranks' examples are
+    summed. The sums then accumulate in the sharded parameters' own `grad`.
     """
 
     def __init__(self, model: torch.nn.Module, power: int) -> None:
-        self._model, self.power, self._weight = model, power, 0.0
-        reduction: Any = self  # The class that it stands in for is private.
+        self._model = model
+        self.power = power
+        self._weight = 0.0
+        reduction: Any = self  # Implements FSDP2's private reduce-scatter interface: `allocate` and `__call__`.
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.set_custom_reduce_scatter(reduction)
@@ -77,25 +84,27 @@ class ShardedGradientSums:
 
 @contextmanager
 def recomputing(model: torch.nn.Module) -> Iterator[None]:
-    """Activation checkpointing, which transformers has only in training mode, and so with dropout."""
+    """Turn on activation checkpointing. transformers has it only in training mode, which also enables dropout."""
     with ExitStack() as stack:
         for block in blocks_of(model):
-            contexts = partial(_around_passes, block)
+            contexts = partial(_checkpoint_contexts, block)
             forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
             stack.enter_context(patched(block, forward=forward))
-        for config in {id(own): own for module in model.modules() if (own := vars(module).get("config"))}.values():
-            if getattr(config, "use_cache", False):  # It would be added to twice.
+        for module in model.modules():
+            config = vars(module).get("config")
+            if getattr(config, "use_cache", False):  # Recomputation would append to the KV cache twice.
                 stack.enter_context(patched(config, use_cache=False))
         yield
 
 
-def _around_passes(block: torch.nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+def _checkpoint_contexts(block: torch.nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """Return the contexts for a checkpointed block's forward pass and for its recomputation."""
     return nullcontext(), _with_all_gradients(block) if isinstance(block, FSDPModule) else nullcontext()
 
 
 @contextmanager
 def _with_all_gradients(block: torch.nn.Module) -> Iterator[None]:
-    """The ranks must reduce the same weights, even if an expert is used by only one rank's row."""
+    """Give every trainable weight a gradient. All ranks must reduce the same weights, even an expert that one uses."""
     for parameter in block.parameters():
         if parameter.requires_grad and parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)

@@ -1,4 +1,4 @@
-"""Helper models, such as a teacher, sharded as they are filled. FSDP2 runs them under any engine."""
+"""Sharding an auxiliary model, such as a teacher, as its weights are loaded. This uses FSDP2 under every engine."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,40 +12,54 @@ from replay_trainer.distributed.copies import Readers
 
 
 def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """Its layers: the modules that it says must not be split, or else those in its outermost lists.
+    """Return the model's layers: its `_no_split_modules`, or else the members of its outermost `ModuleList`s.
 
-    One that shares a weight with anything outside it is not a block, since it could not be gathered alone.
+    A layer that shares a weight with a module outside it is left out, since it could not be gathered on its own.
     """
     names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
-    def within(parent: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    def candidates(parent: torch.nn.Module) -> Iterator[torch.nn.Module]:
         for module in parent.children():
-            is_listed = isinstance(parent, torch.nn.ModuleList) and not isinstance(module, torch.nn.ModuleList)
-            is_named = any(cls.__name__ in names for cls in type(module).__mro__)  # FSDP2 makes a subclass.
-            yield from [module] if (is_named if names else is_listed) else within(module)
+            if names:
+                is_block = any(cls.__name__ in names for cls in type(module).__mro__)  # FSDP2 makes a subclass.
+            else:
+                is_block = isinstance(parent, torch.nn.ModuleList) and not isinstance(module, torch.nn.ModuleList)
+            if is_block:
+                yield module
+            else:
+                yield from candidates(module)
 
-    def uses(module: torch.nn.Module) -> Counter[int]:
+    def count_uses(module: torch.nn.Module) -> Counter[int]:
         return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
-    everywhere = uses(model)
-    return [block for block in within(model) if (own := uses(block)) and all(everywhere[i] == own[i] for i in own)]
+    model_uses = count_uses(model)
+    blocks = []
+    for block in candidates(model):
+        block_uses = count_uses(block)
+        if block_uses and all(model_uses[key] == count for key, count in block_uses.items()):
+            blocks.append(block)
+    return blocks
 
 
 def fill_and_shard(
     hollow: torch.nn.Module, weights: Readers, device: torch.device, policy: MixedPrecisionPolicy
 ) -> torch.nn.Module:
-    """Only one block, and what lies outside all blocks, is ever whole."""
+    """Load `weights` into a `hollow_copy` and shard it block by block. Return the same model.
+
+    At most one block, plus the weights outside all blocks, is unsharded at any time.
+    """
     mesh = DeviceMesh.from_group(dist.distributed_c10d._get_default_group(), device.type)
-    waiting = {id(parameter): name for name, parameter in hollow.named_parameters()}
+    unfilled = {id(parameter): name for name, parameter in hollow.named_parameters()}
     for module in (*blocks_of(hollow), hollow):
         for parameter in module.parameters():
-            if id(parameter) in waiting:  # FSDP2 takes no scalars.
-                parameter.data = torch.atleast_1d(weights[waiting.pop(id(parameter))]().to(device))
-        packed = {parameter for parameter in module.parameters() if not parameter.is_floating_point()}
-        # The output layer stays gathered after a pass, for whoever applies it a tile at a time.
+            if id(parameter) in unfilled:
+                read = weights[unfilled.pop(id(parameter))]
+                parameter.data = torch.atleast_1d(read().to(device))  # FSDP2 does not support scalars.
+        quantized = {parameter for parameter in module.parameters() if not parameter.is_floating_point()}
+        # The root stays gathered after a forward pass, so that the tiled loss can read the output layer.
         fully_shard(
-            module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not hollow, ignored_params=packed
+            module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not hollow, ignored_params=quantized
         )
-    if hasattr(hollow, "generate"):  # PEFT's goes round the outermost forward.
+    if hasattr(hollow, "generate"):  # PEFT's `generate` bypasses the root module's forward.
         register_fsdp_forward_method(hollow, "generate")
     return hollow
