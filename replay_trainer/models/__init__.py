@@ -1,1 +1,1 @@
-"""Finding, loading, checking and telling apart models and their LoRA adapters."""
+"""Finding, loading, validating and hashing models and their LoRA adapters."""

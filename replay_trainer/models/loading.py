@@ -1,4 +1,4 @@
-"""The two sides of a comparison: finding, loading and describing a model and its tokenizer."""
+"""Finding, loading and describing a model and its tokenizer, from a folder, a Hub id or memory."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -20,13 +20,13 @@ from replay_trainer.models.location import ADAPTER_CONFIG, Location
 from replay_trainer.models.settings import ModelSettings
 from replay_trainer.privacy import public_name
 
-# PEFT's tasks that have a head of their own, and how such models' class names end.
+# PEFT's task types that add a head, and the suffix of the matching model classes' names.
 HEAD_CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
-# The Hub's names for tasks, by a part of the model's class name.
+# The Hub's task names, keyed by a substring of the model's class name.
 _TASKS = {
     "SequenceClassification": "text-classification",
     "TokenClassification": "token-classification",
@@ -39,10 +39,17 @@ _TASKS = {
 
 
 class StoredModel:
-    """A model that has been found, so that a wrong name fails early, but not yet loaded.
+    """A saved model or adapter that has been located and validated, so that a wrong name fails early, but not loaded.
 
-    An adapter is at `location`, and `weights` is the model beneath it: `adapter_base`, or else the one that it names.
-    `base` is the model that it is compared with.
+    Args:
+        argument: The user's name for this model, for error messages.
+        location: The folder or Hub id of the model or adapter.
+        base: The model that this one is compared with.
+        adapter_base: The model to load an adapter on, instead of the one that its config names.
+
+    Attributes:
+        weights: Where the full weights are: `location` itself, or an adapter's base model.
+        notice: A message for the report, if an adapter names no model or another one than `base`.
     """
 
     def __init__(
@@ -54,11 +61,11 @@ class StoredModel:
         location.check(argument)
         self.is_adapter = location.has(ADAPTER_CONFIG)
         if self.is_adapter:
-            self._find_adapters_model(argument, base, adapter_base)
+            self._resolve_adapter_base(argument, base, adapter_base)
         try:
             self.config = AutoConfig.from_pretrained(self.weights.name, **self.weights.options)
         except (OSError, ValueError) as error:
-            hint = " A model in the GGUF format must be served." * ("gguf" in self.weights.name.lower())
+            hint = " A model in the GGUF format must be served." if "gguf" in self.weights.name.lower() else ""
             raise ValueError(
                 f"{argument}: cannot open {self.weights.name} as a model or an adapter.{hint} {error}"
             ) from None
@@ -67,37 +74,42 @@ class StoredModel:
                 f"{argument}: {self.weights.name} is quantized by MLX. Serve it, and give the server's URL."
             )
 
-    def _find_adapters_model(self, argument: str, base: object, adapter_base: PathLike | None) -> None:
-        adapter, trusts = self.location, self.location.trust_remote_code
+    def _resolve_adapter_base(self, argument: str, base: object, adapter_base: PathLike | None) -> None:
+        """Set `weights` to the model that the adapter is to be loaded on."""
+        adapter = self.location
+        trust_remote_code = adapter.trust_remote_code
         config = stored_adapters.read_config(argument, adapter)
         self._task = config.task_type or ""
-        named = Location(config.base_model_name_or_path or "", config.revision, trusts)
-        stored_adapters.check_stands_alone(argument, adapter, named)
+        named = Location(config.base_model_name_or_path or "", config.revision, trust_remote_code)
+        stored_adapters.check_no_full_weights(argument, adapter, named)
         if isinstance(base, StoredModel):
-            bases = base.weights
+            base_location = base.weights
         else:
-            bases = Location(getattr(base, "name_or_path", "") or "", None, trusts)
+            base_location = Location(getattr(base, "name_or_path", "") or "", None, trust_remote_code)
         if adapter_base is not None:
-            named = Location(os.path.expanduser(adapter_base), None, trusts)
+            named = Location(os.path.expanduser(adapter_base), None, trust_remote_code)
             named.check("adapter_base")
         elif not named.name and isinstance(base, StoredModel):
             self.notice = "The adapter names no model, so it was applied to the base model."
-            named = bases
-        is_on_base = bool(bases.name) and named.is_same(bases)
-        self.weights = bases if is_on_base and named.revision is None else named
+            named = base_location
+        is_on_base = bool(base_location.name) and named.is_same(base_location)
+        self.weights = base_location if is_on_base and named.revision is None else named
         if adapter_base is None:
             stored_adapters.check_named_model(argument, adapter, self.weights, is_confirmed=is_on_base)
-        if bases.name and not is_on_base:
+        if base_location.name and not is_on_base:
             self.notice = f"The adapter was applied to {public_name(named.name)}, and not to the base model."
 
     def tokenizer(self, for_media: bool = False) -> Processor | None:
-        own = self.location.tokenizer(for_media)
-        return own if own is not None or not self.is_adapter else self.weights.tokenizer(for_media)
+        """Load the tokenizer or processor. An adapter that has none uses its base model's."""
+        tokenizer = self.location.tokenizer(for_media)
+        if tokenizer is None and self.is_adapter:
+            return self.weights.tokenizer(for_media)
+        return tokenizer
 
     def with_origin(self, settings: ModelSettings, merge: bool) -> ModelSettings:
-        """What `describe` cannot see in the loaded model."""
+        """Return `settings` with the name, commit and adapter state, which `describe` cannot see in a loaded model."""
         commit = self.location.commit(ADAPTER_CONFIG if self.is_adapter else "config.json")
-        adapter = ("merged" if merge else "not merged") if self.is_adapter else None
+        adapter = _merge_state(merge) if self.is_adapter else None
         return settings | {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
     def load(
@@ -108,10 +120,11 @@ class StoredModel:
         is_trainable: bool = False,
         **options: Any,
     ) -> torch.nn.Module:
+        """Load the model and any adapter, which is merged if `merge` is set. `options` go to `from_pretrained`."""
         shapes = stored_adapters.saved_shapes(self.location) if self.is_adapter else {}
         cls, head = self.model_class(shapes)
         load: Callable[..., Any] = cls.from_pretrained  # Its annotation leaves out the loading info.
-        model, found = load(
+        model, loading_info = load(
             self.weights.name,
             dtype=dtype,
             device_map=device,
@@ -119,9 +132,9 @@ class StoredModel:
             **head,
             **self.weights.options | options,
         )
-        if missing := sorted(set(found["missing_keys"]) - shapes.keys()):
+        if missing := sorted(set(loading_info["missing_keys"]) - shapes.keys()):
             raise ValueError(f"{self.weights.name} lacks weights, which would be random: {missing[:5]}.")
-        if unmerged := sorted(name for name in found["unexpected_keys"] if "lora_" in name):
+        if unmerged := sorted(name for name in loading_info["unexpected_keys"] if "lora_" in name):
             raise ValueError(
                 f"{self.weights.name} holds an adapter's tensors among its weights, such as {unmerged[0]}, and loading "
                 "drops them. Merge the adapter with merge_and_unload, and save the model again."
@@ -133,12 +146,18 @@ class StoredModel:
         return model.merge_and_unload() if merge else model
 
     def model_class(self, saved: dict[str, torch.Size]) -> tuple[type[transformers.PreTrainedModel], dict[str, int]]:
-        """An adapter can bring a head that its model lacks, and then only that head's shape tells its classes."""
+        """Return the class to load, and extra arguments for its `from_pretrained`.
+
+        An adapter may add a head that its base model lacks. Only the shape of that head in `saved`, the adapter's
+        tensor shapes, then gives the number of labels.
+        """
         name = (self.config.architectures or [""])[0]
-        if (ending := HEAD_CLASSES.get(self._task)) and not name.endswith(ending):
+        suffix = HEAD_CLASSES.get(self._task)
+        if suffix and not name.endswith(suffix):
             heads = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
-            classes = [saved[head][0] for head in heads if head in saved]
-            return getattr(transformers, f"AutoModel{ending}"), {"num_labels": classes[0]} if classes else {}
+            label_counts = [saved[head][0] for head in heads if head in saved]
+            head_options = {"num_labels": label_counts[0]} if label_counts else {}
+            return getattr(transformers, f"AutoModel{suffix}"), head_options
         fallback = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
         return getattr(transformers, name, None) or getattr(transformers, fallback), {}
 
@@ -154,7 +173,7 @@ def find_model(
     base: object = None,
     adapter_base: PathLike | None = None,
 ) -> FoundModel:
-    """A model in memory as it is, and a name as a `StoredModel`."""
+    """Return a `StoredModel` for a folder or Hub id. A model in memory is returned unchanged."""
     if isinstance(model, str | os.PathLike):
         location = Location(os.path.expanduser(model), revision, trust_remote_code)
         return StoredModel(argument, location, base, adapter_base)
@@ -165,12 +184,19 @@ def find_model(
     return model
 
 
+def _has_stored_adapter(models: Sequence[object]) -> bool:
+    return any(isinstance(model, StoredModel) and model.is_adapter for model in models)
+
+
 def check_adapter_base(adapter_base: PathLike | None, sides: Sequence[object]) -> None:
-    if adapter_base is not None and not any(isinstance(side, StoredModel) and side.is_adapter for side in sides):
+    """Raise if `adapter_base` is given, but none of the models in `sides` is a saved adapter."""
+    if adapter_base is not None and not _has_stored_adapter(sides):
         raise ValueError("adapter_base needs the folder or Hub id of an adapter, and no model is one. Drop it.")
 
 
 class Loading(TypedDict):
+    """Keyword arguments for `StoredModel.load`."""
+
     dtype: torch.dtype | str | None
     device: str | None
     merge: bool
@@ -179,32 +205,42 @@ class Loading(TypedDict):
 def loading_options(
     sides: Sequence[FoundModel], dtype: torch.dtype | str | None, device: str | None, merge: bool
 ) -> Loading:
+    """Validate the user's loading options for the models in `sides`, and fill in the defaults.
+
+    The device and dtype default to those of a model in memory, or else to bfloat16 on a GPU and float32 on the CPU.
+    """
     in_memory = [side for side in sides if not isinstance(side, StoredModel)]
     if len(in_memory) == len(sides) and (dtype or device):
         raise ValueError("dtype and device are for models that are loaded here. Move or cast those in memory yourself.")
-    if merge and not any(isinstance(side, StoredModel) and side.is_adapter for side in sides):
+    if merge and not _has_stored_adapter(sides):
         raise ValueError("merge_adapter needs the folder or Hub id of an adapter, and no model is one.")
-    if (
-        isinstance(dtype, str)
-        and not isinstance(dtype := getattr(torch, dtype, dtype), torch.dtype)
-        and dtype != "auto"
-    ):
-        raise ValueError(f"dtype must be float32, bfloat16, float16 or auto, not {dtype!r}.")
-    device = device or (
-        str(input_device(in_memory[0])) if in_memory else "cuda" if torch.cuda.is_available() else "cpu"
-    )
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype, dtype)
+        if not isinstance(dtype, torch.dtype) and dtype != "auto":
+            raise ValueError(f"dtype must be float32, bfloat16, float16 or auto, not {dtype!r}.")
+
+    if not device and in_memory:
+        device = str(input_device(in_memory[0]))
+    elif not device:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         torch.empty(0, device="cpu" if device == "auto" else device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"The device {device!r} cannot be used: {error}") from None
-    default = (
-        next(in_memory[0].parameters()).dtype if in_memory else torch.float32 if device == "cpu" else torch.bfloat16
-    )
-    return {"dtype": dtype or default, "device": device, "merge": merge}
+
+    if in_memory:
+        default_dtype = next(in_memory[0].parameters()).dtype
+    else:
+        default_dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    return {"dtype": dtype or default_dtype, "device": device, "merge": merge}
 
 
 def cached_commit(model: torch.nn.Module) -> str | None:
-    """A model in memory may not know its commit. The Hub's cache does, if that has only one set of its weights."""
+    """Return the Hub commit that a model in memory was loaded from, or None if it is unknown.
+
+    If the config does not record the commit, it is taken from the Hub's cache, provided that the cache holds only one
+    version of the weights.
+    """
     inner = inner_model(model)
     name = getattr(inner, "name_or_path", "")
     if known := getattr(getattr(inner, "config", None), "_commit_hash", None):
@@ -212,29 +248,36 @@ def cached_commit(model: torch.nn.Module) -> str | None:
     if not name or os.path.exists(name):
         return None
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots").glob("*")
-    weights = {
-        folder: frozenset(path.resolve() for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
-        for folder in snapshots
-    }
-    loadable = {folder: own for folder, own in weights.items() if own}
-    return max(loadable, key=os.path.getmtime).name if len(set(loadable.values())) == 1 else None
+    weight_files = {}
+    for folder in snapshots:
+        files = frozenset(path.resolve() for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+        if files:
+            weight_files[folder] = files
+    if len(set(weight_files.values())) != 1:
+        return None
+    return max(weight_files, key=os.path.getmtime).name
 
 
 def origins(model: FoundModel) -> list[Location]:
-    """The folders or Hub ids that it was loaded from. A name that is neither is left out, so that none is looked up."""
+    """Return the folders or Hub ids that a model was loaded from.
+
+    A name that is neither a folder nor in the Hub's cache is left out, so that it is never looked up online.
+    """
     if isinstance(model, StoredModel):
-        return [model.location, model.weights][: 1 + model.is_adapter]
+        return [model.location, model.weights] if model.is_adapter else [model.location]
     name = getattr(inner_model(model), "name_or_path", "")
     return [Location(name, None, False)] if os.path.isdir(name) or cached_commit(model) else []
 
 
 def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_tokens: int) -> ModelSettings:
-    """What a score depends on, beside the weights and the items."""
+    """Return the settings that affect the model's scores, apart from its weights and the items."""
     inner = inner_model(model)
-    config, parameter, device = getattr(inner, "config", None), next(model.parameters()), input_device(model).type
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), parameter.dtype)
-    quantization = getattr(config, "quantization_config", None)
-    quantization = quantization.to_dict() if hasattr(quantization, "to_dict") else quantization  # type: ignore[union-attr]
+    device = input_device(model).type
+    first_parameter = next(model.parameters())
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), first_parameter.dtype)
+    quantization: Any = getattr(getattr(inner, "config", None), "quantization_config", None)
+    if hasattr(quantization, "to_dict"):
+        quantization = quantization.to_dict()
     template = getattr(encoder.processing_class, "chat_template", None)
     merged = any(getattr(module, "merged", False) for module in model.modules())
     task = {"causal": "text-generation", "seq2seq": "text2text-generation"}.get(model_kind(model))
@@ -247,7 +290,7 @@ def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_
         "dtype": (f"{dtype}, autocast to {autocast}" if autocast else str(dtype)).replace("torch.", ""),
         "device": device,
         "quantization": quantization and _quantization(quantization),
-        "adapter": ("merged" if merged else "not merged") if getattr(model, "peft_config", None) else None,
+        "adapter": _merge_state(merged) if getattr(model, "peft_config", None) else None,
         "chat_template": template and f"sha256 {digest(template)[:12]}",
         "generation": task and f"greedy, {max_new_tokens} new tokens unless the slice says otherwise",
         "max_length": encoder.max_length,
@@ -255,7 +298,17 @@ def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_
     }
 
 
+def _merge_state(is_merged: bool) -> str:
+    return "merged" if is_merged else "not merged"
+
+
 def _quantization(settings: Mapping[str, object]) -> str:
+    """Return a description of a quantization config, such as "bitsandbytes, 4 bits"."""
     method = settings.get("quant_method", "unknown")
-    bits = settings.get("bits") or (4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None)
-    return f"{getattr(method, 'value', method)}{f', {bits} bits' if bits else ''}"
+    name = getattr(method, "value", method)
+    bits = settings.get("bits")
+    if not bits and settings.get("load_in_4bit"):
+        bits = 4
+    elif not bits and settings.get("load_in_8bit"):
+        bits = 8
+    return f"{name}, {bits} bits" if bits else f"{name}"

@@ -34,6 +34,7 @@ class Location:
 
     @property
     def options(self) -> dict[str, Any]:
+        """The keyword arguments for `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def is_same(self, other: "Location") -> bool:
@@ -48,7 +49,7 @@ class Location:
             return False
 
     def check(self, argument: str) -> None:
-        """Refuse a place that holds no model, one in another tool's format, or a file that was cut short."""
+        """Raise for a missing folder, a GGUF model, or ambiguous or damaged weight files. Errors name `argument`."""
         path = Path(self.name)
         is_gguf = path.suffix.lower() == ".gguf" or (path.is_dir() and any(path.glob("*.gguf")))
         if is_gguf and not (self.has(ADAPTER_CONFIG) or self.weight_files()):
@@ -72,33 +73,36 @@ class Location:
                 raise ValueError(f"{argument}: {file} is damaged or cut short ({error}). Save it again.") from None
 
     def weight_files(self) -> list[str]:
-        """Those that `from_pretrained` looks for in a whole model."""
+        """Return which of the weight files that `from_pretrained` looks for exist here."""
         return list(filter(self.has, _WEIGHT_FILES))
 
     def copy_companions(self, folder: Path) -> None:
-        """A processor's files, and a folder's own code, which saving a model and its tokenizer leaves out."""
+        """Copy the processor files and custom code, which saving a model and its tokenizer omits, into `folder`."""
         for file in filter(self.has, (*_PROCESSOR_FILES, "video_preprocessor_config.json", "chat_template.json")):
             shutil.copyfile(str(cached_file(self.name, file, revision=self.revision)), folder / file)
-        for path in Path(self.name).glob("*.py") if self.trust_remote_code else ():
-            shutil.copyfile(path, folder / path.name)
+        if self.trust_remote_code:
+            for path in Path(self.name).glob("*.py"):
+                shutil.copyfile(path, folder / path.name)
 
     def commit(self, file: str) -> str | None:
-        """The Hub's cache keeps each commit's files in a folder of that name."""
-        return (
-            None
-            if os.path.isdir(self.name)
-            else Path(str(cached_file(self.name, file, revision=self.revision))).parent.name
-        )
+        """Return the Hub commit that `file` comes from, or None for a local folder."""
+        if os.path.isdir(self.name):
+            return None
+        # The Hub's cache keeps each commit's files in a folder named after the commit.
+        return Path(str(cached_file(self.name, file, revision=self.revision))).parent.name
 
     def tokenizer(self, for_media: bool = False) -> Processor | None:
-        """None if it has none. AutoTokenizer would make an empty one from the model's config.
+        """Load the tokenizer or processor. Return None if there is none, where AutoTokenizer would make an empty one.
 
-        A processor may need further libraries, so it is loaded only `for_media`, or if it alone has the chat template.
+        A processor may need extra libraries, so it is loaded only `for_media`, or if only it has the chat template.
         """
-        found = None
-        if self.name and any(map(self.has, _TOKENIZER_FILES)):
-            found = AutoTokenizer.from_pretrained(self.name, **self.options)
-        is_wanted = for_media or (found is not None and not found.chat_template and self.has("chat_template.json"))
-        if self.name and is_wanted and any(map(self.has, _PROCESSOR_FILES)):
+        if not self.name:
+            return None
+        tokenizer = None
+        if any(map(self.has, _TOKENIZER_FILES)):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
+        lacks_template = tokenizer is not None and not tokenizer.chat_template
+        needs_processor = for_media or (lacks_template and self.has("chat_template.json"))
+        if needs_processor and any(map(self.has, _PROCESSOR_FILES)):
             return AutoProcessor.from_pretrained(self.name, **self.options)
-        return found
+        return tokenizer

@@ -1,4 +1,4 @@
-"""The adapter that `lora_rank` or `peft_config` asks for, and the model beneath it."""
+"""Adding the adapter that `lora_rank` or `peft_config` asks for, and inspecting or disabling an adapter."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +21,8 @@ from replay_trainer.versions import check_has
 
 @dataclass(frozen=True)
 class NewAdapter:
+    """The user's request for a new adapter: `lora_rank`, `peft_config` or neither."""
+
     rank: int | None
     config: peft.PeftConfig | None
 
@@ -33,23 +35,22 @@ class NewAdapter:
         return self.rank is not None or self.config is not None
 
     def config_for(self, model: torch.nn.Module | str) -> peft.PeftConfig:
-        """`model` may be a name, which only TRL accepts, and only of a causal language model."""
+        """Return the PEFT config for a model. A name, which only TRL accepts, is taken to be a causal model's."""
         if self.rank is None:
             assert self.config is not None
             return self.config
         if getattr(model, "peft_config", None):
             raise ValueError("lora_rank adds an adapter, but the model has one. Drop lora_rank, or merge the adapter.")
-        if isinstance(model, torch.nn.Sequential) and hasattr(
-            model, "add_adapter"
-        ):  # Its loss would hold it unwrapped.
+        # The loss of such a model (a SentenceTransformer) would keep a reference to the unwrapped model.
+        if isinstance(model, torch.nn.Sequential) and hasattr(model, "add_adapter"):
             raise ValueError(f"lora_rank cannot wrap a {type(model).__name__}. Call its add_adapter first.")
         kind = "causal" if isinstance(model, str) else model_kind(model)
         classes = tuple(cls.__name__ for cls in type(model).__mro__)
         # PEFT trains and saves a task's head only when it is told the task.
         heads = (task for task, ending in HEAD_CLASSES.items() if any(name.endswith(ending) for name in classes))
         task = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind) or next(heads, None)
-        # Its wrapper for a task passes input_ids, which a model that hears or sees cannot take.
-        task = task if isinstance(model, str) or "input_ids" in model_inputs(model) else None
+        if not isinstance(model, str) and "input_ids" not in model_inputs(model):
+            task = None  # PEFT's task wrappers pass input_ids, which an audio or vision model does not accept.
         has_other_head = task is None and isinstance(getattr(model, "classifier", None), torch.nn.Module)
         return peft.LoraConfig(
             r=self.rank,
@@ -61,6 +62,7 @@ class NewAdapter:
         )
 
     def add_to(self, model: torch.nn.Module, training_args: TrainingArguments | None) -> torch.nn.Module:
+        """Return the model wrapped with the new adapter."""
         config = self.config_for(model)
         if getattr(model, "peft_config", None):
             raise ValueError("peft_config adds an adapter, but the model has one. Drop it, or merge the adapter.")
@@ -71,7 +73,10 @@ class NewAdapter:
 
 
 def has_fresh_adapter(model: torch.nn.Module) -> bool:
-    """Whether the model without its adapter is the model as it is now, and will stay so in training."""
+    """Return whether the model has one untrained LoRA adapter and no other trainable weights.
+
+    If so, disabling the adapter gives the starting model at any point in training.
+    """
     if not isinstance(model, peft.PeftModel) or len(model.peft_config) != 1:
         return False
     config = model.active_peft_config
@@ -84,19 +89,20 @@ def has_fresh_adapter(model: torch.nn.Module) -> bool:
 
 
 def fresh_factors(model: torch.nn.Module) -> dict[str, str]:
-    """The name of each trainable random factor whose partner is still zero, and that partner's."""
-    weights, pairs = readers(model), {}
-    for name, random in named_weights(model):
+    """Map the name of each trainable, randomly initialized LoRA factor to its partner's, if that is still zero."""
+    weights = readers(model)
+    pairs = {}
+    for name, parameter in named_weights(model):
         partner = name.replace("lora_A", "lora_B").replace("lora_embedding_B", "lora_embedding_A")
-        if is_random_factor(name) and random.requires_grad and partner in weights and not weights[partner]().any():
+        if is_random_factor(name) and parameter.requires_grad and partner in weights and not weights[partner]().any():
             pairs[name] = partner
     return pairs
 
 
 class AdapterSwitch:
-    """Turns off the adapter and dropout, by flags that are found once.
+    """Temporarily disables the adapter and dropout, by setting module flags that are collected once.
 
-    PEFT's own walks every module several times, and afterwards unfreezes whatever the user had frozen.
+    PEFT's `disable_adapter` walks every module several times, and afterwards unfreezes weights that the user froze.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -108,11 +114,11 @@ class AdapterSwitch:
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        before = [own.get(name, False) for own, name, _ in self._flags]
-        for own, name, value in self._flags:
-            own[name] = value
+        before = [attributes.get(name, False) for attributes, name, _ in self._flags]
+        for attributes, name, value in self._flags:
+            attributes[name] = value
         try:
             yield
         finally:
-            for (own, name, _), value in zip(self._flags, before, strict=True):
-                own[name] = value
+            for (attributes, name, _), value in zip(self._flags, before, strict=True):
+                attributes[name] = value

@@ -1,10 +1,10 @@
-"""How a model was run. A report holds this, and must load without torch."""
+"""A record of how a model was evaluated. It has its own module because reports must load without torch."""
 
 from typing import TypedDict
 
 
 class ModelSettings(TypedDict):
-    """What a model's score depends on, beside its weights and the items."""
+    """The settings that affect a model's scores, apart from its weights and the items."""
 
     model: str | None
     revision: str | None

@@ -1,4 +1,4 @@
-"""What is scored is the model that loading the user's folder would give, or else the folder is refused."""
+"""A saved model or adapter is scored exactly as it would load, or else its folder is refused."""
 
 import json
 import math
@@ -27,9 +27,8 @@ TENSORS = "adapter/adapter_model.safetensors"
 def adapter_on(base, **settings):
     model = transformers.AutoModelForCausalLM.from_pretrained(base) if isinstance(base, str) else base
     settings = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False} | settings
-    (model := peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", **settings))).save_pretrained(
-        "adapter"
-    )
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", **settings))
+    model.save_pretrained("adapter")
     return model.eval()
 
 
@@ -42,11 +41,15 @@ def score(*given, **options):
 
 
 DAMAGE = {
-    "a factor is missing": lambda tensors: {name: one for name, one in tensors.items() if "lora_B" not in name},
-    "a layer is missing": lambda tensors: {name: one for name, one in tensors.items() if ".1." not in name},
-    "a saved module is missing": lambda tensors: {name: one for name, one in tensors.items() if "lora_" in name},
-    "a prefix": lambda tensors: {name.replace("model.", "model._orig_mod.", 1): one for name, one in tensors.items()},
-    "a further layer": lambda tensors: tensors | {n.replace(".1.", ".2."): one.clone() for n, one in tensors.items()},
+    "a factor is missing": lambda tensors: {name: tensor for name, tensor in tensors.items() if "lora_B" not in name},
+    "a layer is missing": lambda tensors: {name: tensor for name, tensor in tensors.items() if ".1." not in name},
+    "a saved module is missing": lambda tensors: {name: tensor for name, tensor in tensors.items() if "lora_" in name},
+    "a prefix": lambda tensors: {
+        name.replace("model.", "model._orig_mod.", 1): tensor for name, tensor in tensors.items()
+    },
+    "a further layer": lambda tensors: (
+        tensors | {n.replace(".1.", ".2."): tensor.clone() for n, tensor in tensors.items()}
+    ),
     "empty shards": lambda tensors: {name: torch.empty(0) for name in tensors},
 }
 
@@ -54,7 +57,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_an_adapter_whose_tensors_do_not_all_load_is_refused(damage):
     adapter_on(save(tiny.llama(), "base"), modules_to_save=["norm"])
-    save_file(DAMAGE[damage]({name: one.clone() for name, one in load_file(TENSORS).items()}), TENSORS)
+    save_file(DAMAGE[damage]({name: tensor.clone() for name, tensor in load_file(TENSORS).items()}), TENSORS)
     for use in (lambda: scored("adapter"), lambda: interpolate("base", "adapter", 0.5)):
         with pytest.raises(ValueError, match="The adapter adapter does not load on its model"):
             use()
@@ -77,7 +80,7 @@ def test_a_whole_adapter_of_any_kind_scores_as_it_did_in_memory(config):
 
 
 @pytest.mark.parametrize("fate", ["moved", "replaced"])
-def test_an_adapter_whose_model_has_gone_stale_is_refused_until_that_is_named(fate):
+def test_an_adapter_whose_base_was_moved_or_replaced_needs_adapter_base(fate):
     save(tiny.llama(), "base")
     expected = score(adapter_on(save(nudged(0.3), "stage")))
     assert score("adapter") == pytest.approx(expected) and "applied to stage, and not" in str(scored("adapter"))
@@ -99,9 +102,9 @@ def test_whole_weights_beside_an_adapter_or_with_one_inside_are_refused():
     save(nudged(), "adapter")
     with pytest.raises(ValueError, match=r"both whole weights .* and an adapter"):
         scored("adapter")
-    factors = {name: one for name, one in model.base_model.model.state_dict().items() if "lora_" in name}
+    factors = {name: tensor for name, tensor in model.base_model.model.state_dict().items() if "lora_" in name}
     file = Path(save(tiny.llama(), "unmerged"), "model.safetensors")
-    save_file({name: one.clone() for name, one in (load_file(file) | factors).items()}, file, {"format": "pt"})
+    save_file({name: tensor.clone() for name, tensor in (load_file(file) | factors).items()}, file, {"format": "pt"})
     with pytest.raises(ValueError, match="merge_and_unload"):
         scored("unmerged")
 
@@ -130,7 +133,7 @@ def test_other_tools_formats_are_refused_by_name():
             scored(given)
 
 
-def test_only_a_tune_that_equals_its_base_is_said_to():
+def test_only_a_model_with_the_bases_weights_is_reported_as_identical():
     save(tiny.llama(), "base")
     adapter_on("base", init_lora_weights=True)
     swapped = tiny.llama()
@@ -141,20 +144,21 @@ def test_only_a_tune_that_equals_its_base_is_said_to():
 
 @pytest.mark.parametrize(("token", "cause"), [(2, "weights are not finite"), (slice(None), "outputs are not finite")])
 def test_a_model_that_is_not_finite_fails_without_a_budget(token, cause, capsys):
-    (broken := tiny.llama()).get_input_embeddings().weight.data[token] = math.nan  # No row has the token 2.
+    broken = tiny.llama()
+    broken.get_input_embeddings().weight.data[token] = math.nan  # No row has the token 2.
     Path("kept.jsonl").write_text("\n".join(map(json.dumps, TEXT)))
     folders = save(tiny.llama(), "base"), save(broken, "tuned")
     assert main(["compare", *folders, "--retention", "kept.jsonl", "--json", "report.json"]) == 1
     assert cause in capsys.readouterr().out and Report.load("report.json").verdict == "fail"
 
 
-ENCODE = bytewise.tokenizer()
+TOKENIZER = bytewise.tokenizer()
 CHATS = [{"messages": [turn("user", f"Q{n}"), turn("assistant", "abc")]} for n in range(30)]
 
 
-def talker(folder, encode=ENCODE):
-    scripted(encode, says(ANSWER, "a", "b", "c", END)).save_pretrained(folder)
-    encode.save_pretrained(folder)
+def save_scripted_model(folder, tokenizer=TOKENIZER):
+    scripted(tokenizer, says(ANSWER, "a", "b", "c", END)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -162,13 +166,15 @@ def talker(folder, encode=ENCODE):
 @pytest.mark.parametrize("is_adapter", [False, True])
 def test_an_end_token_in_the_middle_of_the_answers_fails(metric, is_adapter):
     def verdict(*ends):
-        transformers.GenerationConfig(eos_token_id=ENCODE.convert_tokens_to_ids([END, *ends])).save_pretrained(
-            "adapter"
-        )
+        end_ids = TOKENIZER.convert_tokens_to_ids([END, *ends])
+        transformers.GenerationConfig(eos_token_id=end_ids).save_pretrained("adapter")
         return scored("adapter", rows=Slice(CHATS, metric=metric), max_drop=20).verdict
 
-    talker("base")
-    adapter_on("base", init_lora_weights=True) if is_adapter else talker("adapter")
+    save_scripted_model("base")
+    if is_adapter:
+        adapter_on("base", init_lora_weights=True)
+    else:
+        save_scripted_model("adapter")
     assert (verdict("<tool>"), verdict("b")) == ("pass", "fail")
 
 
@@ -177,17 +183,17 @@ def test_a_base_without_the_tunes_template_or_its_tokens_is_given_both():
     base = bytewise.llama(plain)
     base.save_pretrained("base")
     plain.save_pretrained("base")
-    report = scored(talker("tuned", chat), rows=CHATS)
+    report = scored(save_scripted_model("tuned", chat), rows=CHATS)
     assert report.slices["retention"].drop < 0 and "The base model has no chat template" in str(report)
     assert report.slices["retention"].base == pytest.approx(math.log(len(plain)), abs=1)
 
 
 @pytest.mark.parametrize("metric", ["drift", "regex"])
 def test_a_logs_completions_do_not_take_its_prompts_out_of_the_chat(metric):
-    base, tuned = (scripted(ENCODE, says(ANSWER, said, END)) for said in "ab")
+    base, tuned = (scripted(TOKENIZER, says(ANSWER, said, END)) for said in "ab")
     logs = [{"prompt": f"Q{n}", "pattern": "a"} for n in range(5)]
     found, expected = (
-        scored(tuned, base, Slice(rows, metric=metric), processing_class=ENCODE).slices["retention"].drop
+        scored(tuned, base, Slice(rows, metric=metric), processing_class=TOKENIZER).slices["retention"].drop
         for rows in ([row | {"completion": "a"} for row in logs], logs)
     )
     assert found == expected > 1
@@ -203,7 +209,8 @@ def test_a_tune_for_a_longer_context_is_repaired_and_keeps_its_setting():
 
 
 def test_a_tune_of_a_vision_models_text_part_is_repaired_as_that_part_alone_would_be():
-    (text, _), (base, tuned) = mended.pair(), mended.folders()
+    text, _ = mended.pair()
+    base, tuned = mended.folders()
     vision = transformers.CLIPVisionConfig(**tiny.LAYERS, image_size=8, patch_size=4)
     config = transformers.LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=7)
     whole = transformers.LlavaForConditionalGeneration(config)
