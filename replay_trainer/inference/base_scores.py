@@ -1,4 +1,4 @@
-"""A base model's answers, from the cache where it has them."""
+"""Caches a base model's answers on disk."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,8 @@ from replay_trainer.inference.requests import Answer, Request, with_packed_top
 from replay_trainer.inference.runner import Runner
 from replay_trainer.models.checksums import weights_digest
 
-FORMAT_VERSION, _KEY_VERSION = 3, 1
+FORMAT_VERSION = 3
+_KEY_VERSION = 1
 
 
 class _Entry(TypedDict):
@@ -25,6 +26,10 @@ class _Entry(TypedDict):
 def cached_answers(
     folder: Path, runner: Runner, requests: Sequence[Request], settings: Mapping[str, object], progress: str | None
 ) -> list[Answer]:
+    """Return the runner's answers to `requests`, from the cache in `folder` if it has them.
+
+    The cache key covers the weights, the requests, `settings`, the end tokens, the vocabulary and the library versions.
+    """
     encoder = runner.encoder
     generates = encoder.kind != "other" and encoder.processing_class is not None
     decoding = [end_tokens(runner.model, encoder.tokenizer), encoder.tokenizer.get_vocab()] if generates else None
@@ -34,7 +39,8 @@ def cached_answers(
     key = [weights_digest(runner.model), [vars(request) for request in requests], settings, decoding, software]
     cache: Cache[_Entry] = Cache(folder / "scores", "scores", FORMAT_VERSION, "answers")
     stored = cache.get(key)
-    if isinstance(stored, dict) and stored["end_of_turn"] == encoder.end_of_turn:  # Version 1, a list, is scored again.
+    # Format version 1 stored a list, and is scored again.
+    if isinstance(stored, dict) and stored["end_of_turn"] == encoder.end_of_turn:
         return list(map(with_packed_top, stored["answers"]))
     answers = runner.answer(requests, progress)
     cache.put(key, {"end_of_turn": encoder.end_of_turn, "answers": answers})

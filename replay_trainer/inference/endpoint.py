@@ -18,16 +18,16 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # In seconds.
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A served model, for either side of `compare`. With the defaults, `"URL"` or `"URL#MODEL"` will do.
+    """A served model, for either side of `compare`. For the defaults, pass `"URL"` or `"URL#MODEL"` instead.
 
     Args:
-        url: Of an OpenAI-compatible API, such as `http://localhost:8080/v1`. No report holds it.
-        model: Its name there. Needed unless the server has only one.
-        key_variable: The environment variable that holds the key. Without it no key is sent, except
-            `OPENAI_API_KEY` to the server that it is for: `OPENAI_BASE_URL`, or else OpenAI's.
+        url: The base URL of an OpenAI-compatible API, such as `http://localhost:8080/v1`. Reports never include it.
+        model: The model's name on the server. Required unless the server has only one.
+        key_variable: The environment variable that holds the API key. Without it no key is sent, except that
+            `OPENAI_API_KEY` is sent to `OPENAI_BASE_URL` or, if that is unset, to OpenAI.
         concurrency: The most requests at once.
-        retries: Of each request that times out, is rate-limited or meets a server's error, with growing waits.
-        timeout: In seconds, for one request.
+        retries: How often to retry a request after a timeout, a rate limit or a server error, with backoff.
+        timeout: The time limit of one request, in seconds.
     """
 
     url: str
@@ -49,13 +49,13 @@ class Endpoint:
             raise ValueError(f"An endpoint's URL looks like http://localhost:8080/v1, not {self.url!r}.")
         if parts.fragment and self.model not in (None, parts.fragment):
             raise ValueError(f"The endpoint names two models, {parts.fragment!r} and {self.model!r}. Give one.")
-        if self.key_variable is not None and not os.environ.get(
-            self.key_variable
-        ):  # It may be a key, given by mistake.
+        # The message does not quote `key_variable`, in case the user passed the key itself.
+        if self.key_variable is not None and not os.environ.get(self.key_variable):
             raise ValueError("The variable named for the endpoint's key is not set. Give its name, not the key.")
         check_number("concurrency", self.concurrency, minimum=1, whole=True)
         check_number("retries", self.retries, whole=True)
         check_number("timeout", self.timeout, minimum=0.001)
+        # The dataclass is frozen, so plain assignment would raise.
         vars(self).update(url=self.url.partition("#")[0].rstrip("/"), model=self.model or parts.fragment or None)
 
 
@@ -64,26 +64,26 @@ def is_url(name: object) -> bool:
 
 
 def host_of(url: str) -> str:
-    """With its scheme and port, since a key for one of those is not for another."""
+    """Return the URL's scheme, host and port. A key is only for a server that matches in all three."""
     parts = urlsplit(url.lower())
     return f"{parts.scheme}://{parts.netloc}"
 
 
 class RequestError(ConnectionError):
-    """`status` is the server's HTTP status, or None if it gave no answer."""
+    """A failed request. `status` is the HTTP status, or None if the server did not respond."""
 
     def __init__(self, message: str, status: int | None) -> None:
         super().__init__(message)
         self.status = status
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same request might succeed later."""
         return self.status is None or self.status in (408, 409, 429) or self.status >= 500
 
 
 class Connection:
-    """Setting `stopped` ends the retries of every thread."""
+    """A client for one endpoint, with retries. Setting the `stopped` event ends the retries of every thread."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         check_versions("openai")
@@ -91,15 +91,17 @@ class Connection:
             import openai
         except ImportError:
             raise ValueError("A served model needs openai. Install replay_trainer with its `openai` extra.") from None
-        self._openai, self.endpoint, self.stopped = openai, endpoint, threading.Event()
-        is_openais = host_of(endpoint.url) == host_of(os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL)
-        self._key_variable = endpoint.key_variable or (_OPENAI_KEY if is_openais else None)
+        self._openai = openai
+        self.endpoint = endpoint
+        self.stopped = threading.Event()
+        is_openai_host = host_of(endpoint.url) == host_of(os.environ.get("OPENAI_BASE_URL") or _OPENAI_URL)
+        self._key_variable = endpoint.key_variable or (_OPENAI_KEY if is_openai_host else None)
         self._key = os.environ.get(self._key_variable or "", "").strip()
         # The client would send any server the headers that it finds in the environment.
         custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
-        withheld = [] if is_openais else ["OpenAI-Organization", "OpenAI-Project", *filter(None, custom)]
+        withheld = [] if is_openai_host else ["OpenAI-Organization", "OpenAI-Project", *filter(None, custom)]
         headers: dict[str, Any] = {name: openai.Omit() for name in withheld if name.lower() != "authorization"}
-        if self._key or not is_openais:
+        if self._key or not is_openai_host:
             headers["Authorization"] = f"Bearer {self._key or 'none'}"
         self._client = openai.OpenAI(
             base_url=endpoint.url,
@@ -110,41 +112,47 @@ class Connection:
         )
 
     def send(self, request: Callable[[Any], Reply]) -> Reply:
-        """Call `request` with the client, and again after a fault that may pass."""
+        """Return `request(client)`, retrying after transient errors."""
         stopped = self.stopped
         for attempt in count():
             try:
                 return request(self._client)
             except (self._openai.APIConnectionError, self._openai.APIStatusError) as caught:
-                error, wait = self._explained(caught), _wait_after(caught, attempt)
-            # Outside the handler, since the client's error holds the request with its key.
-            if not error.may_pass or attempt >= self.endpoint.retries or stopped.wait(wait):
+                error = self._to_request_error(caught)
+                wait = _retry_delay(caught, attempt)
+            if not error.is_transient or attempt >= self.endpoint.retries or stopped.wait(wait):
                 break
+        # Raised outside the handler so that the client's error, which holds the API key, is not chained to it.
         raise error
 
-    def _explained(self, error: Any) -> RequestError:
-        """Without the key, which a server may quote."""
+    def _to_request_error(self, error: Any) -> RequestError:
+        """Convert a client error into a `RequestError` with a remedy, masking the key if the server quoted it."""
         where = f"The endpoint {self.endpoint.url}"
         if isinstance(error, self._openai.APITimeoutError):
             remedy = "Raise its timeout, or lower its concurrency."
             return RequestError(f"{where} gave no answer within {self.endpoint.timeout:g} s. {remedy}", None)
         if isinstance(error, self._openai.APIConnectionError):
             remedy = "Check the URL, and that the server is running."
-            return RequestError(f"{where} cannot be reached, or broke off. {remedy}", None)
+            return RequestError(f"{where} cannot be reached, or closed the connection. {remedy}", None)
         if self._key_variable:
-            about_key = f" Check {self._key_variable}."
+            key_remedy = f" Check {self._key_variable}."
         else:
-            about_key = " No key was sent. Name the variable that holds it as key_variable (--endpoint-key-variable)."
-        remedies = {401: about_key, 403: about_key, 429: " Lower its concurrency."}
-        remedies[404] = " Check the model's name, and that the URL ends as /v1 does."
-        said = str(error.body or "nothing more")
-        said = said.replace(self._key, "[key]") if self._key else said
+            key_remedy = " No key was sent. Name the variable that holds it as key_variable (--endpoint-key-variable)."
+        remedies = {
+            401: key_remedy,
+            403: key_remedy,
+            404: " Check the model's name, and that the URL ends in the API's root, such as /v1.",
+            429: " Lower its concurrency.",
+        }
+        body = str(error.body or "nothing more")
+        if self._key:
+            body = body.replace(self._key, "[key]")
         status = error.status_code
-        return RequestError(f"{where} answered {status}, with {said[:300]}.{remedies.get(status, '')}", status)
+        return RequestError(f"{where} answered {status}, with {body[:300]}.{remedies.get(status, '')}", status)
 
 
-def _wait_after(error: Any, attempt: int) -> float:
-    """As many seconds as the server asks for, or else twice as many as the last time."""
+def _retry_delay(error: Any, attempt: int) -> float:
+    """Return the seconds to wait before a retry: the server's Retry-After, or else an exponential backoff."""
     headers = getattr(getattr(error, "response", None), "headers", {})
     for name, seconds in {"retry-after-ms": 0.001, "retry-after": 1.0}.items():
         if headers.get(name, "").replace(".", "", 1).isdecimal():

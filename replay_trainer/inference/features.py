@@ -1,4 +1,4 @@
-"""Tokenized and numeric rows as unbatched model inputs, and the requests that find their loss."""
+"""Converts tokenized or numeric rows into unbatched model inputs, and those into requests for their loss."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,75 +14,81 @@ from replay_trainer.inference.requests import Batched, Forward, Likelihood, Requ
 
 Features = dict[str, torch.Tensor]
 FeatureMaker = Callable[[Row], Features]
-_OUR_COLUMNS = ("slice", "metric", "document", "is_target")
+_SCORING_COLUMNS = ("slice", "metric", "document", "is_target")
 _TOKEN_INPUTS = {"input_ids", "labels", "attention_mask", "position_ids", "decoder_input_ids"}
 
 
 class AsStored:
-    """Takes the columns that the model declares, and the labels that TRL's mask columns stand for."""
+    """Makes features from the columns that the model's forward accepts, and labels from TRL's mask columns."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.wanted, self.causal = model_inputs(model) | {"labels"}, model_kind(model) == "causal"
+        self.wanted = model_inputs(model) | {"labels"}
+        self.causal = model_kind(model) == "causal"
 
     def __call__(self, row: Row) -> Features:
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be a dict of columns, not {type(row).__name__}.")
         named = {"labels" if name == "label" else name: value for name, value in row.items() if value is not None}
         check_reached(row, self.wanted, "these rows")
-        found = {name: _tensor(name, value) for name, value in named.items() if name in self.wanted}
-        if not found.keys() - {"labels"}:
+        features = {name: _tensor(name, value) for name, value in named.items() if name in self.wanted}
+        if not features.keys() - {"labels"}:
             raise ValueError(f"the row needs 'text', 'messages', 'prompt' or the model's inputs; it has {list(named)}.")
-        if self.causal and "input_ids" in found and "labels" not in found:
-            found["labels"] = found["input_ids"].clone()
+        if self.causal and "input_ids" in features and "labels" not in features:
+            features["labels"] = features["input_ids"].clone()
             for mask in {"completion_mask", "assistant_masks"} & named.keys():
-                found["labels"][torch.as_tensor(named[mask]) == 0] = IGNORED
+                features["labels"][torch.as_tensor(named[mask]) == 0] = IGNORED
         if self.causal and "seq_lengths" in named:
-            found["position_ids"] = torch.cat([torch.arange(int(length)) for length in named["seq_lengths"]])
-        return found
+            features["position_ids"] = torch.cat([torch.arange(int(length)) for length in named["seq_lengths"]])
+        return features
 
 
 class ThroughCollator:
-    """Lets the user's collator make each row's inputs and labels, as it does in training."""
+    """Makes each row's features with the user's collator, as training does."""
 
     def __init__(self, collator: Collator, model: torch.nn.Module) -> None:
-        self.collator, self.declared = collator, model_inputs(model)
+        self.collator = collator
+        self.declared = model_inputs(model)
 
     def __call__(self, row: Row) -> Features:
         batch = collated(self.collator, [row])
         check_reached(row, batch, "these rows")
         check_processed(row, batch, self.declared)
-        # Several images, their patches, or a list of boxes cannot be told apart by row.
-        if any(_is_irregular(value) for name, value in batch.items() if name in self.declared):
+        # Inputs such as several images, image patches or a list of boxes have no batch dimension to remove.
+        if any(_lacks_batch_dimension(value) for name, value in batch.items() if name in self.declared):
             return Collated({name: value for name, value in batch.items() if name in self.declared | {"labels"}})
         tensors = {name: value[0] for name, value in batch.items() if torch.is_tensor(value) and value.ndim}
-        wanted = self.declared | {"labels"} if self.declared else tensors.keys()  # Else it takes only **kwargs.
-        found = {name: value for name, value in tensors.items() if name in wanted}
-        if not found.keys() - {"labels"}:
+        # A model that declares no inputs takes only **kwargs, and gets everything.
+        wanted = self.declared | {"labels"} if self.declared else tensors.keys()
+        features = {name: value for name, value in tensors.items() if name in wanted}
+        if not features.keys() - {"labels"}:
             raise ValueError("the row has no 'text', 'messages' or 'prompt', and none of the model's inputs.")
-        return found
+        return features
 
 
 def collated(collator: Collator, rows: Sequence[Row]) -> Collated:
-    """Without the columns that say how a row is scored."""
-    own: list[Row] = [
-        {key: row[key] for key in row if key not in _OUR_COLUMNS} if isinstance(row, Mapping) else row for row in rows
+    """Collate the rows, without the columns that only say how a row is scored."""
+    stripped: list[Row] = [
+        {key: row[key] for key in row if key not in _SCORING_COLUMNS} if isinstance(row, Mapping) else row
+        for row in rows
     ]
     try:
-        return Collated({name: _plain(value) for name, value in collator(own).items()})
+        return Collated({name: _to_plain_dicts(value) for name, value in collator(stripped).items()})
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise ValueError(f"the data collator failed on this row ({error!r}). Check its columns.") from error
 
 
-def _plain(value: object) -> object:
-    """So that it can be hashed."""
+def _to_plain_dicts(value: object) -> object:
+    """Convert nested mappings to plain dicts, so that `digest` can hash them."""
     if isinstance(value, list):
-        return list(map(_plain, value))
-    return {name: _plain(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
+        return list(map(_to_plain_dicts, value))
+    return {name: _to_plain_dicts(entry) for name, entry in value.items()} if isinstance(value, Mapping) else value
 
 
-def _is_irregular(value: object) -> bool:
+def _lacks_batch_dimension(value: object) -> bool:
+    """Return whether an input that was collated from one row lacks a leading batch dimension of size 1."""
     if isinstance(value, torch.Tensor):
-        return value.ndim > 0 and len(value) != 1 and value.ndim + value.is_floating_point() > 1
+        min_ndim = 1 if value.is_floating_point() else 2
+        return value.ndim >= min_ndim and len(value) != 1
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping | torch.Tensor)
 
 
@@ -94,7 +100,7 @@ def _tensor(name: str, value: object) -> torch.Tensor:
 
 
 def loss_requests(features: Features, encoder: Encoder) -> tuple[list[Request], bool]:
-    """What to ask for a row's loss, which is nothing if it has no labelled tokens, and whether the row was cut."""
+    """Return the requests for a row's loss, and whether it was truncated. A row without labels needs no request."""
     if isinstance(features, Collated):
         return [Batched(features)], False
     if encoder.kind != "other" and {"input_ids", "labels"} <= features.keys() <= _TOKEN_INPUTS:
@@ -104,16 +110,24 @@ def loss_requests(features: Features, encoder: Encoder) -> tuple[list[Request], 
 
 
 def likelihoods(sequences: list[dict[str, list[int]]], encoder: Encoder) -> tuple[list[Request], bool]:
-    fitted = [encoder.truncate(sequence) for sequence in sequences]
-    return [Likelihood(**kept) for kept, _ in fitted if encoder.labelled_tokens(kept)], any(cut for _, cut in fitted)
+    """Return a request for each sequence that has labels after truncation, and whether any was truncated."""
+    requests: list[Request] = []
+    is_any_cut = False
+    for sequence in sequences:
+        truncated, is_cut = encoder.truncate(sequence)
+        is_any_cut = is_any_cut or is_cut
+        if encoder.labelled_tokens(truncated):
+            requests.append(Likelihood(**truncated))
+    return requests, is_any_cut
 
 
 def _sequences(features: Features, causal: bool) -> list[dict[str, list[int]]]:
-    """A tokenized row without its padding, and a packed row as its documents."""
-    ids, labels = features["input_ids"], features["labels"]
-    real = features.get("attention_mask", torch.ones_like(ids)).bool()
+    """Remove a tokenized row's padding, and split a packed row into its documents."""
+    ids = features["input_ids"]
+    labels = features["labels"]
+    unpadded = features.get("attention_mask", torch.ones_like(ids)).bool()
     if not causal:
-        return [{"input_ids": ids[real].tolist(), "labels": labels.tolist()}]
-    starts = (features["position_ids"][real] == 0).nonzero()[:, 0].tolist() if "position_ids" in features else []
-    pieces = zip(ids[real].tensor_split(starts), labels[real].tensor_split(starts), strict=True)
-    return [{"input_ids": piece.tolist(), "labels": own.tolist()} for piece, own in pieces]
+        return [{"input_ids": ids[unpadded].tolist(), "labels": labels.tolist()}]
+    starts = (features["position_ids"][unpadded] == 0).nonzero()[:, 0].tolist() if "position_ids" in features else []
+    pieces = zip(ids[unpadded].tensor_split(starts), labels[unpadded].tensor_split(starts), strict=True)
+    return [{"input_ids": piece_ids.tolist(), "labels": piece_labels.tolist()} for piece_ids, piece_labels in pieces]

@@ -1,7 +1,7 @@
 """Text generation for scoring and for self-replay. It ignores the model's own sampling settings.
 
-`generate` has two loops behind it. Ours reads a batch's shared prefix once and drops each row as it ends, which
-transformers' does not. It needs a model that takes a custom attention mask, so transformers' serves all the others.
+`generate` has two implementations. Ours runs a batch's shared prefix once and removes each row as it ends, which
+transformers' does not do. It needs a model that accepts a custom attention mask, so all other models use transformers'.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.tokenizing import Encoder, padded
 from replay_trainer.inference.output_layer import cache_of
 from replay_trainer.inference.requests import Answer, Generation, Reference
-from replay_trainer.inference.thoughts import answer_in, open_thought
+from replay_trainer.inference.thoughts import decode_answer, open_thought
 from replay_trainer.scoped import patched
 
 # Takes the next-token logits of some rows, their indices in the batch, and the step. Returns a token for each row.
@@ -44,7 +44,7 @@ class GenerationSettings:
         choose: Picks each token. Without it, generation is greedy.
         should_stop: Ends a row before its end token.
         extra_end_tokens: Tokens that end a row, beside the model's own.
-        share_prefix: Use our loop. `tree_width` tells whether the model can take it.
+        share_prefix: Use the shared-prefix implementation. `tree_width` tells whether the model supports it.
         synced: Keep the ranks of a sharded model in step.
         media: Further inputs of the first forward pass, such as `pixel_values`.
     """
@@ -93,12 +93,14 @@ def greedy_answers(
     model: torch.nn.Module, encoder: Encoder, requests: Sequence[Generation], device: torch.device, **options: Any
 ) -> list[Answer]:
     """Answer requests that share a token limit and stop strings. `options` are fields of `GenerationSettings`."""
-    tokenizer, limit, stop = encoder.tokenizer, requests[0].max_new_tokens, requests[0].stop
+    tokenizer = encoder.tokenizer
+    limit = requests[0].max_new_tokens
+    stop = requests[0].stop
     prompts = [request.input_ids for request in requests]
     is_thinking = [encoder.kind == "causal" and bool(open_thought(tokenizer, prompt)) for prompt in prompts]
 
     def answer_text(row: int, ids: list[int]) -> tuple[str, bool]:
-        return until_stop(answer_in(tokenizer, ids, is_thinking[row]), stop)
+        return until_stop(decode_answer(tokenizer, ids, is_thinking[row]), stop)
 
     def has_stop_string(row: int, ids: list[int]) -> bool:
         return answer_text(row, ids)[1]
@@ -123,7 +125,7 @@ def _generate_from_shared_prefix(
     settings: GenerationSettings,
     ends: list[int],
 ) -> list[Completion]:
-    """Each row is the shared prefix, then padding, then the rest of its prompt."""
+    """Generate with the shared prefix run once. Each row is that prefix, then padding, then the rest of its prompt."""
     shared = min(min(shared_prefix(prompts[0], prompt), len(prompt) - 1) for prompt in prompts)
     ids = padded([prompt[shared:] for prompt in prompts], 0, left=True).to(device)
     mask = padded([[1] * (len(prompt) - shared) for prompt in prompts], 0, left=True).to(device)
@@ -135,14 +137,15 @@ def _generate_from_shared_prefix(
         mask = torch.cat([mask.new_ones(len(mask), shared), mask], 1)
 
     completions = [Completion() for _ in prompts]
-    rows = list(range(len(prompts)))  # Those that are still in the batch.
+    rows = list(range(len(prompts)))  # The rows that are still generating.
     for step in range(settings.max_new_tokens):
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
         output = model(**inputs, **cache, use_cache=True, logits_to_keep=1)
-        logits, cache = output.logits[:, -1], cache_of(output)
+        logits = output.logits[:, -1]
+        cache = cache_of(output)
         chosen = settings.choose(logits, rows, step) if settings.choose else logits.argmax(1)
-        tokens, are_nan = torch.stack([chosen, logits[:, 0].isnan().long()]).tolist()  # One wait for the device.
+        tokens, are_nan = torch.stack([chosen, logits[:, 0].isnan().long()]).tolist()  # One device sync for both.
 
         kept = []
         for index, row in enumerate(rows):
@@ -172,7 +175,8 @@ def _generate_with_transformers(
     settings: GenerationSettings,
     ends: list[int],
 ) -> list[Completion]:
-    inner, is_causal = inner_model(model), encoder.kind == "causal"
+    inner = inner_model(model)
+    is_causal = encoder.kind == "causal"
     pad = next(token for token in (*ends, encoder.tokenizer.pad_token_id, 0) if token is not None)
     input_ids = padded(prompts, pad, left=is_causal).to(device)
     mask = padded([[1] * len(prompt) for prompt in prompts], 0, left=is_causal).to(device)
@@ -209,7 +213,8 @@ def _generate_with_transformers(
                 stack.enter_context(patched(module, generation_config=config))
         text_config = inner.config.get_text_config()
         if getattr(text_config, "output_router_logits", False):
-            stack.enter_context(patched(text_config, output_router_logits=False))  # Its loss fails with a cache.
+            # The router's auxiliary loss fails with a KV cache.
+            stack.enter_context(patched(text_config, output_router_logits=False))
         generated = cast(Callable[..., torch.Tensor], model.generate)(
             input_ids=input_ids,
             attention_mask=mask,

@@ -1,6 +1,7 @@
-"""Runs rows that begin alike as one sequence, in which each shared token stands once.
+"""Packs rows with common prefixes into one sequence, in which each shared token appears once.
 
-A chat template's opening is often half of a short prompt. The mask lets a token see only those of its own row.
+A chat template's opening is often half of a short prompt. The attention mask lets each token attend only to the earlier
+tokens of its own row.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,45 +14,57 @@ from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.tokenizing import padded
 from replay_trainer.inference.output_layer import cache_of
 
-# Attention is paid for between all of a tree's tokens, so on a CPU a larger one would cost more than it shares.
-_CPU_WIDTH, _ACCELERATOR_WIDTH = 512, 2048
+# The most tokens in a tree. Attention is quadratic in that number, so on a CPU a larger tree costs more than it saves.
+_CPU_WIDTH = 512
+_ACCELERATOR_WIDTH = 2048
 LONGEST_ROW = 256
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class PrefixTree:
-    """`paths` has, for each row, the places of its tokens among `ids`."""
+    """A trie of token rows, flattened into one sequence.
+
+    Attributes:
+        ids: The token of each node.
+        paths: For each row, the indices of its tokens in `ids`.
+        attends: A boolean matrix, in which `attends[i, j]` is whether node `j` is node `i` or an ancestor of it.
+    """
 
     def __init__(self, rows: Sequence[Sequence[int]]) -> None:
-        places: dict[tuple[int, int], int] = {}
+        nodes: dict[tuple[int, int], int] = {}  # (parent node, token) -> node. A row's first token has the parent -1.
         self.paths: list[list[int]] = []
         for row in rows:
-            place = -1
-            self.paths.append([place := places.setdefault((place, token), len(places)) for token in row])
-        self.ids = torch.tensor([token for _, token in places])
-        self.sees = torch.eye(len(places), dtype=torch.bool)
-        for (parent, _), place in places.items():
+            path = []
+            node = -1
+            for token in row:
+                node = nodes.setdefault((node, token), len(nodes))
+                path.append(node)
+            self.paths.append(path)
+        self.ids = torch.tensor([token for _, token in nodes])
+        self.attends = torch.eye(len(nodes), dtype=torch.bool)
+        for (parent, _), node in nodes.items():
             if parent >= 0:
-                self.sees[place] |= self.sees[parent]
+                self.attends[node] |= self.attends[parent]
 
     def inputs(self, model: torch.nn.Module, device: torch.device) -> dict[str, torch.Tensor]:
-        return masked_inputs(self.ids.to(device), self.sees.to(device), model)
+        return masked_inputs(self.ids.to(device), self.attends.to(device), model)
 
 
 def _dtype(model: torch.nn.Module) -> torch.dtype:
-    return next(found.dtype for found in model.parameters() if found.is_floating_point())
+    return next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
 
 
-def masked_inputs(ids: torch.Tensor, sees: torch.Tensor, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def masked_inputs(ids: torch.Tensor, attends: torch.Tensor, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return model inputs for a batch of one, with a 4D attention mask and positions derived from `attends`."""
     dtype = _dtype(model)
-    mask = torch.zeros(sees.shape, dtype=dtype, device=sees.device).masked_fill_(~sees, torch.finfo(dtype).min)
-    return {"input_ids": ids[None], "position_ids": sees.sum(1)[None] - 1, "attention_mask": mask[None, None]}
+    mask = torch.zeros(attends.shape, dtype=dtype, device=attends.device).masked_fill_(~attends, torch.finfo(dtype).min)
+    return {"input_ids": ids[None], "position_ids": attends.sum(1)[None] - 1, "attention_mask": mask[None, None]}
 
 
 def tree_batches(rows: Sequence[Sequence[int]], width: int) -> Iterator[list[int]]:
     """Yield batches of row indices, each of whose trees has at most `width` tokens.
 
-    In sorted order, a row shares most with the one before.
+    Rows are sorted first, so that each shares its longest prefix with the row before it.
     """
     batch: list[int] = []
     size = 0
@@ -59,7 +72,9 @@ def tree_batches(rows: Sequence[Sequence[int]], width: int) -> Iterator[list[int
         added = len(rows[index]) - (shared_prefix(rows[batch[-1]], rows[index]) if batch else 0)
         if batch and size + added > width:
             yield batch
-            batch, size, added = [], 0, len(rows[index])
+            batch = []
+            size = 0
+            added = len(rows[index])
         batch.append(index)
         size += added
     if batch:
@@ -67,9 +82,9 @@ def tree_batches(rows: Sequence[Sequence[int]], width: int) -> Iterator[list[int
 
 
 def carries_state(model: torch.nn.Module) -> bool:
-    """Whether some layer passes a token on to its neighbours outside attention, where no mask can part the rows.
+    """Return whether a layer mixes tokens outside attention, where a mask cannot keep the rows of a tree apart.
 
-    What leaks so may be as small as rounding in a trial, and still change a score.
+    Such a leak can look like rounding error in `tree_width`'s probe, and still change a score.
     """
     inner = inner_model(model)
     decoder = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
@@ -81,41 +96,50 @@ def carries_state(model: torch.nn.Module) -> bool:
     )
 
 
-def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
-    """The most tokens of a tree, or None if the model does not take one as it would the rows. It is tried to find out.
-
-    A recurrent layer, a convolution, a bias by distance or a fused kernel all look past the mask or the positions.
-    """
-    config = text_config(model)
-    context = getattr(config, "max_position_embeddings", None) or 0
-    windows = [getattr(config, name, None) or context for name in ("sliding_window", "attention_chunk_size")]
-    # A sliding layer's cache drops what lies further back in the tree than its window. Generation may double a tree.
-    width = min(_CPU_WIDTH if device.type == "cpu" else _ACCELERATOR_WIDTH, min(context, *windows) // 2)
-    if width < LONGEST_ROW or getattr(config, "_attn_implementation", None) not in ("sdpa", "eager"):
-        return None
-    if carries_state(model):
-        return None
-    if any(getattr(own, "alora_invocation_tokens", None) for own in getattr(model, "peft_config", {}).values()):
-        return None  # Such an adapter looks for its tokens in the whole sequence, which no trial would show.
-    draws = torch.randint(getattr(config, "vocab_size", 2), (width,), generator=torch.Generator().manual_seed(0))
-    start, *ends = draws[: width // 8 * 8].split(8)
-    # Only the last row branches off with a 1, so its last eight tokens are the tree's.
-    rows = [[*start.tolist(), int(end is ends[-1]), *end[1:].tolist()] for end in ends]
+def _probe(model: torch.nn.Module, device: torch.device, width: int, vocab_size: int) -> bool:
+    """Return whether a random row gets the same logits in a tree of about `width` tokens as it does alone."""
+    tokens = torch.randint(vocab_size, (width,), generator=torch.Generator().manual_seed(0))
+    prefix, *branches = tokens[: width // 8 * 8].split(8)
+    # Only the last branch starts with a 1, so it shares no node and its eight tokens are the tree's last.
+    rows = [[*prefix.tolist(), int(branch is branches[-1]), *branch[1:].tolist()] for branch in branches]
     tree = PrefixTree(rows)
 
     def last_logits(**inputs: Any) -> torch.Tensor:
-        kept = torch.arange(-8, 0, device=device)  # From the branch on, where a leak is largest.
+        kept = torch.arange(-8, 0, device=device)  # The last branch, where a leak is largest.
         return model(**inputs, logits_to_keep=kept).logits[0].float()
 
     try:
         alone = last_logits(input_ids=padded(rows[-1:], 0).to(device), use_cache=False)
         unmasked = last_logits(input_ids=tree.ids[None].to(device), use_cache=False)
-        # In two calls, so that its cache is tried too.
-        ids, sees = tree.ids.to(device), tree.sees.to(device)
-        first = model(**masked_inputs(ids[:-8], sees[:-8, :-8], model), use_cache=True, logits_to_keep=1)
-        found = last_logits(**masked_inputs(ids[-8:], sees[-8:], model), **cache_of(first), use_cache=True)
-        error, scale = (found - alone).norm(), (unmasked - alone).norm()
-    except Exception:  # Each kind of model refuses such a mask in its own way.
+        # Run the tree in two calls, to test the KV cache too.
+        ids = tree.ids.to(device)
+        attends = tree.attends.to(device)
+        first = model(**masked_inputs(ids[:-8], attends[:-8, :-8], model), use_cache=True, logits_to_keep=1)
+        masked = last_logits(**masked_inputs(ids[-8:], attends[-8:], model), **cache_of(first), use_cache=True)
+        error = (masked - alone).norm()
+        unmasked_error = (unmasked - alone).norm()
+    except Exception:  # Each architecture rejects a custom mask with a different exception.
+        return False
+    is_full_precision = _dtype(model) == torch.float32 and not torch.is_autocast_enabled(device.type)
+    tolerance = 1e-3 if is_full_precision else 0.1
+    return bool(error < tolerance * unmasked_error)
+
+
+def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
+    """Return the most tokens that a tree may have, or None if the model gives different logits for a tree.
+
+    This runs a probe, since recurrence, convolutions, distance biases such as ALiBi, and fused kernels all ignore the
+    custom mask or positions.
+    """
+    config = text_config(model)
+    context = getattr(config, "max_position_embeddings", None) or 0
+    windows = [getattr(config, name, None) or context for name in ("sliding_window", "attention_chunk_size")]
+    # A sliding-window cache drops tokens beyond its window. Halve the limit, since generation may double a tree.
+    width = min(_CPU_WIDTH if device.type == "cpu" else _ACCELERATOR_WIDTH, min(context, *windows) // 2)
+    if width < LONGEST_ROW or getattr(config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
-    is_exact = _dtype(model) == torch.float32 and not torch.is_autocast_enabled(device.type)
-    return width if error < (1e-3 if is_exact else 0.1) * scale else None
+    if carries_state(model):
+        return None
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
+        return None  # Activated LoRA searches the whole sequence for its tokens, which the probe would not detect.
+    return width if _probe(model, device, width, getattr(config, "vocab_size", 2)) else None

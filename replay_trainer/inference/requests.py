@@ -1,7 +1,7 @@
-"""The questions that evaluation asks of a model. Their answers are plain JSON.
+"""The requests that evaluation sends to a model, and their `Answer`, which is plain JSON.
 
-An answer that has no loss to show it says `nan` if the model's logits were NaN. One that a server did not give
-names its `failure`, and one that it left empty or cut off says why it is `incomplete`.
+An answer without a loss sets `nan` if the model's logits were NaN. For a served model, `failure` says why there is no
+answer, and `incomplete` says why an answer is empty or cut off.
 """
 
 import base64
@@ -18,9 +18,9 @@ from replay_trainer.data.turns import Messages
 
 @dataclass(frozen=True)
 class Likelihood:
-    """Answered with the labelled tokens' summed `loss`, their number `tokens`, and whether all were `greedy`.
+    """Asks for the labelled tokens' summed `loss`, their number `tokens`, and whether all are the `greedy` choice.
 
-    If some of them end a chat's turn, `ending` has their number, how many are the likeliest, and their summed chance.
+    If some are end-of-turn tokens, `ending` holds their number, how many are the argmax, and their summed probability.
     """
 
     input_ids: list[int]
@@ -29,7 +29,7 @@ class Likelihood:
 
 @dataclass(frozen=True)
 class Generation:
-    """Answered with the greedy `text` that follows any thought, and whether the token limit `cut` it short."""
+    """Asks for the greedy `text`, without any reasoning, and whether the token limit `cut` it short."""
 
     input_ids: list[int]
     max_new_tokens: int
@@ -38,9 +38,10 @@ class Generation:
 
 @dataclass(frozen=True)
 class Draft:
-    """Answered with the `predictions` that greedy generation makes after `start` tokens, as far as one pass shows them.
+    """Checks a proposed continuation, `input_ids[start:]`, in one forward pass, as speculative decoding does.
 
-    That is to the first one that is not the draft's, or to the one that follows the draft.
+    The answer's `predictions` are the greedy tokens up to and including the first that differs from the draft. If none
+    differs, they include the token that follows the draft.
     """
 
     input_ids: list[int]
@@ -49,14 +50,14 @@ class Draft:
 
 @dataclass(frozen=True)
 class Reference(Generation):
-    """Also answered with what was said as `predictions` and, if `with_top`, the model's `top` tokens at each."""
+    """A `Generation` that also asks for its token ids as `predictions` and, if `with_top`, each position's `top`."""
 
     with_top: bool = True
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """Answered as a `Likelihood` is, but that `loss` is the KL from `top` at the last tokens of `input_ids`."""
+    """Asks for the summed KL from `top` at the last positions of `input_ids` as `loss`, and their number `tokens`."""
 
     input_ids: list[int]
     top: "Top"
@@ -64,7 +65,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Forward:
-    """For any other model. Answered with its own `loss` and `tokens` or, if `classify`, its `prediction`."""
+    """Asks any other kind of model for its own `loss` and `tokens` or, if `classify`, for its `prediction`."""
 
     features: dict[str, torch.Tensor]
     classify: bool
@@ -72,10 +73,10 @@ class Forward:
 
 @dataclass(frozen=True)
 class Batched:
-    """Inputs that are a batch of so many `rows` already.
+    """Inputs that are already collated into a batch of `rows` rows.
 
-    Answered as a `Likelihood` is if the model generates, and else with its `loss` and `tokens`. If it `predicts`, with
-    the `predictions` at each position instead.
+    A generative model answers as for a `Likelihood`, and any other with its `loss` and `tokens`. If `predicts`, the
+    answer is instead the `predictions` at each position.
     """
 
     inputs: Collated
@@ -85,7 +86,10 @@ class Batched:
 
 @dataclass(frozen=True)
 class Decoding:
-    """A `Generation` from inputs other than tokens alone. `silence` is the labels of an empty answer, tags included."""
+    """A `Generation` whose inputs are not only tokens, such as audio or images.
+
+    `silence` holds the labels of an empty answer, including any language and task tags.
+    """
 
     inputs: Collated
     max_new_tokens: int
@@ -107,9 +111,9 @@ Request = Likelihood | Generation | Draft | Divergence | Forward | Batched | Dec
 
 
 class Top(TypedDict):
-    """At each position, the likeliest tokens and their log-probabilities, and that of all the `rest`.
+    """The most likely tokens at each position, their log-probabilities, and the log-probability of all the `rest`.
 
-    The first two are arrays in base64. As lists of Python's numbers they would take eight times the memory.
+    `ids` and `log_probs` are base64-encoded arrays, since Python lists would take eight times the memory.
     """
 
     ids: str
@@ -117,23 +121,24 @@ class Top(TypedDict):
     rest: list[float]
 
 
-def _packed(values: object, dtype: str) -> str:
+def _to_base64(values: object, dtype: str) -> str:
     return base64.b64encode(np.asarray(values, dtype).tobytes()).decode()
 
 
-def _unpacked(text: str, dtype: str, rows: int) -> torch.Tensor:
+def _from_base64(text: str, dtype: str, rows: int) -> torch.Tensor:
     return torch.tensor(np.frombuffer(base64.b64decode(text), dtype).reshape(rows, -1))
 
 
-def top_of(ids: object, log_probs: object, rest: list[float]) -> Top:
-    return {"ids": _packed(ids, "<i4"), "log_probs": _packed(log_probs, "<f4"), "rest": rest}
+def pack_top(ids: object, log_probs: object, rest: list[float]) -> Top:
+    return {"ids": _to_base64(ids, "<i4"), "log_probs": _to_base64(log_probs, "<f4"), "rest": rest}
 
 
 def top_tensors(top: Top) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the `ids`, `log_probs` and `rest` of a `Top` as tensors."""
     rows = len(top["rest"])
     return (
-        _unpacked(top["ids"], "<i4", rows).long(),
-        _unpacked(top["log_probs"], "<f4", rows),
+        _from_base64(top["ids"], "<i4", rows).long(),
+        _from_base64(top["log_probs"], "<f4", rows),
         torch.tensor(top["rest"]),
     )
 
@@ -153,7 +158,14 @@ class Answer(TypedDict, total=False):
     incomplete: str
 
 
+def with_nan_flag(answer: Answer, is_nan: bool) -> Answer:
+    """Return the answer, with `nan` set only if `is_nan`."""
+    return answer | {"nan": True} if is_nan else answer
+
+
 def with_packed_top(answer: Answer) -> Answer:
-    """Of a stored answer. Earlier formats have the top tokens as lists."""
+    """Migrate a stored answer from earlier formats, which kept the top tokens as lists."""
     top: Any = answer.get("top")
-    return answer | {"top": top_of(**top)} if top and isinstance(top["ids"], list) else answer
+    if top and isinstance(top["ids"], list):
+        return answer | {"top": pack_top(**top)}
+    return answer

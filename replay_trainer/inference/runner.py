@@ -1,10 +1,10 @@
-"""Answers requests with a model: in batches of like length, shared among the ranks."""
+"""Answers requests with a local model, in batches of similar length that are split among the ranks."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -31,43 +31,67 @@ from replay_trainer.inference.requests import (
     Likelihood,
     Reference,
     Request,
+    with_nan_flag,
 )
 from replay_trainer.scoped import evaluating, private_rng
 
-# A batch holds at most this many tokens for each row it is allowed, so long rows go in smaller batches.
+# A batch holds at most `batch_size * TOKENS_PER_ROW` tokens, so long rows go in smaller batches.
 TOKENS_PER_ROW = 64
-# A pass is cut short rather than filled with more padding than this.
-_MOST_PADDING = 0.1
-_FEWEST_FOR_TREES, _LEAST_SHARED = 32, 0.25
-Job = tuple[Callable[..., list[Answer]], list[list[int]]]  # What answers a batch, and the batches of indices.
+# A batch ends early rather than have a larger fraction of padding than this.
+_MAX_PADDING = 0.1
+# Prefix sharing pays off only with at least this many rows and, for likelihoods, this fraction of shared tokens.
+_MIN_TREE_ROWS = 32
+_MIN_SHARED_FRACTION = 0.25
+# A function that answers a batch of requests, and the batches to give it, as indices of requests.
+Job = tuple[Callable[..., list[Answer]], list[list[int]]]
 
 
 def length_batches(lengths: Sequence[int], max_rows: int) -> Iterator[list[int]]:
-    """Indices in batches, longest first so that running out of memory happens at once."""
+    """Yield batches of indices, longest rows first so that an out-of-memory error comes at once."""
     batch: list[int] = []
     tokens = 0
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        area = (len(batch) + 1) * lengths[batch[0]] if batch else 0
-        wasteful = area - tokens - lengths[index] > max(_MOST_PADDING * area, TOKENS_PER_ROW)
-        if len(batch) == max_rows or area > max_rows * TOKENS_PER_ROW or wasteful:
+        padded_size = (len(batch) + 1) * lengths[batch[0]] if batch else 0
+        padding = padded_size - tokens - lengths[index]
+        is_wasteful = padding > max(_MAX_PADDING * padded_size, TOKENS_PER_ROW)
+        if len(batch) == max_rows or padded_size > max_rows * TOKENS_PER_ROW or is_wasteful:
             yield batch
-            batch, tokens = [], 0
+            batch = []
+            tokens = 0
         batch.append(index)
         tokens += lengths[index]
     if batch:
         yield batch
 
 
-def _among(indices: list[int], batches: Iterable[list[int]]) -> list[list[int]]:
-    return [[indices[at] for at in batch] for batch in batches]
+def _chunks(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
-def _labels_its_end(request: Likelihood) -> bool:
+def _lookup(indices: list[int], batches: Iterable[list[int]]) -> list[list[int]]:
+    """Replace each position in `batches` by the entry of `indices` at that position."""
+    return [[indices[position] for position in batch] for batch in batches]
+
+
+def _labels_are_suffix(request: Likelihood) -> bool:
+    """Return whether the request has labelled tokens, and all of them come at the end of the row."""
     labels = request.labels[1:]
-    return IGNORED not in (labelled := labels[labels.count(IGNORED) :]) and bool(labelled)
+    suffix = labels[labels.count(IGNORED) :]
+    return bool(suffix) and IGNORED not in suffix
 
 
 class Runner:
+    """Answers requests with a local model.
+
+    Args:
+        model: The model, which may be sharded.
+        encoder: The model's tokenizer and input format.
+        batch_size: The most rows in a forward pass.
+        ranks: The processes that share the work.
+        loss_func: A trainer's `compute_loss_func`, for a model that returns no loss of its own.
+        batch_loss: A trainer's loss for a whole batch, for rows that are scored together.
+    """
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -77,24 +101,31 @@ class Runner:
         loss_func: Callable[..., torch.Tensor] | None = None,
         batch_loss: BatchLoss | None = None,
     ) -> None:
-        """`loss_func` is a trainer's `compute_loss_func`, for a model that returns no loss of its own."""
-        self.loss_func, self.batch_loss = loss_func, batch_loss
-        self.model, self.encoder, self.batch_size, self.ranks = model, encoder, batch_size, ranks
+        self.model = model
+        self.encoder = encoder
+        self.batch_size = batch_size
+        self.ranks = ranks
+        self.loss_func = loss_func
+        self.batch_loss = batch_loss
         self.device = ranks.device or input_device(model)
 
     def answer(self, requests: Sequence[Request], progress: str | None = None) -> list[Answer]:
-        """Every rank passes the same requests, and gets all the answers. Training's state is left as it was."""
+        """Return the answers to `requests`, which all ranks must pass alike. Module modes and random state are kept.
+
+        `progress` is the label of a progress bar, or None for no bar.
+        """
         return self._answer(requests, self.ranks.map, progress)
 
     def answer_own(self, requests: Sequence[Request]) -> list[Answer]:
-        """Each rank passes its own requests, all of one kind, and gets their answers."""
+        """Return the answers to this rank's own requests, which must all be of one type. All ranks call this."""
         if not self._is_sharded:
             return self._answer(requests, Ranks().map) if requests else []
-        anyones = [request for first in self.ranks.gather(requests[:1]) for request in first]
-        return self._answer(requests or anyones[:1], self.ranks.map_own)[: len(requests)]
+        # A rank without requests must still run forward passes, so it borrows a request from another rank.
+        borrowed = [request for first in self.ranks.gather(requests[:1]) for request in first]
+        return self._answer(requests or borrowed[:1], self.ranks.map_own)[: len(requests)]
 
     def _answer(
-        self, requests: Sequence[Request], share: Callable[..., list[list[Answer]]], progress: str | None = None
+        self, requests: Sequence[Request], map_batches: Callable[..., list[list[Answer]]], progress: str | None = None
     ) -> list[Answer]:
         answers: dict[int, Answer] = {}
         bar = tqdm(total=len(requests), desc=progress, disable=not progress or self.ranks.index > 0, leave=False)
@@ -102,17 +133,17 @@ class Runner:
             for work, batches in self._jobs(requests):
 
                 def run(batch: list[int], work: Callable[..., list[Answer]] = work) -> list[Answer]:
-                    found = work([requests[index] for index in batch])
+                    batch_answers = work([requests[index] for index in batch])
                     bar.update(min(len(batch) * self.ranks.count, len(requests) - bar.n))
-                    return found
+                    return batch_answers
 
-                for batch, found in zip(batches, share(run, batches), strict=True):
-                    answers.update(zip(batch, found, strict=True))
+                for batch, batch_answers in zip(batches, map_batches(run, batches), strict=True):
+                    answers.update(zip(batch, batch_answers, strict=True))
         reshard(self.model)
         return [answers[index] for index in range(len(requests))]
 
     def _jobs(self, requests: Sequence[Any]) -> Iterator[Job]:
-        """One kind at a time, since the ranks of a sharded model must all do the same kind of work."""
+        """Yield jobs of one request type each, since all ranks of a sharded model must do the same kind of work."""
         groups: dict[type, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, request in enumerate(requests):
             groups[type(request)][self._batch_key(request)].append(index)
@@ -122,81 +153,97 @@ class Runner:
             yield self._draft_job(requests, indices)
         for indices in (*groups[Generation].values(), *groups[Reference].values()):
             yield self._generation_job(requests, indices)
-        if alike := list(groups[Forward].values()):
-            # A model's own loss is a mean over the batch, and a causal classifier without a pad token takes one row.
-            config = getattr(self.model, "config", None)
-            size = self.batch_size if getattr(config, "pad_token_id", 0) is not None else 1
-            sized = [(indices, size if requests[indices[0]].classify else 1) for indices in alike]
-            yield self._forwards, [ids[at : at + size] for ids, size in sized for at in range(0, len(ids), size)]
+        if groups[Forward]:
+            yield self._forward_job(requests, list(groups[Forward].values()))
         if groups[Batched] or groups[Decoding]:
             yield from self._batched_jobs(requests, [*groups[Batched].values(), *groups[Decoding].values()])
 
-    def _likelihood_job(self, requests: Sequence[Likelihood], sharing: list[list[int]]) -> Job:
-        """In trees only where they save much, as for several choices after one prompt."""
-        indices = [index for own in sharing for index in own]
-        if len(indices) >= 8 * _FEWEST_FOR_TREES and all(_labels_its_end(requests[index]) for index in indices):
-            distinct = sorted(requests[own[0]].input_ids[:-1] for own in sharing)
-            is_worth = sum(shared_prefix(*pair) for pair in pairwise(distinct)) > _LEAST_SHARED * sum(
-                map(len, distinct)
-            )
-            if is_worth and (trees := self._trees([requests[index].input_ids[:-1] for index in indices])):
-                scorer = DraftScorer(self._scorer, self.device, in_tree=True)
-                return partial(scorer.likelihoods, end_of_turn=self.encoder.end_of_turn), _among(indices, trees)
-        batches = length_batches([len(requests[own[0]].input_ids) for own in sharing], self._scored_rows)
-        return self._likelihoods, [[index for row in batch for index in sharing[row]] for batch in batches]
+    def _forward_job(self, requests: Sequence[Forward], groups: list[list[int]]) -> Job:
+        # A model's own loss is a mean over the batch, so only classification is batched. Even then, a causal
+        # classifier without a pad token accepts only one row.
+        config = getattr(self.model, "config", None)
+        classify_size = self.batch_size if getattr(config, "pad_token_id", 0) is not None else 1
+        batches = []
+        for indices in groups:
+            batches += _chunks(indices, classify_size if requests[indices[0]].classify else 1)
+        return self._forwards, batches
+
+    def _likelihood_job(self, requests: Sequence[Likelihood], groups: list[list[int]]) -> Job:
+        """Batch likelihood requests. Each of `groups` holds the indices of requests with the same model input.
+
+        Prefix trees are used only where they save much, as for several choices after one prompt.
+        """
+        indices = [index for group in groups for index in group]
+        if len(indices) >= 8 * _MIN_TREE_ROWS and all(_labels_are_suffix(requests[index]) for index in indices):
+            distinct = sorted(requests[group[0]].input_ids[:-1] for group in groups)
+            shared_tokens = sum(shared_prefix(*pair) for pair in pairwise(distinct))
+            if shared_tokens > _MIN_SHARED_FRACTION * sum(map(len, distinct)):
+                trees = self._tree_batches([requests[index].input_ids[:-1] for index in indices])
+                if trees:
+                    scorer = DraftScorer(self._scorer, self.device, in_tree=True)
+                    return partial(scorer.likelihoods, end_of_turn=self.encoder.end_of_turn), _lookup(indices, trees)
+        batches = length_batches([len(requests[group[0]].input_ids) for group in groups], self._scoring_batch_size)
+        return self._likelihoods, [[index for row in batch for index in groups[row]] for batch in batches]
 
     def _draft_job(self, requests: Sequence[Draft | Divergence], indices: list[int]) -> Job:
         rows = [requests[index].input_ids for index in indices]
-        trees = self._trees(rows)
+        trees = self._tree_batches(rows)
         scorer = DraftScorer(self._scorer, self.device, in_tree=bool(trees))
-        batches = _among(indices, trees or length_batches(list(map(len, rows)), self._scored_rows))
+        batches = _lookup(indices, trees or length_batches(list(map(len, rows)), self._scoring_batch_size))
         return scorer.drafts if isinstance(requests[indices[0]], Draft) else scorer.divergences, batches
 
     def _generation_job(self, requests: Sequence[Generation], indices: list[int]) -> Job:
         lengths = {index: len(requests[index].input_ids) for index in indices}
         longest = max(lengths.values())
         needed_width = longest + requests[indices[0]].max_new_tokens
-        share_prefix = len(indices) >= _FEWEST_FOR_TREES and needed_width <= (self._tree_width or 0)
+        share_prefix = len(indices) >= _MIN_TREE_ROWS and needed_width <= (self._tree_width or 0)
         indices.sort(key=lambda index: -lengths[index])
         size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // longest))
-        batches = [indices[start : start + size] for start in range(0, len(indices), size)]
-        return partial(self._generations, share_prefix=share_prefix), batches
+        return partial(self._generations, share_prefix=share_prefix), _chunks(indices, size)
 
-    def _trees(self, rows: list[list[int]]) -> list[list[int]] | None:
-        """Batches to run as prefix trees, if there are enough short rows to pay for trying whether the model can."""
-        if len(rows) < _FEWEST_FOR_TREES or max(map(len, rows)) > LONGEST_ROW or not self._tree_width:
+    def _tree_batches(self, rows: list[list[int]]) -> list[list[int]] | None:
+        """Return batches to run as prefix trees, or None if the model or the rows do not suit them.
+
+        The model is probed only if there are enough short rows to repay the probe.
+        """
+        if len(rows) < _MIN_TREE_ROWS or max(map(len, rows)) > LONGEST_ROW or not self._tree_width:
             return None
         width = min(self._tree_width, max(self.batch_size * TOKENS_PER_ROW, LONGEST_ROW))
         return list(tree_batches(rows, width))
 
     @cached_property
     def _tree_width(self) -> int | None:
-        # The trial may fail on one rank alone, and all must make the same batches.
+        # The probe could fail on only one rank, and all ranks must make the same batches.
         is_alone = self.ranks.count == 1 and not self._is_sharded
         return tree_width(self.model, self.device) if self.encoder.kind == "causal" and is_alone else None
 
     @property
-    def _scored_rows(self) -> int:
+    def _scoring_batch_size(self) -> int:
+        """The most rows in a scoring pass: the batch size, or fewer if the scorer limits the tokens in a pass."""
         most = self._scorer.most_tokens
         return self.batch_size if most is None else min(max(most // TOKENS_PER_ROW, 1), self.batch_size)
 
     def _batched_jobs(self, requests: Sequence[Batched | Decoding], groups: list[list[int]]) -> Iterator[Job]:
-        in_step = self.ranks if self._is_sharded else Ranks()
-        scorer = BatchedScorer(self.model, self.encoder, self.device, in_step, self.batch_loss)
-        for ids in groups:
-            work: Callable[..., list[Answer]]
-            if isinstance(first := requests[ids[0]], Decoding):  # A sound is as long as a long row.
-                work, size = scorer.decodings, 1 if self.encoder.kind == "causal" else max(self.batch_size // 4, 1)
+        synced_ranks = self.ranks if self._is_sharded else Ranks()
+        scorer = BatchedScorer(self.model, self.encoder, self.device, synced_ranks, self.batch_loss)
+        for indices in groups:
+            first = requests[indices[0]]
+            if isinstance(first, Decoding):
+                # An audio clip takes as much memory as a long row.
+                size = 1 if self.encoder.kind == "causal" else max(self.batch_size // 4, 1)
+                yield scorer.decodings, _chunks(indices, size)
+            elif first.predicts:
+                yield scorer.predictions, _chunks(indices, self.batch_size)
             else:
-                work, size = (scorer.predictions, self.batch_size) if first.predicts else (scorer.losses, 1)
-            yield work, [ids[at : at + size] for at in range(0, len(ids), size)]
+                yield scorer.losses, _chunks(indices, 1)
 
     def _batch_key(self, request: Request) -> Hashable:
+        """Return a key that is equal for requests of one type that can be run together."""
         if isinstance(request, Decoding):
             return tuple(request.inputs), request.max_new_tokens, request.stop, request.silence
         if isinstance(request, Batched):
             return tuple((name, request.predicts and value.shape) for name, value in request.inputs.items())
-        if isinstance(request, Likelihood):  # Choices of one token each share their forward.
+        if isinstance(request, Likelihood):  # Choices that differ only in their last token share a forward pass.
             if self.encoder.kind == "causal":
                 return tuple(request.input_ids[:-1])
             return tuple(request.input_ids), tuple(request.labels)
@@ -209,7 +256,7 @@ class Runner:
 
     @cached_property
     def _is_sharded(self) -> bool:
-        """Found at first use: a trainer's runner is made before the engine shards its model."""
+        """Computed on first use, since a trainer creates its runner before the engine shards the model."""
         return is_sharded(self.model)
 
     @cached_property
@@ -218,27 +265,27 @@ class Runner:
 
     def _likelihoods(self, requests: list[Likelihood]) -> list[Answer]:
         if self.encoder.kind == "causal":
+            # Requests with the same input share one row of the batch.
             row_of: dict[tuple[int, ...], int] = {}
-            rows = [
-                row_of.setdefault(cast(tuple[int, ...], self._batch_key(request)), len(row_of)) for request in requests
-            ]
+            rows = [row_of.setdefault(tuple(request.input_ids[:-1]), len(row_of)) for request in requests]
             # Padding on the right comes after every real token, so a causal model needs no mask.
             inputs = {"input_ids": padded(list(row_of), 0)}
             labels = padded([request.labels[1:] for request in requests], IGNORED)
         else:
-            rows, labels = list(range(len(requests))), padded([request.labels for request in requests], IGNORED)
+            rows = list(range(len(requests)))
+            labels = padded([request.labels for request in requests], IGNORED)
             inputs = {
                 "input_ids": padded([request.input_ids for request in requests], 0),
                 "attention_mask": padded([[1] * len(request.input_ids) for request in requests], 0),
                 "decoder_input_ids": decoder_ids(self.model, labels),
             }
-        owners, positions = (labels != IGNORED).nonzero(as_tuple=True)
-        targets = Targets(
-            *(t.to(self.device) for t in (torch.tensor(rows)[owners], positions, labels[owners, positions]))
-        )
+        request_indices, positions = (labels != IGNORED).nonzero(as_tuple=True)
+        target_ids = labels[request_indices, positions]
+        target_rows = torch.tensor(rows)[request_indices]
+        targets = Targets(target_rows.to(self.device), positions.to(self.device), target_ids.to(self.device))
         scores = self._scorer({name: value.to(self.device) for name, value in inputs.items()}, targets)
-        counts = owners.bincount(minlength=len(requests)).tolist()
-        return summaries(scores, labels[owners, positions], counts, self.encoder.end_of_turn)
+        counts = request_indices.bincount(minlength=len(requests)).tolist()
+        return summaries(scores, target_ids, counts, self.encoder.end_of_turn)
 
     def _generations(self, requests: list[Generation], share_prefix: bool) -> list[Answer]:
         answers = greedy_answers(
@@ -249,24 +296,25 @@ class Runner:
         return answers
 
     def _add_tops(self, requests: list[Generation], answers: list[Answer]) -> None:
-        """At each token of an answer, and at the one that ended it."""
-        counts = [min(len(found["predictions"]) + 1, requests[0].max_new_tokens) for found in answers]
+        """Add to each answer the model's top tokens at every generated position, including that of the end token."""
+        counts = [min(len(answer["predictions"]) + 1, requests[0].max_new_tokens) for answer in answers]
         rows = [
-            request.input_ids + found["predictions"][: count - 1]
-            for request, found, count in zip(requests, answers, counts, strict=True)
+            request.input_ids + answer["predictions"][: count - 1]
+            for request, answer, count in zip(requests, answers, counts, strict=True)
         ]
         tops = DraftScorer(self._scorer, self.device).tops(rows, counts)
-        for found, top, count in zip(answers, tops, counts, strict=True):
-            found.update({"tokens": count, "top": top} if top else {"tokens": count, "nan": True})
+        for answer, top, count in zip(answers, tops, counts, strict=True):
+            answer.update({"tokens": count, "top": top} if top else {"tokens": count, "nan": True})
 
     def _forwards(self, requests: list[Forward]) -> list[Answer]:
-        batch = {name: torch.stack([r.features[name] for r in requests]) for name in requests[0].features}
-        batch = {name: value.to(self.device) for name, value in batch.items()}
+        """Answer `Forward` requests with class predictions, or with the loss of a single row."""
+        names = requests[0].features
+        batch = {name: torch.stack([request.features[name] for request in requests]).to(self.device) for name in names}
         dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         inputs = {name: value.to(dtype) if value.is_floating_point() else value for name, value in batch.items()}
         if "labels" not in model_inputs(self.model):
             inputs.pop("labels", None)
-        elif requests[0].classify:  # The right class may be one that the model has yet to learn.
+        elif requests[0].classify:  # The true label may be outside the range of the model's head.
             inputs["labels"] = torch.zeros_like(inputs["labels"])
         output = self.model(**inputs)
         loss, logits = loss_and_logits(output)
@@ -276,7 +324,7 @@ class Runner:
             logits = logits.reshape(len(requests), -1)
             predictions = logits.argmax(1) if logits.shape[1] > 1 else (logits[:, 0] > 0).long()
             pairs = zip(predictions.tolist(), logits.isnan().any(1).tolist(), strict=True)
-            return [{"prediction": prediction, **({"nan": True} if is_nan else {})} for prediction, is_nan in pairs]
+            return [with_nan_flag({"prediction": prediction}, is_nan) for prediction, is_nan in pairs]
         (tokens,) = labelled_tokens(batch, requests, self.encoder.kind == "causal")
         if loss is None and self.loss_func is not None:
             loss = self.loss_func(output, batch.get("labels"), num_items_in_batch=tokens)

@@ -21,34 +21,40 @@ from replay_trainer.inference.likelihood import summary
 from replay_trainer.inference.requests import Answer, Likelihood, Prompt, Request
 from replay_trainer.inference.thoughts import without_thought
 
-_UNSUPPORTED = (400, 404, 405, 422, 500, 501)
-_REJECTED = (400, 413, 422)  # The statuses that may be about one request alone.
-_MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError)
-_FINISHED = ("stop", "length", "tool_calls", "function_call", "eos", "eos_token")
+_UNSUPPORTED = (400, 404, 405, 422, 500, 501)  # HTTP statuses with which a server may refuse to echo a prompt.
+_REJECTED = (400, 413, 422)  # HTTP statuses that may concern a single request.
+_MALFORMED = (AttributeError, IndexError, KeyError, TypeError, ValueError)  # Raised by reading a malformed reply.
+_FINISHED = ("stop", "length", "tool_calls", "function_call", "eos", "eos_token")  # Normal finish reasons.
 _TRIED_PROMPTS = 4
+# A date or file extension that a server may append to a model's name.
 _VERSION = re.compile(r"(-\d{4}-\d\d-\d\d|-\d{8}|-(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])|\.gguf)$")
 
 
 class WrongModelError(OSError):
-    """The server has answered as another model than the one that was asked for."""
+    """The server's reply came from a different model than the one requested."""
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a server calls a chat's token limit, and whether it takes `chat_template_kwargs`."""
+    """A server's name for the token limit of a chat request, and whether it accepts `chat_template_kwargs`."""
 
     limit: str = "max_tokens"
     takes_template_options: bool = True
 
 
 class Server:
+    """Answers `Prompt` and `Likelihood` requests with a served model."""
+
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint, self._connection, self.dialect = endpoint, Connection(endpoint), Dialect()
+        self.endpoint = endpoint
+        self._connection = Connection(endpoint)
+        self.dialect = Dialect()
         self.model = endpoint.model or self._only_model()
 
     def _only_model(self) -> str:
         try:
-            names = [found.id for found in self._connection.send(lambda client: client.models.list()).data]
+            listing = self._connection.send(lambda client: client.models.list())
+            names = [model.id for model in listing.data]
         except _MALFORMED:
             names = []
         if len(names) != 1:
@@ -56,16 +62,18 @@ class Server:
         return str(names[0])
 
     def try_out(self, slices: Iterable[Sequence[Request]]) -> None:
-        """Find the server's dialect, and fail before any scoring if it answers no prompt of some slice."""
+        """Send a few prompts of each slice to detect the server's dialect, and to fail early if none is answered."""
         for requests in slices:
             kinds: dict[tuple[type, bool], list[Prompt]] = {}
-            for prompt in (one for one in requests if isinstance(one, Prompt)):
-                kinds.setdefault((type(prompt.prompt), bool(prompt.options)), []).append(prompt)
+            for request in requests:
+                if isinstance(request, Prompt):
+                    kinds.setdefault((type(request.prompt), bool(request.options)), []).append(request)
             for prompts in kinds.values():
-                self._try_prompts(prompts[:: max(len(prompts) // _TRIED_PROMPTS, 1)][:_TRIED_PROMPTS])
+                stride = max(len(prompts) // _TRIED_PROMPTS, 1)
+                self._try_prompts(prompts[::stride][:_TRIED_PROMPTS])
 
     def _try_prompts(self, prompts: list[Prompt]) -> None:
-        """Until one is answered. A server may reject a single prompt, as for its length."""
+        """Send prompts until one is answered. A server may reject a single prompt, for example for its length."""
         for prompt in prompts:
             try:
                 self.dialect = self._dialect_for(prompt, self.dialect)
@@ -75,8 +83,9 @@ class Server:
                     raise
 
     def _dialect_for(self, prompt: Prompt, dialect: Dialect) -> Dialect:
+        """Return a dialect in which the server answers the prompt, starting from `dialect`."""
         try:
-            self._generated(prompt, dialect)
+            self._generate(prompt, dialect)
             return dialect
         except RequestError as error:
             is_rejected = error.status in _REJECTED
@@ -87,75 +96,84 @@ class Server:
             raise
 
     def scores_prompts(self, encoder: Encoder) -> bool:
-        """Whether it gives the log-probabilities of given tokens, and reads them as this tokenizer does."""
+        """Return whether the server gives log-probabilities for prompt tokens. Raise if it uses another tokenizer."""
         text = "Seventeen herons waded past 2048 reeds"
-        words = encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
-        # A server that leaves the start token out of its echo would have each token's score in another's place.
-        ids = [*{encoder.tokenizer.bos_token_id} - {None}, *words]
+        text_ids = encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
+        # Include BOS: if a server omitted it from its echo, every log-probability would be shifted by one token.
+        bos = encoder.tokenizer.bos_token_id
+        ids = list(text_ids) if bos is None else [bos, *text_ids]
         try:
-            choice = self._echoed(ids)
-            is_whole = len(choice.logprobs.token_logprobs) == len(ids) + 1
+            choice = self._echo(ids)
+            is_complete = len(choice.logprobs.token_logprobs) == len(ids) + 1
         except RequestError as error:
             if error.status not in _UNSUPPORTED:
                 raise
             return False
         except _MALFORMED:
             return False
-        if is_whole and "".join(str(encoder.tokenizer.decode(words)).split()) not in "".join(choice.text.split()):
+        if not is_complete:
+            return False
+        sent = "".join(str(encoder.tokenizer.decode(text_ids)).split())
+        echoed = "".join(choice.text.split())
+        if sent not in echoed:
             raise ValueError(
-                f"{self.endpoint.url} reads the tokenizer's ids as other text. Give the served model's own."
+                f"{self.endpoint.url} reads the tokenizer's ids as other text. Give the served model's own tokenizer."
             )
-        return is_whole
+        return True
 
     def answer(self, requests: Sequence[Request], encoder: Encoder, progress: str | None = None) -> list[Answer]:
-        """A request that fails costs only its own answer, unless so many fail in a row that the server is down."""
+        """Answer the requests concurrently. A failed request gets a `failure`, but many in a row raise an error."""
         failures_in_a_row = 0
 
-        def one(request: Request) -> Answer:
+        def answer_or_failure(request: Request) -> Answer:
             nonlocal failures_in_a_row
             try:
-                found = self._answer(request, encoder)
+                answer = self._answer(request, encoder)
             except RequestError as error:
                 if error.status in _REJECTED:
                     return {"failure": "rejected request"}
                 failures_in_a_row += 1
-                if not error.may_pass or failures_in_a_row > max(self.endpoint.concurrency, _TRIED_PROMPTS):
+                if not error.is_transient or failures_in_a_row > max(self.endpoint.concurrency, _TRIED_PROMPTS):
                     raise
                 return {"failure": "no answer"}
             failures_in_a_row = 0
-            return found
+            return answer
 
         stopped = self._connection.stopped = threading.Event()
         with ThreadPool(self.endpoint.concurrency) as pool:  # Its threads do not keep the process from exiting.
             try:
-                return list(tqdm(pool.imap(one, requests), progress, len(requests), leave=False, disable=not progress))
+                answers = pool.imap(answer_or_failure, requests)
+                return list(tqdm(answers, desc=progress, total=len(requests), leave=False, disable=not progress))
             finally:
                 stopped.set()
 
     def _answer(self, request: Request, encoder: Encoder) -> Answer:
         if isinstance(request, Likelihood):
-            return self._scored(request, encoder.end_of_turn)
+            return self._score(request, encoder.end_of_turn)
         assert isinstance(request, Prompt)
-        return self._generated(request, self.dialect)
+        return self._generate(request, self.dialect)
 
-    def _reply(self, is_chat: bool, **settings: object) -> Any:
+    def _complete(self, is_chat: bool, **settings: object) -> Any:
+        """Send one completion request, and check that the requested model replied."""
+
         def create(client: Any) -> Any:
             api = client.chat.completions if is_chat else client.completions
             return api.create(model=self.model, temperature=0, **settings)
 
         reply = self._connection.send(create)
-        if (author := getattr(reply, "model", None)) and not _is_same_model(self.model, str(author)):
+        served_name = getattr(reply, "model", None)
+        if served_name and not _is_same_model(self.model, str(served_name)):
             raise WrongModelError(
-                f"{self.endpoint.url} was asked for the model {self.model!r}, but answered as {author!r}. Load that "
-                "model in the server, or name it as the server does."
+                f"{self.endpoint.url} was asked for the model {self.model!r}, but answered as {served_name!r}. Load "
+                "that model in the server, or name it as the server does."
             )
         return reply
 
-    def _generated(self, request: Prompt, dialect: Dialect) -> Answer:
-        """Stop strings are looked for here, since a server would count the white space that an answer opens with."""
+    def _generate(self, request: Prompt, dialect: Dialect) -> Answer:
+        """Answer a `Prompt`. Stop strings are applied here, since a server would match them in leading white space."""
         try:
             if isinstance(request.prompt, str):
-                reply = self._reply(False, prompt=request.prompt, max_tokens=request.max_new_tokens)
+                reply = self._complete(False, prompt=request.prompt, max_tokens=request.max_new_tokens)
                 text = reply.choices[0].text or ""
             else:
                 options = {
@@ -164,10 +182,12 @@ class Server:
                     if dialect.takes_template_options or name == "tools"
                 }
                 limit = {dialect.limit: request.max_new_tokens}
-                reply = self._reply(True, messages=request.prompt, extra_body=options, **limit)
-                text = _words(reply.choices[0].message)
-            reason, written = reply.choices[0].finish_reason, getattr(reply.usage, "completion_tokens", None)
-            most_written = len(text.encode()) if written is None else written
+                reply = self._complete(True, messages=request.prompt, extra_body=options, **limit)
+                text = _message_text(reply.choices[0].message)
+            reason = reply.choices[0].finish_reason
+            reported_tokens = getattr(reply.usage, "completion_tokens", None)
+            # Without a reported count, the number of bytes is an upper bound.
+            max_tokens_written = len(text.encode()) if reported_tokens is None else reported_tokens
         except _MALFORMED:
             return {"failure": "malformed answer"}
         text, has_stopped = until_stop(without_thought(text), request.stop)
@@ -176,35 +196,40 @@ class Server:
             answer["incomplete"] = "no answer within the token limit" if reason == "length" else "empty answer"
         elif reason not in _FINISHED and not has_stopped:
             answer["incomplete"] = "filtered answer" if reason == "content_filter" else "unfinished answer"
-        elif answer["cut"] and most_written < request.max_new_tokens:
+        elif answer["cut"] and max_tokens_written < request.max_new_tokens:
             answer["incomplete"] = "answer cut by the server"
         return answer
 
-    def _echoed(self, ids: list[int]) -> Any:
-        return self._reply(False, prompt=ids, max_tokens=1, echo=True, logprobs=1).choices[0]
+    def _echo(self, ids: list[int]) -> Any:
+        """Return a completion that echoes the prompt with its log-probabilities."""
+        return self._complete(False, prompt=ids, max_tokens=1, echo=True, logprobs=1).choices[0]
 
-    def _scored(self, request: Likelihood, end_of_turn: int | None) -> Answer:
-        places = [at for at, label in enumerate(request.labels) if at and label != IGNORED]
+    def _score(self, request: Likelihood, end_of_turn: int | None) -> Answer:
+        positions = [index for index, label in enumerate(request.labels) if index > 0 and label != IGNORED]
         try:
-            found = (choice := self._echoed(request.input_ids)).logprobs
-            if len(found.token_logprobs) - len(request.input_ids) not in (1, int(choice.finish_reason != "stop")):
+            choice = self._echo(request.input_ids)
+            log_probs = choice.logprobs.token_logprobs
+            # The echo ends with one generated token, which may be missing if it was a stop token.
+            generated = len(log_probs) - len(request.input_ids)
+            if not (generated == 1 or (generated == 0 and choice.finish_reason == "stop")):
                 return {"failure": "prompt cut by the server"}
-            losses = torch.tensor([-found.token_logprobs[at] for at in places], dtype=torch.float64)
-            is_top = torch.tensor([found.token_logprobs[at] >= max(found.top_logprobs[at].values()) for at in places])
+            losses = torch.tensor([-log_probs[index] for index in positions], dtype=torch.float64)
+            best = [max(choice.logprobs.top_logprobs[index].values()) for index in positions]
+            is_top = torch.tensor([log_probs[index] >= top for index, top in zip(positions, best, strict=True)])
         except _MALFORMED:
             return {"failure": "malformed answer"}
-        return summary(losses, is_top, torch.tensor(request.labels)[places], end_of_turn)
+        return summary(losses, is_top, torch.tensor(request.labels)[positions], end_of_turn)
 
 
-def _is_same_model(asked: str, author: str) -> bool:
-    """A server may add its folder or a version to the name, or leave out the owner."""
-    asked, author = (name.lower().replace("\\", "/").removesuffix(":latest") for name in (asked, author))
-    names = (author, _VERSION.sub("", author))
+def _is_same_model(asked: str, served_name: str) -> bool:
+    """Return whether two names are one model's. A server may add a folder or a version, or leave out the owner."""
+    asked, served_name = (name.lower().replace("\\", "/").removesuffix(":latest") for name in (asked, served_name))
+    names = (served_name, _VERSION.sub("", served_name))
     return any(f"/{name}".endswith(f"/{asked}") or asked.endswith(f"/{name}") for name in names)
 
 
-def _words(message: Any) -> str:
-    """A call that the server has parsed is written as a line of JSON."""
+def _message_text(message: Any) -> str:
+    """Return a chat message's text, with each tool call that the server parsed as a line of JSON."""
     calls = []
     for call in message.tool_calls or ():
         arguments = call.function.arguments

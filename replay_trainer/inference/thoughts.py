@@ -1,4 +1,4 @@
-"""Tells a thinking model's answer from the thought before it."""
+"""Separates a reasoning model's answer from the reasoning (the "thought") that precedes it."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _TAIL_TOKENS = 24
 
 
 def open_thought(tokenizer: PreTrainedTokenizerBase, context: Sequence[int]) -> str | None:
-    """If a prompt ends by opening a thought, as some chat templates have it, the mark that would close it."""
+    """Return the closing marker if the prompt ends by opening a thought, as some chat templates do, or else None."""
     tail = str(tokenizer.decode(list(context[-_TAIL_TOKENS:]))).rstrip()
     return next((closing for opening, closing in _MARKS.items() if tail.endswith(opening)), None)
 
@@ -30,24 +30,27 @@ def has_closing(text: str) -> bool:
 
 
 def has_thought(text: str) -> bool:
-    """Or a part of one."""
+    """Return whether the text contains an opening or closing marker of a thought."""
     return bool(_OPENING.search(text)) or has_closing(text)
 
 
 def may_think(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether it has a token for either end of a thought."""
+    """Return whether the tokenizer has an added token for opening or closing a thought."""
     marks = "".join([*_MARKS, *_MARKS.values()])
     return any(len(token) > 3 and token in marks for token in tokenizer.get_added_vocab())
 
 
 def without_thought(text: str) -> str:
-    """For text that comes without its tokens."""
+    """Return the text without its thoughts, finished or not. Use `decode_answer` if the token ids are known."""
     rest = _OPENING.split(_CLOSING.split(text)[-1])[0]
     return text if rest == text else rest.lstrip()
 
 
-def answer_in(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], is_thinking: bool) -> str:
-    """What follows the thought, without any that is unfinished. `is_thinking` if the prompt opened one."""
+def decode_answer(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], is_thinking: bool) -> str:
+    """Decode the text after the last thought, leaving out an unfinished thought.
+
+    `is_thinking` says that the prompt opened a thought.
+    """
     *thoughts, rest = _CLOSING.split(str(tokenizer.decode(list(ids))))  # The marks may be special tokens.
     rest, *unfinished = _OPENING.split(rest)
     if is_thinking and not thoughts:
@@ -55,5 +58,6 @@ def answer_in(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], is_thinkin
     if not (thoughts or unfinished):
         return str(tokenizer.decode(list(ids), skip_special_tokens=True))
     for token in tokenizer.added_tokens_decoder.values():
-        rest = rest.replace(token.content, "") if token.special else rest
+        if token.special:
+            rest = rest.replace(token.content, "")
     return rest.lstrip()

@@ -12,7 +12,7 @@ from replay_trainer import ReplayConfig
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks
 from replay_trainer.inference.generation import end_tokens
-from replay_trainer.inference.prefix_tree import PrefixTree, tree_batches
+from replay_trainer.inference.prefix_tree import PrefixTree, tree_batches, tree_width
 from replay_trainer.inference.requests import Draft, Generation, Likelihood
 from replay_trainer.inference.runner import Runner
 from replay_trainer.replay.sampling import Sampler
@@ -23,47 +23,52 @@ LONG = {**tiny.SIZES, **tiny.LAYERS, "max_position_embeddings": 1024, "initializ
 
 
 @given(ROWS, st.integers(6, 20))
-def test_a_token_sees_its_own_row_alone_and_batches_fit(rows, width):
+def test_a_token_attends_only_to_its_own_row_and_batches_fit_the_width(rows, width):
     tree = PrefixTree(rows)
     assert len(tree.ids) == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
-    assert [tree.ids[tree.sees[path[-1]]].tolist() for path in tree.paths] == rows
+    assert [tree.ids[tree.attends[path[-1]]].tolist() for path in tree.paths] == rows
     batches = list(tree_batches(rows, width))
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
-    assert all(len(PrefixTree([rows[at] for at in batch]).ids) <= width for batch in batches)
+    assert all(len(PrefixTree([rows[index] for index in batch]).ids) <= width for batch in batches)
 
 
-def built(name, **settings):
+def build(name, **settings):
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name, **settings))
 
 
-def adapted(config):
-    return peft.get_peft_model(built("llama", **LONG), config)
+def with_adapter(config):
+    return peft.get_peft_model(build("llama", **LONG), config)
 
 
 GROUPED = LONG | {"num_key_value_heads": 1, "head_dim": 8}
+# Whether each model supports prefix trees, and a function that builds it.
 MODELS = {
-    "llama": (True, lambda: built("llama", **GROUPED)),
-    "gpt2": (True, lambda: built("gpt2", **LONG)),
-    "wide window": (True, lambda: built("gemma2", **GROUPED, sliding_window=512)),
-    "experts": (True, lambda: built("mixtral", **GROUPED, num_local_experts=2, num_experts_per_tok=1)),
-    "lora": (True, lambda: adapted(peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))),
-    "activated lora": (False, lambda: adapted(peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[7, 4]))),
-    "narrow window": (False, lambda: built("mistral", **GROUPED, sliding_window=4)),
-    "local layers": (False, lambda: built("gpt_neo", **LONG, attention_types=[[["global", "local"], 1]])),
-    "bias by distance": (False, lambda: built("falcon", **LONG, alibi=True)),
-    "convolution": (False, lambda: built("lfm2", **GROUPED, layer_types=["conv", "full_attention"])),
-    # With weights this small, what a tree would leak between rows passes for rounding in a trial.
+    "llama": (True, lambda: build("llama", **GROUPED)),
+    "gpt2": (True, lambda: build("gpt2", **LONG)),
+    "wide window": (True, lambda: build("gemma2", **GROUPED, sliding_window=512)),
+    "experts": (True, lambda: build("mixtral", **GROUPED, num_local_experts=2, num_experts_per_tok=1)),
+    "lora": (True, lambda: with_adapter(peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))),
+    "activated lora": (
+        False,
+        lambda: with_adapter(peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[7, 4])),
+    ),
+    "narrow window": (False, lambda: build("mistral", **GROUPED, sliding_window=4)),
+    "local layers": (False, lambda: build("gpt_neo", **LONG, attention_types=[[["global", "local"], 1]])),
+    "bias by distance": (False, lambda: build("falcon", **LONG, alibi=True)),
+    "convolution": (False, lambda: build("lfm2", **GROUPED, layer_types=["conv", "full_attention"])),
+    # With weights this small, the leak between a tree's rows looks like rounding error to the probe.
     "faint convolution": (
         False,
-        lambda: built("lfm2", **GROUPED | {"initializer_range": 0.02}, layer_types=["conv", "full_attention"]),
+        lambda: build("lfm2", **GROUPED | {"initializer_range": 0.02}, layer_types=["conv", "full_attention"]),
     ),
 }
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_tree_is_used_only_where_it_gives_what_each_row_would_alone(name):
-    (takes_trees, make), rng = MODELS[name], random.Random(0)
+    supports_trees, make = MODELS[name]
+    rng = random.Random(0)
     model = make().eval()
     rows = [[3, 9, 9, 8, 7, 4, *rng.choices(range(8, 14), k=rng.randint(1, 5))] for _ in range(256)]
 
@@ -74,33 +79,38 @@ def test_a_tree_is_used_only_where_it_gives_what_each_row_would_alone(name):
     def greedy(ids, count):
         return greedy([*ids, int(logits(ids)[-1].argmax())], count - 1) if count else ids
 
-    few = range(0, 32, 4)
-    wholes = {at: greedy(rows[at], 4) for at in few}
-    drafts = [Draft(wholes.get(at, row)[: len(row) + 2], len(row)) for at, row in enumerate(rows[:32])]
-    drafts[0] = Draft([*rows[0], wholes[0][-4], 0, 0], len(rows[0]))
+    checked = range(0, 32, 4)
+    completed = {index: greedy(rows[index], 4) for index in checked}
+    drafts = [Draft(completed.get(index, row)[: len(row) + 2], len(row)) for index, row in enumerate(rows[:32])]
+    drafts[0] = Draft([*rows[0], completed[0][-4], 0, 0], len(rows[0]))
     requests = [Likelihood(row, [-100] * 6 + row[6:]) for row in rows] + [Generation(row, 4) for row in rows[:32]]
     runner = Runner(model, Encoder.for_model(model, tiny.tokenizer()), 32, Ranks())
     answers = runner.answer(requests + drafts)
-    assert bool(runner._tree_width) == takes_trees
-    for at in few:
-        row, made = rows[at], wholes[at][-4:]
+    with torch.no_grad():
+        assert bool(tree_width(model, torch.device("cpu"))) == supports_trees
+    for index in checked:
+        row = rows[index]
+        generated = completed[index][-4:]
         loss = torch.nn.functional.cross_entropy(logits(row)[5:-1], torch.tensor(row[6:]), reduction="sum")
-        assert answers[at]["loss"] == pytest.approx(float(loss), rel=1e-4)
-        assert answers[256 + at]["text"] == tiny.tokenizer().decode(
-            made[: [*made, 1].index(1)], skip_special_tokens=True
+        assert answers[index]["loss"] == pytest.approx(float(loss), rel=1e-4)
+        assert answers[256 + index]["text"] == tiny.tokenizer().decode(
+            generated[: [*generated, 1].index(1)], skip_special_tokens=True
         )
-        assert answers[288 + at]["predictions"] == made[: 3 if at else 2]
+        assert answers[288 + index]["predictions"] == generated[: 3 if index else 2]
 
 
-ROUTED = {"router loss": (False, lambda: built("mixtral", **GROUPED, num_local_experts=2, output_router_logits=True))}
+ROUTED = {"router loss": (False, lambda: build("mixtral", **GROUPED, num_local_experts=2, output_router_logits=True))}
 
 
-@pytest.mark.parametrize("opening", [[], [3, 9, 9]])
+@pytest.mark.parametrize("prefix", [[], [3, 9, 9]])
 @pytest.mark.parametrize("name", MODELS | ROUTED)
-def test_a_batch_samples_what_each_row_would_alone_and_a_row_that_ends_costs_no_more(name, opening):
-    (takes_trees, make), rng, sizes = (MODELS | ROUTED)[name], random.Random(0), []
-    model, tokenizer, ends = make().eval(), tiny.tokenizer(), range(8, 20)
-    rows = [[*opening, *rng.choices(range(8, 14), k=rng.randint(1, 5))] for _ in range(8)]
+def test_batched_sampling_matches_single_rows_and_removes_finished_rows(name, prefix):
+    supports_trees, make = (MODELS | ROUTED)[name]
+    model = make().eval()
+    tokenizer = tiny.tokenizer()
+    rng = random.Random(0)
+    ends = range(8, 20)
+    rows = [[*prefix, *rng.choices(range(8, 14), k=rng.randint(1, 5))] for _ in range(8)]
 
     @torch.no_grad()
     def alone(seed, ids):
@@ -111,8 +121,12 @@ def test_a_batch_samples_what_each_row_would_alone_and_a_row_that_ends_costs_no_
             ids = [*ids, token]
         return tokenizer.decode(ids[len(rows[seed]) :], skip_special_tokens=True)
 
-    expected, config = [alone(*pair) for pair in enumerate(rows)], ReplayConfig(self_replay_temperature=1.0)
+    expected = [alone(seed, row) for seed, row in enumerate(rows)]
+    config = ReplayConfig(self_replay_temperature=1.0)
+    sizes = []
     sampler = Sampler(lambda: model, Encoder.for_model(model, tokenizer), config, Ranks(), None)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    assert [one.text.strip() for one in sampler.sample(rows, [(at,) for at in range(8)], 6, ends)] == expected
-    assert (sizes[-1] < len(rows)) == takes_trees
+    assert [
+        sample.text.strip() for sample in sampler.sample(rows, [(index,) for index in range(8)], 6, ends)
+    ] == expected
+    assert (sizes[-1] < len(rows)) == supports_trees

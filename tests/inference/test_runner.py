@@ -35,7 +35,7 @@ def test_tiles_match_whole_logits(tokens, vocabulary, biased):
     assert torch.equal(scores.is_top, logits.argmax(1) == ids)
 
 
-def capped():
+def softcapped():
     torch.manual_seed(0)
     config = transformers.Gemma2Config(
         **tiny.SIZES,
@@ -52,26 +52,27 @@ def adapted_head():
     return peft.get_peft_model(tiny.llama(), peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
 
 
-def placed(head="cpu"):
+def dispatched(head="cpu"):
     places = {"model": "cpu", "lm_head": head}
     return accelerate.dispatch_model(
-        capped() if head == "cpu" else tiny.llama(), places, offload_dir="disk", force_hooks=True
+        softcapped() if head == "cpu" else tiny.llama(), places, offload_dir="disk", force_hooks=True
     )
 
 
 def offloaded_head():
-    return placed("disk")
+    return dispatched("disk")
 
 
-@pytest.mark.parametrize("make", [capped, placed, offloaded_head, adapted_head])
-def test_rows_share_a_pass_whatever_the_output_layer_and_only_a_changed_one_makes_whole_logits(make):
-    model, shapes = make(), []
+@pytest.mark.parametrize("make", [softcapped, dispatched, offloaded_head, adapted_head])
+def test_rows_share_one_pass_and_only_an_adapted_output_layer_needs_full_logits(make):
+    model = make()
+    shapes = []
     model.register_forward_hook(lambda _, __, output: shapes.append(tuple(output.logits.shape[:2])))
     answer(model, [Likelihood(row, row) for row in torch.randint(8, 64, (8, 6)).tolist()], batch_size=8)
     assert shapes[-1] == (8, 5 if make is adapted_head else 1)
 
 
-@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.t5, capped, placed, offloaded_head, adapted_head])
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.t5, softcapped, dispatched, offloaded_head, adapted_head])
 def test_likelihoods_match_one_row_at_a_time(make):
     model = make().eval()
     rows = tiny.rows("pairs" if make is tiny.t5 else "tokens", 11, 1)
@@ -98,23 +99,24 @@ def test_a_whole_batch_of_logits_is_never_held():
             self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    model, ids = tiny.llama(vocab_size=20_000), torch.randint(20_000, (32, 60)).tolist()
+    model = tiny.llama(vocab_size=20_000)
+    ids = torch.randint(20_000, (32, 60)).tolist()
     with Largest() as largest:
         answer(model, [Likelihood(row, row) for row in ids], batch_size=32)
     assert largest.size < 60 * 20_000
 
 
 def greedy(model, ids, limit):
-    made = []
-    while len(made) < limit:
+    generated = []
+    while len(generated) < limit:
         if model.config.is_encoder_decoder:
-            logits = model(input_ids=torch.tensor([ids]), decoder_input_ids=torch.tensor([[0, *made]])).logits
+            logits = model(input_ids=torch.tensor([ids]), decoder_input_ids=torch.tensor([[0, *generated]])).logits
         else:
-            logits = model(input_ids=torch.tensor([ids + made])).logits
+            logits = model(input_ids=torch.tensor([ids + generated])).logits
         if (token := int(logits[0, -1].argmax())) == 1:
             break
-        made.append(token)
-    return {"text": tiny.tokenizer().decode(made, skip_special_tokens=True), "cut": len(made) == limit}
+        generated.append(token)
+    return {"text": tiny.tokenizer().decode(generated, skip_special_tokens=True), "cut": len(generated) == limit}
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.t5, adapted_head])
