@@ -1,4 +1,4 @@
-"""The one cache. An entry is a file that is written whole, and one that is damaged is simply not there."""
+"""The package's disk cache. Each entry is one file, written atomically. A damaged entry counts as a miss."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -17,9 +17,16 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cache(Generic[Value]):
-    """Values that are JSON, or dicts of NumPy arrays, by keys that must hold all that they depend on.
+    """A folder of cached values. A value is JSON data or a dict of NumPy arrays.
 
-    `kind` and `version` name the files' format, and `field` is what a JSON file calls its value.
+    A key must include everything that its value depends on.
+
+    Attributes:
+        folder: Where the entries are stored.
+        kind: The name of the files' format.
+        version: The version of that format.
+        field: The key under which a JSON file stores its value.
+        may_write: If False, `put` does nothing.
     """
 
     folder: Path
@@ -42,11 +49,15 @@ class Cache(Generic[Value]):
         return None
 
     def values(self) -> Iterator[Value]:
-        paths = (path for path in sorted(self.folder.glob("*.*")) if path.suffix in (".json", ".safetensors"))
-        return (value for path in paths if (value := self._read(path)) is not None)
+        """Yield every readable entry."""
+        for path in sorted(self.folder.glob("*.*")):
+            if path.suffix in (".json", ".safetensors"):
+                value = self._read(path)
+                if value is not None:
+                    yield value
 
     def put(self, key: object, value: Value) -> None:
-        """A folder that cannot be written costs only the saving."""
+        """Store a value. If the folder cannot be written, only log a warning."""
         if not self.may_write:
             return
         try:
@@ -59,7 +70,7 @@ class Cache(Generic[Value]):
             logger.warning("Nothing was added to the cache of %s: %s", self.kind, error)
 
     def add(self, value: Value) -> None:
-        """For an entry that is only ever read among `values`."""
+        """Store a value keyed by its own content, for entries that are only read through `values`."""
         self.put(value, value)
 
     def _read(self, path: Path) -> Value | None:

@@ -1,4 +1,4 @@
-"""Atomic writes, and JSON files that carry their format's name and version."""
+"""Atomic writes, hashes, and JSON and safetensors files that carry their format's name and version."""
 
 import hashlib
 import json
@@ -20,16 +20,16 @@ PathLike = str | os.PathLike[str]
 PRIVATE_FOLDER = "_replay"
 
 
-def _partial(target: Path) -> Path:
+def _temporary_path(target: Path) -> Path:
     return target.with_name(f"_{target.name}.{uuid.uuid4().hex}.partial")
 
 
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[BinaryIO]:
-    """Leave either the old file or the whole new one, whenever the process dies."""
+    """Yield a binary file that replaces `path` once the block succeeds. A crash never leaves a partial file there."""
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = _partial(target)
+    partial = _temporary_path(target)
     try:
         with partial.open("wb") as file:
             yield file
@@ -46,6 +46,7 @@ def write_atomically(path: PathLike, content: str | bytes) -> None:
 
 
 def stored_json(kind: str, version: int, content: Mapping[str, object]) -> str:
+    """Return `content` as JSON text, tagged with its format's name and version."""
     stored = {"format": f"replay_trainer.{kind}", "version": version, **content}
     return json.dumps(stored, indent=1, ensure_ascii=False) + "\n"
 
@@ -66,40 +67,46 @@ def _parse_stored(text: str | bytes, path: PathLike, kind: str, version: int) ->
         raise ValueError(f"{path} is damaged or is not JSON: {error}") from None
     if not isinstance(stored, dict) or stored.pop("format", None) != f"replay_trainer.{kind}":
         raise ValueError(f"{path} is not a replay_trainer {kind} file.")
-    found = stored.pop("version", None)
-    if not isinstance(found, int) or found > version:
-        raise ValueError(f"{path} has format version {found}; this release reads {version}. Upgrade replay_trainer.")
+    stored_version = stored.pop("version", None)
+    if not isinstance(stored_version, int) or stored_version > version:
+        raise ValueError(
+            f"{path} has format version {stored_version}; this release reads {version}. Upgrade replay_trainer."
+        )
     return stored
 
 
 def digest(value: object) -> str:
-    """A hash of JSON-like data, which may hold arrays and tensors."""
+    """Return a hash of JSON-like data, which may contain arrays and tensors."""
     return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:32]
 
 
 def list_digest(entries: Iterable[object]) -> str:
-    """The `digest` of their list, which is never held."""
-    found = hashlib.sha256(b"[")
+    """Return `digest(list(entries))` without building the list."""
+    hasher = hashlib.sha256(b"[")
     for index, entry in enumerate(entries):
-        found.update((", " * bool(index) + canonical_json(entry)).encode())
-    found.update(b"]")
-    return found.hexdigest()[:32]
+        if index:
+            hasher.update(b", ")
+        hasher.update(canonical_json(entry).encode())
+    hasher.update(b"]")
+    return hasher.hexdigest()[:32]
 
 
 def canonical_json(value: object, sort_keys: bool = True) -> str:
+    """Return JSON text for hashing, in which each array is replaced by its hash."""
     return json.dumps(value, sort_keys=sort_keys, default=array_digest)
 
 
 def array_digest(value: object) -> str:
+    """Return a hash of an array or tensor, or `str(value)` for anything else."""
     value = value.detach().cpu().double().numpy() if hasattr(value, "detach") else value
     return hashlib.sha256(value.tobytes()).hexdigest() if hasattr(value, "tobytes") else str(value)
 
 
 @contextmanager
 def whole_folder(path: PathLike) -> Iterator[Path]:
-    """A folder to fill, which gets its name only once it is complete."""
+    """Yield a temporary folder to fill, which is renamed to `path` once the block succeeds."""
     target = Path(path).resolve()
-    partial = _partial(target)
+    partial = _temporary_path(target)
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -109,15 +116,15 @@ def whole_folder(path: PathLike) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Its name goes at once, so that nothing half deleted is left under it."""
-    with suppress(FileNotFoundError):  # Another node may have been first.
-        shutil.rmtree(path.replace(_partial(path)), ignore_errors=True)
+    """Rename a folder and then delete it, so that a half-deleted folder is never left at `path`."""
+    with suppress(FileNotFoundError):  # Another node may have removed it already.
+        shutil.rmtree(path.replace(_temporary_path(path)), ignore_errors=True)
 
 
 def write_arrays(
     path: PathLike, kind: str, version: int, arrays: "dict[str, np.ndarray]", about: Mapping[str, object]
 ) -> None:
-    """NumPy arrays as safetensors, with a checksum."""
+    """Write NumPy arrays as safetensors, with the metadata `about` and a checksum."""
     from safetensors.numpy import save
 
     header = stored_json(kind, version, {**about, "checksum": digest(arrays)})
@@ -126,7 +133,10 @@ def write_arrays(
 
 @contextmanager
 def opened_arrays(path: PathLike, kind: str, version: int | None = None) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The file, whose class has no types, and with a `version` what it says of itself."""
+    """Open a `write_arrays` file, and yield its (untyped) `safe_open` handle and its metadata.
+
+    Without a `version`, the format is not checked and the metadata is empty.
+    """
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -138,12 +148,13 @@ def opened_arrays(path: PathLike, kind: str, version: int | None = None) -> Iter
 
 
 def check_checksum(path: PathLike, about: Mapping[str, object], arrays: Mapping[str, object]) -> None:
-    """An array's `array_digest` may stand for it."""
+    """Raise unless the checksum in `about` matches `arrays`. Each array may be given as its `array_digest`."""
     if about.get("checksum") != digest(arrays):
         raise ValueError(f"{path} is damaged: its checksum does not match.")
 
 
 def read_arrays(path: PathLike, kind: str, version: int) -> "tuple[dict[str, np.ndarray], dict[str, Any]]":
+    """Return the arrays and the metadata of a `write_arrays` file, after verifying its checksum."""
     with opened_arrays(path, kind, version) as (file, about):
         arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
     check_checksum(path, about, arrays)

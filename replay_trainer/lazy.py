@@ -13,8 +13,10 @@ def lazy_names(package: str, **module_of: str) -> tuple[Callable[[str], object],
     def find(name: str) -> object:
         if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        if (module := f"replay_trainer.{module_of[name]}") not in sys.modules and module_of[name] != "config":
-            check_versions(*ALWAYS_USED, *["trl"] * module.endswith(("sft", "preference")))
+        module = f"replay_trainer.{module_of[name]}"
+        if module not in sys.modules and module_of[name] != "config":
+            libraries = (*ALWAYS_USED, "trl") if module.endswith(("sft", "preference")) else ALWAYS_USED
+            check_versions(*libraries)
         return getattr(import_module(module), name)
 
     return find, lambda: sorted(module_of)

@@ -12,22 +12,22 @@ from replay_trainer.versions import check_has
 
 @contextmanager
 def patched(owner: object, **values: object) -> Iterator[None]:
-    """Set instance attributes, which may shadow methods, and put back what was there."""
+    """Set instance attributes, which may shadow methods, and restore the previous ones on exit."""
     check_has(owner, *values)
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
     try:
         yield
     finally:
         for name in values:
-            own.pop(name, None)
-        own.update(before)
+            attributes.pop(name, None)
+        attributes.update(before)
 
 
 @contextmanager
 def private_rng(*seed: int) -> Iterator[None]:
-    """Seed the global generators, and leave training's random state as it was."""
+    """Seed the global random generators within the block, and restore their state on exit."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     number = int(np.random.SeedSequence(seed).generate_state(1)[0])
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
@@ -44,7 +44,7 @@ def private_rng(*seed: int) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """No dropout and no gradient. Afterwards each submodule is back in the mode it had."""
+    """Run the block in eval mode without gradients, and then restore each submodule's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

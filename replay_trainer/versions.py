@@ -1,9 +1,9 @@
-"""The versions of other libraries that work. pip checks them only when it installs this package, and not afterwards."""
+"""Run-time checks of other libraries' versions. pip checks them only while it installs this package."""
 
 import re
 from importlib.metadata import PackageNotFoundError, version
 
-# The first that works, and the first major version that is not known to. They are those of pyproject.toml.
+# Each library's lowest supported version, and its exclusive upper bound. Keep these equal to pyproject.toml.
 SUPPORTED = {
     "accelerate": ("1.13", "2"),
     "datasets": ("4.8", "6"),
@@ -17,11 +17,13 @@ SUPPORTED = {
     "trl": ("1.9", "2"),
 }
 ALWAYS_USED = ("torch", "transformers", "accelerate", "datasets", "huggingface_hub", "peft")
-_ELSEWHERE = "If another tool pins it, run `replay-trainer compare` on that tool's output from a separate environment."
+_PINNED_ADVICE = (
+    "If another tool pins it, run `replay-trainer compare` on that tool's output from a separate environment."
+)
 
 
 def _release(text: str) -> list[int]:
-    """A build from source, such as `2.11.0a0+abc`, counts as the release that it leads to."""
+    """Return a version's release numbers. A source build such as `2.11.0a0+abc` counts as 2.11.0."""
     return [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", text)[0])]
 
 
@@ -37,26 +39,35 @@ def _requirement(library: str) -> str:
 
 
 def check_versions(*libraries: str) -> None:
-    """It imports none of them, since an unsupported one may fail to import, with no word of why."""
-    found = {library: own for library in libraries if (own := _installed(library))}
-    wrong = [
-        library
-        for library, own in found.items()
-        if not _release(SUPPORTED[library][0]) <= _release(own) < _release(SUPPORTED[library][1])
-    ]
-    if wrong:
-        names = " or ".join(f"{library} {found[library]}" for library in wrong)
-        command = " ".join(f'"{_requirement(library)}"' for library in wrong)
-        raise ImportError(f"replay_trainer does not support {names}. Run `pip install {command}`. {_ELSEWHERE}")
+    """Raise ImportError if an installed library has an unsupported version.
+
+    The libraries are not imported, since an unsupported one may fail to import with an obscure error.
+    """
+    unsupported = {}
+    for library in libraries:
+        installed = _installed(library)
+        lowest, limit = SUPPORTED[library]
+        if installed and not _release(lowest) <= _release(installed) < _release(limit):
+            unsupported[library] = installed
+    if unsupported:
+        names = " or ".join(f"{library} {installed}" for library, installed in unsupported.items())
+        command = " ".join(f'"{_requirement(library)}"' for library in unsupported)
+        raise ImportError(f"replay_trainer does not support {names}. Run `pip install {command}`. {_PINNED_ADVICE}")
 
 
 def is_before(library: str, release: str) -> bool:
-    return bool(own := _installed(library)) and _release(str(own)) < _release(release)
+    """Return whether the library is installed and older than `release`."""
+    installed = _installed(library)
+    if not installed:
+        return False
+    return _release(installed) < _release(release)
 
 
 def check_has(owner: object, *names: str) -> None:
-    """Setting or overriding a name that another library has dropped would silently do nothing."""
-    for name in (name for name in names if not hasattr(owner, name)):
+    """Raise if `owner` lacks an attribute. Overriding one that its library has removed would silently do nothing."""
+    for name in names:
+        if hasattr(owner, name):
+            continue
         title = getattr(owner, "__name__", type(owner).__qualname__)
         used = ", ".join(f"{library} {_installed(library)}" for library in ("transformers", "trl", "peft"))
         raise AttributeError(

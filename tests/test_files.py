@@ -27,7 +27,8 @@ def test_arrays_written_one_at_a_time_are_those_that_the_library_writes(shapes):
     sizes = {name: found.shape for name, found in values.items()}
     write_spread("ours", "penalty", 1, {"kind": "é"}, sizes, iter(values.values()), Ranks())
     write_arrays("theirs", "penalty", 1, {name: found.numpy() for name, found in values.items()}, {"kind": "é"})
-    (ours, about), (theirs, expected) = read_arrays("ours", "penalty", 1), read_spread("theirs", "penalty", 1, Ranks())
+    ours, about = read_arrays("ours", "penalty", 1)
+    theirs, expected = read_spread("theirs", "penalty", 1, Ranks())
     assert about == expected
     for found in ({name: torch.from_numpy(array) for name, array in ours.items()}, dict(theirs)):
         torch.testing.assert_close(found, values, atol=0, rtol=0)

@@ -22,8 +22,9 @@ BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
     parser = argparse.ArgumentParser(
-        prog="replay-trainer", description="Measure, mend and publish what a fine-tune lost."
+        prog="replay-trainer", description="Measure, repair and publish what a fine-tune forgot."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     add_compare(commands)
@@ -34,13 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     _add_self_replay(commands)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe on Windows cannot hold most of Unicode.
+        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe cannot encode most of Unicode.
     try:
         check_versions(*ALWAYS_USED)
         return args.run(args)
     except (ValueError, OSError, ImportError) as error:
         print(f"replay-trainer: {error}", file=sys.stderr)
-    except Exception:  # Python's own exit code, 1, would read as a failed budget.
+    except Exception:  # An uncaught exception would exit with 1, which means a failed budget.
         traceback.print_exc()
     return BAD_INPUT
 
@@ -51,7 +52,7 @@ def _add_preview(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add = parser.add_argument
     add("data", metavar="DATA", help="a file, a glob, a dataset folder or a Hub id")
     add("--model", required=True, help="a folder or Hub id; only its config and tokenizer are loaded")
-    add("--rows", type=int, default=3, help="how many of each source or slice (%(default)s)")
+    add("--rows", type=int, default=3, help="rows to show from each source or slice (%(default)s)")
     add("--max-length", type=int, help="the most tokens of a row (default: the model's context)")
     add("--retention", action="store_true", help="show the rows as they are scored, not as they are trained")
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
@@ -143,12 +144,14 @@ def _self_replay(args: argparse.Namespace) -> int:
     from replay_trainer.replay.self_replay import SelfReplayWriter, load_prompts
 
     stored = StoredModel("model", Location(os.path.expanduser(args.model), None, args.trust_remote_code))
-    tokenizer, prompts = stored.tokenizer(), None if args.prompts is None else load_prompts(args.prompts)
+    tokenizer = stored.tokenizer()
+    prompts = None if args.prompts is None else load_prompts(args.prompts)
     slices = load_slices(args.retention, "--retention") if args.retention else []
     model = stored.load(**loading_options([stored], args.dtype, args.device, merge=False))
     writer = SelfReplayWriter(Encoder.for_model(model, tokenizer), config, prompts, args.seed)
     sampler = Sampler(lambda: model, writer.encoder, config, Ranks(), None)
-    rows = writer.write(args.rows, sampler, OverlapIndex((found.data.rows for found in slices), tokenizer), True)
+    retention_index = OverlapIndex((found.data.rows for found in slices), tokenizer)
+    rows = writer.write(args.rows, sampler, retention_index, True)
     write_atomically(args.output, json_lines(rows))
     dropped = ", ".join(f"{count} {fault}" for fault, count in writer.dropped.items()) or "none"
     weights = "replay_weight={:g} and replay_kl_weight={:g}".format(*SELF_REPLAY)
@@ -157,7 +160,12 @@ def _self_replay(args: argparse.Namespace) -> int:
 
 
 def _publish(args: argparse.Namespace) -> int:
-    options = {"create_pr": args.create_pr, "revision": args.revision, "include_examples": args.include_examples}
-    commit = evaluate.publish(evaluate.Report.load(args.report), args.repo_id, **options)
+    commit = evaluate.publish(
+        evaluate.Report.load(args.report),
+        args.repo_id,
+        create_pr=args.create_pr,
+        revision=args.revision,
+        include_examples=args.include_examples,
+    )
     print(commit.pr_url or commit.commit_url)
     return 0

@@ -28,14 +28,14 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("more", nargs="*", default=[], help="further tuned models, to rank in one table")
     add_slice_flags(parser, is_required=True)
     add_several("--train-data", metavar="DATA", help="enables the overlap check")
-    add_several("--replay-data", metavar="DATA", help="joins the overlap check, and names the replayed slices")
+    add_several("--replay-data", metavar="DATA", help="is also checked for overlap, and marks the replayed slices")
     add("--json", metavar="OUT", help="save the report, with examples unless OUT is in a model's folder")
     add("--card", metavar="FOLDER", help="write the report into this folder's model card")
     add("--markdown", nargs="?", const=_STANDARD_OUTPUT, metavar="FILE", help="print Markdown, or put it in a file")
     add(
         "--all-checkpoints", action="store_true", help="rank each checkpoint-N in the tuned folder, and its final model"
     )
-    add("--plot", metavar="PNG", help="draw each tuned model's target against its forgetting")
+    add("--plot", metavar="PNG", help="plot each tuned model's target score against its forgetting")
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
     add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
     add("--base-revision", help="a branch, tag or commit")
@@ -58,11 +58,12 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         help="the environment variable of a server's key; with several servers, give each one's URL",
     )
     add("--endpoint-concurrency", type=int, metavar="N", help="the most requests to a server at once (8)")
-    add("--endpoint-retries", type=int, metavar="N", help="of each request to a server (5)")
-    add("--endpoint-timeout", type=float, metavar="SECONDS", help="of each request to a server (120)")
+    add("--endpoint-retries", type=int, metavar="N", help="how often to retry a failed request to a server (5)")
+    add("--endpoint-timeout", type=float, metavar="SECONDS", help="the time limit of each request to a server (120)")
 
 
 def add_slice_flags(parser: argparse.ArgumentParser, is_required: bool) -> None:
+    """Add the flags that choose slices and budgets. `is_required` applies to `--retention`."""
     add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend")
     add_several(
         "--retention",
@@ -80,32 +81,37 @@ def add_slice_flags(parser: argparse.ArgumentParser, is_required: bool) -> None:
         help="such as qa=contains, logs=drift or sum=evaluate:rouge#rougeL",
         default=[],
     )
-    add("--limit", type=int, help="use the first so many rows of each slice")
+    add("--limit", type=int, help="use only this many rows from the start of each slice")
 
 
 def budget_of(args: argparse.Namespace) -> str | None:
+    """Return the values of `--max-drop` as one comma-separated string."""
     return args.max_drop and ",".join(entry.strip(",") for entry in args.max_drop)
 
 
-def _named(entry: str) -> tuple[str, str]:
-    """`NAME=DATA` as the two, where `DATA` may have options of its own, as in `owner/name:split=test`."""
+def _split_name(entry: str) -> tuple[str, str]:
+    """Split `NAME=DATA` into `(name, data)`. The name is empty if there is none.
+
+    `DATA` may itself contain `=`, in a path or in an option such as `owner/name:split=test`.
+    """
     name, _, location = entry.partition("=")
-    is_whole = (
-        os.path.exists(entry) or not location or re.search(r":(streaming,)?(config|split|revision|streaming)$", name)
-    )
-    return ("", entry) if is_whole else (name, location)
+    is_option = re.search(r":(streaming,)?(config|split|revision|streaming)$", name)
+    if os.path.exists(entry) or not location or is_option:
+        return "", entry
+    return name, location
 
 
 def slices_of(args: argparse.Namespace) -> list["evaluate.Slice"]:
+    """Load the slices of `--retention`, and apply `--limit`, `--stop`, `--target` and `--metric` to them."""
     from replay_trainer.evaluate.slices import load_slices
 
     metrics = {name: metric for name, _, metric in (entry.partition("=") for entry in args.metric)}
     slices = []
     for entry in args.retention:
-        name, location = _named(entry)
+        name, location = _split_name(entry)
         data = evaluate.Slice(location, limit=args.limit, stop=vars(args).get("stop"))
         slices += load_slices({name: data} if name else [data], "--retention")
-    slices = load_slices(slices, "--retention")  # Together, for the names to be distinct.
+    slices = load_slices(slices, "--retention")  # Once more as one list, to check that the names are distinct.
     names = [found.data.name for found in slices]
     for flag, wanted in (("--target", args.target), ("--metric", metrics)):
         if unknown := [name for name in wanted if name not in names]:
@@ -121,54 +127,62 @@ def slices_of(args: argparse.Namespace) -> list["evaluate.Slice"]:
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    """An output may replace an earlier report, but nothing that the command reads."""
-    from replay_trainer.data.locations import matching_files, with_options
+    """Raise if an output path is invalid or would overwrite an input. An earlier report may be replaced."""
     from replay_trainer.report.card import card_files
 
-    named = {
-        "--json": args.json,
-        "--plot": args.plot,
-        "--markdown": args.markdown != _STANDARD_OUTPUT and args.markdown,
-    }
-    for flag, path in named.items():
-        if path and Path(path).is_dir():
+    markdown_file = None if args.markdown == _STANDARD_OUTPUT else args.markdown
+    given = {"--json": args.json, "--plot": args.plot, "--markdown": markdown_file}
+    outputs: list[tuple[str, str | Path]] = [(flag, path) for flag, path in given.items() if path]
+    for flag, path in outputs:
+        if Path(path).is_dir():
             raise ValueError(f"{flag} needs a file's name, and {path} is a folder.")
     if args.plot and Path(args.plot).suffix.lower() != ".png":
         raise ValueError(f"--plot must name a .png file, not {args.plot}.")
     if args.card and (args.more or args.all_checkpoints):
         raise ValueError("--card is for one model. Compare the best one alone, with --card.")
-    readme, *attachments = card_files(args.card) if args.card else [None]
-    data = [_named(entry)[1] for entry in args.retention] + (args.train_data or []) + (args.replay_data or [])
-    names = [with_options(name.removeprefix("lm-eval:"))[0] for name in data]
-    files = [path for name in names for path in matching_files(name)]
-    files += [Path(args.chat_template)] if args.chat_template and os.path.isfile(args.chat_template) else []
-    folders = [Path(name).expanduser() for name in (*names, args.base, args.tuned, *args.more, args.tokenizer) if name]
-    folders = [folder.resolve() for folder in folders if folder.is_dir()]
-    for flag, path in [*named.items(), *(("--card", path) for path in (readme, *attachments))]:
-        if path and os.path.isfile(path):
-            is_inside = flag in ("--json", "--markdown") and any(
-                folder in Path(path).parent.resolve().joinpath("_").parents for folder in folders
-            )
-            if any(map(Path(path).samefile, files)) or (is_inside and not _is_ours(path)):
-                raise ValueError(f"{flag} would write over {path}, which is one of the inputs. Name another file.")
-    outputs = [(flag, Path(path).resolve()) for flag, path in (*named.items(), ("--card", readme)) if path]
-    for (flag, path), (other, same) in combinations(outputs, 2):
-        if path == same:
+
+    card_paths = card_files(args.card) if args.card else []
+    _check_inputs_are_kept(args, outputs + [("--card", path) for path in card_paths])
+
+    readme = card_paths[0] if card_paths else None
+    if readme:
+        outputs.append(("--card", readme))
+    for (flag, path), (other_flag, other_path) in combinations(outputs, 2):
+        if Path(path).resolve() == Path(other_path).resolve():
+            shown = readme if other_flag == "--card" else Path(path).resolve()
+            raise ValueError(f"{flag} and {other_flag} both name {shown}. Give each its own file.")
+    if readme and readme.name == "README.md":
+        card_folder = readme.parent.resolve()
+        if card_folder == Path(args.base).resolve() and card_folder != Path(args.tuned).resolve():
             raise ValueError(
-                f"{flag} and {other} both name {readme if other == '--card' else path}. Give each its own file."
+                f"--card names the base model's card, but the verdict is about {args.tuned}. Name that folder."
             )
-    if (
-        readme
-        and readme.name == "README.md"
-        and Path(args.base).resolve() == readme.parent.resolve() != Path(args.tuned).resolve()
-    ):
-        raise ValueError(
-            f"--card names the base model's card, but the verdict is about {args.tuned}. Name that folder."
-        )
 
 
-def _is_ours(path: "str | Path") -> bool:
-    """An earlier report, ranking or summary."""
+def _check_inputs_are_kept(args: argparse.Namespace, outputs: list[tuple[str, str | Path]]) -> None:
+    """Raise if one of the `(flag, path)` outputs is an input file, or another tool's file in an input folder."""
+    from replay_trainer.data.locations import matching_files, with_options
+
+    data = [_split_name(entry)[1] for entry in args.retention] + (args.train_data or []) + (args.replay_data or [])
+    data_names = [with_options(name.removeprefix("lm-eval:"))[0] for name in data]
+    input_files = [path for name in data_names for path in matching_files(name)]
+    if args.chat_template and os.path.isfile(args.chat_template):
+        input_files.append(Path(args.chat_template))
+    input_names = [*data_names, args.base, args.tuned, *args.more, args.tokenizer]
+    input_paths = [Path(name).expanduser() for name in input_names if name]
+    input_folders = [path.resolve() for path in input_paths if path.is_dir()]
+
+    for flag, path in outputs:
+        if not os.path.isfile(path):
+            continue
+        parent = Path(path).parent.resolve()
+        is_in_input_folder = flag in ("--json", "--markdown") and any(map(parent.is_relative_to, input_folders))
+        if any(map(Path(path).samefile, input_files)) or (is_in_input_folder and not _is_earlier_report(path)):
+            raise ValueError(f"{flag} would write over {path}, which is one of the inputs. Name another file.")
+
+
+def _is_earlier_report(path: str | Path) -> bool:
+    """Return whether a file is a report, ranking or Markdown summary that this package wrote."""
     from replay_trainer.report.card import START
 
     with open(path, "rb") as file:
@@ -176,40 +190,46 @@ def _is_ours(path: "str | Path") -> bool:
     return opening.startswith(START) or bool(re.match(r'\{\s*"format": "replay_trainer\.(report|ranking)"', opening))
 
 
-def _models(args: argparse.Namespace) -> "list[str | Path | evaluate.Endpoint]":
-    """The base, and then the tuned ones."""
+def _resolve_models(args: argparse.Namespace) -> "list[str | Path | evaluate.Endpoint]":
+    """Return the base model followed by the tuned ones, with each URL turned into an `Endpoint`."""
     from replay_trainer.evaluate.comparison import checkpoints_in
     from replay_trainer.inference.endpoint import host_of, is_url
 
-    names = ("concurrency", "retries", "timeout")
-    given = {name: value for name in names if (value := getattr(args, f"endpoint_{name}")) is not None}
+    flags = {
+        "concurrency": args.endpoint_concurrency,
+        "retries": args.endpoint_retries,
+        "timeout": args.endpoint_timeout,
+    }
+    endpoint_options = {name: value for name, value in flags.items() if value is not None}
     tuned = [args.tuned, *args.more]
     hosts = {host_of(model) for model in (args.base, *tuned) if is_url(model)}
-    if (given or args.endpoint_key_variable) and not hosts:
+    if (endpoint_options or args.endpoint_key_variable) and not hosts:
         raise ValueError("The --endpoint flags are for a served model, and no model is a URL.")
-    keys: dict[str, str] = {}
-    for url, _, variable in (entry.rpartition("=") for entry in args.endpoint_key_variable or ()):
-        named = {host_of(url)} if url else hosts
-        if len(named) > 1 or not named <= hosts:
+    key_variables: dict[str, str] = {}
+    for entry in args.endpoint_key_variable or ():
+        url, _, variable = entry.rpartition("=")
+        key_hosts = {host_of(url)} if url else hosts
+        if len(key_hosts) > 1 or not key_hosts <= hosts:
             raise ValueError(
                 f"--endpoint-key-variable must say which of {sorted(hosts)} its key is for. Give it as URL=NAME, once "
                 "for each server that needs a key."
             )
-        keys |= dict.fromkeys(named, variable)
-    tuned = [found for run in tuned for found in checkpoints_in(run)] if args.all_checkpoints else tuned
-    return [
-        evaluate.Endpoint(model, key_variable=keys.get(host_of(model)), **given) if is_url(model) else model
-        for model in (args.base, *tuned)
-    ]
+        key_variables |= dict.fromkeys(key_hosts, variable)
+    if args.all_checkpoints:
+        tuned = [checkpoint for run in tuned for checkpoint in checkpoints_in(run)]
+    models = []
+    for model in (args.base, *tuned):
+        if is_url(model):
+            model = evaluate.Endpoint(model, key_variable=key_variables.get(host_of(model)), **endpoint_options)
+        models.append(model)
+    return models
 
 
 def _compare(args: argparse.Namespace) -> int:
     from replay_trainer.report.card import write_summary
 
     _check_outputs(args)
-    passed_on = "train_data replay_data dtype device base_revision tuned_revision merge_adapter chat_template"
-    passed_on += " adapter_base max_new_tokens max_length batch_size trust_remote_code"
-    base, *tuned = _models(args)
+    base, *tuned = _resolve_models(args)
     ranking = evaluate.compare_all(
         base,
         tuned,
@@ -217,7 +237,19 @@ def _compare(args: argparse.Namespace) -> int:
         processing_class=args.tokenizer,
         max_drop=budget_of(args),
         cache=not args.no_cache and (args.cache_dir or True),
-        **{name: getattr(args, name) for name in passed_on.split()},
+        train_data=args.train_data,
+        replay_data=args.replay_data,
+        dtype=args.dtype,
+        device=args.device,
+        base_revision=args.base_revision,
+        tuned_revision=args.tuned_revision,
+        merge_adapter=args.merge_adapter,
+        chat_template=args.chat_template,
+        adapter_base=args.adapter_base,
+        max_new_tokens=args.max_new_tokens,
+        max_length=args.max_length,
+        batch_size=args.batch_size,
+        trust_remote_code=args.trust_remote_code,
     )
     report = next(iter(ranking.reports.values()))
     result = ranking if args.more or args.all_checkpoints else report
@@ -230,7 +262,7 @@ def _compare(args: argparse.Namespace) -> int:
             write_summary(result.markdown(), args.markdown)
         if args.plot:
             ranking.plot(args.plot)
-    finally:  # The table took long to make, even if a file cannot be written.
+    finally:  # Scoring was slow, so print the result even if a file cannot be written.
         with suppress(BrokenPipeError):
             print(result.markdown() if args.markdown == _STANDARD_OUTPUT else result, flush=True)
     return result.exit_code

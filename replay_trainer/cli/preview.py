@@ -1,4 +1,4 @@
-"""Rows as a model will see them, to read before a run. It needs the model's config and tokenizer, not its weights."""
+"""`replay-trainer preview`: shows rows as a model will see them. It loads the config and tokenizer, but no weights."""
 
 import warnings
 from collections.abc import Iterator
@@ -22,10 +22,14 @@ from replay_trainer.inference.requests import Batched, Decoding, Draft, Forward,
 from replay_trainer.models.loading import StoredModel
 
 OPEN, CLOSE = "«", "»"
+_UNDESIRABLE_TITLE = "left out, since its label marks a bad answer"
 
 
 def preview(data: str, stored: StoredModel, rows: int, max_length: int | None, as_retention: bool) -> Iterator[str]:
-    """The lines to print."""
+    """Yield the lines to print for the first `rows` rows of each part of `data`.
+
+    Rows are shown as they are trained on or, with `as_retention`, as they are scored.
+    """
     cls, _ = stored.model_class({})
     with torch.device("meta"):
         model = getattr(cls, "from_config", cls)(stored.config)
@@ -37,93 +41,135 @@ def preview(data: str, stored: StoredModel, rows: int, max_length: int | None, a
         for_media = any(has_media(row) for part in parts for row in islice(each_row(part.rows), rows))
         encoder = Encoder.for_model(model, stored.tokenizer(for_media), max_length)
         maker = ItemMaker(encoder, AsStored(model), DEFAULT_MAX_NEW_TOKENS)
-        yield f"{'Scored' if as_retention else 'Trained'} tokens stand between {OPEN} and {CLOSE}."
-        for part in (part for part in parts if not as_retention or maker.can_ask(Slice(part))):
-            yield from _part(part, maker, rows, as_retention)
+        yield f"{'Scored' if as_retention else 'Trained'} tokens are shown between {OPEN} and {CLOSE}."
+        for part in parts:
+            if not as_retention or maker.can_ask(Slice(part)):
+                yield from _preview_part(part, maker, rows, as_retention)
     yield from (f"\nWarning: {message}" for message in dict.fromkeys(str(found.message) for found in caught))
 
 
-def _part(part: Part, maker: ItemMaker, count: int, as_retention: bool) -> Iterator[str]:
+def _preview_part(part: Part, maker: ItemMaker, count: int, as_retention: bool) -> Iterator[str]:
+    """Yield the lines for the first `count` rows of one source or slice, and then which columns were used."""
     size = "" if is_stream(part.rows) or as_retention else f", {size_of(part.rows):,} rows"
     yield f"\n=== {part.name}{size}"
-    lay_out, has_messages = training_layout(maker.encoder), False
-    columns: dict[str, bool] = {}
-    for index, given in enumerate(islice(each_row(part.rows), count)):
-        if maker.processing.claims(given):
+    lay_out = training_layout(maker.encoder)
+    has_messages = False
+    is_used: dict[str, bool] = {}
+    for index, raw_row in enumerate(islice(each_row(part.rows), count)):
+        if maker.processing.claims(raw_row):
             with naming(part.where(index)):
-                title, texts = _item(given, maker) if as_retention else _processed(given, maker)
-            yield from (f"\n--- {part.where(index)}: {title} {described(given)}".rstrip(), *texts)
+                title, texts = _format_item(raw_row, maker) if as_retention else _format_media_row(raw_row, maker)
+            yield from (f"\n--- {part.where(index)}: {title} {described(raw_row)}".rstrip(), *texts)
             continue
         with naming(part.where(index)):
-            row = lay_out(given)
-            title, texts = _item(given, maker) if as_retention else _trained(row, maker)
+            row = lay_out(raw_row)
+            title, texts = _format_item(raw_row, maker) if as_retention else _format_training_row(row, maker)
         yield from (f"\n--- {part.where(index)}: {title}", *texts)
         used = used_columns(row) if is_raw(row) else maker.features.wanted | {"label"}  # type: ignore[attr-defined]
-        used |= {"label"} if is_undesirable(row) else set()
-        used |= {*CHECK_COLUMNS, "task_item"} if as_retention else set()
-        # A layout takes the columns that it uses out of the row.
-        for column in (column for column, value in given.items() if value is not None):
-            columns[column] = columns.get(column, False) or column in used or column not in row
+        if is_undesirable(row):
+            used = used | {"label"}
+        if as_retention:
+            used = used | {*CHECK_COLUMNS, "task_item"}
+        for column, value in raw_row.items():
+            if value is not None:
+                # A layout removes the columns that it consumes from the row.
+                is_used[column] = is_used.get(column, False) or column in used or column not in row
         has_messages |= row.get("messages") is not None and not as_retention
-    for title, is_used in {"\nColumns used": True, "Columns ignored": False}.items() if columns else ():
-        yield f"{title}: {', '.join(column for column in columns if columns[column] is is_used) or 'none'}."
+    if is_used:
+        used_names = ", ".join(column for column in is_used if is_used[column])
+        ignored_names = ", ".join(column for column in is_used if not is_used[column])
+        yield f"\nColumns used: {used_names or 'none'}."
+        yield f"Columns ignored: {ignored_names or 'none'}."
     if has_messages:
         yield "Under TRL's trainers the other turns of `messages` are trained too, unless assistant_only_loss is set."
 
 
-def _trained(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
+def _format_training_row(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
+    """Return the title and the marked text of a training row."""
     encoder = maker.encoder
     if is_undesirable(row):
-        return "left out, since its label marks a bad answer", []
-    whole = (
-        encoder.encode(row, add_eos=True) if is_raw(row) else {k: v.tolist() for k, v in maker.features(row).items()}
-    )
-    encoded, is_cut = encoder.truncate(whole)
+        return _UNDESIRABLE_TITLE, []
+    if is_raw(row):
+        untruncated = encoder.encode(row, add_eos=True)
+    else:
+        untruncated = {name: value.tolist() for name, value in maker.features(row).items()}
+    encoded, is_cut = encoder.truncate(untruncated)
     trained = encoder.labelled_tokens(encoded)
     title = f"{len(encoded.get('input_ids', ())):,} tokens, {trained:,} trained"
-    return title + ", cut at the limit" * is_cut + ", so it is left out" * (not trained), [_marked(encoded, encoder)]
+    if is_cut:
+        title += ", cut at the limit"
+    if not trained:
+        title += ", so it is left out"
+    return title, [_mark_labels(encoded, encoder)]
 
 
-def _processed(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
-    return "through the processor", [_marked(_first_of(maker.processing([row])), maker.encoder)]
+def _format_media_row(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
+    """Return the title and the marked text of a training row with images or audio."""
+    return "through the processor", [_mark_labels(_first_row(maker.processing([row])), maker.encoder)]
 
 
-def _first_of(inputs: Row) -> Row:
+def _first_row(inputs: Row) -> Row:
+    """Return the token ids and labels of a batch's first row. Other inputs keep only their names."""
     return {name: value[0].tolist() if name in ("input_ids", "labels") else None for name, value in inputs.items()}
 
 
-def _item(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
+def _format_item(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
+    """Return the title of a retention item, and the marked text of each of its requests."""
     if is_undesirable(row):
-        return "left out, since its label marks a bad answer", []
-    item, texts = maker.make(row, Slice(None)), []
+        return _UNDESIRABLE_TITLE, []
+    item = maker.make(row, Slice(None))
+    texts = []
     for request in item.requests:
-        features: Row = _first_of(request.inputs) if isinstance(request, Batched | Decoding) else vars(request)
-        if isinstance(request, Forward):
+        features: Row
+        if isinstance(request, Batched | Decoding):
+            features = _first_row(request.inputs)
+        elif isinstance(request, Forward):
             features = {name: value.tolist() for name, value in request.features.items()}
-        if isinstance(request, Draft):
-            features = {**features, "labels": [IGNORED] * request.start + request.input_ids[request.start :]}
-        limit = request.max_new_tokens if isinstance(request, Generation | Decoding) else 0
-        more = f"{OPEN}up to {limit} new tokens{CLOSE}" if limit else ""
-        texts.append(_marked(features, maker.encoder) + more)
-    expected = f", expecting {item.expected!r}" if item.expected else ""
-    return item.metric + expected + ", cut at the limit" * item.truncated, texts
+        elif isinstance(request, Draft):
+            features = {**vars(request), "labels": [IGNORED] * request.start + request.input_ids[request.start :]}
+        else:
+            features = vars(request)
+        text = _mark_labels(features, maker.encoder)
+        if isinstance(request, Generation | Decoding) and request.max_new_tokens:
+            text += f"{OPEN}up to {request.max_new_tokens} new tokens{CLOSE}"
+        texts.append(text)
+    title = item.metric
+    if item.expected:
+        title += f", expecting {item.expected!r}"
+    if item.truncated:
+        title += ", cut at the limit"
+    return title, texts
 
 
-def _marked(encoded: Row, encoder: Encoder) -> str:
-    ids, labels = encoded.get("input_ids"), encoded.get("labels")
+def _mark_labels(encoded: Row, encoder: Encoder) -> str:
+    """Decode a row, with its labelled tokens or its label between `OPEN` and `CLOSE`."""
+    ids = encoded.get("input_ids")
+    labels = encoded.get("labels")
     decode = getattr(encoder.tokenizer, "decode", str)
-    given = f"(numbers: {', '.join(name for name in encoded if name != 'labels')})" if ids is None else str(decode(ids))
+    if ids is None:
+        inputs = f"(numbers: {', '.join(name for name in encoded if name != 'labels')})"
+    else:
+        inputs = str(decode(ids))
     if labels is None:
-        return given
+        return inputs
+
     if encoder.kind != "causal" or ids is None:
-        names = {index: name for name, index in encoder.label_ids.items()}
-        is_text = encoder.kind == "seq2seq"
-        answer = decode([label for label in labels if label != IGNORED]) if is_text else labels
-        return f"{given}\n{OPEN}{names.get(answer, answer) if isinstance(answer, int) else answer}{CLOSE}"
-    text, shown, end = "", "", 0
-    # Nothing predicts the first token. A token alone may decode without its leading space.
-    for is_trained, run in groupby(index > 0 and label != IGNORED for index, label in enumerate(labels)):
-        through = str(decode(ids[: (end := end + len(list(run)))])).rstrip("\ufffd")
-        text += f"{OPEN}{through[len(shown) :]}{CLOSE}" if is_trained else through[len(shown) :]
-        shown = through
+        answer = decode([label for label in labels if label != IGNORED]) if encoder.kind == "seq2seq" else labels
+        if isinstance(answer, int):
+            class_names = {index: name for name, index in encoder.label_ids.items()}
+            answer = class_names.get(answer, answer)
+        return f"{inputs}\n{OPEN}{answer}{CLOSE}"
+
+    # The first token is never predicted, so it is never trained.
+    are_trained = (index > 0 and label != IGNORED for index, label in enumerate(labels))
+    text = ""
+    end = 0
+    previous_length = 0
+    for is_trained, run in groupby(are_trained):
+        end += len(list(run))
+        # Decode from the start, since a token decoded alone may lose its leading space.
+        prefix = str(decode(ids[:end])).rstrip("\ufffd")
+        added = prefix[previous_length:]
+        text += f"{OPEN}{added}{CLOSE}" if is_trained else added
+        previous_length = len(prefix)
     return text
