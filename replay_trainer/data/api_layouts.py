@@ -1,4 +1,4 @@
-"""Rows in the layouts of model providers' APIs and of well-known datasets, rewritten with our own columns."""
+"""Converts rows from the layouts of model providers' APIs and of well-known datasets to the standard columns."""
 
 import re
 from collections.abc import Mapping
@@ -10,31 +10,37 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")
 
 
 def from_gemini(row: Fields) -> None:
-    """`contents` of `parts`, with a `systemInstruction`, and tools that are lists of `functionDeclarations`."""
-    row["messages"] = [{"role": turn.get("role") or "user", "content": _parts(turn)} for turn in row.pop("contents")]
+    """Convert Gemini's `contents`, `systemInstruction` and `functionDeclarations` in place."""
+    contents = row.pop("contents")
+    row["messages"] = [{"role": turn.get("role") or "user", "content": _gemini_blocks(turn)} for turn in contents]
     for name in ("systemInstruction", "systeminstruction", "system_instruction"):
-        if not is_blank(system := row.pop(name, None)):
-            row["system"] = _parts(system) if isinstance(system, Mapping) else system
+        system = row.pop(name, None)
+        if not is_blank(system):
+            row["system"] = _gemini_blocks(system) if isinstance(system, Mapping) else system
     if not is_blank(row.get("tools")):
         tools = from_json(row["tools"], "'tools'")
-        declared = (tool.get("functionDeclarations") or tool.get("function_declarations") or [] for tool in tools)
-        row["tools"] = [{"type": "function", "function": one} for own in declared for one in own] or tools
+        functions = []
+        for tool in tools:
+            declarations = tool.get("functionDeclarations") or tool.get("function_declarations") or []
+            functions += [{"type": "function", "function": declaration} for declaration in declarations]
+        row["tools"] = functions or tools
 
 
 def is_gemini(row: Row) -> bool:
+    """Return whether the row has Gemini's `contents`, a list of turns with `parts`."""
     contents = row.get("contents")
-    return (
-        isinstance(contents, list) and bool(contents) and all(isinstance(t, Mapping) and "parts" in t for t in contents)
-    )
+    if not isinstance(contents, list) or not contents:
+        return False
+    return all(isinstance(turn, Mapping) and "parts" in turn for turn in contents)
 
 
-def _parts(turn: Row) -> list[object]:
-    """As Anthropic's blocks, which `standard_turns` reads."""
+def _gemini_blocks(turn: Row) -> list[object]:
+    """Return the parts of a Gemini turn as Anthropic-style content blocks, which `standard_turns` reads."""
     parts = turn.get("parts")
-    return [_block(part) for part in (parts if isinstance(parts, list) else [parts])]
+    return [_gemini_block(part) for part in (parts if isinstance(parts, list) else [parts])]
 
 
-def _block(part: object) -> object:
+def _gemini_block(part: object) -> object:
     if not isinstance(part, Mapping):
         return part
     if call := part.get("functionCall") or part.get("function_call"):
@@ -45,50 +51,61 @@ def _block(part: object) -> object:
 
 
 def from_openai_preference(row: Fields) -> None:
-    """An `input` with its `messages`, a `preferred_output` and a `non_preferred_output`."""
-    given = from_json(row.pop("input", None), "'input'")
-    if not isinstance(given, Mapping) or not given.get("messages"):
+    """Convert OpenAI's `input`, `preferred_output` and `non_preferred_output` to a preference pair, in place."""
+    request = from_json(row.pop("input", None), "'input'")
+    if not isinstance(request, Mapping) or not request.get("messages"):
         raise ValueError("a row with 'preferred_output' needs an 'input' that has 'messages'.")
-    row["prompt"], row["chosen"] = list(given["messages"]), row.pop("preferred_output")
+    row["prompt"] = list(request["messages"])
+    row["chosen"] = row.pop("preferred_output")
     row["rejected"] = row.pop("non_preferred_output", None)
-    if given.get("tools"):
-        row["tools"] = list(given["tools"])
+    if request.get("tools"):
+        row["tools"] = list(request["tools"])
 
 
-def take_answers(row: Fields) -> None:
-    """SQuAD's `answers`. The first is the one to learn or to score the loss of, and any of them is right."""
+def from_squad(row: Fields) -> None:
+    """Convert SQuAD's `answers` in place, to a list of accepted texts.
+
+    The first one also becomes `answer`, which is trained on and whose loss is scored.
+    """
     answers = row["answers"].get("text") if isinstance(row["answers"], Mapping) else row["answers"]
-    texts = (
-        [one.get("text") if isinstance(one, Mapping) else one for one in answers] if isinstance(answers, list) else []
-    )
+    texts = []
+    if isinstance(answers, list):
+        texts = [answer.get("text") if isinstance(answer, Mapping) else answer for answer in answers]
     if not (texts and all(isinstance(text, str) for text in texts)):
         raise ValueError(
             f"'answers' must hold at least one text, not {row['answers']!r:.60}. Leave out unanswerable questions, or "
             "give them an answer that says so."
         )
-    row["answer"], row["answers"] = texts[0], texts
+    row["answer"] = texts[0]
+    row["answers"] = texts
 
 
 def transcript_turns(text: object) -> Messages | None:
-    """The turns of a text that goes "Human: ... Assistant: ...", as in hh-rlhf. A last empty answer is left out."""
+    """Parse a "Human: ... Assistant: ..." transcript, as in hh-rlhf, or return None if the text is not one.
+
+    An empty last turn is dropped.
+    """
     if not isinstance(text, str) or not text.lstrip().startswith("Human:"):
         return None
     _, *pieces = _SPEAKER.split(text)
-    if "Assistant" not in pieces[::2]:
+    speakers, contents = pieces[::2], pieces[1::2]
+    if "Assistant" not in speakers:
         return None
-    roles = ({"Human": "user", "Assistant": "assistant"}[speaker] for speaker in pieces[::2])
-    turns = [{"role": role, "content": said.strip()} for role, said in zip(roles, pieces[1::2], strict=True)]
+    turns = [
+        {"role": "user" if speaker == "Human" else "assistant", "content": content.strip()}
+        for speaker, content in zip(speakers, contents, strict=True)
+    ]
     return turns if turns[-1]["content"] else turns[:-1]
 
 
-def lists_its_tools(turns: Messages, tools: object) -> bool:
-    """Whether the system turn has the schema of every tool, as in Hermes's data."""
+def system_lists_tools(turns: Messages, tools: object) -> bool:
+    """Return whether the system turn already has the schema of every tool, as in the Hermes datasets."""
     system = turns[0].get("content") if turns[0].get("role") == "system" else None
     if not isinstance(system, str) or "name" not in system or is_blank(tools):
         return False
     tools = from_json(tools, "'tools'")
-    functions = (
-        [tool.get("function") or tool for tool in tools if isinstance(tool, Mapping)] if isinstance(tools, list) else []
-    )
+    if not isinstance(tools, list):
+        return False
+    functions = [tool.get("function") or tool for tool in tools if isinstance(tool, Mapping)]
     listed = set(re.findall(r"""["']name["']\s*:\s*["']([^"']+)["']""", system))
     return bool(functions) and all(function.get("name") in listed for function in functions)

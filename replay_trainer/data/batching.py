@@ -18,6 +18,8 @@ from replay_trainer.data.sources import Collator, Inputs, Source, Stream
 
 @dataclass(frozen=True)
 class StepShape:
+    """The per-device batch size, gradient accumulation steps, number of ranks, and this process's rank."""
+
     batch_size: int
     accumulation: int
     ranks: int
@@ -25,16 +27,24 @@ class StepShape:
 
     @property
     def rows(self) -> int:
+        """The number of rows in one optimizer step, over all ranks."""
         return self.batch_size * self.accumulation * self.ranks
 
 
 class PassRows(NamedTuple):
-    """The rows that one forward pass should hold. A stream's rows come along, since workers cannot seek in it."""
+    """The rows to collate for one forward pass.
+
+    Attributes:
+        draws: The source and index of each row.
+        streamed: The rows that come from streams, read in advance because dataloader workers cannot seek in a stream.
+        filler: Whether the pass has zero weight, and runs only to keep this rank in step with the others.
+        anyones_sources: The sources of the rows that any rank trains on in this same pass.
+    """
 
     draws: list[Draw]
     streamed: dict[Draw, Row]
     filler: bool
-    anyones_sources: frozenset[int] = frozenset()  # Of the rows that all ranks train in this same pass.
+    anyones_sources: frozenset[int] = frozenset()
 
 
 @dataclass(kw_only=True)
@@ -54,9 +64,15 @@ class Batch:
 
 @dataclass(kw_only=True)
 class ForwardPass(Batch):
-    """A filler has no weight: it keeps this rank in step with the others. `share` is the factor on its own loss.
+    """A collated batch, with what the trainer needs to weight its loss.
 
-    One that `is_parents` is the trainer's own batch, and keeps its loss as it is.
+    Attributes:
+        draws: The source and index of each row.
+        tokens: The number of labelled tokens in each row.
+        filler: Whether the pass has zero weight, and runs only to keep this rank in step with the others.
+        is_parents: Whether the batch comes from the parent trainer's own dataloader, so that its loss is not scaled.
+        anyones_sources: The sources of the rows that any rank trains on in this same pass.
+        share: The factor on this pass's loss.
     """
 
     draws: list[Draw]
@@ -72,13 +88,13 @@ class ForwardPass(Batch):
 
 
 def rows_of(batch: Inputs) -> int:
-    """Images may be more or fewer than the rows, so the text or the labels tell if there are any."""
+    """Return the batch size. Text and labels are tried first, since a row may have any number of images."""
     values = (batch.get(name) for name in ("input_ids", "labels", *batch))
     return next((len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim), 1)
 
 
 def labelled_positions(batch: Inputs, causal: bool) -> torch.Tensor:
-    """A mask of the outputs that have a label: by row and position, or by row where labels are not per token."""
+    """Return a mask of the outputs that have a label: per row and position, or per row if labels are not per token."""
     labels = batch.get("shift_labels", batch["labels"])
     if labels.is_floating_point():
         return torch.ones(len(labels), dtype=torch.bool)
@@ -89,7 +105,7 @@ def labelled_positions(batch: Inputs, causal: bool) -> torch.Tensor:
 
 
 def labelled_tokens(batch: Inputs, rows: Sequence[object], causal: bool) -> list[int]:
-    """How many terms each row adds to the loss: its labelled tokens, or one where labels are not per token."""
+    """Return how many loss terms each row has: its labelled tokens, or one if labels are not per token."""
     labels = batch.get("shift_labels", batch.get("labels"))
     if not isinstance(labels, torch.Tensor) or labels.ndim == 0 or labels.is_floating_point():
         return [1] * len(rows)
@@ -98,21 +114,27 @@ def labelled_tokens(batch: Inputs, rows: Sequence[object], causal: bool) -> list
         counted[:, 0] = False
     if len(counted) == len(rows):
         return counted.sum(1).tolist()
-    if len(counted) == 1:  # Padding-free: the rows lie end to end.
+    if len(counted) == 1:  # Padding-free: the rows are concatenated.
         lengths = [len(row["input_ids"]) for row in cast(Sequence[Row], rows)]
         return [int(span.sum()) for span in counted[0, : sum(lengths)].split(lengths)]
     raise ValueError(f"The collator made {len(counted)} rows of labels from {len(rows)} rows; replay needs one each.")
 
 
 class Batcher(Dataset):
-    """Turns a step's draws into micro-batches, each a list of passes.
+    """Turns a step's draws into micro-batches, each a list of forward passes.
 
-    Sources share a pass when they share a group. `groups` gives each source's, as the index of its first member. If
-    `aligns`, the ranks also take the same group at the same time, since only some may run a sharded vision tower.
+    Args:
+        sources: The new data, followed by the replay sources.
+        groups: For each source, the index of the first source in its group. Only sources of one group share a pass.
+        causal: Whether the model shifts its labels by one position.
+        aligns: Make all ranks run the same group at the same time. Otherwise only some ranks might run a sharded
+            vision tower.
     """
 
     def __init__(self, sources: Sequence[Source], groups: Sequence[int], causal: bool, aligns: bool = False) -> None:
-        self.groups, self.causal, self.aligns = groups, causal, aligns
+        self.groups = groups
+        self.causal = causal
+        self.aligns = aligns
         self.collators: list[Collator] = [source.collator for source in sources]
         self.rows = [None if source.size is None else cast(Indexed, source.rows) for source in sources]
         self._streams = [source.rows if isinstance(source.rows, Stream) else None for source in sources]
@@ -131,51 +153,58 @@ class Batcher(Dataset):
     def split_step(
         self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Row]
     ) -> Iterator[list[PassRows]]:
-        """This rank's micro-batches. Every rank gets equally many, each with equally many passes."""
+        """Yield this rank's micro-batches. All ranks get the same number of micro-batches, and of passes in each."""
         draws = sorted(draws, key=lambda draw: self.groups[draw.source])
         width = shape.batch_size * shape.ranks
         for start in range(0, len(draws), width):
             window = draws[start : start + width]
-            shared = [self.groups[draw.source] for draw in window if self.aligns]
-            micro_batches = [self._by_group(window[rank :: shape.ranks], shared) for rank in range(shape.ranks)]
-            orders = []
-            for together in zip_longest(*micro_batches, fillvalue=[]):
-                own = together[shape.rank] or (max(together) if self.aligns else window)[:1]
-                rows = {draw: streamed[draw] for draw in own if draw in streamed}
-                sources = frozenset(draw.source for micro_batch_orders in together for draw in micro_batch_orders)
-                orders.append(PassRows(own, rows, not together[shape.rank], sources))
-            yield orders
+            shared_groups = [self.groups[draw.source] for draw in window] if self.aligns else []
+            micro_batches = [self._by_group(window[rank :: shape.ranks], shared_groups) for rank in range(shape.ranks)]
+            passes = []
+            for draws_by_rank in zip_longest(*micro_batches, fillvalue=[]):
+                pass_draws = draws_by_rank[shape.rank]
+                is_filler = not pass_draws
+                if is_filler:  # Borrow one row, from the group that the other ranks run if they must be aligned.
+                    pass_draws = max(draws_by_rank)[:1] if self.aligns else window[:1]
+                rows = {draw: streamed[draw] for draw in pass_draws if draw in streamed}
+                sources = frozenset(draw.source for rank_draws in draws_by_rank for draw in rank_draws)
+                passes.append(PassRows(pass_draws, rows, is_filler, sources))
+            yield passes
 
     def _by_group(self, draws: Sequence[Draw], groups: Sequence[int]) -> list[list[Draw]]:
+        """Split draws by group. Those in `groups` come first, and get a list even if it is empty."""
         grouped: dict[int, list[Draw]] = {group: [] for group in groups}
         for draw in draws:
             grouped.setdefault(self.groups[draw.source], []).append(draw)
         return list(grouped.values())
 
-    def __getitem__(self, orders: list[PassRows]) -> list[ForwardPass]:
-        return [self._collate(order) for order in orders]
+    def __getitem__(self, micro_batch: list[PassRows]) -> list[ForwardPass]:
+        return [self._collate(pass_rows) for pass_rows in micro_batch]
 
-    def _collate(self, order: PassRows) -> ForwardPass:
-        rows = [self.row(draw, order.streamed) for draw in order.draws]
-        inputs = self.collators[order.draws[0].source](rows)
+    def _collate(self, pass_rows: PassRows) -> ForwardPass:
+        rows = [self.row(draw, pass_rows.streamed) for draw in pass_rows.draws]
+        inputs = self.collators[pass_rows.draws[0].source](rows)
         tokens = labelled_tokens(inputs, rows, self.causal)
-        is_replay = [draw.source != NEW for draw in order.draws]
+        is_replay = [draw.source != NEW for draw in pass_rows.draws]
         return ForwardPass(
             inputs=inputs,
             is_replay=is_replay,
-            draws=order.draws,
+            draws=pass_rows.draws,
             tokens=tokens,
-            filler=order.filler,
-            anyones_sources=order.anyones_sources,
+            filler=pass_rows.filler,
+            anyones_sources=pass_rows.anyones_sources,
         )
 
 
 class StepSampler:
-    """This rank's orders for one epoch of a plan."""
+    """Yields this rank's micro-batches, not yet collated, for one epoch of a `MixingPlan`."""
 
     def __init__(self, plan: MixingPlan, batcher: Batcher, shape: StepShape, drop_last: bool) -> None:
-        self.plan, self.batcher, self.shape = plan, batcher, shape
-        self.epoch = self.skipped = 0
+        self.plan = plan
+        self.batcher = batcher
+        self.shape = shape
+        self.epoch = 0
+        self.skipped = 0
         self.size: int | None = plan.epoch_size
         if self.size is not None and drop_last:
             self.size -= self.size % shape.rows
@@ -207,7 +236,12 @@ class LoaderOptions(TypedDict):
 
 
 class EpochSampler(Protocol):
-    """`size` is an epoch's rows, and `skipped` the micro-batches that a resume passes over."""
+    """The sampler of a `MixedLoader`.
+
+    Attributes:
+        skipped: The number of micro-batches to skip at the start of the epoch, on a resume.
+        size: The number of rows in an epoch, or None for a stream.
+    """
 
     epoch: int
     skipped: int
@@ -218,7 +252,7 @@ class EpochSampler(Protocol):
 
 
 class MixedLoader(DataLoader):
-    """What `reader` makes of a sampler's orders. It is already split by rank, so Accelerate must not prepare it."""
+    """Yields `reader[item]` for each item of the sampler. It is split by rank, so Accelerate must not prepare it."""
 
     sampler: EpochSampler
     generator: torch.Generator
@@ -233,13 +267,16 @@ class MixedLoader(DataLoader):
             generator=torch.Generator(),
             **options,
         )
-        self.seed, self._resume_at = seed, 0
+        self.seed = seed
+        self._resume_at = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self.sampler.epoch, self.sampler.skipped, self._resume_at = epoch, self._resume_at, 0
+        self.sampler.epoch = epoch
+        self.sampler.skipped = self._resume_at
+        self._resume_at = 0
         self.generator.manual_seed(hash((self.seed, epoch, self.sampler.shape.rank)))
 
     def skip(self, batches: int) -> "MixedLoader":
-        """Start the next epoch so many micro-batches in."""
+        """Skip the first `batches` micro-batches of the next epoch."""
         self._resume_at = batches
         return self

@@ -1,4 +1,4 @@
-"""From whatever the user passed (a dataset, a path, a Hub id, or several) to named parts."""
+"""Loads what the user passed (a dataset, a path, a Hub id, or several of them) as named `Part`s."""
 
 import os
 import re
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from replay_trainer.data import locations
-from replay_trainer.data.arrow import without_padding
+from replay_trainer.data.arrow import without_added_nulls
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
 from replay_trainer.data.layouts import respelled
-from replay_trainer.data.message_trees import is_message_tree, joined
+from replay_trainer.data.message_trees import is_message_tree, join_message_trees
 from replay_trainer.data.rows import (
     Part,
     RowSet,
@@ -34,17 +34,19 @@ from replay_trainer.data.tokenizing import class_key
 from replay_trainer.files import PathLike
 
 MAX_PARTS = 256
-_FEWEST_IDS = 10
+_MIN_ROWS_FOR_ID_CHECK = 10  # With fewer rows, a different slice name in each may be intended.
 _ADDRESS = re.compile(r"\S@\S+\.[a-z]{2}|://|^([/\\]|~/|\.\.?/|[a-z]:[/\\])", re.IGNORECASE)
-_SPLITS = datasets.DatasetDict | datasets.IterableDatasetDict
+_DATASET_DICTS = datasets.DatasetDict | datasets.IterableDatasetDict
 
 
-class _Peeked(torch.utils.data.IterableDataset):
-    """A stream that loses nothing when we or TRL look at its first rows, even if it can be read only once."""
+class _PeekableStream(torch.utils.data.IterableDataset):
+    """A stream whose first rows can be inspected, here or by TRL, without using up a one-shot iterator."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._rows, self._rest = rows, iter(rows)
-        self._head, self._is_past_head = list(islice(self._rest, 2)), False
+        self._rows = rows
+        self._rest = iter(rows)
+        self._head = list(islice(self._rest, 2))
+        self._is_past_head = False
 
     def __iter__(self) -> Iterator[Row]:
         if self._is_past_head:
@@ -56,36 +58,55 @@ class _Peeked(torch.utils.data.IterableDataset):
 
 
 def is_collection(data: object) -> TypeGuard[Sequence[object]]:
-    """Whether this is a list of datasets, as opposed to a list of rows."""
-    kinds = str | os.PathLike | datasets.Dataset | datasets.IterableDataset | torch.utils.data.Dataset | _SPLITS
+    """Return whether `data` is a list of datasets or paths, as opposed to a list of rows."""
+    kinds = str | os.PathLike | datasets.Dataset | datasets.IterableDataset | torch.utils.data.Dataset | _DATASET_DICTS
     return isinstance(data, list | tuple) and bool(data) and isinstance(data[0], kinds)
 
 
 def load_parts(data: object, argument: str, name_column: str, default_name: str) -> list[Part]:
-    """A dict's keys name its parts. Within one dataset, `name_column` does."""
+    """Load `data` as one or more named parts.
+
+    Args:
+        data: A dataset, a list of rows, a path or a Hub id, or a list or dict of those. A dict's keys name its parts.
+        argument: The name of the user's argument, for errors.
+        name_column: "source" for training data, or "slice" for evaluation data. Unless `data` is a dict, a dataset
+            with this column is split into one part for each value.
+        default_name: The name of a part that has no other.
+    """
     if isinstance(data, Mapping):
-        data = _to_train_on(data, argument) if name_column == "source" else data
+        data = _without_held_out(data, argument) if name_column == "source" else data
         parts = [open_part(rows, f"{argument}[{name!r}]", str(name), name_column) for name, rows in data.items()]
     elif is_collection(data):
         parts = [part for entry in data for part in load_parts(entry, argument, name_column, stem(entry, default_name))]
     else:
-        parts = _split(open_part(data, argument, default_name, name_column), name_column)
+        parts = _split_by_column(open_part(data, argument, default_name, name_column), name_column)
     check_distinct(parts, argument)
     return parts
 
 
-def _to_train_on(data: Mapping[str, object], argument: str) -> Mapping[str, object]:
-    return locations.training_splits(cast(Mapping[str, object], data), argument) if isinstance(data, _SPLITS) else data
+def _without_held_out(data: Mapping[str, object], argument: str) -> Mapping[str, object]:
+    """Return a `DatasetDict` without its held-out splits, and any other dict as it is."""
+    return (
+        locations.training_splits(cast(Mapping[str, object], data), argument)
+        if isinstance(data, _DATASET_DICTS)
+        else data
+    )
 
 
 def whole_parts(data: object, argument: str) -> list[Part]:
-    """Each dataset in `data`, whatever its columns say."""
-    entries = _to_train_on(data, argument).values() if isinstance(data, Mapping) else data
-    entries = entries if isinstance(data, Mapping) or is_collection(data) else [data]
-    return [open_part(entry, argument, argument, "source") for entry in cast(Iterable[object], entries)]
+    """Return one part for each dataset in `data`, without splitting any by its `source` column."""
+    entries: Iterable[object]
+    if isinstance(data, Mapping):
+        entries = _without_held_out(data, argument).values()
+    elif is_collection(data):
+        entries = data
+    else:
+        entries = [data]
+    return [open_part(entry, argument, argument, "source") for entry in entries]
 
 
 def check_distinct(parts: list[Part], argument: str) -> None:
+    """Raise if there are no parts, or two have the same name."""
     names = [part.name for part in parts]
     if not parts:
         raise ValueError(f"{argument} is empty. Give it rows, or leave it out.")
@@ -118,22 +139,25 @@ def load_rows(
     part = locations.open_location(path, "path", "any", **options)
     if is_stream(part.rows):
         return _respelled_stream(part)
-    part = joined(part) if is_message_tree(first_row(part)) else part  # An empty file is refused here.
-    return as_dataset(respelled_part(_unpadded(part)))
+    if is_message_tree(first_row(part)):  # `first_row` also raises for an empty file.
+        part = join_message_trees(part)
+    return as_dataset(respelled_part(_remove_added_nulls(part)))
 
 
 def _respelled_stream(part: Part) -> datasets.IterableDataset:
     rows = cast(datasets.IterableDataset, part.rows)
-    features, first = rows.features, first_row(part)
+    remove_nulls = _NullRemover(rows.features or {})
+    first = first_row(part)
     dropped = [column for column in first if column not in respelled(first)]
-    return rows.map(lambda row: respelled(_Unpadding(features or {})(row)), remove_columns=dropped)
+    return rows.map(lambda row: respelled(remove_nulls(row)), remove_columns=dropped)
 
 
 def open_part(data: object, argument: str, name: str, name_column: str) -> Part:
+    """Open one dataset, list of rows, path or Hub id as a part called `name`. See `load_parts` for the arguments."""
     use: locations.Use = "test" if name_column == "slice" else "train"
     if isinstance(data, Part):
         return replace(data, name=name)
-    if isinstance(data, _SPLITS):
+    if isinstance(data, _DATASET_DICTS):
         data = locations.one_split(cast(Mapping[str, object], data), argument, use)
     elif hasattr(data, "iloc"):  # A pandas table.
         data = cast(Any, data).to_dict("records")
@@ -141,50 +165,55 @@ def open_part(data: object, argument: str, name: str, name_column: str) -> Part:
         part = replace(locations.open_location(data, argument, use), name=name)
     elif isinstance(data, Mapping) or not (hasattr(data, "__getitem__") or hasattr(data, "__iter__")):
         raise TypeError(f"{argument} must be a dataset, a list of rows, a path or a Hub id, not {type(data).__name__}.")
+    elif is_stream(data) and not isinstance(data, datasets.IterableDataset):
+        part = Part(name, _PeekableStream(cast(Iterable[Row], data)), argument)
     else:
-        is_peeked = is_stream(data) and not isinstance(data, datasets.IterableDataset)
-        part = Part(name, _Peeked(cast(Iterable[Row], data)) if is_peeked else cast(RowSet, data), argument)
+        part = Part(name, cast(RowSet, data), argument)
     if size_of(part.rows) == 0:
         raise ValueError(f"{part.origin} is empty. Give it rows, or leave it out.")
-    return joined(part) if _holds_message_trees(part) else _unpadded(part)
+    return join_message_trees(part) if _holds_message_trees(part) else _remove_added_nulls(part)
 
 
 def _holds_message_trees(part: Part) -> bool:
-    """Told without reading a stream, or a table's images."""
+    """Return whether the part is in OpenAssistant's layout, without reading a stream or decoding images."""
     if not may_have(part.rows, "message_id") or not isinstance(part.rows, Sequence | datasets.Dataset):
         return False
     return is_message_tree(first_row(part))
 
 
 @dataclass(frozen=True)
-class _Unpadding:
+class _NullRemover:
     features: Mapping[str, object]
 
     def __call__(self, row: Row) -> Fields:
-        return {column: without_padding(value, self.features.get(column)) for column, value in row.items()}
+        return {column: without_added_nulls(value, self.features.get(column)) for column, value in row.items()}
 
 
-def _unpadded(part: Part) -> Part:
-    """A template writes every key of a tool and of a call's arguments, those that Arrow has added too."""
+def _remove_added_nulls(part: Part) -> Part:
+    """Remove the null keys that Arrow added to tools and call arguments, which a chat template would render."""
     features = getattr(part.rows, "features", None) or {}
-    padded = {
-        column: feature
-        for column, feature in features.items()
-        if "'arguments': {" in repr(feature) or (column in (*TEMPLATE_COLUMNS, "schema") and "{" in repr(feature))
-    }
-    return rewritten(part, _Unpadding(padded)) if padded else part
+    affected = {}
+    for column, feature in features.items():
+        has_call_arguments = "'arguments': {" in repr(feature)
+        has_dicts = column in (*TEMPLATE_COLUMNS, "schema") and "{" in repr(feature)
+        if has_call_arguments or has_dicts:
+            affected[column] = feature
+    return rewritten(part, _NullRemover(affected)) if affected else part
 
 
 def stem(data: object, default: str) -> str:
+    """Return a name for the data, taken from its path or Hub id, or `default` if it has neither."""
     return locations.stem(data) if isinstance(data, str | os.PathLike) else default
 
 
-def _split(part: Part, column: str) -> list[Part]:
+def _split_by_column(part: Part, column: str) -> list[Part]:
+    """Split a part into one part for each value of `column`, which is removed from the rows."""
     rows = part.rows
     if isinstance(rows, datasets.Dataset) and column in rows.column_names:
         values = rows.select_columns([column]).with_format("arrow")[:][column]
         encoded = values.combine_chunks().dictionary_encode(null_encoding="encode")
-        names, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        names = encoded.dictionary.to_pylist()
+        codes = encoded.indices.to_numpy()
         if isinstance(rows.features[column], datasets.ClassLabel):
             names = rows.features[column].int2str(names)
         names = [None if is_blank(name) else name for name in names]
@@ -206,14 +235,15 @@ def _split(part: Part, column: str) -> list[Part]:
         )
     spelling: dict[str, str] = {}
     for name in map(str, names):
-        if (other := spelling.setdefault(class_key(name), name)) != name:
+        other = spelling.setdefault(class_key(name), name)
+        if other != name:
             raise ValueError(f"{part.origin}: the {column} is spelled both {other!r} and {name!r}. Use one spelling.")
     if column == "slice":
         _check_can_be_published(part, list(map(str, names)), len(codes))
     if isinstance(rows, datasets.Dataset):
         part = replace(part, rows=rows.remove_columns(column))
     else:
-        part = rewritten(part, partial(_without, column))
+        part = rewritten(part, partial(_without_column, column))
     return [
         replace(part.only(np.flatnonzero(codes == code)), name=str(name), cell=str(name))
         for code, name in enumerate(names)
@@ -221,27 +251,28 @@ def _split(part: Part, column: str) -> list[Part]:
 
 
 def _check_can_be_published(part: Part, names: list[str], rows: int) -> None:
-    """A slice's name stands in the model card, so the column must hold names and not the rows' own data."""
+    """Raise if the slice names look like private data or row ids, since the model card shows them."""
     remedy = "Slice names are published in the card. Rename the column, or pass the data in a dict: {'name': data}."
     if private := next(filter(_ADDRESS.search, names), None):
         raise ValueError(f"{part.origin}: the slice {private!r} looks like an address or a path. {remedy}")
-    if len(names) == rows >= _FEWEST_IDS:
-        raise ValueError(f"{part.origin}: the 'slice' column has another value in each row. {remedy}")
+    if len(names) == rows >= _MIN_ROWS_FOR_ID_CHECK:
+        raise ValueError(f"{part.origin}: the 'slice' column has a different value in each row. {remedy}")
 
 
 def with_public_names(parts: list[Part], public: Iterable[str]) -> list[Part]:
-    """Number the sources that a `source` column has named, since their names reach the card and the logs.
+    """Rename the parts named by a `source` column to "source 1", "source 2" and so on, except those in `public`.
 
-    Many datasets keep a URL, a path or an author in that column. A value that is in `public` stays the name.
+    Names appear in the model card and the logs, and many datasets keep a URL, a path or an author in that column.
     """
-    kept = {name.casefold() for name in public}
-    return [
-        replace(part, name=f"source {number}") if part.name == part.cell and part.name.casefold() not in kept else part
-        for number, part in enumerate(parts, 1)
-    ]
+    public_names = {name.casefold() for name in public}
+    renamed = []
+    for number, part in enumerate(parts, 1):
+        is_private = part.name == part.cell and part.name.casefold() not in public_names
+        renamed.append(replace(part, name=f"source {number}") if is_private else part)
+    return renamed
 
 
-def _without(column: str, row: Row) -> Fields:
+def _without_column(column: str, row: Row) -> Fields:
     return {key: value for key, value in row.items() if key != column}
 
 

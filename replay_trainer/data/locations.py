@@ -1,4 +1,4 @@
-"""Opens what a string names: a file, a glob of files, a dataset folder or a Hub id."""
+"""Opens the data that a string names: a file, a glob of files, a dataset folder or a Hub id."""
 
 import glob
 import os
@@ -17,41 +17,43 @@ from replay_trainer.data.reading import TEXT_SUFFIXES, read_file, uncompressed_n
 from replay_trainer.data.rows import Part, Table
 from replay_trainer.files import PathLike
 
-# Which split is taken where none is named: for training, for scoring, or for `load_rows`.
+# What the data is for, which decides the default split: training, evaluation, or `load_rows`.
 Use = Literal["train", "test", "any"]
 Split = TypeVar("Split")
 _SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
-_OPTIONS = ("config", "split", "revision", "streaming")
+_STRING_OPTIONS = ("config", "split", "revision")
 _HELD_OUT_WORDS = r"test(s|ing|mini|set)?|val|valid(ation)?|dev(elopment)?|eval(uation)?|(hold|held)[\W_]?out"
 _HELD_OUT = re.compile(rf"(^|[\W_])({_HELD_OUT_WORDS})($|[\W_\d])", re.IGNORECASE)
 
 
 def with_options(location: PathLike) -> tuple[str, dict[str, Any]]:
-    """`owner/name:config=main,split=test,revision=v1,streaming=true` as the name and its options."""
+    """Split `owner/name:config=main,split=test,revision=v1,streaming=true` into the name and its options."""
     text = os.fspath(location)
-    found = re.fullmatch(r"(.+?):(\w+=.*|streaming(?:,.*)?)", text)
-    if not found or os.path.exists(os.path.expanduser(text)):
+    match = re.fullmatch(r"(.+?):(\w+=.*|streaming(?:,.*)?)", text)
+    if not match or os.path.exists(os.path.expanduser(text)):
         return text, {}
+    name, entries = match.groups()
     options: dict[str, Any] = {}
-    for key, _, value in (entry.strip().partition("=") for entry in found[2].split(",")):
+    for entry in entries.split(","):
+        key, _, value = entry.strip().partition("=")
         if key == "streaming" and value.lower() in ("", "true", "false"):
             options[key] = value.lower() != "false"
-        elif key in _OPTIONS[:3] and value and key not in options:
+        elif key in _STRING_OPTIONS and value and key not in options:
             options[key] = value
         else:
-            raise ValueError(f"{text} should look like {found[1]}:config=C,split=S,revision=R,streaming=true.")
-    return found[1], options
+            raise ValueError(f"{text} should look like {name}:config=C,split=S,revision=R,streaming=true.")
+    return name, options
 
 
 def matching_files(name: str) -> list[Path]:
-    """The file of that name, or else those that it matches as a glob."""
+    """Return the file with that name, or else the files that it matches as a glob."""
     path = Path(name).expanduser()
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
     return [match for match in matches if match.is_file()]
 
 
 def stem(location: PathLike) -> str:
-    """A name for the data."""
+    """Return a short name for a location: its file stem without wildcards, and its config if it has one."""
     name, options = with_options(location)
     path = uncompressed_name(Path(name))
     plain = path.stem if path.exists() else re.sub(r"[\W_]*[*?][\W_]*", "-", path.stem).strip("-")
@@ -59,15 +61,26 @@ def stem(location: PathLike) -> str:
 
 
 def open_location(location: PathLike, argument: str, use: Use, **given: object) -> Part:
-    """`given` are options that the location does not name itself."""
-    origin, (name, options) = os.fspath(location), with_options(location)
-    if twice := [key for key, value in given.items() if value and options.get(key, value) != value]:
-        raise ValueError(f"{origin} names its {twice[0]}, and {twice[0]}={given[twice[0]]!r} another. Give one.")
+    """Open a location as an unnamed part.
+
+    Args:
+        location: A path, glob or Hub id, with optional `:key=value` options.
+        argument: The name of the user's argument, for errors.
+        use: Decides the split if none is named.
+        **given: Further options. They must not contradict those in `location`.
+    """
+    origin = os.fspath(location)
+    name, options = with_options(location)
+    for key, value in given.items():
+        if value and options.get(key, value) != value:
+            raise ValueError(f"{origin} names its {key}, which conflicts with {key}={value!r}. Give one.")
     options = {key: value for key, value in (given | options).items() if value}
-    path, files = Path(name).expanduser(), matching_files(name)
+    path = Path(name).expanduser()
+    files = matching_files(name)
     is_saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
-    if (files or is_saved) and (unused := sorted(options.keys() - {"split"})):
-        raise ValueError(f"{argument}: {unused[0]} is for a Hub id, and {name} is read in place. Drop it.")
+    hub_options = sorted(options.keys() - {"split"})
+    if (files or is_saved) and hub_options:
+        raise ValueError(f"{argument}: {hub_options[0]} is for a Hub id, and {name} is a local path. Drop it.")
     if files:
         loaded: Table | Mapping[str, Part | Table] = {"train": _open_files(files, argument, name)}
     elif is_saved:
@@ -75,15 +88,16 @@ def open_location(location: PathLike, argument: str, use: Use, **given: object) 
         loaded = {str(split): rows for split, rows in saved.items()} if isinstance(saved, Mapping) else {"train": saved}
     else:
         loaded = _load_dataset(name, argument, options)
-    found = one_split(loaded, origin, use, options.get("split")) if isinstance(loaded, Mapping) else loaded
-    if isinstance(found, Part):
-        return found
-    columns = found.column_names or ()
+    data = one_split(loaded, origin, use, options.get("split")) if isinstance(loaded, Mapping) else loaded
+    if isinstance(data, Part):
+        return data
+    columns = data.column_names or ()
     renames = {column: column_name(column) for column in columns if column_name(column) not in columns}
-    return Part("", found.rename_columns(renames) if renames else found, origin)
+    return Part("", data.rename_columns(renames) if renames else data, origin)
 
 
 def _load_dataset(name: str, argument: str, options: dict[str, Any]) -> Table | Mapping[str, Table]:
+    """Load a Hub id or a folder of data files with `datasets.load_dataset`."""
     path = Path(name).expanduser()
     is_file_name = uncompressed_name(path).suffix.lower() in _SUFFIXES or re.search(r"[*?]", name)
     if not path.is_dir() and (is_file_name or name.startswith(("/", ".", "~")) or name.count("/") != 1):
@@ -108,18 +122,20 @@ def _open_files(files: list[Path], argument: str, origin: str) -> Part | Table:
         if uncompressed_name(file).suffix.lower() not in TEXT_SUFFIXES:
             remedy = f"Save it as one of {', '.join(_SUFFIXES)}" if len(files) == 1 else "Match one kind of file"
             raise ValueError(f"{argument}: cannot read {file}. {remedy}.")
-    starts: dict[str, int] = {}
+    # Line numbers continue from one file to the next. An empty file has the next one's offset, and is replaced by it.
+    file_at_offset: dict[int, str] = {}
 
-    def numbered() -> Iterator[tuple[int, dict[str, object]]]:
-        last = 0
+    def numbered_rows() -> Iterator[tuple[int, dict[str, object]]]:
+        last_line = 0
         for file in files:
-            before = starts[str(file)] = last
+            offset = last_line
+            file_at_offset[offset] = str(file)
             for line, row in read_file(file):
-                yield (last := before + line), row
+                last_line = offset + line
+                yield last_line, row
 
-    rows = FileRows(numbered, origin)
-    after = {before: file for file, before in starts.items()}  # An empty file makes way for the next.
-    return Part("", rows, origin, rows.lines, "line", files=list(after.items()) if len(files) > 1 else ())
+    rows = FileRows(numbered_rows, origin)
+    return Part("", rows, origin, rows.lines, "line", files=list(file_at_offset.items()) if len(files) > 1 else ())
 
 
 def _open_parquet(files: list[Path]) -> datasets.Dataset:
@@ -134,28 +150,35 @@ def _open_parquet(files: list[Path]) -> datasets.Dataset:
 
 
 def is_held_out(split: object) -> bool:
+    """Return whether a split's name marks it as test or validation data."""
     return bool(_HELD_OUT.search(str(split)))
 
 
 def one_split(splits: Mapping[str, Split], origin: str, use: Use, wanted: str | None = None) -> Split:
-    """A split that was held out is never trained on, unless it is asked for by name."""
-    preferred = (wanted,) if wanted else ("test", "validation") if use == "test" else ("train",)
+    """Return the `wanted` split, or the default for `use`. A held-out split is trained on only if it is `wanted`."""
+    if wanted:
+        preferred = [wanted]
+    elif use == "test":
+        preferred = ["test", "validation"]
+    else:
+        preferred = ["train"]
+    usable = [split for split in splits if not (use == "train" and is_held_out(split))]
     for split in preferred:
         if split in splits:
-            if use == "train" and not wanted and (rest := [n for n in splits if n != split and not is_held_out(n)]):
-                warnings.warn(f"{origin}: of its splits, {split!r} is used and {rest} are not.", stacklevel=2)
+            unused = [name for name in usable if name != split]
+            if use == "train" and not wanted and unused:
+                warnings.warn(f"{origin}: of its splits, {split!r} is used and {unused} are not.", stacklevel=2)
             return splits[split]
-    usable = [split for split in splits if not (use == "train" and is_held_out(split))]
     if len(usable) == 1 and not wanted:
         return splits[usable[0]]
     raise ValueError(
         f"{origin} has the splits {list(splits)}, but no {preferred[0]!r}. Name one, as in NAME:split=S, or pass it "
-        "as a dataset. A file is one set of rows."
+        "as a dataset. A file has only the split 'train'."
     )
 
 
 def training_splits(splits: Mapping[str, Split], origin: str) -> dict[str, Split]:
-    """Those of a `DatasetDict` that were not held out."""
+    """Return the splits of a `DatasetDict` that are not held out, and warn of the others."""
     kept = {name: rows for name, rows in splits.items() if not is_held_out(name)}
     if not kept:
         raise ValueError(f"{origin} has only the held-out splits {list(splits)}. To train on one, pass it alone.")

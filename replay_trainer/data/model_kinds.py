@@ -1,33 +1,31 @@
-"""What kind a model is, and what it takes."""
+"""Inspects a model: its kind, its inputs and how it computes its loss."""
 
 import inspect
 from typing import Literal, cast
 
 import torch
-from transformers import (
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from replay_trainer.distributed import uncompiled
 
-IGNORED = -100
+IGNORED = -100  # The label that the loss ignores.
 ModelKind = Literal["causal", "seq2seq", "other"]
 
 
 def inner_model(model: torch.nn.Module) -> PreTrainedModel:
-    """The model inside `torch.compile` and PEFT."""
+    """Return the model without its `torch.compile` and PEFT wrappers."""
     model = uncompiled(model)
     return cast(PreTrainedModel, getattr(model, "get_base_model", lambda: model)())
 
 
 def text_config(model: torch.nn.Module) -> PreTrainedConfig | None:
-    """The settings of its language model, if it has any."""
+    """Return the config of the model's text part, or None if the model has no config."""
     config = getattr(inner_model(model), "config", None)
     return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
 
 
 def model_kind(model: torch.nn.Module) -> ModelKind:
+    """Return "causal" or "seq2seq" for a model that can generate, and otherwise "other"."""
     inner = inner_model(model)
     if not (hasattr(inner, "can_generate") and inner.can_generate()):
         return "other"
@@ -35,14 +33,15 @@ def model_kind(model: torch.nn.Module) -> ModelKind:
 
 
 def model_inputs(model: torch.nn.Module) -> set[str]:
-    """The names that the model's forward declares."""
+    """Return the names of the parameters that the model's `forward` declares."""
     parameters = inspect.signature(type(inner_model(model)).forward).parameters
-    return {name for name, found in parameters.items() if found.kind != found.VAR_KEYWORD} - {"self"}
+    return {name for name, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD} - {"self"}
 
 
 def is_contrastive(model: torch.nn.Module) -> bool:
-    """As CLIP is: it has no labels, and finds a loss among a batch's rows when asked to."""
-    return "return_loss" in (inputs := model_inputs(model)) and "labels" not in inputs
+    """Return whether the model, like CLIP, takes `return_loss` instead of labels and compares a batch's rows."""
+    inputs = model_inputs(model)
+    return "return_loss" in inputs and "labels" not in inputs
 
 
 def is_regression(model: torch.nn.Module) -> bool:
@@ -51,12 +50,13 @@ def is_regression(model: torch.nn.Module) -> bool:
 
 
 def sums_its_loss(model: torch.nn.Module) -> bool:
-    """Others take the mean over the labels."""
+    """Return whether the model's loss is a sum, as a CTC model's can be, instead of a mean over the labels."""
     inner = inner_model(model)
     return "CTC" in type(inner).__name__ and getattr(inner.config, "ctc_loss_reduction", None) == "sum"
 
 
 def decoder_ids(model: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor:
+    """Return the `decoder_input_ids` for these labels: the labels shifted right, after the start token."""
     inner = inner_model(model)
     if prepare := getattr(inner, "prepare_decoder_input_ids_from_labels", None):
         return prepare(labels=labels)

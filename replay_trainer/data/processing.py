@@ -1,6 +1,6 @@
-"""Rows that are more than text, as model inputs: those with images or sounds, and words with a tag each."""
+"""Turns rows with images, audio or per-word tags into model inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from functools import cached_property, partial
@@ -19,8 +19,9 @@ from replay_trainer.data.tokenizing import ClassIndex, Encoder, raw_format
 from replay_trainer.data.turns import Messages
 
 TAG_COLUMNS = ("ner_tags", "tags", "labels")
-_WORDS_OF_MEDIA = ("text", "sentence", "transcription", "transcript", "caption", "completion", "answer")
-_BY_TOKEN = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
+# The columns that may hold the transcript of an audio clip, or the caption of an image.
+_TRANSCRIPT_COLUMNS = ("text", "sentence", "transcription", "transcript", "caption", "completion", "answer")
+_PER_TOKEN_INPUTS = ("input_ids", "attention_mask", "labels", "token_type_ids", "mm_token_type_ids")
 
 
 class Collated(dict[str, Any]):
@@ -28,32 +29,45 @@ class Collated(dict[str, Any]):
 
 
 def merged(batches: Sequence[Mapping[str, torch.Tensor]], pad_token_id: int = 0) -> Collated:
-    """Padded at the end of every dimension. A row without images adds none."""
-    found = Collated()
+    """Concatenate batches, padding each tensor at the end of every dimension. A batch may lack some of the inputs."""
+    pad_values = {"labels": IGNORED, "input_ids": pad_token_id}
+    result = Collated()
     for name in dict.fromkeys(name for batch in batches for name in batch):
-        values, filling = [one[name] for one in batches if name in one], {"labels": IGNORED, "input_ids": pad_token_id}
-        sizes = [max(side) for side in zip(*(value.shape[1:] for value in values), strict=True)]
-        margins = ([gap for at in range(len(sizes), 0, -1) for gap in (0, sizes[at - 1] - v.shape[at])] for v in values)
-        pad = partial(torch.nn.functional.pad, value=filling.get(name, 0))
-        found[name] = torch.cat([pad(value, margin) for value, margin in zip(values, margins, strict=True)])
-    return found
+        tensors = [batch[name] for batch in batches if name in batch]
+        shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+        result[name] = torch.cat([_pad_to(tensor, shape, pad_values.get(name, 0)) for tensor in tensors])
+    return result
+
+
+def _pad_to(tensor: torch.Tensor, shape: list[int], value: int) -> torch.Tensor:
+    """Pad the end of each dimension after the first, to the sizes in `shape`."""
+    padding: list[int] = []
+    for size, target in zip(tensor.shape[1:], shape, strict=True):
+        padding = [0, target - size, *padding]  # `pad` takes the last dimension first.
+    return torch.nn.functional.pad(tensor, padding, value=value)
 
 
 def _tags_of(row: Row) -> Sequence[object] | None:
-    words = row.get("tokens") if row.get("input_ids") is None and is_blank(row.get("label")) else None
-    has_words = isinstance(words, list) and all(isinstance(word, str) for word in words)
-    tags = (row.get(column) for column in TAG_COLUMNS if has_words)
-    return next((found for found in tags if isinstance(found, list)), None)
+    """Return the per-word tags of a token classification row, or None for any other row."""
+    if row.get("input_ids") is not None or not is_blank(row.get("label")):
+        return None
+    words = row.get("tokens")
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        return None
+    return next((row[column] for column in TAG_COLUMNS if isinstance(row.get(column), list)), None)
 
 
 @dataclass(frozen=True)
 class Processing:
-    """Through the model's processor, a batch at a time, since what it makes is too large to keep. No row is cut."""
+    """A collator that runs raw rows through the model's processor.
+
+    It works a batch at a time, because processed media is too large to store. Rows are never truncated.
+    """
 
     encoder: Encoder
 
     def claims(self, row: object) -> bool:
-        """A model of the user's own may take an `image` as it is."""
+        """Return whether the row needs this processing. It does not if the model takes its media column as it is."""
         if not isinstance(row, Mapping):
             return False
         if media.has_media(row):
@@ -61,40 +75,48 @@ class Processing:
         return self.encoder.kind == "other" and _tags_of(row) is not None
 
     def claims_part(self, part: Part) -> bool:
-        """Rows without images may come first."""
-        given = underlying(part.rows)
-        is_known = isinstance(given, Sequence | datasets.Dataset) and not is_stream(part.rows)
-        rows = each_row(part.rows) if is_known and may_have(given, *media.MEDIA_COLUMNS) else [first_row(part)]
-        return any(map(self.claims, rows))
+        """Return whether any row needs this processing. Where possible all are checked, as the first may be text."""
+        original = underlying(part.rows)
+        can_scan = isinstance(original, Sequence | datasets.Dataset) and not is_stream(part.rows)
+        if can_scan and may_have(original, *media.MEDIA_COLUMNS):
+            return any(map(self.claims, each_row(part.rows)))
+        return self.claims(first_row(part))
 
     def laid_out(self, row: Row, chat: bool = True, answers: bool = True) -> Fields:
-        """For a model that generates, a row in one of our formats, beside its `images` and `audios`."""
-        found, encoder = media.with_marks(row), self.encoder
-        own = {kind: found.get(f"{kind}s", ()) for kind in media.MARKS}
-        for kind, values in own.items():
-            for value in values:
-                self._extractor(kind)
+        """Return the row in a standard format, with its media in `images` and `audios`, not yet decoded.
+
+        `chat` and `answers` are as for `standard_row`, and apply only to a causal model.
+        """
+        fields = media.with_placeholders(row)
+        media_count = 0
+        for kind in media.PLACEHOLDERS:
+            for value in fields.get(f"{kind}s", ()):
+                self._extractor(kind)  # Raises if the model or its processor cannot take this kind.
                 media.check_exists(value)
-        if encoder.kind == "causal":
-            found = dict(standard_row(found, chat and encoder.has_chat_template, answers))
-            if not any(name in found for name in ("messages", "prompt", "text")):
+                media_count += 1
+        if self.encoder.kind == "causal":
+            fields = dict(standard_row(fields, chat and self.encoder.has_chat_template, answers))
+            if not any(name in fields for name in ("messages", "prompt", "text")):
                 raise ValueError(
                     f"the row needs 'messages', a 'prompt' or 'text' beside its media; it has {list(row)}."
                 )
-            return media.placed(found, self._tokens)
-        if (count := sum(map(len, own.values()))) != 1 and _tags_of(found) is None:
-            raise ValueError(f"this model takes one image or sound in a row, and the row has {count}.")
-        if any(not is_blank(found.get(name)) for name in ("messages", "prompt", "question")):
+            return media.add_missing_placeholders(fields, self._media_tokens)
+        if media_count != 1 and _tags_of(fields) is None:
+            raise ValueError(f"this model takes one image or sound in a row, and the row has {media_count}.")
+        if any(not is_blank(fields.get(name)) for name in ("messages", "prompt", "question")):
             raise ValueError("this model takes no prompt beside an image or a sound. Drop it, or tokenize the rows.")
-        names = {str(name).strip().lower(): name for name in found if not is_blank(found[name])}
-        words = next((found.pop(names[name]) for name in _WORDS_OF_MEDIA if name in names), None)
-        if isinstance(words, list | Mapping):
-            raise ValueError(f"the row's words must be one text, not {words!r:.60}. Give each text a row.")
-        found |= {column_name(name): found[name] for name in names.values() if name in found}
-        return found | ({} if words is None else {"prompt": "", "completion": str(words)})
+        columns = {str(name).strip().lower(): name for name in fields if not is_blank(fields[name])}
+        text_column = next((columns[name] for name in _TRANSCRIPT_COLUMNS if name in columns), None)
+        text = None if text_column is None else fields.pop(text_column)
+        if isinstance(text, list | Mapping):
+            raise ValueError(f"the transcript or caption must be one text, not {text!r:.60}. Give each text a row.")
+        fields |= {column_name(name): fields[name] for name in columns.values() if name in fields}
+        if text is not None:
+            fields |= {"prompt": "", "completion": str(text)}
+        return fields
 
     def check(self, row: Row) -> None:
-        """All that can be told without decoding it."""
+        """Raise for any problem with the row that can be found without decoding its media."""
         row = self.laid_out(row)
         if self.encoder.kind == "causal":
             raw_format(row)
@@ -102,165 +124,200 @@ class Processing:
             self._targets(row)
 
     @cached_property
-    def _uncut(self) -> Encoder:
+    def _untruncated_encoder(self) -> Encoder:
         return replace(self.encoder, max_length=None)
 
     @property
-    def _tokens(self) -> dict[str, str | None]:
-        found = {kind: getattr(self.encoder.processing_class, f"{kind}_token", None) for kind in media.MARKS}
-        return {kind: token and str(token) for kind, token in found.items()}
+    def _media_tokens(self) -> dict[str, str | None]:
+        """The processor's placeholder token for each kind of media, if it has one."""
+        tokens = {kind: getattr(self.encoder.processing_class, f"{kind}_token", None) for kind in media.PLACEHOLDERS}
+        return {kind: token and str(token) for kind, token in tokens.items()}
 
     def _extractor(self, kind: str) -> Any:
-        """Each is called in its own way, and has settings of its own."""
-        given, inputs = self.encoder.processing_class, self.encoder.inputs
-        name = "image_processor" if kind == "image" else "feature_extractor"
-        cls = BaseImageProcessor if kind == "image" else FeatureExtractionMixin
-        if inputs.isdisjoint(("pixel_values",) if kind == "image" else ("input_features", "input_values")):
+        """Return the image processor or the audio feature extractor. Raise if the model cannot take that kind."""
+        processor = self.encoder.processing_class
+        attribute = "image_processor" if kind == "image" else "feature_extractor"
+        extractor_class = BaseImageProcessor if kind == "image" else FeatureExtractionMixin
+        input_names = ("pixel_values",) if kind == "image" else ("input_features", "input_values")
+        if self.encoder.inputs.isdisjoint(input_names):
             raise ValueError(f"the row has an {kind}, which this model would never receive. Drop that column or part.")
-        if (found := given if isinstance(given, cls) else getattr(given, name, None)) is None:
+        extractor = processor if isinstance(processor, extractor_class) else getattr(processor, attribute, None)
+        if extractor is None:
             raise ValueError(f"the row has an {kind}, so processing_class must be the model's processor. Pass that.")
-        return found
+        return extractor
 
-    def _decoded(self, row: Row) -> Fields:
-        """As a processor's arguments."""
-        found: Fields = {"images": [media.load_image(value) for value in row["images"]]} if "images" in row else {}
+    def _decode_media(self, row: Row) -> Fields:
+        """Decode the row's media, and return it as keyword arguments for a processor."""
+        arguments: Fields = {}
+        if "images" in row:
+            arguments["images"] = [media.load_image(value) for value in row["images"]]
         if "audios" in row:
-            rate, most = (getattr(self._extractor("audio"), name, None) for name in ("sampling_rate", "n_samples"))
-            found |= {
-                "audio": [media.load_audio(value, rate or 16_000) for value in row["audios"]],
-                "sampling_rate": rate,
-            }
-            if most and rate and (longest := max(map(len, found["audio"]))) > most:
+            extractor = self._extractor("audio")
+            rate = getattr(extractor, "sampling_rate", None)
+            max_samples = getattr(extractor, "n_samples", None)
+            arguments["audio"] = [media.load_audio(value, rate or 16_000) for value in row["audios"]]
+            arguments["sampling_rate"] = rate
+            longest = max(map(len, arguments["audio"]), default=0)
+            if max_samples and rate and longest > max_samples:
                 raise ValueError(
-                    f"the sound lasts {longest / rate:.1f} s, and the model hears {most / rate:g} s. Split it."
+                    f"the sound lasts {longest / rate:.1f} s, and the model hears {max_samples / rate:g} s. Split it."
                 )
-        return found
+        return arguments
 
     def __call__(self, rows: Sequence[Row]) -> Collated:
-        """A collator."""
+        """Collate raw rows into one batch."""
         encoded = [self.encode(self.laid_out(row)) for row in rows]
         tokenizer = getattr(self.encoder.processing_class, "tokenizer", self.encoder.processing_class)
         batch = merged(encoded, getattr(tokenizer, "pad_token_id", None) or 0)
         return Collated(batch, return_loss=True) if self.encoder.is_contrastive else batch
 
     def encode(self, row: Row) -> Collated:
-        """A laid-out row as a batch of one, with its labels."""
+        """Return a row from `laid_out` as a batch of one, with its labels."""
         if self.encoder.kind != "causal":
             return Collated(self.perceived(row) | self._targets(row))
-        column, encoder = raw_format(row), self.encoder
+        column = raw_format(row)
         if isinstance(row[column], str):
-            ending = encoder.tokenizer.eos_token or ""
-            words = row["completion"] if column == "prompt" else row["text"].rsplit(_last_mark(row["text"]), 1)[-1]
-            lead = row["prompt"] if column == "prompt" else row["text"].removesuffix(words)
-            return self.continued(self.prompted(row, lead), words.removesuffix(ending) + ending)
+            if column == "prompt":
+                prompt, completion = row["prompt"], row["completion"]
+            else:  # Only the text after the last image or audio clip is labelled.
+                last_placeholder = max(media.PLACEHOLDERS.values(), key=row["text"].rfind)
+                completion = row["text"].rsplit(last_placeholder, 1)[-1]
+                prompt = row["text"].removesuffix(completion)
+            eos = self.encoder.tokenizer.eos_token or ""
+            return self.continued(self.prompted(row, prompt), completion.removesuffix(eos) + eos)
         turns = row["messages"] if column == "messages" else row["prompt"] + row["completion"]
-        plain = self._uncut.encode(row)
-        inputs = self._processed(row, self._written(row, turns, False), add_special_tokens=False)
-        labels = _labels_within(plain["input_ids"], plain["labels"], inputs["input_ids"][0].tolist())
-        return self._within_context(Collated(inputs, labels=torch.tensor([labels])))
+        text_only = self._untruncated_encoder.encode(row)
+        inputs = self._run_processor(row, self._render(row, turns, to_answer=False), add_special_tokens=False)
+        labels = _align_labels(text_only["input_ids"], text_only["labels"], inputs["input_ids"][0].tolist())
+        return self._check_length(Collated(inputs, labels=torch.tensor([labels])))
 
     def perceived(self, row: Row) -> Collated:
-        """What a model that is no chat model sees or hears."""
-        given = self._decoded(row)
-        if not given:
+        """Return the image or audio inputs of a row, for a model that is not a causal language model."""
+        arguments = self._decode_media(row)
+        if not arguments:
             return Collated()
-        extract = self._extractor("image" if "images" in given else "audio")
-        found = extract(given.pop("images", None) or given.pop("audio"), **given, return_tensors="pt")
-        return Collated({name: value for name, value in found.items() if name in self.encoder.inputs})
+        extractor = self._extractor("image" if "images" in arguments else "audio")
+        values = arguments.pop("images", None) or arguments.pop("audio")
+        features = extractor(values, **arguments, return_tensors="pt")
+        return Collated({name: value for name, value in features.items() if name in self.encoder.inputs})
 
     def prompted(self, row: Row, prompt: str | Messages) -> Collated:
+        """Return the inputs for a prompt and the row's media, ready for the model to continue."""
         if not isinstance(prompt, str):
-            return self._processed(row, self._written(row, prompt, True), add_special_tokens=False)
-        for kind, mark in media.MARKS.items():
-            if mark in prompt and not self._tokens[kind]:
+            return self._run_processor(row, self._render(row, prompt, to_answer=True), add_special_tokens=False)
+        for kind, placeholder in media.PLACEHOLDERS.items():
+            if placeholder in prompt and not self._media_tokens[kind]:
                 raise ValueError(f"the processor has no token for an {kind}. Give rows of the model's inputs instead.")
-            prompt = prompt.replace(mark, self._tokens[kind] or "")
-        has_start = prompt.startswith(getattr(self.encoder.tokenizer, "bos_token", None) or ())
-        return self._processed(row, prompt, **{"add_special_tokens": False} if has_start else {})
+            prompt = prompt.replace(placeholder, self._media_tokens[kind] or "")
+        bos = getattr(self.encoder.tokenizer, "bos_token", None)
+        if bos and prompt.startswith(bos):
+            return self._run_processor(row, prompt, add_special_tokens=False)
+        return self._run_processor(row, prompt)
 
     def continued(self, inputs: Collated, text: str) -> Collated:
-        """With the text's tokens after the prompt's, and only they labelled."""
+        """Return a prompt's inputs with the tokens of `text` appended. Only those tokens are labelled."""
         ids = torch.tensor([self.encoder.tokenizer(text, add_special_tokens=False)["input_ids"]], dtype=torch.long)
         added = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
-        found = Collated(inputs, labels=torch.full_like(inputs["input_ids"], IGNORED))
-        for name in found.keys() & _BY_TOKEN:
-            found[name] = torch.cat([found[name], added.get(name, torch.zeros_like(ids))], 1)
-        return self._within_context(found)
+        result = Collated(inputs, labels=torch.full_like(inputs["input_ids"], IGNORED))
+        for name in result.keys() & _PER_TOKEN_INPUTS:
+            result[name] = torch.cat([result[name], added.get(name, torch.zeros_like(ids))], 1)
+        return self._check_length(result)
 
-    def _within_context(self, inputs: Collated) -> Collated:
-        if (length := inputs["input_ids"].shape[1]) > (self.encoder.context or length):
+    def _check_length(self, inputs: Collated) -> Collated:
+        """Return the inputs unchanged, or raise if they are longer than the model's context."""
+        length = inputs["input_ids"].shape[1]
+        if self.encoder.context and length > self.encoder.context:
             raise ValueError(
                 f"the row has {length:,} tokens with its media, more than the model's context. Shorten it."
             )
         return inputs
 
-    def _written(self, row: Row, turns: Messages, to_answer: bool) -> str:
+    def _render(self, row: Row, turns: Messages, to_answer: bool) -> str:
+        """Apply the chat template, and raise if it does not render the row's media."""
         template = self.encoder.template.for_row(row)
-        text = template.text(turns := template.complete(turns), to_answer)
-        for kind, mark in media.MARKS.items():
-            bare = [{**turn, "content": (turn["content"] or "").replace(mark, "")} for turn in turns]
-            if f"{kind}s" in row and (mark in text or text == template.text(bare, to_answer)):
+        turns = template.complete(turns)
+        text = template.text(turns, to_answer)
+        for kind, placeholder in media.PLACEHOLDERS.items():
+            without_media = [{**turn, "content": (turn["content"] or "").replace(placeholder, "")} for turn in turns]
+            if f"{kind}s" in row and (placeholder in text or text == template.text(without_media, to_answer)):
                 raise ValueError(f"the chat template has no place for an {kind}. Use the one of the model's processor.")
         return text
 
-    def _processed(self, row: Row, text: str, **options: object) -> Collated:
-        given, process = self._decoded(row), cast(Any, self.encoder.processing_class)
-        given |= {"images": [given["images"]]} if "images" in given else {}
-        found = process(text=[text], **given, **options, return_tensors="pt")
-        return Collated({name: value for name, value in found.items() if torch.is_tensor(value)})
+    def _run_processor(self, row: Row, text: str, **options: object) -> Collated:
+        """Run the processor on a text and the row's media, and return its tensors."""
+        arguments = self._decode_media(row)
+        if "images" in arguments:
+            arguments["images"] = [arguments["images"]]  # One list of images for each text.
+        processor = cast(Any, self.encoder.processing_class)
+        outputs = processor(text=[text], **arguments, **options, return_tensors="pt")
+        return Collated({name: value for name, value in outputs.items() if torch.is_tensor(value)})
 
     def _targets(self, row: Row) -> Fields:
-        encoder, words = self.encoder.for_languages(row), row.get("completion")
-        if (tags := _tags_of(row)) is not None:
-            return self._tagged(row["tokens"], tags)
+        """Return the labels for a model that is not causal, with the text inputs of a tagging or contrastive model."""
+        encoder = self.encoder.for_languages(row)
+        tags = _tags_of(row)
+        if tags is not None:
+            return self._encode_tagged_words(row["tokens"], tags)
         label = next((row[name] for name in ("label", "labels") if not is_blank(row.get(name))), None)
         if label is not None and encoder.kind == "other" and not encoder.is_contrastive:
             return {"labels": torch.tensor([encoder.label_id(label)])}
-        if words is None:
-            raise ValueError(f"the row needs a 'label', or its words in one of {list(_WORDS_OF_MEDIA[:5])}.")
+        text = row.get("completion")
+        if text is None:
+            raise ValueError(f"the row needs a 'label', or its words in one of {list(_TRANSCRIPT_COLUMNS[:5])}.")
         if encoder.is_contrastive:
-            return dict(encoder.tokenizer([words], truncation=True, return_tensors="pt"))
-        return {"labels": torch.tensor([encoder.target_ids(words)])}
+            return dict(encoder.tokenizer([text], truncation=True, return_tensors="pt"))
+        return {"labels": torch.tensor([encoder.target_ids(text)])}
 
-    def _tagged(self, words: list[str], tags: Sequence[object]) -> Fields:
-        """A word's first token has its tag, as in the examples of transformers."""
+    def _encode_tagged_words(self, words: list[str], tags: Sequence[object]) -> Fields:
+        """Tokenize words and label the first token of each with its tag, as the transformers examples do."""
         if len(words) != len(tags):
             raise ValueError(f"the row has {len(words)} tokens and {len(tags)} tags. Give each token one tag.")
-        found = self.encoder.tokenizer([words], is_split_into_words=True, return_tensors="pt", verbose=False)
-        owners = found.word_ids(0)
-        firsts = [word if word != before else None for word, before in zip(owners, [None, *owners], strict=False)]
-        labels = [IGNORED if word is None else self.encoder.label_id(tags[word]) for word in firsts]
-        inputs = {name: value for name, value in found.items() if name in self.encoder.inputs}
-        return self._within_context(Collated(inputs, labels=torch.tensor([labels])))
+        encoding = self.encoder.tokenizer([words], is_split_into_words=True, return_tensors="pt", verbose=False)
+        labels = []
+        previous_word = None
+        for word in encoding.word_ids(0):
+            starts_word = word is not None and word != previous_word
+            labels.append(self.encoder.label_id(tags[word]) if starts_word else IGNORED)
+            previous_word = word
+        inputs = {name: value for name, value in encoding.items() if name in self.encoder.inputs}
+        return self._check_length(Collated(inputs, labels=torch.tensor([labels])))
 
 
-def _last_mark(text: str) -> str:
-    return max(media.MARKS.values(), key=text.rfind)
-
-
-def _labels_within(plain: list[int], labels: list[int], expanded: list[int]) -> list[int]:
-    """The labels of a text's tokens, once a processor has put many tokens in the place of each image's one."""
-    found = [IGNORED] * len(expanded)
+def _align_labels(plain: list[int], labels: list[int], expanded: list[int]) -> list[int]:
+    """Move `labels` from the `plain` tokens to the `expanded` ones, in which each image has become many tokens."""
+    result = [IGNORED] * len(expanded)
     for start, place, length in SequenceMatcher(None, plain, expanded, autojunk=False).get_matching_blocks():
-        found[place : place + length] = labels[start : start + length]
-    if len(found) - found.count(IGNORED) != len(labels) - labels.count(IGNORED):
+        result[place : place + length] = labels[start : start + length]
+    if len(result) - result.count(IGNORED) != len(labels) - labels.count(IGNORED):
         raise ValueError("an answer's tokens are not among those that the processor made. Put no image in an answer.")
-    return found
+    return result
 
 
 def with_class_names(part: Part) -> Part:
-    """A table of images or words numbers its classes in its own way, which need not be the model's."""
-    is_table = isinstance(part.rows, datasets.Dataset | datasets.IterableDataset)
-    features: Row = cast(datasets.Dataset, part.rows).features or {} if is_table else {}
-    inner = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
-    names = {column: tuple(one.names) for column, one in inner.items() if isinstance(one, datasets.ClassLabel)}
+    """Attach a dataset's class names to its labels, since it may number its classes differently from the model.
+
+    This applies only to datasets of raw images, audio or tagged words.
+    """
+    if not isinstance(part.rows, datasets.Dataset | datasets.IterableDataset):
+        return part
+    features: Row = part.rows.features or {}
+    class_names = {}
+    for column, feature in features.items():
+        element = getattr(feature, "feature", feature)  # Tags are lists of classes.
+        if isinstance(element, datasets.ClassLabel):
+            class_names[column] = tuple(element.names)
     is_raw = not {"tokens", *media.MEDIA_COLUMNS}.isdisjoint(features) and "input_ids" not in features
-    return rewritten(part, partial(_named, names)) if names and is_raw else part
+    return rewritten(part, partial(_attach_class_names, class_names)) if class_names and is_raw else part
 
 
-def _named(names: Mapping[str, tuple[str, ...]], row: Row) -> Row:
-    def named(column: str) -> Callable[[object], object]:
-        return lambda value: ClassIndex(value, names[column]) if type(value) is int else value
+def _attach_class_names(class_names: Mapping[str, tuple[str, ...]], row: Row) -> Row:
+    def attach(value: object, column: str) -> object:
+        return ClassIndex(value, class_names[column]) if type(value) is int else value
 
-    own = {name: row[name] for name in names.keys() & row.keys()}
-    return {**row, **{n: list(map(named(n), v)) if isinstance(v, list) else named(n)(v) for n, v in own.items()}}
+    fields = dict(row)
+    for column in class_names.keys() & row.keys():
+        if isinstance(row[column], list):
+            fields[column] = [attach(value, column) for value in row[column]]
+        else:
+            fields[column] = attach(row[column], column)
+    return fields

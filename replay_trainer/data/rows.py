@@ -1,7 +1,6 @@
 """Named sets of rows, and views that rewrite them as they are read."""
 
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -31,8 +30,15 @@ Table = datasets.Dataset | datasets.IterableDataset
 class Part:
     """A replay source or a retention slice, and where its rows came from.
 
-    The lines of several files are numbered through. `files` has each one's name, and the number that it follows.
-    `cell` is the value of the `source` or `slice` column that its rows share, if such a column set it apart.
+    Attributes:
+        name: The name of the source or slice.
+        rows: A list, a dataset or a stream.
+        origin: The path or argument that the rows came from, for errors.
+        lines: The position of each row in `origin`, if that is not its index. Line numbers continue across files.
+        unit: What errors call such a position: "row" or "line".
+        is_whole: False if `rows` leaves out some of the data.
+        files: For a glob, the line offset and the name of each file.
+        cell: The value of the `source` or `slice` column, if the part was split off by that column.
     """
 
     name: str
@@ -45,18 +51,22 @@ class Part:
     cell: str | None = None
 
     def where(self, index: int) -> str:
+        """Return the location of a row for an error message, such as "old.jsonl, line 12"."""
         line = index if self.lines is None else int(self.lines[index])
-        before, file = self.files[bisect_left(self.files, (line,)) - 1] if self.files else (0, self.origin)
-        return f"{file}, {self.unit} {line - before}"
+        if not self.files:
+            return f"{self.origin}, {self.unit} {line}"
+        offset, file = self.files[bisect_left(self.files, (line,)) - 1]
+        return f"{file}, {self.unit} {line - offset}"
 
     def only(self, indices: np.ndarray) -> "Part":
+        """Return the part with only the rows at `indices`, which keep their locations."""
         lines = indices if self.lines is None else np.asarray(self.lines)[indices]
         return replace(self, rows=selected(self.rows, indices), lines=lines)
 
 
 @contextmanager
 def naming(where: str) -> Iterator[None]:
-    """Say which row a complaint is about."""
+    """Put `where` at the start of any `ValueError` or template error raised in the block."""
     try:
         yield
     except (ValueError, jinja2.TemplateError) as error:
@@ -64,18 +74,20 @@ def naming(where: str) -> Iterator[None]:
 
 
 class Rows(Sequence[Row]):
-    """Those of `base` at `indices`, each rewritten as it is read. `rewrite` also gets its index in `base`."""
+    """A lazy view of `base`, or of its rows at `indices`. `rewrite` is given each row and its index in `base`."""
 
     def __init__(self, base: RowSet, rewrite: Rewrite | None = None, indices: np.ndarray | None = None) -> None:
-        self.base, self.rewrite, self.indices = base, rewrite, indices
+        self.base = base
+        self.rewrite = rewrite
+        self.indices = indices
 
     def __len__(self) -> int:
         return len(cast(Sized, self.base) if self.indices is None else self.indices)
 
     def __getitem__(self, index: int) -> Row:  # type: ignore[override]
-        at = range(len(self))[index] if self.indices is None else int(self.indices[index])
-        row = cast(Indexed, self.base)[at]
-        return self.rewrite(row, at) if self.rewrite else row
+        base_index = range(len(self))[index] if self.indices is None else int(self.indices[index])
+        row = cast(Indexed, self.base)[base_index]
+        return self.rewrite(row, base_index) if self.rewrite else row
 
     def __iter__(self) -> Iterator[Row]:
         if self.indices is not None or self.rewrite is None:
@@ -84,10 +96,11 @@ class Rows(Sequence[Row]):
 
 
 class RowStream(torch.utils.data.IterableDataset):
-    """What `read` gives. It is made from the streams in `bases`, which may shuffle by epoch."""
+    """A stream of the rows that `read` returns. `set_epoch` is passed on to `bases`, the streams that it reads."""
 
     def __init__(self, read: Callable[[], Iterable[Row]], *bases: RowSet) -> None:
-        self.read, self.bases = read, bases
+        self.read = read
+        self.bases = bases
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.read())
@@ -99,14 +112,14 @@ class RowStream(torch.utils.data.IterableDataset):
 
 
 def underlying(rows: RowSet) -> RowSet:
-    """What the user gave, beneath our views."""
+    """Return the user's original data beneath any `Rows` and `RowStream` views."""
     while isinstance(rows, Rows) or (isinstance(rows, RowStream) and rows.bases):
         rows = rows.base if isinstance(rows, Rows) else rows.bases[0]
     return rows
 
 
 def may_have(rows: RowSet, *columns: str) -> bool:
-    """False if it is known, without reading them, that no row has any of the columns."""
+    """Return False if it is known, without reading the rows, that none has any of the columns."""
     known = rows.columns if isinstance(rows, FileRows) else getattr(rows, "column_names", None)
     return known is None or any(column_name(name) in columns for name in known)
 
@@ -116,21 +129,24 @@ def is_stream(rows: object) -> bool:
 
 
 def can_be_read_twice(rows: RowSet | None) -> bool:
+    """Return False for a stream that may be a one-shot iterator, which is any but a `datasets.IterableDataset`."""
     return rows is None or not is_stream(rows) or isinstance(underlying(rows), datasets.IterableDataset)
 
 
 def size_of(rows: object) -> int | None:
+    """Return the number of rows, or None for a stream."""
     return None if is_stream(rows) else len(cast(Sized, rows))
 
 
 def each_row(rows: RowSet) -> Iterable[Row]:
-    """A torch dataset need not be iterable, nor stop at its length."""
+    """Return an iterable of the rows. A torch dataset is read by index, as iterating it may not stop at its length."""
     if (size := size_of(rows)) is None or isinstance(rows, datasets.Dataset | Sequence):
         return cast(Iterable[Row], rows)
     return map(cast(Indexed, rows).__getitem__, range(size))
 
 
 def first_row(part: Part) -> Row:
+    """Return the part's first row, or raise if it is empty."""
     if size_of(part.rows):
         return cast(Indexed, part.rows)[0]
     for row in each_row(part.rows):
@@ -139,12 +155,13 @@ def first_row(part: Part) -> Row:
 
 
 def selected(rows: RowSet, indices: np.ndarray) -> RowSet:
+    """Return a view of the rows at `indices`."""
     return rows.select(indices) if hasattr(rows, "select") else Rows(rows, indices=indices)
 
 
 @dataclass(frozen=True)
-class _Named:
-    """A class, since dataloader workers may have to pickle it."""
+class _LocatedRewrite:
+    """Calls `rewrite`, and adds the row's location to its errors. Dataloader workers could not pickle a closure."""
 
     part: Part
     rewrite: Callable[[Row], Row]
@@ -157,35 +174,41 @@ class _Named:
 
 
 def rewritten(part: Part, rewrite: Callable[[Row], Row]) -> Part:
-    """Every row goes through `rewrite` as it is read, and a complaint names the row."""
-    rows, named = part.rows, _Named(part, rewrite)
-    if is_stream(rows):
-        return replace(
-            part, rows=RowStream(lambda: (named(row, index) for index, row in enumerate(each_row(rows))), rows)
-        )
-    return replace(part, rows=Rows(rows, named))
+    """Return the part with `rewrite` applied to each row as it is read. Errors name the row."""
+    rows = part.rows
+    located_rewrite = _LocatedRewrite(part, rewrite)
+    if not is_stream(rows):
+        return replace(part, rows=Rows(rows, located_rewrite))
+
+    def read() -> Iterator[Row]:
+        return (located_rewrite(row, index) for index, row in enumerate(each_row(rows)))
+
+    return replace(part, rows=RowStream(read, rows))
 
 
 def check_rows(part: Part, check: Callable[[Row], object], most: int | None = None) -> None:
-    """A complaint names the row."""
-    deque(islice(each_row(rewritten(part, lambda row: {"found": check(row)}).rows), most), 0)
+    """Call `check` on every row, or on the first `most`. Errors name the row."""
+    checked = rewritten(part, lambda row: {"result": check(row)})
+    for _ in islice(each_row(checked.rows), most):
+        pass
 
 
 def as_dataset(part: Part) -> datasets.Dataset:
-    """Rows that are no stream. A `Dataset` of which no row is rewritten stays what it is."""
-    rows, table = part.rows, underlying(part.rows)
-    is_whole_table = isinstance(table, datasets.Dataset) and len(table) == size_of(rows)
-    if is_whole_table and (rows is table or all(map(_is_same, each_row(rows), each_row(table)))):
-        return cast(datasets.Dataset, table)
-    found = arrow_table(lambda: each_row(rows), part.origin)
-    for column, feature in (getattr(table, "features", None) or {}).items():
-        if isinstance(feature, datasets.ClassLabel) and found.features.get(column) == datasets.Value("int64"):
-            found = found.cast_column(column, feature)
-    return found
+    """Return the rows, which must not be a stream, as a `Dataset`: the original one if no row has changed."""
+    rows = part.rows
+    original = underlying(rows)
+    is_whole_dataset = isinstance(original, datasets.Dataset) and len(original) == size_of(rows)
+    if is_whole_dataset and (rows is original or all(map(_is_same, each_row(rows), each_row(original)))):
+        return cast(datasets.Dataset, original)
+    dataset = arrow_table(lambda: each_row(rows), part.origin)
+    for column, feature in (getattr(original, "features", None) or {}).items():
+        if isinstance(feature, datasets.ClassLabel) and dataset.features.get(column) == datasets.Value("int64"):
+            dataset = dataset.cast_column(column, feature)
+    return dataset
 
 
 def _is_same(first: Row, second: Row) -> bool:
     try:
         return first == second
-    except (ValueError, RuntimeError):  # Arrays have no one answer.
+    except (ValueError, RuntimeError):  # Comparing arrays gives no single truth value.
         return False

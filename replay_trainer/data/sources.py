@@ -1,4 +1,4 @@
-"""Rows that are ready to collate, and a count of what truncation did to them."""
+"""Tokenizes a `Part` into a `Source`, whose rows are ready to collate, and counts the rows that are truncated."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,7 +37,9 @@ from replay_trainer.data.tokenizing import Encoder, PaddingCollator, is_raw, raw
 from replay_trainer.files import digest, list_digest
 from replay_trainer.scoped import private_rng
 
-SAMPLE_SIZE, _MOST_HASHED_ROWS, _MOST_CHECKED_ROWS = 128, 100_000, 10_000
+SAMPLE_SIZE = 128
+_MAX_HASHED_ROWS = 100_000
+_MAX_CHECKED_ROWS = 10_000
 # A replay source with more rows than this is prepared as it is drawn, not beforehand.
 MOST_PREPARED_ROWS = 50_000
 Inputs = Mapping[str, Any]  # Mostly tensors, but a collator may add anything.
@@ -46,7 +48,7 @@ Collator = Callable[[list[Row]], Inputs]
 
 @dataclass
 class Truncation:
-    """What a length limit did to one source. A stream's counts grow as it is read."""
+    """Counts a source's rows that were truncated or had no labelled token. For a stream, counts grow as it is read."""
 
     name: str
     max_length: int | None
@@ -61,18 +63,27 @@ class Truncation:
         self.unlabelled += int(np.size(labelled) - np.count_nonzero(labelled))
 
     def notice(self) -> str | None:
-        found = [f"{self.cut:,} were cut to {self.max_length:,} tokens"] if self.cut else []
-        found += [f"{self.unlabelled:,} had no labelled tokens and were left out"] if self.unlabelled else []
-        return f"Of {self.rows:,} rows of {self.name}, {' and '.join(found)}." if found else None
+        """Return a warning about the truncated and dropped rows, or None if there are none."""
+        clauses = []
+        if self.cut:
+            clauses.append(f"{self.cut:,} were cut to {self.max_length:,} tokens")
+        if self.unlabelled:
+            clauses.append(f"{self.unlabelled:,} had no labelled tokens and were left out")
+        return f"Of {self.rows:,} rows of {self.name}, {' and '.join(clauses)}." if clauses else None
 
 
 class Stream:
-    """A stream read by position, starting over when it ends. Reading in order costs one pass."""
+    """Gives a stream's rows by position, and restarts it when it ends. Going backwards reads it again.
+
+    Attributes:
+        head: The first `SAMPLE_SIZE` rows, kept so that sampling does not use up a one-shot iterator.
+        first_lap_size: The number of rows in the stream, once it has been read to its end.
+    """
 
     def __init__(self, rows: Iterable[Row], name: str) -> None:
-        self._source, self._name = rows, name
-        self._rows = self._laps()
-        # Kept so that looking ahead does not use up a stream that can be read only once.
+        self._source = rows
+        self._name = name
+        self._rows = self._repeat()
         self.head = list(islice(self._rows, SAMPLE_SIZE))
         self._position = SAMPLE_SIZE
 
@@ -80,13 +91,15 @@ class Stream:
         if position < SAMPLE_SIZE:
             return self.head[position]
         if position < self._position:
-            self._rows, self._position = self._laps(), 0
+            self._rows = self._repeat()
+            self._position = 0
         row = next(islice(self._rows, position - self._position, None))
         self._position = position + 1
         return row
 
-    def _laps(self) -> Iterator[Row]:
-        lap, self.first_lap_size = 0, None
+    def _repeat(self) -> Iterator[Row]:
+        lap = 0
+        self.first_lap_size: int | None = None
         while True:
             if hasattr(self._source, "set_epoch"):
                 self._source.set_epoch(lap)
@@ -97,12 +110,18 @@ class Stream:
             if not size:
                 cause = "ran out and cannot be read again" if lap else "is empty, or has no labelled rows"
                 raise ValueError(f"The stream {self._name} {cause}.")
-            lap, self.first_lap_size = lap + 1, self.first_lap_size or size
+            lap += 1
+            self.first_lap_size = self.first_lap_size or size
 
 
 @dataclass
 class Source:
-    """The new data, or one replay source. `corpus_size` is that of a corpus that is read as a stream."""
+    """The new data, or one replay source, with the collator for its rows.
+
+    Attributes:
+        corpus_size: The number of rows in a large corpus that is read as a stream.
+        is_models_own: Whether the model generated the rows itself, for self-replay.
+    """
 
     name: str
     rows: RowSet
@@ -128,6 +147,7 @@ class Source:
         return cast(Indexed, self.rows)[index]
 
     def sample(self) -> list[Row]:
+        """Return up to `SAMPLE_SIZE` evenly spaced rows, or the first rows of a stream."""
         if isinstance(self.rows, Stream):
             return self.rows.head
         size = self.size or 0
@@ -135,8 +155,8 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> list[int | str | None]:
-        """The size and a hash. Rows that are made as they are read, which may be slow, are only sampled."""
-        step = math.ceil((self.size or 1) / _MOST_HASHED_ROWS)
+        """The size and a hash of the rows. Rows that are produced as they are read may be slow, so are sampled."""
+        step = math.ceil((self.size or 1) / _MAX_HASHED_ROWS)
         if isinstance(self.rows, Sequence):
             return [self.size, list_digest(self.rows[index] for index in range(0, len(self.rows), step))]
         if isinstance(self.rows, datasets.Dataset):
@@ -146,13 +166,13 @@ class Source:
 
 
 def check_rows_repeat(sources: Sequence[Source], setting: str) -> None:
-    """Stored outputs belong to one reading of a row."""
+    """Raise if collating the same rows twice gives different inputs, since `setting` stores outputs for each row."""
     for source in sources:
-        readings: list[Inputs] = []
+        batches: list[Inputs] = []
         for seed in range(2):
             with private_rng(seed):
-                readings.append(dict(source.collator(source.sample()[:8])))
-        if digest(readings[0]) != digest(readings[1]):
+                batches.append(dict(source.collator(source.sample()[:8])))
+        if digest(batches[0]) != digest(batches[1]):
             raise ValueError(
                 f"{setting} stores each row's outputs once, but the rows of {source.name!r} are masked or "
                 f"augmented at random. Drop {setting}."
@@ -160,11 +180,12 @@ def check_rows_repeat(sources: Sequence[Source], setting: str) -> None:
 
 
 def _table_digest(rows: datasets.Dataset) -> str:
-    """Of the values, however Arrow has laid them out."""
+    """Return a hash of a dataset's values that does not depend on their layout in Arrow."""
     parts = []
     for table in rows.with_format("arrow").iter(1000):
         for name in sorted(table.column_names):
-            values, lengths = table[name], []
+            values = table[name]
+            lengths = []
             while hasattr(values.type, "value_field"):
                 lengths.append(pc.list_value_length(values).to_numpy().astype(float))
                 values = pc.list_flatten(values)
@@ -174,23 +195,30 @@ def _table_digest(rows: datasets.Dataset) -> str:
 
 
 def shuffled_stream(part: Part, seed: int) -> Part:
-    """A large corpus in a random order, so that only the rows which a run draws are ever tokenized."""
+    """Return a large corpus as a shuffled stream, so that only the rows that a run draws are tokenized."""
     rows = part.rows
     if isinstance(underlying(rows), Sequence) and is_raw(first_row(part)):
-        check_rows(part, raw_format)  # These have been read already, so a bad one can still fail early.
+        check_rows(part, raw_format)  # The rows are already loaded, so a bad one can be reported before training.
     size = size_of(rows) or 0
     order = np.arange(size, dtype=np.min_scalar_type(size))
     np.random.default_rng(seed).shuffle(order)
     shuffled = Rows(rows, indices=order)
-    return replace(
-        part, rows=RowStream(lambda: shuffled), lines=order if part.lines is None else np.asarray(part.lines)[order]
-    )
+    lines = order if part.lines is None else np.asarray(part.lines)[order]
+    return replace(part, rows=RowStream(lambda: shuffled), lines=lines)
 
 
 def tokenized_source(
     part: Part, model: torch.nn.Module, encoder: Encoder, collator: Collator, truncation: Truncation
 ) -> Source:
-    """Tokenize a part's raw rows. Tokenized rows go to the user's collator as they are."""
+    """Tokenize and truncate a part's rows, and drop those without a labelled token.
+
+    Args:
+        part: Rows in a standard format, or rows that are already tokenized.
+        model: The model to be trained.
+        encoder: Tokenizes rows for that model.
+        collator: The user's collator. It is used for rows that are already tokenized, and for unlabelled text.
+        truncation: Updated with the counts of truncated and dropped rows.
+    """
     if not is_raw(first_row(part)):
         _check_columns(part)
         return Source(part.name, part.rows, collator)
@@ -204,10 +232,11 @@ def tokenized_source(
         return {"encoded": encoded, "cut": cut}
 
     def labelled_rows() -> Iterator[Fields]:
-        for found in each_row(rewritten(part, tokenize).rows):
-            truncation.count(found["cut"], labelled := encoder.labelled_tokens(found["encoded"]) > 0)
-            if labelled:
-                yield found["encoded"]
+        for result in each_row(rewritten(part, tokenize).rows):
+            has_labels = encoder.labelled_tokens(result["encoded"]) > 0
+            truncation.count(result["cut"], has_labels)
+            if has_labels:
+                yield result["encoded"]
 
     if is_stream(part.rows):
         rows: RowSet = RowStream(labelled_rows, part.rows)
@@ -222,8 +251,8 @@ def tokenized_source(
     return Source(part.name, rows, collator)
 
 
-class _Lazy(torch.utils.data.Dataset):
-    """Rows that are slow to read, so that a fingerprint only samples them."""
+class _LazyRows(torch.utils.data.Dataset):
+    """Wraps rows that are slow to read. It is not a `Sequence`, so `Source.fingerprint` only samples it."""
 
     def __init__(self, rows: RowSet) -> None:
         self.rows = rows
@@ -236,16 +265,19 @@ class _Lazy(torch.utils.data.Dataset):
 
 
 def processed_source(part: Part, processing: Processing) -> Source:
-    """Rows with images, sounds or tags. Their first few are tried whole, and many more without being decoded."""
+    """Return a source of rows with images, audio or tags, which are processed as they are collated.
+
+    To fail early, the first four rows are processed now, and many more are checked without decoding their media.
+    """
     part = without_undesirable(with_class_names(part))
     if can_be_read_twice(part.rows):
-        check_rows(part, processing.check, _MOST_CHECKED_ROWS)
+        check_rows(part, processing.check, _MAX_CHECKED_ROWS)
         check_rows(part, lambda row: processing([row]), 4)
-    return Source(part.name, part.rows if is_stream(part.rows) else _Lazy(part.rows), processing)
+    return Source(part.name, part.rows if is_stream(part.rows) else _LazyRows(part.rows), processing)
 
 
 def _check_columns(part: Part) -> None:
-    """Rows in a list or a file, unlike those of a `Dataset`, can each have their own columns."""
+    """Raise if a row of a list or a file lacks the `input_ids` or labels that the first row has."""
     if isinstance(part.rows, Sequence) and isinstance(part.rows[0], Mapping):
         needed = {"input_ids", "label", "labels"} & part.rows[0].keys()
         for index, row in enumerate(part.rows):

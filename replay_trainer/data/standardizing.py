@@ -1,4 +1,4 @@
-"""A whole part in our formats, with a word about whatever that leaves out."""
+"""Converts a whole `Part` to the standard formats, and warns of the columns and rows that this leaves out."""
 
 import re
 import warnings
@@ -30,14 +30,14 @@ from replay_trainer.files import digest
 LayOut = Callable[[Row], Row]
 # Four words, or eight characters of a script without spaces. Less is an id or a category.
 _PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
-_FEWEST_QUOTED = 40
+_MIN_SUBSTRING_CHARACTERS = 40  # A shorter text may occur within another by chance.
 _RESPELLED_COLUMNS = {"conversations", "instruction", "question", "messages", "contents", "preferred_output"}
 _RESPELLED_COLUMNS |= {"conversation"}
 _ANSWER_COLUMNS = ("completion", "messages", "conversations", "output", "response", "answer")
 
 
 def training_layout(encoder: Encoder) -> LayOut:
-    """Rewrites a row as that model is trained on it."""
+    """Return a function that converts a row to the format that the encoder's model is trained on."""
 
     def lay_out(row: Row) -> Row:
         if has_media(row) and encoder.inputs.isdisjoint(media_columns(row)):
@@ -50,7 +50,7 @@ def training_layout(encoder: Encoder) -> LayOut:
 
 
 def respelled_part(part: Part, chat: bool = True) -> Part:
-    """A table of plain text, tokens or images is not read."""
+    """Apply `respelled` to each row. A `Dataset` of plain text, tokens or images is returned without being read."""
     features = getattr(part.rows, "features", None) if isinstance(part.rows, datasets.Dataset) else None
     if features is not None:
         has_turns = any(hasattr(features.get(name), "feature") for name in ("prompt", "completion"))
@@ -60,24 +60,30 @@ def respelled_part(part: Part, chat: bool = True) -> Part:
 
 
 def used_columns(row: Row) -> set[str]:
-    """Those that a row in one of our formats is trained by."""
-    name = next((name for name in FORMAT_COLUMNS if row.get(name) is not None), "text")
-    is_kto = str(row.get("label")).strip().lower() in ("true", "false")
-    labels = {"label", "labels", "text_pair"} if name == "text" else {"label"} if is_kto else set()
-    return {*FORMAT_COLUMNS[name], *SETTING_COLUMNS, *labels, "kto_tag", "answers"}
+    """Return the columns that training reads from a row in a standard format."""
+    format_name = next((name for name in FORMAT_COLUMNS if row.get(name) is not None), "text")
+    used = {*FORMAT_COLUMNS[format_name], *SETTING_COLUMNS, "kto_tag", "answers"}
+    if format_name == "text":
+        used |= {"label", "labels", "text_pair"}
+    elif str(row.get("label")).strip().lower() in ("true", "false"):  # A KTO label.
+        used.add("label")
+    return used
 
 
 @dataclass
 class IgnoredColumns:
-    """Warns, once, of each column whose text would otherwise be lost in silence."""
+    """Warns once for each column that holds text but is not used."""
 
     origin: str
-    _said: set[str] = field(default_factory=set)
+    _warned: set[str] = field(default_factory=set)
 
     def check(self, row: Row, used: set[str]) -> None:
-        for column in (column for column in row if column not in used and column not in self._said):
-            if _holds_text(column, row[column]) and not _is_within(row[column], [row.get(name) for name in used]):
-                self._said.add(column)
+        """Warn of the row's text columns that are not in `used`, unless they only repeat a used column."""
+        for column, value in row.items():
+            if column in used or column in self._warned:
+                continue
+            if _holds_text(column, value) and not _occurs_in(value, [row.get(name) for name in used]):
+                self._warned.add(column)
                 remedy = "If 0 marks a bad answer, write false" if column == "label" else "Merge it in, if it matters"
                 warnings.warn(
                     f"{self.origin}: the column {column!r} is ignored. {remedy}. `replay-trainer preview` shows what "
@@ -87,6 +93,7 @@ class IgnoredColumns:
 
 
 def _holds_text(column: object, value: object) -> bool:
+    """Return whether a column seems to hold content, as opposed to an id or a category."""
     if is_blank(value) or (isinstance(value, list) and not value):
         return False
     if column_name(str(column)) in CONTENT_COLUMNS | {"input", "context", "system", "history", "reasoning"}:
@@ -96,22 +103,29 @@ def _holds_text(column: object, value: object) -> bool:
     return isinstance(value, str) and bool(_PROSE.search(value))
 
 
-def _is_within(value: object, used: object) -> bool:
-    """Many datasets repeat a conversation's first turn in a column of its own. A short text may be within by chance."""
+def _occurs_in(value: object, used: object) -> bool:
+    """Return whether `value` occurs anywhere in `used`. Many datasets repeat the first turn in a column of its own."""
     if isinstance(value, str) and isinstance(used, str):
-        return value.strip() == used.strip() or (len(value) >= _FEWEST_QUOTED and value in used)
-    entries = used.values() if isinstance(used, Mapping) else used if isinstance(used, list) else ()
-    return (isinstance(value, list) and value == used) or any(_is_within(value, entry) for entry in entries)
+        return value.strip() == used.strip() or (len(value) >= _MIN_SUBSTRING_CHARACTERS and value in used)
+    if isinstance(used, Mapping):
+        return any(_occurs_in(value, entry) for entry in used.values())
+    if isinstance(used, list):
+        return (isinstance(value, list) and value == used) or any(_occurs_in(value, entry) for entry in used)
+    return False
 
 
 def for_training(part: Part, lay_out: LayOut) -> Part:
-    """Tokenized and numeric rows stay as they are."""
+    """Convert a part's rows with `lay_out`, warn of unused columns, and drop KTO's bad answers.
+
+    A part of tokenized or numeric rows is returned as it is.
+    """
     if not is_raw(first_row(rewritten(part, lay_out))):
         return part
     ignored = IgnoredColumns(part.origin)
 
     def standard(row: Row) -> Row:
-        if is_raw(row := lay_out(row)):
+        row = lay_out(row)
+        if is_raw(row):
             ignored.check(row, used_columns(row))
         return row
 
@@ -119,8 +133,9 @@ def for_training(part: Part, lay_out: LayOut) -> Part:
 
 
 def without_undesirable(part: Part, lay_out: LayOut = lambda row: row) -> Part:
-    """Without the rows that KTO's labels mark as bad answers, once they are laid out."""
-    rows, notice = part.rows, f"{part.origin}: rows whose label is false, KTO's bad answers, are left out"
+    """Return the part without the rows that a KTO label marks as bad answers. Rows are tested after `lay_out`."""
+    rows = part.rows
+    notice = f"{part.origin}: rows whose label is false, KTO's bad answers, are left out"
     if is_stream(rows):
         if any(str(first_row(part).get(name)).lower() in ("true", "false") for name in ("label", "kto_tag")):
             warnings.warn(f"{notice}.", stacklevel=2)
@@ -128,17 +143,18 @@ def without_undesirable(part: Part, lay_out: LayOut = lambda row: row) -> Part:
     if not (may_have(underlying(rows), "label", "kto_tag") and may_have(underlying(rows), *_ANSWER_COLUMNS)):
         return part
     kept: list[int] = []
-    labels: dict[str, bool | None] = {}
+    label_by_prompt: dict[str, bool | None] = {}
     for index, row in enumerate(each_row(rewritten(part, lay_out).rows)):
         if not is_undesirable(row):
             kept.append(index)
             label = truth(row.get("label")) if _has_answer(row) and row.get("prompt") else None
-            if label is not None and labels.setdefault(digest(row["prompt"]), label) != label:
+            if label is not None and label_by_prompt.setdefault(digest(row["prompt"]), label) != label:
                 raise ValueError(
-                    f"{part.where(index)}: this prompt stands with a 'label' of both 0 and 1. If 0 marks a bad answer, "
+                    f"{part.where(index)}: this prompt occurs with a 'label' of both 0 and 1. If 0 marks a bad answer, "
                     "as for KTO, write true and false. Otherwise drop the column."
                 )
-    if len(kept) == (size := size_of(rows) or 0):
+    size = size_of(rows) or 0
+    if len(kept) == size:
         return part
     if not kept:
         raise ValueError(f"{notice}, and it has no others. Give it rows whose label is true.")

@@ -1,4 +1,4 @@
-"""Row formats, and the tokens and label mask that each one stands for."""
+"""Tokenizes rows in the standard formats, and decides which of their tokens are labelled."""
 
 import copy
 import unicodedata
@@ -41,26 +41,32 @@ FORMAT_COLUMNS = {
 
 
 def is_raw(row: object) -> bool:
+    """Return whether the row has text in one of the standard formats, and is not yet tokenized."""
     if not isinstance(row, Mapping) or row.get("input_ids") is not None:
         return False
     return any(isinstance(row.get(column), str | list) for column in FORMAT_COLUMNS)
 
 
 def checked_turns(value: Any, column: str) -> Any:
-    """Text, or a conversation."""
-    turns = isinstance(value, list) and value and all(isinstance(turn, Mapping) and turn.get("role") for turn in value)
-    if turns and all(turn.get("content") is not None or turn.get("tool_calls") for turn in value):
+    """Return a column's value if it is a conversation, or text in a column other than `messages`. Otherwise raise."""
+    if isinstance(value, list) and value and all(map(_is_turn, value)):
         return value
     if isinstance(value, str) and column != "messages":
         return value
-    wanted = "a list of {'role': ..., 'content': ...} turns"
-    raise ValueError(
-        f"{column!r} must be {wanted if column == 'messages' else 'text or ' + wanted}, not {value!r:.60}."
-    )
+    expected = "a list of {'role': ..., 'content': ...} turns"
+    if column != "messages":
+        expected = f"text or {expected}"
+    raise ValueError(f"{column!r} must be {expected}, not {value!r:.60}.")
+
+
+def _is_turn(value: object) -> bool:
+    if not isinstance(value, Mapping) or not value.get("role"):
+        return False
+    return value.get("content") is not None or bool(value.get("tool_calls"))
 
 
 def raw_format(row: Row) -> str:
-    """Which of `FORMAT_COLUMNS` this row is trained or scored by, once it is known to be complete."""
+    """Return the row's format, a key of `FORMAT_COLUMNS`. Raise if the row is incomplete or malformed."""
     check_size(row)
     if row.get("messages") is not None:
         if not any(turn["role"] == "assistant" for turn in checked_turns(row["messages"], "messages")):
@@ -90,36 +96,42 @@ def _is_segment(value: object) -> bool:
 
 
 def adds_start(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer puts a BOS token before a text."""
     return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
 
 
-def with_one_start(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """A text that has been through a chat template has its start token, and the tokenizer adds another."""
+def _without_doubled_bos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Remove a doubled BOS token, which arises when a text already has one from a chat template."""
     is_doubled = len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id and adds_start(tokenizer)
     return ids[1:] if is_doubled else ids
 
 
 def class_key(label: str) -> str:
-    """The same for labels that differ only in how they were typed."""
+    """Return a label normalized for comparison, ignoring case, surrounding spaces and Unicode form."""
     return unicodedata.normalize("NFKC", label).strip().casefold()
 
 
 class ClassIndex(int):
-    """A class as a dataset numbers it, with the `names` of all."""
+    """A class index in a dataset's own numbering, which carries the `names` of all that dataset's classes."""
 
     names: tuple[str, ...]
 
     def __new__(cls, index: int, names: tuple[str, ...] = ()) -> "ClassIndex":
-        found = super().__new__(cls, index)
-        found.names = names
-        return found
+        instance = super().__new__(cls, index)
+        instance.names = names
+        return instance
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Tokenizes raw rows for one model. Only completions and assistant turns are labelled; `text` is, whole.
+    """Tokenizes raw rows for one model. Completions, assistant turns and all of a `text` are labelled.
 
-    `inputs` are the names that the model takes, and `start` the token that its decoder begins with.
+    Attributes:
+        max_length: The number of tokens that `truncate` keeps.
+        label_ids: The model's index for each class name.
+        inputs: The names that the model's `forward` takes.
+        context: The model's maximum sequence length, if it is known.
+        start: The model's `decoder_start_token_id`.
     """
 
     processing_class: Processor | None
@@ -135,6 +147,7 @@ class Encoder:
     def for_model(
         cls, model: torch.nn.Module, processing_class: Processor | None, max_length: int | None = None
     ) -> "Encoder":
+        """Return an encoder for the model. `max_length` defaults to the model's context, and must not exceed it."""
         config = getattr(inner_model(model), "config", None)
         limits = [getattr(text_config(model), "max_position_embeddings", None)]
         if model_kind(model) != "causal" or limits == [None]:
@@ -143,36 +156,53 @@ class Encoder:
         if max_length and context and max_length > context:
             raise ValueError(f"A maximum length of {max_length} tokens is more than the model's context of {context}.")
         label_ids = {name: int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
-        # A template that writes the time must write the same each time it sees a row.
+        # Fix the date that some chat templates insert, so that a row always has the same tokens.
         processing_class = tokenizer_at(processing_class, template_time(processing_class))
-        context = getattr(config, "max_target_positions", None) or context  # A speech model's decoder's.
-        own = frozenset(model_inputs(model)), context, getattr(config, "decoder_start_token_id", None)
-        return cls(processing_class, model_kind(model), max_length or context, label_ids, *own, is_contrastive(model))
+        context = getattr(config, "max_target_positions", None) or context  # The decoder's limit in a speech model.
+        return cls(
+            processing_class=processing_class,
+            kind=model_kind(model),
+            max_length=max_length or context,
+            label_ids=label_ids,
+            inputs=frozenset(model_inputs(model)),
+            context=context,
+            start=getattr(config, "decoder_start_token_id", None),
+            is_contrastive=is_contrastive(model),
+        )
 
     @cached_property
     def _by_languages(self) -> "dict[Languages, Encoder]":
         return {}
 
     def for_languages(self, row: Row) -> "Encoder":
-        """With the language tags that the row names, if it names any."""
-        if self.kind != "seq2seq" or not isinstance(row, Mapping) or not any(languages := languages_of(row)):
+        """Return an encoder whose tokenizer is set to the row's languages, or this one if the row names none."""
+        if self.kind != "seq2seq" or not isinstance(row, Mapping):
+            return self
+        languages = languages_of(row)
+        if not any(languages):
             return self
         if languages not in self._by_languages:
-            own = tokenizer = with_languages(self.tokenizer, languages)
+            tokenizer = with_languages(self.tokenizer, languages)
+            processing_class = tokenizer
             if self.tokenizer is not self.processing_class:
-                vars(own := copy.copy(cast(PreTrainedTokenizerBase, self.processing_class)))["tokenizer"] = tokenizer
-            found = self._by_languages[languages] = replace(self, processing_class=own)
-            found._by_languages[languages] = found
+                processing_class = copy.copy(cast(PreTrainedTokenizerBase, self.processing_class))
+                vars(processing_class)["tokenizer"] = tokenizer
+            encoder = replace(self, processing_class=processing_class)
+            encoder._by_languages[languages] = encoder  # This ends the recursion in `encode`.
+            self._by_languages[languages] = encoder
         return self._by_languages[languages]
 
     def target_ids(self, text: str) -> list[int]:
-        """The labels of what is said or shown. The decoder adds its own start, which Whisper's tokenizer writes too."""
+        """Return the labels for a transcript or a caption."""
         if not callable(getattr(self.tokenizer, "decode", None)):
             raise ValueError("the row's words need a tokenizer. Pass the model's whole processor as processing_class.")
-        ids, end = self.tokenizer(text_target=text)["input_ids"], self.tokenizer.eos_token_id
+        ids = self.tokenizer(text_target=text)["input_ids"]
         if self.kind == "other" and 2 * ids.count(self.tokenizer.unk_token_id) > len(ids) - text.count(" "):
             raise ValueError(f"most of {text!r:.60} is not in the tokenizer's vocabulary. Check its letter case.")
-        ids += [end] * (self.kind == "seq2seq" and end is not None and end not in ids[-2:])
+        eos = self.tokenizer.eos_token_id
+        if self.kind == "seq2seq" and eos is not None and eos not in ids[-2:]:
+            ids.append(eos)
+        # The model prepends the decoder's start token, which Whisper's tokenizer adds too.
         return ids[1:] if len(ids) > 1 and ids[0] == self.start else ids
 
     @property
@@ -188,11 +218,11 @@ class Encoder:
 
     @property
     def start_token(self) -> int:
-        """What an empty prompt becomes, so that the first real token has something to be predicted from."""
+        """The token that stands in for an empty prompt, so that the first real token can be predicted."""
         return self.tokenizer.bos_token_id if self.tokenizer.bos_token_id is not None else self.tokenizer.eos_token_id
 
     def ids(self, text: str) -> list[int]:
-        return with_one_start(self.tokenizer(text, verbose=False)["input_ids"], self.tokenizer)
+        return _without_doubled_bos(self.tokenizer(text, verbose=False)["input_ids"], self.tokenizer)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -200,7 +230,7 @@ class Encoder:
 
     @cached_property
     def end_of_turn(self) -> int | None:
-        """GLM's templates close no turn, and there the model ends its own by opening the user's."""
+        """The token that ends an answer. GLM's templates have none, so there it is the one that opens a user turn."""
         if self.kind != "causal" or not self.has_chat_template:
             return None
         closing = self.template.end_of_turn()
@@ -210,14 +240,14 @@ class Encoder:
         return Clipper(lambda text: len(self.ids(text)), self.max_length, keeps_end)
 
     def prompt_ids(self, prompt: str | Messages, row: Row | None = None) -> list[int]:
-        """`row` may have tools and other options for the chat template."""
+        """Return a prompt's tokens, ready for generation. `row` may have tools and options for the chat template."""
         if isinstance(prompt, str):
             return self.ids(prompt) or [self.start_token]
         template = self.template.for_row(row or {})
         return template.ids(template.complete(prompt), to_answer=True)
 
     def continuation(self, prompt: str | list[int], completion: str) -> dict[str, list[int]]:
-        """The completion's tokens labelled, after those of a prompt, which may be tokenized already."""
+        """Return `input_ids` and `labels` for a prompt, as text or tokens, and its completion, which is labelled."""
         context = self.prompt_ids(prompt) if isinstance(prompt, str) else prompt
         if self.kind == "seq2seq":
             return {"input_ids": context, "labels": self.tokenizer(text_target=completion)["input_ids"]}
@@ -229,41 +259,51 @@ class Encoder:
         return {"input_ids": ids, "labels": [IGNORED] * start + ids[start:]}
 
     def encode(self, row: Row, add_eos: bool = False) -> Fields:
-        """Model inputs for a raw row. They are exact as far as `truncate` will keep them."""
-        if (tagged := self.for_languages(row)) is not self:
-            return tagged.encode(row, add_eos)
+        """Return the model inputs for a raw row. Tokens beyond `max_length` may be wrong, so `truncate` the result."""
+        encoder = self.for_languages(row)
+        if encoder is not self:
+            return encoder.encode(row, add_eos)
         if self.kind == "other":
-            return self._classified(row)
-        column, ending = raw_format(row), self.tokenizer.eos_token or "" if add_eos and self.kind == "causal" else ""
+            return self._encode_for_classifier(row)
+        column = raw_format(row)
+        eos = ""
+        if add_eos and self.kind == "causal":
+            eos = self.tokenizer.eos_token or ""
         row = self.clipper().row(row)
         if column == "prompt" and isinstance(row["prompt"], str):
-            return self.continuation(row["prompt"], row["completion"].removesuffix(ending) + ending)
+            return self.continuation(row["prompt"], row["completion"].removesuffix(eos) + eos)
         if self.kind == "seq2seq":
             raise ValueError("a sequence-to-sequence model needs 'prompt' and 'completion' as text.")
         if column == "text":
-            ids = self.ids(row["text"].removesuffix(ending) + ending) if row["text"] else []
+            ids = self.ids(row["text"].removesuffix(eos) + eos) if row["text"] else []
             return {"input_ids": ids, "labels": list(ids)}
         if column == "segments":
-            return self._segments(row["segments"])
-        messages = row["messages"] if column == "messages" else row["prompt"] + row["completion"]
-        return self._conversation(self.template.for_row(row), messages, len(row["prompt"]) if column == "prompt" else 0)
+            return self._encode_segments(row["segments"])
+        template = self.template.for_row(row)
+        if column == "messages":
+            return self._encode_conversation(template, row["messages"], first_labelled=0)
+        return self._encode_conversation(template, row["prompt"] + row["completion"], first_labelled=len(row["prompt"]))
 
     def truncate(self, encoded: Fields) -> tuple[Fields, bool]:
-        """The row's first `max_length` tokens, and whether there were more."""
+        """Return the row cut to its first `max_length` tokens, and whether it was longer."""
         kept = {key: value[: self.max_length] if isinstance(value, list) else value for key, value in encoded.items()}
         return kept, kept != encoded
 
     def labelled_tokens(self, encoded: Row) -> int:
+        """Return the number of tokens that count towards the loss, or 1 if labels are not per token."""
         labels = encoded.get("labels")
         if not isinstance(labels, list):
             return 1
-        return sum(label != IGNORED for label in labels[self.kind == "causal" :])
+        if self.kind == "causal":
+            labels = labels[1:]  # Nothing predicts the first token.
+        return sum(label != IGNORED for label in labels)
 
     def label_id(self, label: object) -> object:
+        """Return the model's class index for a class name or a `ClassIndex`. Other numbers and lists are unchanged."""
         if isinstance(label, ClassIndex):
-            ours = {class_key(name): index for name, index in self.label_ids.items()}
-            agrees = all(ours.get(class_key(name), index) == index for index, name in enumerate(label.names))
-            label = int(label) if agrees or label < 0 else label.names[label]
+            model_ids = {class_key(name): index for name, index in self.label_ids.items()}
+            same_order = all(model_ids.get(class_key(name), index) == index for index, name in enumerate(label.names))
+            label = int(label) if same_order or label < 0 else label.names[label]
         if not isinstance(label, str):
             return label
         if label in self.label_ids:
@@ -271,11 +311,13 @@ class Encoder:
         for name, index in self.label_ids.items():
             if class_key(name) == class_key(label):
                 return index
-        if (digits := label.strip().removesuffix(".0")).isdecimal():
+        digits = label.strip().removesuffix(".0")
+        if digits.isdecimal():
             return int(digits)
         raise ValueError(f"the label {label!r} is not a class index or one of the model's {list(self.label_ids)[:20]}.")
 
-    def _classified(self, row: Row) -> Fields:
+    def _encode_for_classifier(self, row: Row) -> Fields:
+        """Tokenize `text` and `text_pair` for a model that does not generate, with the row's label if it has one."""
         if not isinstance(row.get("text"), str):
             raise ValueError(f"this model does not generate, so raw rows need 'text' (and 'label'), not {list(row)}.")
         check_size(row)
@@ -284,17 +326,20 @@ class Encoder:
         label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
         return encoded if label is None else {**encoded, "labels": self.label_id(label)}
 
-    def _segments(self, segments: list[Row]) -> dict[str, list[int]]:
-        """As in Axolotl, each is tokenized alone, and nothing is added."""
+    def _encode_segments(self, segments: list[Row]) -> dict[str, list[int]]:
+        """Tokenize each segment on its own, without special tokens, as Axolotl does."""
         ids: list[int] = []
         labels: list[int] = []
         for segment in segments:
-            own = self.tokenizer(segment["text"], add_special_tokens=False, verbose=False)["input_ids"]
-            ids += own
-            labels += own if truth(segment["label"]) else [IGNORED] * len(own)
+            segment_ids = self.tokenizer(segment["text"], add_special_tokens=False, verbose=False)["input_ids"]
+            ids += segment_ids
+            labels += segment_ids if truth(segment["label"]) else [IGNORED] * len(segment_ids)
         return {"input_ids": ids, "labels": labels}
 
-    def _conversation(self, template: ChatTemplate, messages: Messages, first_labelled: int) -> dict[str, list[int]]:
+    def _encode_conversation(
+        self, template: ChatTemplate, messages: Messages, first_labelled: int
+    ) -> dict[str, list[int]]:
+        """Tokenize a conversation, and label its assistant turns from the turn at `first_labelled` on."""
         messages = template.complete(messages)
         ids = template.ids(messages)
         labels = [IGNORED] * len(ids)
@@ -307,6 +352,7 @@ class Encoder:
 
 
 def padded(rows: Sequence[Sequence[int]], value: int, left: bool = False) -> torch.Tensor:
+    """Return rows of ids as one tensor, padded with `value` on the right or the left."""
     tensors = [torch.as_tensor(row, dtype=torch.long) for row in rows]
     side = "left" if left else "right"
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)

@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV files, as spreadsheets save them and as people type them."""
+"""Reads rows from CSV and TSV files, whether saved by a spreadsheet or typed by hand."""
 
 import csv
 import json
@@ -18,6 +18,7 @@ from replay_trainer.data.columns import (
     distinct_columns,
 )
 
+# The delimiters to try for each suffix, in order of preference.
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _JSON_CELLS = {"messages", "conversations", "choices", "schema", "input_ids", "attention_mask", "segments"}
 _MAY_HOLD_OBJECTS = {"answers", "system", "contents", "systeminstruction", "system_instruction"}
@@ -26,8 +27,8 @@ _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role["']|content["']|from["']\s*:\s*["
 _ONE_ANSWER = re.compile(r"""\s*\{\s*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""")
 _OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["'](text|type|answer_start|role|parts|content)["']\s*:""")
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
-_FENCE = "```"
-_MOST_TITLE_LINES = 50
+_FENCE = "```"  # A table copied from Markdown may still be inside its code fence.
+_MAX_TITLE_LINES = 50
 
 
 class _Header(NamedTuple):
@@ -36,23 +37,30 @@ class _Header(NamedTuple):
     columns: list[str]
 
 
-def table_rows(path: Path, opened: Callable[[], IO[str]], delimiters: str) -> Iterator[tuple[int, Fields]]:
+def csv_rows(path: Path, open_file: Callable[[], IO[str]], delimiters: str) -> Iterator[tuple[int, Fields]]:
+    """Yield the line number and the row for each row of a CSV or TSV file.
+
+    Args:
+        path: Names the file in errors and warnings.
+        open_file: Opens the file. It is called more than once.
+        delimiters: The characters that may separate the cells.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
-    with opened() as file:
-        head = list(islice(file, _MOST_TITLE_LINES))
-    header = index, delimiter, columns = _find_header(path, head, delimiters)
+    with open_file() as file:
+        head = list(islice(file, _MAX_TITLE_LINES))
+    header = _find_header(path, head, delimiters)
+    index, delimiter, columns = header
 
     def body() -> Iterator[str]:
-        with opened() as file:
+        with open_file() as file:
             lines = islice(file, index + 1, None)
-            yield from _within_fence(lines) if head[0].startswith(_FENCE) else lines
+            yield from _without_closing_fence(lines) if head[0].startswith(_FENCE) else lines
 
     # A completion's leading space matters, so spaces after separators go only if the header has them too.
-    is_spaced = f"{delimiter} " in head[index].rstrip()
-    quoting: Literal[0, 3] = (
-        csv.QUOTE_NONE if delimiter == "\t" and _has_plain_quotes(header, body) else csv.QUOTE_MINIMAL
-    )
-    reader = csv.reader(body(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced, quoting=quoting)
+    has_spaces = f"{delimiter} " in head[index].rstrip()
+    is_unquoted = delimiter == "\t" and _has_literal_quotes(header, body)
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    reader = csv.reader(body(), delimiter=delimiter, strict=True, skipinitialspace=has_spaces, quoting=quoting)
     line = index + 2
     try:
         for cells in reader:
@@ -62,9 +70,10 @@ def table_rows(path: Path, opened: Callable[[], IO[str]], delimiters: str) -> It
             if list(map(column_name, cells)) == columns:
                 warnings.warn(f"{path}, line {line} repeats the header, and is left out.", stacklevel=2)
             elif row:
-                blank = {"prompt": ""} if "prompt" in columns and "choices" in row else {}  # Sentences to compare.
+                # With an empty prompt, the choices are compared as whole sentences.
+                blank = {"prompt": ""} if "prompt" in columns and "choices" in row else {}
                 named = {name: _decode_cell(column_name(name), cell) for name, cell in row.items() if name.strip()}
-                unnamed = {f"column {at}": cell for at, cell in _unnamed_cells(columns, cells)}
+                unnamed = {f"column {number}": cell for number, cell in _unnamed_cells(columns, cells)}
                 yield line, blank | named | unnamed
             line = index + 2 + reader.line_num
     except csv.Error as error:
@@ -72,27 +81,30 @@ def table_rows(path: Path, opened: Callable[[], IO[str]], delimiters: str) -> It
 
 
 def _unnamed_cells(columns: list[str], cells: list[str]) -> Iterator[tuple[int, str]]:
-    """Those under a blank header, but for the row numbers that pandas and R write there."""
-    for place, (name, cell) in enumerate(zip(columns, cells, strict=False), 1):
+    """Yield the column number and text of cells under a blank header, except the row numbers of pandas and R."""
+    for number, (name, cell) in enumerate(zip(columns, cells, strict=False), 1):
         if not name.strip() and cell.strip() and not cell.strip().isdecimal():
-            yield place, cell
+            yield number, cell
 
 
-def _within_fence(lines: Iterator[str]) -> Iterator[str]:
-    """Without the fence that closes a table copied from Markdown. One inside a cell has further lines after it."""
-    held: list[str] = []
+def _without_closing_fence(lines: Iterator[str]) -> Iterator[str]:
+    """Yield the lines without a closing Markdown fence. A fence with more text after it is inside a cell, and stays."""
+    pending: list[str] = []
     for line in lines:
         if line.strip():
-            yield from held
-            held.clear()
-        if line.strip() == _FENCE or (held and not line.strip()):
-            held.append(line)
+            yield from pending
+            pending.clear()
+        if line.strip() == _FENCE or (pending and not line.strip()):
+            pending.append(line)
         else:
             yield line
 
 
-def _has_plain_quotes(header: _Header, body: Callable[[], Iterator[str]]) -> bool:
-    """Most TSV files quote nothing. Such a file has all its cells on each line, and a quote that encloses no cell."""
+def _has_literal_quotes(header: _Header, body: Callable[[], Iterator[str]]) -> bool:
+    """Return whether the quotes in a TSV file are ordinary characters, as they are in most TSV files.
+
+    They are if every line has all its cells, and some cell begins with a quote that does not enclose it.
+    """
     has_stray_quote = False
     for line in body():
         cells = line.rstrip("\n").split("\t")
@@ -101,52 +113,60 @@ def _has_plain_quotes(header: _Header, body: Callable[[], Iterator[str]]) -> boo
         has_stray_quote |= any(cell.startswith('"') and not _QUOTED.fullmatch(cell) for cell in cells)
     if not has_stray_quote or len(header.columns) > 1:
         return has_stray_quote
-    try:  # With one column, every line has all its cells.
-        merged = sum("\n" in "".join(cells) for cells in csv.reader(body(), delimiter="\t", strict=True))
+    # With one column every line has all its cells, so test instead whether the file parses with quoting.
+    try:
+        multiline = sum("\n" in "".join(cells) for cells in csv.reader(body(), delimiter="\t", strict=True))
     except csv.Error:
         return True
-    warnings.warn(f"{merged} quoted texts of a one-column TSV file span lines, and are one row each.", stacklevel=3)
+    warnings.warn(f"{multiline} quoted texts of a one-column TSV file span lines, and are one row each.", stacklevel=3)
     return False
 
 
 def _find_header(path: Path, lines: list[str], delimiters: str) -> _Header:
-    """The first line that names a column we know, unless what stands above it is more like a table than a title."""
+    """Return the first line that names a content column, unless the lines above it look like data, not a title."""
 
     def cells(line: str, delimiter: str) -> list[str]:
         return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
-    def known(names: list[str]) -> int:
+    def count_known(names: list[str]) -> int:
         return sum(column_name(name) in KNOWN_COLUMNS for name in names)
 
-    def filled(line: str, delimiter: str) -> list[str]:
+    def filled_cells(line: str, delimiter: str) -> list[str]:
         return [cell for cell in cells(line, delimiter) if cell.strip() and not line.startswith((_FENCE, "#", "sep="))]
 
     for index, line in enumerate(lines):
-        delimiter = max(delimiters, key=lambda mark: (known(cells(line, mark)), len(cells(line, mark))))
-        names = filled(line.lstrip("#"), delimiter)
+        delimiter = max(
+            delimiters, key=lambda candidate: (count_known(cells(line, candidate)), len(cells(line, candidate)))
+        )
+        names = filled_cells(line.lstrip("#"), delimiter)
         if not any(column_name(name) in CONTENT_COLUMNS for name in names):
             continue
-        above = [filled(earlier, delimiter) for earlier in lines[:index]]
-        is_row_above = bool(above) and len(above[-1]) >= len(names) and (len(names) > 1 or sum(map(bool, above)) > 1)
-        if is_row_above and not known(names) == len(names) > 1:
+        above = [filled_cells(earlier, delimiter) for earlier in lines[:index]]
+        is_as_wide_above = bool(above) and len(above[-1]) >= len(names)
+        is_data_above = is_as_wide_above and (len(names) > 1 or sum(map(bool, above)) > 1)
+        is_clearly_header = len(names) > 1 and count_known(names) == len(names)
+        if is_data_above and not is_clearly_header:
             continue
         if any(above):
             warnings.warn(f"{path}: the header is on line {index + 1}, and what is above it is a title.", stacklevel=3)
         return _Header(index, delimiter, distinct_columns(f"{path}, line {index + 1}", cells(line, delimiter)))
     first = next((line for line in lines if line.strip()), "")
-    names = max((cells(first, mark) for mark in delimiters), key=len)
+    names = max((cells(first, candidate) for candidate in delimiters), key=len)
     raise ValueError(
-        f"{path} has no header row that we know: it begins with {names!r:.200}. Name a column text, messages, prompt, "
-        "completion, question, answer or the like."
+        f"{path} has no header row with a known column: it begins with {names!r:.200}. Name a column text, messages, "
+        "prompt, completion, question, answer or the like."
     )
 
 
 def _decode_cell(column: str, cell: str) -> object:
-    """Any other cell stays text."""
-    is_json = column in _JSON_CELLS or (column in ("prompt", "completion", "chosen", "rejected") and _TURNS.match(cell))
-    is_json = is_json or (column in ("chosen", "rejected") and _ONE_ANSWER.match(cell))
+    """Parse a cell as JSON if its column and its first characters call for that. Any other cell stays text."""
+    is_json = (
+        column in _JSON_CELLS
+        or (column in ("prompt", "completion", "chosen", "rejected") and _TURNS.match(cell))
+        or (column in ("chosen", "rejected") and _ONE_ANSWER.match(cell))
+        or (column in _MAY_HOLD_OBJECTS and _OBJECTS.match(cell))
+    )
     may_be_json = (column == "history" and cell.lstrip().startswith("[")) or column == "labels"
-    is_json = is_json or (column in _MAY_HOLD_OBJECTS and bool(_OBJECTS.match(cell)))
     if not (is_json or may_be_json):
         return cell
     try:
