@@ -14,7 +14,7 @@ from replay_trainer.cli import main
 from replay_trainer.evaluate import Slice, compare
 from tests import bytewise, tiny
 from tests.bytewise import ANSWER, END, says, scripted, turn
-from tests.data.test_layout_kinds import ENCODE, USES, seen, trainer_for, worded
+from tests.data.helpers import TOKENIZER, USES, decode_rows, model_sees, trainer_for
 
 CHAT = [turn("user", "Q"), turn("assistant", "A"), turn("user", "More?"), turn("assistant", "B")]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"town": "Oslo"}}}
@@ -40,24 +40,24 @@ TREE = [
 @pytest.mark.parametrize("use", USES)
 def test_a_tree_of_messages_is_joined_along_its_best_replies(use):
     with pytest.warns(UserWarning, match="3 of 7 messages are left out"):
-        assert seen(use, TREE) == seen(use, [{"messages": CHAT}])
+        assert model_sees(use, TREE) == model_sees(use, [{"messages": CHAT}])
 
 
 def test_a_tree_in_a_table_may_have_any_letter_case_and_needs_its_parents():
     table = pandas.DataFrame(TREE).rename(columns=lambda name: name.replace("_", " ").title())
     table.to_csv("tree.csv", index=False)
-    assert seen("plain", "tree.csv") == seen("plain", table) == seen("plain", [{"messages": CHAT}])
+    assert model_sees("plain", "tree.csv") == model_sees("plain", table) == model_sees("plain", [{"messages": CHAT}])
     with pytest.raises(ValueError, match="no answer's parent_id leads to a first one"):
-        seen("plain", table.drop(columns="Parent Id"))
+        model_sees("plain", table.drop(columns="Parent Id"))
 
 
 def test_a_tree_is_joined_as_new_rows_by_load_rows_and_in_the_preview(capsys):
     Path("tree.jsonl").write_text("\n".join(map(json.dumps, TREE)))
     assert load_rows("tree.jsonl").to_list() == [{"messages": CHAT}]
     trainer = trainer_for("sft", [{"text": "Old."}], new=datasets.Dataset.from_list(TREE), assistant_only_loss=False)
-    assert worded(trainer.train_dataset) == seen("sft", [{"messages": CHAT}], assistant_only_loss=False)
+    assert decode_rows(trainer.train_dataset) == model_sees("sft", [{"messages": CHAT}], assistant_only_loss=False)
     bytewise.llama().save_pretrained("model")
-    ENCODE.save_pretrained("model")
+    TOKENIZER.save_pretrained("model")
     assert main(["preview", "tree.jsonl", "--model", "model"]) == 0
     assert "line 2" in (out := capsys.readouterr().out) and "<user>More?<end><assistant>«B<end>»" in out
 
@@ -73,15 +73,15 @@ def test_a_tree_is_joined_as_new_rows_by_load_rows_and_in_the_preview(capsys):
 )
 def test_what_cannot_be_read_is_refused_by_name(use, row, cause):
     with pytest.raises(ValueError, match=f"row 0: .*{cause}"):
-        seen(use, [row])
+        model_sees(use, [row])
 
 
 @pytest.mark.parametrize("use", USES)
 def test_transcripts_are_turns(use):
     lead = "\n\nHuman: Q\n\nAssistant: A\n\nHuman: More?\n\nAssistant:"
-    expected = seen(use, [{"prompt": CHAT[:3], "completion": CHAT[3:]}])
-    assert seen(use, [{"chosen": f"{lead} B", "rejected": f"{lead} No"}]) == expected
-    assert seen(use, [{"prompt": lead, "chosen": " B", "rejected": " No"}]) == expected
+    expected = model_sees(use, [{"prompt": CHAT[:3], "completion": CHAT[3:]}])
+    assert model_sees(use, [{"chosen": f"{lead} B", "rejected": f"{lead} No"}]) == expected
+    assert model_sees(use, [{"prompt": lead, "chosen": " B", "rejected": " No"}]) == expected
 
 
 @pytest.mark.parametrize("use", USES)
@@ -99,9 +99,11 @@ def test_calls_in_anthropics_blocks_and_geminis_parts(use):
         {"text": "A"},
     ]
     contents = [{"role": role, "parts": [part]} for role, part in zip(["user", "model"] * 2, parts, strict=True)]
-    expected = seen(use, [{"messages": CALLING, "tools": TOOLS}])
-    assert seen(use, [{"messages": blocks, "tools": TOOLS}]) == expected
-    assert seen(use, [{"contents": contents, "tools": [{"functionDeclarations": [{"name": "tide"}]}]}]) == expected
+    expected = model_sees(use, [{"messages": CALLING, "tools": TOOLS}])
+    assert model_sees(use, [{"messages": blocks, "tools": TOOLS}]) == expected
+    assert (
+        model_sees(use, [{"contents": contents, "tools": [{"functionDeclarations": [{"name": "tide"}]}]}]) == expected
+    )
 
 
 @pytest.mark.parametrize("use", [*USES, "new rows"])
@@ -109,21 +111,21 @@ def test_calls_in_anthropics_blocks_and_geminis_parts(use):
 def test_the_model_sees_each_tools_schema_once(use, system):
     rows = [{"messages": [turn("system", system), *CHAT], "tools": json.dumps(TOOLS)}]
     if use == "new rows":
-        ((text, _),) = worded(
+        ((text, _),) = decode_rows(
             trainer_for("sft", [{"text": "Old."}], new=datasets.Dataset.from_list(rows)).train_dataset
         )
     else:
-        ((text, _),) = seen(use, rows)
+        ((text, _),) = model_sees(use, rows)
     assert text.count('"name": "tide"') == 1
 
 
 @pytest.mark.parametrize("use", [*USES, "new rows", "new stream"])
 @pytest.mark.parametrize("form", ["text", "prompt"])
 def test_a_text_has_one_start_token_whether_or_not_it_brings_its_own(use, form):
-    encode = bytewise.tokenizer(special=["<s>"])
-    encode.bos_token = "<s>"
-    encode.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", encode.bos_token_id)]
+    tokenizer = bytewise.tokenizer(special=["<s>"])
+    tokenizer.bos_token = "<s>"
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", tokenizer.bos_token_id)]
     )
     rows = [
         {"text": f"{start}QA"} if form == "text" else {"prompt": f"{start}Q", "completion": "A"}
@@ -132,10 +134,10 @@ def test_a_text_has_one_start_token_whether_or_not_it_brings_its_own(use, form):
     if use.startswith("new"):
         new = datasets.Dataset.from_list(rows)
         new = new.to_iterable_dataset() if use == "new stream" else new
-        trainer = trainer_for("sft", rows, encode, new, assistant_only_loss=False, max_steps=1)
-        first, second = worded(trainer.train_dataset, encode)
+        trainer = trainer_for("sft", rows, tokenizer, new, assistant_only_loss=False, max_steps=1)
+        first, second = decode_rows(trainer.train_dataset, tokenizer)
     else:
-        first, second = seen(use, rows, encode, assistant_only_loss=False)
+        first, second = model_sees(use, rows, tokenizer, assistant_only_loss=False)
     assert first == second and first[0].startswith("<s>QA")
 
 
@@ -161,20 +163,26 @@ def test_a_preferred_answer_is_scored_with_its_call(script, expected):
     pairs = datasets.Dataset.from_list([{"prompt": [turn("user", "Q")], **sides}] * 2)
     given = {"train_dataset": pairs, "eval_dataset": pairs, "retention_dataset": [{"text": "Old."}]}
     args = tiny.arguments(DPOConfig, max_steps=1, bf16=False)
-    (trainer := ReplayDPOTrainer("start", args=args, processing_class=CALLER, **given)).train()
+    trainer = ReplayDPOTrainer("start", args=args, processing_class=CALLER, **given)
+    trainer.train()
     assert trainer.retention_report().slices["eval"].base == expected
 
 
 def test_a_collator_that_labels_only_after_its_marker_does_not_silence_replay():
     def after_marker(rows):
-        batch = ENCODE.pad([{"input_ids": row["input_ids"]} for row in rows], return_tensors="pt")
-        is_answer = (batch["input_ids"] == ENCODE.convert_tokens_to_ids("#")).cumsum(1) * batch["attention_mask"] > 0
+        batch = TOKENIZER.pad([{"input_ids": row["input_ids"]} for row in rows], return_tensors="pt")
+        is_answer = (batch["input_ids"] == TOKENIZER.convert_tokens_to_ids("#")).cumsum(1) * batch["attention_mask"] > 0
         return {**batch, "labels": batch["input_ids"].masked_fill(~is_answer, -100)}
 
-    given = {"data_collator": after_marker, "processing_class": ENCODE, "replay_config": ReplayConfig(replay_ratio=0.5)}
+    given = {
+        "data_collator": after_marker,
+        "processing_class": TOKENIZER,
+        "replay_config": ReplayConfig(replay_ratio=0.5),
+    }
     given |= {"replay_dataset": [{"prompt": "Q", "completion": "Old"}], "retention_dataset": [{"text": "Kept"}]}
     new, args = datasets.Dataset.from_dict({"text": ["Q#AB"] * 4}), tiny.arguments(SFTConfig, max_steps=1)
-    (trainer := ReplaySFTTrainer(bytewise.llama(), args, train_dataset=new, **given)).train()
+    trainer = ReplaySFTTrainer(bytewise.llama(), args, train_dataset=new, **given)
+    trainer.train()
     assert trainer.retention_report().training["trained"]["token_share"] == 0.5
 
 
@@ -183,12 +191,12 @@ def test_a_collator_that_labels_only_after_its_marker_does_not_silence_replay():
 def test_self_replay_keeps_a_thought_as_it_was_written_and_ends_none_that_was_cut_off(use, style):
     marks = {"special" if style == "special tokens" else "words": ["<think>", "</think>"]}
     opening = "{% set opening = '<think>' %}" * (style == "opened by the template")
-    encode = bytewise.tokenizer(opening + bytewise.TEMPLATE, **marks)
+    tokenizer = bytewise.tokenizer(opening + bytewise.TEMPLATE, **marks)
     script = (
         says(ANSWER, "<think>") | says("s", "</think>", "A", END) | says(*"lmnopqr") | {"<think>": {"s": 0.5, "l": 0.5}}
     )
     config = ReplayConfig(self_replay_prompts=[f"Q{n}" for n in range(8)], self_replay_rows=8, self_replay_length=6)
-    trainer = trainer_for(use, "self", encode, model=scripted(encode, script), config=config)
+    trainer = trainer_for(use, "self", tokenizer, model=scripted(tokenizer, script), config=config)
     (source,) = trainer._replay.policy.sources[1:]
-    answers = {text.partition(ANSWER)[2] for text, _ in worded(source.sample(), encode)}
+    answers = {text.partition(ANSWER)[2] for text, _ in decode_rows(source.sample(), tokenizer)}
     assert answers == {"<think>s</think>A<end>", "<think>lmnop" + "q" * bool(opening)}

@@ -16,7 +16,7 @@ from replay_trainer import load_rows
 from replay_trainer.data import arrow, reading
 from replay_trainer.data.loading import load_parts
 from replay_trainer.evaluate.slices import load_slices
-from tests.data.test_loading import parts
+from tests.data.helpers import rows_by_source
 
 TEXTS = [{"text": f"Row {number}."} for number in range(4)]
 
@@ -31,14 +31,16 @@ def write(name, rows):
 def test_a_compressed_file_is_the_file_inside_it(name, module):
     packed = module.compress("\ufefftext\r\nRow 0.\r\n".encode())
     Path(name).write_bytes(packed)
-    assert parts([name]) == {"a": TEXTS[:1]}
+    assert rows_by_source([name]) == {"a": TEXTS[:1]}
     Path(name).write_bytes(packed[:-12])
     with pytest.raises(ValueError, match="cannot be unpacked"):
-        parts(name)
+        rows_by_source(name)
 
 
-def test_a_glob_is_one_source_whose_faults_name_their_file():
-    write("set/part-1.jsonl", TEXTS[:2]), write("set/part-2.jsonl", []), write("set/part-3.jsonl", TEXTS[2:])
+def test_a_glob_is_one_source_whose_errors_name_their_file():
+    write("set/part-1.jsonl", TEXTS[:2])
+    write("set/part-2.jsonl", [])
+    write("set/part-3.jsonl", TEXTS[2:])
     (part,) = load_parts(["set/**/part-*.jsonl"], "replay_dataset", "source", "replay")
     assert (part.name, list(part.rows)) == ("part", TEXTS)
     assert [part.where(index) for index in (1, 2)] == ["set/part-1.jsonl, line 2", "set/part-3.jsonl, line 1"]
@@ -47,47 +49,51 @@ def test_a_glob_is_one_source_whose_faults_name_their_file():
     assert load_rows("set/*.parquet").to_list() == TEXTS == load_rows(write("odd[1].jsonl", TEXTS)).to_list()
     datasets.Dataset.from_list([{"text": 1}]).to_parquet("set/9.parquet")
     with pytest.raises(ValueError, match=r"set/9\.parquet have other types"):
-        parts("set/*.parquet")
+        rows_by_source("set/*.parquet")
     with pytest.raises(ValueError, match="one kind of file"):
-        parts("set/*")
+        rows_by_source("set/*")
     with pytest.raises(FileNotFoundError, match=r"set/none-\*"):
-        parts("set/none-*")
+        rows_by_source("set/none-*")
 
 
 def test_a_held_out_split_is_never_replayed():
     train, test = datasets.Dataset.from_list(TEXTS[:2]), datasets.Dataset.from_list(TEXTS[2:])
     with pytest.warns(UserWarning, match="'test_sft', 'holdout'"):
-        assert parts(datasets.DatasetDict(train_sft=train, test_sft=test, holdout=test)) == {"train_sft": TEXTS[:2]}
+        assert rows_by_source(datasets.DatasetDict(train_sft=train, test_sft=test, holdout=test)) == {
+            "train_sft": TEXTS[:2]
+        }
     both = datasets.DatasetDict(train=train, test=test)
-    assert parts({"web": both}) == {"web": TEXTS[:2]}
+    assert rows_by_source({"web": both}) == {"web": TEXTS[:2]}
     assert load_slices({"web": both})[0].data.rows == TEXTS[2:]
-    assert list(parts(datasets.DatasetDict(latest=train, devices=test))) == ["latest", "devices"]
+    assert list(rows_by_source(datasets.DatasetDict(latest=train, devices=test))) == ["latest", "devices"]
     write("only/test.jsonl", TEXTS)
     for data in (datasets.DatasetDict(test=test), "only"):
         with pytest.raises(ValueError, match=r"splits \['test'\]"):
-            parts(data)
-    assert parts("only:split=test") == {"replay": TEXTS}
+            rows_by_source(data)
+    assert rows_by_source("only:split=test") == {"replay": TEXTS}
 
 
 def test_a_dataset_takes_a_config_a_split_and_streaming():
-    write("repo/a.jsonl", TEXTS[:1]), write("repo/b.jsonl", TEXTS[1:3]), write("repo/c.jsonl", TEXTS[3:])
+    write("repo/a.jsonl", TEXTS[:1])
+    write("repo/b.jsonl", TEXTS[1:3])
+    write("repo/c.jsonl", TEXTS[3:])
     files = {"one": [("train", "a")], "two": [("train", "b"), ("extra", "c")]}
     configs = [
         {"config_name": name, "data_files": [{"split": s, "path": f"{p}.jsonl"} for s, p in own]}
         for name, own in files.items()
     ]
     Path("repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
-    assert parts(["repo:config=one", "repo:config=two,split=train[1:]"]) == {
+    assert rows_by_source(["repo:config=one", "repo:config=two,split=train[1:]"]) == {
         "repo/one": TEXTS[:1],
         "repo/two": TEXTS[2:3],
     }
-    assert parts("repo:config=two,split=extra,streaming=true") == {"replay": TEXTS[3:]}
+    assert rows_by_source("repo:config=two,split=extra,streaming=true") == {"replay": TEXTS[3:]}
     stream = load_rows("repo", "extra", config="two", streaming=True)
     assert isinstance(stream, datasets.IterableDataset) and list(stream) == TEXTS[3:]
     refused = {"repo": "config=C", "repo:splits=a": "should look like", "repo/a.jsonl:config=one": "is for a Hub id"}
     for name, message in (refused | {"repo:revision=v1": "no revisions"}).items():
         with pytest.raises(ValueError, match=message):
-            parts(name)
+            rows_by_source(name)
 
 
 def test_a_hub_ids_options_reach_datasets(monkeypatch):
@@ -95,7 +101,7 @@ def test_a_hub_ids_options_reach_datasets(monkeypatch):
     monkeypatch.setattr(
         datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or datasets.Dataset.from_list(TEXTS)
     )
-    parts("me/rows:revision=refs/pr/1,config=en,split=train[:2%]")
+    rows_by_source("me/rows:revision=refs/pr/1,config=en,split=train[:2%]")
     assert calls == [(("me/rows",), {"revision": "refs/pr/1", "name": "en", "split": "train[:2%]"})]
 
 
@@ -138,13 +144,13 @@ def test_cells_are_read_as_they_were_typed(name, content, expected):
 def test_a_file_that_could_be_misread_is_refused(name, content, message):
     Path(name).write_text(content)
     with pytest.raises(ValueError, match=message):
-        parts(name)
+        rows_by_source(name)
 
 
-def test_a_title_or_a_second_header_is_left_out_with_a_word():
+def test_a_title_or_a_second_header_is_left_out_with_a_warning():
     Path("a.csv").write_text("My rows\ntext\nRow 0.\nText\nRow 1.\n")
     with pytest.warns(UserWarning) as caught:
-        assert parts("a.csv") == {"replay": TEXTS[:2]}
+        assert rows_by_source("a.csv") == {"replay": TEXTS[:2]}
     assert [str(one.message)[:26] for one in caught] == ["a.csv: the header is on li", "a.csv, line 4 repeats the "]
 
 
@@ -161,18 +167,18 @@ def test_any_json_comes_back_with_its_types_however_it_is_chunked(values, chunk,
     rows = [{"answer": value} for value in values]
     Path("a.json").write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "_CHUNK", chunk)
+        patch.setattr(reading, "_CHUNK_CHARACTERS", chunk)
         assert json.dumps(list(load_rows("a.json"))) == json.dumps(rows)
 
 
-def test_a_decimal_that_datasets_would_round_is_named():
+def test_a_float_that_datasets_would_round_gives_a_warning():
     with pytest.warns(UserWarning, match=r"\['answer'\] need the JSON type"):
         load_rows(write("a.jsonl", [{"answer": 0.3}, {"answer": "a"}]))
 
 
 @pytest.mark.parametrize("name", ["large.jsonl", "large.csv"])
-def test_a_large_file_is_mapped_and_not_held(name, monkeypatch):
-    monkeypatch.setattr(arrow, "_MOST_IN_MEMORY", 100_000)
+def test_a_large_file_is_memory_mapped(name, monkeypatch):
+    monkeypatch.setattr(arrow, "_MAX_CHARACTERS_IN_MEMORY", 100_000)
     texts = [f"{number:05}" * 1000 for number in range(4_000)]
     Path(name).write_text(
         "\n".join(["text", *texts] if "csv" in name else (json.dumps({"text": text}) for text in texts))

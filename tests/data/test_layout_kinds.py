@@ -1,4 +1,4 @@
-"""A row means what its author meant, in any layout and wherever it is given."""
+"""Every row layout gives the same tokens and labels, as replay data, retention data or new data."""
 
 import csv
 import gzip
@@ -13,49 +13,18 @@ import pandas
 import pytest
 from trl import SFTConfig
 
-from replay_trainer import ReplayConfig, ReplaySFTTrainer, ReplayTrainer, Task, load_rows, train_sequence
-from replay_trainer.data.tokenizing import Encoder
+from replay_trainer import ReplayTrainer, Task, load_rows, train_sequence
 from replay_trainer.evaluate import Slice, compare
-from replay_trainer.evaluate.item_maker import ItemMaker
-from replay_trainer.evaluate.slices import load_slices
-from replay_trainer.evaluate.suite import Suite
 from tests import bytewise, tiny
 from tests.bytewise import turn
-
-ENCODE = bytewise.tokenizer()
-NEW = datasets.Dataset.from_list([{"messages": [turn("user", "New?"), turn("assistant", "Yes.")]}] * 2)
-USES = ("plain", "sft", "retention")
-
-
-def trainer_for(use, rows, encode=ENCODE, new=NEW, model=None, config=None, **settings):
-    model, config = model or bytewise.llama(encode), config or ReplayConfig(replay_loss_mean="separate")
-    options = {"processing_class": encode, "replay_dataset": rows, "replay_config": config}
-    if use == "sft":
-        args = tiny.arguments(SFTConfig, **{"assistant_only_loss": True, "max_length": 512} | settings)
-        return ReplaySFTTrainer(model, args, train_dataset=new, **options)
-    return ReplayTrainer(model, tiny.arguments(), tiny.collator(), tiny.data("tokens", 2, 1), **options)
-
-
-def worded(rows, encode=ENCODE):
-    return [(encode.decode(row["input_ids"]), encode.decode([t for t in row["labels"] if t != -100])) for row in rows]
-
-
-def seen(use, rows, encode=ENCODE, **settings):
-    """Each row's text, and its labelled text."""
-    if use == "retention":
-        suite = Suite(load_slices({"kept": rows}), ItemMaker(Encoder(encode, "causal", 512), None, 8))
-        return worded(map(vars, suite.requests), encode)
-    (source,) = trainer_for(use, {"old": rows}, encode, **settings)._replay.policy.sources[1:]
-    return worded(source.sample()[: source.size or source.rows.first_lap_size], encode)
+from tests.data.helpers import TOKENIZER, USES, decode_rows, model_sees, trainer_for
 
 
 def every_layout(system, question, context, answer):
     asked = f"{question}\n\n{context}"
-    prompt, reply, bad = (
-        [turn("system", system), turn("user", asked)],
-        [turn("assistant", answer)],
-        turn("assistant", "No"),
-    )
+    prompt = [turn("system", system), turn("user", asked)]
+    reply = [turn("assistant", answer)]
+    bad = turn("assistant", "No")
     said = [{"from": "human", "value": asked}, {"from": "gpt", "value": answer}]
     parts = [{"type": "text", "text": text} for text in (question, f"\n\n{context}")]
     return {
@@ -101,9 +70,10 @@ def every_layout(system, question, context, answer):
 
 
 def in_container(row, kind):
+    """Return the row as a file, a list, a pandas table, a dataset or a stream."""
     if kind == "csv":
         with open("rows.csv", "w", newline="", encoding="utf-8-sig") as file:
-            row = {name: value for name, value in row.items() if value == value}
+            row = {name: value for name, value in row.items() if value == value}  # Drop NaN.
             cells = [value if isinstance(value, str) else json.dumps(value) for value in row.values()]
             csv.writer(file, delimiter=";").writerows([[name.title() for name in row], cells])
         return "rows.csv"
@@ -122,11 +92,11 @@ def test_one_conversation_has_the_same_tokens_and_labels_in_every_layout(seed):
     expected = [(f"<system>{system}<end><user>{question}\n\n{context}<end><assistant>{answer}<end>", f"{answer}<end>")]
     containers = ["list", "gzip", "csv", "pandas", "load_rows", "stream"]
     for place, (name, row) in enumerate(every_layout(*texts).items()):
-        for turn_of_use, use in enumerate(USES):
-            container = containers[(place + 2 * seed + turn_of_use) % len(containers)]
+        for use_index, use in enumerate(USES):
+            container = containers[(place + 2 * seed + use_index) % len(containers)]
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", ".* is ignored")
-                assert seen(use, in_container(row, container)) == expected, (name, use, container)
+                assert model_sees(use, in_container(row, container)) == expected, (name, use, container)
 
 
 CALLED = '<user>Q<end><assistant>f({"at": 0.3, "who": null})<end><tool>{"ok": true}<end><assistant>A<end>'
@@ -155,7 +125,7 @@ def test_every_spelling_of_a_tool_call(use):
     rows = [with_call(**spelling) for spelling in spellings]
     said = {"human": "Q", "function_call": json.dumps([function]), "observation": '{"ok": true}', "gpt": "A"}
     rows.append({"conversations": [{"from": who, "value": value} for who, value in said.items()]})
-    assert seen(use, rows) == [(CALLED, 'f({"at": 0.3, "who": null})<end>A<end>')] * 6
+    assert model_sees(use, rows) == [(CALLED, 'f({"at": 0.3, "who": null})<end>A<end>')] * 6
 
 
 @pytest.mark.parametrize("use", USES)
@@ -166,15 +136,15 @@ def test_keys_that_arrow_added_to_calls_and_tools_are_not_written(use):
         for key in "xy"
     ]
     rows = json.loads(json.dumps(rows).replace('{"ok": true}', '"ok"'))
-    assert seen(use, datasets.Dataset.from_list(rows)) == seen(use, rows)
+    assert model_sees(use, datasets.Dataset.from_list(rows)) == model_sees(use, rows)
 
 
 @pytest.mark.parametrize("use", USES)
 def test_a_template_without_tools_says_so_and_keeps_the_tools_and_the_call(use):
-    encode = bytewise.tokenizer(bytewise.TEMPLATE.replace("turn.tool_calls", "[]").replace("if tools", "if false"))
+    tokenizer = bytewise.tokenizer(bytewise.TEMPLATE.replace("turn.tool_calls", "[]").replace("if tools", "if false"))
     row = with_call(tool_calls=[{"name": "f", "arguments": {}}]) | {"tools": [{"name": "f"}]}
     with pytest.warns(UserWarning) as caught:
-        ((text, labelled),) = seen(use, [row], encode)
+        ((text, labelled),) = model_sees(use, [row], tokenizer)
     assert labelled == '{"name": "f", "arguments": {}}<end>A<end>' and text.count('Tools: [{"name": "f"}]') == 1
     assert all(any(words in str(one.message) for one in caught) for words in ("for tool calls", "'tools'"))
 
@@ -187,14 +157,14 @@ RETRIED = [turn("user", "Q"), turn("assistant", "Bad", weight=0), turn("user", "
 )
 def test_a_turn_that_is_only_context_carries_no_loss(flag):
     rows = [{"messages": [RETRIED[0], turn("assistant", "Bad", **flag), *RETRIED[2:]]}]
-    assert [seen(use, rows)[0][1] for use in USES] == ["Good<end>"] * 3
+    assert [model_sees(use, rows)[0][1] for use in USES] == ["Good<end>"] * 3
     assert (
-        seen("sft", rows, assistant_only_loss=False)[0][1]
+        model_sees("sft", rows, assistant_only_loss=False)[0][1]
         == "<user>Q<end><assistant><user>Again<end><assistant>Good<end>"
     )
 
 
-def test_the_new_rows_are_read_so_too_once_an_option_is_on():
+def test_new_rows_are_converted_too_once_an_option_is_on():
     for row in (
         {"messages": RETRIED},
         {"messages": RETRIED[:1], "chosen": RETRIED[3:]},
@@ -202,16 +172,16 @@ def test_the_new_rows_are_read_so_too_once_an_option_is_on():
     ):
         new = datasets.Dataset.from_list([row])
         trainer = trainer_for("sft", [{"text": "Old."}], new=new, assistant_only_loss="messages" in row)
-        assert worded(trainer.train_dataset)[0][1] == "Good<end>"
+        assert decode_rows(trainer.train_dataset)[0][1] == "Good<end>"
 
 
 @pytest.mark.parametrize(
     "layout", ["system beside messages", "sharegpt", "parts under value", "gemini", "squad", "log", "cohere"]
 )
-def test_new_rows_that_trl_would_misread_are_read_as_meant(layout):
+def test_new_rows_that_trl_would_misread_are_converted(layout):
     rows = every_layout("Be brief.", "Where?", "Look.", "There.")
     new = datasets.Dataset.from_list([rows[layout]])
-    ((text, labelled),) = worded(
+    ((text, labelled),) = decode_rows(
         trainer_for("sft", [{"text": "Old."}], new=new, assistant_only_loss=False).train_dataset
     )
     assert text == "<system>Be brief.<end><user>Where?\n\nLook.<end><assistant>There.<end>"
@@ -228,7 +198,7 @@ def test_new_rows_with_nothing_to_learn_are_refused(row, cause):
 
 
 @pytest.mark.parametrize("cls", [SFTConfig, tiny.transformers.TrainingArguments])
-def test_a_sequences_first_task_is_read_so_too(cls):
+def test_the_first_task_of_a_sequence_is_converted_too(cls):
     rows = {"marked": {"messages": RETRIED}, "split": {"prompt": RETRIED[:3], "completion": RETRIED[3:]}}
     reports = [
         train_sequence(
@@ -237,7 +207,7 @@ def test_a_sequences_first_task_is_read_so_too(cls):
             tiny.arguments(
                 cls, output_dir=name, **{"assistant_only_loss": True, "max_length": 99} if cls is SFTConfig else {}
             ),
-            processing_class=ENCODE,
+            processing_class=TOKENIZER,
         )
         for name, row in rows.items()
     ]
@@ -245,7 +215,7 @@ def test_a_sequences_first_task_is_read_so_too(cls):
 
 
 @pytest.mark.parametrize("use", USES)
-def test_reasoning_reaches_the_template_or_is_named(use):
+def test_reasoning_reaches_the_template_or_gives_a_warning(use):
     rows = [
         {"question": "Q", "reasoning": "Hm", "answer": "A"},
         {"prompt": [turn("user", "Q")], "completion": [turn("assistant", "A", thinking="Hm")]},
@@ -254,24 +224,24 @@ def test_reasoning_reaches_the_template_or_is_named(use):
             "completion": [turn("assistant", [{"type": "thinking", "thinking": "Hm"}, {"text": "A"}])],
         },
     ]
-    assert [labelled for _, labelled in seen(use, rows)] == ["<think>Hm</think>A<end>"] * 3
+    assert [labelled for _, labelled in model_sees(use, rows)] == ["<think>Hm</think>A<end>"] * 3
     with pytest.warns(UserWarning, match="leaves out the rows' reasoning"):
-        seen(use, rows, bytewise.tokenizer(bytewise.TEMPLATE.replace("if turn.reasoning_content", "if false")))
+        model_sees(use, rows, bytewise.tokenizer(bytewise.TEMPLATE.replace("if turn.reasoning_content", "if false")))
 
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("no", [False, "FALSE"])
-def test_ktos_bad_answers_are_left_out_with_a_word(use, no):
+def test_ktos_bad_answers_are_left_out_with_a_warning(use, no):
     rows = [{"prompt": "Q", "completion": text, "label": label} for text, label in [("Bad", no), ("Good", True)]]
     with pytest.warns(UserWarning, match="left out: 1 of 2"):
-        assert [labelled[:4] for _, labelled in seen(use, rows)] == ["Good"]
+        assert [labelled[:4] for _, labelled in model_sees(use, rows)] == ["Good"]
 
 
 @pytest.mark.parametrize("use", USES)
-def test_text_in_a_column_that_is_not_used_is_named(use):
+def test_an_unused_column_gives_a_warning_only_if_it_holds_text(use):
     rows = [{"text": "One."}, {"text": "Two.", "id": "a-1", "summary": "It is all about two."}]
     with pytest.warns(UserWarning, match="'summary' is ignored") as caught:
-        seen(use, rows)
+        model_sees(use, rows)
     assert not any("'id'" in str(one.message) for one in caught)
 
 
@@ -289,25 +259,25 @@ def test_text_in_a_column_that_is_not_used_is_named(use):
 )
 def test_what_stays_ambiguous_is_refused_by_its_row(use, row, message):
     with pytest.raises(ValueError, match=message):
-        seen(use, [{"messages": RETRIED}, row])
+        model_sees(use, [{"messages": RETRIED}, row])
 
 
 def test_a_label_of_0_is_a_class_unless_one_prompt_has_both():
     rows = [{"prompt": prompt, "completion": "A", "label": label} for label, prompt in enumerate("PQ")]
     with pytest.warns(UserWarning, match="'label' is ignored. If 0 marks a bad answer"):
-        assert len(seen("plain", rows)) == 2
+        assert len(model_sees("plain", rows)) == 2
     with pytest.raises(ValueError, match=r"row 2: .* both 0 and 1"):
-        seen("plain", [*rows, {**rows[0], "label": 1}])
+        model_sees("plain", [*rows, {**rows[0], "label": 1}])
 
 
 def test_without_a_chat_template_a_question_is_plain_text():
     rows = [{"context": "C", "question": "Q", "answer": 4}]
-    assert seen("plain", rows, bytewise.tokenizer(None)) == [("C\n\nQ\n\n4<end>", "4<end>")]
+    assert model_sees("plain", rows, bytewise.tokenizer(None)) == [("C\n\nQ\n\n4<end>", "4<end>")]
 
 
 def test_a_metric_function_and_a_collator_still_get_their_columns():
     rows, given = [{"prompt": "Q", "response": "A", "max_new_tokens": 1}], []
-    compare(bytewise.llama(), bytewise.llama(), Slice(rows, metric=lambda text, row: given.append(row) or 1), ENCODE)
+    compare(bytewise.llama(), bytewise.llama(), Slice(rows, metric=lambda text, row: given.append(row) or 1), TOKENIZER)
     assert given[0].items() >= rows[0].items()
 
     def collate(batch):
@@ -330,14 +300,14 @@ def test_a_streams_later_bad_answers_are_not_learned():
     new = datasets.IterableDataset.from_generator(lambda: iter(rows))
     with pytest.warns(UserWarning, match="KTO's bad answers"):
         trainer = trainer_for("sft", [{"text": "Old."}], new=new, max_steps=1)
-        assert [labelled for _, labelled in worded(trainer.train_dataset)] == ["Good<end>"] * 2
+        assert [labelled for _, labelled in decode_rows(trainer.train_dataset)] == ["Good<end>"] * 2
 
 
 @pytest.mark.parametrize("use", ["plain", "retention"])
 def test_bad_answers_are_found_in_any_layout_and_row(use):
     rows = [{"text": "First."}, {"instruction": "Q", "output": "Bad", "kto_tag": False}]
     with pytest.warns(UserWarning, match="left out: 2 of 3"):
-        assert len(seen(use, [*rows, {"question": "Q", "answer": "Bad", "label": False}])) == 1
+        assert len(model_sees(use, [*rows, {"question": "Q", "answer": "Bad", "label": False}])) == 1
 
 
 @pytest.mark.parametrize(
@@ -350,11 +320,11 @@ def test_bad_answers_are_found_in_any_layout_and_row(use):
         ({"text": "Look.", "passage": "今天的潮水在六点转向"}, "passage"),
     ],
 )
-def test_no_layout_loses_a_text_in_silence(row, column):
+def test_every_unused_text_column_gives_a_warning(row, column):
     with pytest.warns(UserWarning, match=f"'{column}' is ignored"):
-        seen("plain", [row])
+        model_sees("plain", [row])
 
 
 def test_a_prompt_is_asked_even_if_the_chosen_side_has_turns_before_its_answer():
     row = {"prompt": "Q", "chosen": [turn("system", "S"), turn("assistant", "A")], "functions": "math"}
-    assert seen("plain", [row]) == [("<system>S<end><user>Q<end><assistant>A<end>", "A<end>")]
+    assert model_sees("plain", [row]) == [("<system>S<end><user>Q<end><assistant>A<end>", "A<end>")]

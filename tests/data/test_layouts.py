@@ -38,8 +38,8 @@ def saved(row, suffix):
     return datasets.Dataset.from_list([row], on_mixed_types="use_json") if suffix == "dataset" else path
 
 
-def loss(data, encode=None, **options):
-    return compare(tiny.llama(), tiny.llama(1), data, encode or tiny.tokenizer(), progress=False, **options)
+def loss(data, tokenizer=None, **options):
+    return compare(tiny.llama(), tiny.llama(1), data, tokenizer or tiny.tokenizer(), progress=False, **options)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "dataset"])
@@ -79,12 +79,12 @@ def test_a_question_beside_choices_is_the_prompt():
 
 @pytest.mark.parametrize("make", [causal, sft])
 def test_tool_turns_are_context_and_tools_reach_the_template(make):
-    encode = tiny.tokenizer()
+    tokenizer = tiny.tokenizer()
     calls = "{% for call in m.tool_calls or [] %}{{ call.function.name }} {% endfor %}{{ m.content }} <eos>"
-    encode.chat_template = "{{ tools[0].function.name ~ ' ' if tools }}" + tiny.TEMPLATE.replace(
+    tokenizer.chat_template = "{{ tools[0].function.name ~ ' ' if tools }}" + tiny.TEMPLATE.replace(
         "{{ m.content }} <eos>", calls
     )
-    encode.chat_template = encode.chat_template.replace(" {% endgeneration %}", "{% endgeneration %} ")
+    tokenizer.chat_template = tokenizer.chat_template.replace(" {% endgeneration %}", "{% endgeneration %} ")
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "w5", "arguments": '{"a": 1}'}}]}
     tools = [{"type": "function", "function": {"name": "w9"}}]
     rows = [
@@ -93,24 +93,26 @@ def test_tool_turns_are_context_and_tools_reach_the_template(make):
     ]
     options = {"form": "messages", "settings": {"assistant_only_loss": True}} if make is sft else {}
     trainer = make(
-        replay_dataset=rows, replay_config=ReplayConfig(replay_ratio=0.5), processing_class=encode, **options
+        replay_dataset=rows, replay_config=ReplayConfig(replay_ratio=0.5), processing_class=tokenizer, **options
     )
     words = "w9 <user> w1 w2 <assistant> w5 <eos> <unk> w6 <assistant> w3 <eos>"
     assert (words, "w5 <eos> w3 <eos>") in labelled_words(trainer)
 
     said = []
     asked = [{"prompt": "w1", "max_new_tokens": 5, **extra} for extra in ({}, {"tools": tools})]
-    loss(Slice(asked, metric=lambda text, row: said.append(text) or 1), encode)
+    loss(Slice(asked, metric=lambda text, row: said.append(text) or 1), tokenizer)
     assert said[0] != said[1]
 
 
 def test_earlier_answers_are_labelled_where_a_template_writes_the_last_one_differently():
-    encode = tiny.tokenizer()
-    encode.add_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
-    encode.chat_template = (files("trl") / "chat_templates/qwen3.jinja").read_text()
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<think>", "</think>"])
+    tokenizer.chat_template = (files("trl") / "chat_templates/qwen3.jinja").read_text()
     turns = [*TURNS[1:], {"role": "user", "content": "w4"}, {"role": "assistant", "content": "w5"}]
-    labels = Encoder(encode, "causal").encode({"messages": turns})["labels"]
-    assert encode.decode([label for label in labels if label != -100]) == "w3 <|im_end|> <think> </think> w5 <|im_end|>"
+    labels = Encoder(tokenizer, "causal").encode({"messages": turns})["labels"]
+    assert (
+        tokenizer.decode([label for label in labels if label != -100]) == "w3 <|im_end|> <think> </think> w5 <|im_end|>"
+    )
 
 
 def test_rows_with_the_new_datas_columns_are_formatted_as_it_is():

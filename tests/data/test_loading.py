@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from replay_trainer import load_rows
-from replay_trainer.data.loading import load_parts
+from tests.data.helpers import rows_by_source
 
 ROWS = [{"text": "één, twee", "source": "a"}, {"text": 'say "hi";\nbye', "source": "b"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -22,14 +22,10 @@ SAME = {
 }
 
 
-def parts(data):
-    return {part.name: list(part.rows) for part in load_parts(data, "replay_dataset", "source", "replay")}
-
-
 @pytest.mark.parametrize("name", SAME)
 def test_a_file_as_people_save_it_gives_the_same_rows(name):
     Path(name).write_bytes(SAME[name].encode())
-    assert parts(name) == {row["source"]: [{"text": row["text"]}] for row in ROWS}
+    assert rows_by_source(name) == {row["source"]: [{"text": row["text"]}] for row in ROWS}
 
 
 def test_parquet_folders_and_datasets_give_the_same_rows():
@@ -45,7 +41,7 @@ def test_parquet_folders_and_datasets_give_the_same_rows():
         table.class_encode_column("source"),
         table.select([1, 0]),
     ):
-        assert parts(data) == parts(ROWS)
+        assert rows_by_source(data) == rows_by_source(ROWS)
     assert list(load_rows("saved", "test")) == ROWS[:1]
     for only_train in ("rows.parquet", "folder"):
         with pytest.raises(ValueError, match="'test'"):
@@ -54,8 +50,8 @@ def test_parquet_folders_and_datasets_give_the_same_rows():
 
 def test_keys_name_the_parts_and_files_in_a_list_name_their_own():
     Path("news.txt").write_text("one\n\ntwo\n")
-    assert parts({"all": ROWS}) == {"all": ROWS}
-    assert parts(["news.txt"]) == {"news": [{"text": "one"}, {"text": "two"}]}
+    assert rows_by_source({"all": ROWS}) == {"all": ROWS}
+    assert rows_by_source(["news.txt"]) == {"news": [{"text": "one"}, {"text": "two"}]}
 
 
 @pytest.mark.parametrize(
@@ -79,14 +75,14 @@ def test_keys_name_the_parts_and_files_in_a_list_name_their_own():
 def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        parts(name)
+        rows_by_source(name)
 
 
 def test_a_source_column_of_addresses_is_refused_with_the_remedy():
     with pytest.raises(ValueError, match=r"300 values.*pass it in a dict"):
-        parts([{"text": "a", "source": f"page {number}"} for number in range(300)])
+        rows_by_source([{"text": "a", "source": f"page {number}"} for number in range(300)])
 
 
 def test_a_missing_hub_dataset_is_named():
     with pytest.raises(FileNotFoundError, match="nobody/nothing"):
-        parts("nobody/nothing")
+        rows_by_source("nobody/nothing")

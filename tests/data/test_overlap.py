@@ -41,8 +41,11 @@ def test_a_shared_template_is_not_overlap():
 
 
 def test_tokens_and_features_are_compared_too():
-    encode = tiny.tokenizer()
-    assert search([{"text": "w1 w2 w3"}], [{"input_ids": encode("w1 w2 w3 <eos>")["input_ids"]}], encode) == ([0], [])
+    tokenizer = tiny.tokenizer()
+    assert search([{"text": "w1 w2 w3"}], [{"input_ids": tokenizer("w1 w2 w3 <eos>")["input_ids"]}], tokenizer) == (
+        [0],
+        [],
+    )
     assert search([{"x": [0.5, 1.0]}, {"x": [2.0, 1.0]}], [{"x": np.array([2, 1]), "label": 1}]) == ([1], [])
 
 

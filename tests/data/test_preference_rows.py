@@ -6,7 +6,8 @@ from trl import DPOConfig, KTOConfig
 
 from replay_trainer import ReplayDPOTrainer, ReplayKTOTrainer
 from tests import bytewise, tiny
-from tests.data.test_layout_kinds import ENCODE, turn
+from tests.bytewise import turn
+from tests.data.helpers import TOKENIZER
 
 SYSTEM, QUESTION = turn("system", "S"), turn("user", "Q")
 GOOD, BAD = turn("assistant", "Good"), turn("assistant", "Bad")
@@ -33,13 +34,13 @@ PROMPT = "<system>S<end><user>Q<end><assistant>"
 
 
 def prepared(cls, config, rows, stream=False):
-    bytewise.llama(ENCODE).save_pretrained("model")
+    bytewise.llama(TOKENIZER).save_pretrained("model")
     args = tiny.arguments(
         config, **{"max_steps": 1, "bf16": False, tiny.CHECKPOINTING: False, "per_device_train_batch_size": 2}
     )
     table = datasets.Dataset.from_list(rows)
     new = table.to_iterable_dataset() if stream else table
-    trainer = cls("model", args=args, train_dataset=new, processing_class=ENCODE, replay_dataset=[{"text": "Old."}])
+    trainer = cls("model", args=args, train_dataset=new, processing_class=TOKENIZER, replay_dataset=[{"text": "Old."}])
     return next(iter(trainer.train_dataset))
 
 
@@ -47,7 +48,7 @@ def prepared(cls, config, rows, stream=False):
 @pytest.mark.parametrize("layout", PAIRS)
 def test_a_pair_has_the_same_tokens_in_every_layout(layout, stream):
     row = prepared(ReplayDPOTrainer, DPOConfig, [PAIRS[layout]] * 2, stream)
-    texts = [ENCODE.decode(row[f"{part}_ids"]) for part in ("prompt", "chosen", "rejected")]
+    texts = [TOKENIZER.decode(row[f"{part}_ids"]) for part in ("prompt", "chosen", "rejected")]
     assert texts == [PROMPT, "Good<end>", "Bad<end>"]
 
 
@@ -62,7 +63,7 @@ def test_rows_that_trl_reads_well_keep_their_other_columns():
 )
 def test_kto_reads_a_conversation_or_an_instruction(row):
     found = prepared(ReplayKTOTrainer, KTOConfig, [row | {"label": label} for label in ("true", "false")])
-    assert [ENCODE.decode(found[f"{part}_ids"]) for part in ("prompt", "completion")] == [PROMPT, "Good<end>"]
+    assert [TOKENIZER.decode(found[f"{part}_ids"]) for part in ("prompt", "completion")] == [PROMPT, "Good<end>"]
 
 
 def test_a_row_that_is_no_pair_is_refused_by_name():

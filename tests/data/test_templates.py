@@ -11,7 +11,7 @@ from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice, compare
 from tests import bytewise
 from tests.bytewise import turn
-from tests.data.test_layout_kinds import USES, seen
+from tests.data.helpers import USES, model_sees
 
 FAMILIES = ["llama3_1", "qwen2_5", "qwen3", "gemma3", "gemma4", "gptoss", "phi3", "mistral_v3", "deepseekv3", "smollm2"]
 
@@ -19,9 +19,9 @@ FAMILIES = ["llama3_1", "qwen2_5", "qwen3", "gemma3", "gemma4", "gptoss", "phi3"
 def with_template(name):
     template = bytewise.real_template(name)
     marks = re.findall(r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>|</?think>|<\uff5c[^<>]+\uff5c>", template)
-    encode = bytewise.tokenizer(template, special=sorted(set(marks)))
-    encode.bos_token = "<pad>"
-    return encode
+    tokenizer = bytewise.tokenizer(template, special=sorted(set(marks)))
+    tokenizer.bos_token = "<pad>"
+    return tokenizer
 
 
 def conversation(answers, calls=False):
@@ -37,17 +37,20 @@ def conversation(answers, calls=False):
     return {"messages": [*turns, turn("assistant", "Done")]}
 
 
-class Counting:
-    """The characters that a tokenizer is given."""
+class CharacterCounter:
+    """Counts the characters that a tokenizer is given: in total, and in its longest call."""
 
-    def __init__(self, monkeypatch, encode):
-        self.total, self.most, call = 0, 0, type(encode).__call__
+    def __init__(self, monkeypatch, tokenizer):
+        self.total = 0
+        self.most = 0
+        call = type(tokenizer).__call__
 
         def counted(own, text=None, *args, **kwargs):
-            self.total, self.most = self.total + len(text or ""), max(self.most, len(text or ""))
+            self.total += len(text or "")
+            self.most = max(self.most, len(text or ""))
             return call(own, text, *args, **kwargs)
 
-        monkeypatch.setattr(type(encode), "__call__", counted)
+        monkeypatch.setattr(type(tokenizer), "__call__", counted)
 
 
 @pytest.mark.filterwarnings("ignore:The chat template")
@@ -56,7 +59,8 @@ class Counting:
 )
 def test_a_long_conversation_is_labelled_as_turn_by_turn_but_in_linear_work(name, calls, monkeypatch):
     encoder = Encoder(with_template(name), "causal")
-    counted, work = Counting(monkeypatch, encoder.tokenizer), []
+    counted = CharacterCounter(monkeypatch, encoder.tokenizer)
+    work = []
     for answers in (160, 40):
         counted.total = 0
         found = encoder.encode(standard_row(conversation(answers, calls)))
@@ -64,17 +68,17 @@ def test_a_long_conversation_is_labelled_as_turn_by_turn_but_in_linear_work(name
     assert work[0] < 5.5 * work[1]
     labelled = encoder.tokenizer.decode([label for label in found["labels"] if label != -100])
     assert "Done" in labelled and (calls or "A39" in labelled) and not re.search(r"[QR]\d|Begin", labelled)
-    monkeypatch.setattr(templates, "_MOST_DIRECT_TURNS", 10**6)
+    monkeypatch.setattr(templates, "_MAX_DIRECT_TURNS", 10**6)
     assert found == encoder.encode(standard_row(conversation(40, calls)))
 
 
 def test_a_template_that_numbers_its_turns_is_still_labelled_right():
-    encode = bytewise.tokenizer(
+    tokenizer = bytewise.tokenizer(
         bytewise.TEMPLATE.replace("<{{ turn.role }}>", "{{ loop.index if turn.role == 'user' }}<{{ turn.role }}>")
     )
-    labels = Encoder(encode, "causal").encode(conversation(20))["labels"]
+    labels = Encoder(tokenizer, "causal").encode(conversation(20))["labels"]
     expected = "".join(f"A{number}<end>" for number in range(20)) + "Done<end>"
-    assert encode.decode([label for label in labels if label != -100]) == expected
+    assert tokenizer.decode([label for label in labels if label != -100]) == expected
 
 
 @pytest.mark.parametrize(
@@ -86,7 +90,7 @@ def test_the_token_that_ends_a_turn(name, token):
     assert encoder.tokenizer.decode([encoder.end_of_turn]) == token
 
 
-def test_a_template_that_takes_arguments_as_text_gets_them_so():
+def test_call_arguments_are_serialized_for_a_template_that_needs_text():
     encoder = Encoder(with_template("deepseekv3"), "causal")
     assert '```json\n{"n": 0}' in encoder.tokenizer.decode(encoder.encode(conversation(1, calls=True))["input_ids"])
 
@@ -111,25 +115,27 @@ def long_rows(size):
 @pytest.mark.filterwarnings("ignore:Of 1 rows")
 @pytest.mark.parametrize("use", USES)
 def test_only_the_start_of_a_long_row_is_tokenized_and_gives_the_same_tokens(use, monkeypatch):
-    counted = Counting(monkeypatch, bytewise.tokenizer())
-    found = [seen(use, [row]) for row in long_rows(70_000)]
+    counted = CharacterCounter(monkeypatch, bytewise.tokenizer())
+    found = [model_sees(use, [row]) for row in long_rows(70_000)]
     assert counted.most < 20_000
-    monkeypatch.setattr(clipping, "_FEWEST_CHARACTERS", 10**9)
-    assert found == [seen(use, [row]) for row in long_rows(70_000)] and counted.most >= 70_000
+    monkeypatch.setattr(clipping, "_MAX_UNCLIPPED_CHARACTERS", 10**9)
+    assert found == [model_sees(use, [row]) for row in long_rows(70_000)] and counted.most >= 70_000
 
 
 def test_a_long_prompt_keeps_its_end(monkeypatch):
-    text, encode = long_rows(70_000)[0]["text"], bytewise.tokenizer()
-    rows, counted = [{"prompt": text, "choices": ["a", "b"], "answer": 0}], Counting(monkeypatch, encode)
+    text = long_rows(70_000)[0]["text"]
+    tokenizer = bytewise.tokenizer()
+    rows = [{"prompt": text, "choices": ["a", "b"], "answer": 0}]
+    counted = CharacterCounter(monkeypatch, tokenizer)
     said = []
     data = {
         "chosen": rows,
         "asked": Slice([{"prompt": text}], metric=lambda text, _: said.append(text) or 1, max_new_tokens=4),
     }
-    report = compare(bytewise.llama(), bytewise.llama(), data, encode, progress=False)
+    report = compare(bytewise.llama(), bytewise.llama(), data, tokenizer, progress=False)
     assert counted.most < 20_000 and "1 were cut" in str(report)
-    monkeypatch.setattr(clipping, "_FEWEST_CHARACTERS", 10**9)
-    assert compare(bytewise.llama(), bytewise.llama(), data, encode, progress=False) == report and said[0] == said[2]
+    monkeypatch.setattr(clipping, "_MAX_UNCLIPPED_CHARACTERS", 10**9)
+    assert compare(bytewise.llama(), bytewise.llama(), data, tokenizer, progress=False) == report and said[0] == said[2]
 
 
 def test_an_item_deep_in_a_long_training_row_is_found():
