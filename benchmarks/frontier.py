@@ -259,13 +259,14 @@ def compute(trainer, arm):
         rows += scored * selector.config.score_fraction / 3 + selector.is_scored[0] * plain
     if "distillation" in run.methods:
         rows += sum(run.policy.ledger.state_dict()["rows"][1:]) / 3
-    rows += (run.rows.written or 0) / 3
+    rows += (run.plan.rows.written or 0) / 3
     if "penalty" in arm:
-        rows += run.config.ewc_rows
-    if run.config.lora_rank or "corda" in arm:  # Frozen weights get no gradient.
+        rows += run.plan.config.ewc_rows
+    if run.plan.config.lora_rank or "corda" in arm:  # Frozen weights get no gradient.
         rows *= 2 / 3
-    if budget := run.methods.get("keep_budget"):
-        rows += (1 + len(budget.steering.history)) * len(budget.steering.suite.requests) / 3
+    if items := run.context.validation_items:
+        checks = len(run.reporter.report().training["steering"]["history"])
+        rows += (1 + checks) * len(items.suite.requests) / 3
     return rows / plain
 
 

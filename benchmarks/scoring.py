@@ -25,7 +25,7 @@ from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.statistics import slice_score
 from replay_trainer.evaluate.suite import Suite
-from replay_trainer.inference.features import AsStored
+from replay_trainer.inference.features import ColumnFeatures
 from replay_trainer.inference.runner import Runner
 
 TASKS = {
@@ -37,7 +37,7 @@ TASKS = {
 def our_scores(model, tokenizer, data):
     """One side of `compare`."""
     encoder = Encoder.for_model(model, tokenizer)
-    suite = Suite(load_slices(data), ItemMaker(encoder, AsStored(model), DEFAULT_MAX_NEW_TOKENS))
+    suite = Suite(load_slices(data), ItemMaker(encoder, ColumnFeatures(model), DEFAULT_MAX_NEW_TOKENS))
     scores = suite.judge(Runner(model, encoder, DEFAULT_BATCH_SIZE, Ranks()).answer(suite.requests))
     return {name: slice_score(found.values, found.weights, suite.slices[name].unit) for name, found in scores.items()}
 

@@ -23,12 +23,12 @@ from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.suite import Suite
-from replay_trainer.inference.features import AsStored
+from replay_trainer.inference.features import ColumnFeatures
 from replay_trainer.inference.requests import Draft
 
 
 def race(model, tokenizer):
-    maker = ItemMaker(Encoder.for_model(model, tokenizer), AsStored(model), DEFAULT_MAX_NEW_TOKENS)
+    maker = ItemMaker(Encoder.for_model(model, tokenizer), ColumnFeatures(model), DEFAULT_MAX_NEW_TOKENS)
     items = [item for ready in Suite(load_slices("standard:quick"), maker).slices.values() for item in ready.items]
     results = {}
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from replay_trainer.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
     from replay_trainer.data.batching import Batch
     from replay_trainer.data.examples import example_path
     from replay_trainer.data.loading import load_rows
     from replay_trainer.distributed.shards import Shard
-    from replay_trainer.methods.base import Method, TaskStart
-    from replay_trainer.methods.context import Context
+    from replay_trainer.methods.base import Method
+    from replay_trainer.methods.config import ReplayConfig, RoDConfig, SequenceConfig
+    from replay_trainer.methods.context import Context, TaskStart
     from replay_trainer.repairing import repair
     from replay_trainer.repairing.interpolation import interpolate
     from replay_trainer.replay.buffer import ReplayBuffer
@@ -65,7 +65,7 @@ __getattr__, __dir__ = lazy_names(
     GatedAdapter="sequence.gated",
     Method="methods.base",
     ReplayBuffer="replay.buffer",
-    ReplayConfig="config",
+    ReplayConfig="methods.config",
     ReplayDPOTrainer="trainers.preference",
     ReplayGRPOTrainer="trainers.preference",
     ReplayKTOTrainer="trainers.preference",
@@ -73,13 +73,13 @@ __getattr__, __dir__ = lazy_names(
     ReplaySFTTrainer="trainers.sft",
     ReplaySeq2SeqTrainer="trainers.standard",
     ReplayTrainer="trainers.standard",
-    RoDConfig="config",
+    RoDConfig="methods.config",
     RoDSFTTrainer="trainers.sft",
     RoDTrainer="trainers.rod",
-    SequenceConfig="config",
+    SequenceConfig="methods.config",
     Shard="distributed.shards",
     Task="sequence.tasks",
-    TaskStart="methods.base",
+    TaskStart="methods.context",
     example_path="data.examples",
     interpolate="repairing.interpolation",
     load_rows="data.loading",

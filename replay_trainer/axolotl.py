@@ -9,8 +9,8 @@ from axolotl.integrations.base import BasePlugin, PluginManager
 from pydantic import BaseModel
 from transformers import Trainer
 
-from replay_trainer.config import ReplayConfig
 from replay_trainer.data.rows import size_of
+from replay_trainer.methods.config import ReplayConfig
 from replay_trainer.trainers.mixin import ReplayMixin
 from replay_trainer.training.policy import OwnLoaderPolicy
 

@@ -103,7 +103,7 @@ def array_digest(value: object) -> str:
 
 
 @contextmanager
-def whole_folder(path: PathLike) -> Iterator[Path]:
+def atomic_folder(path: PathLike) -> Iterator[Path]:
     """Yield a temporary folder to fill, which is renamed to `path` once the block succeeds."""
     target = Path(path).resolve()
     partial = _temporary_path(target)

@@ -14,7 +14,7 @@ def lazy_names(package: str, **module_of: str) -> tuple[Callable[[str], object],
         if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         module = f"replay_trainer.{module_of[name]}"
-        if module not in sys.modules and module_of[name] != "config":
+        if module not in sys.modules and module_of[name] != "methods.config":
             libraries = (*ALWAYS_USED, "trl") if module.endswith(("sft", "preference")) else ALWAYS_USED
             check_versions(*libraries)
         return getattr(import_module(module), name)

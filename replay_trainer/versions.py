@@ -55,7 +55,7 @@ def check_versions(*libraries: str) -> None:
         raise ImportError(f"replay_trainer does not support {names}. Run `pip install {command}`. {_PINNED_ADVICE}")
 
 
-def is_before(library: str, release: str) -> bool:
+def is_older_than(library: str, release: str) -> bool:
     """Return whether the library is installed and older than `release`."""
     installed = _installed(library)
     if not installed:

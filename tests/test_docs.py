@@ -18,7 +18,7 @@ from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.kinds.trainers import pairs
 from tests.readme import blocks, commands
-from tests.repairing import test_repair as mended
+from tests.repairing import test_repair as repair_tests
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -58,10 +58,10 @@ def test_trainers():
 
 
 def test_repair():
-    base, tuned = mended.folders()
-    for name, rows in {"goal": mended.NEW, "old": mended.OLD}.items():
+    base, tuned = repair_tests.folders()
+    for name, rows in {"goal": repair_tests.NEW, "old": repair_tests.OLD}.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    args, new = tiny.arguments(SFTConfig, max_steps=2), Dataset.from_list(mended.NEW)
+    args, new = tiny.arguments(SFTConfig, max_steps=2), Dataset.from_list(repair_tests.NEW)
     found = run_page("repair.md", base=base, tuned=tuned, args=args, new=new)
     assert found["report"].repair.chosen and found["trainer"].train().metrics["replay/kl_replay"] > 0.1
 
@@ -107,11 +107,16 @@ def test_every_page_with_python_is_run():
 
 def test_the_commands(hub):
     """But for a served model's, which needs its server."""
-    base, tuned = mended.folders()
+    base, tuned = repair_tests.folders()
     for name in ("BASE", "MODEL", "TUNED", "TUNED_1", "TUNED_2", "OUTPUT_DIR", "RUN/checkpoint-1"):
         shutil.copytree(base if name in ("BASE", "MODEL") else tuned, name)
         tiny.tokenizer().save_pretrained(name)
-    files = {"new": mended.NEW, "goal": mended.counting(9, 7, 28, 3), "old": mended.OLD, "held_out": mended.HELD_OUT}
+    files = {
+        "new": repair_tests.NEW,
+        "goal": repair_tests.counting(9, 7, 28, 3),
+        "old": repair_tests.OLD,
+        "held_out": repair_tests.HELD_OUT,
+    }
     for name, rows in (files | {"dolly": [{"instruction": "w1", "context": "", "response": "w2"}]}).items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     hub.repos["owner/model"] = {"README.md": b"A model."}

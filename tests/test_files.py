@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replay_trainer.distributed import Ranks
-from replay_trainer.distributed.spread import read_spread, write_spread
+from replay_trainer.distributed.sharded_tensors import read_sharded, write_sharded
 from replay_trainer.files import read_arrays, write_arrays, write_atomically
 
 
@@ -25,10 +25,10 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
 def test_arrays_written_one_at_a_time_are_those_that_the_library_writes(shapes):
     values = {f"weight {index} é": torch.randn(shape) for index, shape in enumerate(shapes)}
     sizes = {name: found.shape for name, found in values.items()}
-    write_spread("ours", "penalty", 1, {"kind": "é"}, sizes, iter(values.values()), Ranks())
+    write_sharded("ours", "penalty", 1, {"kind": "é"}, sizes, iter(values.values()), Ranks())
     write_arrays("theirs", "penalty", 1, {name: found.numpy() for name, found in values.items()}, {"kind": "é"})
     ours, about = read_arrays("ours", "penalty", 1)
-    theirs, expected = read_spread("theirs", "penalty", 1, Ranks())
+    theirs, expected = read_sharded("theirs", "penalty", 1, Ranks())
     assert about == expected
     for found in ({name: torch.from_numpy(array) for name, array in ours.items()}, dict(theirs)):
         torch.testing.assert_close(found, values, atol=0, rtol=0)

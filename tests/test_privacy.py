@@ -25,7 +25,7 @@ from replay_trainer.evaluate import Report, compare
 from replay_trainer.privacy import without_locations
 from tests import tiny
 from tests.evaluate.test_compare import PROMPTS, nudged, said, save
-from tests.repairing import test_repair as mended
+from tests.repairing import test_repair as repair_tests
 
 SECRET = "Quill"
 SOURCED = [row | {"source": f"{SECRET} ward {n % 3}"} for n, row in enumerate(tiny.rows("text", 60, 2))]
@@ -112,7 +112,7 @@ def adapter_on(base):
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     config = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
     args = tiny.arguments(SFTConfig, output_dir=private("march"), optim="adamw_torch", learning_rate=1e-2)
-    rows = tiny.datasets.Dataset.from_list(mended.NEW)
+    rows = tiny.datasets.Dataset.from_list(repair_tests.NEW)
     (trainer := ReplaySFTTrainer(model, args, train_dataset=rows, peft_config=config)).train()
     trainer.save_model()
     return private("march")
@@ -129,9 +129,13 @@ def test_a_sequence_from_an_adapter_holds_no_cell_or_path_and_has_the_adapters_l
 
 @pytest.mark.parametrize("is_adapter", [False, True])
 def test_a_repaired_or_interpolated_folder_can_be_uploaded_whole(is_adapter):
-    base = mended.saved(mended.pair()[0], private("base"))
-    tuned = adapter_on(licensed(base)) if is_adapter else licensed(mended.saved(mended.pair()[1], private("tuned")))
-    new, old = written("new.jsonl", mended.NEW), written("old.jsonl", SOURCED)
+    base = repair_tests.saved(repair_tests.pair()[0], private("base"))
+    tuned = (
+        adapter_on(licensed(base))
+        if is_adapter
+        else licensed(repair_tests.saved(repair_tests.pair()[1], private("tuned")))
+    )
+    new, old = written("new.jsonl", repair_tests.NEW), written("old.jsonl", SOURCED)
     report = repair(base, tuned, new, old, distill_steps=0, max_length=4, progress=False)
     interpolate(base, tuned, 0.5, "between")
     assert any("were cut" in notice for notice in report.notices)

@@ -11,8 +11,7 @@ from pathlib import Path
 from replay_trainer import evaluate
 from replay_trainer.cli.compare import ADAPTER_BASE_HELP, add_compare
 from replay_trainer.cli.repair import add_repair
-from replay_trainer.config import ReplayConfig
-from replay_trainer.config.sections import FALLBACKS
+from replay_trainer.config.replay import SelfReplaySettings
 from replay_trainer.config.values import check_number
 from replay_trainer.config.weights import SELF_REPLAY
 from replay_trainer.files import json_lines, write_atomically
@@ -82,17 +81,20 @@ def _add_interpolate(commands: "argparse._SubParsersAction[argparse.ArgumentPars
 def _add_self_replay(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser("self-replay", help="have a model write replay rows, to read and to reuse")
     parser.set_defaults(run=_self_replay)
+    defaults = SelfReplaySettings()
     add = parser.add_argument
     add("model", help="the folder or Hub id of the model before fine-tuning")
     add("--output", required=True, metavar="FILE", help="a new .jsonl file")
     add("--rows", type=int, default=1000, help="how many to write (%(default)s)")
-    add("--length", type=int, default=FALLBACKS["self_replay_length"], help="the most new tokens (%(default)s)")
-    add("--temperature", type=float, default=ReplayConfig.self_replay_temperature, help="0 is greedy (%(default)s)")
+    add("--length", type=int, default=defaults.value_of("self_replay_length"), help="the most new tokens (%(default)s)")
+    add("--temperature", type=float, default=defaults.self_replay_temperature, help="0 is greedy (%(default)s)")
     add("--prompts", metavar="DATA", help="a file or Hub id of prompts to answer")
     add("--format", choices=["chat", "text"], help="default: chat, if the tokenizer has a chat template")
     add("--retention", metavar="DATA", nargs="+", action="extend", help="drop rows that resemble these items")
     add("--seed", type=int, default=42, help="default: %(default)s, as in TrainingArguments")
-    add("--batch-size", type=int, default=FALLBACKS["self_replay_batch_size"], help="rows at once (%(default)s)")
+    add(
+        "--batch-size", type=int, default=defaults.value_of("self_replay_batch_size"), help="rows at once (%(default)s)"
+    )
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
     add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
@@ -132,7 +134,7 @@ def _self_replay(args: argparse.Namespace) -> int:
         raise ValueError(f"--output must name a .jsonl file that does not exist yet, not {args.output}.")
     check_number("--seed", args.seed, whole=True)
     names = ("rows", "length", "temperature", "prompts", "format", "batch_size")
-    config = ReplayConfig(**{f"self_replay_{name}": getattr(args, name) for name in names})
+    config = SelfReplaySettings(**{f"self_replay_{name}": getattr(args, name) for name in names})
 
     from replay_trainer.data.overlap import OverlapIndex
     from replay_trainer.data.tokenizing import Encoder

@@ -161,10 +161,10 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _check_inputs_are_kept(args: argparse.Namespace, outputs: list[tuple[str, str | Path]]) -> None:
     """Raise if one of the `(flag, path)` outputs is an input file, or another tool's file in an input folder."""
-    from replay_trainer.data.locations import matching_files, with_options
+    from replay_trainer.data.locations import matching_files, parse_location
 
     data = [_split_name(entry)[1] for entry in args.retention] + (args.train_data or []) + (args.replay_data or [])
-    data_names = [with_options(name.removeprefix("lm-eval:"))[0] for name in data]
+    data_names = [parse_location(name.removeprefix("lm-eval:"))[0] for name in data]
     input_files = [path for name in data_names for path in matching_files(name)]
     if args.chat_template and os.path.isfile(args.chat_template):
         input_files.append(Path(args.chat_template))

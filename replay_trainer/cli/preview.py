@@ -12,12 +12,12 @@ from replay_trainer.data.layouts import CHECK_COLUMNS, is_undesirable
 from replay_trainer.data.loading import load_parts
 from replay_trainer.data.media import described, has_media
 from replay_trainer.data.model_kinds import IGNORED
-from replay_trainer.data.rows import Part, each_row, is_stream, naming, size_of
+from replay_trainer.data.rows import Part, each_row, is_stream, locate_errors, size_of
 from replay_trainer.data.standardizing import training_layout, used_columns
 from replay_trainer.data.tokenizing import Encoder, is_raw
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import Slice, load_slices
-from replay_trainer.inference.features import AsStored
+from replay_trainer.inference.features import ColumnFeatures
 from replay_trainer.inference.requests import Batched, Decoding, Draft, Forward, Generation
 from replay_trainer.models.loading import StoredModel
 
@@ -40,10 +40,10 @@ def preview(data: str, stored: StoredModel, rows: int, max_length: int | None, a
             parts = load_parts([data], "DATA", "source", "rows")
         for_media = any(has_media(row) for part in parts for row in islice(each_row(part.rows), rows))
         encoder = Encoder.for_model(model, stored.tokenizer(for_media), max_length)
-        maker = ItemMaker(encoder, AsStored(model), DEFAULT_MAX_NEW_TOKENS)
+        maker = ItemMaker(encoder, ColumnFeatures(model), DEFAULT_MAX_NEW_TOKENS)
         yield f"{'Scored' if as_retention else 'Trained'} tokens are shown between {OPEN} and {CLOSE}."
         for part in parts:
-            if not as_retention or maker.can_ask(Slice(part)):
+            if not as_retention or maker.can_score(Slice(part)):
                 yield from _preview_part(part, maker, rows, as_retention)
     yield from (f"\nWarning: {message}" for message in dict.fromkeys(str(found.message) for found in caught))
 
@@ -57,11 +57,11 @@ def _preview_part(part: Part, maker: ItemMaker, count: int, as_retention: bool) 
     is_used: dict[str, bool] = {}
     for index, raw_row in enumerate(islice(each_row(part.rows), count)):
         if maker.processing.claims(raw_row):
-            with naming(part.where(index)):
+            with locate_errors(part.where(index)):
                 title, texts = _format_item(raw_row, maker) if as_retention else _format_media_row(raw_row, maker)
             yield from (f"\n--- {part.where(index)}: {title} {described(raw_row)}".rstrip(), *texts)
             continue
-        with naming(part.where(index)):
+        with locate_errors(part.where(index)):
             row = lay_out(raw_row)
             title, texts = _format_item(raw_row, maker) if as_retention else _format_training_row(row, maker)
         yield from (f"\n--- {part.where(index)}: {title}", *texts)

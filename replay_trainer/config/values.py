@@ -1,9 +1,8 @@
-"""Declaring a setting, and decoding and checking its value."""
+"""Decoding and checking the value of a setting."""
 
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -17,14 +16,17 @@ else:
 Entry = TypeVar("Entry")
 
 
-def setting(default: Entry, help: str) -> Entry:
-    return field(default=default, metadata={"help": help})
-
-
 def check_number(name: str, value: object, *, minimum: float = 0, whole: bool = False) -> None:
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (is_number and isinstance(value, Real) and math.isfinite(value) and float(value) >= minimum):
         raise ValueError(f"{name} must be a {'whole ' * whole}number of at least {minimum}, not {value!r}.")
+
+
+def check_steps(name: str, every: float) -> None:
+    """Raise unless `every` is a number of steps, or a fraction of the run."""
+    check_number(name, every)
+    if every > 1 and every % 1:
+        raise ValueError(f"{name} must be a whole number or a fraction below 1: {every}.")
 
 
 def numbers_by_name(name: str, value: NumbersByName) -> dict[str, float] | float | None:

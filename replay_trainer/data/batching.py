@@ -44,7 +44,7 @@ class PassRows(NamedTuple):
     draws: list[Draw]
     streamed: dict[Draw, Row]
     filler: bool
-    anyones_sources: frozenset[int] = frozenset()
+    all_ranks_sources: frozenset[int] = frozenset()
 
 
 @dataclass(kw_only=True)
@@ -78,8 +78,8 @@ class ForwardPass(Batch):
     draws: list[Draw]
     tokens: list[int]
     filler: bool = False
-    is_parents: bool = False
-    anyones_sources: frozenset[int] = frozenset()
+    from_parent_loader: bool = False
+    all_ranks_sources: frozenset[int] = frozenset()
     share: float = 0.0
 
     def pin_memory(self) -> "ForwardPass":
@@ -87,7 +87,7 @@ class ForwardPass(Batch):
         return replace(self, inputs=inputs)
 
 
-def rows_of(batch: Inputs) -> int:
+def batch_size_of(batch: Inputs) -> int:
     """Return the batch size. Text and labels are tried first, since a row may have any number of images."""
     values = (batch.get(name) for name in ("input_ids", "labels", *batch))
     return next((len(value) for value in values if isinstance(value, torch.Tensor) and value.ndim), 1)
@@ -192,7 +192,7 @@ class Batcher(Dataset):
             draws=pass_rows.draws,
             tokens=tokens,
             filler=pass_rows.filler,
-            anyones_sources=pass_rows.anyones_sources,
+            all_ranks_sources=pass_rows.all_ranks_sources,
         )
 
 

@@ -9,7 +9,7 @@ def example_path(name: str) -> Path:
     """Find one of the JSON Lines files that come with the package.
 
     Args:
-        name: `tickets.train`, `tickets.test`, `chat.replay` or `smoke`.
+        name: `tickets.train`, `tickets.test` or `chat.replay`.
 
     Returns:
         The file's path.

@@ -27,11 +27,11 @@ from replay_trainer.data.turns import (
     as_text,
     from_json,
     is_speaker,
+    parse_bool,
     reasoning_of,
     standard_turn,
     standard_turns,
     text_of,
-    truth,
 )
 
 _TURN_COLUMNS = ("messages", "prompt", "completion")
@@ -42,7 +42,7 @@ _CRITERION_COLUMNS = ("choices", "pattern", "schema")
 CHECK_COLUMNS = (*_CRITERION_COLUMNS, "answer")
 
 
-def respelled(row: Row, chat: bool = True) -> Row:
+def to_trl_format(row: Row, chat: bool = True) -> Row:
     """Convert a ShareGPT, Alpaca, OpenAI or Gemini row to the conversational format of TRL.
 
     Args:
@@ -96,7 +96,9 @@ def standard_row(row: Row, chat: bool = True, answers: bool = False) -> Row:
     """
     if not isinstance(row, Mapping) or not is_missing(row.get("input_ids")):
         return row
-    fields = {column: value for column, value in respelled(with_known_names(row), chat).items() if value is not None}
+    fields = {
+        column: value for column, value in to_trl_format(with_known_names(row), chat).items() if value is not None
+    }
     _check_not_single_message(fields)
     if "answers" in fields and "question" in fields and not _has(fields, "answer", "choices", "messages", "text"):
         api_layouts.from_squad(fields)
@@ -160,7 +162,9 @@ def is_undesirable(row: Row) -> bool:
     if not isinstance(row, Mapping) or not _has(row, "completion", "messages"):
         return False
     label = row.get("label")
-    return truth(row.get("kto_tag")) is False or (truth(label) is False and str(label).strip().lower() == "false")
+    return parse_bool(row.get("kto_tag")) is False or (
+        parse_bool(label) is False and str(label).strip().lower() == "false"
+    )
 
 
 def _has(row: Row, *columns: str) -> bool:

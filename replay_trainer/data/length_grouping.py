@@ -37,12 +37,12 @@ def _lengths(inputs: Inputs) -> list[int] | None:
     return lengths.flatten().tolist() if is_plain else None
 
 
-def one_row(inputs: Inputs) -> Inputs:
+def first_row_of_batch(inputs: Inputs) -> Inputs:
     """Return the first row of a text-only batch. Any other batch is returned whole, as it may not split by row."""
     return {name: value[:1] for name, value in inputs.items()} if inputs.keys() <= _COLUMNS else inputs
 
 
-def by_length(
+def regroup_by_length(
     step: list[list[ForwardPass]], groups: Sequence[int], pass_tokens: int | None, multiple: int
 ) -> list[list[ForwardPass]]:
     """Return the step's micro-batches with their rows regrouped by length.

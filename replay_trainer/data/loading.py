@@ -16,7 +16,7 @@ import torch
 from replay_trainer.data import locations
 from replay_trainer.data.arrow import without_added_nulls
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
-from replay_trainer.data.layouts import respelled
+from replay_trainer.data.layouts import to_trl_format
 from replay_trainer.data.message_trees import is_message_tree, join_message_trees
 from replay_trainer.data.rows import (
     Part,
@@ -24,12 +24,12 @@ from replay_trainer.data.rows import (
     as_dataset,
     first_row,
     is_stream,
+    map_rows,
     may_have,
-    rewritten,
     size_of,
     underlying,
 )
-from replay_trainer.data.standardizing import respelled_part
+from replay_trainer.data.standardizing import part_to_trl_format
 from replay_trainer.data.tokenizing import class_key
 from replay_trainer.files import PathLike
 
@@ -93,7 +93,7 @@ def _without_held_out(data: Mapping[str, object], argument: str) -> Mapping[str,
     )
 
 
-def whole_parts(data: object, argument: str) -> list[Part]:
+def load_unsplit_parts(data: object, argument: str) -> list[Part]:
     """Return one part for each dataset in `data`, without splitting any by its `source` column."""
     entries: Iterable[object]
     if isinstance(data, Mapping):
@@ -141,15 +141,15 @@ def load_rows(
         return _respelled_stream(part)
     if is_message_tree(first_row(part)):  # `first_row` also raises for an empty file.
         part = join_message_trees(part)
-    return as_dataset(respelled_part(_remove_added_nulls(part)))
+    return as_dataset(part_to_trl_format(_remove_added_nulls(part)))
 
 
 def _respelled_stream(part: Part) -> datasets.IterableDataset:
     rows = cast(datasets.IterableDataset, part.rows)
     remove_nulls = _NullRemover(rows.features or {})
     first = first_row(part)
-    dropped = [column for column in first if column not in respelled(first)]
-    return rows.map(lambda row: respelled(remove_nulls(row)), remove_columns=dropped)
+    dropped = [column for column in first if column not in to_trl_format(first)]
+    return rows.map(lambda row: to_trl_format(remove_nulls(row)), remove_columns=dropped)
 
 
 def open_part(data: object, argument: str, name: str, name_column: str) -> Part:
@@ -198,7 +198,7 @@ def _remove_added_nulls(part: Part) -> Part:
         has_dicts = column in (*TEMPLATE_COLUMNS, "schema") and "{" in repr(feature)
         if has_call_arguments or has_dicts:
             affected[column] = feature
-    return rewritten(part, _NullRemover(affected)) if affected else part
+    return map_rows(part, _NullRemover(affected)) if affected else part
 
 
 def stem(data: object, default: str) -> str:
@@ -243,7 +243,7 @@ def _split_by_column(part: Part, column: str) -> list[Part]:
     if isinstance(rows, datasets.Dataset):
         part = replace(part, rows=rows.remove_columns(column))
     else:
-        part = rewritten(part, partial(_without_column, column))
+        part = map_rows(part, partial(_without_column, column))
     return [
         replace(part.only(np.flatnonzero(codes == code)), name=str(name), cell=str(name))
         for code, name in enumerate(names)

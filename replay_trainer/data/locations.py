@@ -26,7 +26,7 @@ _HELD_OUT_WORDS = r"test(s|ing|mini|set)?|val|valid(ation)?|dev(elopment)?|eval(
 _HELD_OUT = re.compile(rf"(^|[\W_])({_HELD_OUT_WORDS})($|[\W_\d])", re.IGNORECASE)
 
 
-def with_options(location: PathLike) -> tuple[str, dict[str, Any]]:
+def parse_location(location: PathLike) -> tuple[str, dict[str, Any]]:
     """Split `owner/name:config=main,split=test,revision=v1,streaming=true` into the name and its options."""
     text = os.fspath(location)
     match = re.fullmatch(r"(.+?):(\w+=.*|streaming(?:,.*)?)", text)
@@ -54,7 +54,7 @@ def matching_files(name: str) -> list[Path]:
 
 def stem(location: PathLike) -> str:
     """Return a short name for a location: its file stem without wildcards, and its config if it has one."""
-    name, options = with_options(location)
+    name, options = parse_location(location)
     path = uncompressed_name(Path(name))
     plain = path.stem if path.exists() else re.sub(r"[\W_]*[*?][\W_]*", "-", path.stem).strip("-")
     return "/".join(filter(None, [plain or path.parent.name or "files", options.get("config")]))
@@ -70,7 +70,7 @@ def open_location(location: PathLike, argument: str, use: Use, **given: object) 
         **given: Further options. They must not contradict those in `location`.
     """
     origin = os.fspath(location)
-    name, options = with_options(location)
+    name, options = parse_location(location)
     for key, value in given.items():
         if value and options.get(key, value) != value:
             raise ValueError(f"{origin} names its {key}, which conflicts with {key}={value!r}. Give one.")

@@ -55,7 +55,7 @@ def has_media(row: object) -> bool:
     return bool(media_columns(row)) or any(True for _ in media_parts(row))
 
 
-def check_reached(row: object, inputs: Container[str], whose: str) -> None:
+def check_media_reaches_model(row: object, inputs: Container[str], whose: str) -> None:
     """Raise if the row has processed media that is not among `inputs`. `whose` names the rows in the error."""
     if not isinstance(row, Mapping):
         return
@@ -64,7 +64,7 @@ def check_reached(row: object, inputs: Container[str], whose: str) -> None:
         raise ValueError(f"{whose} have {lost}, which the model would never receive. Check the collator, or drop them.")
 
 
-def check_processed(row: object, batch: Container[str], declared: Container[str]) -> None:
+def check_collator_handles_media(row: object, batch: Container[str], declared: Container[str]) -> None:
     """Raise if the user's collator ignored the row's media. `declared` are the names that the model takes."""
     wanted = [name for name in MEDIA_INPUTS if name in declared]
     if wanted and has_media(row) and not any(name in batch for name in wanted):

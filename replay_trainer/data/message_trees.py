@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from replay_trainer.data.columns import Fields, Row, is_blank, with_known_names
-from replay_trainer.data.rows import Part, each_row, naming
-from replay_trainer.data.turns import standard_turn, truth
+from replay_trainer.data.rows import Part, each_row, locate_errors
+from replay_trainer.data.turns import parse_bool, standard_turn
 
 _COLUMNS = {"message_id", "role", "text"}
 
@@ -24,7 +24,7 @@ def join_message_trees(part: Part) -> Part:
     rows = list(map(with_known_names, each_row(part.rows)))
     replies: dict[object, list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
-        if not truth(row.get("deleted")):
+        if not parse_bool(row.get("deleted")):
             parent_id = None if is_blank(row.get("parent_id")) else row["parent_id"]
             replies[parent_id].append(index)
     conversations: list[Fields] = []
@@ -32,7 +32,7 @@ def join_message_trees(part: Part) -> Part:
     for root in replies[None]:
         thread = [rows[root]]
         while children := replies.pop(thread[-1]["message_id"], None):
-            with naming(part.where(children[0])):
+            with locate_errors(part.where(children[0])):
                 thread.append(min((rows[index] for index in children), key=_rank))
         turns = [standard_turn({"role": row.get("role"), "content": row.get("text")}) for row in thread]
         while turns and turns[-1]["role"] != "assistant":

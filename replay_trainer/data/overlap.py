@@ -162,7 +162,7 @@ class OverlapIndex:
         found.near -= found.exact
 
 
-def readable(part: Part, rewrite: Callable[[Row], Row] = lambda row: row) -> tuple[Part, int]:
+def searchable_rows(part: Part, rewrite: Callable[[Row], Row] = lambda row: row) -> tuple[Part, int]:
     """Return the part with `rewrite` applied to its rows, and the maximum number of them to search.
 
     A stream that can be read only once comes back empty, since searching it would use up rows meant for training.

@@ -8,11 +8,11 @@ import datasets
 import numpy as np
 
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, with_known_names
-from replay_trainer.data.layouts import respelled, standard_row
+from replay_trainer.data.layouts import standard_row, to_trl_format
 from replay_trainer.data.loading import open_part
 from replay_trainer.data.media import has_media
-from replay_trainer.data.rows import Table, as_dataset, each_row, is_stream, naming, rewritten, size_of
-from replay_trainer.data.turns import truth
+from replay_trainer.data.rows import Table, as_dataset, each_row, is_stream, locate_errors, map_rows, size_of
+from replay_trainer.data.turns import parse_bool
 
 _COMPARED_ROWS = 1000
 _SIDES = ("chosen", "rejected")
@@ -36,7 +36,7 @@ def preference_table(rows: Table, argument: str, has_chat_template: bool, takes_
     indices = range(0, size, math.ceil(size / _COMPARED_ROWS))
     sample = [first] if is_stream(rows) else each_row(part.only(np.array(indices)).rows)
     for index, row in zip(indices, sample, strict=True):
-        with naming(part.where(index)):
+        with locate_errors(part.where(index)):
             converted = convert(row)
         if not _trl_reads_correctly(row, converted):
             break
@@ -44,11 +44,11 @@ def preference_table(rows: Table, argument: str, has_chat_template: bool, takes_
         return rows
     if isinstance(rows, datasets.IterableDataset):
         return rows.map(convert, remove_columns=[column for column in first if column not in converted])
-    return as_dataset(rewritten(part, convert))
+    return as_dataset(map_rows(part, convert))
 
 
 def _convert(row: Row, chat: bool, takes_labels: bool) -> Fields:
-    fields = {name: value for name, value in respelled(with_known_names(row), chat).items() if value is not None}
+    fields = {name: value for name, value in to_trl_format(with_known_names(row), chat).items() if value is not None}
     if all(side in fields for side in _SIDES):
         return _convert_pair(fields, chat)
     if not takes_labels:
@@ -77,7 +77,7 @@ def _convert_pair(fields: Fields, chat: bool) -> Fields:
 def _convert_unpaired(fields: Fields, chat: bool) -> Fields:
     """Return an unpaired KTO row as `prompt`, `completion` and a boolean `label`."""
     given = fields.get("label", fields.get("kto_tag"))
-    label = truth(given)
+    label = parse_bool(given)
     if label is None:
         raise ValueError(f"it has the label {given!r:.40}, and KTO needs true or false. Correct it.")
     row = standard_row(fields, chat, answers=True)

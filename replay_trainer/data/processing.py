@@ -14,7 +14,7 @@ from replay_trainer.data import media
 from replay_trainer.data.columns import Fields, Row, column_name, is_blank
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.model_kinds import IGNORED
-from replay_trainer.data.rows import Part, each_row, first_row, is_stream, may_have, rewritten, underlying
+from replay_trainer.data.rows import Part, each_row, first_row, is_stream, map_rows, may_have, underlying
 from replay_trainer.data.tokenizing import ClassIndex, Encoder, raw_format
 from replay_trainer.data.turns import Messages
 
@@ -58,7 +58,7 @@ def _tags_of(row: Row) -> Sequence[object] | None:
 
 
 @dataclass(frozen=True)
-class Processing:
+class MediaCollator:
     """A collator that runs raw rows through the model's processor.
 
     It works a batch at a time, because processed media is too large to store. Rows are never truncated.
@@ -74,7 +74,7 @@ class Processing:
             return self.encoder.inputs.isdisjoint(media.media_columns(row))
         return self.encoder.kind == "other" and _tags_of(row) is not None
 
-    def claims_part(self, part: Part) -> bool:
+    def handles_part(self, part: Part) -> bool:
         """Return whether any row needs this processing. Where possible all are checked, as the first may be text."""
         original = underlying(part.rows)
         can_scan = isinstance(original, Sequence | datasets.Dataset) and not is_stream(part.rows)
@@ -174,7 +174,7 @@ class Processing:
     def encode(self, row: Row) -> Collated:
         """Return a row from `laid_out` as a batch of one, with its labels."""
         if self.encoder.kind != "causal":
-            return Collated(self.perceived(row) | self._targets(row))
+            return Collated(self.media_inputs(row) | self._targets(row))
         column = raw_format(row)
         if isinstance(row[column], str):
             if column == "prompt":
@@ -191,7 +191,7 @@ class Processing:
         labels = _align_labels(text_only["input_ids"], text_only["labels"], inputs["input_ids"][0].tolist())
         return self._check_length(Collated(inputs, labels=torch.tensor([labels])))
 
-    def perceived(self, row: Row) -> Collated:
+    def media_inputs(self, row: Row) -> Collated:
         """Return the image or audio inputs of a row, for a model that is not a causal language model."""
         arguments = self._decode_media(row)
         if not arguments:
@@ -307,7 +307,7 @@ def with_class_names(part: Part) -> Part:
         if isinstance(element, datasets.ClassLabel):
             class_names[column] = tuple(element.names)
     is_raw = not {"tokens", *media.MEDIA_COLUMNS}.isdisjoint(features) and "input_ids" not in features
-    return rewritten(part, partial(_attach_class_names, class_names)) if class_names and is_raw else part
+    return map_rows(part, partial(_attach_class_names, class_names)) if class_names and is_raw else part
 
 
 def _attach_class_names(class_names: Mapping[str, tuple[str, ...]], row: Row) -> Row:

@@ -61,11 +61,11 @@ class Part:
     def only(self, indices: np.ndarray) -> "Part":
         """Return the part with only the rows at `indices`, which keep their locations."""
         lines = indices if self.lines is None else np.asarray(self.lines)[indices]
-        return replace(self, rows=selected(self.rows, indices), lines=lines)
+        return replace(self, rows=select_rows(self.rows, indices), lines=lines)
 
 
 @contextmanager
-def naming(where: str) -> Iterator[None]:
+def locate_errors(where: str) -> Iterator[None]:
     """Put `where` at the start of any `ValueError` or template error raised in the block."""
     try:
         yield
@@ -154,7 +154,7 @@ def first_row(part: Part) -> Row:
     raise ValueError(f"{part.origin} is empty. Give it rows, or leave it out.")
 
 
-def selected(rows: RowSet, indices: np.ndarray) -> RowSet:
+def select_rows(rows: RowSet, indices: np.ndarray) -> RowSet:
     """Return a view of the rows at `indices`."""
     return rows.select(indices) if hasattr(rows, "select") else Rows(rows, indices=indices)
 
@@ -173,7 +173,7 @@ class _LocatedRewrite:
             raise ValueError(f"{self.part.where(index)}: {error}") from None
 
 
-def rewritten(part: Part, rewrite: Callable[[Row], Row]) -> Part:
+def map_rows(part: Part, rewrite: Callable[[Row], Row]) -> Part:
     """Return the part with `rewrite` applied to each row as it is read. Errors name the row."""
     rows = part.rows
     located_rewrite = _LocatedRewrite(part, rewrite)
@@ -188,7 +188,7 @@ def rewritten(part: Part, rewrite: Callable[[Row], Row]) -> Part:
 
 def check_rows(part: Part, check: Callable[[Row], object], most: int | None = None) -> None:
     """Call `check` on every row, or on the first `most`. Errors name the row."""
-    checked = rewritten(part, lambda row: {"result": check(row)})
+    checked = map_rows(part, lambda row: {"result": check(row)})
     for _ in islice(each_row(checked.rows), most):
         pass
 

@@ -16,7 +16,7 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
 from replay_trainer.data.arrow import spooled_table
 from replay_trainer.data.columns import Fields, Row
-from replay_trainer.data.processing import Processing, with_class_names
+from replay_trainer.data.processing import MediaCollator, with_class_names
 from replay_trainer.data.rows import (
     Indexed,
     Part,
@@ -28,7 +28,7 @@ from replay_trainer.data.rows import (
     each_row,
     first_row,
     is_stream,
-    rewritten,
+    map_rows,
     size_of,
     underlying,
 )
@@ -41,7 +41,7 @@ SAMPLE_SIZE = 128
 _MAX_HASHED_ROWS = 100_000
 _MAX_CHECKED_ROWS = 10_000
 # A replay source with more rows than this is prepared as it is drawn, not beforehand.
-MOST_PREPARED_ROWS = 50_000
+MAX_PREPARED_ROWS = 50_000
 Inputs = Mapping[str, Any]  # Mostly tensors, but a collator may add anything.
 Collator = Callable[[list[Row]], Inputs]
 
@@ -99,7 +99,7 @@ class Stream:
 
     def _repeat(self) -> Iterator[Row]:
         lap = 0
-        self.first_lap_size: int | None = None
+        self.first_epoch_size: int | None = None
         while True:
             if hasattr(self._source, "set_epoch"):
                 self._source.set_epoch(lap)
@@ -111,7 +111,7 @@ class Stream:
                 cause = "ran out and cannot be read again" if lap else "is empty, or has no labelled rows"
                 raise ValueError(f"The stream {self._name} {cause}.")
             lap += 1
-            self.first_lap_size = self.first_lap_size or size
+            self.first_epoch_size = self.first_epoch_size or size
 
 
 @dataclass
@@ -127,7 +127,7 @@ class Source:
     rows: RowSet
     collator: Collator
     corpus_size: int | None = None
-    is_models_own: bool = False
+    is_self_generated: bool = False
 
     def __post_init__(self) -> None:
         if is_stream(self.rows):
@@ -165,7 +165,7 @@ class Source:
             return [self.known_size, digest(self.sample())]
 
 
-def check_rows_repeat(sources: Sequence[Source], setting: str) -> None:
+def check_rows_deterministic(sources: Sequence[Source], setting: str) -> None:
     """Raise if collating the same rows twice gives different inputs, since `setting` stores outputs for each row."""
     for source in sources:
         batches: list[Inputs] = []
@@ -232,7 +232,7 @@ def tokenized_source(
         return {"encoded": encoded, "cut": cut}
 
     def labelled_rows() -> Iterator[Fields]:
-        for result in each_row(rewritten(part, tokenize).rows):
+        for result in each_row(map_rows(part, tokenize).rows):
             has_labels = encoder.labelled_tokens(result["encoded"]) > 0
             truncation.count(result["cut"], has_labels)
             if has_labels:
@@ -264,7 +264,7 @@ class _LazyRows(torch.utils.data.Dataset):
         return cast(Indexed, self.rows)[index]
 
 
-def processed_source(part: Part, processing: Processing) -> Source:
+def processed_source(part: Part, processing: MediaCollator) -> Source:
     """Return a source of rows with images, audio or tags, which are processed as they are collated.
 
     To fail early, the first four rows are processed now, and many more are checked without decoding their media.

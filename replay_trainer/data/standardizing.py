@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 
 from replay_trainer.data.columns import CONTENT_COLUMNS, SETTING_COLUMNS, Row, column_name, is_blank
-from replay_trainer.data.layouts import is_undesirable, respelled, standard_row
+from replay_trainer.data.layouts import is_undesirable, standard_row, to_trl_format
 from replay_trainer.data.media import has_media, media_columns
 from replay_trainer.data.rows import (
     Part,
@@ -18,13 +18,13 @@ from replay_trainer.data.rows import (
     each_row,
     first_row,
     is_stream,
+    map_rows,
     may_have,
-    rewritten,
     size_of,
     underlying,
 )
 from replay_trainer.data.tokenizing import FORMAT_COLUMNS, Encoder, is_raw
-from replay_trainer.data.turns import truth
+from replay_trainer.data.turns import parse_bool
 from replay_trainer.files import digest
 
 LayOut = Callable[[Row], Row]
@@ -44,19 +44,23 @@ def training_layout(encoder: Encoder) -> LayOut:
             raise ValueError(
                 "the row has an image or a sound, but its source's first row has none. Put such a row first."
             )
-        return respelled(row) if encoder.kind == "other" else standard_row(row, encoder.has_chat_template, answers=True)
+        return (
+            to_trl_format(row)
+            if encoder.kind == "other"
+            else standard_row(row, encoder.has_chat_template, answers=True)
+        )
 
     return lay_out
 
 
-def respelled_part(part: Part, chat: bool = True) -> Part:
-    """Apply `respelled` to each row. A `Dataset` of plain text, tokens or images is returned without being read."""
+def part_to_trl_format(part: Part, chat: bool = True) -> Part:
+    """Apply `to_trl_format` to each row. A `Dataset` of plain text, tokens or images is returned without being read."""
     features = getattr(part.rows, "features", None) if isinstance(part.rows, datasets.Dataset) else None
     if features is not None:
         has_turns = any(hasattr(features.get(name), "feature") for name in ("prompt", "completion"))
         if "input_ids" in features or not (has_turns or _RESPELLED_COLUMNS & features.keys()):
             return part
-    return rewritten(part, lambda row: respelled(row, chat))
+    return map_rows(part, lambda row: to_trl_format(row, chat))
 
 
 def used_columns(row: Row) -> set[str]:
@@ -114,12 +118,12 @@ def _occurs_in(value: object, used: object) -> bool:
     return False
 
 
-def for_training(part: Part, lay_out: LayOut) -> Part:
+def standardize_part(part: Part, lay_out: LayOut) -> Part:
     """Convert a part's rows with `lay_out`, warn of unused columns, and drop KTO's bad answers.
 
     A part of tokenized or numeric rows is returned as it is.
     """
-    if not is_raw(first_row(rewritten(part, lay_out))):
+    if not is_raw(first_row(map_rows(part, lay_out))):
         return part
     ignored = IgnoredColumns(part.origin)
 
@@ -129,7 +133,7 @@ def for_training(part: Part, lay_out: LayOut) -> Part:
             ignored.check(row, used_columns(row))
         return row
 
-    return without_undesirable(rewritten(part, standard))
+    return without_undesirable(map_rows(part, standard))
 
 
 def without_undesirable(part: Part, lay_out: LayOut = lambda row: row) -> Part:
@@ -144,10 +148,10 @@ def without_undesirable(part: Part, lay_out: LayOut = lambda row: row) -> Part:
         return part
     kept: list[int] = []
     label_by_prompt: dict[str, bool | None] = {}
-    for index, row in enumerate(each_row(rewritten(part, lay_out).rows)):
+    for index, row in enumerate(each_row(map_rows(part, lay_out).rows)):
         if not is_undesirable(row):
             kept.append(index)
-            label = truth(row.get("label")) if _has_answer(row) and row.get("prompt") else None
+            label = parse_bool(row.get("label")) if _has_answer(row) and row.get("prompt") else None
             if label is not None and label_by_prompt.setdefault(digest(row["prompt"]), label) != label:
                 raise ValueError(
                     f"{part.where(index)}: this prompt occurs with a 'label' of both 0 and 1. If 0 marks a bad answer, "

@@ -28,7 +28,7 @@ from replay_trainer.data.model_kinds import (
     text_config,
 )
 from replay_trainer.data.templates import ChatTemplate, shared_prefix, template_time, tokenizer_at
-from replay_trainer.data.turns import Messages, is_trained, truth
+from replay_trainer.data.turns import Messages, is_trained, parse_bool
 
 Processor = PreTrainedTokenizerBase | ProcessorMixin | BaseImageProcessor | FeatureExtractionMixin
 # The columns that each format reads.
@@ -92,17 +92,19 @@ def raw_format(row: Row) -> str:
 
 
 def _is_segment(value: object) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get("text"), str) and truth(value.get("label")) is not None
+    return (
+        isinstance(value, Mapping) and isinstance(value.get("text"), str) and parse_bool(value.get("label")) is not None
+    )
 
 
-def adds_start(tokenizer: PreTrainedTokenizerBase) -> bool:
+def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Return whether the tokenizer puts a BOS token before a text."""
     return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
 
 
 def _without_doubled_bos(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Remove a doubled BOS token, which arises when a text already has one from a chat template."""
-    is_doubled = len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id and adds_start(tokenizer)
+    is_doubled = len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id and adds_bos(tokenizer)
     return ids[1:] if is_doubled else ids
 
 
@@ -333,7 +335,7 @@ class Encoder:
         for segment in segments:
             segment_ids = self.tokenizer(segment["text"], add_special_tokens=False, verbose=False)["input_ids"]
             ids += segment_ids
-            labels += segment_ids if truth(segment["label"]) else [IGNORED] * len(segment_ids)
+            labels += segment_ids if parse_bool(segment["label"]) else [IGNORED] * len(segment_ids)
         return {"input_ids": ids, "labels": labels}
 
     def _encode_conversation(

@@ -17,7 +17,7 @@ _TRUE = ("true", "1", "1.0", "yes")
 _FALSE = ("false", "0", "0.0", "no")
 
 
-def truth(value: object) -> bool | None:
+def parse_bool(value: object) -> bool | None:
     """Parse a boolean from a bool, a number or a word, and return None for anything else."""
     word = str(value).strip().lower()
     if word in _TRUE:
@@ -54,13 +54,13 @@ def from_json(value: object, name: str) -> Any:
 
 def is_trained(turn: Row) -> bool:
     """Return whether an assistant turn counts towards the loss, as opposed to being only context."""
-    flags = {name: truth(turn[name]) for name in _TRAINING_FLAGS if not is_missing(turn.get(name))}
+    flags = {name: parse_bool(turn[name]) for name in _TRAINING_FLAGS if not is_missing(turn.get(name))}
     for name, flag in flags.items():
         if flag is None:
             raise ValueError(
                 f"a turn's {name!r} must be 0 or 1, not {turn[name]!r:.40}. To weigh rows, make two sources."
             )
-    return all(flags.values()) and not truth(turn.get("masked"))  # `masked` is torchtune's flag.
+    return all(flags.values()) and not parse_bool(turn.get("masked"))  # `masked` is torchtune's flag.
 
 
 def has_untrained_turn(turns: object) -> bool:

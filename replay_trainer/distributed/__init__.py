@@ -165,7 +165,7 @@ def local_weights(model: torch.nn.Module) -> Iterator[torch.Tensor]:
     return (local(getattr(parameter, "ds_tensor", parameter)) for _, parameter in named_weights(model))
 
 
-def computing(layer: torch.nn.Module, forward: Callable[..., object]) -> AbstractContextManager[None]:
+def replaced_forward(layer: torch.nn.Module, forward: Callable[..., object]) -> AbstractContextManager[None]:
     """Temporarily replace a layer's `forward`, keeping the hooks with which ZeRO-3 or `device_map` load its weights."""
     attribute = "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
     return patched(layer, **{attribute: forward})
@@ -182,7 +182,7 @@ def with_gathered(
     """
     # ZeRO-3 and offloading provide the weights only during the layer's own call.
     if hasattr(layer.weight, "ds_id") or layer.weight.is_meta:
-        with computing(layer, lambda states: work(states, layer.weight, layer.bias)):
+        with replaced_forward(layer, lambda states: work(states, layer.weight, layer.bias)):
             return layer(hidden if layer.weight.is_meta else hidden.to(layer.weight.device))
     hidden = hidden.to(layer.weight.device)
     # FSDP2 keeps the last layers gathered, and calling one of them alone would corrupt its state.

@@ -100,7 +100,7 @@ def _alias(parameter: torch.nn.Parameter) -> torch.nn.Parameter:
     return copy.copy(parameter) if hasattr(parameter, "__copy__") else copy.deepcopy(parameter)
 
 
-def hollow_copy(model: Model) -> Model:
+def empty_copy(model: Model) -> Model:
     """Return a copy of the model with empty parameters. The caller fills in their `data`."""
     copies: dict[int, object] = {}
     for parameter in model.parameters():
@@ -179,7 +179,7 @@ def _drop_closures(module: torch.nn.Module) -> None:
 
 
 @contextmanager
-def never_run(original: torch.nn.Module) -> Iterator[None]:
+def forbid_forward(original: torch.nn.Module) -> Iterator[None]:
     """Raise if any module of `original` runs within the block, which wraps the forward pass of its copy.
 
     A teacher that calls back into the model being trained would always agree with it.

@@ -10,11 +10,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers import Trainer
 
 from replay_trainer.distributed import Ranks, reshard, uncompiled
-from replay_trainer.distributed.copies import copy_to_shard, fetch_from_first_rank, hollow_copy, readers, whole_copy
-from replay_trainer.distributed.helpers import fill_and_shard
+from replay_trainer.distributed.auxiliary import fill_and_shard
+from replay_trainer.distributed.copies import copy_to_shard, empty_copy, fetch_from_first_rank, readers, whole_copy
 from replay_trainer.distributed.shards import OptimizerShards
 from replay_trainer.scoped import patched
-from replay_trainer.versions import check_versions, is_before
+from replay_trainer.versions import check_versions, is_older_than
 
 ENGINES = {
     "ddp": "DDP",
@@ -112,7 +112,7 @@ class Engine:
             raise ValueError("Tensor, context and sequence parallelism are not supported. Use DDP, ZeRO or FSDP2.")
         if self._is_fsdp and not self._accelerator.is_fsdp2:
             raise ValueError("FSDP version 1 is not supported. Set fsdp_version to 2.")
-        if self.name in ("zero1", "zero2") and is_before("deepspeed", "0.19"):
+        if self.name in ("zero1", "zero2") and is_older_than("deepspeed", "0.19"):
             plugin = self._accelerator.state.deepspeed_plugin
             if plugin.get_value("zero_optimization.offload_optimizer.device", "none") != "none":
                 raise ValueError(
@@ -133,7 +133,7 @@ class Engine:
             if getattr(module, "support_avx512bf16_for_cpu", False):
                 vars(module)["support_avx512bf16_for_cpu"] = False
 
-    def check_start_is_everywhere(self, user: str) -> None:
+    def check_loaded_on_all_ranks(self, user: str) -> None:
         """Raise if only rank 0 has loaded the starting model.
 
         `user` names the feature that runs that model on every rank before the engine wraps it.
@@ -282,14 +282,14 @@ class Engine:
         """
         if not self.takes_weights:
             return whole_copy(uncompiled(model), share_frozen=True).requires_grad_(False)
-        return self.filled(hollow_copy(uncompiled(model)).requires_grad_(False), model, self.shards_weights)
+        return self.filled(empty_copy(uncompiled(model)).requires_grad_(False), model, self.shards_weights)
 
     def copy_to_train(self, model: torch.nn.Module) -> torch.nn.Module:
         """Return a copy of the model for another trainer to train under the same engine."""
         return copy_to_shard(model) if self.shards_weights else whole_copy(model, share_frozen=not self.takes_weights)
 
     def filled(self, hollow: torch.nn.Module, model: torch.nn.Module, is_sharded: bool) -> torch.nn.Module:
-        """Load the model's current weights into its `hollow_copy`, cast as the engine casts them, and return the copy.
+        """Load the model's current weights into its `empty_copy`, cast as the engine casts them, and return the copy.
 
         With `is_sharded`, FSDP2 shards the copy, and its trainable weights are kept in float32.
         """

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from replay_trainer.distributed import Ranks, named_weights
-from replay_trainer.distributed.helpers import blocks_of
+from replay_trainer.distributed.auxiliary import shardable_blocks
 from replay_trainer.scoped import patched
 
 
@@ -83,10 +83,10 @@ class ShardedGradientSums:
 
 
 @contextmanager
-def recomputing(model: torch.nn.Module) -> Iterator[None]:
+def recomputing_activations(model: torch.nn.Module) -> Iterator[None]:
     """Turn on activation checkpointing. transformers has it only in training mode, which also enables dropout."""
     with ExitStack() as stack:
-        for block in blocks_of(model):
+        for block in shardable_blocks(model):
             contexts = partial(_checkpoint_contexts, block)
             forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
             stack.enter_context(patched(block, forward=forward))

@@ -7,9 +7,9 @@ from itertools import chain
 import torch
 
 from replay_trainer.distributed import Ranks, is_sharded, named_weights, uncompiled
-from replay_trainer.distributed.copies import hollow_copy, set_whole, whole_weights
+from replay_trainer.distributed.copies import empty_copy, set_whole, whole_weights
 from replay_trainer.distributed.engine import Engine
-from replay_trainer.distributed.spread import Spread
+from replay_trainer.distributed.sharded_tensors import ShardedTensorDict
 
 
 class Replica:
@@ -21,7 +21,7 @@ class Replica:
     def __init__(self, model: torch.nn.Module, engine: Engine) -> None:
         self.engine = engine
         needs_copy = engine.takes_weights or is_sharded(model)
-        self._hollow = hollow_copy(uncompiled(model)) if needs_copy else None
+        self._hollow = empty_copy(uncompiled(model)) if needs_copy else None
 
     @contextmanager
     def of(self, model: torch.nn.Module, may_shard: bool = False) -> Iterator[torch.nn.Module]:
@@ -32,7 +32,7 @@ class Replica:
             with engine.ready_to_score(model) as ready:
                 yield ready
         else:
-            yield engine.filled(hollow_copy(self._hollow), model, is_sharded=may_shard and engine.ranks.count > 1)
+            yield engine.filled(empty_copy(self._hollow), model, is_sharded=may_shard and engine.ranks.count > 1)
 
 
 class Snapshot:
@@ -40,7 +40,7 @@ class Snapshot:
 
     def __init__(self, model: torch.nn.Module, ranks: Ranks) -> None:
         weights = ((name, whole) for name, _, whole in whole_weights(model, trained_only=True))
-        self.values = Spread(ranks, chain(weights, model.named_buffers()))
+        self.values = ShardedTensorDict(ranks, chain(weights, model.named_buffers()))
 
     def restore(self, engine: Engine, start: "Snapshot", weight: float) -> None:
         """Set the model to `(1 - weight) * start + weight * self`. Tensors missing from `start` get this snapshot's."""

@@ -14,7 +14,7 @@ from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import PathLike
 from replay_trainer.inference.requests import Batched, Likelihood
 from replay_trainer.inference.server import Server
-from replay_trainer.models.lineage import vocabulary, vocabulary_of
+from replay_trainer.models.lineage import vocab_size_of, vocabulary
 from replay_trainer.models.loading import FoundModel, StoredModel
 from replay_trainer.models.location import Location
 
@@ -153,7 +153,7 @@ def check_same_task(base: Encoder, tuned: Encoder) -> None:
 
 def exceeds_vocabulary(model: torch.nn.Module, suite: Suite) -> bool:
     """Return whether the items use a token id beyond the model's vocabulary."""
-    size = vocabulary_of(model) if suite.encoder.kind != "other" else None
+    size = vocab_size_of(model) if suite.encoder.kind != "other" else None
     return size is not None and _highest_token_id(suite) >= size
 
 
@@ -165,6 +165,6 @@ def check_vocabulary(side: str, model: torch.nn.Module, suite: Suite) -> None:
     """Raise if the items use a token that the model lacks. `side` is "base" or "tuned", for the message."""
     if exceeds_vocabulary(model, suite):
         raise ValueError(
-            f"The {side} model has {vocabulary_of(model):,} tokens, but the items use token "
+            f"The {side} model has {vocab_size_of(model):,} tokens, but the items use token "
             f"{_highest_token_id(suite):,}. Check the tokenizer."
         )

@@ -45,7 +45,7 @@ class StoppingSettings:
         return cls(frozenset(tokens), settings, frozenset(banned), getattr(config, "min_new_tokens", None) or 0)
 
 
-def lost_settings(base: StoppingSettings | None, tuned: StoppingSettings | None) -> list[str]:
+def lost_stop_settings(base: StoppingSettings | None, tuned: StoppingSettings | None) -> list[str]:
     """Return the names of the settings that end a turn for the base model but not for the tuned model."""
     return [] if base is None or tuned is None else sorted(base.settings - tuned.settings)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from replay_trainer.data.columns import Row, check_size
-from replay_trainer.data.layouts import CHECK_COLUMNS, respelled, standard_row
+from replay_trainer.data.layouts import CHECK_COLUMNS, standard_row, to_trl_format
 from replay_trainer.data.media import described, in_words
 from replay_trainer.data.processing import Collated, merged
 from replay_trainer.data.sources import Collator
@@ -21,7 +21,7 @@ from replay_trainer.evaluate.item import ERROR_RATES, Item
 from replay_trainer.evaluate.lm_eval_tasks import Conversation, TaskItem, token_limit
 from replay_trainer.evaluate.prompts import PromptEncoder
 from replay_trainer.evaluate.row_settings import choice_index, chosen_metric, generation_limit
-from replay_trainer.evaluate.slices import Slice, standard_suite_of
+from replay_trainer.evaluate.slices import Slice, suite_of
 from replay_trainer.evaluate.standard_suite import QuestionItemMaker
 from replay_trainer.inference.features import FeatureMaker, Features, collated, likelihoods, loss_requests
 from replay_trainer.inference.requests import Answer, Batched, Forward, Request
@@ -78,12 +78,12 @@ class ItemMaker(PromptEncoder):
     def _is_chat(self, settings: Slice) -> bool:
         return self.encoder.has_chat_template and settings.chat is not False
 
-    def can_ask(self, settings: Slice) -> bool:
+    def can_score(self, settings: Slice) -> bool:
         """Return whether the model can be scored on a slice.
 
         It is False for a slice of the standard suite that needs a chat template, if there is none.
         """
-        if not standard_suite_of(settings.data):
+        if not suite_of(settings.data):
             return True
         if self.encoder.kind == "other":
             raise ValueError("The standard suite is for models that write text. Give this one rows of its own task.")
@@ -97,7 +97,7 @@ class ItemMaker(PromptEncoder):
         if self._has_media(row, settings):
             return self.processing.laid_out(row, self._is_chat(settings), answers=is_loss)
         if self.encoder.kind == "other" or self.is_collated(row):
-            return respelled(row, self._is_chat(settings))
+            return to_trl_format(row, self._is_chat(settings))
         return standard_row(row, self._is_chat(settings), answers=is_loss)
 
     def make(self, given: Row, settings: Slice, ignored: IgnoredColumns | None = None) -> Item:
@@ -123,7 +123,7 @@ class ItemMaker(PromptEncoder):
         encoder = self.encoder.for_languages(given)
         if encoder is not self.encoder:
             return replace(self, encoder=encoder).make(given, settings, ignored)
-        renamed = respelled(given, is_chat)
+        renamed = to_trl_format(given, is_chat)
         row = self.laid_out(given, settings)
         if not is_raw(row):
             return self._text_item(renamed, settings, renamed)
@@ -139,7 +139,7 @@ class ItemMaker(PromptEncoder):
             return self._prompted_item(row, metric, settings, full_row)
         inputs = self.processing.encode(row)
         if metric in ERROR_RATES and row.get("completion") is not None:  # A CTC model.
-            request = Batched(Collated(self.processing.perceived(row)), predicts=True)
+            request = Batched(Collated(self.processing.media_inputs(row)), predicts=True)
             decode = self.encoder.tokenizer.decode
             return corpus.error_rate_item(
                 str(metric), request, row, lambda found: str(decode(found[0]["predictions"])), "[audio]"

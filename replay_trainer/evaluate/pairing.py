@@ -11,7 +11,7 @@ from replay_trainer.config import Budgeted
 from replay_trainer.evaluate.budgets import Budget, Budgets, assign_budgets
 from replay_trainer.evaluate.statistics import Drop, MeanDrop, can_fail, slice_score, stopped_ending_turns
 from replay_trainer.evaluate.suite import EncodedSlice, Scores, Suite
-from replay_trainer.report.findings import Example, SliceResult, judged
+from replay_trainer.report.findings import Example, SliceResult, results_by_budget_name
 from replay_trainer.report.report import Report
 
 EXAMPLES_PER_SLICE = 3
@@ -129,9 +129,9 @@ def from_start(
     """
     if all(start[name].values == base[name].values for name in base):
         return {}
-    earlier = judged(paired_report(suite, base, start, budgets, None))
+    earlier = results_by_budget_name(paired_report(suite, base, start, budgets, None))
     results = {}
-    for name, found in judged(paired_report(suite, start, tuned, budgets, None)).items():
+    for name, found in results_by_budget_name(paired_report(suite, start, tuned, budgets, None)).items():
         if not earlier[name].drop < 0:
             found = replace(found, verdict=None, max_drop=None, max_drop_percent=None, items_to_decide=None)
         if found.unit != "drift":  # Drift is always measured from the base model.
@@ -139,9 +139,9 @@ def from_start(
     return results
 
 
-def limits_of(suite: Suite, base: dict[str, Scores], budgets: Budgets) -> dict[str, float]:
+def budget_limits(suite: Suite, base: dict[str, Scores], budgets: Budgets) -> dict[str, float]:
     """Return each budget that a model could exceed, in its slice's unit, keyed by the names that `max_drop` uses."""
-    results = judged(paired_report(suite, base, base, budgets, None))
+    results = results_by_budget_name(paired_report(suite, base, base, budgets, None))
     return {name: found.max_drop for name, found in results.items() if found.verdict and found.max_drop is not None}
 
 

@@ -8,7 +8,7 @@ import torch
 
 from replay_trainer.data.columns import REASONING_COLUMNS, Row
 from replay_trainer.data.model_kinds import IGNORED
-from replay_trainer.data.processing import Collated, Processing
+from replay_trainer.data.processing import Collated, MediaCollator
 from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.data.turns import Messages, Turn, call_as_json
@@ -27,13 +27,13 @@ class PromptEncoder:
     encoder: Encoder
 
     @cached_property
-    def processing(self) -> Processing:
-        return Processing(self.encoder)
+    def processing(self) -> MediaCollator:
+        return MediaCollator(self.encoder)
 
     def _media_inputs(self, prompt: str | Messages, row: Row) -> Collated:
         if self.encoder.kind == "causal":
             return self.processing.prompted(row, prompt)
-        return self.processing.perceived(row)
+        return self.processing.media_inputs(row)
 
     def _continuation_requests(
         self, prompt: str | Messages, texts: list[str], row: Row, prefill: str = ""

@@ -12,7 +12,6 @@ from replay_trainer.config import Budgeted, budgets_by_name
 from replay_trainer.data import standard
 from replay_trainer.evaluate.lm_eval_tasks import PREFIX
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.evaluate.standard_suite import is_standard
 from replay_trainer.evaluate.suite import EncodedSlice, Suite
 from replay_trainer.files import digest
 from replay_trainer.models.settings import ModelSettings
@@ -46,7 +45,7 @@ def provenance(
     python_only = [name for name, encoded in suite.slices.items() if _needs_python(encoded.settings, shared)]
     if python_only:
         command += f"  # These had settings that only a Slice in Python can give: {shlex.join(python_only)}"
-    suites = (f"{name}, version {standard.VERSION}" for name, group in sources.items() if is_standard(group[0].suite))
+    suites = (f"{name}, version {standard.VERSION}" for name, group in sources.items() if group[0].suite)
     return {
         "software": _software(),
         "suite": "; ".join(suites) or None,

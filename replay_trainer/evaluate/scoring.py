@@ -13,7 +13,7 @@ from peft import PeftModel
 
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
-from replay_trainer.data.loading import load_parts, whole_parts
+from replay_trainer.data.loading import load_parts, load_unsplit_parts
 from replay_trainer.data.media import has_media
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.tokenizing import Encoder, Processor
@@ -22,7 +22,7 @@ from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate import compatibility
 from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.compatibility import Side
-from replay_trainer.evaluate.generation_config import StoppingSettings, generation_faults, lost_settings
+from replay_trainer.evaluate.generation_config import StoppingSettings, generation_faults, lost_stop_settings
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
 from replay_trainer.evaluate.provenance import provenance
@@ -32,10 +32,10 @@ from replay_trainer.evaluate.suite import Scores, Suite
 from replay_trainer.files import PathLike, digest
 from replay_trainer.inference.base_scores import cached_answers
 from replay_trainer.inference.endpoint import Endpoint, is_url
-from replay_trainer.inference.features import AsStored
+from replay_trainer.inference.features import ColumnFeatures
 from replay_trainer.inference.runner import Runner
 from replay_trainer.inference.server import Server
-from replay_trainer.models.checksums import non_finite_weights, plain_checksum
+from replay_trainer.models.checksums import base_weights_checksum, non_finite_weights
 from replay_trainer.models.lineage import with_vocabulary
 from replay_trainer.models.loading import (
     StoredModel,
@@ -48,7 +48,7 @@ from replay_trainer.models.loading import (
 from replay_trainer.models.settings import ModelSettings
 from replay_trainer.privacy import public_name
 from replay_trainer.report.card import REPORT_FILE
-from replay_trainer.report.findings import UNCHANGED, Provenance, weights_fault
+from replay_trainer.report.findings import IDENTICAL_WEIGHTS_NOTICE, Provenance, non_finite_weights_fault
 from replay_trainer.report.report import Report
 
 Model = torch.nn.Module | PathLike | Endpoint
@@ -119,7 +119,7 @@ class ComparisonJob:
                 check_number(name, getattr(self, name), minimum=1, whole=True)
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
         self.slices = load_slices(self.retention_dataset)
-        self.train_parts = [] if self.train_data is None else whole_parts(self.train_data, "train_data")
+        self.train_parts = [] if self.train_data is None else load_unsplit_parts(self.train_data, "train_data")
         self.replay_parts = (
             [] if self.replay_data is None else load_parts(self.replay_data, "replay_data", "source", "replay")
         )
@@ -206,7 +206,7 @@ class ComparisonJob:
         notices = [*pair.base_suite.notices(), pair.tokenizer_notice, *self._notices(pair, base, tuned)]
         faults = generation_faults(base.stopping, tuned.stopping, pair.tuned_suite.following(base.scores))
         if tuned.non_finite:
-            faults.append(weights_fault(tuned.non_finite))
+            faults.append(non_finite_weights_fault(tuned.non_finite))
         sources = [part.name for part in self.replay_parts] if self.train_parts or self.replay_parts else None
         settings = {"base": base.settings, "tuned": tuned.settings}
         return replace(
@@ -235,7 +235,8 @@ class ComparisonJob:
             return served_suite(model, self.slices, tokenizer, self.max_length, self.max_new_tokens)
         encoder = Encoder.for_model(model, tokenizer, self.max_length)
         return Suite(
-            self.slices, ItemMaker(encoder, AsStored(model), self.max_new_tokens, can_prefill=not self._has_server)
+            self.slices,
+            ItemMaker(encoder, ColumnFeatures(model), self.max_new_tokens, can_prefill=not self._has_server),
         )
 
     def _make_pair(
@@ -267,7 +268,7 @@ class ComparisonJob:
                 compatibility.check_same_task(pair.base_suite.encoder, Encoder.for_model(model, pair.tokenizers[1]))
             tuned = self._score("tuned", pair.tuned, model, pair.tuned_suite.following(base.scores))
             del model
-        if lost_settings(base.stopping, tuned.stopping):
+        if lost_stop_settings(base.stopping, tuned.stopping):
             # The model may emit the end-of-turn token, but generation would not stop there.
             for scores in tuned.scores.values():
                 scores.endings = [[turns, 0, 0] for turns, *_ in scores.endings]
@@ -293,16 +294,16 @@ class ComparisonJob:
             settings["revision"] = cached_commit(model)
         stopping = StoppingSettings.of(model, suite.encoder)
         non_finite = non_finite_weights(model, Ranks())
-        return _ScoredModel(suite.judge(answers), settings, stopping, plain_checksum(model), non_finite)
+        return _ScoredModel(suite.judge(answers), settings, stopping, base_weights_checksum(model), non_finite)
 
     def _notices(self, pair: _Pair, base: _ScoredModel, tuned: _ScoredModel) -> Iterator[str | None]:
         yield pair.tuned.notice if isinstance(pair.tuned, StoredModel) else None
-        if lost := lost_settings(base.stopping, tuned.stopping):
+        if lost := lost_stop_settings(base.stopping, tuned.stopping):
             yield f"The token that ends a turn is not among the tuned model's {' or '.join(lost)}. Add it."
         if self.base_side is pair.tuned:
             yield "Both sides are one object. Training changes a model in place, so pass the base model by name."
         elif base.checksum is not None and base.checksum == tuned.checksum:
-            yield UNCHANGED
+            yield IDENTICAL_WEIGHTS_NOTICE
         servers = [side for side in (self.base_side, pair.tuned) if isinstance(side, Server)]
         before, after = dict(base.settings), dict(tuned.settings)
         differing = [key for key in ("dtype", "quantization", "chat_template") if before[key] != after[key]]

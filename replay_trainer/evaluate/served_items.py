@@ -75,9 +75,7 @@ def served_suite(
     """Return the suite for a served model, after checking that the server can answer each slice."""
     encoder = _ServedEncoder(tokenizer, "causal", max_length)
     suite = Suite(slices, _ServedItemMaker(encoder, _no_features, max_new_tokens, can_prefill=False))
-    server.try_out(
-        [request for item in encoded.items for request in item.requests] for encoded in suite.slices.values()
-    )
+    server.probe([request for item in encoded.items for request in item.requests] for encoded in suite.slices.values())
     need_logprobs = [
         name
         for name, encoded in suite.slices.items()

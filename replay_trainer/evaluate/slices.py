@@ -7,11 +7,10 @@ from itertools import islice
 from typing import Any, cast
 
 from replay_trainer.config.values import check_number
-from replay_trainer.data.examples import example_path
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
 from replay_trainer.data.processing import with_class_names
 from replay_trainer.data.rows import Part, each_row, is_stream, size_of
-from replay_trainer.data.turns import truth
+from replay_trainer.data.turns import parse_bool
 from replay_trainer.evaluate import lm_eval_tasks
 from replay_trainer.evaluate.standard_suite import is_standard, standard_parts
 
@@ -78,20 +77,12 @@ def load_slices(data: object, argument: str = "retention_dataset") -> list[Slice
 def is_target(loaded: Slice) -> bool:
     """Return whether a loaded slice is a target, by its settings or by its first row's `is_target` column."""
     first = loaded.data.rows[0]
-    return loaded.target or (isinstance(first, Mapping) and bool(truth(first.get("is_target"))))
+    return loaded.target or (isinstance(first, Mapping) and bool(parse_bool(first.get("is_target"))))
 
 
 def suite_of(part: Part) -> str | None:
-    """Return the name of the built-in suite that `part` comes from, or None for the user's data."""
-    if part.origin == str(example_path("smoke")):
-        return "smoke"
+    """Return the suite's name, such as "standard:quick", if `part` comes from it, and None for the user's data."""
     return part.origin if is_standard(part.origin) and part.unit == "item" else None
-
-
-def standard_suite_of(part: Part) -> str | None:
-    """Return the name of the standard suite that `part` comes from, such as "standard:quick", or None."""
-    suite = suite_of(part)
-    return suite if is_standard(suite) else None
 
 
 def _load(data: object, argument: str, default_name: str, name: str | None = None) -> list[Slice]:
@@ -107,8 +98,6 @@ def _load(data: object, argument: str, default_name: str, name: str | None = Non
         return slices
     settings = data if isinstance(data, Slice) else Slice(data)
     rows = settings.data
-    if isinstance(rows, str) and rows == "smoke" and not os.path.isfile(rows):
-        rows = example_path("smoke")
     if isinstance(rows, Part):
         parts = [rows]
     elif is_standard(rows) and not os.path.isfile(rows):

@@ -16,23 +16,30 @@ from replay_trainer.evaluate.prompts import PromptEncoder
 from replay_trainer.inference.requests import Answer, Draft, Generation, Request
 
 VALIDATION = "validation"
-QUICK = "quick"
-SUITE_CONTEXT = 512  # Every item fits in this many tokens.
-_SUITE_NAMES = [standard.NAME, *(f"{standard.NAME}:{form}" for form in (QUICK, VALIDATION, f"{VALIDATION}:{QUICK}"))]
+SUITE_MAX_LENGTH = 512  # Every item fits in this many tokens.
+_QUICK_VALIDATION = f"{standard.NAME}:{VALIDATION}:quick"
+# Each name of the suite, and how many items of each slice it has. None is all.
+_SIZES = {
+    standard.NAME: None,
+    f"{standard.NAME}:quick": standard.QUICK_ITEMS,
+    "smoke": standard.SMOKE_ITEMS,
+    f"{standard.NAME}:{VALIDATION}": None,
+    _QUICK_VALIDATION: standard.QUICK_ITEMS,
+}
 _THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 _ANSWER_ONLY = "\nReply with the answer alone."
 
 
 def is_standard(name: object) -> bool:
-    return isinstance(name, str) and name.strip().lower().partition(":")[0] == standard.NAME
+    return isinstance(name, str) and name.strip().lower().partition(":")[0] in _SIZES
 
 
 def standard_parts(name: str) -> list[Part]:
     """Return one part for each slice of the named suite, such as "standard" or "standard:quick"."""
     name = name.strip().lower()
-    if name not in _SUITE_NAMES:
-        raise ValueError(f"There is no suite {name!r}. Choose from {_SUITE_NAMES}.")
-    limit = standard.QUICK_ITEMS if QUICK in name else None
+    if name not in _SIZES:
+        raise ValueError(f"There is no suite {name!r}. Choose from {list(_SIZES)}.")
+    limit = _SIZES[name]
     parts = []
     for slice_name, questions in standard.questions(VALIDATION in name).items():
         rows = [
@@ -47,7 +54,7 @@ def validation_split(part: Part) -> Part | None:
     """Return the quick validation items for the same slice, or None if `part` holds validation items already."""
     if VALIDATION in part.origin:
         return None
-    splits = {split.name: split for split in standard_parts(_SUITE_NAMES[-1])}
+    splits = {split.name: split for split in standard_parts(_QUICK_VALIDATION)}
     return replace(splits[part.name.rpartition("/")[2]], name=part.name)
 
 

@@ -10,23 +10,21 @@ from typing import TypeVar
 
 from replay_trainer.data.columns import Row, is_blank
 from replay_trainer.data.overlap import Overlap, OverlapIndex
-from replay_trainer.data.rows import Part, each_row, naming
+from replay_trainer.data.rows import Part, each_row, locate_errors
 from replay_trainer.data.sources import Truncation
 from replay_trainer.data.standardizing import IgnoredColumns, without_undesirable
-from replay_trainer.data.turns import truth
-from replay_trainer.evaluate.bootstrap import CorpusDrop
+from replay_trainer.data.turns import parse_bool
 from replay_trainer.evaluate.item import Item
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.lm_eval_tasks import TaskItem
 from replay_trainer.evaluate.slices import Slice, suite_of
-from replay_trainer.evaluate.standard_suite import is_standard
-from replay_trainer.evaluate.statistics import Drop, PairedDrop
+from replay_trainer.evaluate.statistics import CorpusDrop, Drop, PairedDrop
 from replay_trainer.files import digest, list_digest
 from replay_trainer.inference.requests import Answer, Decoding, Generation, Prompt, Request
 from replay_trainer.report.findings import Overlaps
 from replay_trainer.scoped import private_rng
 
-COUPLED_ROWS = 8
+COUPLED_BATCH_SIZE = 8
 Value = TypeVar("Value")
 
 
@@ -88,7 +86,7 @@ class EncodedSlice:
         rows = list(each_row(part.rows))
         self.all_rows = rows if maker.couples_rows else None
         for index, end in pairwise(_item_bounds(len(rows), maker.couples_rows, part.origin)):
-            with naming(part.where(index)):
+            with locate_errors(part.where(index)):
                 row = rows[index]
                 if maker.couples_rows:
                     item = maker.make_batch_item(rows[index:end], settings)
@@ -141,7 +139,7 @@ class EncodedSlice:
         A blank counts as false, so that one stray cell cannot exempt the whole slice from its budget.
         """
         cells = self._column("is_target")
-        flags = [False if cell is None else truth(cell) for cell in cells]
+        flags = [False if cell is None else parse_bool(cell) for cell in cells]
         for location, cell, flag in zip(self._row_locations, cells, flags, strict=True):
             if flag is None or flag != flags[0]:
                 raise ValueError(
@@ -200,7 +198,7 @@ class EncodedSlice:
             elif incomplete and self.unit == "accuracy":  # An error rate counts the missing words itself.
                 scores.values.append(0.0)
             else:
-                with naming(location):
+                with locate_errors(location):
                     scores.values.append(float(item.judge(item_answers)))
             tokens = sum(answer["tokens"] for answer in item_answers) if self.unit == "loss" else 1
             scores.weights.append(item.weigh(item_answers) if item.weigh else tokens)
@@ -217,13 +215,13 @@ class EncodedSlice:
 def _item_bounds(rows: int, are_coupled: bool, origin: str) -> list[int]:
     """Return the index of each item's first row, followed by the number of rows.
 
-    Coupled rows go in batches of `COUPLED_ROWS`. A single row that is left over joins the last batch.
+    Coupled rows go in batches of `COUPLED_BATCH_SIZE`. A single row that is left over joins the last batch.
     """
     if not are_coupled:
         return list(range(rows + 1))
     if rows < 2:
         raise ValueError(f"{origin} has one row, but the loss compares a batch's rows with each other. Add some.")
-    return [*range(0, rows - 1, COUPLED_ROWS), rows]
+    return [*range(0, rows - 1, COUPLED_BATCH_SIZE), rows]
 
 
 def _ending_counts(answer: Answer) -> list[float]:
@@ -240,7 +238,9 @@ class Suite:
         self.encoder = maker.encoder
         self.can_prefill = maker.can_prefill
         with private_rng(0):  # A collator may mask tokens at random.
-            self.slices = {loaded.data.name: EncodedSlice(loaded, maker) for loaded in slices if maker.can_ask(loaded)}
+            self.slices = {
+                loaded.data.name: EncodedSlice(loaded, maker) for loaded in slices if maker.can_score(loaded)
+            }
         self._left_out = [loaded.data.name for loaded in slices if loaded.data.name not in self.slices]
 
     def notices(self) -> list[str]:
@@ -248,7 +248,7 @@ class Suite:
         found = [encoded.truncation.notice() for encoded in self.slices.values()]
         if self._left_out:
             found.append(f"These slices need a chat template, and were left out: {', '.join(self._left_out)}.")
-        if not self.can_prefill and any(is_standard(encoded.suite) for encoded in self.slices.values()):
+        if not self.can_prefill and any(encoded.suite for encoded in self.slices.values()):
             found.append(
                 "A server cannot be given an answer's opening, so both models wrote whole answers to the standard "
                 "suite. Such scores differ from those of two local models."

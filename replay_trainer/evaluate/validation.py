@@ -5,7 +5,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ from replay_trainer.data.rows import Part, size_of
 from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import Slice
-from replay_trainer.evaluate.standard_suite import is_standard, validation_split
+from replay_trainer.evaluate.standard_suite import validation_split
 from replay_trainer.evaluate.statistics import PER_TOKEN, Drop, MeanDrop, PairedDrop
-from replay_trainer.evaluate.suite import COUPLED_ROWS, EncodedSlice, Scores, Suite
+from replay_trainer.evaluate.suite import COUPLED_BATCH_SIZE, EncodedSlice, Scores, Suite
 from replay_trainer.scoped import private_rng
 
 FEWEST_DOCUMENTS, MOST_DOCUMENTS = 8, 64
 _SHARE_OF_SLICE, _SHARE_OF_SOURCE = 1 / 3, 0.1
+LEAST_KEPT = 0.25  # Weights that keep less than this share of a tune's gain are not worth having.
 
 
 class Prediction(NamedTuple):
@@ -68,7 +69,7 @@ class ValidationItems:
         self._reported_documents = {name: len(_documents(self.reported[name])) for name in self.suite.slices}
 
     def _take_items(self, name: str, whole: EncodedSlice, maker: ItemMaker, purpose: str) -> tuple[EncodedSlice, str]:
-        if is_standard(whole.suite) and (split := validation_split(whole.settings.data)):
+        if whole.suite and (split := validation_split(whole.settings.data)):
             return EncodedSlice(replace(whole.settings, data=split), maker), "the suite's validation items"
         for index, source in enumerate(self.replay):
             is_match = whole.unit == "loss" and source.name.casefold() == name.casefold()
@@ -93,6 +94,28 @@ class ValidationItems:
             documents = sum(self._reported_documents[name] for name in names)
             predictions[f"overall_{unit}"] = Prediction(MeanDrop([paired[name] for name in names]), documents)
         return predictions
+
+
+def best_within_budget(
+    kept: Mapping[str, float], passes: Callable[[str], bool], forgetting: Mapping[str, float] | None = None
+) -> str | None:
+    """Return the name of the candidate weights that keep most of a tune's gain and are within the budget, or None.
+
+    Args:
+        kept: The share of the gain that each candidate keeps.
+        passes: Scores a candidate, which is costly. The one that is returned was the last to be scored.
+        forgetting: A cheap estimate for each candidate. One that forgets more than one that failed is not scored.
+    """
+    worth_having = [name for name, share in kept.items() if share >= LEAST_KEPT]
+    least_that_failed = math.inf
+    for name in sorted(worth_having, key=lambda name: -kept[name]):
+        if forgetting is not None:
+            if not forgetting[name] < least_that_failed:
+                continue
+            least_that_failed = forgetting[name]
+        if passes(name):
+            return name
+    return None
 
 
 def _split_source(source: Part) -> tuple[Part, Part] | None:
@@ -125,7 +148,7 @@ def _split_slice(whole: EncodedSlice, budget: float, purpose: str) -> tuple[Enco
         if len(documents) != len(whole.items):
             things = "documents"
         else:
-            things = f"batches of {COUPLED_ROWS} rows" if whole.all_rows else "items"
+            things = f"batches of {COUPLED_BATCH_SIZE} rows" if whole.all_rows else "items"
         raise ValueError(
             f"{purpose} on part of the slice {whole.name!r} and reports on the rest. At a budget of "
             f"{budget:g} that needs {needed:,} {things}, and it has {len(documents):,}. Add some, or leave the slice "

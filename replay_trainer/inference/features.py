@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.media import check_processed, check_reached
+from replay_trainer.data.media import check_collator_handles_media, check_media_reaches_model
 from replay_trainer.data.model_kinds import IGNORED, model_inputs, model_kind
 from replay_trainer.data.processing import Collated
 from replay_trainer.data.sources import Collator
@@ -18,7 +18,7 @@ _SCORING_COLUMNS = ("slice", "metric", "document", "is_target")
 _TOKEN_INPUTS = {"input_ids", "labels", "attention_mask", "position_ids", "decoder_input_ids"}
 
 
-class AsStored:
+class ColumnFeatures:
     """Makes features from the columns that the model's forward accepts, and labels from TRL's mask columns."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -29,7 +29,7 @@ class AsStored:
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be a dict of columns, not {type(row).__name__}.")
         named = {"labels" if name == "label" else name: value for name, value in row.items() if value is not None}
-        check_reached(row, self.wanted, "these rows")
+        check_media_reaches_model(row, self.wanted, "these rows")
         features = {name: _tensor(name, value) for name, value in named.items() if name in self.wanted}
         if not features.keys() - {"labels"}:
             raise ValueError(f"the row needs 'text', 'messages', 'prompt' or the model's inputs; it has {list(named)}.")
@@ -42,7 +42,7 @@ class AsStored:
         return features
 
 
-class ThroughCollator:
+class CollatorFeatures:
     """Makes each row's features with the user's collator, as training does."""
 
     def __init__(self, collator: Collator, model: torch.nn.Module) -> None:
@@ -51,8 +51,8 @@ class ThroughCollator:
 
     def __call__(self, row: Row) -> Features:
         batch = collated(self.collator, [row])
-        check_reached(row, batch, "these rows")
-        check_processed(row, batch, self.declared)
+        check_media_reaches_model(row, batch, "these rows")
+        check_collator_handles_media(row, batch, self.declared)
         # Inputs such as several images, image patches or a list of boxes have no batch dimension to remove.
         if any(_lacks_batch_dimension(value) for name, value in batch.items() if name in self.declared):
             return Collated({name: value for name, value in batch.items() if name in self.declared | {"labels"}})

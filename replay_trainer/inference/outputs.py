@@ -8,12 +8,12 @@ from typing import TypeVar
 
 import torch
 
-from replay_trainer.data.batching import labelled_positions, rows_of
+from replay_trainer.data.batching import batch_size_of, labelled_positions
 from replay_trainer.data.model_kinds import decoder_ids, inner_model, is_contrastive, model_inputs, model_kind
 from replay_trainer.data.sources import Inputs
-from replay_trainer.distributed import computing, is_sharded, with_gathered
+from replay_trainer.distributed import is_sharded, with_gathered
 from replay_trainer.inference.logits import Logits, TopTokens
-from replay_trainer.inference.output_layer import all_logits, find_output_layer
+from replay_trainer.inference.output_layer import all_logits, find_output_layer, intercept
 from replay_trainer.scoped import evaluating
 
 Result = TypeVar("Result")
@@ -75,15 +75,9 @@ class OutputReader:
             if logits is None:
                 raise ValueError("Distillation needs a model that returns 'logits'. Use replay without KL weights.")
             return logits
-        seen, width = [], self.head.out_features
-
-        def skip(hidden: torch.Tensor) -> torch.Tensor:
-            seen.append(hidden)
-            return hidden.new_zeros(len(hidden), 1, width)
-
-        with computing(self.head, skip):
+        with intercept(self.head) as hidden_states:
             self.model(**self._inputs(batch, has_head=True))
-        return seen[0]
+        return hidden_states[0]
 
     @contextmanager
     def watching(self) -> Iterator[list[torch.Tensor | None]]:
@@ -101,7 +95,7 @@ class OutputReader:
 
     def reuse(self, seen: Sequence[torch.Tensor | None], batch: Inputs) -> Logits:
         """For `through_head`. If the watched pass was not one on this batch, it takes a pass of its own."""
-        rows = rows_of(batch)
+        rows = batch_size_of(batch)
         usable = (found for found in seen if found is not None and found.requires_grad and len(found) == rows)
         states = next(usable, None)
         return self._at_labels(self._forward(batch) if states is None else states, batch)
@@ -128,7 +122,7 @@ class OutputReader:
 
     def _everywhere(self, states: torch.Tensor, batch: Inputs) -> Logits:
         """Every output, for a head whose labels are spans, boxes, transcripts or the batch's other rows."""
-        if self.head is not None or states.ndim < 2 or len(states) != rows_of(batch):
+        if self.head is not None or states.ndim < 2 or len(states) != batch_size_of(batch):
             raise ValueError(f"Distillation cannot match logits of shape {list(states.shape)} with their rows.")
         self.is_at_labels, mask = False, batch.get("attention_mask")
         if states.ndim == 4 and states.shape[1] == getattr(self.inner.config, "num_labels", None):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from replay_trainer.data.columns import Row
+from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.processing import Collated
 from replay_trainer.data.turns import Messages
 
@@ -25,6 +26,26 @@ class Likelihood:
 
     input_ids: list[int]
     labels: list[int]
+
+    @staticmethod
+    def of_continuation(input_ids: list[int], start: int) -> "Likelihood":
+        """Return a row whose labels are `input_ids[start:]`, and a placeholder for the token that follows them."""
+        input_ids = [*input_ids, 0]
+        return Likelihood(input_ids, [IGNORED] * start + input_ids[start:])
+
+
+@dataclass(frozen=True)
+class TopK(Likelihood):
+    """Asks instead for the `k` likeliest tokens at each labelled position, as `top`, and for the number of `tokens`."""
+
+    k: int
+
+
+@dataclass(frozen=True)
+class Divergence(Likelihood):
+    """Asks instead for the summed KL from `top` at the labelled positions as `loss`, and their number `tokens`."""
+
+    top: "Top"
 
 
 @dataclass(frozen=True)
@@ -53,14 +74,6 @@ class Reference(Generation):
     """A `Generation` that also asks for its token ids as `predictions` and, if `with_top`, each position's `top`."""
 
     with_top: bool = True
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """Asks for the summed KL from `top` at the last positions of `input_ids` as `loss`, and their number `tokens`."""
-
-    input_ids: list[int]
-    top: "Top"
 
 
 @dataclass(frozen=True)
@@ -107,7 +120,7 @@ class Prompt:
     options: Row
 
 
-Request = Likelihood | Generation | Draft | Divergence | Forward | Batched | Decoding | Prompt
+Request = Likelihood | Generation | Draft | Forward | Batched | Decoding | Prompt
 
 
 class Top(TypedDict):

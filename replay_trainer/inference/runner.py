@@ -10,14 +10,13 @@ import torch
 from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import labelled_tokens
-from replay_trainer.data.model_kinds import IGNORED, decoder_ids, model_inputs, sums_its_loss
+from replay_trainer.data.model_kinds import model_inputs, sums_its_loss
 from replay_trainer.data.templates import shared_prefix
-from replay_trainer.data.tokenizing import Encoder, padded
+from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
 from replay_trainer.inference.batched import BatchedScorer, BatchLoss
-from replay_trainer.inference.drafts import DraftScorer
 from replay_trainer.inference.generation import greedy_answers
-from replay_trainer.inference.likelihood import Targets, TokenScorer, summaries
+from replay_trainer.inference.likelihood import TokenScorer
 from replay_trainer.inference.output_layer import loss_and_logits
 from replay_trainer.inference.prefix_tree import LONGEST_ROW, tree_batches, tree_width
 from replay_trainer.inference.requests import (
@@ -31,6 +30,7 @@ from replay_trainer.inference.requests import (
     Likelihood,
     Reference,
     Request,
+    TopK,
     with_nan_flag,
 )
 from replay_trainer.scoped import evaluating, private_rng
@@ -42,6 +42,7 @@ _MAX_PADDING = 0.1
 # Prefix sharing pays off only with at least this many rows and, for likelihoods, this fraction of shared tokens.
 _MIN_TREE_ROWS = 32
 _MIN_SHARED_FRACTION = 0.25
+_REFERENCE_TOP_K = 32
 # A function that answers a batch of requests, and the batches to give it, as indices of requests.
 Job = tuple[Callable[..., list[Answer]], list[list[int]]]
 
@@ -71,13 +72,6 @@ def _chunks(indices: list[int], size: int) -> list[list[int]]:
 def _lookup(indices: list[int], batches: Iterable[list[int]]) -> list[list[int]]:
     """Replace each position in `batches` by the entry of `indices` at that position."""
     return [[indices[position] for position in batch] for batch in batches]
-
-
-def _labels_are_suffix(request: Likelihood) -> bool:
-    """Return whether the request has labelled tokens, and all of them come at the end of the row."""
-    labels = request.labels[1:]
-    suffix = labels[labels.count(IGNORED) :]
-    return bool(suffix) and IGNORED not in suffix
 
 
 class Runner:
@@ -149,8 +143,12 @@ class Runner:
             groups[type(request)][self._batch_key(request)].append(index)
         if groups[Likelihood]:
             yield self._likelihood_job(requests, list(groups[Likelihood].values()))
-        for indices in (*groups[Draft].values(), *groups[Divergence].values()):
-            yield self._draft_job(requests, indices)
+        for indices in groups[Draft].values():
+            yield self._scoring_job(requests, indices, self._scorer.drafts)
+        for indices in groups[TopK].values():
+            yield self._scoring_job(requests, indices, self._scorer.top_k)
+        for indices in groups[Divergence].values():
+            yield self._scoring_job(requests, indices, self._scorer.divergences)
         for indices in (*groups[Generation].values(), *groups[Reference].values()):
             yield self._generation_job(requests, indices)
         if groups[Forward]:
@@ -174,23 +172,24 @@ class Runner:
         Prefix trees are used only where they save much, as for several choices after one prompt.
         """
         indices = [index for group in groups for index in group]
-        if len(indices) >= 8 * _MIN_TREE_ROWS and all(_labels_are_suffix(requests[index]) for index in indices):
+        score = partial(self._scorer.likelihoods, end_of_turn=self.encoder.end_of_turn)
+        if len(indices) >= 8 * _MIN_TREE_ROWS:
             distinct = sorted(requests[group[0]].input_ids[:-1] for group in groups)
             shared_tokens = sum(shared_prefix(*pair) for pair in pairwise(distinct))
             if shared_tokens > _MIN_SHARED_FRACTION * sum(map(len, distinct)):
                 trees = self._tree_batches([requests[index].input_ids[:-1] for index in indices])
                 if trees:
-                    scorer = DraftScorer(self._scorer, self.device, in_tree=True)
-                    return partial(scorer.likelihoods, end_of_turn=self.encoder.end_of_turn), _lookup(indices, trees)
+                    return partial(score, in_tree=True), _lookup(indices, trees)
         batches = length_batches([len(requests[group[0]].input_ids) for group in groups], self._scoring_batch_size)
-        return self._likelihoods, [[index for row in batch for index in groups[row]] for batch in batches]
+        return partial(score, in_tree=False), [[index for row in batch for index in groups[row]] for batch in batches]
 
-    def _draft_job(self, requests: Sequence[Draft | Divergence], indices: list[int]) -> Job:
+    def _scoring_job(
+        self, requests: Sequence[Draft | Likelihood], indices: list[int], score: Callable[..., list[Answer]]
+    ) -> Job:
         rows = [requests[index].input_ids for index in indices]
         trees = self._tree_batches(rows)
-        scorer = DraftScorer(self._scorer, self.device, in_tree=bool(trees))
-        batches = _lookup(indices, trees or length_batches(list(map(len, rows)), self._scoring_batch_size))
-        return scorer.drafts if isinstance(requests[indices[0]], Draft) else scorer.divergences, batches
+        batches = trees or length_batches(list(map(len, rows)), self._scoring_batch_size)
+        return partial(score, in_tree=bool(trees)), _lookup(indices, batches)
 
     def _generation_job(self, requests: Sequence[Generation], indices: list[int]) -> Job:
         lengths = {index: len(requests[index].input_ids) for index in indices}
@@ -243,7 +242,9 @@ class Runner:
             return tuple(request.inputs), request.max_new_tokens, request.stop, request.silence
         if isinstance(request, Batched):
             return tuple((name, request.predicts and value.shape) for name, value in request.inputs.items())
-        if isinstance(request, Likelihood):  # Choices that differ only in their last token share a forward pass.
+        if isinstance(request, TopK):
+            return request.k
+        if type(request) is Likelihood:  # Choices that differ only in their last token share a forward pass.
             if self.encoder.kind == "causal":
                 return tuple(request.input_ids[:-1])
             return tuple(request.input_ids), tuple(request.labels)
@@ -263,30 +264,6 @@ class Runner:
     def _scorer(self) -> TokenScorer:
         return TokenScorer(self.model, self.device)
 
-    def _likelihoods(self, requests: list[Likelihood]) -> list[Answer]:
-        if self.encoder.kind == "causal":
-            # Requests with the same input share one row of the batch.
-            row_of: dict[tuple[int, ...], int] = {}
-            rows = [row_of.setdefault(tuple(request.input_ids[:-1]), len(row_of)) for request in requests]
-            # Padding on the right comes after every real token, so a causal model needs no mask.
-            inputs = {"input_ids": padded(list(row_of), 0)}
-            labels = padded([request.labels[1:] for request in requests], IGNORED)
-        else:
-            rows = list(range(len(requests)))
-            labels = padded([request.labels for request in requests], IGNORED)
-            inputs = {
-                "input_ids": padded([request.input_ids for request in requests], 0),
-                "attention_mask": padded([[1] * len(request.input_ids) for request in requests], 0),
-                "decoder_input_ids": decoder_ids(self.model, labels),
-            }
-        request_indices, positions = (labels != IGNORED).nonzero(as_tuple=True)
-        target_ids = labels[request_indices, positions]
-        target_rows = torch.tensor(rows)[request_indices]
-        targets = Targets(target_rows.to(self.device), positions.to(self.device), target_ids.to(self.device))
-        scores = self._scorer({name: value.to(self.device) for name, value in inputs.items()}, targets)
-        counts = request_indices.bincount(minlength=len(requests)).tolist()
-        return summaries(scores, target_ids, counts, self.encoder.end_of_turn)
-
     def _generations(self, requests: list[Generation], share_prefix: bool) -> list[Answer]:
         answers = greedy_answers(
             self.model, self.encoder, requests, self.device, share_prefix=share_prefix, synced=self._is_sharded
@@ -297,14 +274,13 @@ class Runner:
 
     def _add_tops(self, requests: list[Generation], answers: list[Answer]) -> None:
         """Add to each answer the model's top tokens at every generated position, including that of the end token."""
-        counts = [min(len(answer["predictions"]) + 1, requests[0].max_new_tokens) for answer in answers]
-        rows = [
-            request.input_ids + answer["predictions"][: count - 1]
-            for request, answer, count in zip(requests, answers, counts, strict=True)
-        ]
-        tops = DraftScorer(self._scorer, self.device).tops(rows, counts)
-        for answer, top, count in zip(answers, tops, counts, strict=True):
-            answer.update({"tokens": count, "top": top} if top else {"tokens": count, "nan": True})
+        rows = []
+        for request, answer in zip(requests, answers, strict=True):
+            generated = answer["predictions"][: request.max_new_tokens - 1]
+            row = Likelihood.of_continuation(request.input_ids + generated, len(request.input_ids))
+            rows.append(TopK(row.input_ids, row.labels, _REFERENCE_TOP_K))
+        for answer, top in zip(answers, self._scorer.top_k(rows, in_tree=False), strict=True):
+            answer.update(top)
 
     def _forwards(self, requests: list[Forward]) -> list[Answer]:
         """Answer `Forward` requests with class predictions, or with the loss of a single row."""

@@ -61,7 +61,7 @@ class Server:
             raise ValueError(f"{self.endpoint.url} lists the models {names[:10]}. Name one, as in URL#MODEL.")
         return str(names[0])
 
-    def try_out(self, slices: Iterable[Sequence[Request]]) -> None:
+    def probe(self, slices: Iterable[Sequence[Request]]) -> None:
         """Send a few prompts of each slice to detect the server's dialect, and to fail early if none is answered."""
         for requests in slices:
             kinds: dict[tuple[type, bool], list[Prompt]] = {}

@@ -11,8 +11,8 @@ from transformers.utils import cached_file
 
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed.copies import whole_copy
-from replay_trainer.files import PRIVATE_FOLDER, whole_folder
-from replay_trainer.models.checksums import start_digest
+from replay_trainer.files import PRIVATE_FOLDER, atomic_folder
+from replay_trainer.models.checksums import parameters_digest
 from replay_trainer.models.lineage import without_adapter
 from replay_trainer.models.loading import cached_commit, origins
 from replay_trainer.models.location import Location
@@ -29,9 +29,9 @@ def keep_changed_base(model: torch.nn.Module, output_dir: Path) -> str | None:
     if not isinstance(model, peft.PeftModel) or not _differs_from_its_files(model):
         return None
     base = without_adapter(whole_copy(model, share_frozen=True))
-    name = f"{PRIVATE_FOLDER}/start-{start_digest(base)[:8]}"
+    name = f"{PRIVATE_FOLDER}/start-{parameters_digest(base)[:8]}"
     if not (output_dir / name).exists():
-        with whole_folder(output_dir / name) as partial:
+        with atomic_folder(output_dir / name) as partial:
             inner_model(base).save_pretrained(partial)
     for config in model.peft_config.values():
         config.base_model_name_or_path = str((output_dir / name).resolve())

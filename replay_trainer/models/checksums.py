@@ -33,7 +33,7 @@ def weights_digest(model: torch.nn.Module) -> str:
     return hasher.hexdigest()[:32]
 
 
-def start_digest(model: torch.nn.Module) -> str:
+def parameters_digest(model: torch.nn.Module) -> str:
     """Return a hash of the parameters alone, without LoRA's randomly initialized factors.
 
     A resumed run therefore matches it after a library upgrade, or with a newly initialized adapter.
@@ -112,7 +112,7 @@ def has_active_adapter(model: torch.nn.Module) -> bool:
     return False
 
 
-def plain_checksum(model: torch.nn.Module) -> list[str] | None:
+def base_weights_checksum(model: torch.nn.Module) -> list[str] | None:
     """Return a checksum that is equal for models with equal weights, ignoring an untrained adapter.
 
     It hashes each weight's row and column sums, which is much faster than hashing the weight. Returns None if the model

@@ -78,7 +78,7 @@ def language_model_of(base: torch.nn.Module, tuned: object) -> torch.nn.Module:
     return model.eval()
 
 
-def aliased(model: torch.nn.Module) -> torch.nn.Module:
+def shared_memory_copy(model: torch.nn.Module) -> torch.nn.Module:
     """Return a frozen copy of the model whose parameters share the original's memory."""
     copies: dict[int, object] = {
         id(parameter): torch.nn.Parameter(parameter.detach(), requires_grad=False) for parameter in model.parameters()
@@ -88,9 +88,9 @@ def aliased(model: torch.nn.Module) -> torch.nn.Module:
 
 def with_vocabulary(base: torch.nn.Module, tokens: int | None) -> torch.nn.Module:
     """Return the base resized to `tokens` tokens, sharing its other weights. The base itself is unchanged."""
-    if tokens == vocabulary_of(base):
+    if tokens == vocab_size_of(base):
         return base
-    resized = aliased(base)
+    resized = shared_memory_copy(base)
     cast(PreTrainedModel, resized).resize_token_embeddings(tokens, mean_resizing=False)
     weights = base_weights(base, resized, "base")
     before = dict(named_weights(base))
@@ -100,7 +100,7 @@ def with_vocabulary(base: torch.nn.Module, tokens: int | None) -> torch.nn.Modul
     return resized
 
 
-def vocabulary_of(model: torch.nn.Module) -> int | None:
+def vocab_size_of(model: torch.nn.Module) -> int | None:
     """Return the vocabulary size in the model's config."""
     return getattr(text_config(model), "vocab_size", None)
 
@@ -142,7 +142,7 @@ def base_weights(base: torch.nn.Module, tuned: torch.nn.Module, argument: str) -
             weights[name] = read
             continue
         has_row_per_token = (
-            len(base_shape) == len(shape) > 0 and base_shape[0] == vocabulary_of(base) and base_shape[1:] == shape[1:]
+            len(base_shape) == len(shape) > 0 and base_shape[0] == vocab_size_of(base) and base_shape[1:] == shape[1:]
         )
         is_resized = has_row_per_token and shape[0] > _MIN_VOCABULARY_RATIO * base_shape[0]
         if parameter.is_floating_point() and not is_resized:

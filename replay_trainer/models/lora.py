@@ -88,7 +88,7 @@ def has_fresh_adapter(model: torch.nn.Module) -> bool:
     )
 
 
-def fresh_factors(model: torch.nn.Module) -> dict[str, str]:
+def untrained_lora_pairs(model: torch.nn.Module) -> dict[str, str]:
     """Map the name of each trainable, randomly initialized LoRA factor to its partner's, if that is still zero."""
     weights = readers(model)
     pairs = {}

@@ -8,7 +8,7 @@ from replay_trainer.config.values import Budgeted
 from replay_trainer.distributed import Ranks
 from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.item_maker import ItemMaker
-from replay_trainer.evaluate.pairing import check_base_scores, limits_of, paired_report, suite_budgets
+from replay_trainer.evaluate.pairing import budget_limits, check_base_scores, paired_report, suite_budgets
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.suite import Scores, Suite
 from replay_trainer.evaluate.validation import ValidationItems
@@ -40,7 +40,7 @@ class BudgetCheck:
 
     def passes(self, model: torch.nn.Module) -> bool:
         now = self._scores(model, self._suite.following(self._base))
-        limits = limits_of(self._suite, self._base, self.budgets)
+        limits = budget_limits(self._suite, self._base, self.budgets)
         predictions = self._items.predict(self._base, now)
         # There is no second look at the reported items, so these must pass by their own interval too.
         tops = {name: max(found.upper_bound, found.drop.interval()[1]) for name, found in predictions.items()}

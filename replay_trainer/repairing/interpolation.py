@@ -12,12 +12,12 @@ from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import whole_copy
 from replay_trainer.evaluate import compatibility
-from replay_trainer.files import PathLike, whole_folder
+from replay_trainer.files import PathLike, atomic_folder
 from replay_trainer.models.checksums import non_finite_weights
 from replay_trainer.models.lineage import plain_base
 from replay_trainer.models.loading import FoundModel, StoredModel, check_adapter_base, find_model, origins
 from replay_trainer.models.location import ADAPTER_CONFIG
-from replay_trainer.report.findings import weights_fault
+from replay_trainer.report.findings import non_finite_weights_fault
 from replay_trainer.report.licence import Licence
 
 
@@ -59,7 +59,7 @@ def interpolate(
 def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir: PathLike | None) -> torch.nn.Module:
     result = _own_copy(tuned)
     if broken := non_finite_weights(result, Ranks()):
-        raise ValueError(f"The tuned model cannot be interpolated. {weights_fault(broken)}")
+        raise ValueError(f"The tuned model cannot be interpolated. {non_finite_weights_fault(broken)}")
     start = plain_base(base, tuned)
     with torch.no_grad():
         if _is_plain_lora_on(result, start):
@@ -71,7 +71,7 @@ def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir
             _blend(start, result, weight)
     if output_dir is not None:
         tokenizers = (side.tokenizer() for side in (tuned, base) if isinstance(side, StoredModel))
-        with whole_folder(output_dir) as folder:
+        with atomic_folder(output_dir) as folder:
             for origin in reversed(origins(tuned) or origins(base)):
                 origin.copy_companions(folder)
                 if (

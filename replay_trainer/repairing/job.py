@@ -3,17 +3,18 @@
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
+from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
+from replay_trainer.config.replay import SelfReplaySettings
 from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
-from replay_trainer.data.loading import whole_parts
-from replay_trainer.data.overlap import readable
+from replay_trainer.data.loading import load_unsplit_parts
+from replay_trainer.data.overlap import searchable_rows
 from replay_trainer.data.rows import Part
 from replay_trainer.data.tokenizing import Encoder, Processor
 from replay_trainer.distributed import Ranks
@@ -21,18 +22,19 @@ from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.comparison import compare_all
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import is_target, load_slices
-from replay_trainer.evaluate.standard_suite import SUITE_CONTEXT
+from replay_trainer.evaluate.standard_suite import SUITE_MAX_LENGTH
 from replay_trainer.files import PathLike
-from replay_trainer.inference.features import AsStored
+from replay_trainer.inference.features import ColumnFeatures
 from replay_trainer.methods.filtering import FILTER_ROWS
-from replay_trainer.models.checksums import start_digest
+from replay_trainer.models.checksums import parameters_digest
 from replay_trainer.models.loading import StoredModel, check_adapter_base, find_model, loading_options
 from replay_trainer.repairing import reporting, search
 from replay_trainer.repairing.budget import BudgetCheck
-from replay_trainer.repairing.folder import OutputFolder
 from replay_trainer.repairing.models import RepairModels
 from replay_trainer.repairing.rows import RowSampler, Split, SplitSize, TokenizedRow
+from replay_trainer.repairing.saving import OutputFolder
 from replay_trainer.repairing.search import Search, SearchSettings
+from replay_trainer.repairing.training import NEW_ROWS, OLD_ROWS, TrainingSettings
 from replay_trainer.replay.sampling import Sampler, sample_cache
 from replay_trainer.replay.self_replay import SelfReplayWriter, first_exchanges, written_length
 from replay_trainer.replay.sources import ReplayData
@@ -43,6 +45,9 @@ DEFAULT_SUITE = "standard:quick"
 NEW_VALIDATION, OLD_VALIDATION = SplitSize(96, 5000), SplitSize(24, 2500)
 _NEW_REPORTED, _OLD_REPORTED, _NONE = SplitSize(256), SplitSize(64), SplitSize(0)
 _LONGEST_ROW, _MOST_WRITTEN = 2048, 4096
+_STEPS = 48
+# The default learning rate over the tune's typical change to a weight. So it follows the tune's own rate.
+_RELATIVE_RATE = 0.12
 
 
 @dataclass(kw_only=True)
@@ -73,12 +78,12 @@ class RepairJob:
     def __post_init__(self) -> None:
         self._check_numbers()
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
-        self.steps = search.STEPS if self.distill_steps is None else self.distill_steps
+        self.steps = _STEPS if self.distill_steps is None else self.distill_steps
         self.first = find_model("base", self.base, None, self.trust_remote_code, None, self.adapter_base)
         self.second = find_model("tuned", self.tuned, None, self.trust_remote_code, self.first, self.adapter_base)
         check_adapter_base(self.adapter_base, [self.first, self.second])
         self.folder = OutputFolder(self.output_dir, {"base": self.first, "tuned": self.second})
-        self.new_parts = whole_parts(self.new_data, "new_data")
+        self.new_parts = load_unsplit_parts(self.new_data, "new_data")
         self.old_rows = ReplayData("self" if self.replay_dataset is None else self.replay_dataset, "replay_dataset")
         self.slices = [] if self.retention_dataset is None else load_slices(self.retention_dataset)
         self.loading = loading_options([self.first, self.second], self.dtype, self.device, merge=False)
@@ -102,7 +107,7 @@ class RepairJob:
         try:
             self.models = RepairModels(self.first, self.second, self.processing_class, self.loading, scratch)
             found, chosen = self._search()
-            candidate = found.saved(chosen)
+            candidate = found.folder_of(chosen)
             self.models.save_tokenizer(candidate)
             seconds = round(time.perf_counter() - started)
             report = reporting.repair_report(self._compared(found, candidate), found, chosen, self.folder.path, seconds)
@@ -116,22 +121,22 @@ class RepairJob:
         models, plan = self.models, self._plan()
         limit = self.max_length or min(Encoder.for_model(models.tuned, None).max_length or _LONGEST_ROW, _LONGEST_ROW)
         self.old_encoder, encoder = (Encoder.for_model(models.tuned, own, limit) for own in models.tokenizers)
-        self.reader = RowSampler(AsStored(models.tuned), self.seed)
+        self.reader = RowSampler(ColumnFeatures(models.tuned), self.seed)
         shown = _NONE if any(map(is_target, self.slices)) else _NEW_REPORTED
-        wanted = max(self.steps * search.NEW_ROWS, FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
+        wanted = max(self.steps * NEW_ROWS, FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
         new = Split.of(self.reader.sample(self.new_parts, encoder, wanted), NEW_VALIDATION, shown, "new_data")
         maker = ItemMaker(
-            Encoder.for_model(models.tuned, models.tokenizers[1]), AsStored(models.tuned), DEFAULT_MAX_NEW_TOKENS
+            Encoder.for_model(models.tuned, models.tokenizers[1]), ColumnFeatures(models.tuned), DEFAULT_MAX_NEW_TOKENS
         )
         if (
             self.retention_dataset is None
             and encoder.has_chat_template
-            and (encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT
+            and (encoder.context or SUITE_MAX_LENGTH) >= SUITE_MAX_LENGTH
         ):
             self.slices = load_slices(DEFAULT_SUITE)  # A loss can miss that a task has taken over.
         has_slices = bool(self.slices)
         screen = BudgetCheck(self.slices, maker, self.max_drop, self.batch_size) if has_slices else None
-        weights = [start_digest(models.base), start_digest(models.tuned)]
+        weights = [parameters_digest(models.base), parameters_digest(models.tuned)]
         base = models.ready_base()
         old = self._old_rows(base, weights[0], new.to_learn, screen, _NONE if has_slices else _OLD_REPORTED)
         screen = screen or BudgetCheck(reporting.by_source(old.reported), maker, self.max_drop, self.batch_size)
@@ -144,14 +149,15 @@ class RepairJob:
                 new.validation,
                 old.train,
                 old.validation,
-                vars(plan) | {"shows_progress": None},
+                asdict(plan) | {"shows_progress": None},
                 str(self.loading),
             ]
         )
         has_near_rows = any(one.source == f"{self.old_rows.own_source}/near" for one in old.to_learn)
-        plan = replace(plan, old_rows=plan.old_rows * (1 + has_near_rows))
+        if has_near_rows:
+            plan = replace(plan, training=replace(plan.training, old_rows=2 * OLD_ROWS))
         found = Search(models, (new, old), plan, work, screen.passes if screen.budgets else None)
-        found.begin(base)
+        found.score_base(base)
         if screen.budgets:
             screen.score_base(base)
         del base
@@ -161,7 +167,7 @@ class RepairJob:
     def _overlap(self, screen: BudgetCheck, old: Split) -> Overlaps:
         """The tune has seen all the new rows, and not just the sample that the repair draws."""
         learned = Part("old", [*old.train, *old.validation], "replay_dataset")
-        return screen.whole.overlap([*map(readable, self.new_parts), (learned, None)])
+        return screen.whole.overlap([*map(searchable_rows, self.new_parts), (learned, None)])
 
     def _plan(self) -> SearchSettings:
         strengths: tuple[float, ...] = search.STRENGTHS
@@ -176,9 +182,13 @@ class RepairJob:
             strengths = (float(self.filter_strength or 0),)
         return SearchSettings(
             strengths=sorted(strengths),
-            steps=self.steps,
-            old_rows=search.OLD_ROWS,
-            learning_rate=self.learning_rate or search.RATE * self.models.typical_change,
+            training=TrainingSettings(
+                steps=self.steps,
+                old_rows=OLD_ROWS,
+                learning_rate=self.learning_rate or _RELATIVE_RATE * self.models.typical_change,
+                seed=self.seed,
+            ),
+            batch_size=self.batch_size,
             keep_gain=self.keep_gain,
             has_real_rows=bool(self.old_rows.parts),
             shows_progress=self.progress,
@@ -192,17 +202,17 @@ class RepairJob:
         The training format spreads first to prompts that resemble the training prompts, and to answers that begin
         as the training answers do. So a chat model writes rows of both kinds.
         """
-        wanted = max(self.steps * search.OLD_ROWS, FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
+        wanted = max(self.steps * OLD_ROWS, FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
         parts = list(self.old_rows.parts)
         if name := self.old_rows.own_source:
             if self.old_encoder.kind == "seq2seq":
                 raise ValueError("A sequence-to-sequence model cannot write its own inputs. Pass a replay_dataset.")
             cache = sample_cache(self.folder.work, True).within([weights, str(self.loading)])
-            sampler = Sampler(lambda: base, self.old_encoder, ReplayConfig(), Ranks(), cache)
+            sampler = Sampler(lambda: base, self.old_encoder, SelfReplaySettings(), Ranks(), cache)
             count = min(-(-wanted // (len(parts) + 1)) * (1 + bool(parts)), _MOST_WRITTEN)
 
             typical = median(sum(label >= 0 for label in one.tokens["labels"]) for one in new)
-            config = ReplayConfig(self_replay_length=written_length(typical))
+            config = SelfReplaySettings(self_replay_length=written_length(typical))
             writers = {name: SelfReplayWriter(self.old_encoder, config, None, self.seed)}
             if self.old_encoder.has_chat_template and (exchanges := first_exchanges(one.row for one in new)):
                 writers = {

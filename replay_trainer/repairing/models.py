@@ -9,8 +9,9 @@ from typing import cast
 
 import peft
 import torch
+from transformers import PreTrainedModel
 
-from replay_trainer.data.model_kinds import inner_model, model_kind, text_config
+from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.templates import template_time, tokenizer_at
 from replay_trainer.data.tokenizing import Processor
 from replay_trainer.distributed import is_sharded, named_weights, uncompiled
@@ -19,13 +20,13 @@ from replay_trainer.evaluate import compatibility
 from replay_trainer.files import PathLike
 from replay_trainer.models.checksums import is_random_factor, is_zero_factor
 from replay_trainer.models.lineage import (
-    aliased,
     base_weights,
     check_same_vocabulary,
     language_model_of,
     plain_base,
+    shared_memory_copy,
+    vocab_size_of,
     vocabulary,
-    vocabulary_of,
     with_vocabulary,
 )
 from replay_trainer.models.loading import FoundModel, Loading, StoredModel
@@ -62,8 +63,8 @@ class RepairModels:
         for name, model in {"base": plain, "tuned": self.tuned}.items():
             _check_kind(name, model)
         self.start = base_weights(plain, self.tuned, "base")
-        self.is_resized = vocabulary_of(plain) != vocabulary_of(self.tuned)
-        self.base = with_vocabulary(plain, vocabulary_of(self.tuned))
+        self.is_resized = vocab_size_of(plain) != vocab_size_of(self.tuned)
+        self.base = with_vocabulary(plain, vocab_size_of(self.tuned))
         self.is_adapter = isinstance(self.tuned, peft.PeftModel)
         self.end = {name: read for name, read in readers(self.tuned).items() if self._is_repairs(name)}
         self.changes = {name: size for name in self.end if (size := self._change(name))}
@@ -124,20 +125,12 @@ class RepairModels:
         )
         return config is None or is_plain
 
-    @property
-    def takes_trees(self) -> bool:
-        """If the base does. Some adapters put in tokens of their own, or look for some."""
-        configs = getattr(self.tuned, "peft_config", {}).values()
-        is_plain = self.can_filter and not any(getattr(own, "alora_invocation_tokens", None) for own in configs)
-        attention = getattr(text_config(self.tuned), "_attn_implementation", None)
-        return is_plain and model_kind(self.tuned) == "causal" and attention in ("sdpa", "eager")
-
     def ready_base(self) -> torch.nn.Module:
         """To run. The caller's stays where it is."""
         if isinstance(self.given[0], StoredModel):
             loaded = language_model_of(self.given[0].load(**self.loading | {"merge": True}), self.tuned)
-            return with_vocabulary(loaded, vocabulary_of(self.tuned))
-        return self._placed(aliased(self.base), self.loading["dtype"])
+            return with_vocabulary(loaded, vocab_size_of(self.tuned))
+        return self._placed(shared_memory_copy(self.base), self.loading["dtype"])
 
     def ready(self, folder: Path | None, to_train: bool = False) -> torch.nn.Module:
         """The candidate in that folder, or the tuned model. What trains is in float32, and is a copy."""
@@ -148,7 +141,7 @@ class RepairModels:
         if isinstance(tuned, StoredModel) or (folder and not self.is_adapter):
             model = self.stored(folder).load(dtype, self.loading["device"], merge=False)
         else:
-            model = self._placed(aliased(self.tuned), dtype)
+            model = self._placed(shared_memory_copy(self.tuned), dtype)
             for name, parameter in named_weights(model):
                 if name in self.end and (to_train or self.is_adapter):
                     parameter.data = self.end[name]().to(parameter.device, parameter.dtype, copy=True)
@@ -163,6 +156,8 @@ class RepairModels:
             if trains:
                 parameter.data = parameter.data.float()
             parameter.requires_grad_(trains)
+        if to_train and getattr(self.tuned, "is_gradient_checkpointing", False):
+            cast(PreTrainedModel, model).gradient_checkpointing_enable({"use_reentrant": False})
         return model.eval()
 
     def stored(self, folder: Path | None) -> StoredModel:

@@ -42,15 +42,15 @@ def repair_report(reports: Mapping[str, Report], found: Search, chosen: str, out
         "tuned model": tuned.settings["tuned"]["model"],
         "new rows to learn from": len(found.new.train),
         "old rows to learn from": len(found.old.train),
-        "old rows are": "replay data" if found.plan.has_real_rows else "the base model's own",
+        "old rows are": "replay data" if found.settings.has_real_rows else "the base model's own",
         "validation rows": f"{len(found.new.validation)} new and {len(found.old.validation)} old",
-        **({"learning rate": found.plan.learning_rate} if found.plan.steps else {}),
+        **({"learning rate": found.settings.training.learning_rate} if found.settings.training.steps else {}),
         "seconds, before this report": seconds,
     }
     repair = Repair(
         tuned=tuned.slices,
         overall=tuned.overall,
-        candidates=[found.scale.placed(one) for one in found.candidates.values()],
+        candidates=[found.scale.for_report(one) for one in found.candidates.values()],
         chosen=list(found.candidates).index(chosen),
         settings=settings,
     )

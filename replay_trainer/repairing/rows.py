@@ -8,9 +8,9 @@ from typing import cast
 import numpy as np
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.rows import Part, each_row, naming, size_of
+from replay_trainer.data.rows import Part, each_row, locate_errors, size_of
 from replay_trainer.data.sources import Truncation
-from replay_trainer.data.standardizing import for_training, training_layout
+from replay_trainer.data.standardizing import standardize_part, training_layout
 from replay_trainer.data.tokenizing import Encoder, is_raw
 from replay_trainer.files import digest
 from replay_trainer.inference.features import FeatureMaker, loss_requests
@@ -79,12 +79,12 @@ class RowSampler:
         return list(islice(filter(None, chain.from_iterable(turns)), count))
 
     def _rows(self, part: Part, encoder: Encoder) -> Iterator[TokenizedRow]:
-        part = for_training(part, training_layout(encoder))
+        part = standardize_part(part, training_layout(encoder))
         self.truncations.append(truncation := Truncation(repr(part.name), encoder.max_length))
         if size := size_of(part.rows):
             part = part.only(np.random.default_rng(self.seed).permutation(size))
         for index, row in enumerate(each_row(part.rows)):
-            with naming(part.where(index)):
+            with locate_errors(part.where(index)):
                 encoded = encoder.encode(row, add_eos=True) if is_raw(row) else row
                 requests, is_cut = loss_requests(self.features(encoded), encoder)
                 if not all(isinstance(request, Likelihood) for request in requests):

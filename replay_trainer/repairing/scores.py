@@ -1,4 +1,4 @@
-"""What each candidate keeps and forgets on validation rows, and which is best."""
+"""Measures, on validation rows, how much of the tune's gain a candidate keeps and how much it has forgotten."""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +8,28 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from replay_trainer.distributed import input_device
-from replay_trainer.inference.likelihood import Targets, TokenScorer, summaries
-from replay_trainer.inference.requests import Answer
-from replay_trainer.inference.tiled_loss import kl_per_token
-from replay_trainer.repairing.batches import RowBatch
-from replay_trainer.repairing.training import DistillationBatch
+from replay_trainer.data.columns import Row
+from replay_trainer.data.tokenizing import Encoder
+from replay_trainer.distributed import Ranks
+from replay_trainer.inference.drift import DriftMeter
+from replay_trainer.inference.requests import Likelihood
+from replay_trainer.inference.runner import Runner
 from replay_trainer.report.findings import RepairCandidate
-from replay_trainer.scoped import evaluating
 
-# A tune that gets so many more whole answers right is judged by those too. A small rise in loss can lose them all.
+# A tune that gets this much larger a share of whole answers right is judged by those too, and not only by its loss.
+# A small rise in loss can lose them all.
 _EXACT_GAIN = 0.2
 
 
 @dataclass(frozen=True)
 class CandidateScores:
-    """The losses are per token. `shares` are each new row's part of its loss, and `exact` whether its whole answer is
-    the model's first choice.
+    """A candidate's figures on the validation rows.
+
+    Attributes:
+        strength, steps: The filter's λ and the steps of training that made it.
+        new_loss, old_loss: The loss per token. On old rows that the base wrote, it is the KL from the base.
+        shares: Each new row's part of `new_loss`.
+        exact: For each new row, whether greedy decoding gives its whole answer.
     """
 
     strength: float
@@ -35,35 +40,40 @@ class CandidateScores:
     exact: list[bool]
 
 
-def measure(
-    model: torch.nn.Module, new: Sequence[RowBatch], old: Sequence[RowBatch | DistillationBatch]
-) -> tuple[float, float, list[float], list[bool]]:
-    """On old rows that come with the base's outputs, the loss is the KL from those, which is far less noisy."""
-    with evaluating(model):
-        scorer = TokenScorer(model, input_device(model))
-        answers = [answer for one in new for answer in _answers(one, scorer)]
-        losses, counts = zip(*(_old_loss(one, scorer) for one in old), strict=True)
-    tokens = sum(one["tokens"] for one in answers)
-    shares = [one["loss"] / tokens for one in answers]
-    return sum(shares), sum(losses) / sum(counts), shares, [one["greedy"] for one in answers]
+class Validator:
+    """Scores candidates on tokenized new and old rows.
 
+    Args:
+        measures_drift: Use the KL from `base` on the old rows, which is far less noisy than their loss.
+    """
 
-def _old_loss(rows: RowBatch | DistillationBatch, scorer: TokenScorer) -> tuple[float, int]:
-    if isinstance(rows, RowBatch):
-        return sum(one["loss"] for one in _answers(rows, scorer)), sum(map(len, rows.labels))
-    ours, ids = rows.rows.read(scorer)
-    return float(kl_per_token(ours, rows.teacher).sum()), len(ids)
+    def __init__(
+        self, base: torch.nn.Module, new: Sequence[Row], old: Sequence[Row], measures_drift: bool, batch_size: int
+    ) -> None:
+        self._new = [Likelihood(**row) for row in new]
+        self._old = [Likelihood(**row) for row in old]
+        self._batch_size = batch_size
+        self._drift = DriftMeter(self._runner(base), self._old) if measures_drift else None
 
+    def _runner(self, model: torch.nn.Module) -> Runner:
+        return Runner(model, Encoder.for_model(model, None), self._batch_size, Ranks())
 
-def _answers(rows: RowBatch, scorer: TokenScorer) -> list[Answer]:
-    ids, inputs = torch.tensor([label for own in rows.labels for label in own]), rows.inputs(scorer.model)
-    owners, positions = rows.places()
-    return summaries(scorer(inputs, Targets(owners, positions, ids)), ids, list(map(len, rows.labels)), None)
+    def score(self, model: torch.nn.Module, strength: float, steps: int) -> CandidateScores:
+        runner = self._runner(model)
+        new = runner.answer(self._new)
+        new_tokens = sum(answer["tokens"] for answer in new)
+        shares = [answer["loss"] / new_tokens for answer in new]
+        if self._drift:
+            old_loss = self._drift.measure(runner)
+        else:
+            old = runner.answer(self._old)
+            old_loss = sum(answer["loss"] for answer in old) / sum(answer["tokens"] for answer in old)
+        return CandidateScores(strength, steps, sum(shares), old_loss, shares, [answer["greedy"] for answer in new])
 
 
 @dataclass(frozen=True)
 class GainScale:
-    """Places a candidate between the base and the tuned model."""
+    """Measures a candidate's gain on new rows on a scale from the base model, 0, to the tuned model, 1."""
 
     base: CandidateScores
     tuned: CandidateScores
@@ -80,21 +90,27 @@ class GainScale:
     def has_exact_answers(self) -> bool:
         return fmean(self.tuned.exact) - fmean(self.base.exact) >= _EXACT_GAIN
 
-    def kept(self, found: CandidateScores, is_lenient: bool = False) -> float:
-        """The share of the tune's gain. The rows are few, so leniency adds a standard error."""
+    def kept(self, candidate: CandidateScores, is_lenient: bool = False) -> float:
+        """Return the share of the tune's gain that is kept. The rows are few, so leniency adds a standard error."""
 
         def share(base: Sequence[float], tuned: Sequence[float], own: Sequence[float]) -> float:
-            gain, changes = sum(tuned) - sum(base), np.subtract(own, tuned, dtype=float)
-            return float(1 + changes.sum() / gain + is_lenient * changes.std(ddof=1) * len(changes) ** 0.5 / abs(gain))
+            gain = sum(tuned) - sum(base)
+            changes = np.subtract(own, tuned, dtype=float)
+            standard_error = changes.std(ddof=1) * len(changes) ** 0.5 / abs(gain)
+            return float(1 + changes.sum() / gain + (standard_error if is_lenient else 0))
 
-        by_loss = share(self.base.shares, self.tuned.shares, found.shares)
-        return (
-            min(by_loss, share(self.base.exact, self.tuned.exact, found.exact)) if self.has_exact_answers else by_loss
-        )
+        by_loss = share(self.base.shares, self.tuned.shares, candidate.shares)
+        if not self.has_exact_answers:
+            return by_loss
+        return min(by_loss, share(self.base.exact, self.tuned.exact, candidate.exact))
 
-    def keeps(self, found: CandidateScores, share: float) -> bool:
-        return self.kept(found, is_lenient=True) >= share and math.isfinite(found.old_loss)
+    def keeps(self, candidate: CandidateScores, share: float) -> bool:
+        return self.kept(candidate, is_lenient=True) >= share and math.isfinite(candidate.old_loss)
 
-    def placed(self, found: CandidateScores) -> RepairCandidate:
-        forgetting = found.old_loss - self.base.old_loss
-        return {"strength": found.strength, "steps": found.steps, "kept": self.kept(found), "forgetting": forgetting}
+    def for_report(self, candidate: CandidateScores) -> RepairCandidate:
+        return {
+            "strength": candidate.strength,
+            "steps": candidate.steps,
+            "kept": self.kept(candidate),
+            "forgetting": candidate.old_loss - self.base.old_loss,
+        }

@@ -1,220 +1,209 @@
-"""Makes the candidates and chooses among them. Each is kept with its figures, so an interrupted search goes on."""
+"""Makes a repair's candidates, and chooses one. Each is saved with its scores, so an interrupted search goes on."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, cast
 
 import torch
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from replay_trainer.cache import Cache
-from replay_trainer.config.weights import (
-    FIRST_TOKEN_FACTOR,
-    REPAIR_WITH_OLD_DATA,
-    REPAIR_WITH_SELF_REPLAY,
-    ReplayWeights,
-)
-from replay_trainer.distributed import input_device, named_weights
+from replay_trainer.config.weights import REPAIR_WITH_OLD_DATA, REPAIR_WITH_SELF_REPLAY, ReplayWeights
+from replay_trainer.distributed import named_weights
 from replay_trainer.distributed.copies import free_memory
-from replay_trainer.inference.prefix_tree import tree_width
-from replay_trainer.methods.budget.fallback import LEAST_KEPT
-from replay_trainer.methods.filtering import FILTER_ROWS, filtered_parts
+from replay_trainer.evaluate.validation import best_within_budget
+from replay_trainer.methods.filtering import FILTER_ROWS, filtered_parts, unpadded_batches
 from replay_trainer.methods.filtering.streaming import Streamed
-from replay_trainer.repairing.batches import RowBatcher
 from replay_trainer.repairing.models import RepairModels
 from replay_trainer.repairing.rows import Split
 from replay_trainer.repairing.saving import writing
-from replay_trainer.repairing.scores import CandidateScores, GainScale, measure
-from replay_trainer.repairing.training import (
-    DistillationBatch,
-    LossTerm,
-    distillation_steps,
-    train,
-    with_teacher_outputs,
-)
-from replay_trainer.scoped import evaluating
+from replay_trainer.repairing.scores import CandidateScores, GainScale, Validator
+from replay_trainer.repairing.training import TrainingSettings, train
 
-Step = TypeVar("Step")
-STEPS, NEW_ROWS, OLD_ROWS = 48, 8, 4
-STRENGTHS, FURTHER_STRENGTHS = (1 / 16, 1 / 4, 1.0), (1 / 64, 4.0, 16.0)
-TUNED_SHARE = 0.5  # Of the loss on new rows, which is the KL from the tuned model. Its labels' is the rest.
-RATE = 0.12  # Of the tune's typical change, so that it follows the tune's own rate, which is not known.
+STRENGTHS = (1 / 16, 1 / 4, 1.0)
+FURTHER_STRENGTHS = (1 / 64, 4.0, 16.0)  # Also tried where there is a budget, or no training.
 _MOST_ROUNDS = 3
+_WEIGHT_CHANGE = 3.0  # The factor on the old rows' loss weights from one round of training to the next.
+_TUNED = "tuned"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    """`strengths` may be only 0, for no filter. A step has `old_rows`, and they are not real if the base wrote all."""
+    """`strengths` is only 0 for no filter. Without `has_real_rows`, the base wrote all the old rows."""
 
     strengths: Sequence[float]
-    steps: int
-    old_rows: int
-    learning_rate: float
+    training: TrainingSettings
     keep_gain: float
     has_real_rows: bool
+    batch_size: int
     shows_progress: bool
 
 
 class Search:
-    """`passes` says whether a model will keep the budget, if there is one."""
+    """A candidate is the tuned model, or that after a filter and perhaps training. Its name is its folder's.
+
+    Args:
+        rows: The new and the old rows.
+        work: The folder for the candidates.
+        passes: Says whether a model will keep the budget, if there is one.
+    """
 
     def __init__(
         self,
         models: RepairModels,
         rows: tuple[Split, Split],
-        plan: SearchSettings,
+        settings: SearchSettings,
         work: Path,
         passes: Callable[[torch.nn.Module], bool] | None,
     ) -> None:
-        self.models, (self.new, self.old), self.plan = models, rows, plan
-        self._work, self._passes, self._figures = work, passes, Cache[dict[str, object]](work, "repair")
+        self.models = models
+        self.new, self.old = rows
+        self.settings = settings
         self.candidates: dict[str, CandidateScores] = {}
+        self._work = work
+        self._passes = passes
+        self._saved_scores = Cache[dict[str, Any]](work, "repair")
         self._verdicts: dict[str, bool] = {}
-        self._old_lessons: list[list[DistillationBatch]] = []
 
-    def begin(self, base: torch.nn.Module) -> None:
-        """All that needs the base model, so that no two models are ever loaded together."""
-        with evaluating(base):
-            width = tree_width(base, input_device(base)) if self.models.takes_trees else None
-        self._packer = RowBatcher(self.models.tuned, width)
-        new, old = (self._packer.passes(side.validation) for side in (self.new, self.old))
-        self._validation = new, old if self.plan.has_real_rows else with_teacher_outputs([old], base)[0]
-        self._base = self._measured("base", 0, 0, lambda: base)
-        if self.plan.steps:
-            self._old_lessons = distillation_steps(
-                self.old.train, self.plan.steps, self.plan.old_rows, self._packer, base
-            )
-
-    def saved(self, name: str) -> Path:
-        """Its folder. The tuned model gets one too, in case it is the best."""
-        if not (self._work / name).exists():
-            with writing(self.models, self._work / name) as parts:
-                for _, block in groupby(self.models.end.items(), lambda pair: re.findall(r"\d+", pair[0])[:1]):
-                    parts.add({key: read() for key, read in block})
-        return self._work / name
-
-    def _folder(self, name: str) -> Path | None:
-        return None if name == "tuned" else self._work / name
+    def score_base(self, base: torch.nn.Module) -> None:
+        """Call this before `run`, and then free the base model."""
+        measures_drift = not self.settings.has_real_rows
+        self._validator = Validator(
+            base, self.new.validation, self.old.validation, measures_drift, self.settings.batch_size
+        )
+        self._base_scores = self._scores("base", 0, 0, lambda: base)
 
     def run(self) -> str:
-        """The name of the best candidate, which may be `tuned`."""
-        self._add("tuned", 0, 0)
-        self.scale, plan = GainScale(self._base, self.candidates["tuned"]), self.plan
-        if self._passes and self._verdict("tuned"):
-            return "tuned"
-        self._filter([strength for strength in plan.strengths if strength])
-        starts = sorted(self.candidates, key=lambda name: self.candidates[name].strength)[bool(plan.strengths[0]) :]
-        gentle = [name for name in starts if self.scale.kept(self.candidates[name]) >= plan.keep_gain]
-        place = max(len(gentle) - 1, 0)
-        weights = REPAIR_WITH_OLD_DATA if plan.has_real_rows else REPAIR_WITH_SELF_REPLAY
-        for _ in range(_MOST_ROUNDS if plan.steps else 0):
-            trained = self._train(starts[place], weights)
-            is_settled = self._passes or any(self.scale.keeps(one, plan.keep_gain) for one in trained)
-            if is_settled and (best := self._best()):
-                return best
-            way = 1 if self._passes else -1  # Over the budget, or short of the gain.
-            place = min(max(place + way, 0), len(starts) - 1)
-            weights = ReplayWeights(weights.label * 3.0**way, weights.kl * 3.0**way)
-        return self._best() or self._least_forgetting()
+        """Return the name of the best candidate, which may be the tuned model."""
+        settings = self.settings
+        self._add(_TUNED, 0, 0)
+        self.scale = GainScale(self._base_scores, self.candidates[_TUNED])
+        if self._passes and self._is_within_budget(_TUNED):
+            return _TUNED
+        starts = self._filter([strength for strength in settings.strengths if strength]) or [_TUNED]
+
+        # Training starts from the strongest filter that keeps the gain.
+        keeping = [name for name in starts if self.scale.kept(self.candidates[name]) >= settings.keep_gain]
+        start = max(len(keeping) - 1, 0)
+        weights = REPAIR_WITH_OLD_DATA if settings.has_real_rows else REPAIR_WITH_SELF_REPLAY
+        for _ in range(_MOST_ROUNDS if settings.training.steps else 0):
+            trained = self._train(starts[start], weights)
+            if self._passes:
+                if best := self._best_within_budget():
+                    return best
+                start, factor = min(start + 1, len(starts) - 1), _WEIGHT_CHANGE
+            else:
+                if any(self.scale.keeps(candidate, settings.keep_gain) for candidate in trained):
+                    break
+                start, factor = max(start - 1, 0), 1 / _WEIGHT_CHANGE
+            weights = ReplayWeights(weights.label * factor, weights.kl * factor)
+        return (self._best_within_budget() if self._passes else None) or self._least_forgetting()
 
     def _least_forgetting(self) -> str:
-        found = {name: one for name, one in self.candidates.items() if self.scale.keeps(one, self.plan.keep_gain)}
-        return min(found, key=lambda name: found[name].old_loss, default="tuned")
+        keeping = [name for name, one in self.candidates.items() if self.scale.keeps(one, self.settings.keep_gain)]
+        return min(keeping, key=lambda name: self.candidates[name].old_loss, default=_TUNED)
 
-    def _best(self) -> str | None:
-        if self._passes is None:
-            return self._least_forgetting()
-        least = float("inf")
-        kept = {name: self.scale.kept(one) for name, one in self.candidates.items()}
-        for name in sorted((name for name in kept if kept[name] >= LEAST_KEPT), key=lambda name: -kept[name]):
-            if self.candidates[name].old_loss < least:  # Else one that forgets less has failed already.
-                least = self.candidates[name].old_loss
-                if self._verdict(name):
-                    return name
-        return None
+    def _best_within_budget(self) -> str | None:
+        kept = {name: self.scale.kept(candidate) for name, candidate in self.candidates.items()}
+        forgetting = {name: candidate.old_loss for name, candidate in self.candidates.items()}
+        return best_within_budget(kept, self._is_within_budget, forgetting)
 
-    def _verdict(self, name: str) -> bool:
+    def _is_within_budget(self, name: str) -> bool:
         assert self._passes is not None
         if name not in self._verdicts:
-            self._verdicts[name] = self._passes(self.models.ready(self._folder(name)))
+            self._verdicts[name] = self._passes(self._load(name))
             free_memory()
         return self._verdicts[name]
 
+    def folder_of(self, name: str) -> Path:
+        """Return a candidate's folder. The tuned model is written only now, if it is the one chosen."""
+        folder = self._work / name
+        if not folder.exists():
+            with writing(self.models, folder) as writer:
+                for _, block in groupby(self.models.end.items(), lambda pair: re.findall(r"\d+", pair[0])[:1]):
+                    writer.add({key: read() for key, read in block})
+        return folder
+
+    def _load(self, name: str, to_train: bool = False) -> torch.nn.Module:
+        return self.models.ready(None if name == _TUNED else self._work / name, to_train)
+
     def _add(self, name: str, strength: float, steps: int) -> None:
-        """Measured as it was saved, which may be in half precision."""
-        self.candidates[name] = self._measured(name, strength, steps, lambda: self.models.ready(self._folder(name)))
+        """Score a candidate as it was saved, which may be in half precision."""
+        self.candidates[name] = self._scores(name, strength, steps, lambda: self._load(name))
 
-    def _measured(
-        self, name: str, strength: float, steps: int, model: Callable[[], torch.nn.Module]
-    ) -> CandidateScores:
-        if stored := self._figures.get(name):
-            return CandidateScores(**stored)  # type: ignore[arg-type]
-        found = CandidateScores(strength, steps, *measure(model(), *self._validation))
-        self._figures.put(name, asdict(found))
-        return found
+    def _scores(self, name: str, strength: float, steps: int, load: Callable[[], torch.nn.Module]) -> CandidateScores:
+        if saved := self._saved_scores.get(name):
+            return CandidateScores(**saved)
+        scores = self._validator.score(load(), strength, steps)
+        self._saved_scores.put(name, asdict(scores))
+        return scores
 
-    def _filter(self, strengths: Sequence[float]) -> None:
-        models, names = self.models, {strength: f"filter_{strength!r}" for strength in strengths}
+    def _filter(self, strengths: Sequence[float]) -> list[str]:
+        """Add a candidate for each strength, and return their names."""
+        models = self.models
+        names = {strength: f"filter_{strength!r}" for strength in strengths}
         if missing := [strength for strength, name in names.items() if not (self._work / name).exists()]:
-            device = torch.device(_one_device(models.loading["device"]))
-            base, tuned = (
-                Streamed(model, self._packer.unpadded(rows.train[:FILTER_ROWS]), device)
-                for model, rows in ((models.base, self.old), (models.tuned, self.new))
-            )
+            device = _filter_device(models.loading["device"])
+            base = Streamed(models.base, unpadded_batches(self.old.train[:FILTER_ROWS], models.tuned), device)
+            tuned = Streamed(models.tuned, unpadded_batches(self.new.train[:FILTER_ROWS], models.tuned), device)
             with ExitStack() as stack:
-                files = {one: stack.enter_context(writing(models, self._work / names[one])) for one in missing}
-                parts = filtered_parts(base, tuned, models.start, models.end, missing)
-                for strength, weights in self._bar(parts, "Filtering", len(missing) * len(base)):
-                    files[strength].add(weights)
+                writers = {one: stack.enter_context(writing(models, self._work / names[one])) for one in missing}
+                bar = stack.enter_context(self._progress_bar("Filtering", len(missing) * len(base)))
+                for strength, weights in filtered_parts(base, tuned, models.start, models.end, missing):
+                    writers[strength].add(weights)
+                    bar.update()
             del base, tuned
         for strength, name in names.items():
             self._add(name, strength, 0)
+        return list(names.values())
 
     def _train(self, start: str, weights: ReplayWeights) -> list[CandidateScores]:
-        plan, strength = self.plan, self.candidates[start].strength
-        names = {
-            step: f"trained_{strength!r}_{weights.kl:.3g}_{step}" for step in (plan.steps // 2, plan.steps) if step
-        }
-        if not all((self._work / name).exists() for name in names.values()):
-            sides = [
-                LossTerm(self._new_lessons, 1 - TUNED_SHARE, TUNED_SHARE),
-                LossTerm(self._old_lessons, weights.label, weights.kl, FIRST_TOKEN_FACTOR),
-            ]
-            model = self.models.ready(self._folder(start), to_train=True)
-            if strength and not self.models.is_adapter:
-                _freeze_embeddings(model)
-            for step in self._bar(train(model, sides, plan.steps, plan.learning_rate), "Distilling", plan.steps):
-                if step in names and not (self._work / names[step]).exists():
-                    with writing(self.models, self._work / names[step]) as parts:
-                        parts.add({name: value for name, value in named_weights(model) if name in self.models.end})
-            del model
+        """Train on from a candidate, add the weights halfway and at the end, and return their scores."""
+        strength, steps = self.candidates[start].strength, self.settings.training.steps
+        names = {step: f"trained_{strength!r}_{weights.kl:.3g}_{step}" for step in (steps // 2, steps) if step}
+        if missing := {step: self._work / name for step, name in names.items() if not (self._work / name).exists()}:
+            self._train_and_save(start, weights, missing)
             free_memory()
         for step, name in names.items():
             self._add(name, strength, step)
         return [self.candidates[name] for name in names.values()]
 
-    @cached_property
-    def _new_lessons(self) -> list[list[DistillationBatch]]:
-        return distillation_steps(self.new.train, self.plan.steps, NEW_ROWS, self._packer, self.models.ready(None))
+    def _train_and_save(self, start: str, weights: ReplayWeights, folders: dict[int, Path]) -> None:
+        """`folders` says after which steps to save the model, and where."""
+        models, settings = self.models, self.settings.training
+        model = self._load(start, to_train=True)
+        if self.candidates[start].strength and not models.is_adapter:
+            _freeze_embeddings(model)
+        with self._progress_bar("Distilling", settings.steps) as bar:
 
-    def _bar(self, steps: Iterable[Step], title: str, total: int) -> Iterable[Step]:
-        return tqdm(steps, title, total, leave=False, disable=not self.plan.shows_progress)
+            def after_step(step: int) -> None:
+                bar.update()
+                if step in folders:
+                    with writing(models, folders[step]) as writer:
+                        writer.add({name: value for name, value in named_weights(model) if name in models.end})
+
+            train(model, models.base, (self.new.train, self.old.train), weights, settings, self._work, after_step)
+
+    def _progress_bar(self, title: str, total: int) -> tqdm:
+        return tqdm(desc=title, total=total, leave=False, disable=not self.settings.shows_progress)
 
 
 def _freeze_embeddings(model: torch.nn.Module) -> None:
     """The filter has set them, and their gradient is costly. They train only if nothing else would."""
-    ends = cast(PreTrainedModel, model).get_input_embeddings(), cast(PreTrainedModel, model).get_output_embeddings()
-    weights = {one for end in ends if end is not None for one in end.parameters()}
-    if any(one.requires_grad and one not in weights for one in model.parameters()):
-        for one in weights:
-            one.requires_grad_(False)
+    pretrained = cast(PreTrainedModel, model)
+    layers = filter(None, (pretrained.get_input_embeddings(), pretrained.get_output_embeddings()))
+    embeddings = {weight for layer in layers for weight in layer.parameters()}
+    if any(weight.requires_grad and weight not in embeddings for weight in model.parameters()):
+        for weight in embeddings:
+            weight.requires_grad_(False)
 
 
-def _one_device(device: str | None) -> str:
-    return ("cuda" if torch.cuda.is_available() else "cpu") if device in (None, "auto") else str(device)
+def _filter_device(device: str | None) -> torch.device:
+    if device is None or device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device(device)

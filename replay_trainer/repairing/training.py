@@ -1,85 +1,131 @@
-"""The brief training that follows the filter: the new rows' own loss, and the KL from the base on old rows."""
+"""The brief training that follows the filter. It is a `ReplayTrainer` run, with the base model as its teacher."""
 
-import math
-from collections.abc import Iterator, Sequence
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
+from typing import cast
 
-import numpy as np
 import torch
+from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
+from replay_trainer.config.weights import FIRST_TOKEN_FACTOR, ReplayWeights
 from replay_trainer.data.columns import Row
+from replay_trainer.data.model_kinds import IGNORED
+from replay_trainer.data.tokenizing import PaddingCollator
 from replay_trainer.distributed import input_device
-from replay_trainer.inference.likelihood import TokenScorer
-from replay_trainer.inference.logits import Logits
-from replay_trainer.inference.tiled_loss import Distill, tiled_loss
-from replay_trainer.repairing.batches import RowBatch, RowBatcher
-from replay_trainer.scoped import evaluating
+from replay_trainer.methods.config import ReplayConfig
+from replay_trainer.scoped import private_rng
+from replay_trainer.trainers.backends.transformers import on_one_device
+from replay_trainer.trainers.standard import ReplayTrainer
 
-_SORTED_STEPS = 4
-
-
-@dataclass(frozen=True)
-class DistillationBatch:
-    """`teacher` has the states before its output layer, so the teacher itself need not be kept."""
-
-    rows: RowBatch
-    teacher: Logits
+NEW_ROWS, OLD_ROWS = 8, 4  # In each step.
 
 
-@dataclass(frozen=True)
-class LossTerm:
-    """The passes of each step, which come round again if there are more steps, and the weights of their two losses."""
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings:
+    """`old_rows` is the number in each step."""
 
-    steps: list[list[DistillationBatch]]
-    label_weight: float
-    kl_weight: float
-    first_token_weight: float = 1.0
-
-
-def distillation_steps(
-    rows: Sequence[Row], steps: int, size: int, packer: RowBatcher, teacher: torch.nn.Module
-) -> list[list[DistillationBatch]]:
-    """Rows of like length share a step, so that little of it is padding."""
-    rows, size, found = rows[: steps * size], min(size, len(rows)), []
-    for start in range(0, len(rows), size * _SORTED_STEPS):
-        near = sorted(rows[start : start + size * _SORTED_STEPS], key=lambda row: len(row["input_ids"]))
-        order = np.random.default_rng(start).permutation(range(0, len(near), size))
-        found += [packer.passes(near[at : at + size]) for at in order]
-    return with_teacher_outputs(found, teacher)
+    steps: int
+    old_rows: int
+    learning_rate: float
+    seed: int
 
 
-def with_teacher_outputs(
-    steps: Sequence[Sequence[RowBatch]], teacher: torch.nn.Module
-) -> list[list[DistillationBatch]]:
-    with evaluating(teacher):
-        scorer = TokenScorer(teacher, input_device(teacher))
-        return [[DistillationBatch(one, one.read(scorer)[0]) for one in step] for step in steps]
+class _AfterEachStep(TrainerCallback):
+    def __init__(self, call: Callable[[int], None]) -> None:
+        self._call = call
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._call(state.global_step)
 
 
-def train(model: torch.nn.Module, sides: Sequence[LossTerm], steps: int, rate: float) -> Iterator[int]:
-    """Gives the number of steps taken, after each. There is no dropout, so the same rows give the same weights."""
-    weights, device = [one for one in model.parameters() if one.requires_grad], input_device(model).type
-    optimizer = torch.optim.AdamW(weights, rate, betas=(0.8, 0.99), weight_decay=0, fused=device in ("cpu", "cuda"))
-    is_mixed = any(one.dtype == torch.bfloat16 for one in model.parameters())
-    autocast = partial(
-        torch.autocast, device, torch.bfloat16, is_mixed or (device == "cuda" and torch.cuda.is_bf16_supported())
+def train(
+    model: torch.nn.Module,
+    base: torch.nn.Module,
+    rows: tuple[Sequence[Row], Sequence[Row]],
+    weights: ReplayWeights,
+    settings: TrainingSettings,
+    work: Path,
+    after_step: Callable[[int], None],
+) -> None:
+    """Train `model` in place: on new rows with their own loss, and on old rows with the KL from `base`.
+
+    Args:
+        rows: The new and the old rows, tokenized.
+        weights: The weights of the old rows' two losses.
+        work: A folder in which the trainer may keep files while it runs.
+        after_step: Is called with the number of steps taken so far.
+    """
+    new, old = rows
+    rows_per_step = NEW_ROWS + settings.old_rows
+    has_prompts = all(row["labels"][:2] == [IGNORED, IGNORED] for row in old)  # A document's first token has no label.
+    config = ReplayConfig(
+        replay_ratio=settings.old_rows / rows_per_step,
+        replay_loss_mean="separate",
+        replay_weight=weights.label,
+        replay_kl_weight=weights.kl,
+        first_token_weight=FIRST_TOKEN_FACTOR if has_prompts else None,
     )
-    with autocast():
-        scorer = TokenScorer(model, input_device(model))
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = rate * min((step + 1) / math.ceil(steps / 16), 1, 2 * (1 - step / steps))
-        for side in sides:
-            own = side.steps[step % len(side.steps)]
-            tokens = sum(len(labels) for lesson in own for labels in lesson.rows.labels)
-            for lesson in own:
-                with autocast():
-                    student, ids = lesson.rows.read(scorer)
-                    factors = torch.where(lesson.rows.begins_answer, side.first_token_weight, 1.0).to(ids.device)
-                    factors *= side.kl_weight / tokens
-                    loss = tiled_loss(student, ids, side.label_weight / tokens, Distill(lesson.teacher, factors)).total
-                loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        yield step + 1
+    device = input_device(model)
+    with (
+        tempfile.TemporaryDirectory(prefix="_", dir=work) as folder,
+        private_rng(settings.seed),
+        torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        warnings.catch_warnings(),
+    ):
+        # The tune's own rows are trained on, and the repair names the model beneath an adapter by itself.
+        warnings.filterwarnings("ignore", "The model is pulled back towards base_model|The starting weights were")
+        args = on_one_device(_arguments(model, device, rows_per_step, settings, folder), device)
+        trainer = ReplayTrainer(
+            model,
+            args,
+            PaddingCollator(0),
+            list(new),
+            callbacks=[_AfterEachStep(after_step)],
+            replay_dataset=list(old),
+            replay_config=config,
+            base_model=base,
+        )
+        for printer in (PrinterCallback, ProgressCallback):
+            trainer.remove_callback(printer)
+        trainer.train()
+        trainer.accelerator.free_memory()
+
+
+def _arguments(
+    model: torch.nn.Module, device: torch.device, rows_per_step: int, settings: TrainingSettings, folder: str
+) -> TrainingArguments:
+    has_bfloat16_weights = any(weight.dtype == torch.bfloat16 for weight in model.parameters())
+    is_on_gpu = device.type == "cuda"
+    if is_on_gpu and getattr(model, "supports_gradient_checkpointing", False):
+        cast(PreTrainedModel, model).gradient_checkpointing_enable({"use_reentrant": False})
+    return TrainingArguments(
+        folder,
+        max_steps=settings.steps,
+        per_device_train_batch_size=rows_per_step,
+        learning_rate=settings.learning_rate,
+        lr_scheduler_type="warmup_stable_decay",
+        lr_scheduler_kwargs={"num_decay_steps": settings.steps // 2, "decay_type": "linear"},
+        warmup_steps=settings.steps // 16,
+        adam_beta1=0.8,
+        adam_beta2=0.99,
+        bf16=has_bfloat16_weights or (is_on_gpu and torch.cuda.is_bf16_supported()),
+        use_cpu=device.type == "cpu",
+        seed=settings.seed,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import islice
 
-from replay_trainer.config import ReplayConfig
+from replay_trainer.config.replay import ReplaySettings
 from replay_trainer.data.batching import ForwardPass, PassRows
 from replay_trainer.data.mixing import NEW, Draw, ReplayCycle
 from replay_trainer.data.rows import size_of
@@ -38,7 +38,7 @@ class AddedReplay(FixedReplay):
 
     loss: AddedLoss
 
-    def __init__(self, backend: TrainerBackend, replay: Sequence[Source], config: ReplayConfig, ratio: float) -> None:
+    def __init__(self, backend: TrainerBackend, replay: Sequence[Source], config: ReplaySettings, ratio: float) -> None:
         if config.lwf_weight:
             backend.check_mixes_rows("lwf_weight", "Use replay_kl_weight, with replay_dataset='self' if need be")
         super().__init__(backend, replay, config, ratio)
@@ -118,7 +118,11 @@ class AddedReplay(FixedReplay):
             rows = self.backend.rows_in(inputs)
             draws = [Draw(NEW, row) for row in range(rows)]
             found.append(
-                [ForwardPass(inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[0] * rows, is_parents=True)]
+                [
+                    ForwardPass(
+                        inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[0] * rows, from_parent_loader=True
+                    )
+                ]
             )
         if found and self.ratio:
             found[0] += self._replay_passes(self.backend.trainer.state.global_step)
@@ -128,7 +132,7 @@ class AddedReplay(FixedReplay):
         """A method's own term is shared between the two kinds of pass by their rows."""
         tokens, parents = super().weigh(micro_batches), 1 / (1 + self.loss.rows_for_one)
         for batch in (batch for own in micro_batches for batch in own):
-            batch.weight = parents if batch.is_parents else batch.weight * (1 - parents)
+            batch.weight = parents if batch.from_parent_loader else batch.weight * (1 - parents)
         return tokens
 
     def trained(self) -> dict[str, float]:
@@ -139,7 +143,7 @@ class AddedReplay(FixedReplay):
 
 
 def fixed_replay(
-    backend: TrainerBackend, replay: Sequence[Source], config: ReplayConfig, ratio: float, new: Source | None = None
+    backend: TrainerBackend, replay: Sequence[Source], config: ReplaySettings, ratio: float, new: Source | None = None
 ) -> FixedReplay:
     if backend.keeps_own_batches:
         return AddedReplay(backend, replay, config, ratio)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replay_trainer.config import BUFFER_POLICIES
+from replay_trainer.config.sequence import BUFFER_POLICIES
 from replay_trainer.config.values import check_number
 from replay_trainer.data.columns import Fields, Row
 from replay_trainer.data.rows import Indexed

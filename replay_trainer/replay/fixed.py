@@ -9,13 +9,13 @@ from typing import cast
 
 import numpy as np
 
-from replay_trainer.config import ReplayConfig
+from replay_trainer.config.replay import ReplaySettings
 from replay_trainer.data.batching import Batcher, LoaderOptions, MixedLoader, StepSampler, StepShape, labelled_tokens
 from replay_trainer.data.columns import Row
-from replay_trainer.data.media import MEDIA_INPUTS, check_processed, check_reached, has_media
+from replay_trainer.data.media import MEDIA_INPUTS, check_collator_handles_media, check_media_reaches_model, has_media
 from replay_trainer.data.mixing import NEW, Draw, MixingPlan, ReplayCycle, source_shares
 from replay_trainer.data.model_kinds import inner_model, model_inputs
-from replay_trainer.data.rows import naming
+from replay_trainer.data.rows import locate_errors
 from replay_trainer.data.sources import Inputs, Source, Stream
 from replay_trainer.files import Json
 from replay_trainer.replay.buffer import has_outputs
@@ -34,7 +34,7 @@ class FixedReplay(OwnLoaderPolicy):
         self,
         backend: TrainerBackend,
         replay: Sequence[Source],
-        config: ReplayConfig,
+        config: ReplaySettings,
         ratio: float | None,
         new: Source | None = None,
     ) -> None:
@@ -48,7 +48,7 @@ class FixedReplay(OwnLoaderPolicy):
             new_kl=config.lwf_weight,
         )
         if config.self_replay_weight is not None:
-            own = [index for index, source in enumerate(replay, 1) if source.is_models_own]
+            own = [index for index, source in enumerate(replay, 1) if source.is_self_generated]
             loss.own_weights = dict.fromkeys(own, config.self_replay_weight)
         super().__init__(backend, len(replay) + 1, loss)
         self.ratio, self.seed = ratio, backend.data_seed
@@ -89,9 +89,9 @@ class FixedReplay(OwnLoaderPolicy):
 
     def _check_media(self, replay: Sequence[Source], samples: Sequence[list[Row]], batches: Sequence[Inputs]) -> None:
         for source, rows, batch in zip(replay, samples, batches, strict=True):
-            check_reached(rows[0], batch, f"The rows of the replay source {source.name!r}")
-            with naming(f"the replay source {source.name!r}"):
-                check_processed(rows[0], batch, model_inputs(self.backend.model))
+            check_media_reaches_model(rows[0], batch, f"The rows of the replay source {source.name!r}")
+            with locate_errors(f"the replay source {source.name!r}"):
+                check_collator_handles_media(rows[0], batch, model_inputs(self.backend.model))
             # One rank would gather a tower's weights while another skipped it.
             if self.backend.engine.shards_weights and len(set(map(has_media, rows))) > 1:
                 raise ValueError(
@@ -155,6 +155,15 @@ class FixedReplay(OwnLoaderPolicy):
         if notice and not self.loss.separate and self.ranks.index == 0:
             warnings.warn(notice, stacklevel=2)
 
+    def kl_weights(self) -> dict[str, float]:
+        """Return each replay source's KL weight by its name, after any steering."""
+        return {source.name: self.loss.kl_weight(index) for index, source in enumerate(self.sources[1:], 1)}
+
+    def scale_kl(self, method_name: str, factors: Mapping[str, float]) -> None:
+        """Multiply each replay source's KL weight by its factor. This replaces that method's earlier factors."""
+        numbered = enumerate(self.sources[1:], 1)
+        self.loss.kl_scales[method_name] = {index: factors.get(source.name, 1.0) for index, source in numbered}
+
     @property
     def shape(self) -> StepShape:
         accumulation = self.backend.args.gradient_accumulation_steps
@@ -208,7 +217,9 @@ class FixedReplay(OwnLoaderPolicy):
         return cast(MicroBatches, list(islice(batches, count)))
 
     def trained(self) -> dict[str, float]:
-        laps = [source.rows.first_lap_size if isinstance(source.rows, Stream) else None for source in self.sources[1:]]
+        laps = [
+            source.rows.first_epoch_size if isinstance(source.rows, Stream) else None for source in self.sources[1:]
+        ]
         return self.ledger.summary(
             [one.size or lap or one.corpus_size for one, lap in zip(self.sources[1:], laps, strict=True)]
         )

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from replay_trainer.cache import Cache
-from replay_trainer.config import ReplayConfig
-from replay_trainer.config.sections import value_of
+from replay_trainer.config.replay import SelfReplaySettings
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest
@@ -40,12 +39,12 @@ class Sampler:
         self,
         ready: Callable[[], torch.nn.Module],
         encoder: Encoder,
-        config: ReplayConfig,
+        config: SelfReplaySettings,
         ranks: Ranks,
         cache: Cache[Drawn] | None,
     ) -> None:
         self._ready, self.encoder, self.ranks, self.cache = ready, encoder, ranks, cache
-        self.temperature, self.batch_size = config.self_replay_temperature, value_of(config, "self_replay_batch_size")
+        self.temperature, self.batch_size = config.self_replay_temperature, config.value_of("self_replay_batch_size")
         self.rows_at_once = self.batch_size * ranks.count
         stored = cache.values() if cache and ranks.index == 0 else ()
         self._known = ranks.gather({key: sample for drawn in stored for key, sample in drawn.items()})[0]

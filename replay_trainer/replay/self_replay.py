@@ -16,13 +16,12 @@ from typing import NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from replay_trainer.config import ReplayConfig
-from replay_trainer.config.sections import value_of
+from replay_trainer.config.replay import SelfReplaySettings
 from replay_trainer.data.columns import Fields, Row
 from replay_trainer.data.layouts import standard_row
-from replay_trainer.data.loading import whole_parts
+from replay_trainer.data.loading import load_unsplit_parts
 from replay_trainer.data.overlap import OverlapIndex
-from replay_trainer.data.rows import each_row, is_stream, naming
+from replay_trainer.data.rows import each_row, is_stream, locate_errors
 from replay_trainer.data.tokenizing import Encoder, checked_turns
 from replay_trainer.data.turns import Messages
 from replay_trainer.inference.thoughts import has_thought, open_thought
@@ -61,9 +60,9 @@ def load_prompts(data: object) -> list[str | Messages]:
     if isinstance(data, list | tuple) and data and all(isinstance(entry, str) for entry in data):
         data = data if all(map(os.path.exists, data)) else [{"prompt": text} for text in data]
     prompts = []
-    for part in whole_parts(data, "self_replay_prompts"):
+    for part in load_unsplit_parts(data, "self_replay_prompts"):
         for index, row in enumerate(islice(each_row(part.rows), _MOST_PROMPTS if is_stream(part.rows) else None)):
-            with naming(part.where(index)):
+            with locate_errors(part.where(index)):
                 prompts.append(_prompt_of(standard_row(row)))
     return prompts
 
@@ -106,9 +105,11 @@ def written_length(labelled: float) -> int:
 class SelfReplayWriter:
     """Row n depends on the seed and on n alone, so a longer run of rows begins with a shorter one."""
 
-    def __init__(self, encoder: Encoder, config: ReplayConfig, prompts: list[str | Messages] | None, seed: int) -> None:
+    def __init__(
+        self, encoder: Encoder, config: SelfReplaySettings, prompts: list[str | Messages] | None, seed: int
+    ) -> None:
         self.encoder, self.prompts, self.seed = encoder, prompts, seed
-        self.length: int = value_of(config, "self_replay_length")
+        self.length: int = config.value_of("self_replay_length")
         if encoder.kind == "other":
             raise ValueError("Self-replay needs a model that generates text. Pass replay data, or use lwf_weight.")
         if encoder.kind == "seq2seq" and not prompts:

@@ -3,37 +3,40 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
+from pathlib import Path
 
 import datasets
 import numpy as np
 
-from replay_trainer.config import DEFAULT_REPLAY_RATIO, ReplayConfig, check_data_is_given, other_old_rows
-from replay_trainer.config.sections import OLD_ROWS, REPLAY, SELF_REPLAY, value_of
+from replay_trainer.config.replay import DEFAULT_REPLAY_RATIO, ReplaySettings
+from replay_trainer.config.settings import OLD_ROWS, REPLAY, REPLAY_OR_OLD_ROWS, SELF_REPLAY
 from replay_trainer.config.values import NumbersByName
 from replay_trainer.data.columns import Row
-from replay_trainer.data.layouts import respelled, standard_row
+from replay_trainer.data.layouts import standard_row, to_trl_format
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, with_public_names
 from replay_trainer.data.media import has_media
 from replay_trainer.data.mixing import source_shares
 from replay_trainer.data.overlap import OverlapIndex
-from replay_trainer.data.processing import Processing
-from replay_trainer.data.rows import Part, can_be_read_twice, each_row, selected, size_of
+from replay_trainer.data.processing import MediaCollator
+from replay_trainer.data.rows import Part, can_be_read_twice, each_row, select_rows, size_of
 from replay_trainer.data.sources import Source, Stream
-from replay_trainer.data.standardizing import for_training, training_layout
+from replay_trainer.data.standardizing import standardize_part, training_layout
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import json_lines, write_atomically
 from replay_trainer.inference.generation import end_tokens
-from replay_trainer.models.checksums import settings_digest, start_digest
+from replay_trainer.models.checksums import parameters_digest, settings_digest
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.sampling import Sampler, sample_cache
 from replay_trainer.replay.self_replay import Exchange, SelfReplayWriter, first_exchanges, in_one_format, load_prompts
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.policy import BatchPolicy
 
 SELF = "self"
 _FEWEST_WRITTEN, _MOST_WRITTEN = 64, 4096
@@ -55,13 +58,17 @@ def without_self(data: object) -> tuple[object, str | None]:
     return (None, SELF) if is_self(data) else (data, None)
 
 
-def data_given(replay_dataset: object, others: Sequence[object]) -> dict[str, bool]:
-    """Which kinds of data there are, of those that settings need. `others` are old rows that are not replayed."""
-    writes = any(without_self(data)[1] for data in (replay_dataset, *others))
+def data_given(config: ReplaySettings, replay_dataset: object, ignored: Container[str] = ()) -> dict[str, bool]:
+    """Return, for each kind of data that a setting may need, whether there is any.
+
+    Args:
+        ignored: Names of settings that hold old rows, and that should count as not set.
+    """
+    old_rows = [getattr(config, name) for name in config.tagged(OLD_ROWS) if name not in ignored]
     return {
         REPLAY: replay_dataset is not None,
-        OLD_ROWS: replay_dataset is not None or bool(others),
-        SELF_REPLAY: writes,
+        REPLAY_OR_OLD_ROWS: replay_dataset is not None or bool(old_rows),
+        SELF_REPLAY: any(without_self(data)[1] for data in (replay_dataset, *old_rows)),
     }
 
 
@@ -71,7 +78,7 @@ def new_exchanges(backend: TrainerBackend, most: int = _NEAR_PROMPTS) -> list[Ex
     if rows is None or isinstance(rows, Mapping) or not can_be_read_twice(rows):
         return []
     if size := size_of(rows):  # A file may be sorted by subject.
-        rows = selected(rows, np.unique(np.linspace(0, size - 1, most).astype(int)))
+        rows = select_rows(rows, np.unique(np.linspace(0, size - 1, most).astype(int)))
     each = map(_exchanges_in, islice(each_row(rows), most))
     first = next(each, [])  # Without one, the rest are left unread. Images load slowly.
     return first and [*first, *chain.from_iterable(each)]
@@ -84,7 +91,7 @@ def _exchanges_in(row: Row) -> list[Exchange]:
     return []
 
 
-def public_names(config: ReplayConfig, slices: Sequence[Slice]) -> list[str]:
+def public_names(config: ReplaySettings, slices: Sequence[Slice]) -> list[str]:
     """The names that the user has given to sources or slices, and so expects to see in the card."""
     weights = config.replay_source_weights
     return [*(weights if isinstance(weights, Mapping) else ()), *(found.data.name for found in slices)]
@@ -111,8 +118,10 @@ class ReplayData:
 class ReplayRows:
     """`parts` and `sources` are what is mixed into training. At a ratio of 0 a method may still use the rows."""
 
-    def __init__(self, config: ReplayConfig, replay_dataset: object, slices: Sequence[Slice]) -> None:
-        check_data_is_given(config, data_given(replay_dataset, other_old_rows(config)))
+    def __init__(self, config: ReplaySettings, replay_dataset: object, slices: Sequence[Slice]) -> None:
+        config.check_data(data_given(config, replay_dataset))
+        self.is_given = replay_dataset is not None
+        self.source_weights = config.replay_source_weights
         self._config, is_buffer = config, isinstance(replay_dataset, ReplayBuffer)
         data, weights = None if is_buffer else replay_dataset, config.replay_source_weights
         self._given = ReplayData(data, "replay_dataset", weights, public_names(config, slices))
@@ -126,7 +135,7 @@ class ReplayRows:
         self.sources: list[Source] = []
         self.to_write: int | None = None  # Of the model's own rows. `written` is less if some were unusable.
         self.written: int | None = None
-        self.held_out: Source | None = None  # Rows of the model's own, for `max_drift`.
+        self.held_out: Source | None = None  # Self-replay rows that are never trained on.
         self._unmixed: dict[int, tuple[list[Source], list[float]]] = {}
 
     def attach(self, backend: TrainerBackend, held_out: Suite | None) -> None:
@@ -134,13 +143,14 @@ class ReplayRows:
         self._backend, self._held_out = backend, held_out
         self.parts = self._laid_out(self._given) if self.ratio else []
 
-    def prepare(self) -> None:
+    def prepare(self, holds_out_rows: bool) -> None:
+        """Write the self-replay rows, and tokenize all the sources."""
         if self.ratio and (name := self._given.own_source):
-            spare = min(_HELD_OUT_ROWS, self._config.self_replay_rows or _HELD_OUT_ROWS) * bool(self._config.max_drift)
+            spare = min(_HELD_OUT_ROWS, self._config.self_replay_rows or _HELD_OUT_ROWS) * holds_out_rows
             # Without steering, the count must stay the one that earlier releases' checkpoints were trained on.
             share, fewest = (_share_of(name, self._given.weights), spare) if spare else (1.0, _FEWEST_WRITTEN)
             if spare and (pack := self._backend.pack_length):  # What is drawn is then a pack of them.
-                share *= max(pack / value_of(self._config, "self_replay_length"), 1)
+                share *= max(pack / self._config.value_of("self_replay_length"), 1)
             self.to_write = self._config.self_replay_rows or self.drawn_rows(self.ratio, share, fewest)
             own = self._write(name, self.to_write, spare)
             if spare:
@@ -150,7 +160,7 @@ class ReplayRows:
             self.written = size_of(own.rows)
         self.sources = self._tokenized(self.parts)
         for source in self.sources:
-            source.is_models_own = source.name == self._given.own_source
+            source.is_self_generated = source.name == self._given.own_source
 
     def replay_sources(self, to_write: int) -> tuple[list[Source], list[float]]:
         """And their shares, whether or not they are mixed in. If not, the model writes about so many of its own."""
@@ -189,11 +199,11 @@ class ReplayRows:
         standard = training_layout(encoder)
 
         def lay_out(row: Row) -> Row:
-            return respelled(row, encoder.has_chat_template) if is_collated(row) else standard(as_new(row))
+            return to_trl_format(row, encoder.has_chat_template) if is_collated(row) else standard(as_new(row))
 
         as_given = self._backend.couples_rows  # Their columns are for its collator, whatever they are called.
-        claims = Processing(encoder).claims_part
-        return [part if as_given or claims(part) else for_training(part, lay_out) for part in given.parts]
+        claims = MediaCollator(encoder).handles_part
+        return [part if as_given or claims(part) else standardize_part(part, lay_out) for part in given.parts]
 
     def _tokenized(self, parts: Sequence[Part]) -> list[Source]:
         with _bars_only_if_slow(parts):
@@ -203,7 +213,7 @@ class ReplayRows:
         """And how many rows each is to write."""
         config = self._config
         writer = SelfReplayWriter(encoder, config, self._prompts, self._backend.data_seed)
-        if not (near := math.floor(wanted * value_of(config, "self_replay_near"))):
+        if not (near := math.floor(wanted * config.value_of("self_replay_near"))):
             return [(writer, wanted)]
         if not (encoder.kind == "causal" and (new := new_exchanges(self._backend))):
             raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
@@ -215,7 +225,7 @@ class ReplayRows:
         backend, wanted = self._backend, (self._config.self_replay_rows or drawn) + spare
         model, engine, encoder = backend.base_model, backend.engine, backend.encoder()
         writers = self._writers(encoder, wanted)
-        weights = [start_digest(model), engine.precision]
+        weights = [parameters_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
         cache = sample_cache(backend.private_folder, backend.args.should_save)
         cache = cache.within([*weights, settings_digest(model), decoding])
@@ -235,6 +245,21 @@ class ReplayRows:
                 f"The model wrote {len(rows)} of {wanted} rows. Dropped: {dict(writers[0][0].dropped)}.", stacklevel=2
             )
         return Part(name, rows, "the model's own rows")
+
+
+class PolicyFactory(ABC):
+    """Makes a batch policy other than fixed replay. It exists before any model loads, to refuse bad input early.
+
+    Attributes:
+        template_time: The date that a chat template must write, if the policy's rows were chosen on another day.
+        shared_folder: A folder that the policy has in common with other runs.
+    """
+
+    template_time: str | None = None
+    shared_folder: Path | None = None
+
+    @abstractmethod
+    def make(self, backend: TrainerBackend, rows: ReplayRows, config: ReplaySettings) -> BatchPolicy: ...
 
 
 def _share_of(name: str, weights: NumbersByName) -> float:
@@ -261,7 +286,7 @@ def sampled_rows(sources: Sequence[Source], shares: Sequence[float], count: int,
         size = wanted = math.ceil(round(share * count, 6))
         if isinstance(source.rows, Stream):
             source.rows[wanted]  # Finds the end of a short stream.
-            size = min(source.rows.first_lap_size or wanted, wanted)
+            size = min(source.rows.first_epoch_size or wanted, wanted)
         chosen = np.random.default_rng([seed, index]).choice(
             source.size or size, min(wanted, source.size or size), replace=False
         )

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from replay_trainer.report import continual_display, repair_display
-from replay_trainer.report.findings import Findings, Overlaps, SliceResult, Training, is_pending, judged
+from replay_trainer.report.findings import Findings, Overlaps, SliceResult, Training, is_pending, results_by_budget_name
 from replay_trainer.report.text import UNITS, number, one_line, quoted
 
 _RULE_UNDER_HEADER = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # Any terminal or pipe can encode it.
@@ -49,7 +49,7 @@ def table_rows(report: Findings) -> Iterator[list[str]]:
     before_repair = {}
     if report.repair:
         before_repair = {f"overall_{unit}": mean for unit, mean in report.repair.overall.items()} | report.repair.tuned
-    for name, result in judged(report).items():
+    for name, result in results_by_budget_name(report).items():
         middle_scores = [before_repair[name].score] if before_repair else []
         yield _row(report, name, result, middle_scores, "no budget")
 
@@ -91,7 +91,9 @@ def verdict_line(report: Findings) -> str:
         return "No verdict yet: training has not finished, or its weights are not saved here."
     if report.verdict is None:
         return "No verdict: no budget was set."
-    results = judged(report) | {f"{name} (from the start)": result for name, result in report.from_start.items()}
+    results = results_by_budget_name(report) | {
+        f"{name} (from the start)": result for name, result in report.from_start.items()
+    }
 
     def listing(sentence: str, applies: Callable[[SliceResult], object]) -> str:
         """Return `sentence` followed by the slices that it applies to, or "" if there are none."""
@@ -153,7 +155,7 @@ def notes(report: Findings) -> Iterator[str]:
     if report.forgetting:
         means = (f"{number(value, unit)} {UNITS[unit]}" for unit, value in report.forgetting.items())
         yield f"Mean forgetting, with gains counted as 0: {' and '.join(means)}."
-    for name, result in judged(report).items():
+    for name, result in results_by_budget_name(report).items():
         yield from (f"{name}: {note}" for note in _slice_notes(result))
 
     at_zero = ", ".join(

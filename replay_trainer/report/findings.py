@@ -9,12 +9,12 @@ from replay_trainer.models.settings import ModelSettings
 from replay_trainer.report.continual import SequenceResult
 
 EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
-UNCHANGED = (
+IDENTICAL_WEIGHTS_NOTICE = (
     "The tuned model's weights are identical to the base's. Check that the right weights were trained and saved."
 )
 
 
-def weights_fault(names: Sequence[str]) -> str:
+def non_finite_weights_fault(names: Sequence[str]) -> str:
     """Return the report's fault for the named weights, which hold NaN or infinity."""
     others = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
     return f"Its weights are not finite, in {names[0]}{others}. Use an earlier checkpoint, or a lower learning rate."
@@ -53,7 +53,7 @@ class Stop(TypedDict):
     by_error: bool
 
 
-class Window(TypedDict):
+class SelectionWindow(TypedDict):
     """Replay on Demand's choices over a span of steps that ends at `step`."""
 
     step: int
@@ -65,7 +65,7 @@ class Window(TypedDict):
 class Selections(TypedDict):
     """What Replay on Demand chose: over time, and in total by source."""
 
-    windows: list[Window]
+    windows: list[SelectionWindow]
     allocation: dict[str, float]
     vulnerability: dict[str, float] | None
 
@@ -262,7 +262,7 @@ def is_pending(report: Findings) -> bool:
     return report.training.get("pending", report.training.get("unfinished", False))
 
 
-def judged(report: Findings) -> dict[str, SliceResult]:
+def results_by_budget_name(report: Findings) -> dict[str, SliceResult]:
     """Return every slice's result and each overall mean that has a budget, keyed by the names that `max_drop` uses."""
     means = {f"overall_{unit}": mean for unit, mean in report.overall.items() if mean.max_drop is not None}
     return report.slices | means

@@ -9,7 +9,7 @@ from statistics import fmean
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 from replay_trainer.privacy import may_quote
 from replay_trainer.report import display, markdown, plots
-from replay_trainer.report.findings import EXIT_CODES, SliceResult, judged
+from replay_trainer.report.findings import EXIT_CODES, SliceResult, results_by_budget_name
 from replay_trainer.report.report import Report, report_json, stored_report
 from replay_trainer.report.text import UNITS, markdown_text, number, one_line
 
@@ -141,7 +141,11 @@ def _worst_slice(report: Report) -> str:
     Ties go to slices in the report's first unit, and then to the largest drop.
     """
     unit = next(iter(report.overall), None)
-    slices = {name: result for name, result in judged(report).items() if name in report.slices and not result.is_target}
+    slices = {
+        name: result
+        for name, result in results_by_budget_name(report).items()
+        if name in report.slices and not result.is_target
+    }
 
     def severity(name: str) -> tuple[object, ...]:
         result = slices[name]

@@ -13,6 +13,7 @@ from replay_trainer.training.state import MethodState, RetentionState, RunState
 
 # How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
 _ROUNDING = {"loss": 0.005, "accuracy": 0.1, "error_rate": 0.1, "drift": 0.0}
+_COULD_CHANGE_ON_RESUME = ("distillation", "max_drift", "keep_budget", "gradient_projection", "column_rank")
 
 
 def is_before_version_3(state: RunState) -> bool:
@@ -27,16 +28,20 @@ def ordered_rows_itself(state: RunState) -> bool:
 
 def method_states(state: RunState) -> dict[str, MethodState]:
     """Return each method's state by its name. Version 1 kept those of three methods among the run's own keys."""
-    if "methods" in state:
-        return state["methods"]
-    old = cast(Mapping[str, Json], state)
+    states = state["methods"] if "methods" in state else _method_states_of_version_1(cast(Mapping[str, Json], state))
+    for name, stored in states.items():
+        stored.setdefault("can_change_on_resume", name in _COULD_CHANGE_ON_RESUME)
+    return states
+
+
+def _method_states_of_version_1(state: Mapping[str, Json]) -> dict[str, MethodState]:
     trees: dict[str, Json] = {}
-    if old.get("steering"):
-        trees["keep_budget"] = {"steering": old["steering"], "fallbacks": old.get("fallbacks")}
-    if old.get("penalty"):
-        trees["EWC penalty"] = old["penalty"]
-    if old.get("projected_steps"):
-        trees["gradient_projection"] = {"projected_steps": old["projected_steps"]}
+    if state.get("steering"):
+        trees["keep_budget"] = {"steering": state["steering"], "fallbacks": state.get("fallbacks")}
+    if state.get("penalty"):
+        trees["EWC penalty"] = state["penalty"]
+    if state.get("projected_steps"):
+        trees["gradient_projection"] = {"projected_steps": state["projected_steps"]}
     return {name: MethodState(trees=[tree], engine=None) for name, tree in trees.items()}
 
 

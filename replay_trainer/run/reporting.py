@@ -10,16 +10,14 @@ from typing import cast
 
 from transformers.trainer_utils import HubStrategy
 
-from replay_trainer.config import ReplayConfig
 from replay_trainer.files import Json
-from replay_trainer.methods.base import Method
-from replay_trainer.methods.built_in import BuiltIn
-from replay_trainer.methods.context import RunContext
+from replay_trainer.methods.context import Context
 from replay_trainer.models.checksums import non_finite_weights
 from replay_trainer.report.display import verdict_line
-from replay_trainer.report.findings import AutoChoices, Training, weights_fault
+from replay_trainer.report.findings import AutoChoices, Training, non_finite_weights_fault
 from replay_trainer.report.report import Report, pending
 from replay_trainer.run.cards import Cards
+from replay_trainer.run.plan import RunPlan
 from replay_trainer.training.best_model import best_model_figure
 from replay_trainer.training.checkpoints import TRAINED_FOLDER
 from replay_trainer.training.monitor import RetentionMonitor
@@ -28,15 +26,8 @@ from replay_trainer.training.monitor import RetentionMonitor
 class Reporter:
     """All ranks call each method that measures together. `amend` lets a sequence add its tasks' scores."""
 
-    def __init__(
-        self,
-        context: RunContext,
-        config: ReplayConfig,
-        methods: Mapping[str, Method],
-        is_on: bool,
-        chosen: AutoChoices | None,
-    ) -> None:
-        args = context.args
+    def __init__(self, context: Context, plan: RunPlan) -> None:
+        args, config = context.args, plan.config
         self.holds_back = config.max_drop is not None and not config.push_on_budget_miss
         if self.holds_back and args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
             raise ValueError(
@@ -45,13 +36,15 @@ class Reporter:
             )
         if self.holds_back and args.push_to_hub and args.hub_strategy != "end" and context.ranks.index == 0:
             warnings.warn("With max_drop, only the final model is pushed, once it has a verdict.", stacklevel=2)
-        self.context, self.config, self.monitor, self.is_on = context, config, context.monitor, is_on
-        self._built_in = [method for method in methods.values() if isinstance(method, BuiltIn)]
-        self._users = {name: method for name, method in methods.items() if not isinstance(method, BuiltIn)}
+        self.context = context
+        self.config = config
+        self.monitor = context.monitor
+        self.is_on = plan.is_on or plan.options.auto_choices is not None
+        self._plan = plan
+        self._given_methods = {name: one for name, one in plan.methods.items() if one not in plan.config_methods}
         self._figure = best_model_figure(args, self.monitor.suite if self.monitor else None)
         self.amend: Callable[[Report], Report] = lambda report: report
-        self._chosen = chosen
-        self.cards = Cards(context.backend, is_on)
+        self.cards = Cards(context.backend, self.is_on)
         self._is_training = self._has_returned = self._has_begun = False
         self._non_finite: list[str] = []
 
@@ -173,26 +166,27 @@ class Reporter:
         return [notice for truncation in self.context.backend.truncations if (notice := truncation.notice())]
 
     def _counts(self) -> dict[str, float]:
-        policy = self.context.policy
-        return (policy.trained() if policy else {}) | {k: v for own in self._built_in for k, v in own.counts().items()}
+        return self.context.policy.trained() if self.context.policy else {}
 
     def logs(self) -> dict[str, float]:
-        policy = self.context.policy
-        found = {f"replay/{name}": value for name, value in self._counts().items()} | (policy.logs() if policy else {})
-        return found | {name: value for own in self._built_in for name, value in own.logs().items()}
+        """Return the figures that join one of the trainer's logs of the loss."""
+        logs = {f"replay/{name}": value for name, value in self._counts().items()}
+        if self.context.policy:
+            logs |= self.context.policy.logs()
+        return logs | {name: float(value) for name, value in self.context.metrics.items()}
 
     def _summaries(self) -> dict[str, dict[str, Json]]:
         """A method has nothing to say before its `setup`."""
         return {
             name: cast(dict[str, Json], _plain(one.summary(), f"{name}.summary()")) if self._has_begun else {}
-            for name, one in self._users.items()
+            for name, one in self._given_methods.items()
         }
 
     def _settings(self) -> dict[str, Json]:
         context = self.context
         settings: dict[str, Json] = context.policy.settings() if context.policy else {"replay_ratio": 0.0}
-        for own in self._built_in:
-            settings |= own.summary()
+        for method in self._plan.config_methods:  # Their summaries name config fields, so they join the others.
+            settings |= method.summary()
         date = (context.backend.template_time or "").partition("T")[0]
         further = {
             "date in the chat template": date,
@@ -217,20 +211,20 @@ class Reporter:
         }
         if has_stopped:
             training["stopped"] = {"step": state.global_step, "by_error": not self._has_returned}
-        if self._chosen:
-            training["auto"] = cast(AutoChoices, _plain(self._chosen, "replay_config"))
-        if self._users:
+        if self._plan.options.auto_choices:
+            training["auto"] = cast(AutoChoices, _plain(self._plan.options.auto_choices, "replay_config"))
+        if self._given_methods:
             training["methods"] = self._summaries()
         notices = self.context.notices + self.truncation_notices() + report.notices
         if policy:
             policy.describe(training)
-        for own in self._built_in:
-            own.describe(training, notices)
+        for method in self._plan.methods.values():
+            method.on_report(training, notices)
         if self._figure:
             notices.append(f"Checkpoints were compared by {self._figure}, on these same items, which flatters them.")
         if step != state.global_step and self._has_returned and report.slices:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
-        faults = report.faults + ([weights_fault(self._non_finite)] if self._non_finite else [])
+        faults = report.faults + ([non_finite_weights_fault(self._non_finite)] if self._non_finite else [])
         report = self.amend(replace(report, training=training, notices=notices, faults=faults))
         return pending(report) if is_pending else report
 

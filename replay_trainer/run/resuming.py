@@ -1,25 +1,150 @@
-"""Whether a checkpoint's state fits the run that resumes from it."""
+"""Saves a run's state in a checkpoint, and checks that a resumed run fits that state."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from replay_trainer.data.rows import size_of
-from replay_trainer.distributed import Ranks, is_sharded
-from replay_trainer.files import Json
+from replay_trainer.distributed import Ranks
+from replay_trainer.files import Json, PathLike
 from replay_trainer.methods.base import Method
-from replay_trainer.methods.built_in import BuiltIn
-from replay_trainer.methods.context import RunContext
-from replay_trainer.run import migrations
-from replay_trainer.run.options import Options
+from replay_trainer.methods.config import ReplayConfig
+from replay_trainer.methods.context import Context
+from replay_trainer.run import auto, migrations
+from replay_trainer.run.plan import RunPlan
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.checkpoints import resume_error
 from replay_trainer.training.monitor import RetentionMonitor
-from replay_trainer.training.state import MethodState, RunState, TrainedCountsState
+from replay_trainer.training.policy import OwnLoaderPolicy, TrainerLoaderPolicy
+from replay_trainer.training.state import (
+    MethodState,
+    RunState,
+    TrainedCountsState,
+    read_state,
+    save_method,
+    write_state,
+)
 
 
-def check_settings(state: RunState, backend: TrainerBackend, checkpoint: Path) -> None:
+def save(checkpoint: Path, plan: RunPlan, context: Context) -> None:
+    """Write the run's state into a checkpoint's folder. All ranks call this together."""
+    backend, policy = context.backend, context.policy
+    state: RunState = {
+        "mixing": None,
+        "retention": context.monitor.state_dict() if context.monitor else None,
+        "start": context.starting_model.digest,
+        "base_model": backend.base.digest,
+        "template_time": backend.template_time,
+        "learning_rate": backend.args.learning_rate,
+        "self_replay_rows": plan.rows.to_write,
+        "methods": save_methods(checkpoint, plan.methods, backend),
+    }
+    if policy:
+        state["mixing"] = {"identity": _resume_settings(plan, context), "ledger": policy.ledger.state_dict()}
+        policy.save(checkpoint, state)
+    for method in plan.methods.values():
+        method.on_save(checkpoint)
+    with context.ranks.together():
+        if backend.args.should_save:
+            write_state(checkpoint, state)
+
+
+def save_methods(folder: Path, methods: Mapping[str, Method], backend: TrainerBackend) -> dict[str, MethodState]:
+    """Write the methods' tensors to the folder, and return the rest of their state."""
+    states = {}
+    for name, method in methods.items():
+        states[name] = save_method(method.state_dict(), name, folder, backend.engine, backend.args.should_save)
+        states[name]["can_change_on_resume"] = method.can_change_on_resume
+    return states
+
+
+def _resume_settings(plan: RunPlan, context: Context) -> dict[str, Json]:
+    """Return what a resumed run must share with its checkpoint to go on from the same row."""
+    settings: dict[str, Json] = context.policy.identity() if context.policy else {"replay_ratio": 0.0}
+    for name, method in plan.methods.items():
+        prefix = "" if method in plan.config_methods else f"{name}'s "  # Only config fields have unique names.
+        settings |= {f"{prefix}{key}": value for key, value in method.resume_settings().items()}
+    return settings
+
+
+def read(checkpoint: Path | None, plan: RunPlan, context: Context, given: ReplayConfig) -> RunState:
+    """Return a checkpoint's state, which is empty for a stock trainer's. `given` is the config as the user wrote it."""
+    if checkpoint is None:
+        return {}
+    state = migrations.with_public_sources(read_state(checkpoint), plan.rows.renamed)
+    if state and given.auto:
+        _check_holdout(state, context, checkpoint)
+    return state
+
+
+def _check_holdout(state: RunState, context: Context, checkpoint: Path) -> None:
+    """Refuse a checkpoint for which `auto` held rows out. The parent trainer has prepared them all by now."""
+    backend = context.backend
+    if backend.trainer.eval_dataset is not None or backend.args.ignore_data_skip:
+        return
+    if context.monitor is not None and "eval" in context.monitor.suite.slices:
+        return
+    if count := migrations.holdout_rows(state, size_of(backend.given_new_rows)):
+        raise ValueError(
+            f"{checkpoint} is from a release in which auto=True held rows out of training. To resume it, set "
+            f"holdout_rows={count}. To go on with all the rows, set ignore_data_skip=True."
+        )
+
+
+def earlier_choices(state: RunState, plan: RunPlan, context: Context, given: ReplayConfig) -> dict[str, Any]:
+    """Return the settings that the user left open, and that had other values in the checkpoint's run.
+
+    Some follow from the run's length, which a resumed run may raise. They must keep their first values.
+    """
+    if not (mixing := state.get("mixing")):
+        return {}
+    before, now = mixing["identity"], _resume_settings(plan, context)
+    changed = {name: value for name, value in before.items() if now.get(name) != value}
+    choices: dict[str, Any] = {name: changed[name] for name in auto.kept_on_resume(given) if name in changed}
+    own_rows = f"the rows of {plan.rows.own_source}"
+    if plan.rows.own_source and (choices or own_rows in changed):
+        choices["self_replay_rows"] = migrations.self_replay_rows(state, before.get(own_rows))
+    return {name: value for name, value in choices.items() if value and getattr(given, name) is None}
+
+
+def resume(checkpoint: Path, plan: RunPlan, context: Context) -> TrainedCountsState | None:
+    """Check the run against `context.resumed`, and restore the base scores and the methods' state.
+
+    Returns:
+        The counts of trained rows and tokens if the run goes on from the same row, and else None.
+    """
+    state = context.resumed
+    _check_settings(state, context.backend, checkpoint)
+    stored = migrations.method_states(state)
+    if state:
+        _check_same_methods(stored, plan.methods, checkpoint)
+    elif given := [name for name, method in plan.methods.items() if method not in plan.config_methods]:
+        warnings.warn(f"{checkpoint} was trained without {given}, whose setup will see its weights.", stacklevel=2)
+    context._resumed_methods = {id(one): (name, stored[name]) for name, one in plan.methods.items() if name in stored}
+    if isinstance(context.policy, TrainerLoaderPolicy) and migrations.ordered_rows_itself(state):
+        notice = f"{checkpoint} had another order of rows, so the rest of this epoch may repeat or skip some."
+        warnings.warn(notice, stacklevel=2)
+    counts = _trained_counts(plan, context, checkpoint)
+    if context.monitor:
+        _restore_scores(context.monitor, context, checkpoint)
+    return counts
+
+
+def check_had_no_methods(checkpoint: PathLike | None) -> None:
+    """For a trainer with no option on, which would otherwise drop a checkpoint's methods without a word."""
+    if checkpoint:
+        _check_same_methods(migrations.method_states(read_state(Path(checkpoint))), {}, Path(checkpoint))
+
+
+def _check_same_methods(stored: Mapping[str, MethodState], methods: Mapping[str, Method], checkpoint: Path) -> None:
+    before = [name for name, state in stored.items() if not state["can_change_on_resume"]]
+    now = [name for name, method in methods.items() if not method.can_change_on_resume]
+    if before != now:
+        raise resume_error(checkpoint, [f"the methods, from {before} to {now}"])
+
+
+def _check_settings(state: RunState, backend: TrainerBackend, checkpoint: Path) -> None:
     """Refuse another date in the chat template, another learning rate, or another `base_model`."""
     time, learning_rate = backend.template_time, backend.args.learning_rate
     if time and state.get("template_time") not in (None, time):
@@ -36,71 +161,30 @@ def check_settings(state: RunState, backend: TrainerBackend, checkpoint: Path) -
         raise resume_error(checkpoint, ["base_model"])
 
 
-def check_holdout(state: RunState, context: RunContext, checkpoint: Path) -> None:
-    """Refuse a checkpoint for which `auto` held rows out. The parent trainer has prepared them all by now."""
-    backend = context.backend
-    if backend.trainer.eval_dataset is not None or backend.args.ignore_data_skip:
-        return
-    has_slice = context.monitor is not None and "eval" in context.monitor.suite.slices
-    if not has_slice and (count := migrations.holdout_rows(state, size_of(backend.given_new_rows))):
-        raise ValueError(
-            f"{checkpoint} is from a release in which auto=True held rows out of training. To resume it, set "
-            f"holdout_rows={count}. To go on with all the rows, set ignore_data_skip=True."
-        )
-
-
-def earlier_choices(state: RunState, now: dict[str, Json], options: Options, own_source: str | None) -> dict[str, Any]:
-    """Settings that the user left open, and that were chosen otherwise for the checkpoint's run.
-
-    Some follow from the run's length, which a resumed run may raise. `now` is the identity of the run in hand.
-    """
-    before = (state.get("mixing") or {"identity": {}})["identity"]
-    changed = {name: value for name, value in before.items() if now.get(name) != value}
-    choices = options.chooser.to_keep(options.config, changed) if options.chooser else {}
-    if own_source and (choices or f"the rows of {own_source}" in changed):
-        choices["self_replay_rows"] = migrations.self_replay_rows(state, before.get(f"the rows of {own_source}"))
-    return {name: value for name, value in choices.items() if value and getattr(options.config, name) is None}
-
-
-def method_states(
-    state: RunState, methods: Mapping[str, Method], kinds: Sequence[type[BuiltIn]], checkpoint: Path
-) -> dict[str, MethodState]:
-    """By name, once they are known to be these methods'. A stock checkpoint has none, and any may join it."""
-    stored = migrations.method_states(state)
-    free = {kind.title for kind in kinds if kind.may_join}
-    before, now = ([name for name in names if name not in free] for names in (stored, methods))
-    if state and before != now:
-        raise resume_error(checkpoint, [f"the methods, from {before} to {now}"])
-    if not state and (users := [name for name, method in methods.items() if not isinstance(method, BuiltIn)]):
-        warnings.warn(f"{checkpoint} was trained without {users}, whose setup will see its weights.", stacklevel=2)
-    return stored
-
-
-def ledger(
-    state: RunState, now: dict[str, Json], chooses_rows: bool, may_change: bool, checkpoint: Path
-) -> TrainedCountsState | None:
-    """The counts to go on from, if the run goes on from the same row. `now` is its identity."""
-    if not (stored := state.get("mixing")):
+def _trained_counts(plan: RunPlan, context: Context, checkpoint: Path) -> TrainedCountsState | None:
+    chooses_rows = isinstance(context.policy, OwnLoaderPolicy)
+    if not (mixing := context.resumed.get("mixing")):
         if chooses_rows:
             notice = f"{checkpoint} was trained without these options, so this epoch may repeat or skip new rows."
             warnings.warn(notice, stacklevel=2)
         return None
-    before = stored["identity"]
-    changed = [name for name in (now | before if chooses_rows else now) if before.get(name) != now.get(name)]
-    if changed and not may_change:
+    before, now = mixing["identity"], _resume_settings(plan, context)
+    compared = now | before if chooses_rows else now
+    changed = [name for name in compared if before.get(name) != now.get(name)]
+    if changed and not context.args.ignore_data_skip:
         raise resume_error(checkpoint, changed, ", or set ignore_data_skip=True to start the epoch afresh")
-    return None if changed else stored["ledger"]
+    return None if changed else mixing["ledger"]
 
 
-def restore_scores(monitor: RetentionMonitor, context: RunContext, checkpoint: Path) -> None:
-    """From the checkpoint or, if it has none, from the model in hand."""
-    can_score = context.backend.base.differs or not (is_sharded(context.model) or context.is_a_checkpoint)
+def _restore_scores(monitor: RetentionMonitor, context: Context, checkpoint: Path) -> None:
+    """Take the base scores from the checkpoint or, if it has none, score the model that the trainer was given."""
+    has_base = context.can_score_base_model
     if stored := context.resumed.get("retention"):
-        if can_score and migrations.is_before_version_3(context.resumed):
+        if has_base and migrations.is_before_version_3(context.resumed):
             stored = migrations.with_base_scores(stored, monitor)
-        monitor.load_state_dict(stored, checkpoint.resolve().parent)
+        monitor.load_state_dict(stored, checkpoint.resolve().parent, has_base)
     elif monitor.base is None:
-        if not can_score:
+        if not has_base:
             raise ValueError(
                 f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "
                 "starting model; or resume without retention_dataset, and use `replay-trainer compare` afterwards."

@@ -10,23 +10,24 @@ from transformers import TrainingArguments, set_seed
 
 from replay_trainer.data.rows import as_dataset, first_row
 from replay_trainer.data.sources import Truncation, tokenized_source
-from replay_trainer.data.standardizing import for_training, respelled_part, training_layout
+from replay_trainer.data.standardizing import part_to_trl_format, standardize_part, training_layout
 from replay_trainer.data.templates import tokenizer_at
 from replay_trainer.data.tokenizing import Encoder, is_raw
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.files import PRIVATE_FOLDER, remove_folder
-from replay_trainer.methods.base import overrides
-from replay_trainer.methods.buffer import BUFFER_FILE, BufferFiller
-from replay_trainer.methods.built_in import BuiltIn, SequenceTask
+from replay_trainer.methods.base import Method, overrides
+from replay_trainer.methods.context import TaskStart
 from replay_trainer.replay.buffer import ReplayBuffer
+from replay_trainer.replay.buffer_policy import BUFFER_FILE, BufferFiller
+from replay_trainer.run.resuming import save_methods
 from replay_trainer.run.template_clock import run_time
 from replay_trainer.sequence.labels import grow, is_classifier, labels_of, with_labels
 from replay_trainer.sequence.models import SequenceModels
 from replay_trainer.sequence.record import Record, TrainedTask
 from replay_trainer.sequence.scoring import Scorer
-from replay_trainer.sequence.settings import SequenceSettings, TaskSetup
+from replay_trainer.sequence.settings import SequenceOptions, TaskSetup
 from replay_trainer.sequence.tasks import ReadTask, with_label_ids
 from replay_trainer.trainers.backends import backend_for
 from replay_trainer.trainers.mixin import ReplayMixin
@@ -41,7 +42,7 @@ class TaskChain:
         self,
         folder: Path,
         record: Record,
-        choices: SequenceSettings,
+        choices: SequenceOptions,
         models: SequenceModels,
         args: TrainingArguments,
         ranks: Ranks,
@@ -57,13 +58,13 @@ class TaskChain:
         """Everything short of training. `tasks` are those still to be trained, for the labels that they bring."""
         args = replace(self.args, output_dir=str(self.folder / task.name))
         set_seed(args.seed)
-        done, stands_alone = self.record.tasks, self.choices.plan.own_adapters
+        done, stands_alone = self.record.tasks, self.choices.sequence.adapter_per_task
         model = (
             self.models.after(done[-1], self._folders[-1], args)
             if done and not stands_alone
             else self.models.first(args)
         )
-        start = SequenceTask(name=task.name, model=model, args=args, earlier=self._folders)
+        start = TaskStart(name=task.name, model=model, args=args, earlier=self._folders)
         labels = all_labels = None
         if is_classifier(model):
             known = (done[-1].labels if done else labels_of(model)) or []
@@ -74,13 +75,14 @@ class TaskChain:
             start.known_classes = len(known) if done and labels != known and not stands_alone else None
             grow(model, labels)
         buffer = self._buffer(args.seed)
-        trainer = self._trainer(task, start, self.choices.for_task(start, buffer))
+        setup = self.choices.for_task(start, buffer)
+        trainer = self._trainer(task, start, setup)
         backend = trainer._replay.backend
         filler = None if buffer is None else BufferFiller(backend, buffer, backend.new_source())
         scorer = Scorer(backend, tests, all_labels, trainer.replay_config.retention_batch_size)
-        return TaskRun(self, task, trainer, scorer, labels, filler)
+        return TaskRun(self, task, trainer, scorer, labels, filler, setup.methods)
 
-    def _trainer(self, task: ReadTask, start: SequenceTask, setup: TaskSetup) -> ReplayMixin:
+    def _trainer(self, task: ReadTask, start: TaskStart, setup: TaskSetup) -> ReplayMixin:
         states = self.record.tasks[-1].methods if self.record.tasks else {}
         kept = (start.earlier or [self.folder])[-1] / PRIVATE_FOLDER
         for name, method in setup.methods.items():
@@ -125,7 +127,7 @@ class TaskChain:
 
 
 def _add_rows(
-    task: ReadTask, is_tokenized_later: bool, start: SequenceTask, encoder: Encoder, options: dict[str, Any]
+    task: ReadTask, is_tokenized_later: bool, start: TaskStart, encoder: Encoder, options: dict[str, Any]
 ) -> list[Truncation]:
     """TRL tokenizes raw rows itself. For other trainers it is done here, as it is for replay rows."""
     collator, truncations = options.get("data_collator"), []
@@ -133,8 +135,8 @@ def _add_rows(
     for argument, given in {"train_dataset": task.train, "eval_dataset": task.validation}.items():
         if given is None:
             continue
-        spelled = respelled_part(given, encoder.has_chat_template)
-        part = spelled if is_collated or is_tokenized_later else for_training(given, training_layout(encoder))
+        spelled = part_to_trl_format(given, encoder.has_chat_template)
+        part = spelled if is_collated or is_tokenized_later else standardize_part(given, training_layout(encoder))
         if is_tokenized_later:
             options[argument] = as_dataset(part)
         elif is_raw(first_row(part)):
@@ -157,9 +159,11 @@ class TaskRun:
         scorer: Scorer,
         labels: list[str] | None,
         filler: BufferFiller | None,
+        carried_methods: dict[str, Method],
     ) -> None:
         self.chain, self.task, self.trainer, self.scorer = chain, task, trainer, scorer
         self.run, self._labels, self._filler = trainer._replay, labels, filler
+        self._carried_methods = carried_methods
 
     def score_earlier_models(self, with_start: bool) -> None:
         """On the tasks that they have no score on: at first all, and later those that were added since."""
@@ -171,10 +175,10 @@ class TaskRun:
                 model = chain.models.after(last, chain.folder / last.name)
                 last.scores |= self.scorer.means(self.scorer.score(missing, model))
         chain.save()
-        users = (method for method in self.run.methods.values() if not isinstance(method, BuiltIn))
+        users = self.run.plan.options.methods
         if (monitor := self.run.context.monitor) and any(overrides(method, "on_task_start") for method in users):
             # They may have changed the model in hand, which as the base would hide the damage.
-            goes_on = record.tasks and not chain.choices.plan.own_adapters
+            goes_on = record.tasks and not chain.choices.sequence.adapter_per_task
             model = (
                 chain.models.after(record.tasks[-1], chain.folder / record.names[-1])
                 if goes_on
@@ -200,14 +204,13 @@ class TaskRun:
                 if chain.ranks.index == 0:
                     self._filler.buffer.save(folder / BUFFER_FILE)
         seconds = time.perf_counter() - start
-        own_model = {task.name: task for task in chain.record.tasks if chain.choices.plan.own_adapters}
+        own_model = {task.name: task for task in chain.record.tasks if chain.choices.sequence.adapter_per_task}
         self.scores = self.scorer.score([name for name in self.scorer.suite.slices if name not in own_model])
         for name, earlier in own_model.items():
             self.scores |= self.scorer.score([name], chain.models.after(earlier, chain.folder / name))
         name, means = self.task.name, self.scorer.means(self.scores)
         test = self.scorer.fingerprints[name]
-        users = {name: method for name, method in self.run.methods.items() if not isinstance(method, BuiltIn)}
-        states = self.run.save_methods(folder / PRIVATE_FOLDER, users)
+        states = save_methods(folder / PRIVATE_FOLDER, self._carried_methods, self.run.backend)
         return TrainedTask(
             name, self.task.fingerprint, test, self._labels, seconds, means, self.scores[name].values, states
         )

@@ -7,7 +7,7 @@ import peft
 import torch
 
 from replay_trainer.files import PathLike
-from replay_trainer.methods.hat import UP, SharedAdapter
+from replay_trainer.methods.hat.method import UP, SharedAdapter
 from replay_trainer.sequence.labels import grow, name_labels
 from replay_trainer.sequence.models import SequenceModels
 from replay_trainer.sequence.record import Record

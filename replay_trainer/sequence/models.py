@@ -14,9 +14,9 @@ from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.tokenizing import Processor
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.distributed.copies import whole_copy
-from replay_trainer.files import PRIVATE_FOLDER, PathLike, digest, remove_folder, whole_folder
+from replay_trainer.files import PRIVATE_FOLDER, PathLike, atomic_folder, digest, remove_folder
 from replay_trainer.models import stored_adapters
-from replay_trainer.models.checksums import start_digest
+from replay_trainer.models.checksums import parameters_digest
 from replay_trainer.models.lineage import without_adapter
 from replay_trainer.models.loading import StoredModel
 from replay_trainer.models.location import ADAPTER_CONFIG, Location
@@ -42,7 +42,7 @@ def describe_start(model: object, loading: dict[str, Any]) -> Start:
         )
     start: Start = {
         "name": plain.name_or_path or "",
-        "weights": start_digest(plain),
+        "weights": parameters_digest(plain),
         "class": type(plain).__name__,
         "dtype": str(plain.dtype).removeprefix("torch."),
     }
@@ -96,11 +96,11 @@ def keep_start(model: object, start: Start, folder: Path, ranks: Ranks) -> None:
             return
         if in_memory:
             remove_folder(folder / START_FOLDER)
-            with whole_folder(folder / START_FOLDER) as partial:
+            with atomic_folder(folder / START_FOLDER) as partial:
                 _plain(whole).save_pretrained(partial)
         if "adapter" in start:
             remove_folder(folder / START_ADAPTER)
-            with whole_folder(folder / START_ADAPTER) as partial:
+            with atomic_folder(folder / START_ADAPTER) as partial:
                 _save_adapter(whole if in_memory else Location(start["adapter"]["name"], None, False), partial)
 
 

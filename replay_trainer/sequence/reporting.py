@@ -8,7 +8,7 @@ from replay_trainer.report.continual import Row, SequenceResult
 from replay_trainer.report.report import Report
 from replay_trainer.sequence.chain import TaskRun
 from replay_trainer.sequence.record import Record, TrainedTask
-from replay_trainer.training.stored_scores import without_references
+from replay_trainer.training.state import without_references
 
 
 def sequence_result(

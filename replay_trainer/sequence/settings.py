@@ -5,16 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
-from replay_trainer.config import (
-    ReplayConfig,
-    RoDConfig,
-    SequenceConfig,
-    check_data_is_given,
-    names_what_to_protect,
-    other_old_rows,
-    without_settings_for,
-)
-from replay_trainer.config.sections import REPLAY
+from replay_trainer.config.settings import PROTECTS, REPLAY
 from replay_trainer.config.values import NumbersByName
 from replay_trainer.data.loading import load_parts, with_public_names
 from replay_trainer.data.mixing import source_shares
@@ -22,12 +13,11 @@ from replay_trainer.data.model_kinds import model_kind
 from replay_trainer.data.rows import size_of
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import Json
-from replay_trainer.methods import built_in_methods
-from replay_trainer.methods.base import Method, needs_of
-from replay_trainer.methods.built_in import BuiltIn, RunSettings, SequenceTask, configured
+from replay_trainer.methods.base import Method, by_name, needs_of, overrides
+from replay_trainer.methods.config import ReplayConfig, RoDConfig, SequenceConfig
+from replay_trainer.methods.context import TaskStart
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.sources import SELF, data_given, public_names, without_self
-from replay_trainer.run.options import by_name, plan_for
 from replay_trainer.trainers.mixin import ReplayMixin
 
 _SET_BY_SEQUENCE = {
@@ -42,7 +32,7 @@ _SET_BY_SEQUENCE = {
 
 @dataclass(frozen=True)
 class TaskSetup:
-    """What makes one task's trainer. `methods` are all of its methods, the built-in ones first."""
+    """What makes one task's trainer. `methods` are those whose state is carried from one task to the next."""
 
     trainer_class: type[ReplayMixin]
     options: dict[str, object]
@@ -50,8 +40,8 @@ class TaskSetup:
 
 
 @dataclass(frozen=True)
-class SequenceSettings:
-    """The user's, for all the tasks. `options` go to each trainer."""
+class SequenceOptions:
+    """The arguments of `train_sequence` that hold for all its tasks. `options` go to each trainer."""
 
     trainer_class: type[ReplayMixin]
     config: ReplayConfig
@@ -60,114 +50,121 @@ class SequenceSettings:
     methods: Sequence[Method]
     options: Mapping[str, object]
 
-    @cached_property
-    def plan(self) -> RunSettings:
-        """That of the tasks after the first."""
-        plan = plan_for(self.config, self.replay_dataset)
-        return replace(plan, has_replay=plan.has_replay or bool(self.sequence.buffer_size), sequence=self.sequence)
+    @property
+    def _weighted_config(self) -> ReplayConfig:
+        return self.config.with_default_weights(without_self(self.replay_dataset)[1] is not None)
 
     @cached_property
-    def built_in(self) -> list[BuiltIn]:
-        return configured(built_in_methods(), self.plan)
+    def all_methods(self) -> list[Method]:
+        """The methods of the tasks after the first, which always have something to protect."""
+        return [*self._weighted_config.make_methods(has_replay=True), *self.sequence.make_methods(), *self.methods]
 
     def check(self) -> None:
-        """What the second task's trainer would refuse fails now, before the first is trained."""
-        config, sequence = self.config, self.sequence
+        """Raise now, before the first task is trained, for what the second task's trainer would refuse."""
         for name in _SET_BY_SEQUENCE.keys() & self.options.keys():
             raise ValueError(f"A sequence takes no {name}. {_SET_BY_SEQUENCE[name]}")
         if isinstance(self.replay_dataset, ReplayBuffer):
             raise ValueError("A sequence keeps its own buffer. Set buffer_size, or replay yours with by_task().")
-        has_general, old_rows = self.replay_dataset is not None, "replay_dataset or buffer_size"
-        has_rows = has_general or bool(sequence.buffer_size)
+        self._check_replay_settings()
+        config, per_task = self.config, self.sequence.adapter_per_task
+        if getattr(config, "selection_trace", None):
+            raise ValueError("A selection_trace belongs to one run, not to a sequence.")
+        if config.holdout_rows:
+            raise ValueError("holdout_rows has no effect in a sequence, where each task has its own test rows.")
+        if per_task:
+            config.check_unused(["auto"], f"with {per_task}, where earlier tasks never change.")
+        if per_task and self.has_adapter:
+            raise ValueError(f"{per_task} adds the adapter itself. Drop lora_rank and peft_config.")
+        config.check_sequence(self.sequence, has_replay_dataset=self.replay_dataset is not None)
+
+    def _check_replay_settings(self) -> None:
+        config, sequence, either = self.config, self.sequence, "replay_dataset or buffer_size"
+        replay = self.replay_dataset
+        if replay is None and sequence.buffer_size:
+            replay = "the buffer"
         try:
-            check_data_is_given(
-                config, data_given(self.replay_dataset if has_general else has_rows or None, other_old_rows(config))
-            )
+            config.check_data(data_given(config, replay))
         except ValueError as error:
-            raise ValueError(re.sub(f"{REPLAY}(?!=)", old_rows, str(error))) from None
-        users = [method.name for method in (*self.built_in, *self.methods) if "replay_rows" in needs_of(method)]
-        users += ["Replay on Demand"] * isinstance(config, RoDConfig)
-        is_distilled = bool(self.plan.config.replay_kl_weight or config.auto) and config.replay_ratio != 0
-        refusals = {
-            f"{users and users[0]} needs {old_rows}.": users and not has_rows,
-            "A selection_trace belongs to one run, not to a sequence.": getattr(config, "selection_trace", None),
-            "buffer_size has no effect at replay_ratio=0, since no method uses its rows.": (
-                sequence.buffer_size and config.replay_ratio == 0 and not users
-            ),
-            "buffer_top_k has no effect without replay_kl_weight.": sequence.buffer_top_k and not is_distilled,
-            "holdout_rows has no effect in a sequence, where each task has its own test rows.": config.holdout_rows,
-            f"auto has no effect with {self.plan.own_adapters}, where earlier tasks never change.": (
-                config.auto and self.plan.own_adapters
-            ),
-            "buffer_share has no effect without a replay_dataset.": (
-                sequence.buffer_share != SequenceConfig.buffer_share and not has_general
-            ),
-            "replay_source_weights is for the sources of a replay_dataset. For tasks, use buffer_policy.": (
-                config.replay_source_weights and not has_general
-            ),
-            f"{self.plan.own_adapters} adds the adapter itself. Drop lora_rank and peft_config.": (
-                self.plan.own_adapters and self.has_adapter
-            ),
-        }
-        for message in (message for message, applies in refusals.items() if applies):
-            raise ValueError(message)
-        for method in self.built_in:
-            method.check_sequence(has_general)
+            raise ValueError(re.sub(f"{REPLAY}(?!=)", either, str(error))) from None
+        readers = [method.name for method in self.all_methods if "replay_rows" in needs_of(method)]
+        if isinstance(config, RoDConfig):
+            readers.append("Replay on Demand")
+        if readers and replay is None:
+            raise ValueError(f"{readers[0]} needs {either}.")
+        if config.replay_ratio == 0 and not readers:
+            sequence.check_unused(["buffer_size"], "at replay_ratio=0, since no method uses its rows.")
+        if config.replay_ratio == 0 or not (self._weighted_config.replay_kl_weight or config.auto):
+            sequence.check_unused(["buffer_top_k"], "without replay_kl_weight.")
+        if self.replay_dataset is None:
+            sequence.check_unused(["buffer_share"], "without a replay_dataset.")
+            if config.replay_source_weights:
+                raise ValueError(
+                    "replay_source_weights is for the sources of a replay_dataset. For tasks, use buffer_policy."
+                )
 
     @property
     def has_adapter(self) -> bool:
         return bool(self.config.lora_rank or self.options.get("peft_config"))
 
-    def carried(self) -> dict[str, Json]:
-        """What cannot change from one task to the next."""
+    def fixed_settings(self) -> dict[str, Json]:
+        """Return what must stay the same when a later call adds tasks."""
         names = ("buffer_size", "buffer_top_k", "plain_baseline", "isolated_baseline")
-        found = {name: getattr(self.sequence, name) for name in names} | {
-            "buffer_policy": self.sequence.buffer_size and self.sequence.buffer_policy,
-            "adapter": self.config.lora_rank or self.has_adapter,
-            "methods": ", ".join(by_name(self.methods)),
-        }
-        for method in self.built_in:
-            found |= method.carried()
-        return {name: value for name, value in found.items() if value}
+        fixed = {name: getattr(self.sequence, name) for name in names}
+        fixed["buffer_policy"] = self.sequence.buffer_policy if self.sequence.buffer_size else None
+        fixed["adapter"] = self.config.lora_rank or self.has_adapter
+        fixed["methods"] = ", ".join(by_name(self.methods))
+        fixed |= self.config.fixed_in_sequence() | self.sequence.fixed_in_sequence()
+        return {name: value for name, value in fixed.items() if value}
 
-    def plain(self) -> "SequenceSettings":
-        """The same trainer and adapter, with nothing against forgetting."""
+    def plain(self) -> "SequenceOptions":
+        """Return the options of a baseline: the same trainer and adapter, with nothing against forgetting."""
         options = {name: value for name, value in self.options.items() if name != "retention_dataset"}
         config = ReplayConfig(lora_rank=self.config.lora_rank)
-        return SequenceSettings(self.trainer_class, config, SequenceConfig(), None, (), options)
+        return SequenceOptions(self.trainer_class, config, SequenceConfig(), None, (), options)
 
-    def for_task(self, task: SequenceTask, buffer: ReplayBuffer | None) -> TaskSetup:
-        """A method that needs replay rows sits out a first task that has none."""
-        config, options, (data, weights) = self.config, dict(self.options), self._replay(buffer)
-        task.has_replay = data is not None or (config.auto and self._writes_rows(task))
-        task.protects_nothing = not (task.earlier or task.has_replay or names_what_to_protect(config))
-        changes: dict[str, object] = {"replay_source_weights": weights}
-        for method in self.built_in:
-            changes |= method.for_task(task)
-        if task.earlier:
-            changes["lora_rank"] = options["peft_config"] = None
-        if config.auto and not task.has_replay:  # A classifier's first task has nothing to protect.
-            config = replace(config, auto=False)
-        if not task.has_replay and isinstance(config, RoDConfig):
-            config = ReplayConfig(**{field.name: getattr(config, field.name) for field in fields(ReplayConfig)})
-        given = data_given(data, other_old_rows(config, changes))
-        config = without_settings_for(config, *(name for name in given if not (given[name] or config.auto)), **changes)
-        plan = replace(plan_for(config, data), has_replay=task.has_replay, sequence=self.sequence, task=task)
-        planned = configured(built_in_methods(), plan)
-        users = [method for method in self.methods if task.has_replay or "replay_rows" not in needs_of(method)]
-        cls = type(
+    def for_task(self, task: TaskStart, buffer: ReplayBuffer | None) -> TaskSetup:
+        """Return what makes a task's trainer, and fill in the task's `has_replay` and `protects_nothing`."""
+        replay, source_weights = self._replay(buffer)
+        task.has_replay = replay is not None or (self.config.auto and self._writes_rows(task))
+        task.protects_nothing = not (task.earlier or task.has_replay or self.config.tagged(PROTECTS))
+        config = self._task_config(task, replay, source_weights)
+
+        # The trainer makes the other methods that the config asks for, since `auto` may still change their settings.
+        weighted = config.with_default_weights(without_self(replay)[1] is not None)
+        task_methods = [one for one in weighted.make_methods(task.has_replay) if overrides(one, "on_task_start")]
+        task_methods += self.sequence.make_methods()
+        # A method that needs replay rows sits out a first task that has none.
+        given = [method for method in self.methods if task.has_replay or "replay_rows" not in needs_of(method)]
+
+        attributes = {"_config_class": RoDConfig if isinstance(config, RoDConfig) else ReplayConfig}
+        trainer_class = type(
             self.trainer_class.__name__,
             (self.trainer_class,),
-            {
-                "_config_class": RoDConfig if isinstance(config, RoDConfig) else ReplayConfig,
-                "_planned_methods": planned,
-                "_task_plan": plan,
-            },
+            {**attributes, "_task": task, "_task_methods": task_methods},
         )
-        options |= {"replay_dataset": data, "replay_config": config} | ({"methods": users} if users else {})
-        return TaskSetup(cls, options, by_name([*planned, *users]))
+        options = {**self.options, "replay_dataset": replay, "replay_config": config}
+        if given:
+            options["methods"] = given
+        if task.earlier:  # The model has the first task's adapter.
+            options["peft_config"] = None
+        return TaskSetup(trainer_class, options, by_name([*task_methods, *given]))
 
-    def _writes_rows(self, task: SequenceTask) -> bool:
+    def _task_config(self, task: TaskStart, replay: object, source_weights: NumbersByName) -> ReplayConfig:
+        """Return the config, without the settings that need data which this task lacks."""
+        config = self.config
+        changes = {"replay_source_weights": source_weights, **config.changes_for_task(task)}
+        if task.earlier:
+            changes["lora_rank"] = None
+        if not task.has_replay:
+            if config.auto:  # A classifier's first task has nothing to protect.
+                config = replace(config, auto=False)
+            if isinstance(config, RoDConfig):
+                config = ReplayConfig(**{field.name: getattr(config, field.name) for field in fields(ReplayConfig)})
+        is_given = data_given(config, replay, ignored=changes)
+        missing = [] if config.auto else [data for data in is_given if not is_given[data]]
+        return config.without_data(missing, **changes)
+
+    def _writes_rows(self, task: TaskStart) -> bool:
         return model_kind(task.model) == "causal" or self.config.self_replay_prompts is not None
 
     def _replay(self, buffer: ReplayBuffer | None) -> tuple[object, NumbersByName]:

@@ -19,12 +19,12 @@ from replay_trainer.data.rows import (
     each_row,
     first_row,
     is_stream,
-    naming,
-    rewritten,
+    locate_errors,
+    map_rows,
     underlying,
 )
 from replay_trainer.data.sources import Source
-from replay_trainer.data.standardizing import respelled_part
+from replay_trainer.data.standardizing import part_to_trl_format
 from replay_trainer.data.tokenizing import is_raw, raw_format
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.evaluate.standard_suite import is_standard
@@ -74,7 +74,7 @@ class ReadTask:
         """Of the training rows."""
         if self.train is None:
             return None
-        part = respelled_part(self.train)
+        part = part_to_trl_format(self.train)
         rows = as_dataset(part) if isinstance(underlying(part.rows), datasets.Dataset) else part.rows
         return Source(self.name, rows, None).fingerprint  # type: ignore[arg-type]
 
@@ -85,7 +85,7 @@ class ReadTask:
         if isinstance(rows, datasets.Dataset):
             rows = rows.select_columns([name for name in ("label", "labels") if name in rows.column_names])
         for index, row in enumerate(each_row(rows)):
-            with naming(self.train.where(index)):
+            with locate_errors(self.train.where(index)):
                 found.add(_label(row))
         if len({type(label) for label in found}) > 1:
             raise ValueError(f"{self.train.origin} has both names and numbers as labels. Use one or the other.")
@@ -123,7 +123,7 @@ def _rows(task: Task, side: str) -> Part | None:
     part = open_part(data, where, task.name, "source" if side == "train" else "slice")
     if is_stream(part.rows):
         raise ValueError(f"{where} is a stream, and a task must end. Take a sample, or see ReplayBuffer for streams.")
-    laid_out = rewritten(part := _with_label_names(part), lambda row: standard_row(row, answers=True))
+    laid_out = map_rows(part := _with_label_names(part), lambda row: standard_row(row, answers=True))
     if _needs_text(first_row(laid_out)):  # Its trainer would find a bad row only after the earlier tasks.
         check_rows(laid_out, raw_format, _CHECKED_ROWS)
     return part
@@ -138,10 +138,8 @@ def _needs_text(row: Row) -> bool:
 def _test(task: Task) -> Slice:
     settings = task.test if isinstance(task.test, Slice) else Slice(task.test)
     where = f"The test data of the task {task.name!r}"
-    if not (
-        (isinstance(settings.data, str) and settings.data.startswith(("lm-eval:", "smoke")))
-        or is_standard(settings.data)
-    ):
+    is_lm_eval_task = isinstance(settings.data, str) and settings.data.startswith("lm-eval:")
+    if not (is_lm_eval_task or is_standard(settings.data)):
         settings = replace(settings, data=_with_label_names(open_part(settings.data, where, task.name, "slice")))
     found = load_slices({task.name: replace(settings, target=True)}, where)
     if len(found) > 1:
@@ -171,7 +169,7 @@ def with_label_ids(part: Part, label_id: Callable[[object], object]) -> Part:
             ids = [label_id(name) for name in part.rows[column]]
             return replace(part, rows=part.rows.remove_columns(column).add_column(column, ids))
     first = first_row(part)
-    return rewritten(part, numbered) if isinstance(part.rows, Sequence) or numbered(first) is not first else part
+    return map_rows(part, numbered) if isinstance(part.rows, Sequence) or numbered(first) is not first else part
 
 
 def save_test(test: Slice, path: Path) -> None:

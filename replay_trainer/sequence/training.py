@@ -8,17 +8,17 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel, TrainingArguments
 
-from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig, own_adapters
 from replay_trainer.distributed import Ranks, ranks_of
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.files import PRIVATE_FOLDER, PathLike
 from replay_trainer.methods.base import Method, check_can_run, check_methods
+from replay_trainer.methods.config import ReplayConfig, RoDConfig, SequenceConfig
 from replay_trainer.report.report import Report
 from replay_trainer.sequence.chain import TaskChain, TaskRun
 from replay_trainer.sequence.models import SequenceModels, describe_start, is_same_start, keep_start
 from replay_trainer.sequence.record import Record
 from replay_trainer.sequence.reporting import amendment, sequence_result
-from replay_trainer.sequence.settings import SequenceSettings
+from replay_trainer.sequence.settings import SequenceOptions
 from replay_trainer.sequence.tasks import ReadTask, Task, load_test, read_tasks, save_test
 from replay_trainer.trainers.mixin import ReplayMixin
 from replay_trainer.trainers.rod import RoDTrainer
@@ -69,9 +69,9 @@ def train_sequence(
     if not (isinstance(cls, type) and issubclass(cls, ReplayMixin)):
         raise TypeError("trainer_class must be one of this package's trainers, or a subclass of ReplayMixin.")
     config, sequence = cls._own_config(replay_config), sequence_config or SequenceConfig()
-    if config.auto and sequence.buffer_size is None and not (own_adapters(sequence) or config.replay_ratio == 0):
+    if config.auto and sequence.buffer_size is None and not (sequence.adapter_per_task or config.replay_ratio == 0):
         sequence = replace(sequence, buffer_size=AUTO_BUFFER_SIZE)  # A model's own rows seldom touch its tasks.
-    choices = SequenceSettings(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
+    choices = SequenceOptions(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
     choices.check()
     if args.resume_from_checkpoint:
         raise ValueError("A sequence finds its own checkpoints. Drop resume_from_checkpoint, and make the same call.")
@@ -101,18 +101,18 @@ def _default_class(args: TrainingArguments, config: ReplayConfig | None) -> type
     return RoDSFTTrainer if isinstance(config, RoDConfig) else ReplaySFTTrainer
 
 
-def _check_engine(backend: TrainerBackend, choices: SequenceSettings) -> None:
+def _check_engine(backend: TrainerBackend, choices: SequenceOptions) -> None:
     """For the later tasks too, whose methods may not be on yet."""
     backend.engine.check_saves_whole()
-    backend.engine.check_start_is_everywhere("a sequence of tasks")
-    for method in (*choices.built_in, *choices.methods):
+    backend.engine.check_loaded_on_all_ranks("a sequence of tasks")
+    for method in choices.all_methods:
         check_can_run(method, backend.engine, backend.args)
 
 
 def _open_record(
     model: PreTrainedModel | PeftModel | PathLike | None,
     loading: dict[str, Any],
-    choices: SequenceSettings,
+    choices: SequenceOptions,
     root: Path,
     ranks: Ranks,
 ) -> Record:
@@ -120,9 +120,9 @@ def _open_record(
         record = Record.load(root)
     if model is None and record is None:
         raise ValueError(f"{root} holds no sequence to go on from. Pass the model to start with.")
-    start, carried = record.start if model is None else describe_start(model, loading), choices.carried()  # type: ignore[union-attr]
-    if "adapter" in start and (choices.has_adapter or choices.plan.own_adapters):
-        setting = choices.plan.own_adapters or "lora_rank or peft_config"
+    start, carried = record.start if model is None else describe_start(model, loading), choices.fixed_settings()  # type: ignore[union-attr]
+    if "adapter" in start and (choices.has_adapter or choices.sequence.adapter_per_task):
+        setting = choices.sequence.adapter_per_task or "lora_rank or peft_config"
         raise ValueError(f"The model has an adapter, which the tasks train further. Drop {setting}, or merge it first.")
     if record and (record.tasks or any(root.glob("*/checkpoint-*"))):
         if not is_same_start(start, record.start):

@@ -13,12 +13,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.models.llama import LlamaConfig, LlamaForCausalLM
 
-from replay_trainer.config import ReplayConfig, RoDConfig, SequenceConfig
 from replay_trainer.data.columns import Row
 from replay_trainer.distributed.engine import ENGINES
-from replay_trainer.methods import built_in_methods
 from replay_trainer.methods.base import Method, engines_of, needs_of, overrides
-from replay_trainer.methods.built_in import RunSettings, configured
+from replay_trainer.methods.config import ReplayConfig, RoDConfig, SequenceConfig
 from replay_trainer.sequence.tasks import Task
 from replay_trainer.sequence.training import train_sequence
 from replay_trainer.testing import engines
@@ -89,10 +87,11 @@ class Trial:
     def engines(self) -> list[str]:
         if isinstance(made := self.make(), Method):
             return engines_of(made)
-        plan = RunSettings(made, True) if isinstance(made, ReplayConfig) else RunSettings(ReplayConfig(), False, made)
-        return [
-            name for name in ENGINES if all(name in engines_of(one) for one in configured(built_in_methods(), plan))
-        ]
+        if isinstance(made, ReplayConfig):
+            methods = made.with_default_weights(has_self_replay=False).make_methods(has_replay=True)
+        else:
+            methods = made.make_methods()
+        return [name for name in ENGINES if all(name in engines_of(method) for method in methods)]
 
     @property
     def suits_one_run(self) -> bool:

@@ -81,7 +81,7 @@ class StepHooks(_Base):
                 losses.append(backend.train_pass(model, batch, run.around_loss))
             backend.count_extra_pass(batch.inputs)
         first = replace(first, inputs=inputs)
-        if first.is_parents:
+        if first.from_parent_loader:
             loss = sum(losses, backend.parents_pass(model, first, run.around_loss, num_items_in_batch))
         else:
             loss = sum(losses, backend.train_pass(model, first, run.around_loss))

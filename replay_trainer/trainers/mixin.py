@@ -4,33 +4,31 @@ import inspect
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from huggingface_hub import CommitInfo
 from transformers import TrainingArguments, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, get_last_checkpoint
 
-from replay_trainer.config import ReplayConfig, RoDConfig
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import PathLike
-from replay_trainer.methods import built_in_methods
 from replay_trainer.methods.base import Method, check_methods
-from replay_trainer.methods.buffer import BufferPolicyFactory
-from replay_trainer.methods.built_in import BuiltIn, PolicyFactory, RunSettings
+from replay_trainer.methods.config import ReplayConfig, RoDConfig
+from replay_trainer.methods.context import TaskStart
 from replay_trainer.models.lora import NewAdapter
 from replay_trainer.replay.buffer import ReplayBuffer
+from replay_trainer.replay.buffer_policy import BufferPolicyFactory
+from replay_trainer.replay.sources import PolicyFactory
 from replay_trainer.report.report import Report
-from replay_trainer.run.auto import Auto
-from replay_trainer.run.options import Options
+from replay_trainer.run import resuming
+from replay_trainer.run.plan import Options
 from replay_trainer.run.run import Run
 from replay_trainer.scoped import private_rng
 from replay_trainer.trainers.backends import backend_for
-from replay_trainer.trainers.holdout import ParentArguments, hold_out
 from replay_trainer.trainers.hooks import StepHooks
-from replay_trainer.trainers.starting_adapter import load_named_adapter
+from replay_trainer.trainers.parent_arguments import ParentArguments, hold_out, load_named_adapter
 from replay_trainer.training import checkpoints
 
 Mixed = TypeVar("Mixed", bound=type)
@@ -70,8 +68,9 @@ class ReplayMixin(StepHooks):
     """
 
     _config_class: type[ReplayConfig] = ReplayConfig
-    _planned_methods: Sequence[BuiltIn] | None = None  # A sequence makes each task's before its trainer.
-    _task_plan: RunSettings | None = None
+    # A sequence sets these two, in a subclass that it makes for each task.
+    _task: TaskStart | None = None
+    _task_methods: Sequence[Method] = ()
 
     def __init__(
         self,
@@ -87,26 +86,29 @@ class ReplayMixin(StepHooks):
         with private_rng(0):
             slices = None if retention_dataset is None else load_slices(retention_dataset)
         options = Options(
-            config,
-            replay_dataset,
-            slices,
-            check_methods(methods),
-            built_in_methods(),
-            self._policy_choice(replay_dataset, kwargs),
-            self._planned_methods,
-            base_model,
-            self._task_plan,
+            config=config,
+            replay_dataset=replay_dataset,
+            retention_dataset=slices,
+            methods=check_methods(methods),
+            base_model=base_model,
+            policy_factory=self._policy_factory(replay_dataset, kwargs),
+            task=self._task,
+            task_methods=self._task_methods,
         )
-        backend, auto = backend_for(type(self))(self, StepHooks), Auto(options) if config.auto else None
-        self._replay = Run(backend, replace(options, chooser=auto))
-        given = ParentArguments(type(self).__mro__[type(self).__mro__.index(ReplayMixin) + 1 :], list(args), kwargs)
-        if config.holdout_rows:
-            hold_out(given, config.holdout_rows)
-        if self._replay.is_on and backend.is_for_trl:
-            backend.origins = load_named_adapter(given)
-        args = tuple(given.positional)
+        backend = backend_for(type(self))(self, StepHooks)
+        self._replay = Run(backend, options)
         self._replay_lora = NewAdapter(config.lora_rank, kwargs.pop("peft_config", None))
-        super().__init__(*(self._with_lora(args, kwargs) if self._replay_lora.is_wanted else args), **kwargs)
+
+        mro = type(self).__mro__
+        arguments = ParentArguments(mro[mro.index(ReplayMixin) + 1 :], list(args), kwargs)
+        if config.holdout_rows:
+            hold_out(arguments, config.holdout_rows)
+        if self._replay.is_on and backend.is_for_trl:
+            backend.origins = load_named_adapter(arguments)
+        if self._replay_lora.is_wanted:
+            self._add_lora(arguments)
+        super().__init__(*arguments.positional, **kwargs)
+
         self._replay.attach()
         if not self._replay.is_on and self.args.process_index == 0:
             _LOGGER.warning(
@@ -124,29 +126,23 @@ class ReplayMixin(StepHooks):
             raise TypeError(f"{cls.__name__}'s replay_config is a {wanted.__name__}, not a {type(config).__name__}.")
         return config
 
-    def _policy_choice(self, replay_dataset: object, kwargs: dict[str, object]) -> PolicyFactory | None:
-        return (
-            BufferPolicyFactory(replay_dataset, self.replay_config)
-            if isinstance(replay_dataset, ReplayBuffer)
-            else None
-        )
+    def _policy_factory(self, replay_dataset: object, kwargs: dict[str, object]) -> PolicyFactory | None:
+        if isinstance(replay_dataset, ReplayBuffer):
+            return BufferPolicyFactory(replay_dataset, self.replay_config)
+        return None
 
-    def _with_lora(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The positional arguments. The model is the first of them, or is changed in `kwargs`."""
-        is_positional = bool(args) and "model" not in kwargs
-        model = args[0] if is_positional else kwargs.get("model")
-        if kwargs.get("optimizers", (None,))[0] is not None:
+    def _add_lora(self, arguments: ParentArguments) -> None:
+        """Have the parent add the adapter if it can, and else add it to the model here."""
+        model: Any = arguments["model"]
+        optimizers: Any = arguments["optimizers"]
+        if optimizers and optimizers[0] is not None:
             raise ValueError("An optimizer made beforehand would miss the new adapter. Use optimizer_cls_and_kwargs.")
         if self._replay_backend.is_for_trl or "peft_config" in inspect.signature(super().__init__).parameters:
-            kwargs["peft_config"] = self._replay_lora.config_for(model or "")
+            arguments["peft_config"] = self._replay_lora.config_for(model or "")
         elif model is not None:
-            training = next((one for one in (*args, *kwargs.values()) if isinstance(one, TrainingArguments)), None)
-            set_seed(TrainingArguments.seed if training is None else training.seed)  # The same start on every rank.
-            model = self._replay_lora.add_to(model, training)
-            if is_positional:
-                return model, *args[1:]
-            kwargs["model"] = model
-        return args
+            training_args = cast(TrainingArguments | None, arguments["args"])
+            set_seed((training_args or TrainingArguments).seed)  # Every rank must draw the same adapter.
+            arguments["model"] = self._replay_lora.add_to(model, training_args)
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         model = super().call_model_init(trial)
@@ -177,7 +173,7 @@ class ReplayMixin(StepHooks):
             resume_from_checkpoint = checkpoint and str(checkpoint)
         elif resume_from_checkpoint:
             named = resume_from_checkpoint
-            run.check_had_no_methods(get_last_checkpoint(run.backend.output_dir) if named is True else named)
+            resuming.check_had_no_methods(get_last_checkpoint(run.backend.output_dir) if named is True else named)
         with run.training():
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[arg-type]
         run.finish()
@@ -219,7 +215,7 @@ class ReplayMixin(StepHooks):
         run = self._replay
         if _internal_call and output_dir is not None:
             if run.is_on and run.is_training:  # A checkpoint.
-                run.save_state(Path(output_dir))
+                resuming.save(Path(output_dir), run.plan, run.context)
             super().save_model(output_dir, _internal_call)
             if run.is_on and run.is_training:
                 run.reporter.cards.add_licence(Path(output_dir))

@@ -10,13 +10,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import EvalPrediction, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
-from replay_trainer.config import ReplayConfig, RoDConfig
 from replay_trainer.data.rows import RowSet
 from replay_trainer.data.sources import Collator
 from replay_trainer.data.tokenizing import Processor
 from replay_trainer.files import PathLike
 from replay_trainer.methods.base import Method
-from replay_trainer.methods.rod import ReplayOnDemand, RoDPolicyFactory
+from replay_trainer.methods.config import ReplayConfig, RoDConfig
+from replay_trainer.replay.rod.on_demand import ReplayOnDemand, RoDPolicyFactory
 from replay_trainer.scoped import patched
 from replay_trainer.trainers.mixin import ReplayMixin, given
 
@@ -24,7 +24,7 @@ from replay_trainer.trainers.mixin import ReplayMixin, given
 class RoDMixin(ReplayMixin):
     _config_class: type[ReplayConfig] = RoDConfig
 
-    def _policy_choice(self, replay_dataset: object, kwargs: dict[str, object]) -> RoDPolicyFactory | None:
+    def _policy_factory(self, replay_dataset: object, kwargs: dict[str, object]) -> RoDPolicyFactory | None:
         """A sequence's task that has no replay rows to choose from gets a plain `ReplayConfig`."""
         config, reference = self.replay_config, kwargs.pop("reference_model", None)
         return RoDPolicyFactory(config, replay_dataset, reference) if isinstance(config, RoDConfig) else None

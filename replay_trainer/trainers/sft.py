@@ -10,13 +10,13 @@ from transformers import EvalPrediction, TrainerCallback, TrainingArguments
 from transformers.utils.quantization_config import QuantizationConfigMixin
 from trl import SFTConfig, SFTTrainer
 
-from replay_trainer.config import ReplayConfig, RoDConfig
 from replay_trainer.data.columns import Row
 from replay_trainer.data.rows import RowSet
 from replay_trainer.data.sources import Collator
 from replay_trainer.data.tokenizing import Processor
 from replay_trainer.files import PathLike
 from replay_trainer.methods.base import Method
+from replay_trainer.methods.config import ReplayConfig, RoDConfig
 from replay_trainer.trainers.mixin import ReplayMixin, given
 from replay_trainer.trainers.rod import RoDMixin
 

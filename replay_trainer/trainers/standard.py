@@ -8,12 +8,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import EvalPrediction, Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
 
-from replay_trainer.config import ReplayConfig
 from replay_trainer.data.rows import RowSet
 from replay_trainer.data.sources import Collator
 from replay_trainer.data.tokenizing import Processor
 from replay_trainer.files import PathLike
 from replay_trainer.methods.base import Method
+from replay_trainer.methods.config import ReplayConfig
 from replay_trainer.trainers.mixin import ReplayMixin, given, with_parents_signature
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from replay_trainer.data.batching import ForwardPass, rows_of
+from replay_trainer.data.batching import ForwardPass, batch_size_of
 from replay_trainer.data.columns import Row
 from replay_trainer.data.model_kinds import is_contrastive
 from replay_trainer.data.rows import Part, RowSet
@@ -149,7 +149,7 @@ class TrainerBackend(ABC):
 
     def rows_in(self, inputs: Inputs) -> int:
         """Of one of the trainer's own batches."""
-        return rows_of(inputs)
+        return batch_size_of(inputs)
 
     def planned_steps(self) -> int:
         """Of a trainer that keeps its own batches."""

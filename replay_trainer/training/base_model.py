@@ -8,10 +8,16 @@ import torch
 
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.distributed import named_weights, uncompiled
-from replay_trainer.distributed.copies import copy_with, lazy_copy, readers
+from replay_trainer.distributed.copies import copy_with, lazy_copy, readers, whole_copy
 from replay_trainer.distributed.engine import Engine
-from replay_trainer.models.checksums import is_random_factor, is_zero_factor, start_digest
-from replay_trainer.models.lineage import base_weights, check_same_vocabulary, plain_base
+from replay_trainer.models.checksums import is_random_factor, is_zero_factor, parameters_digest
+from replay_trainer.models.lineage import (
+    base_weights,
+    check_same_vocabulary,
+    plain_base,
+    vocab_size_of,
+    with_vocabulary,
+)
 from replay_trainer.models.loading import StoredModel, cached_commit, find_model
 
 
@@ -57,7 +63,7 @@ class BaseModel:
             return model
         if self._stand_in is None:
             self._stand_in = self._made(uncompiled(model), engine)
-            self.digest = self.digest or start_digest(self._stand_in)
+            self.digest = self.digest or parameters_digest(self._stand_in)
         return self._stand_in if self.differs else model
 
     def _made(self, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
@@ -65,6 +71,10 @@ class BaseModel:
         engine.adopt(base := plain_base(self._given, model, None))
         self.generation_config = getattr(base, "generation_config", None)
         own, weights = readers(model), base_weights(base, model, "base_model")
+        if not all(name in weights or is_random_factor(name) or is_zero_factor(name) for name in own):
+            # Only plain LoRA can be reset to change nothing. With any other adapter the base itself must serve.
+            self.differs = self.differs_where_frozen = True
+            return _in_precision_of(base, model, engine)
         is_beneath = isinstance(self._given, StoredModel) and _is_loaded_from(model, self._given)
         changed = set()
         for name, parameter in named_weights(model):
@@ -93,17 +103,26 @@ class BaseModel:
         return _as_base(copy_with(model, copies), base)
 
 
+def _in_precision_of(base: torch.nn.Module, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
+    """Return a frozen copy of the base, with the model's vocabulary and dtype."""
+    if engine.shards_weights or getattr(inner_model(model), "is_quantized", False):
+        raise ValueError(
+            "With a sharded or quantized model, base_model takes only a plain LoRA adapter. Merge this adapter into "
+            "the model, and train that or a plain LoRA adapter on it."
+        )
+    copied = whole_copy(with_vocabulary(base, vocab_size_of(model))).requires_grad_(False)
+    dtype = next(weight.dtype for weight in model.parameters() if not weight.requires_grad)
+    for weight in copied.parameters():
+        weight.data = weight.data.to(dtype)
+    return copied
+
+
 def _is_loaded_from(model: torch.nn.Module, stored: StoredModel) -> bool:
     names = getattr(inner_model(model), "name_or_path", ""), stored.location.name
     return os.path.realpath(names[0]) == os.path.realpath(names[1])
 
 
 def _as_if_fresh(name: str, value: torch.Tensor) -> Callable[[], torch.Tensor]:
-    if not (is_random_factor(name) or is_zero_factor(name)):
-        raise ValueError(
-            f"base_model has nothing to stand for the weight {name}. Merge the adapter into the model, and train that "
-            "or a plain LoRA adapter on it."
-        )
     return (value.cpu().clone() if is_random_factor(name) else torch.zeros_like(value, device="cpu")).detach
 
 

@@ -11,8 +11,9 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from replay_trainer.data.batching import labelled_positions
 from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.sources import Inputs
-from replay_trainer.distributed import computing, uncompiled
+from replay_trainer.distributed import uncompiled
 from replay_trainer.inference.logits import Logits
+from replay_trainer.inference.output_layer import intercept
 from replay_trainer.inference.outputs import OutputReader
 from replay_trainer.inference.tiled_loss import Distill, TokenLosses, tiled_loss
 from replay_trainer.scoped import evaluating, patched
@@ -62,15 +63,10 @@ class FusedLoss:
     def _in_place(self, inputs: Inputs, label_factor: float, is_trial: bool = False) -> Iterator[list[torch.Tensor]]:
         reader, head = self._reader, self._reader.head
         assert head is not None
-        seen: list[torch.Tensor] = []
         totals: list[torch.Tensor] = []
         labelled = labelled_positions(inputs, causal=True)
         ids = inputs.get("shift_labels", inputs["labels"].roll(-1, 1))[labelled]
         version = (given := inputs.get("shift_labels", inputs["labels"]))._version
-
-        def skip(hidden: torch.Tensor) -> torch.Tensor:
-            seen.append(hidden)
-            return hidden.new_full((len(hidden), 1, head.out_features), torch.nan)
 
         def in_tiles(student: Logits) -> torch.Tensor:
             losses = tiled_loss(student, ids, label_factor, self._distill, with_entropy=self._for_logs)
@@ -93,7 +89,7 @@ class FusedLoss:
             return totals[0].clone()
 
         own = vars(reader.inner)
-        with computing(head, skip):
+        with intercept(head, stand_in=torch.nan) as seen:
             own["_loss_function"] = loss_function
             try:
                 yield totals

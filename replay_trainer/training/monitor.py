@@ -1,5 +1,6 @@
 """Retention during a run: the starting model's scores, measurements along the way, and the latest report."""
 
+import copy
 import math
 import warnings
 from collections.abc import Mapping
@@ -10,20 +11,21 @@ from pathlib import Path
 
 import torch
 
-from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS, ReplayConfig
+from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
+from replay_trainer.config.replay import ReplaySettings
 from replay_trainer.data.columns import Row
-from replay_trainer.data.overlap import readable
+from replay_trainer.data.overlap import searchable_rows
 from replay_trainer.data.rows import (
     Part,
     can_be_read_twice,
     each_row,
-    rewritten,
+    map_rows,
 )
 from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
-from replay_trainer.evaluate.generation_config import StoppingSettings, generation_faults, lost_settings
+from replay_trainer.evaluate.generation_config import StoppingSettings, generation_faults, lost_stop_settings
 from replay_trainer.evaluate.item_maker import ItemMaker
-from replay_trainer.evaluate.pairing import check_base_scores, from_start, limits_of, paired_report, suite_budgets
+from replay_trainer.evaluate.pairing import budget_limits, check_base_scores, from_start, paired_report, suite_budgets
 from replay_trainer.evaluate.provenance import provenance
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.evaluate.suite import EncodedSlice, Scores, Suite
@@ -32,13 +34,12 @@ from replay_trainer.inference.requests import Answer, Forward
 from replay_trainer.models.checksums import weights_checksum
 from replay_trainer.models.loading import cached_commit, describe
 from replay_trainer.models.settings import ModelSettings
-from replay_trainer.report.findings import UNCHANGED, Measurement, Provenance
+from replay_trainer.report.findings import IDENTICAL_WEIGHTS_NOTICE, Measurement, Provenance
 from replay_trainer.report.report import Report
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.best_model import figures
-from replay_trainer.training.state import RetentionState, StoredScores
-from replay_trainer.training.stored_scores import for_checkpoint, restored
+from replay_trainer.training.state import RetentionState, StoredBaseScores, StoredScores, for_checkpoint, restored
 
 TARGET_ROWS = 512
 _OUTPUTS_FILE, _OUTPUTS_VERSION = Path(PRIVATE_FOLDER, "base_outputs.json"), 1
@@ -53,7 +54,7 @@ def item_maker(backend: TrainerBackend) -> ItemMaker:
 
 def trainers_suite(slices: list[Slice], maker: ItemMaker, backend: TrainerBackend) -> Suite:
     as_new = backend.as_new_rows()
-    return Suite([s if s.metric else replace(s, data=rewritten(s.data, as_new)) for s in slices], maker)
+    return Suite([s if s.metric else replace(s, data=map_rows(s.data, as_new)) for s in slices], maker)
 
 
 def answers(
@@ -71,7 +72,7 @@ def answers(
 class RetentionMonitor:
     """All ranks call each method together, except `report`."""
 
-    def __init__(self, backend: TrainerBackend, slices: list[Slice], config: ReplayConfig) -> None:
+    def __init__(self, backend: TrainerBackend, slices: list[Slice], config: ReplaySettings) -> None:
         self.backend, self.config, self.ranks = backend, config, backend.ranks
         self.notices: list[str] = []
         self.maker = maker = item_maker(backend)
@@ -93,8 +94,8 @@ class RetentionMonitor:
         self.replayed, self._checked_rows = [part.name for part in replayed], self.backend.trainer.train_dataset
         new, as_new = self.backend.given_new_rows, self.backend.as_new_rows()
         tables = new.values() if isinstance(new, Mapping) else [] if new is None else [new]
-        trained = [readable(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables]
-        parts = trained + [readable(part) for part in replayed]
+        trained = [searchable_rows(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables]
+        parts = trained + [searchable_rows(part) for part in replayed]
         self.overlap = self.suite.overlap(parts, self._unprepared)
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
         flattered = [f"Items of {shared} also stand in the training or replay data."] if shared else []
@@ -207,7 +208,7 @@ class RetentionMonitor:
 
     def limits(self) -> dict[str, float]:
         assert self.base is not None
-        return limits_of(self.suite, self.base, self.budgets)
+        return budget_limits(self.suite, self.base, self.budgets)
 
     def is_due(self, step: int, max_steps: int) -> bool:
         every = self.config.retention_steps
@@ -226,7 +227,7 @@ class RetentionMonitor:
             settings=settings,
             overlap=self.overlap,
             history=list(self.history),
-            notices=self.notices + [UNCHANGED] * self._is_unchanged,
+            notices=self.notices + [IDENTICAL_WEIGHTS_NOTICE] * self._is_unchanged,
             faults=self._generation_faults(),
             from_start=from_start(self.suite, self.base, self.start, self.tuned, self.budgets) if self.start else {},
         )
@@ -236,7 +237,7 @@ class RetentionMonitor:
             return []
         ends = StoppingSettings.of(self.backend.model, self.suite.encoder)
         faults = generation_faults(self.base_ends, ends, self.suite.following(self.base))
-        if lost := lost_settings(self.base_ends, ends):
+        if lost := lost_stop_settings(self.base_ends, ends):
             faults.append(f"The token that ends a turn is no longer among its {' or '.join(lost)}. Add it.")
         return faults
 
@@ -258,17 +259,39 @@ class RetentionMonitor:
             "history": self.history,
         }
 
-    def load_state_dict(self, state: RetentionState, run_folder: Path) -> None:
-        now = self.suite.fingerprints()
-        if changed := sorted(name for name in now if now[name] != state["slices"].get(name)):
+    def base_scores_for(
+        self, suite: Suite, stored: StoredBaseScores, run_folder: Path, has_base_model: bool
+    ) -> dict[str, Scores]:
+        """Return a checkpoint's base scores for the slices of `suite`, as far as they can be had.
+
+        The standard suite's items may have changed with a release. Given the base model, those are scored again.
+        """
+        now = suite.fingerprints()
+        same = [name for name in now if now[name] == stored["slices"].get(name)]
+        scores = restored({name: stored["base"][name] for name in same}, suite, run_folder)
+        changed = copy.copy(suite)
+        changed.slices = {name: items for name, items in suite.slices.items() if name not in same and items.suite}
+        if changed.slices and has_base_model:
+            with self.base_model() as model:
+                scores |= self.score(changed, "Retention (base model)", Ranks(), model)
+        return {name: scores[name] for name in now if name in scores}
+
+    def load_state_dict(self, state: RetentionState, run_folder: Path, has_base_model: bool) -> None:
+        now, start = self.suite.fingerprints(), state.get("start")
+        base = self.base_scores_for(self.suite, state, run_folder, has_base_model and not start)
+        if missing := sorted(now.keys() - base.keys()):
             raise ValueError(
-                f"The retention slices {changed} are not the checkpoint's, so they have no base scores. Restore them."
+                f"The retention slices {missing} are not the checkpoint's, so they have no base scores. Restore them."
             )
         self.forget()
-        self.base = restored({name: state["base"][name] for name in now}, self.suite, run_folder)
-        if start := state.get("start"):
+        self.base = base
+        if start:
             self.start = restored({name: start[name] for name in now}, self.suite, run_folder)
-        self.settings, self.history = {"base": state["settings"]} if state["settings"] else {}, state["history"]
+        self.settings = {"base": state["settings"]} if state["settings"] else {}
+        if all(state["slices"].get(name) == now[name] for name in now):
+            self.history = state["history"]
+        else:  # The earlier measurements were of other items.
+            self.history = [{"step": 0, "drops": dict.fromkeys(now, 0.0)}]
         if (run_folder / _OUTPUTS_FILE).exists():
             stored = read_stored(run_folder / _OUTPUTS_FILE, "base_outputs", _OUTPUTS_VERSION)
             for name, scores in self.base.items():

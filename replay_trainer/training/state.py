@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a run, and how a method's state gets there."""
+"""What a checkpoint holds of a run, and how methods' state and base scores are stored there."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +7,21 @@ from typing import NotRequired, TypedDict, cast
 import numpy as np
 import torch
 
+from replay_trainer.cache import Cache
 from replay_trainer.distributed import Ranks, local
 from replay_trainer.distributed.engine import Engine
-from replay_trainer.files import Json, read_arrays, read_stored, stored_json, write_arrays, write_atomically
+from replay_trainer.evaluate.suite import Scores, Suite
+from replay_trainer.files import (
+    PRIVATE_FOLDER,
+    Json,
+    digest,
+    read_arrays,
+    read_stored,
+    stored_json,
+    write_arrays,
+    write_atomically,
+)
+from replay_trainer.inference.requests import Answer, with_packed_top
 from replay_trainer.models.settings import ModelSettings
 from replay_trainer.report.findings import Measurement
 
@@ -28,11 +40,16 @@ class StoredScores(TypedDict, total=False):
     references: str
 
 
-class RetentionState(TypedDict):
-    """`slices` has each one's fingerprint. `start` has the starting model's scores, where that is not the base."""
+class StoredBaseScores(TypedDict):
+    """`slices` has each slice's fingerprint, and `base` the base model's scores on it."""
 
     slices: dict[str, str]
     base: dict[str, StoredScores]
+
+
+class RetentionState(StoredBaseScores):
+    """`start` has the starting model's scores, where that is not the base."""
+
     start: NotRequired[dict[str, StoredScores]]
     settings: ModelSettings | None
     history: list[Measurement]
@@ -53,6 +70,7 @@ class MethodState(TypedDict):
 
     trees: list[Json]
     engine: str | None
+    can_change_on_resume: NotRequired[bool]
 
 
 class RunState(TypedDict, total=False):
@@ -150,3 +168,39 @@ def load_method(stored: MethodState, name: str, folder: Path, engine: str | None
         has_tensors = _TENSOR in str(tree := stored["trees"][rank])
         arrays = read_arrays(_tensors_file(folder, name, rank), "method", TENSORS_VERSION)[0] if has_tensors else {}
     return cast(dict[str, object], _from_tree(tree, arrays, ranks.device))
+
+
+def _references(run_folder: Path) -> Cache[list[Answer]]:
+    return Cache(run_folder / PRIVATE_FOLDER / "drift", "drift", 2, "answers")
+
+
+def for_checkpoint(scores: Mapping[str, Scores], run_folder: Path | None = None) -> dict[str, StoredScores]:
+    """The answers that drift is measured from are kept in `run_folder`."""
+    stored: dict[str, StoredScores] = {}
+    for name, own in scores.items():
+        stored[name] = {"values": own.values, "weights": own.weights, "cut_short": own.cut_short, "outputs": []}
+        stored[name]["endings"] = own.endings
+        if own.references:
+            key = stored[name]["references"] = digest(own.references)
+            if run_folder and not _references(run_folder).path(key, ".json").exists():
+                _references(run_folder).put(key, own.references)
+    return stored
+
+
+def without_references(stored: StoredScores) -> Scores:
+    return Scores(stored["values"], stored["weights"], stored["cut_short"], endings=stored.get("endings", []))
+
+
+def restored(stored: Mapping[str, StoredScores], suite: Suite, run_folder: Path) -> dict[str, Scores]:
+    scores = {name: without_references(own) for name, own in stored.items()}
+    for name in (name for name, own in stored.items() if "references" in own):
+        if (references := _references(run_folder).get(stored[name]["references"])) is None:
+            raise ValueError(
+                f"The slice {name!r} measures drift from the base model's answers, which are no longer in "
+                f"{_references(run_folder).folder}. Restore that folder, or resume without the slice."
+            )
+        scores[name].references = references = list(map(with_packed_top, references))
+        scores[name].outputs = [
+            item.show([own]) for item, own in zip(suite.slices[name].items, references, strict=True)
+        ]
+    return scores

@@ -1,14 +1,16 @@
 """The starting model, beside the one in training: with its adapter off, or as a frozen copy, maybe the trainer's."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
 from replay_trainer.distributed import reshard
-from replay_trainer.distributed.copies import never_run, readers
+from replay_trainer.distributed.copies import forbid_forward, readers
 from replay_trainer.distributed.engine import Engine
-from replay_trainer.models.checksums import settings_digest, start_digest
+from replay_trainer.models.checksums import parameters_digest, settings_digest
+from replay_trainer.models.lineage import plain_name
 from replay_trainer.models.lora import AdapterSwitch, has_fresh_adapter
 
 
@@ -36,7 +38,7 @@ class Teacher:
 
     def identify(self, model: torch.nn.Module, expected: str | None) -> str:
         """Before any checkpoint is loaded into the model. `expected` is that checkpoint's `digest`."""
-        found = self.digest or start_digest(model)
+        found = self.digest or parameters_digest(model)
         if expected not in (None, found):
             raise ValueError(
                 "The teacher is the model that training started from, but this one's weights differ. Pass the "
@@ -75,8 +77,9 @@ class Teacher:
         if self._ready is not None and not self._is_copy:
             self._switch = AdapterSwitch(self._ready)
         elif self._ready is not None:
-            for own, theirs in zip(self._ready.buffers(), self.engine.model.buffers(), strict=True):
-                own.data = own.data.to(theirs.dtype)
+            dtypes = {_plain_buffer_name(name): buffer.dtype for name, buffer in self.engine.model.named_buffers()}
+            for name, buffer in self._ready.named_buffers():
+                buffer.data = buffer.data.to(dtypes.get(_plain_buffer_name(name), buffer.dtype))
 
     @contextmanager
     def running(self) -> Iterator[torch.nn.Module]:
@@ -88,8 +91,13 @@ class Teacher:
             torch.no_grad(),
             self.engine.autocast(),
             self._switch.off() if self._switch else nullcontext(),
-            never_run(self.engine.model) if is_untried else nullcontext(),
+            forbid_forward(self.engine.model) if is_untried else nullcontext(),
         ):
             yield self._ready
         if (self._is_copy or self._is_borrowed) and self.engine.shards_weights:
             reshard(self._ready)
+
+
+def _plain_buffer_name(name: str) -> str:
+    """Return the name without the parts that PEFT, `torch.compile` and activation checkpointing add."""
+    return plain_name(re.sub(r"_orig_mod\.|_checkpoint_wrapped_module\.", "", name))

@@ -1,5 +1,6 @@
 """The weight of each pass in a step's loss, and the count of what was trained."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,18 +13,22 @@ from replay_trainer.training.state import TrainedCountsState
 
 @dataclass
 class ReplayLoss:
-    """`kl_boosts` are factors on `replay_kl` by source, and `kl_level` one on all. Both may move during the run.
+    """The weights of the terms in a step's loss. Sources are numbered, with the new data first.
 
-    `own_weights` has the sources whose weight is not `weight`.
+    Attributes:
+        weight: The weight of the ordinary loss on replay rows.
+        own_weights: The sources for which it is another.
+        separate: Whether new and replay rows each have a mean of their own, and not one over all tokens.
+        replay_kl, new_kl: The weights of the KL from the teacher.
+        kl_scales: For each method that steers the KL weight, its factor on each source.
     """
 
     weight: float = 1.0
     separate: bool = False
     replay_kl: float = 0.0
     new_kl: float = 0.0
-    kl_boosts: dict[int, float] = field(default_factory=dict)
-    kl_level: float = 1.0
     own_weights: dict[int, float] = field(default_factory=dict)
+    kl_scales: dict[str, dict[int, float]] = field(default_factory=dict)
 
     def weight_of(self, source: int) -> float:
         return 1.0 if source == NEW else self.own_weights.get(source, self.weight)
@@ -42,12 +47,14 @@ class ReplayLoss:
         return self.weight_of(source) * sum(batch.tokens) / total
 
     def kl_weight(self, source: int) -> float:
-        return self.new_kl if source == NEW else self.replay_kl
+        """Return a source's KL weight, after any steering."""
+        if source == NEW:
+            return self.new_kl
+        return self.replay_kl * math.prod(scales.get(source, 1.0) for scales in self.kl_scales.values())
 
     def kl_factor(self, source: int, step_tokens: Sequence[int]) -> float:
-        """The factor on one token's KL."""
-        steered = 1.0 if source == NEW else self.kl_boosts.get(source, 1.0) * self.kl_level
-        return self.kl_weight(source) / max(self._divisor(source, step_tokens), 1) * steered
+        """Return the factor on one token's KL."""
+        return self.kl_weight(source) / max(self._divisor(source, step_tokens), 1)
 
     def _divisor(self, source: int, step_tokens: Sequence[int]) -> float:
         if not self.separate:

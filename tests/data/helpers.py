@@ -49,4 +49,4 @@ def model_sees(use, rows, tokenizer=TOKENIZER, **settings):
         suite = Suite(load_slices({"kept": rows}), ItemMaker(Encoder(tokenizer, "causal", 512), None, 8))
         return decode_rows(map(vars, suite.requests), tokenizer)
     (source,) = trainer_for(use, {"old": rows}, tokenizer, **settings)._replay.policy.sources[1:]
-    return decode_rows(source.sample()[: source.size or source.rows.first_lap_size], tokenizer)
+    return decode_rows(source.sample()[: source.size or source.rows.first_epoch_size], tokenizer)

@@ -50,8 +50,7 @@ def test_tokens_and_features_are_compared_too():
 
 
 def test_the_bundled_examples_share_no_item():
-    smoke, test, train, replay = (
-        [row for _, row in read_file(example_path(name))]
-        for name in ("smoke", "tickets.test", "tickets.train", "chat.replay")
+    test, train, replay = (
+        [row for _, row in read_file(example_path(name))] for name in ("tickets.test", "tickets.train", "chat.replay")
     )
-    assert search(smoke + test, train + replay) == ([], [])
+    assert search(test, train + replay) == ([], [])

@@ -22,9 +22,9 @@ from replay_trainer import (
     train_sequence,
 )
 from replay_trainer.distributed import Ranks
-from replay_trainer.distributed.spread import Spread
+from replay_trainer.distributed.sharded_tensors import ShardedTensorDict
 from replay_trainer.methods.ewc.importance import Importance, weight_samples
-from replay_trainer.methods.rod.specialist import Specialist
+from replay_trainer.replay.rod.specialist import Specialist
 from replay_trainer.report import plots
 from replay_trainer.testing import engines
 from tests import tiny
@@ -69,7 +69,7 @@ def prepare(folder):
     tiny.llama().save_pretrained(folder / "start")
     nudged().save_pretrained(folder / "reference")
     values = {name: torch.rand(found.shape) * 4 for name, found in tiny.llama().named_parameters()}
-    Importance("si", Spread(Ranks(), values.items()), weight_samples(tiny.llama())).save(folder / "si")
+    Importance("si", ShardedTensorDict(Ranks(), values.items()), weight_samples(tiny.llama())).save(folder / "si")
 
 
 def held_values(trainer):

@@ -1,6 +1,6 @@
 """Which cases run on which engines."""
 
-from replay_trainer.versions import is_before
+from replay_trainer.versions import is_older_than
 from tests.distributed.engines import EXACT, HALF
 
 CASES = (
@@ -110,7 +110,7 @@ BRIEF = [(engine, case) for engine, cases in _BRIEF.items() for case in cases]
 
 def refusal(engine, case):
     """What the error must say, if there is to be one."""
-    if engine == "zero2 offload" and is_before("deepspeed", "0.19"):
+    if engine == "zero2 offload" and is_older_than("deepspeed", "0.19"):
         return "Before DeepSpeed 0.19"
     if case.startswith("gem") and engine not in ("single", "ddp"):
         return "Use DDP"

@@ -14,7 +14,6 @@ import transformers
 
 from replay_trainer.cache import Cache
 from replay_trainer.evaluate import Report, Slice, compare
-from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.inference.requests import top_tensors
 from replay_trainer.inference.runner import Runner
 from replay_trainer.models.loading import StoredModel
@@ -398,11 +397,3 @@ def test_a_diverged_model_fails_and_its_report_is_valid_json(mixed):
     json.loads(Path("report.json").read_text(), parse_constant=int)
     assert report.verdict == "fail" and {found.verdict for found in report.slices.values()} == {"fail"}
     assert str(Report.load("report.json")) == str(report)
-
-
-def test_the_smoke_suite_is_well_formed():
-    report = run("smoke", tiny.llama(max_position_embeddings=128), tiny.llama(1, max_position_embeddings=128))
-    names = ["general", "instructions", "formats", "arithmetic", "languages", "refusals", "over_refusals"]
-    assert {name: found.n for name, found in report.slices.items()} == dict.fromkeys(names, 30)
-    mine = Slice([{"text": "w1 w2", "slice": "general"}])
-    assert [found.data.name for found in load_slices(["smoke", mine])] == ["smoke/general", *names[1:], "general"]

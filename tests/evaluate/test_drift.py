@@ -8,7 +8,7 @@ import torch
 
 from replay_trainer import ReplayConfig, ReplayTrainer
 from replay_trainer.evaluate import Report, Slice, write_model_card
-from replay_trainer.inference import drafts
+from replay_trainer.inference import runner
 from tests import tiny
 from tests.evaluate.test_compare import PROMPTS, nudged, run, save
 
@@ -35,7 +35,7 @@ def naive(base, tuned):
 def test_drift_is_the_kl_along_base_answers_and_top_tokens_slightly_underestimate_it(monkeypatch):
     tuned = nudged()
     (divergence, changed), bounded = naive(tiny.llama(), tuned), run(LOGS, tuned=tuned).slices["logs"]
-    monkeypatch.setattr(drafts, "TOP_TOKENS", 1000)
+    monkeypatch.setattr(runner, "_REFERENCE_TOP_K", 1000)
     found = (report := run(LOGS, tuned=tuned)).slices["logs"]
     assert (found.unit, found.base, found.changed) == ("drift", 0, changed) and 0 < changed < 1
     assert found.drop == found.score == pytest.approx(divergence, rel=1e-4) and 0 < found.low < found.drop < found.high

@@ -129,7 +129,9 @@ def test_a_base_model_gets_the_slices_that_need_no_template_and_a_classifier_non
 def test_names_are_kept_apart_and_checked():
     names = [found.data.name for found in load_slices([Slice([{"text": "a", "slice": "math"}]), Slice("standard")])]
     assert names[0] == "math" and "standard/math" in names
-    assert len(load_slices(["standard:quick", "standard:validation:quick", "smoke"])) == 33
+    assert len(load_slices(["standard:quick", "standard:validation:quick", "smoke"])) == 39
+    smoke, quick = load_slices("smoke"), load_slices("standard:quick")
+    assert [one.data.rows for one in smoke] == [one.data.rows[:20] for one in quick]
     with pytest.raises(ValueError, match="no suite 'standard:fast'"):
         load_slices("standard:fast")
     with pytest.raises(ValueError, match="their own checks"):
@@ -150,6 +152,6 @@ def test_a_trainer_steers_by_the_validation_items_and_reports_all_of_its_own():
         replay_config=ReplayConfig(keep_budget=True, max_drop=50, steering_steps=1, retention_steps=0),
     )
     trainer.train()
-    steered = trainer._replay.methods["keep_budget"].steering.suite.slices["math"]
+    steered = trainer._replay.context.validation_items.suite.slices["math"]
     assert [row["task_item"] for row in steered.rows] == VALIDATION["math"][:50]
     assert trainer.retention_report().slices["math"].n == 4

@@ -7,7 +7,7 @@ from seqeval.metrics import f1_score
 
 from replay_trainer import Method
 from replay_trainer.evaluate import compare
-from replay_trainer.evaluate.bootstrap import CorpusDrop
+from replay_trainer.evaluate.statistics import CorpusDrop
 from tests import tiny
 from tests.kinds import models
 from tests.kinds.trainers import alike, make, pixels

@@ -13,7 +13,7 @@ import transformers as hf
 
 from replay_trainer.cli import main
 from replay_trainer.data.media import load_audio
-from replay_trainer.data.processing import Processing
+from replay_trainer.data.processing import MediaCollator
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate import Slice, compare
 from tests import tiny
@@ -175,7 +175,7 @@ def test_image_classes_are_matched_by_name_however_a_table_numbers_them():
     assert [
         scored(models.vit, models.image_processor(), one).base for one in (rows, table, table.to_iterable_dataset())
     ] == [100] * 3
-    processing = Processing(Encoder.for_model(models.vit(), models.image_processor()))
+    processing = MediaCollator(Encoder.for_model(models.vit(), models.image_processor()))
     assert processing(rows)["labels"].tolist() == guesses
 
 
@@ -192,7 +192,7 @@ def test_preview_shows_an_images_place_and_the_answer(flags, capsys):
 def test_an_earlier_turn_with_the_same_answer_is_not_labelled():
     first, second = (row["messages"] for row in models.pictured(2, 1, "images"))
     row = {"prompt": [*first, second[0]], "completion": first[1:], "images": [models.picture(0)] * 9}
-    batch = Processing(Encoder.for_model(models.llava(), models.llava_processor()))([row])
+    batch = MediaCollator(Encoder.for_model(models.llava(), models.llava_processor()))([row])
     length = len(first[1]["content"].split()) + 1
     assert (batch["labels"][0] != -100).tolist() == [False] * (batch["labels"].shape[1] - length) + [True] * length
 

@@ -16,7 +16,7 @@ from replay_trainer import ReplayConfig, RoDConfig, RoDTrainer, interpolate
 from replay_trainer.evaluate import Slice, compare
 from replay_trainer.evaluate.statistics import PairedDrop
 from replay_trainer.evaluate.validation import Prediction
-from replay_trainer.methods.budget.rule import pressure, steered
+from replay_trainer.methods.steering.budget import CONTROLLER, pressure
 from tests import tiny
 from tests.tiny import arguments, distance, trained
 from tests.trainers.test_drop_in import causal
@@ -73,7 +73,7 @@ def ids_of(rows):
 def test_steering_items_are_neither_trained_nor_reported():
     documents = [{**row, "document": index // 2} for index, row in enumerate(teacher_rows(60, 3))]
     run = budgeted(1, {"old": KEPT, "other": documents})._replay
-    steered_on, reported = run.methods["keep_budget"].steering.suite.slices, run.context.monitor.suite.slices
+    steered_on, reported = run.context.validation_items.suite.slices, run.context.monitor.suite.slices
     assert ids_of(reported["old"].rows) == ids_of(KEPT)
     assert ids_of(steered_on["old"].rows) == ids_of(OLD) - ids_of(run.policy.sources[1].rows) != set()
     sides = [set(side["other"].documents) for side in (steered_on, reported)]
@@ -208,6 +208,9 @@ def test_bad_settings(config, message):
 
 
 def test_the_most_pressed_slice_moves_all_sources():
+    def steered(factors, pressures, sources):
+        return list(CONTROLLER.update(dict(zip(sources, factors, strict=True)), pressures).values())
+
     assert steered([1, 1, 1], {"A": 100, "b": 0}, ["a", "b", "c"]) == [2, 1, 2]
     assert steered([2, 1], {"a": 0, "b": 0.75, "other": 1}, ["a", "b"]) == [2, 2]
     assert steered([1, 1], {"a": 0, "b": 0}, ["a", "b"]) == [0.6, 0.6]

@@ -125,7 +125,7 @@ def test_loss_scaling_changes_nothing_and_an_overflow_skips_the_step(fused):
         )
         optimizer, scaler = torch.optim.SGD(model.parameters(), 0.05, fused=fused), torch.amp.GradScaler("cpu", scale)
         shards = OptimizerShards(model, optimizer, Ranks(), ewc.name)
-        ewc.penalty = ShardedPenalty(shards, is_uniform=True, records_path=True)
+        ewc._penalty = ShardedPenalty(shards, is_uniform=True, records_path=True)
         ewc.penalty.strength = 3
         with ExitStack() as stack:
             hooks = UpdateHooks([ewc], shards, stack)

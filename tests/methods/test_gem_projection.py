@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from replay_trainer.methods.gem import project
+from replay_trainer.methods.gem.method import project
 
 
 def reference(gradient, memories):

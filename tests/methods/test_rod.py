@@ -13,10 +13,10 @@ from trl import SFTConfig
 from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDSFTTrainer, RoDTrainer
 from replay_trainer.data.mixing import Draw
 from replay_trainer.inference.runner import Runner
-from replay_trainer.methods.rod import references
-from replay_trainer.methods.rod.plateau import PlateauSchedule
-from replay_trainer.methods.rod.selection import Selection
-from replay_trainer.methods.rod.trace import Trace
+from replay_trainer.replay.rod import references
+from replay_trainer.replay.rod.policy import Selection
+from replay_trainer.replay.rod.specialist import PlateauSchedule
+from replay_trainer.replay.rod.trace import Trace
 from tests import tiny
 from tests.evaluate.test_compare import nudged, save
 from tests.tiny import arguments, data, distance, trained

@@ -18,7 +18,7 @@ from replay_trainer.evaluate import Report, Slice, compare
 from tests import bytewise, tiny
 from tests.bytewise import ANSWER, END, says, scripted, turn
 from tests.evaluate.test_compare import nudged, save
-from tests.repairing import test_repair as mended
+from tests.repairing import test_repair as repair_tests
 
 TEXT = tiny.rows("text", 12, 3)
 TENSORS = "adapter/adapter_model.safetensors"
@@ -200,30 +200,34 @@ def test_a_logs_completions_do_not_take_its_prompts_out_of_the_chat(metric):
 
 
 def test_a_tune_for_a_longer_context_is_repaired_and_keeps_its_setting():
-    base, tuned = mended.folders()
+    base, tuned = repair_tests.folders()
     config = transformers.AutoConfig.from_pretrained(tuned)
     config.rope_parameters["rope_theta"] = 12000.0
     config.save_pretrained(tuned)
-    assert mended.removed(mended.mend(base, tuned)) > 0.3
+    assert repair_tests.removed(repair_tests.run_repair(base, tuned)) > 0.3
     assert transformers.AutoConfig.from_pretrained("repaired").rope_parameters["rope_theta"] == 12000
 
 
 def test_a_tune_of_a_vision_models_text_part_is_repaired_as_that_part_alone_would_be():
-    text, _ = mended.pair()
-    base, tuned = mended.folders()
+    text, _ = repair_tests.pair()
+    base, tuned = repair_tests.folders()
     vision = transformers.CLIPVisionConfig(**tiny.LAYERS, image_size=8, patch_size=4)
     config = transformers.LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=7)
     whole = transformers.LlavaForConditionalGeneration(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
-    mended.mend(mended.saved(whole, "whole"), tuned)
-    mended.mend(base, tuned, output_dir="expected")
-    assert tiny.distance(mended.loaded(), mended.loaded("expected")) < 1e-5
+    repair_tests.run_repair(repair_tests.saved(whole, "whole"), tuned)
+    repair_tests.run_repair(base, tuned, output_dir="expected")
+    assert tiny.distance(repair_tests.loaded(), repair_tests.loaded("expected")) < 1e-5
 
 
 def test_a_repair_looks_for_its_items_in_all_the_new_rows():
     filler = [
-        {"text": " ".join(row["text"].split()[:-1] + tiny.WORDS[n : n + 2])} for n in range(9) for row in mended.NEW
+        {"text": " ".join(row["text"].split()[:-1] + tiny.WORDS[n : n + 2])}
+        for n in range(9)
+        for row in repair_tests.NEW
     ]
-    report = mended.mend(*mended.folders(), new=[*mended.NEW, *filler, *mended.HELD_OUT], distill_steps=0)
-    assert report.overlap["complete"] and report.overlap["slices"]["old"]["exact"] == len(mended.HELD_OUT)
+    report = repair_tests.run_repair(
+        *repair_tests.folders(), new=[*repair_tests.NEW, *filler, *repair_tests.HELD_OUT], distill_steps=0
+    )
+    assert report.overlap["complete"] and report.overlap["slices"]["old"]["exact"] == len(repair_tests.HELD_OUT)

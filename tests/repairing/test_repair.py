@@ -65,7 +65,7 @@ def folders(kind="llama", **options):
     return [saved(model, name, **options) for model, name in zip(pair(kind), ("base", "tuned"), strict=True)]
 
 
-def mend(base, tuned, new=NEW, old=OLD, **options):
+def run_repair(base, tuned, new=NEW, old=OLD, **options):
     options = {
         "retention_dataset": {"old": HELD_OUT},
         "distill_steps": 8,
@@ -98,7 +98,7 @@ def stored_names(folder):
 def test_it_brings_back_the_old_rule_and_keeps_the_new(kind):
     base, tuned = folders(kind, max_shard_size="8KB")
     ended = {"old": [{"text": f"{row['text']} <eos>"} for row in HELD_OUT]}  # Mixtral forgets little but where to stop.
-    before, report = files(base, tuned), mend(base, tuned, distill_steps=None, retention_dataset=ended)
+    before, report = files(base, tuned), run_repair(base, tuned, distill_steps=None, retention_dataset=ended)
     assert report.repair.tuned["old"].drop > 0.3
     assert removed(report) > 0.7 and report.slices["new_data"].drop < 0.75 * report.repair.tuned["new_data"].drop < 0
     assert files(base, tuned) == before and stored_names("repaired") == stored_names(tuned)
@@ -108,7 +108,7 @@ def test_it_brings_back_the_old_rule_and_keeps_the_new(kind):
 
 
 def test_the_card_has_three_models_and_the_curve_and_comes_again_from_its_report():
-    report = mend(*folders(), output_dir="my model")
+    report = run_repair(*folders(), output_dir="my model")
     card, old = Path("my model/README.md").read_text(), report.slices["old"]
     assert f"| {old.base:.3f} | {report.repair.tuned['old'].score:.3f} | {old.score:.3f} |" in card
     assert "| Base | Tuned | Repaired |" in card and "its base, base," in card and "compare base 'my model' --" in card
@@ -121,8 +121,8 @@ def test_the_card_has_three_models_and_the_curve_and_comes_again_from_its_report
 def test_models_in_memory_give_what_their_folders_do_and_are_left_unchanged():
     base, tuned = pair()
     tuned.train()
-    mend(*folders(), output_dir="stored")
-    mend(base, tuned)
+    run_repair(*folders(), output_dir="stored")
+    run_repair(base, tuned)
     assert tiny.distance(loaded(), loaded("stored")) < 1e-6 and tuned.training and tuned.lm_head.weight.requires_grad
     assert [tiny.weights(one).equal(tiny.weights(other)) for one, other in zip((base, tuned), pair(), strict=True)] == [
         True
@@ -137,7 +137,7 @@ def test_with_no_old_data_the_base_writes_it():
 
 def test_training_leaves_the_embeddings_as_the_filter_set_them():
     for steps in (0, 4):
-        mend(*folders(), distill_steps=steps, filter_strength=0.25, keep_gain=0.01, output_dir=f"after {steps}")
+        run_repair(*folders(), distill_steps=steps, filter_strength=0.25, keep_gain=0.01, output_dir=f"after {steps}")
     filtered, trained = (
         transformers.AutoModelForCausalLM.from_pretrained(f"after {steps}").state_dict() for steps in (0, 4)
     )
@@ -164,7 +164,7 @@ def test_a_chat_model_is_scored_on_the_standard_suite_and_on_whole_answers(monke
 def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
     written, write = [], SelfReplayWriter.write
     monkeypatch.setattr(SelfReplayWriter, "write", lambda *given: written.append(write(*given)) or written[-1])
-    mend(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2)
+    run_repair(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2)
     general, near = ({row["prompt"][0]["content"][:2] for row in rows} for rows in written)
     assert near == {f"w{number}" for number in range(8)} and len(general) > 16
     is_led = [row["completion"][0]["content"].split()[0] in near for row in written[0]]
@@ -173,7 +173,7 @@ def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
 
 def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps_the_gain(monkeypatch):
     monkeypatch.setattr(search, "train", None)
-    found = mend(*folders(), distill_steps=0).repair
+    found = run_repair(*folders(), distill_steps=0).repair
     keeping = [one for one in found.candidates if one["kept"] >= 0.8]
     assert found.chosen and found.candidates[found.chosen] == min(keeping, key=lambda one: one["forgetting"])
     assert 1 < len(keeping) < len(found.candidates) and not any(one["steps"] for one in found.candidates)
@@ -181,7 +181,7 @@ def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps
 
 def test_training_starts_from_the_strongest_filter_that_keeps_the_gain_and_steps_back_only_if_it_loses_that():
     def starts(keep_gain):
-        found = mend(*folders(), keep_gain=keep_gain, output_dir=str(keep_gain)).repair.candidates
+        found = run_repair(*folders(), keep_gain=keep_gain, output_dir=str(keep_gain)).repair.candidates
         keeping = [one["strength"] for one in found if not one["steps"] and one["kept"] >= keep_gain]
         trained = [one for one in found if one["steps"] == 8]
         assert trained[0]["strength"] == max([*keeping, search.STRENGTHS[0]])
@@ -194,27 +194,27 @@ def test_training_starts_from_the_strongest_filter_that_keeps_the_gain_and_steps
 def test_the_reported_items_have_no_say():
     base, tuned = folders()
     for name, items in {"first": HELD_OUT, "second": counting(40, 9, 28, 5)}.items():
-        mend(base, tuned, output_dir=name, retention_dataset={"old": items, "aim": Slice(items, target=True)})
+        run_repair(base, tuned, output_dir=name, retention_dataset={"old": items, "aim": Slice(items, target=True)})
     assert loaded("first").equal(loaded("second"))
 
 
 def test_a_budget_gets_the_best_target_within_it_and_is_reported_on_other_items():
     base, tuned = folders()
-    loose, tight, vast = (mend(base, tuned, max_drop=most, output_dir=str(most)) for most in (1, 0.3, 50))
+    loose, tight, vast = (run_repair(base, tuned, max_drop=most, output_dir=str(most)) for most in (1, 0.3, 50))
     assert loose.passed and tight.passed and tight.slices["old"].n == 40
     assert loose.slices["new_data"].score < tight.slices["new_data"].score
     assert vast.passed and "within the budget already" in str(vast) and loaded("50").equal(loaded(tuned))
 
 
 def test_a_budget_is_not_kept_by_undoing_the_tune():
-    assert mend(*folders(), max_drop=0.3, distill_steps=0, filter_strength=1e4).verdict == "fail"
+    assert run_repair(*folders(), max_drop=0.3, distill_steps=0, filter_strength=1e4).verdict == "fail"
 
 
 def test_the_tokenizer_and_processor_are_saved_as_they_were():
     base, tuned = folders()
     Path(tuned, "chat_template.jinja").write_text('{{ strftime_now("%d %b") }} ' + tiny.TEMPLATE)
     Path(tuned, "preprocessor_config.json").write_text("{}")
-    mend(base, tuned, distill_steps=0, filter_strength=0.1)
+    run_repair(base, tuned, distill_steps=0, filter_strength=0.1)
     for name in ("chat_template.jinja", "preprocessor_config.json"):
         assert Path("repaired", name).read_text() == Path(tuned, name).read_text()
 
@@ -222,7 +222,7 @@ def test_the_tokenizer_and_processor_are_saved_as_they_were():
 def test_an_adapter_with_a_name_and_a_head_in_half_precision_on_another_model():
     base, config = pair()[0].bfloat16(), peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
     adapter = fit(peft.get_peft_model(pair()[1].bfloat16(), config, adapter_name="mine"), NEW, 3, 0.001)
-    report = mend(base, adapter, distill_steps=2, filter_strength=0.1)
+    report = run_repair(base, adapter, distill_steps=2, filter_strength=0.1)
     assert Path("repaired/adapter_config.json").exists() and "beneath the adapter is not the base" in str(report)
 
 
@@ -233,15 +233,15 @@ def test_an_adapter_that_names_a_quantized_model_goes_on_the_base():
         "quantization_config": {"quant_method": "gptq", "bits": 4}
     }
     Path("4-bit/config.json").write_text(json.dumps(config))
-    assert "scored on the base instead" in str(mend("base", "adapter", distill_steps=0, filter_strength=0.1))
+    assert "scored on the base instead" in str(run_repair("base", "adapter", distill_steps=0, filter_strength=0.1))
     assert peft.PeftConfig.from_pretrained("repaired").base_model_name_or_path == "base"
 
 
 def test_it_says_when_it_did_not_help():
-    report = mend(*folders(), distill_steps=0, filter_strength=1000)
+    report = run_repair(*folders(), distill_steps=0, filter_strength=1000)
     assert "Repair did not help, and these are the tuned weights" in Path("repaired/README.md").read_text()
     assert loaded().equal(loaded("tuned")) and "lower keep_gain" in str(report)
-    report = mend("base", "tuned", retention_dataset={"learned": counting(40, 9, 28, 3)}, output_dir="other")
+    report = run_repair("base", "tuned", retention_dataset={"learned": counting(40, 9, 28, 3)}, output_dir="other")
     assert report.repair.chosen and "Repair did not help on these items" in str(report)
 
 
@@ -252,7 +252,7 @@ def test_an_adapter_stays_an_adapter(form):
     config = peft.IA3Config(modules_to_save=["lm_head"]) if form == "ia3" else config
     adapter = fit(peft.get_peft_model(base, config), NEW, 60, 0.01)
     before = tiny.weights(adapter)
-    report = mend(*((base, adapter) if form == "memory" else ("base", saved(adapter, "adapter"))), keep_gain=0.6)
+    report = run_repair(*((base, adapter) if form == "memory" else ("base", saved(adapter, "adapter"))), keep_gain=0.6)
     adapter.save_pretrained("again")
     shapes = [
         {k: v.shape for k, v in load_file(f"{one}/adapter_model.safetensors").items()} for one in ("again", "repaired")
@@ -269,7 +269,7 @@ def test_added_tokens_are_kept(kind):
     tokenizer.add_tokens(["<a>", "<b>"])
     tuned.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     rows = [{"text": f"{row['text']} <a> <b>"} for row in NEW]
-    report = mend(folders(kind)[0], saved(fit(tuned, rows, 60, 0.01, tokenizer), "grown", tokenizer), rows)
+    report = run_repair(folders(kind)[0], saved(fit(tuned, rows, 60, 0.01, tokenizer), "grown", tokenizer), rows)
     model = transformers.AutoModelForCausalLM.from_pretrained("repaired")
     logits = model(torch.tensor([tokenizer("w28 w31 w34 w37 <a>")["input_ids"]])).logits
     assert tokenizer.decode(logits[0, -1].argmax()) == "<b>" and removed(report) > 0.3
@@ -284,27 +284,29 @@ def test_a_sequence_to_sequence_model_in_half_precision():
     base, tuned = saved(tiny.t5(), "base"), saved(trainer.model.bfloat16(), "tuned")
     with pytest.raises(ValueError, match="cannot write its own inputs"):
         repair(base, tuned, rows)
-    assert mend(base, tuned, rows, old, retention_dataset=None, keep_gain=0.1).repair.chosen
+    assert run_repair(base, tuned, rows, old, retention_dataset=None, keep_gain=0.1).repair.chosen
     assert {value.dtype for path in Path("repaired").glob("*.safetensors") for value in load_file(path).values()} == {
         torch.bfloat16
     }
 
 
-@pytest.mark.parametrize("stage", ["search.train", "search.measure", "job.compare_all", "folder.write_model_card"])
+@pytest.mark.parametrize(
+    "stage", ["search.train", "scores.Validator.score", "job.compare_all", "saving.write_model_card"]
+)
 def test_an_interrupted_repair_goes_on(stage, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     base, tuned = folders()
-    before, whole = files(base, tuned), mend(base, tuned, output_dir="whole")
+    before, whole = files(base, tuned), run_repair(base, tuned, output_dir="whole")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(f"replay_trainer.repairing.{stage}", interrupt)
-        mend(base, tuned)
+        run_repair(base, tuned)
     assert files(base, tuned) == before and not Path("repaired/config.json").exists()
-    done = {"search.train": ["filtered_parts"], "job.compare_all": ["filtered_parts", "train", "measure"]}
+    done = {"search.train": ["filtered_parts"], "job.compare_all": ["filtered_parts", "train"]}
     for name in done.get(stage, ()):
         monkeypatch.setattr(search, name, None)
-    assert mend(base, tuned).slices == whole.slices and loaded().equal(loaded("whole"))
+    assert run_repair(base, tuned).slices == whole.slices and loaded().equal(loaded("whole"))
 
 
 def renumbered():
@@ -342,7 +344,7 @@ def test_bad_input(message):
     given = {"base": base, "tuned": tuned} | BAD[message]()
     before = files(base, tuned)
     with pytest.raises(ValueError, match=message):
-        mend(**given)
+        run_repair(**given)
     assert files(base, tuned) == before and not list(Path().glob("repaired/*.*"))
 
 

@@ -1,51 +1,63 @@
 """A repair's training, against the same losses written plainly."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from replay_trainer.repairing import training
-from replay_trainer.repairing.batches import RowBatch, RowBatcher
-from replay_trainer.repairing.scores import measure
+from replay_trainer.config.weights import FIRST_TOKEN_FACTOR, ReplayWeights
+from replay_trainer.repairing.scores import Validator
+from replay_trainer.repairing.training import NEW_ROWS, TrainingSettings, train
 from tests import tiny
-from tests.repairing.test_repair import pair
+from tests.repairing.test_repair import pair, run_repair
 
 
-@pytest.mark.parametrize("width", [None, 60])
-def test_a_step_is_the_plain_loss_and_kl(width):
+def with_prompts(rows):
+    return [{"input_ids": [5, 8, 9, 3, *row["input_ids"]], "labels": [*[-100] * 4, *row["input_ids"]]} for row in rows]
+
+
+def token_kls(model, base, row):
+    ours, theirs = (one(torch.tensor([row["input_ids"]])).logits[0, 3:-1].log_softmax(1) for one in (model, base))
+    return (theirs.exp() * (theirs - ours)).sum(1)
+
+
+def test_a_step_is_the_plain_loss_and_kl():
     base, model = pair()
-    new, old = (
-        [
-            {"input_ids": [5, 8, 9, 10, 11, 3, *row["input_ids"]], "labels": [*[-100] * 5, 3, *row["labels"]]}
-            for row in rows
-        ]
-        for rows in (tiny.rows("tokens", 6, 1), tiny.rows("tokens", 4, 2))
-    )
-    packer = RowBatcher(model, width)
-    assert all(bool(one.tree) == bool(width) for one in packer.passes(new) + packer.passes(old))
-    naive = copy.deepcopy(model)
-    sides = [
-        training.LossTerm(training.distillation_steps(new, 1, 6, packer, base), 1, 0),
-        training.LossTerm(training.distillation_steps(old, 1, 4, packer, base), 0.5, 2, 3),
-    ]
-    seen, drift = {}, measure(model, packer.passes(new), sides[1].steps[0])[1]
-    for name, parameter in model.named_parameters():
-        parameter.register_post_accumulate_grad_hook(lambda one, name=name: seen.update({name: one.grad.clone()}))
-    list(training.train(model, sides, 1, 0.01))
-    divergences, firsts = [], []
-    for row in old:
-        ours, theirs = (one(torch.tensor([row["input_ids"]])).logits[0, :-1].log_softmax(1) for one in (naive, base))
-        each, is_labelled = (theirs.exp() * (theirs - ours)).sum(1), torch.tensor(row["labels"]) >= 0
-        divergences.append(each[is_labelled[1:]])
-        firsts.append(each[is_labelled[1:] & ~is_labelled[:-1]])
-    assert drift == pytest.approx(torch.cat(divergences).mean().item(), rel=1e-4)
-    first, second = (torch.cat([tiny.token_losses(naive, row) for row in rows]).mean() for rows in (new, old))
-    (first + 0.5 * second + 2 * torch.cat(divergences + firsts * 2).sum() / sum(map(len, divergences))).backward()
+    new, old = with_prompts(tiny.rows("tokens", NEW_ROWS, 1)), with_prompts(tiny.rows("tokens", 4, 2))
+    naive, seen = copy.deepcopy(model), {}
+    kls = [token_kls(naive, base, row) for row in old]
+    assert Validator(base, new, old, True, 3).score(model, 0, 0).old_loss == pytest.approx(torch.cat(kls).mean().item())
+
+    def note(*_):
+        seen.update({name: weight.grad.clone() for name, weight in model.named_parameters()})
+
+    settings = TrainingSettings(steps=1, old_rows=4, learning_rate=0.01, seed=0)
+    with register_optimizer_step_pre_hook(note):
+        train(model, base, (new, old), ReplayWeights(label=0.5, kl=2), settings, Path(), lambda step: None)
+    new_loss, old_loss = (torch.cat([tiny.token_losses(naive, row) for row in rows]).mean() for rows in (new, old))
+    kl = sum(row.sum() + (FIRST_TOKEN_FACTOR - 1) * row[0] for row in kls) / sum(map(len, kls))
+    (new_loss + 0.5 * old_loss + 2 * kl).backward()
+    torch.nn.utils.clip_grad_norm_(naive.parameters(), 1.0)
     torch.testing.assert_close(seen, {name: one.grad for name, one in naive.named_parameters()}, atol=1e-5, rtol=1e-4)
 
 
-def test_only_a_label_that_follows_a_prompt_begins_an_answer():
-    labels = [[-100, -100, 7, 8, -100, 9], [-100, 7, 8], [6, 7]]
-    rows = RowBatch([0, 1, 2], [{"labels": own} for own in labels], is_causal=True)
-    assert rows.begins_answer.tolist() == [True, False, True, False, False, False]
+def test_a_tune_with_gradient_checkpointing_is_repaired_with_it_to_the_same_weights():
+    weights, recomputed = [], []
+    for checkpoints in (False, True):
+        base, tuned = pair()
+        if checkpoints:
+            tuned.gradient_checkpointing_enable()
+        in_backward = set()
+
+        def note(*_, in_backward=in_backward):
+            in_backward.add(torch._C._current_graph_task_id() >= 0)
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            run_repair(base, tuned, filter_strength=0, keep_gain=0.1, output_dir=str(checkpoints))
+        weights.append(tiny.weights(type(base).from_pretrained(str(checkpoints))))
+        recomputed.append(True in in_backward)
+    assert recomputed == [False, True] and tiny.distance(*weights) < 1e-5 < tiny.distance(
+        weights[0], tiny.weights(tuned)
+    )

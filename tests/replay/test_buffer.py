@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from replay_trainer import ReplayBuffer
-from replay_trainer.config import BUFFER_POLICIES
+from replay_trainer.config.sequence import BUFFER_POLICIES
 
 
 def numbered(start, end, **columns):

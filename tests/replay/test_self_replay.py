@@ -45,7 +45,7 @@ def test_samples_follow_the_models_distribution(temperature):
 
 def test_rows_depend_on_the_seed_and_not_on_the_batch_size():
     def rows(folder, seed=42, **config):
-        return writing(args=arguments(output_dir=folder, seed=seed), **config)._replay.rows.parts[0].rows
+        return writing(args=arguments(output_dir=folder, seed=seed), **config)._replay.plan.rows.parts[0].rows
 
     first = rows("a")
     assert len(first) == 12 and first == rows("b", self_replay_batch_size=5) != rows("c", seed=1)

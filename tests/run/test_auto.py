@@ -26,12 +26,12 @@ from replay_trainer import (
     train_sequence,
 )
 from replay_trainer.evaluate import Slice
-from replay_trainer.methods.budget import steering
-from replay_trainer.methods.drift import next_level
+from replay_trainer.methods.steering import budget as steering
+from replay_trainer.methods.steering.drift import CONTROLLER
 from replay_trainer.run.auto import facts
 from replay_trainer.run.auto.rule import NEAR_SHARE
 from tests import tiny
-from tests.repairing import test_repair as mended
+from tests.repairing import test_repair as repair_tests
 
 KEPT, OLD = {"kept": tiny.rows("text", 24, 3)}, tiny.rows("messages", 12, 2)
 BRIEF = {"self_replay_rows": 8, "self_replay_length": 6}
@@ -79,10 +79,10 @@ def test_the_cards_config_repeats_the_run_without_the_switch(old, capsys):
 
 def test_it_keeps_an_old_rule_that_plain_training_loses():
     def report(config):
-        rows = tiny.datasets.Dataset.from_list(mended.NEW)
+        rows = tiny.datasets.Dataset.from_list(repair_tests.NEW)
         args = tiny.arguments(SFTConfig, optim="adamw_torch", learning_rate=1e-2, num_train_epochs=2)
-        given = {"processing_class": tiny.tokenizer(chat=False), "retention_dataset": {"old": mended.HELD_OUT}}
-        trainer = ReplaySFTTrainer(mended.pair()[0], args, train_dataset=rows, replay_config=config, **given)
+        given = {"processing_class": tiny.tokenizer(chat=False), "retention_dataset": {"old": repair_tests.HELD_OUT}}
+        trainer = ReplaySFTTrainer(repair_tests.pair()[0], args, train_dataset=rows, replay_config=config, **given)
         trainer.train()
         return trainer.retention_report().slices
 
@@ -169,7 +169,7 @@ def test_its_own_rows_get_no_ordinary_loss_beside_real_ones():
 
 def test_the_drift_is_the_kl_on_rows_that_are_never_trained_and_raises_the_weight():
     trainer = make(auto(max_drift=1e-3), arguments={"max_steps": 17, "save_strategy": "steps", "save_steps": 8})
-    whole, rows = tiny.trained(trainer), trainer._replay.rows
+    whole, rows = tiny.trained(trainer), trainer._replay.plan.rows
     held_out, trained = ([source.row(at) for at in range(source.size)] for source in (rows.held_out, rows.sources[0]))
     assert not {tuple(row["input_ids"]) for row in held_out} & {tuple(row["input_ids"]) for row in trained}
     then, divergences = transformers.AutoModelForCausalLM.from_pretrained("out/checkpoint-8"), []
@@ -189,7 +189,7 @@ def test_the_drift_is_the_kl_on_rows_that_are_never_trained_and_raises_the_weigh
 
 @given(st.floats(1, 8), st.floats(min_value=0) | st.just(float("nan")), st.floats(1e-3, 10))
 def test_the_level_follows_the_drift_within_its_limits(level, drift, most):
-    found = next_level(level, drift, most)
+    found = CONTROLLER.update({"self": level}, {"drift": drift / most})["self"]
     assert max(level / 2, 1) <= found <= min(2 * level, 8) and (found <= level if drift <= most else found >= level)
 
 

@@ -19,7 +19,7 @@ def test_held_out_rows_that_have_copies_in_training_are_reported(arguments):
 
 def test_each_answer_in_a_pack_has_its_first_token_weighed(monkeypatch):
     trainer, counts = make(auto(self_replay_rows=32), arguments=PACKED | {"max_steps": 8}), []
-    factors = (method := trainer._replay.methods["distillation"])._factors
+    factors = (method := trainer._replay.methods["distillation"])._token_weights
 
     def counted(batch, *args):
         weights, is_replay = found = factors(batch, *args)
@@ -31,7 +31,7 @@ def test_each_answer_in_a_pack_has_its_first_token_weighed(monkeypatch):
         counts.append(int((expected & (is_replay > 0)).sum()) - sum(batch.is_replay))
         return found
 
-    monkeypatch.setattr(method, "_factors", counted)
+    monkeypatch.setattr(method, "_token_weights", counted)
     trainer.train()
     assert min(counts) > 0  # More answers than packs.
 

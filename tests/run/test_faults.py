@@ -7,8 +7,8 @@ import torch
 from transformers import Trainer
 
 from replay_trainer import ReplayConfig
-from replay_trainer.files import whole_folder
-from replay_trainer.methods.rod import specialist
+from replay_trainer.files import atomic_folder
+from replay_trainer.replay.rod import specialist
 from tests import tiny
 from tests.distributed.test_engines import launch
 from tests.methods.test_rod import rod
@@ -95,7 +95,7 @@ def test_losing_the_race_to_store_a_specialist_is_no_error(monkeypatch):
 
     def after_the_other_run(path):
         shutil.copytree(Path("other", path.name), path)
-        return whole_folder(path)
+        return atomic_folder(path)
 
-    monkeypatch.setattr(specialist, "whole_folder", after_the_other_run)
+    monkeypatch.setattr(specialist, "atomic_folder", after_the_other_run)
     assert torch.equal(trained(rod({"specialist_max_steps": 2}, reference_model=None)), expected)

@@ -7,6 +7,7 @@ import torch
 from transformers import Trainer
 
 from replay_trainer import ReplayConfig, ReplayTrainer
+from replay_trainer.evaluate import Slice
 from tests import tiny
 from tests.tiny import arguments, data, trained
 from tests.trainers.test_drop_in import ADAM, causal, sft
@@ -105,3 +106,22 @@ def test_a_stock_checkpoint_is_measured_against_the_model_passed():
     reloaded = type(whole.model).from_pretrained("out/checkpoint-3")
     with pytest.raises(ValueError, match="itself a checkpoint"):
         causal(ReplayTrainer, reloaded, retention_dataset=retention).train("out/checkpoint-3")
+
+
+def test_the_base_is_scored_again_on_suite_items_that_a_checkpoint_lacks():
+    def run(limit, model=None):
+        config = ReplayConfig(replay_ratio=0.3, max_drop=90, keep_budget=True, steering_steps=100, retention_steps=0)
+        return causal(
+            model=model or tiny.llama(max_position_embeddings=1024),
+            args=arguments(**SAVING, max_steps=2),
+            replay_dataset=data("text", 5, 2),
+            retention_dataset=Slice("smoke", limit=limit),
+            replay_config=config,
+        )
+
+    (whole := run(2)).train()
+    run(1).train()
+    (resumed := run(2)).train("out/checkpoint-1")
+    assert resumed.retention_report().slices == whole.retention_report().slices
+    with pytest.raises(ValueError, match="have no base scores"):
+        run(2, type(whole.model).from_pretrained("out/checkpoint-1")).train("out/checkpoint-1")

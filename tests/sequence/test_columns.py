@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig
 
 from replay_trainer import Columns
-from replay_trainer.methods.columns import add_column, fold
+from replay_trainer.methods.columns.method import add_column, fold
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.sequence.test_training import run, task

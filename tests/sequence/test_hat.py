@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig
 
 from replay_trainer import GatedAdapter, SequenceConfig, train_sequence
-from replay_trainer.methods.hat import SHARPEST, embedding_gradient, sharpness
+from replay_trainer.methods.hat.method import SHARPEST, embedding_gradient, sharpness
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.sequence.test_labels import classifier

@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, BertForSequenceClas
 from replay_trainer import Columns, ReplayConfig, SequenceConfig, Task, train_sequence
 from replay_trainer.inference.logits import Logits
 from replay_trainer.inference.tiled_loss import Distill, tiled_loss
-from replay_trainer.methods.distillation import over_known_classes
+from replay_trainer.methods.distillation.method import over_known_classes
 from tests import tiny
 
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]

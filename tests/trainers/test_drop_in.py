@@ -275,7 +275,7 @@ def test_a_streamed_training_set_reads_its_rows_in_order():
 
 @pytest.mark.parametrize(("make", "form"), [(causal, "text"), (sft, "messages"), (sft, "tokens")])
 def test_a_large_corpus_is_prepared_only_as_it_is_drawn(make, form, monkeypatch):
-    monkeypatch.setattr(trainer_rows, "MOST_PREPARED_ROWS", 500)
+    monkeypatch.setattr(trainer_rows, "MAX_PREPARED_ROWS", 500)
     trainer = make(replay_dataset={"large": data(form, 3000, 2), "small": data(form, 300, 3)})
     trainer.train()
     (large,) = (found for found in trainer._replay.backend.truncations if "large" in found.name)

@@ -20,7 +20,7 @@ from replay_trainer import (
     RoDSFTTrainer,
     RoDTrainer,
 )
-from replay_trainer.methods.rod.trace import Trace
+from replay_trainer.replay.rod.trace import Trace
 from replay_trainer.report import card
 from tests import tiny
 

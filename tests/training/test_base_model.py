@@ -52,7 +52,14 @@ class TaughtBy(Method):
         return compute() + batch.weight * divergences.mean()
 
 
+def with_other_adapter(config):
+    torch.manual_seed(0)
+    return peft.get_peft_model(damaged(), config)
+
+
 STARTS = {
+    "DoRA": (lambda: with_other_adapter(peft.LoraConfig(target_modules=["q_proj"], use_dora=True)), {}),
+    "IA3": (lambda: with_other_adapter(peft.IA3Config()), {}),
     "whole": (damaged, {}),
     "a trained adapter": (with_trained_adapter, {}),
     "a fresh adapter on the damage": (damaged, {"lora_rank": 2}),
@@ -175,12 +182,10 @@ def test_a_start_that_is_worse_than_the_base_sets_no_further_budget():
 
 
 def test_what_cannot_work_is_refused():
-    dora = peft.get_peft_model(damaged(), peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
     cases = {
         "base_model has no effect": (damaged(), {}),
         "another architecture": (tiny.gpt2(), {"lwf_weight": 1}),
         "differs in some that are frozen": (damaged(), {"lora_rank": 2, "ewc_lambda": 1, "ewc_importance": "uniform"}),
-        "nothing to stand for": (copy.deepcopy(dora), {"lwf_weight": 1}),
     }
     for message, given in cases.items():
         with pytest.raises(ValueError, match=message):

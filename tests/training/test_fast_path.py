@@ -12,7 +12,7 @@ from trl import SFTConfig
 
 from replay_trainer import Method, ReplayConfig, ReplaySFTTrainer, ReplayTrainer
 from replay_trainer.data.batching import ForwardPass
-from replay_trainer.data.length_grouping import by_length
+from replay_trainer.data.length_grouping import regroup_by_length
 from replay_trainer.data.mixing import Draw
 from replay_trainer.inference.logits import Logits
 from replay_trainer.inference.tiled_loss import Distill, tiled_loss
@@ -58,7 +58,7 @@ def test_grouping_keeps_every_row_whole_and_adds_no_padding_to_the_longest(passe
         inputs = collate([{"input_ids": rows[draw], "labels": rows[draw]} for draw in draws])
         tokens = [length - 1 for length in lengths]
         step.append([ForwardPass(inputs=inputs, is_replay=[bool(source)] * len(draws), draws=draws, tokens=tokens)])
-    found, seen = by_length(step, [0, 1], pass_tokens, 1), []
+    found, seen = regroup_by_length(step, [0, 1], pass_tokens, 1), []
     for (before,), after in zip(step, found, strict=True):
         assert sum(len(batch.draws) for batch in after) == len(before.draws)
         assert len(after) == 1 or pass_tokens is not None

@@ -10,6 +10,7 @@ from replay_trainer.data.standard.building import Question, both_splits
 
 NAME, VERSION = "standard", 1
 QUICK_ITEMS = 50
+SMOKE_ITEMS = 20
 _SLICES = {
     "instructions": behaviour.INSTRUCTIONS,
     "json": structured.JSON,

@@ -8,7 +8,7 @@ import torch
 
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import whole_weights
-from replay_trainer.distributed.spread import Spread, read_spread, write_spread
+from replay_trainer.distributed.sharded_tensors import ShardedTensorDict, read_sharded, write_sharded
 from replay_trainer.files import PathLike, array_digest, digest
 from replay_trainer.models.checksums import is_random_factor
 
@@ -33,7 +33,7 @@ class Importance:
     """`samples` are `weight_samples` of the model that it was measured at. All ranks call each method together."""
 
     kind: str
-    values: Spread
+    values: ShardedTensorDict
     samples: dict[str, list[float]]
     checksum: str | None = None  # Of the file that it was loaded from.
 
@@ -46,13 +46,13 @@ class Importance:
     def save(self, path: PathLike) -> None:
         about, values = {"kind": self.kind, "samples": self.samples}, self.values
         shapes = {name: blank.shape for name, blank in values.blanks.items()}
-        write_spread(path, "importance", FORMAT_VERSION, about, shapes, iter(values.values()), values.ranks)
+        write_sharded(path, "importance", FORMAT_VERSION, about, shapes, iter(values.values()), values.ranks)
 
     @classmethod
     def load(cls, path: PathLike, ranks: Ranks) -> "Importance":
         if not ranks.gather(os.path.isfile(path))[0]:
             raise ValueError(f"ewc_importance_file: there is no file {path}. trainer.save_importance(path) writes one.")
-        values, about = read_spread(path, "importance", FORMAT_VERSION, ranks)
+        values, about = read_sharded(path, "importance", FORMAT_VERSION, ranks)
         found = cls(about["kind"], values, about["samples"], about["checksum"])
         found.check_values(f"The importance in {path}", "Estimate it again.")
         return found

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from replay_trainer.distributed import Ranks
+from replay_trainer.distributed.sharded_tensors import ShardedTensorDict, read_sharded, write_sharded
 from replay_trainer.distributed.shards import OptimizerShards, Shard
-from replay_trainer.distributed.spread import Spread, read_spread, write_spread
 
 FORMAT_VERSION = 1
 # Values worked on at once. An embedding may have a billion, and temporaries should not double that.
@@ -135,7 +135,7 @@ class ShardedPenalty:
         own = (float(one.importance.max()) for one in self.penalties.values() if one.importance.numel())
         return rate * self.strength * max(self.shards.ranks.gather(max(own, default=0.0)))
 
-    def take(self, values: Spread, prefix: str = "") -> None:
+    def take(self, values: ShardedTensorDict, prefix: str = "") -> None:
         """And empty them. With the prefix, each is named `part/parameter`. Those that do not train are passed over."""
         for key in list(values):
             (part, _, name), whole = (prefix + key).partition("/"), values.pop(key)
@@ -154,8 +154,8 @@ class ShardedPenalty:
         """Unsharded, so that the file does not depend on the engine or the number of ranks."""
         shapes = {f"{part}/{name}": shape for part in self.parts for name, shape in self.shards.shapes.items()}
         values = (whole for part in self.parts for _, whole in self.whole(part))
-        write_spread(path, "penalty", FORMAT_VERSION, {}, shapes, values, self.shards.ranks)
+        write_sharded(path, "penalty", FORMAT_VERSION, {}, shapes, values, self.shards.ranks)
 
 
-def read_parts(path: Path, ranks: Ranks) -> Spread:
-    return read_spread(path, "penalty", FORMAT_VERSION, ranks)[0]
+def read_parts(path: Path, ranks: Ranks) -> ShardedTensorDict:
+    return read_sharded(path, "penalty", FORMAT_VERSION, ranks)[0]

@@ -13,7 +13,7 @@ from replay_trainer.distributed import local, named_weights
 from replay_trainer.distributed.copies import readers, set_whole
 from replay_trainer.inference.output_layer import all_logits
 from replay_trainer.inference.outputs import OutputReader
-from replay_trainer.models.lora import fresh_factors
+from replay_trainer.models.lora import untrained_lora_pairs
 
 _NO_LABELS = "ewc_labels='data' needs rows that have labels, one for each output. Add them, or drop that setting."
 
@@ -88,7 +88,7 @@ def adapter_awake(model: torch.nn.Module, is_float16: bool) -> Iterator[dict[str
     B is set to random signs times a sliver of A's typical size, too small to change the outputs. A's gradient is linear
     in B. Yields the factor on each A's gradient that makes it what it would be were B as large as A.
     """
-    sliver, pairs = 2.0**-8 if is_float16 else 2.0**-20, fresh_factors(model)
+    sliver, pairs = 2.0**-8 if is_float16 else 2.0**-20, untrained_lora_pairs(model)
     generator, parameters, weights = torch.Generator().manual_seed(0), dict(named_weights(model)), readers(model)
     for random, zero in pairs.items():
         signs, start = torch.randint(2, parameters[zero].shape, generator=generator) * 2 - 1, weights[random]()

@@ -11,8 +11,8 @@ from accelerate.hooks import ModelHook
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import named_weights, uncompiled
-from replay_trainer.distributed.copies import Readers, hollow_copy, readers
-from replay_trainer.distributed.helpers import blocks_of
+from replay_trainer.distributed.auxiliary import shardable_blocks
+from replay_trainer.distributed.copies import Readers, empty_copy, readers
 from replay_trainer.methods.filtering.usage import Usage, Use
 from replay_trainer.models.lineage import plain_name
 from replay_trainer.scoped import patched
@@ -33,7 +33,7 @@ class Streamed:
         self, model: torch.nn.Module, batches: Sequence[Inputs], device: torch.device, weights: Readers | None = None
     ) -> None:
         self._weights, self.device = {**readers(model), **(weights or {})}, device
-        self._model = hollow_copy(uncompiled(model)).requires_grad_(False).eval().to(device, torch.float32)
+        self._model = empty_copy(uncompiled(model)).requires_grad_(False).eval().to(device, torch.float32)
         self._inner = inner_model(self._model)
         for module in self._model.modules():
             if "_hf_hook" in vars(module):  # It would bring offloaded weights in place of ours.
@@ -42,7 +42,7 @@ class Streamed:
         self._batches = [{name: value.to(device) for name, value in batch.items()} for batch in batches]
         self.tokens = sum(batch["input_ids"].numel() for batch in batches)
         self._names = {id(parameter): name for name, parameter in named_weights(self._model)}
-        self._blocks = blocks_of(self._inner)
+        self._blocks = shardable_blocks(self._inner)
         paths = {module: path for path, module in self._inner.named_modules()}
         self._stacks = [paths[block].rpartition(".")[0] for block in self._blocks]
         self._outputs: dict[tuple[str, int], object] = {}  # By stack and batch.

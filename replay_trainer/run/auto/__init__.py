@@ -1,25 +1,22 @@
 """`auto=True`: turns the switch into ordinary settings and data, which repeat the run without it."""
 
-from collections.abc import Mapping
 from dataclasses import fields, replace
 
-from replay_trainer.config import ReplayConfig, RoDConfig
+from replay_trainer.config.settings import PRIVATE
 from replay_trainer.data.loading import check_distinct
 from replay_trainer.data.rows import Part
 from replay_trainer.evaluate.slices import load_slices
-from replay_trainer.files import Json
+from replay_trainer.methods.config import ReplayConfig, RoDConfig
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.sources import SELF, ReplayData, public_names
 from replay_trainer.report.findings import AutoChoices
 from replay_trainer.run.auto.facts import RunFacts
 from replay_trainer.run.auto.rule import AutoRule
-from replay_trainer.run.options import Options, SettingsChooser
+from replay_trainer.run.plan import Options
 from replay_trainer.training.backend import TrainerBackend
 
-_PRIVATE = ("self_replay_prompts", "ewc_dataset", "ewc_importance_file", "reference_cache_dir")
 
-
-class Auto(SettingsChooser):
+class Auto:
     """Made before any model loads. It reads the user's data then, and only then."""
 
     def __init__(self, options: Options) -> None:
@@ -49,15 +46,21 @@ class Auto(SettingsChooser):
             config=config,
             replay_dataset=(sources or None) if self.buffer is None else self.buffer,
             retention_dataset=[*self.slices, *load_slices(rule.suite)] if rule.suite else self.slices or None,
-            chosen=chosen,
+            auto_choices=chosen,
         )
 
-    def to_keep(self, config: ReplayConfig, earlier: Mapping[str, Json]) -> dict[str, Json]:
-        names = ["replay_ratio"] * (not isinstance(config, RoDConfig)) + ["keep_budget"] * (config.max_drop is not None)
-        return {name: earlier[name] for name in names if name in earlier}
+
+def kept_on_resume(config: ReplayConfig) -> list[str]:
+    """Return the settings that `auto` chooses by the run's length, and that a resumed run takes from its checkpoint."""
+    names = []
+    if config.auto and not isinstance(config, RoDConfig):
+        names.append("replay_ratio")
+    if config.auto and config.max_drop is not None:
+        names.append("keep_budget")
+    return names
 
 
 def _set_fields(config: ReplayConfig) -> dict[str, object]:
-    """Without those that hold rows or name a place on this machine, which a card must not publish."""
-    found = {one.name: getattr(config, one.name) for one in fields(config) if config._is_set(one.name)}
-    return {name: value for name, value in found.items() if name not in _PRIVATE}
+    """Return the fields that are set, without those that a card must not publish."""
+    names = [one.name for one in fields(config) if config.is_set(one.name)]
+    return {name: getattr(config, name) for name in names if name not in config.tagged(PRIVATE)}

@@ -2,20 +2,19 @@
 
 from typing import Any
 
-from replay_trainer.config import RoDConfig
-from replay_trainer.config.sections import value_of
 from replay_trainer.config.weights import AUTO, FIRST_TOKEN_FACTOR, PREFERENCE_FACTOR
 from replay_trainer.data.mixing import source_shares
 from replay_trainer.data.rows import size_of
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate.slices import Slice, is_target
-from replay_trainer.evaluate.standard_suite import SUITE_CONTEXT
-from replay_trainer.methods.budget.rule import CAUTIOUS_START
+from replay_trainer.evaluate.standard_suite import SUITE_MAX_LENGTH
+from replay_trainer.methods.config import RoDConfig
+from replay_trainer.methods.steering.budget import CAUTIOUS_START
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.self_replay import NEAR_LENGTH_DIVISOR, written_length
 from replay_trainer.replay.sources import SELF, ReplayData, new_exchanges
 from replay_trainer.run.auto.facts import RunFacts
-from replay_trainer.run.options import Options
+from replay_trainer.run.plan import Options
 
 RATIO, SMALL_STEP_RATIO, MOST_RATIO = 0.125, 0.25, 0.5
 FEWEST_REPLAYED = 128  # No weight makes up for too few rows. Twice as many where there is a budget to keep.
@@ -33,7 +32,7 @@ class AutoRule:
     def __init__(self, options: Options, facts: RunFacts, given: ReplayData, slices: list[Slice]) -> None:
         self._config, self._facts, self._given = options.config, facts, given
         self._has_buffer = isinstance(options.replay_dataset, ReplayBuffer)
-        self._is_fixed, self._has_rows = options.choice is None, bool(given.parts) or self._has_buffer
+        self._is_fixed, self._has_rows = options.policy_factory is None, bool(given.parts) or self._has_buffer
         self._is_task = options.task is not None
         self.settings: dict[str, Any] = {}
         self.reasons: list[str] = []
@@ -51,14 +50,14 @@ class AutoRule:
         self.settings |= {name: value for name, value in values.items() if getattr(self._config, name) is None}
 
     def _value(self, name: str) -> Any:
-        return self.settings.get(name, value_of(self._config, name))
+        return self.settings.get(name, self._config.value_of(name))
 
     def _choose_rows(self) -> None:
         config, facts = self._config, self._facts
         can_write = facts.is_language_model or config.self_replay_prompts is not None
         self.own_source = self.own_source or (SELF if can_write and not self._has_buffer else None)
         if not (self._has_rows or self.own_source):
-            if not (config.lwf_weight or config._has_penalty):
+            if not (config.lwf_weight or config.has_penalty):
                 raise ValueError(_nothing_to_replay(facts))
             self.reasons.append("No replay: this model cannot write rows, so it has only the methods that you set.")
         elif config.replay_ratio == 0:
@@ -204,7 +203,7 @@ class AutoRule:
 
 
 def _fits_the_suite(encoder: Encoder) -> bool:
-    return encoder.kind == "causal" and (encoder.context or SUITE_CONTEXT) >= SUITE_CONTEXT
+    return encoder.kind == "causal" and (encoder.context or SUITE_MAX_LENGTH) >= SUITE_MAX_LENGTH
 
 
 def _nothing_to_replay(facts: RunFacts) -> str:

@@ -8,7 +8,7 @@ from torch.utils.data import Dataset, RandomSampler, SequentialSampler
 
 from replay_trainer.data.columns import Row
 from replay_trainer.data.rows import Part
-from replay_trainer.data.sources import MOST_PREPARED_ROWS, Source
+from replay_trainer.data.sources import MAX_PREPARED_ROWS, Source
 from replay_trainer.trainers.backends.transformers import TransformersBackend
 
 
@@ -50,7 +50,7 @@ class AxolotlBackend(TransformersBackend):
         if not isinstance(rows, datasets.Dataset) or not {"input_ids", "labels"} <= set(rows.column_names):
             raise ValueError(
                 f"With sample_packing, {name} must be raw rows, or a table of input_ids and labels, and no more than "
-                f"{MOST_PREPARED_ROWS:,} of them if they are raw. Take a sample, or set sample_packing to false."
+                f"{MAX_PREPARED_ROWS:,} of them if they are raw. Take a sample, or set sample_packing to false."
             )
         sampler = self._axolotl._create_multipack_sampler(SequentialSampler(rows), rows)
         sampler.drop_last = False

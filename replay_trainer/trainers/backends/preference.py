@@ -11,10 +11,10 @@ from transformers import Trainer
 from replay_trainer.data.columns import Row
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.preferences import preference_table
-from replay_trainer.data.rows import Part, RowSet, Table, rewritten
+from replay_trainer.data.rows import Part, RowSet, Table, map_rows
 from replay_trainer.data.sources import Collator, Inputs, Source
 from replay_trainer.data.tokenizing import PaddingCollator
-from replay_trainer.inference.features import AsStored, FeatureMaker
+from replay_trainer.inference.features import ColumnFeatures, FeatureMaker
 from replay_trainer.scoped import patched
 from replay_trainer.trainers.backends.transformers import TransformersBackend
 from replay_trainer.versions import check_versions
@@ -69,7 +69,7 @@ class PreferenceBackend(TransformersBackend):
         return lambda row: False
 
     def feature_maker(self) -> FeatureMaker:
-        return AsStored(self.model)
+        return ColumnFeatures(self.model)
 
     def on_device(self, inputs: Inputs) -> Inputs:
         return Trainer._prepare_inputs(self.trainer, dict(inputs))
@@ -106,7 +106,7 @@ class DPOBackend(PreferenceBackend):
 
     def target_rows(self, rows: RowSet) -> RowSet | None:
         """The share of pairs whose better answer is the likelier. DPO often makes both less likely."""
-        return rewritten(Part("eval", cast(RowSet, self._as_given(rows)), "eval_dataset"), _as_a_choice).rows
+        return map_rows(Part("eval", cast(RowSet, self._as_given(rows)), "eval_dataset"), _as_a_choice).rows
 
 
 def _as_a_choice(row: Row) -> Row:

@@ -16,15 +16,15 @@ from transformers import PreTrainedTokenizerBase
 
 from replay_trainer.data.arrow import spooled_table
 from replay_trainer.data.columns import TEMPLATE_COLUMNS, Fields, Row, is_blank
-from replay_trainer.data.layouts import is_undesirable, respelled
+from replay_trainer.data.layouts import is_undesirable, to_trl_format
 from replay_trainer.data.loading import open_part
 from replay_trainer.data.message_trees import is_message_tree
 from replay_trainer.data.model_kinds import IGNORED
-from replay_trainer.data.rows import Part, RowSet, RowStream, Table, each_row, first_row, is_stream, rewritten
+from replay_trainer.data.rows import Part, RowSet, RowStream, Table, each_row, first_row, is_stream, map_rows
 from replay_trainer.data.sources import Truncation
-from replay_trainer.data.standardizing import for_training, training_layout
+from replay_trainer.data.standardizing import standardize_part, training_layout
 from replay_trainer.data.templates import template_at, tokenizer_at, with_template
-from replay_trainer.data.tokenizing import FORMAT_COLUMNS, Encoder, Processor, adds_start, raw_format
+from replay_trainer.data.tokenizing import FORMAT_COLUMNS, Encoder, Processor, adds_bos, raw_format
 from replay_trainer.data.turns import Messages, has_untrained_turn, is_trained
 from replay_trainer.scoped import patched
 from replay_trainer.trainers.backends.transformers import changed
@@ -83,13 +83,13 @@ class SFTRowPreparer:
         if formatting_func is None and self._needs_our_reading(rows):
             part = open_part(rows, f"{self.name}_dataset", self.name, "source")
             counts = truncation or Truncation(part.origin, self.args.max_length)
-            return self._fitted(self._read(for_training(part, training_layout(self._encoder()))), counts)
+            return self._fitted(self._read(standardize_part(part, training_layout(self._encoder()))), counts)
         if formatting_func is None and is_stream(rows) and {"messages", "completion"} & next(iter(rows)).keys():
             marked = rows.filter(_Desirable(self.name)).map(self._context_of)  # A later row may have a bad answer.
             rows = self._tokenized(marked).map(_without_context, remove_columns=[_CONTEXT])
             return self._fitted(rows, truncation or Truncation(self.name, self.args.max_length))
         if truncation is None:
-            if not adds_start(self._encoder().tokenizer):
+            if not adds_bos(self._encoder().tokenizer):
                 return self._by_trl(rows, self.args, self.packing, formatting_func)
             return self._by_trl(self._tokenized(rows, formatting_func), self.args, self.packing)
         return self._fitted(self._tokenized(rows, formatting_func), truncation)
@@ -128,7 +128,7 @@ class SFTRowPreparer:
 
     def _read(self, part: Part) -> Table:
         """Tokenized. TRL gets the rows as a stream with no declared types, so that Arrow cannot change any value."""
-        ready = rewritten(part, _ForTRL(part.name, self._encoder(), self._keeps_end, first_row(part))).rows
+        ready = map_rows(part, _ForTRL(part.name, self._encoder(), self._keeps_end, first_row(part))).rows
         stream = datasets.IterableDataset(ExamplesIterable(lambda: enumerate(map(dict, each_row(ready))), {}))
         # TRL infers this from the new data's first row, and would then train on another format's prompts.
         with patched(self.trainer, completion_only_loss=self.args.completion_only_loss is not False):
@@ -172,7 +172,7 @@ def _is_unanswered(row: Row) -> bool:
 def _is_misread(row: Row, lay_out: Callable[[Row], Row]) -> bool:
     """Whether TRL would miss a column that belongs in the conversation, or write its turns otherwise than meant."""
     merged = row.keys() - lay_out(row).keys() - {"conversations"}
-    return any(not is_blank(row[column]) for column in merged) or _turns_of(respelled(row)) != _turns_of(row)
+    return any(not is_blank(row[column]) for column in merged) or _turns_of(to_trl_format(row)) != _turns_of(row)
 
 
 def _turns_of(row: Row) -> list[object]:
@@ -186,7 +186,7 @@ def _turns_of(row: Row) -> list[object]:
 
 def _with_one_start(rows: Table, tokenizer: PreTrainedTokenizerBase) -> Table:
     """TRL's tokenizer adds a start token to a text that has been through a chat template, and so has one."""
-    if not adds_start(tokenizer):
+    if not adds_bos(tokenizer):
         return rows
     doubled = [tokenizer.bos_token_id] * 2
     if isinstance(rows, datasets.Dataset):

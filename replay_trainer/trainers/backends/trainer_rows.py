@@ -9,12 +9,12 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.media import MEDIA_COLUMNS, check_reached, has_media
+from replay_trainer.data.media import MEDIA_COLUMNS, check_media_reaches_model, has_media
 from replay_trainer.data.model_kinds import inner_model
-from replay_trainer.data.processing import Processing
+from replay_trainer.data.processing import MediaCollator
 from replay_trainer.data.rows import Part, RowSet, Table, first_row, size_of, underlying
 from replay_trainer.data.sources import (
-    MOST_PREPARED_ROWS,
+    MAX_PREPARED_ROWS,
     Collator,
     Inputs,
     Source,
@@ -24,7 +24,7 @@ from replay_trainer.data.sources import (
     tokenized_source,
 )
 from replay_trainer.data.tokenizing import is_raw
-from replay_trainer.inference.features import AsStored, FeatureMaker, ThroughCollator
+from replay_trainer.inference.features import CollatorFeatures, ColumnFeatures, FeatureMaker
 from replay_trainer.replay.buffer import BufferRows
 from replay_trainer.training.backend import TrainerBackend
 
@@ -66,15 +66,15 @@ class TrainerRows(TrainerBackend):
         return False
 
     def replay_source(self, part: Part, max_length: int | None) -> Source:
-        first, processing = first_row(part), Processing(self.encoder(max_length))
-        check_reached(first, processing.encoder.inputs or first, f"The rows of {part.origin}")
-        is_claimed = processing.claims_part(part)
+        first, processing = first_row(part), MediaCollator(self.encoder(max_length))
+        check_media_reaches_model(first, processing.encoder.inputs or first, f"The rows of {part.origin}")
+        is_claimed = processing.handles_part(part)
         if is_claimed and not self.collated_rows()(first):
             return processed_source(part, processing)
         if is_claimed or self.couples_rows:
             return Source(part.name, part.rows, self.collator())
         size = size_of(part.rows) if isinstance(underlying(part.rows), Sequence | datasets.Dataset) else None
-        if (size or 0) > MOST_PREPARED_ROWS and (self._prepares_rows or is_raw(first_row(part))):
+        if (size or 0) > MAX_PREPARED_ROWS and (self._prepares_rows or is_raw(first_row(part))):
             source = self.replay_source(shuffled_stream(part, self.data_seed), max_length)
             source.corpus_size = size
             return source
@@ -131,7 +131,7 @@ class TrainerRows(TrainerBackend):
         return type(self.trainer.data_collator).__module__.startswith("trl.")
 
     def feature_maker(self) -> FeatureMaker:
-        return AsStored(self.model) if self._has_trls_collator else ThroughCollator(self.collator(), self.model)
+        return ColumnFeatures(self.model) if self._has_trls_collator else CollatorFeatures(self.collator(), self.model)
 
     def row_order(self) -> Sequence[int]:
         sampler = self.trainer._get_train_sampler(cast(Dataset[Row], self.trainer.train_dataset))

@@ -18,7 +18,7 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from replay_trainer.data.batching import ForwardPass
-from replay_trainer.data.length_grouping import by_length, one_row
+from replay_trainer.data.length_grouping import first_row_of_batch, regroup_by_length
 from replay_trainer.data.model_kinds import inner_model, sums_its_loss, text_config
 from replay_trainer.data.sources import (
     Inputs,
@@ -47,6 +47,11 @@ def changed(args: Arguments, **values: object) -> Arguments:
     args = copy.copy(args)
     vars(args).update(values)
     return args
+
+
+def on_one_device(args: Arguments, device: torch.device) -> Arguments:
+    """Return a copy that trains on this device alone, where Trainer would take the first GPU or all of them."""
+    return changed(args, _setup_devices=device, _n_gpu=int(device.type != "cpu"))
 
 
 class TransformersBackend(TrainerRows):
@@ -128,7 +133,7 @@ class TransformersBackend(TrainerRows):
             return step
         pass_tokens, multiple = _ON_A_CPU if self.args.device.type == "cpu" else _ON_AN_ACCELERATOR
         # Several ranks must take equally many passes, so none is cut.
-        return by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
+        return regroup_by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
 
     @property
     def _heeds_width(self) -> bool:
@@ -140,7 +145,7 @@ class TransformersBackend(TrainerRows):
         if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_fit(self.model, sample))):
             return
         with private_rng(0), self.engine.autocast():
-            found = FusedLoss.find(self.model, self.on_device(one_row(sample)), self.is_for_trl)
+            found = FusedLoss.find(self.model, self.on_device(first_row_of_batch(sample)), self.is_for_trl)
         self.engine.drop_prefetched()
         reshard(self.model)
         self._is_ordinary = all(self.ranks.gather(found is not None))
@@ -302,7 +307,7 @@ class TransformersBackend(TrainerRows):
         helper = self._copy_trainer(job.model, args)
         helper.train_dataset = job.rows
         backend = type(self)(helper, self._hooks)
-        vars(helper)["_replay"] = Run.plain(backend)
+        vars(helper)["_replay"] = Run.for_helper(backend)
         helper.add_callback(job.callback)
 
         def create_scheduler(num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> object:

@@ -1,0 +1,75 @@
+"""The record of what each step chose. It holds rows' positions and hashes, never their text."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from replay_trainer.data.mixing import NEW, Draw
+from replay_trainer.files import PathLike, read_arrays, write_arrays
+from replay_trainer.report.findings import SelectionWindow
+
+FORMAT_VERSION = 1
+_MOST_POINTS = 20
+
+
+class Step(NamedTuple):
+    """`mean_scores` are over the new and the replay candidates, and are NaN for a side that was not scored."""
+
+    draws: list[Draw]
+    row_keys: list[int]
+    offered: int
+    mean_scores: tuple[float, float]
+    not_finite: int
+
+
+@dataclass
+class Trace:
+    sources: list[str]
+    rows_per_step: int
+    seed: int
+    steps: list[Step] = field(default_factory=list)
+    template_time: str | None = None
+
+    def regrouped(self, rows_per_step: int) -> list[list[Draw]]:
+        """The chosen rows in order, for a run with steps of this size."""
+        if rows_per_step == self.rows_per_step:
+            return [step.draws for step in self.steps]
+        draws = [draw for step in self.steps for draw in step.draws]
+        return [draws[start : start + rows_per_step] for start in range(0, len(draws), rows_per_step)]
+
+    def window(self, start: int, end: int) -> SelectionWindow:
+        """Each replay source's share of the rows that these steps trained, and the mean score on each side."""
+        steps = self.steps[start:end]
+        rows = np.bincount([draw.source for step in steps for draw in step.draws], minlength=len(self.sources))
+        shares = dict(zip(self.sources[NEW + 1 :], (rows[NEW + 1 :] / max(rows.sum(), 1)).tolist(), strict=True))
+        sides = ([step.mean_scores[side] for step in steps if math.isfinite(step.mean_scores[side])] for side in (0, 1))
+        new, replay = (sum(scores) / len(scores) if scores else None for scores in sides)
+        return {"step": end, "shares": shares, "rho_new": new, "rho_replay": replay}
+
+    def summary(self) -> list[SelectionWindow]:
+        width = max(1, math.ceil(len(self.steps) / _MOST_POINTS))
+        return [self.window(start, min(start + width, len(self.steps))) for start in range(0, len(self.steps), width)]
+
+    def save(self, path: PathLike) -> None:
+        chosen = [(*draw, key) for step in self.steps for draw, key in zip(step.draws, step.row_keys, strict=True)]
+        arrays = {
+            "chosen": np.array(chosen, np.int64).reshape(-1, 3),
+            "counts": np.array([(len(s.draws), s.offered, s.not_finite) for s in self.steps], np.int64).reshape(-1, 3),
+            "mean_scores": np.array([step.mean_scores for step in self.steps], np.float64).reshape(-1, 2),
+        }
+        about = {name: getattr(self, name) for name in ("sources", "rows_per_step", "seed", "template_time")}
+        write_arrays(path, "trace", FORMAT_VERSION, arrays, about)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Trace":
+        arrays, about = read_arrays(path, "trace", FORMAT_VERSION)
+        trace, start = cls(about["sources"], about["rows_per_step"], about["seed"], [], about.get("template_time")), 0
+        for (size, offered, not_finite), means in zip(
+            arrays["counts"].tolist(), arrays["mean_scores"].tolist(), strict=True
+        ):
+            rows = arrays["chosen"][start : (start := start + size)].tolist()
+            draws = [Draw(source, row) for source, row, _ in rows]
+            trace.steps.append(Step(draws, [key for _, _, key in rows], offered, tuple(means), not_finite))
+        return trace

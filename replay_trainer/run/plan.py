@@ -1,0 +1,160 @@
+"""From a trainer's arguments to a run that is ready to train: its methods, rows, retention slices and batch policy."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from replay_trainer.config.settings import REPLAY_OR_RETENTION, RETENTION
+from replay_trainer.data.model_kinds import inner_model
+from replay_trainer.data.rows import is_stream
+from replay_trainer.evaluate.generation_config import StoppingSettings
+from replay_trainer.evaluate.slices import Slice
+from replay_trainer.evaluate.validation import ValidationItems
+from replay_trainer.methods.base import Method, by_name, check_can_run, needs_of, overrides
+from replay_trainer.methods.config import ReplayConfig
+from replay_trainer.methods.context import Context, TaskStart
+from replay_trainer.replay.added import AddedReplay
+from replay_trainer.replay.buffer import ReplayBuffer
+from replay_trainer.replay.buffer_policy import needs_fixed_rows
+from replay_trainer.replay.fixed import FixedReplay
+from replay_trainer.replay.sources import PolicyFactory, ReplayRows, without_self
+from replay_trainer.report.findings import AutoChoices
+from replay_trainer.scoped import patched, private_rng
+from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.monitor import RetentionMonitor
+from replay_trainer.training.policy import BatchPolicy, TrainerLoaderPolicy
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that a trainer was given, beside its parent's.
+
+    Attributes:
+        policy_factory: Makes the batch policy for RoD or a live buffer.
+        task: In a sequence, the task.
+        task_methods: The methods from the configs that act between tasks, which the sequence has therefore made.
+        auto_choices: What `auto` chose, once it has completed these options.
+    """
+
+    config: ReplayConfig
+    replay_dataset: object = None
+    retention_dataset: list[Slice] | None = None
+    methods: Sequence[Method] = ()
+    base_model: object = None
+    policy_factory: PolicyFactory | None = None
+    task: TaskStart | None = None
+    task_methods: Sequence[Method] = ()
+    auto_choices: AutoChoices | None = None
+
+
+class RunPlan:
+    """Making it reads the data and refuses bad input, and needs no model. `build` finishes the work with one.
+
+    Attributes:
+        config: The user's, with the default loss weights filled in.
+        methods: All the methods by name, in the order that their hooks run.
+        config_methods: Those of them that config fields asked for.
+        is_on: Whether the run does anything that the parent trainer would not.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        has_replay = options.replay_dataset is not None
+        has_retention = options.retention_dataset is not None
+        options.config.check_data({RETENTION: has_retention, REPLAY_OR_RETENTION: has_replay or has_retention})
+        self.rows = ReplayRows(options.config, options.replay_dataset, options.retention_dataset or ())
+        self.config = options.config.with_default_weights(without_self(options.replay_dataset)[1] is not None)
+
+        made = self.config.make_methods(has_replay)
+        if options.task:
+            made = [method for method in made if not overrides(method, "on_task_start")]
+        self.config_methods = [*made, *options.task_methods]
+        self.methods = by_name([*self.config_methods, *options.methods])
+        for method in self.methods.values():
+            self._check_has_data(method)
+        # All of a sequence's tasks train alike, with options or without.
+        self.is_on = has_replay or has_retention or bool(self.methods) or options.task is not None
+
+    def _check_has_data(self, method: Method) -> None:
+        needs, replay_dataset = needs_of(method), self.options.replay_dataset
+        if "replay_rows" in needs and replay_dataset is None:
+            raise ValueError(f'{method.name} needs replay rows. Pass a replay_dataset, or "self" if you have none.')
+        if needs & {"replay_rows", "validation_items"} and isinstance(replay_dataset, ReplayBuffer):
+            raise needs_fixed_rows(method.name)
+        if "held_out_rows" in needs and not (self.rows.own_source and self.rows.ratio):
+            raise ValueError(f'{method.name} needs held-out self-replay rows. Pass replay_dataset="self".')
+        if "validation_items" in needs and self.config.max_drop is None:
+            raise ValueError(f"{method.name} needs validation items. Pass a retention_dataset, and set max_drop.")
+
+    def first_needing(self, need: str) -> Method | None:
+        return next((method for method in self.methods.values() if need in needs_of(method)), None)
+
+    def make_context(self, backend: TrainerBackend) -> Context:
+        """Check the methods against the engine, and tokenize the retention slices."""
+        for method in self.methods.values():
+            check_can_run(method, backend.engine, backend.args)
+        for method in self.options.methods:
+            if overrides(method, "on_start"):
+                backend.engine.check_loaded_on_all_ranks(f"{method.name}.on_start")
+        slices = self.options.retention_dataset
+        monitor = None if slices is None else RetentionMonitor(backend, slices, self.config)
+        return Context(backend, self.rows, monitor, self.options.task)
+
+    def build(self, context: Context) -> None:
+        """Write and tokenize the replay rows, choose the batch policy, and give each method the context."""
+        with private_rng(context.args.seed):
+            _check_base_model(context)
+            self.rows.attach(context.backend, context.monitor.suite if context.monitor else None)
+            # Before the model writes any rows, so that a slice that is too small to split fails at once.
+            self._take_validation_items(context)
+            self.rows.prepare(holds_out_rows=self.first_needing("held_out_rows") is not None)
+        context.policy = self._batch_policy(context.backend)
+        for method in self.methods.values():
+            method.on_init(context)
+
+    def _take_validation_items(self, context: Context) -> None:
+        """Take them out of the replay rows or the report's slices."""
+        method, monitor = self.first_needing("validation_items"), context.monitor
+        if method is None or monitor is None:
+            return
+        sources = [] if context.backend.couples_rows else self.rows.parts  # Coupled rows are scored in whole batches.
+        items = ValidationItems(monitor.suite, monitor.maker, monitor.budgets, sources, f"{method.name} steers")
+        self.rows.parts = items.replay or self.rows.parts
+        monitor.suite.slices.update(items.reported)
+        context.validation_items = items
+
+    def _batch_policy(self, backend: TrainerBackend) -> BatchPolicy | None:
+        rows, factory, is_task = self.rows, self.options.policy_factory, self.options.task is not None
+        if factory or is_task:
+            backend.check_mixes_rows("RoD, a ReplayBuffer or a sequence of tasks", "Use a fixed replay_dataset")
+        if factory:
+            return factory.make(backend, rows, self.config)
+        if backend.keeps_own_batches and (rows.sources or self.methods):
+            return AddedReplay(backend, rows.sources, self.config, rows.ratio)
+        # The mixer keeps a sample of a stream, which the trainer's loader would use up.
+        rereads_stream = self.first_needing("new_rows") and is_stream(backend.trainer.train_dataset)
+        if rows.sources or is_task or rereads_stream or self.first_needing("mixer"):
+            return FixedReplay(backend, rows.sources, self.config, rows.ratio)
+        return TrainerLoaderPolicy(backend) if self.methods else None
+
+
+def _check_base_model(context: Context) -> None:
+    """Refuse a `base_model` with another vocabulary, note how it stops generating, and warn that it undoes a tune."""
+    base, monitor = context.backend.base, context.monitor
+    base.check_tokenizer(context.tokenizer)
+    model = None if context.base_model is None else inner_model(context.base_model)
+    if monitor and model is not None and hasattr(model, "generation_config"):
+        with patched(model, generation_config=base.generation_config or model.generation_config):
+            monitor.base_ends = StoppingSettings.of(model, monitor.suite.encoder)
+    if context.base_model is context.model:
+        return
+    context.notices.append(
+        "Training was held close to base_model, and not to the model that it started from. That can undo an "
+        "earlier tune whose rows were not trained on or replayed."
+    )
+    if context.ranks.index == 0:
+        warnings.warn(
+            "The model is pulled back towards base_model, which undoes an earlier tune unless its rows are in "
+            "train_dataset or replay_dataset. To keep what the starting model has learned, drop base_model.",
+            stacklevel=2,
+        )
