@@ -102,10 +102,10 @@ def _early_stop(base: StoppingSettings | None, tuned: StoppingSettings, suite: S
 
 def _scored_tokens(request: Request) -> list[int]:
     """Return the answer tokens that a request scores by teacher forcing. A generation has none."""
+    if isinstance(request, Divergence):
+        return request.labels[:-1]  # The last label is a placeholder.
     if isinstance(request, Likelihood):
         return request.labels
     if isinstance(request, Draft):
         return request.input_ids[request.start :]
-    if isinstance(request, Divergence):
-        return request.input_ids[len(request.input_ids) - len(request.top["rest"]) + 1 :]
     return []
