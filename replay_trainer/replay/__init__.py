@@ -1,1 +1,1 @@
-"""Which rows stand for what the model knew, and how they join a step: given data, self-replay and the buffer."""
+"""Replay data (the user's rows, self-replay and the buffer), and the policies that mix it into training steps."""

@@ -1,10 +1,10 @@
-"""Replay beside a trainer that keeps its own batches and loss, as in DPO, RL or a contrastive tune."""
+"""Replay passes added to a trainer that keeps its own batches and loss, as in DPO, RL or contrastive training."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice
 
 from replay_trainer.config.replay import ReplaySettings
 from replay_trainer.data.batching import ForwardPass, PassRows
@@ -21,20 +21,32 @@ from replay_trainer.training.weighting import ReplayLoss
 
 @dataclass
 class AddedLoss(ReplayLoss):
-    """The parent's loss has no tokens to pool with. So pooled, a replay row counts as much as one of the parent's."""
+    """Loss weights for replay passes that are added to the parent trainer's batches.
 
-    rows_for_one: float = 0.0  # This step's replay rows, over the parent's.
+    The parent's loss has no token count to pool with, so under the pooled mean one replay row counts as much as one of
+    the parent's rows.
+    """
+
+    replay_rows_per_new_row: float = 0.0  # In the current step.
 
     @property
     def treats_rows_alike(self) -> bool:
         return False
 
     def _divisor(self, source: int, step_tokens: Sequence[int]) -> float:
-        return 0 if source == NEW else sum(step_tokens) / (1 if self.separate else self.rows_for_one or 1)
+        if source == NEW:
+            return 0
+        if self.separate:
+            return sum(step_tokens)
+        return sum(step_tokens) / (self.replay_rows_per_new_row or 1)
 
 
 class AddedReplay(FixedReplay):
-    """A step's replay rows depend on its number alone. `sources[NEW]` is only there to tell if the new data changed."""
+    """Leaves the trainer's batches as they are, and adds replay passes to each step.
+
+    A step's replay rows depend only on the step number. `sources[NEW]` is never trained from: its fingerprint tells
+    whether the new data changed.
+    """
 
     loss: AddedLoss
 
@@ -49,56 +61,72 @@ class AddedReplay(FixedReplay):
                 raise ValueError("The loss couples a batch's rows. Set per_device_train_batch_size to at least 2.")
 
     def check(self, new: Source | None = None) -> None:
-        backend, rows = self.backend, self.backend.given_new_rows
+        backend = self.backend
         if self._new_rows is backend.trainer.train_dataset:
             return
         self.loss = AddedLoss(**vars(self.loss))
         replay = self.sources[len(self.sources) - len(self.shares) :]
-        known = rows if rows is not None and size_of(rows) and not isinstance(rows, Mapping) else [{}]
-        self.sources = [Source("train_dataset", known, backend.collator()), *replay]
+        new_rows = backend.given_new_rows
+        if new_rows is None or not size_of(new_rows) or isinstance(new_rows, Mapping):
+            new_rows = [{}]  # A placeholder, since these rows cannot be fingerprinted.
+        self.sources = [Source("train_dataset", new_rows, backend.collator()), *replay]
         self._new_rows = backend.trainer.train_dataset
         with private_rng(self.seed):
             samples = [source.sample() for source in replay]
             batches = [collated(source, sample[:2]) for source, sample in zip(replay, samples, strict=True)]
             self._check_media(replay, samples, batches)
-            self._aligns = len(set(map(has_media_inputs, batches))) > 1
+            self._aligns_media = len(set(map(has_media_inputs, batches))) > 1
             for source, sample in zip(replay, samples, strict=True):
                 self._check_labelled(source, self._mean_tokens(source, sample[:16]))
-            self.groups = self._groups([[], *samples])
+            self.groups = self._group_sources([[], *samples])
 
     def _added_before(self, step: int) -> int:
-        """Replay rows or, where they are coupled, each rank's batches of them. A fraction carries over."""
+        """Return how many replay rows are added before `step`. Fractions carry over to later steps.
+
+        If the loss couples rows, the count is of whole batches on each rank.
+        """
         ratio = Fraction(self.ratio or 0).limit_denominator()
-        own = self.shape.accumulation if self.backend.couples_rows else self.shape.rows
-        return math.floor(step * own * ratio / (1 - ratio) + Fraction(1, 2))
+        new_per_step = self.shape.accumulation if self.backend.couples_rows else self.shape.rows
+        return math.floor(step * new_per_step * ratio / (1 - ratio) + Fraction(1, 2))
 
     def _draws(self, first_step: int, steps: int) -> list[Draw]:
-        start, end = self._added_before(first_step), self._added_before(first_step + steps)
+        start = self._added_before(first_step)
+        end = self._added_before(first_step + steps)
         return list(islice(self.cycle().draws(start), end - start)) if end > start else []
 
     def drawn_rows(self) -> list[Draw]:
         return list(dict.fromkeys(self._draws(0, self.backend.planned_steps())))
 
-    def _whole_batches(self, step: int) -> list[list[Draw]]:
-        """Every rank's in turn. One holds a single source's rows, and never the same row twice."""
-        start, end = (self._added_before(at) * self.ranks.count for at in (step, step + 1))
-        cycle, batches = self.cycle(), []
-        turns = ReplayCycle([None] * len(self.shares), self.shares, self.seed).draws(start)
-        for source, turn in islice(turns, end - start):
+    def _coupled_batches(self, step: int) -> list[list[Draw]]:
+        """Return a step's replay batches for all ranks, interleaved by rank.
+
+        Each batch holds rows of a single source, and never the same row twice.
+        """
+        start = self._added_before(step) * self.ranks.count
+        end = self._added_before(step + 1) * self.ranks.count
+        cycle = self.cycle()
+        batch_draws = ReplayCycle([None] * len(self.shares), self.shares, self.seed).draws(start)
+        batches = []
+        for source, batch_index in islice(batch_draws, end - start):
             size = self.sources[source].size
             rows = min(self.shape.batch_size, size or self.shape.batch_size)
-            lap, place = (0, turn) if size is None else divmod(turn, size // rows)
-            first = lap * (size or 0) + place * rows
-            batches.append([Draw(source, cycle.row(source - 1, at)) for at in range(first, first + rows)])
+            if size is None:
+                first = batch_index * rows
+            else:  # Skip each epoch's leftover rows, so that no batch spans two epochs.
+                epoch, index_in_epoch = divmod(batch_index, size // rows)
+                first = epoch * size + index_in_epoch * rows
+            batches.append([Draw(source, cycle.row(source - 1, position)) for position in range(first, first + rows)])
         return batches
 
     def _replay_passes(self, step: int) -> list[ForwardPass]:
-        batcher, shape = self.batcher(), self.shape
+        batcher = self.batcher()
+        shape = self.shape
         if self.backend.couples_rows:
-            batches = self._whole_batches(step)
-            draws, sources = [draw for batch in batches for draw in batch], frozenset(range(1, len(self.sources)))
+            batches = self._coupled_batches(step)
+            draws = [draw for batch in batches for draw in batch]
+            sources = frozenset(range(1, len(self.sources)))
             orders = [
-                PassRows(own, batcher.streamed(own), False, sources) for own in batches[shape.rank :: shape.ranks]
+                PassRows(batch, batcher.streamed(batch), False, sources) for batch in batches[shape.rank :: shape.ranks]
             ]
         else:
             draws = self._draws(step, 1)
@@ -107,32 +135,30 @@ class AddedReplay(FixedReplay):
                 for micro_batch_orders in batcher.split_step(draws, shape, batcher.streamed(draws))
                 for order in micro_batch_orders
             ]
-        self.loss.rows_for_one = len(draws) / shape.rows
+        self.loss.replay_rows_per_new_row = len(draws) / shape.rows
         with private_rng(self.seed, step, shape.rank):
             return batcher[orders]
 
     def passes(self, batches: Sequence[Inputs]) -> MicroBatches:
-        """The parent's micro-batches, the first of them with the step's replay."""
-        found = []
+        """Wrap each of the parent's micro-batches as a pass, and add the step's replay passes to the first."""
+        micro_batches = []
         for inputs in batches:
             rows = self.backend.rows_in(inputs)
             draws = [Draw(NEW, row) for row in range(rows)]
-            found.append(
-                [
-                    ForwardPass(
-                        inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[0] * rows, from_parent_loader=True
-                    )
-                ]
+            parent_pass = ForwardPass(
+                inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[0] * rows, from_parent_loader=True
             )
-        if found and self.ratio:
-            found[0] += self._replay_passes(self.backend.trainer.state.global_step)
-        return found
+            micro_batches.append([parent_pass])
+        if micro_batches and self.ratio:
+            micro_batches[0] += self._replay_passes(self.backend.trainer.state.global_step)
+        return micro_batches
 
     def weigh(self, micro_batches: MicroBatches) -> int:
-        """A method's own term is shared between the two kinds of pass by their rows."""
-        tokens, parents = super().weigh(micro_batches), 1 / (1 + self.loss.rows_for_one)
-        for batch in (batch for own in micro_batches for batch in own):
-            batch.weight = parents if batch.from_parent_loader else batch.weight * (1 - parents)
+        """Weigh the passes. A method's loss term is split between parent and replay passes by row count."""
+        tokens = super().weigh(micro_batches)
+        parent_share = 1 / (1 + self.loss.replay_rows_per_new_row)
+        for batch in chain.from_iterable(micro_batches):
+            batch.weight = parent_share if batch.from_parent_loader else batch.weight * (1 - parent_share)
         return tokens
 
     def trained(self) -> dict[str, float]:
@@ -145,6 +171,7 @@ class AddedReplay(FixedReplay):
 def fixed_replay(
     backend: TrainerBackend, replay: Sequence[Source], config: ReplaySettings, ratio: float, new: Source | None = None
 ) -> FixedReplay:
+    """Return the fixed-ratio policy that suits the trainer: replay added to its batches, or mixed into them."""
     if backend.keeps_own_batches:
         return AddedReplay(backend, replay, config, ratio)
     return FixedReplay(backend, replay, config, ratio, new)

@@ -17,15 +17,17 @@ from replay_trainer.files import Json, PathLike, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 DEFAULT_TASK = "stream"
-# For each labelled token: the likeliest outcomes, their log-probabilities, and that of all the others.
+# For each labelled token: the top-k token ids, their log-probabilities, and the log-probability of all other tokens.
 Outputs = tuple[np.ndarray, np.ndarray, np.ndarray]
 _OUTPUT_NAMES = ("ids", "log_probs", "rest")
-# Losses that are closer than this may be in another order on another batch shape.
+# Losses that differ by less than this may swap order when the batch shape changes.
 _LOSS_NOISE = 1e-4
 
 
 @dataclass(eq=False)
 class Entry:
+    """A row in the buffer. `forgetting` is its latest loss minus its lowest earlier loss."""
+
     row: Row
     task: str
     lowest_loss: float | None = None
@@ -38,17 +40,18 @@ class Entry:
             self.lowest_loss = loss if self.lowest_loss is None else min(loss, self.lowest_loss)
 
     def is_more_forgotten(self, other: "Entry") -> bool:
-        """False unless both have been measured."""
+        """Return whether this row is clearly more forgotten than `other`. False unless both were measured."""
         if self.forgetting is None or other.forgetting is None:
             return False
         return self.forgetting > other.forgetting + _LOSS_NOISE
 
 
 class BufferRows:
-    """Rows that bring along their stored outputs, where all of them have some."""
+    """A dataset of buffer entries. `has_outputs` is true if every entry has stored top-k outputs."""
 
     def __init__(self, entries: Sequence[Entry], has_outputs: bool) -> None:
-        self.entries, self.has_outputs = entries, has_outputs
+        self.entries = entries
+        self.has_outputs = has_outputs
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -67,14 +70,15 @@ def has_outputs(rows: object) -> bool:
 class ReplayBuffer:
     """Keeps at most `size` of the rows that it is offered, without knowing how many will come.
 
-    As a trainer's `replay_dataset` it is replayed and filled during the run. `by_task()` is only replayed.
+    Passed as a trainer's `replay_dataset`, the buffer is both replayed and filled during the run. To replay it without
+    filling it, pass `by_task()`.
 
     Args:
         size: The most rows kept.
         policy: `"reservoir"` gives every row the same chance. `"balanced"` gives every task the same room.
             `"prioritised"` favours the rows whose loss has risen most.
-        top_k: Have the trainer store so many of the model's likeliest outputs for each labelled token, as the row
-            is kept. `replay_kl_weight` then distils from those: Dark Experience Replay.
+        top_k: How many of the model's likeliest outputs to store for each labelled token when a row enters the buffer.
+            `replay_kl_weight` then distils from the stored outputs, which is Dark Experience Replay.
         seed: The same seed and rows give the same buffer.
     """
 
@@ -85,7 +89,10 @@ class ReplayBuffer:
             check_number("top_k", top_k, minimum=1, whole=True)
         if policy not in BUFFER_POLICIES:
             raise ValueError(f"The buffer's policy must be one of {list(BUFFER_POLICIES)}, not {policy!r}.")
-        self.size, self.policy, self.top_k, self.seed = int(size), policy, top_k and int(top_k), int(seed)
+        self.size = int(size)
+        self.policy = policy
+        self.top_k = None if top_k is None else int(top_k)
+        self.seed = int(seed)
         self._entries: list[Entry] = []
         self._seen: Counter[str] = Counter()
         self._slots: dict[str, list[int]] = {}
@@ -96,36 +103,45 @@ class ReplayBuffer:
 
     @property
     def seen(self) -> int:
-        """How many rows it has been offered."""
+        """The number of rows offered so far, whether or not they were kept."""
         return self._seen.total()
 
     @property
     def rows(self) -> list[Fields]:
+        """Copies of the rows that are in the buffer now."""
         return [dict(entry.row) for entry in self._entries]
 
     def by_task(self) -> dict[str, BufferRows]:
-        """A dataset for each task, to pass as `replay_dataset`. Later changes to the buffer leave them as they are."""
+        """Return a dataset for each task, to pass as `replay_dataset`. Rows added later do not change them."""
         tasks = {task: [self._entries[slot] for slot in slots] for task, slots in self._slots.items() if slots}
-        return {task: BufferRows(own, all(entry.outputs for entry in own)) for task, own in tasks.items()}
+        return {task: BufferRows(entries, all(entry.outputs for entry in entries)) for task, entries in tasks.items()}
 
     def add(self, rows: Iterable[Row], task: str | None = None) -> None:
-        """Offer each row of a dataset or a stream. Without `task`, a row's own `task` column names it, if any."""
+        """Offer each row of a dataset or a stream to the buffer.
+
+        Args:
+            rows: The rows. Those that are kept are copied.
+            task: The name of their task. Defaults to each row's `task` column, or `"stream"` without one.
+        """
         if isinstance(rows, str | Path | Mapping):
             raise TypeError("add takes a dataset or a list of rows. Open a file with load_rows; put one row in a list.")
         for row in rows:
             self._offer(task_of(row, DEFAULT_TASK) if task is None else str(task), [row], 0)
 
     def record_losses(self, losses: Sequence[float | None]) -> None:
-        """The model's present loss on each of `rows`. A row is as forgotten as that is above its lowest earlier one."""
+        """Record the model's current loss on each of `rows`, for the `"prioritised"` policy.
+
+        A row's forgetting is this loss minus its lowest earlier loss. Give None for a row that was not scored.
+        """
         if len(losses) != len(self):
             raise ValueError(f"Give one loss, or None, for each of the {len(self)} rows, not {len(losses)}.")
         for entry, loss in zip(self._entries, losses, strict=True):
             entry.record(None if loss is None else float(loss))
 
     def _offer(self, task: str, rows: Indexed, index: int) -> Entry | None:
-        """The row is read only if it is kept."""
+        """Offer `rows[index]`, and return its entry if it is kept. A row that is not kept is never read."""
         self._seen[task] += 1
-        slot = len(self) if len(self) < self.size else self._evicted(task)
+        slot = len(self) if len(self) < self.size else self._slot_to_evict(task)
         if slot is None:
             return None
         entry = Entry(storable(rows[index]), task)
@@ -135,25 +151,30 @@ class ReplayBuffer:
         self._slots.setdefault(task, []).append(slot)
         return entry
 
-    def _evicted(self, task: str) -> int | None:
-        draw = self._random.randrange
+    def _slot_to_evict(self, task: str) -> int | None:
+        """Return the slot of a full buffer that a new row of `task` replaces, or None to discard the row."""
+        randrange = self._random.randrange
         if self.policy == "balanced":
-            own, most = self._slots.get(task, []), max(map(len, self._slots.values()))
+            task_slots = self._slots.get(task, [])
+            largest_size = max(map(len, self._slots.values()))
             # Once a task has lost a row it no longer grows, or its later rows would be the likelier ones.
-            if len(own) == self._seen[task] - 1 and len(own) < most:
-                largest = self._random.choice([slots for slots in self._slots.values() if len(slots) == most])
+            if len(task_slots) == self._seen[task] - 1 and len(task_slots) < largest_size:
+                largest = self._random.choice([slots for slots in self._slots.values() if len(slots) == largest_size])
                 return self._random.choice(largest)
-            return own[place] if (place := draw(self._seen[task])) < len(own) else None
-        if (slot := draw(self.seen)) >= self.size:
+            position = randrange(self._seen[task])
+            return task_slots[position] if position < len(task_slots) else None
+        slot = randrange(self.seen)
+        if slot >= self.size:
             return None
         if self.policy == "prioritised":
-            rival = draw(self.size)
+            rival = randrange(self.size)
             return rival if self._entries[slot].is_more_forgotten(self._entries[rival]) else slot
         return slot
 
     def _draw(self, count: int, seed: str) -> list[int]:
-        """Slots to replay. They repeat only if there are too few, or by priority."""
-        rng, entries = random.Random(seed), self._entries
+        """Return `count` slots to replay. A slot repeats only if the buffer is too small or is prioritised."""
+        rng = random.Random(seed)
+        entries = self._entries
         slots = rng.sample(range(len(self)), min(count, len(self)))
         slots = [slots[index % len(slots)] for index in range(count)] if slots else []
         if self.policy != "prioritised":
@@ -165,7 +186,7 @@ class ReplayBuffer:
         return {"size": self.size, "policy": self.policy, "top_k": self.top_k, "seed": self.seed}
 
     def save(self, path: PathLike) -> None:
-        """One file, which holds your rows."""
+        """Write the buffer to one file. The file contains the training rows, so keep it as private as they are."""
         entries = [{**vars(entry), "outputs": None} for entry in self._entries]
         state = {"entries": entries, "seen": self._seen, "slots": self._slots, "random": self._random.getstate()}
         arrays = {"state": np.frombuffer(json.dumps(state).encode(), np.uint8)}
@@ -175,25 +196,27 @@ class ReplayBuffer:
 
     @classmethod
     def load(cls, path: PathLike) -> "ReplayBuffer":
-        """It goes on exactly as the saved one would have."""
-        arrays, about = read_arrays(Path(path).expanduser(), "buffer", FORMAT_VERSION)
-        buffer = cls(about["size"], about["policy"], top_k=about["top_k"], seed=about["seed"])
+        """Read a buffer that `save` wrote. It continues exactly as the saved buffer would have."""
+        arrays, settings = read_arrays(Path(path).expanduser(), "buffer", FORMAT_VERSION)
+        buffer = cls(settings["size"], settings["policy"], top_k=settings["top_k"], seed=settings["seed"])
         state = json.loads(arrays["state"].tobytes())
         for slot, stored in enumerate(state["entries"]):
             outputs = tuple(arrays[f"{slot}/{name}"] for name in _OUTPUT_NAMES) if f"{slot}/ids" in arrays else None
             buffer._entries.append(Entry(**{**stored, "outputs": outputs}))
-        version, numbers, spare = state["random"]
-        buffer._random.setstate((version, tuple(numbers), spare))
-        buffer._seen, buffer._slots = Counter(state["seen"]), state["slots"]
+        version, internal_state, gauss_next = state["random"]
+        buffer._random.setstate((version, tuple(internal_state), gauss_next))
+        buffer._seen = Counter(state["seen"])
+        buffer._slots = state["slots"]
         return buffer
 
 
 def task_of(row: Row, default: str) -> str:
+    """Return the row's `task` column, or `default` if it has none."""
     return str(row["task"]) if isinstance(row, Mapping) and row.get("task") is not None else default
 
 
 def storable(row: Row) -> Fields:
-    """The row as it will read after saving: arrays and tensors become lists."""
+    """Return a copy of the row as it will read after saving: arrays and tensors become lists."""
 
     def as_list(value: object) -> object:
         if not hasattr(value, "tolist"):

@@ -1,4 +1,4 @@
-"""A replay buffer in training: what it stores beside its rows, and the policy that fills it during a run."""
+"""Training with a `ReplayBuffer`: storing its rows' losses and outputs, and filling it during a run."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,14 +27,17 @@ from replay_trainer.training.policy import MicroBatches
 from replay_trainer.training.state import RunState
 
 BUFFER_FILE = f"{PRIVATE_FOLDER}/buffer.safetensors"
-_BUFFERED = NEW + 1
+_BUFFER_SOURCE = NEW + 1
 
 
 class BufferFiller:
     """Fills a buffer with a trainer's new rows, as they go to its collator. All ranks call each method together."""
 
     def __init__(self, backend: TrainerBackend, buffer: ReplayBuffer, new: Source) -> None:
-        self.backend, self.ranks, self.buffer, self.new = backend, backend.ranks, buffer, new
+        self.backend = backend
+        self.ranks = backend.ranks
+        self.buffer = buffer
+        self.new = new
         self.sample: list[Row] = [storable(row) for row in new.sample()]
         self._reader: OutputReader | None = None
         if buffer.top_k:
@@ -43,26 +46,32 @@ class BufferFiller:
                 raise ValueError("A buffer stores outputs at labelled positions, but the rows have no 'labels'.")
 
     def add_task(self, task: str) -> None:
-        """All the new rows, once they are trained."""
+        """Offer all the new rows to the buffer, after they have been trained on."""
         self.record_losses(self.buffer._entries)
         for index in range(self.new.size or 0):
             self.buffer._offer(task, cast(Indexed, self.new.rows), index)
         self.measure_kept([entry for entry in self.buffer._entries if entry.task == task])
 
     def measure_kept(self, kept: Sequence[Entry]) -> None:
+        """Record the losses and top-k outputs of newly kept entries, if the buffer uses them."""
         self.record_losses(kept)
         if self.buffer.top_k and kept:
             self._store_outputs(kept, self.buffer.top_k)
 
     def record_losses(self, entries: Sequence[Entry]) -> None:
+        """Score the entries with the current model. Only a prioritised buffer needs this."""
         if self.buffer.policy != "prioritised" or not entries:
             return
-        backend, ranks, encoder = self.backend, self.ranks, self.backend.encoder()
-        make = CandidateMaker([CollatorFeatures(self.new.collator, backend.model)], encoder, 1, self.buffer.seed)
-        own = [make(Draw(NEW, 0), dict(entry.row)) for entry in entries[ranks.index :: ranks.count]]
+        backend = self.backend
+        ranks = self.ranks
+        encoder = backend.encoder()
+        make_candidate = CandidateMaker(
+            [CollatorFeatures(self.new.collator, backend.model)], encoder, 1, self.buffer.seed
+        )
+        candidates = [make_candidate(Draw(NEW, 0), dict(entry.row)) for entry in entries[ranks.index :: ranks.count]]
         runner = backend.runner(backend.model, encoder, backend.micro_batch_size)
         with backend.engine.autocast():
-            losses = ranks.interleave(mean_losses(runner, own))
+            losses = ranks.interleave(mean_losses(runner, candidates))
         for entry, loss in zip(entries, losses, strict=True):
             entry.record(loss)
 
@@ -73,7 +82,8 @@ class BufferFiller:
             return backend.on_device(self.new.collator([dict(entry.row)]))
 
         with private_rng(0), evaluating(backend.model), backend.engine.autocast():
-            reader = self._reader = self._reader or OutputReader(backend.model, inputs(entries[0]))
+            reader = self._reader or OutputReader(backend.model, inputs(entries[0]))
+            self._reader = reader
             tops = self.ranks.map(lambda entry: reader.top_tokens(inputs(entry), count).arrays(), entries)
         reshard(backend.model)
         for entry, top in zip(entries, tops, strict=True):
@@ -81,10 +91,15 @@ class BufferFiller:
 
 
 class _LiveRows(BufferRows):
-    """Reads as a sample of the new rows, for the checks before training, while `entries` are the buffer's own."""
+    """The rows of a buffer that is still filling.
+
+    The buffer may be empty before training, so indexing returns a sample of the new rows for the checks that run then.
+    `entries` are the buffer's real entries.
+    """
 
     def __init__(self, filler: BufferFiller) -> None:
-        self.filler, self.has_outputs = filler, bool(filler.buffer.top_k)
+        self.filler = filler
+        self.has_outputs = bool(filler.buffer.top_k)
 
     @property
     def entries(self) -> list[Entry]:  # type: ignore[override]
@@ -98,7 +113,7 @@ class _LiveRows(BufferRows):
 
 
 class _LiveBatcher(Batcher):
-    """Puts rows of the buffer, as it is at that step, in the places that the plan has for replay."""
+    """Fills the mixing plan's replay positions with rows from the buffer as it is at the current step."""
 
     def __init__(self, policy: "BufferReplay") -> None:
         super().__init__(policy.sources, policy.groups, policy.causal, policy.batcher().aligns)
@@ -113,16 +128,16 @@ class _LiveBatcher(Batcher):
     def split_step(
         self, draws: Sequence[Draw], shape: StepShape, streamed: dict[Draw, Row]
     ) -> Iterator[list[PassRows]]:
-        policy, new = self.policy, [draw for draw in draws if draw.source == NEW]
+        policy = self.policy
+        new = [draw for draw in draws if draw.source == NEW]
         slots = policy.buffer._draw(len(draws) - len(new), f"{policy.seed} {policy.backend.trainer.state.global_step}")
         policy.step_rows = [self.row(draw, streamed) for draw in new]
         policy.step_slots = slots
-        micro_batches = list(super().split_step(new + [Draw(_BUFFERED, slot) for slot in slots], shape, streamed))
+        micro_batches = list(super().split_step(new + [Draw(_BUFFER_SOURCE, slot) for slot in slots], shape, streamed))
         # An empty buffer leaves a step short, and Trainer decides when to step by counting micro-batches.
         filler = [PassRows(new[:1] or [Draw(NEW, 0)], streamed, filler=True)]
-        return iter(
-            micro_batches + [filler] * (math.ceil(len(draws) / (shape.batch_size * shape.ranks)) - len(micro_batches))
-        )
+        expected = math.ceil(len(draws) / (shape.batch_size * shape.ranks))
+        return iter(micro_batches + [filler] * (expected - len(micro_batches)))
 
 
 class BufferReplay(FixedReplay):
@@ -130,16 +145,17 @@ class BufferReplay(FixedReplay):
 
     def __init__(self, backend: TrainerBackend, buffer: ReplayBuffer, config: ReplaySettings, ratio: float) -> None:
         if backend.args.dataloader_num_workers:
-            raise ValueError("A buffer that fills during the run is read in the step. Set dataloader_num_workers=0.")
+            raise ValueError("Loader workers cannot read a ReplayBuffer as it fills. Set dataloader_num_workers=0.")
         with private_rng(0):
             new = backend.new_source()
-            self.buffer, self.filler = buffer, BufferFiller(backend, buffer, new)
+            self.filler = BufferFiller(backend, buffer, new)
+        self.buffer = buffer
         if any(is_raw(entry.row) for entry in buffer._entries) and not is_raw(self.filler.sample[0]):
             raise ValueError(
                 "The buffer holds raw text, and the trainer would add tokenized rows to it. To replay it as it is, "
                 "pass buffer.by_task()."
             )
-        self._start = digest([buffer._settings(), buffer.seen, buffer.rows])
+        self._initial_digest = digest([buffer._settings(), buffer.seen, buffer.rows])
         self.step_rows: list[Row] = []
         self.step_slots: list[int] = []
         super().__init__(backend, [Source("buffer", _LiveRows(self.filler), new.collator)], config, ratio, new)
@@ -153,9 +169,9 @@ class BufferReplay(FixedReplay):
         return _LiveBatcher(self)
 
     def micro_batches(self, batches: Iterator[object], count: int) -> MicroBatches:
-        found = super().micro_batches(batches, count)
+        micro_batches = super().micro_batches(batches, count)
         self.filler.record_losses([self.buffer._entries[slot] for slot in dict.fromkeys(self.step_slots)])
-        return found
+        return micro_batches
 
     def on_step_end(self) -> None:
         if self._sampler_in_use.epoch == 0:
@@ -167,16 +183,21 @@ class BufferReplay(FixedReplay):
         return self.ledger.summary([None])
 
     def settings(self) -> dict[str, Json]:
-        own = {f"buffer_{name}": value for name, value in self.buffer._settings().items() if value and name != "seed"}
-        return super().settings() | own
+        buffer_settings = {
+            f"buffer_{name}": value for name, value in self.buffer._settings().items() if value and name != "seed"
+        }
+        return super().settings() | buffer_settings
 
     def identity(self) -> dict[str, Json]:
-        return super().identity() | {"the buffer at the start": self._start}
+        return super().identity() | {"the buffer at the start": self._initial_digest}
 
     def save(self, checkpoint: Path, state: RunState) -> None:
-        """Beside the checkpoint, which may be pushed. The states of checkpoints that are gone go too."""
-        self._write(path := _state_path(checkpoint))
-        for other in path.parent.glob("checkpoint-*") if self.backend.args.should_save else ():
+        """Save the buffer outside the checkpoint, which may be pushed. Delete the buffers of deleted checkpoints."""
+        path = _state_path(checkpoint)
+        self._write(path)
+        if not self.backend.args.should_save:
+            return
+        for other in path.parent.glob("checkpoint-*"):
             if not checkpoint.with_name(other.stem).exists():
                 other.unlink(missing_ok=True)
 
@@ -191,7 +212,8 @@ class BufferReplay(FixedReplay):
     def resume(self, checkpoint: Path | None, state: RunState, is_same_run: bool) -> None:
         if checkpoint and is_same_run:
             with self.ranks.together():
-                if not (path := _state_path(checkpoint)).is_file():
+                path = _state_path(checkpoint)
+                if not path.is_file():
                     raise ValueError(f"Cannot resume from {checkpoint}: its buffer, {path}, is missing. Restore it.")
                 vars(self.buffer).update(vars(ReplayBuffer.load(path)))
 
@@ -202,6 +224,7 @@ def _state_path(checkpoint: Path) -> Path:
 
 
 def needs_fixed_rows(name: str) -> ValueError:
+    """Return the error for a feature, `name`, that cannot work with a buffer that is still filling."""
     return ValueError(
         f"{name} needs its rows beforehand, but a ReplayBuffer changes during the run. Pass buffer.by_task()."
     )

@@ -1,4 +1,4 @@
-"""A training row's mean loss, by which Replay on Demand and a prioritised buffer choose rows."""
+"""Scoring single training rows. Replay on Demand and a prioritised buffer choose rows by their mean loss."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,13 @@ from replay_trainer.scoped import private_rng
 
 
 class Candidate(NamedTuple):
-    """`key` is a hash of the tokens and labels that are scored, and `row_key` of the whole row's."""
+    """A row that is ready to be scored.
+
+    Attributes:
+        key: A hash of the tokens and labels that are scored.
+        row_key: A hash of the whole row's tokens and labels.
+        requests: What to run through the model. Empty if the row has no labelled tokens.
+    """
 
     key: int
     row_key: int
@@ -25,37 +31,51 @@ class Candidate(NamedTuple):
 
 
 class CandidateMaker:
-    """`features` has one entry for each source. Only the first `fraction` of a row's labelled tokens is scored."""
+    """Turns rows into candidates.
+
+    Args:
+        features: For each source, the function that turns a row into model inputs.
+        fraction: The leading share of each row's labelled tokens to score.
+    """
 
     def __init__(self, features: Sequence[FeatureMaker], encoder: Encoder, fraction: float, seed: int) -> None:
-        self.features, self.encoder, self.fraction, self.seed = features, encoder, fraction, seed
+        self.features = features
+        self.encoder = encoder
+        self.fraction = fraction
+        self.seed = seed
 
     def __call__(self, draw: Draw, row: Row) -> Candidate:
         # A collator that masks at random must give the reference model and every later step the same row.
         with private_rng(self.seed, *draw):
             whole, _ = loss_requests(self.features[draw.source](row), self.encoder)
         if self.fraction == 1:
-            return Candidate(key := _key(whole), key, whole)
-        part: list[Request] = [self._opening(request) for request in whole]
-        return Candidate(_key(part), _key(whole), part)
+            key = _hash_requests(whole)
+            return Candidate(key, key, whole)
+        part: list[Request] = [self._first_tokens(request) for request in whole]
+        return Candidate(_hash_requests(part), _hash_requests(whole), part)
 
-    def _opening(self, request: Request) -> Likelihood:
+    def _first_tokens(self, request: Request) -> Likelihood:
+        """Return the request cut down to the first `fraction` of its labelled tokens."""
         if not isinstance(request, Likelihood):
             raise ValueError("score_fraction scores part of a row's tokens, so it needs a language model on text.")
         causal = self.encoder.kind == "causal"
-        labelled = [
-            position for position, label in enumerate(request.labels) if label != IGNORED and position >= causal
-        ]
+        first = 1 if causal else 0  # A causal model never predicts position 0.
+        labelled = [position for position, label in enumerate(request.labels) if label != IGNORED and position >= first]
         end = labelled[math.ceil(self.fraction * len(labelled)) - 1] + 1
         return Likelihood(request.input_ids[:end] if causal else request.input_ids, request.labels[:end])
 
 
-def _key(requests: list[Request]) -> int:
+def _hash_requests(requests: list[Request]) -> int:
     return int(digest([vars(request) for request in requests])[:15], 16)  # Fits an int64.
 
 
 def mean_losses(runner: Runner, candidates: Sequence[Candidate]) -> list[float | None]:
-    """None for a row without labelled tokens."""
+    """Return each candidate's loss per labelled token, or None if it has no labelled tokens."""
     answers = iter(runner.answer_own([request for candidate in candidates for request in candidate.requests]))
-    found = [list(islice(answers, len(candidate.requests))) for candidate in candidates]
-    return [sum(a["loss"] for a in own) / sum(a["tokens"] for a in own) if own else None for own in found]
+    losses: list[float | None] = []
+    for candidate in candidates:
+        row_answers = list(islice(answers, len(candidate.requests)))
+        loss = sum(answer["loss"] for answer in row_answers)
+        tokens = sum(answer["tokens"] for answer in row_answers)
+        losses.append(loss / tokens if row_answers else None)
+    return losses

@@ -28,7 +28,13 @@ _OPTIONAL_INPUTS = {"attention_mask", "token_type_ids", "position_ids", "decoder
 
 
 class FixedReplay(OwnLoaderPolicy):
-    """`ratio` of the rows are replay, in an order that depends on the seed alone. `sources[NEW]` is the new data."""
+    """Mixes replay rows among the new rows at a fixed ratio, in an order that depends only on the seed.
+
+    Args:
+        replay: The replay sources. They follow the new data, `sources[NEW]`, in `sources`.
+        ratio: The share of all rows that are replay. None if a subclass chooses the share.
+        new: The result of `backend.new_source()`, if it was already called. A stream may be readable only once.
+    """
 
     def __init__(
         self,
@@ -38,34 +44,36 @@ class FixedReplay(OwnLoaderPolicy):
         ratio: float | None,
         new: Source | None = None,
     ) -> None:
-        """`new` is the backend's `new_source`, if that has been made: a stream may be readable only once."""
         if not backend.args.dataloader_in_order:
-            raise ValueError("Replay keeps the ranks in step by the order of batches. Set dataloader_in_order=True.")
+            raise ValueError("Replay needs every rank to read its batches in order. Set dataloader_in_order=True.")
         loss = ReplayLoss(
             weight=1.0 if config.replay_weight is None else config.replay_weight,
             separate=config.replay_loss_mean == "separate",
-            replay_kl=config.replay_kl_weight or 0.0 if replay else 0.0,
+            replay_kl=(config.replay_kl_weight or 0.0) if replay else 0.0,
             new_kl=config.lwf_weight,
         )
         if config.self_replay_weight is not None:
-            own = [index for index, source in enumerate(replay, 1) if source.is_self_generated]
-            loss.own_weights = dict.fromkeys(own, config.self_replay_weight)
+            self_generated = [index for index, source in enumerate(replay, 1) if source.is_self_generated]
+            loss.source_weights = dict.fromkeys(self_generated, config.self_replay_weight)
         super().__init__(backend, len(replay) + 1, loss)
-        self.ratio, self.seed = ratio, backend.data_seed
+        self.ratio = ratio
+        self.seed = backend.data_seed
         self.shares = source_shares({source.name: source.known_size for source in replay}, config.replay_source_weights)
         self.sources = list(replay)
-        self._new_rows, self._aligns = object(), False
+        self._new_rows = object()  # The `train_dataset` that was last checked.
+        self._aligns_media = False  # Whether some sources have media inputs and others do not.
         self._collator = backend.trainer.data_collator
         self.check(new)
 
     def check(self, new: Source | None = None) -> None:
-        """Try the collators before training does. Runs again if the user replaces `train_dataset` or its collator."""
-        backend, trainer = self.backend, self.backend.trainer
+        """Try the collators on sample rows, to fail before training. Reruns if the dataset or collator changes."""
+        backend = self.backend
+        trainer = self.backend.trainer
         if self._new_rows is trainer.train_dataset and self._collator is trainer.data_collator:
             return
         replay = self.sources[len(self.sources) - len(self.shares) :]
         for source in replay:
-            if _bare(source.collator) is self._collator:
+            if _unwrap_collator(source.collator) is self._collator:
                 source.collator = backend.collator()
         self._collator = trainer.data_collator
         with private_rng(self.seed):
@@ -74,17 +82,19 @@ class FixedReplay(OwnLoaderPolicy):
                 raise ValueError("train_dataset is a stream, which has no epochs. Set max_steps.")
             if new.size is not None:
                 backend.row_order()
-            self.sources, self._new_rows = [new, *replay], trainer.train_dataset
+            self.sources = [new, *replay]
+            self._new_rows = trainer.train_dataset
             samples = [source.sample() for source in self.sources]
             batches = [collated(source, rows[:2]) for source, rows in zip(self.sources, samples, strict=True)]
             for source, batch in zip(replay, batches[1:], strict=True):
                 self._check_inputs(source, batch, batches[NEW])
             self._check_media(replay, samples[1:], batches[1:])
-            self._aligns = len(set(are_slow := list(map(has_media_inputs, batches)))) > 1
-            samples = [
-                rows[:: math.ceil(len(rows) / 8) if slow else 1] for rows, slow in zip(samples, are_slow, strict=True)
-            ]
-            self.groups = self._groups(samples)
+            with_media = [has_media_inputs(batch) for batch in batches]
+            self._aligns_media = len(set(with_media)) > 1
+            for index, rows in enumerate(samples):
+                if with_media[index]:  # Media are slow to collate, so keep at most 8 rows.
+                    samples[index] = rows[:: math.ceil(len(rows) / 8)]
+            self.groups = self._group_sources(samples)
             self._check_tokens([self._mean_tokens(*pair) for pair in zip(self.sources, samples, strict=True)])
 
     def _check_media(self, replay: Sequence[Source], samples: Sequence[list[Row]], batches: Sequence[Inputs]) -> None:
@@ -92,7 +102,7 @@ class FixedReplay(OwnLoaderPolicy):
             check_media_reaches_model(rows[0], batch, f"The rows of the replay source {source.name!r}")
             with locate_errors(f"the replay source {source.name!r}"):
                 check_collator_handles_media(rows[0], batch, model_inputs(self.backend.model))
-            # One rank would gather a tower's weights while another skipped it.
+            # One rank would gather the vision or audio encoder's weights while another skipped it.
             if self.backend.engine.shards_weights and len(set(map(has_media, rows))) > 1:
                 raise ValueError(
                     f"The replay source {source.name!r} has rows with images or sounds and rows without, which a "
@@ -100,6 +110,7 @@ class FixedReplay(OwnLoaderPolicy):
                 )
 
     def _check_inputs(self, source: Source, batch: Inputs, new: Inputs) -> None:
+        """Raise if a replay batch lacks a required model input that the new data's batch has."""
         main = getattr(inner_model(self.backend.model), "main_input_name", None)
         needed = {main, "labels", *self.backend.trainer.label_names} if main else new.keys() - _OPTIONAL_INPUTS
         if missing := sorted(key for key in needed if new.get(key) is not None and batch.get(key) is None):
@@ -108,8 +119,11 @@ class FixedReplay(OwnLoaderPolicy):
                 "rows those columns, or make them raw 'text', 'messages', or 'prompt' with 'completion'."
             )
 
-    def _groups(self, samples: list[list[Row]]) -> list[int]:
-        """Sources share a forward pass if they have one weight, one set of columns, and collate together."""
+    def _group_sources(self, samples: list[list[Row]]) -> list[int]:
+        """Return, for each source, the index of the first source that it can share a forward pass with.
+
+        Sources can share a pass if they have the same loss weight and columns, and collate together.
+        """
 
         def can_join(first: int, second: int) -> bool:
             if first == NEW and not self.loss.treats_rows_alike:
@@ -118,7 +132,7 @@ class FixedReplay(OwnLoaderPolicy):
                 return False
             if self.loss.replay_kl and has_outputs(self.sources[first].rows) != has_outputs(self.sources[second].rows):
                 return False
-            collators = [_bare(self.sources[index].collator) for index in (first, second)]
+            collators = [_unwrap_collator(self.sources[index].collator) for index in (first, second)]
             columns = [self._columns(index, samples[index][0]) for index in (first, second)]
             if collators[0] != collators[1] or columns[0] != columns[1]:
                 return False
@@ -134,10 +148,12 @@ class FixedReplay(OwnLoaderPolicy):
         return groups
 
     def _columns(self, index: int, row: Row) -> set[str] | None:
+        """Return the row's columns that reach the collator of source `index`."""
         kept = getattr(self.sources[index].collator, "signature_columns", None)
         return {key for key in row if kept is None or key in kept} if isinstance(row, Mapping) else None
 
     def _mean_tokens(self, source: Source, rows: list[Row]) -> float:
+        """Return the mean number of labelled tokens in a row."""
         pairs = [rows[start : start + 2] for start in range(0, len(rows), 2)]
         return sum(sum(labelled_tokens(collated(source, pair), pair, self.causal)) for pair in pairs) / len(rows)
 
@@ -149,9 +165,12 @@ class FixedReplay(OwnLoaderPolicy):
             )
 
     def _check_tokens(self, means: list[float]) -> None:
+        """Raise if a source has no labelled tokens, and warn if replay and new rows differ greatly in them."""
         for source, mean in zip(self.sources, means, strict=True):
             self._check_labelled(source, mean)
-        notice = self.ratio and token_share_warning(self.ratio, means[NEW], float(np.dot(self.shares, means[1:])))
+        if not self.ratio:
+            return
+        notice = token_share_warning(self.ratio, means[NEW], float(np.dot(self.shares, means[1:])))
         if notice and not self.loss.separate and self.ranks.index == 0:
             warnings.warn(notice, stacklevel=2)
 
@@ -179,14 +198,16 @@ class FixedReplay(OwnLoaderPolicy):
         return MixedLoader(sampler.batcher, sampler, self.seed, self.loader_options())
 
     def drawn_rows(self) -> list[Draw]:
-        """Each row that the run will draw, once, in the order that streams give them."""
-        sampler, args, rows = self._sampler(), self.backend.args, self.shape.rows
-        in_an_epoch = args.max_steps if sampler.size is None else math.ceil(sampler.size / rows)
-        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_an_epoch)
+        """Return each row that the run will draw, once, in the order of first use, which streams require."""
+        sampler = self._sampler()
+        args = self.backend.args
+        rows_per_step = self.shape.rows
+        steps_per_epoch = args.max_steps if sampler.size is None else math.ceil(sampler.size / rows_per_step)
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_per_epoch)
         draws: dict[Draw, None] = {}
-        for epoch, done in enumerate(range(0, steps, in_an_epoch)):
-            most = min((steps - done) * rows, sampler.size or steps * rows)
-            draws |= dict.fromkeys(islice(sampler.plan.draws(epoch), most))
+        for epoch, steps_done in enumerate(range(0, steps, steps_per_epoch)):
+            epoch_rows = min((steps - steps_done) * rows_per_step, sampler.size or steps * rows_per_step)
+            draws |= dict.fromkeys(islice(sampler.plan.draws(epoch), epoch_rows))
         return list(draws)
 
     def loader_options(self) -> LoaderOptions:
@@ -196,7 +217,7 @@ class FixedReplay(OwnLoaderPolicy):
         )
 
     def batcher(self) -> Batcher:
-        return Batcher(self.sources, self.groups, self.causal, self._aligns)
+        return Batcher(self.sources, self.groups, self.causal, self._aligns_media)
 
     def training_batcher(self) -> Batcher:
         return self.batcher()
@@ -205,9 +226,11 @@ class FixedReplay(OwnLoaderPolicy):
         return ReplayCycle([source.size for source in self.sources[1:]], self.shares, self.seed)
 
     def new_size(self) -> int | None:
+        """Return the number of new rows in an epoch, or None for a stream."""
         return self.sources[NEW].size and len(self.backend.row_order())
 
     def new_order(self, epoch: int) -> Iterator[int]:
+        """Return the indices of the new rows in that epoch's order. A stream's indices count up without end."""
         if self.sources[NEW].size is None:
             return iter(range(2**62))
         with private_rng(self.seed, epoch):
@@ -217,46 +240,50 @@ class FixedReplay(OwnLoaderPolicy):
         return cast(MicroBatches, list(islice(batches, count)))
 
     def trained(self) -> dict[str, float]:
-        laps = [
-            source.rows.first_epoch_size if isinstance(source.rows, Stream) else None for source in self.sources[1:]
-        ]
-        return self.ledger.summary(
-            [one.size or lap or one.corpus_size for one, lap in zip(self.sources[1:], laps, strict=True)]
-        )
+        sizes = []
+        for source in self.sources[1:]:
+            stream_size = source.rows.first_epoch_size if isinstance(source.rows, Stream) else None
+            sizes.append(source.size or stream_size or source.corpus_size)
+        return self.ledger.summary(sizes)
 
     def settings(self) -> dict[str, Json]:
-        return {
+        names = [source.name for source in self.sources[1:]]
+        settings: dict[str, Json] = {
             "replay_ratio": self.ratio,
-            "replay_source_weights": {
-                source.name: share for source, share in zip(self.sources[1:], self.shares, strict=True)
-            },
+            "replay_source_weights": dict(zip(names, self.shares, strict=True)),
             "replay_weight": self.loss.weight,
-            **({"self_replay_weight": max(self.loss.own_weights.values())} if self.loss.own_weights else {}),
-            "replay_loss_mean": "separate" if self.loss.separate else "pooled",
-            **({"replay_kl_weight": self.loss.replay_kl} if self.loss.replay_kl else {}),
-            **({"lwf_weight": self.loss.new_kl} if self.loss.new_kl else {}),
         }
+        if self.loss.source_weights:
+            settings["self_replay_weight"] = max(self.loss.source_weights.values())
+        settings["replay_loss_mean"] = "separate" if self.loss.separate else "pooled"
+        if self.loss.replay_kl:
+            settings["replay_kl_weight"] = self.loss.replay_kl
+        if self.loss.new_kl:
+            settings["lwf_weight"] = self.loss.new_kl
+        return settings
 
     def identity(self) -> dict[str, Json]:
         self.check()
-        found = {**self.settings(), "the seed": self.seed, "the order of the sources": [s.name for s in self.sources]}
+        names = [source.name for source in self.sources]
+        identity = {**self.settings(), "the seed": self.seed, "the order of the sources": names}
         if not self.backend.args.auto_find_batch_size:
-            found["the rows in a step"] = self.shape.rows
-        return found | {f"the rows of {source.name}": source.fingerprint for source in self.sources}
+            identity["the rows in a step"] = self.shape.rows
+        return identity | {f"the rows of {source.name}": source.fingerprint for source in self.sources}
 
 
 def has_media_inputs(batch: Inputs) -> bool:
     return any(name in batch for name in MEDIA_INPUTS)
 
 
-def _bare(collator: object) -> object:
-    """Without the wrapper that removes unused columns."""
+def _unwrap_collator(collator: object) -> object:
+    """Return the collator without Trainer's wrapper that removes unused columns."""
     return getattr(collator, "data_collator", collator)
 
 
 def collated(source: Source, rows: list[Row]) -> Inputs:
+    """Collate copies of the rows, since a collator may change them. Any failure names the source."""
     try:
-        return source.collator([copy.copy(row) if type(row) is dict else row for row in rows])  # It may change them.
+        return source.collator([copy.copy(row) if type(row) is dict else row for row in rows])
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         columns = f", which have the columns {list(rows[0])}" if isinstance(rows[0], Mapping) else ""
         raise ValueError(f"The data collator failed on rows of {source.name!r}{columns}: {error!r}") from error

@@ -1,4 +1,4 @@
-"""Rows that stand for what the model knew: those that the user gave, and those that the model writes."""
+"""Loading and tokenizing replay sources: the rows that the user gave, and the rows that the model generates."""
 
 import math
 import os
@@ -33,18 +33,24 @@ from replay_trainer.inference.generation import end_tokens
 from replay_trainer.models.checksums import parameters_digest, settings_digest
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.sampling import Sampler, sample_cache
-from replay_trainer.replay.self_replay import Exchange, SelfReplayWriter, first_exchanges, in_one_format, load_prompts
+from replay_trainer.replay.self_replay import Exchange, SelfReplayWriter, first_exchanges, load_prompts, unify_format
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.policy import BatchPolicy
 
 SELF = "self"
-_FEWEST_WRITTEN, _MOST_WRITTEN = 64, 4096
-_HELD_OUT_ROWS, _NEAR_PROMPTS = 16, 1000
+_MIN_GENERATED_ROWS = 64
+_MAX_GENERATED_ROWS = 4096
+_HELD_OUT_ROWS = 16
+_NEAR_PROMPTS = 1000
 
 
 def without_self(data: object) -> tuple[object, str | None]:
-    """The rest of a `replay_dataset`, and the name of the source that the model is to write, if it has one."""
+    """Split `"self"` out of a `replay_dataset`.
+
+    Returns:
+        The remaining data or None, and the name of the self-replay source or None.
+    """
 
     def is_self(entry: object) -> bool:
         return isinstance(entry, str) and entry.strip().lower() == SELF and not os.path.isfile(entry)
@@ -73,34 +79,48 @@ def data_given(config: ReplaySettings, replay_dataset: object, ignored: Containe
 
 
 def new_exchanges(backend: TrainerBackend, most: int = _NEAR_PROMPTS) -> list[Exchange]:
-    """Of a sample of the new rows, if those are text that can be read twice."""
+    """Return the first prompt and answer of up to `most` evenly spaced training rows.
+
+    The list is empty unless the rows are text with prompts, and can be read twice.
+    """
     rows = backend.given_new_rows
     if rows is None or isinstance(rows, Mapping) or not can_be_read_twice(rows):
         return []
     if size := size_of(rows):  # A file may be sorted by subject.
         rows = select_rows(rows, np.unique(np.linspace(0, size - 1, most).astype(int)))
-    each = map(_exchanges_in, islice(each_row(rows), most))
-    first = next(each, [])  # Without one, the rest are left unread. Images load slowly.
-    return first and [*first, *chain.from_iterable(each)]
+    exchanges_by_row = map(_exchanges_in, islice(each_row(rows), most))
+    first = next(exchanges_by_row, [])
+    if not first:  # Leave the other rows unread, since images load slowly.
+        return []
+    return [*first, *chain.from_iterable(exchanges_by_row)]
 
 
 def _exchanges_in(row: Row) -> list[Exchange]:
-    with suppress(ValueError):  # The new rows are the trainer's to read, and to refuse.
-        if isinstance(row, Mapping) and not has_media(found := standard_row(row)):
-            return first_exchanges([found])
+    if not isinstance(row, Mapping):
+        return []
+    with suppress(ValueError):  # Reporting bad training rows is left to the trainer.
+        standard = standard_row(row)
+        if not has_media(standard):
+            return first_exchanges([standard])
     return []
 
 
 def public_names(config: ReplaySettings, slices: Sequence[Slice]) -> list[str]:
-    """The names that the user has given to sources or slices, and so expects to see in the card."""
+    """Return the names that the user gave to sources or slices, and so expects to see in the model card."""
     weights = config.replay_source_weights
-    return [*(weights if isinstance(weights, Mapping) else ()), *(found.data.name for found in slices)]
+    return [*(weights if isinstance(weights, Mapping) else ()), *(slice_.data.name for slice_ in slices)]
 
 
 class ReplayData:
-    """One argument's parts, read before any model loads. `own_source` names one that the model is still to write.
+    """The data of one argument, such as `replay_dataset`, read before any model loads.
 
-    Only those values of a `source` column that are in `public` become names.
+    Args:
+        argument: The argument's name, for error messages.
+        public: The values of a `source` column that may be used as source names.
+
+    Attributes:
+        own_source: The name of the self-replay source, which is generated later, or None.
+        used: The names of the sources whose share is above 0.
     """
 
     def __init__(self, data: object, argument: str, weights: NumbersByName = None, public: Iterable[str] = ()) -> None:
@@ -116,54 +136,80 @@ class ReplayData:
 
 
 class ReplayRows:
-    """`parts` and `sources` are what is mixed into training. At a ratio of 0 a method may still use the rows."""
+    """A run's replay data through its three stages: read, `attach` to a trainer, and `prepare`.
+
+    Attributes:
+        parts, sources: The rows mixed into training, before and after tokenizing. Both are empty at a ratio of 0, where
+            a method can still get the rows from `replay_sources`.
+    """
 
     def __init__(self, config: ReplaySettings, replay_dataset: object, slices: Sequence[Slice]) -> None:
         config.check_data(data_given(config, replay_dataset))
         self.is_given = replay_dataset is not None
         self.source_weights = config.replay_source_weights
-        self._config, is_buffer = config, isinstance(replay_dataset, ReplayBuffer)
-        data, weights = None if is_buffer else replay_dataset, config.replay_source_weights
-        self._given = ReplayData(data, "replay_dataset", weights, public_names(config, slices))
+        self._config = config
+        is_buffer = isinstance(replay_dataset, ReplayBuffer)
+        data = None if is_buffer else replay_dataset
+        self._given = ReplayData(data, "replay_dataset", self.source_weights, public_names(config, slices))
         self.own_source = self._given.own_source
         self.renamed = {part.cell: part.name for part in self._given.parts if part.cell and part.cell != part.name}
         self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
         self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
-        self.ratio *= is_buffer or bool(self._given.used)
+        if not (is_buffer or self._given.used):
+            self.ratio = 0.0
         self.replayed = self._given.used if self.ratio else []
         self.parts: list[Part] = []
         self.sources: list[Source] = []
-        self.to_write: int | None = None  # Of the model's own rows. `written` is less if some were unusable.
+        self.to_write: int | None = None  # Self-replay rows to generate. `written` is less if some were unusable.
         self.written: int | None = None
         self.held_out: Source | None = None  # Self-replay rows that are never trained on.
         self._unmixed: dict[int, tuple[list[Source], list[float]]] = {}
 
     def attach(self, backend: TrainerBackend, held_out: Suite | None) -> None:
-        """With the trainer that tokenizes the rows, and the items that written ones must not resemble."""
-        self._backend, self._held_out = backend, held_out
-        self.parts = self._laid_out(self._given) if self.ratio else []
+        """Convert the given rows to the trainer's format.
+
+        Args:
+            held_out: The retention suite, whose items the generated rows must not resemble.
+        """
+        self._backend = backend
+        self._retention_suite = held_out
+        self.parts = self._standardize(self._given) if self.ratio else []
 
     def prepare(self, holds_out_rows: bool) -> None:
-        """Write the self-replay rows, and tokenize all the sources."""
+        """Generate the self-replay rows, and tokenize all the sources.
+
+        Args:
+            holds_out_rows: Whether to set some generated rows aside in `held_out`, to measure drift on.
+        """
         if self.ratio and (name := self._given.own_source):
-            spare = min(_HELD_OUT_ROWS, self._config.self_replay_rows or _HELD_OUT_ROWS) * holds_out_rows
-            # Without steering, the count must stay the one that earlier releases' checkpoints were trained on.
-            share, fewest = (_share_of(name, self._given.weights), spare) if spare else (1.0, _FEWEST_WRITTEN)
-            if spare and (pack := self._backend.pack_length):  # What is drawn is then a pack of them.
-                share *= max(pack / self._config.value_of("self_replay_length"), 1)
-            self.to_write = self._config.self_replay_rows or self.drawn_rows(self.ratio, share, fewest)
-            own = self._write(name, self.to_write, spare)
-            if spare:
-                own, unseen = _split_off(own, spare)
-                (self.held_out,) = self._tokenized([unseen])
-            self.parts.append(own)
-            self.written = size_of(own.rows)
-        self.sources = self._tokenized(self.parts)
+            if holds_out_rows:
+                held_out_count = min(_HELD_OUT_ROWS, self._config.self_replay_rows or _HELD_OUT_ROWS)
+                share = _share_of(name, self._given.weights)
+                minimum = held_out_count
+                if pack_length := self._backend.pack_length:  # Each draw is then a pack of several rows.
+                    share *= max(pack_length / self._config.value_of("self_replay_length"), 1)
+            else:
+                # The row count must stay the one that earlier releases' checkpoints were trained on.
+                held_out_count = 0
+                share = 1.0
+                minimum = _MIN_GENERATED_ROWS
+            self.to_write = self._config.self_replay_rows or self.drawn_rows(self.ratio, share, minimum)
+            generated = self._generate(name, self.to_write, held_out_count)
+            if held_out_count:
+                generated, held_out = _split_off(generated, held_out_count)
+                (self.held_out,) = self._tokenize([held_out])
+            self.parts.append(generated)
+            self.written = size_of(generated.rows)
+        self.sources = self._tokenize(self.parts)
         for source in self.sources:
             source.is_self_generated = source.name == self._given.own_source
 
     def replay_sources(self, to_write: int) -> tuple[list[Source], list[float]]:
-        """And their shares, whether or not they are mixed in. If not, the model writes about so many of its own."""
+        """Return the replay sources and their shares, whether or not they are mixed into training.
+
+        Args:
+            to_write: About how many self-replay rows to generate, if the sources are not mixed in.
+        """
         if self.ratio:
             return self.sources, _shares(self.sources, self._given.weights)
         if to_write not in self._unmixed:
@@ -171,73 +217,85 @@ class ReplayRows:
         return self._unmixed[to_write]
 
     def sources_of(self, given: ReplayData, to_write: int) -> tuple[list[Source], list[float]]:
+        """Return the tokenized sources of `given` and their shares, with about `to_write` rows for `"self"`."""
         with private_rng(self._backend.args.seed):
-            own = [self._write(given.own_source, to_write)] if given.own_source else []
-            sources = self._tokenized(self._laid_out(given) + own)
+            generated = [self._generate(given.own_source, to_write)] if given.own_source else []
+            sources = self._tokenize(self._standardize(given) + generated)
         return sources, _shares(sources, given.weights)
 
-    def drawn_rows(self, ratio: float, share: float = 1.0, fewest: int = _FEWEST_WRITTEN) -> int:
-        """That share of the replay rows that the run would draw at that ratio, within the limits on writing them."""
-        args, new = self._backend.args, self._backend.trainer.train_dataset
+    def drawn_rows(self, ratio: float, share: float = 1.0, fewest: int = _MIN_GENERATED_ROWS) -> int:
+        """Return how many rows to generate: `share` of the replay rows that the run would draw at `ratio`.
+
+        The result is at least `fewest`, and at most `_MAX_GENERATED_ROWS`.
+        """
+        args = self._backend.args
+        new = self._backend.trainer.train_dataset
+        rows_per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         if self._backend.keeps_own_batches:
-            step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-            rows = self._backend.planned_steps() * step / (1 - ratio)
+            rows = self._backend.planned_steps() * rows_per_step / (1 - ratio)
         elif args.max_steps > 0 or new is None or (size := size_of(new)) is None:
-            rows = float(args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
+            rows = float(args.max_steps * rows_per_step)
         else:
             rows = args.num_train_epochs * size / (1 - ratio)
-        return min(max(math.ceil(rows * ratio * share), fewest), _MOST_WRITTEN)
+        return min(max(math.ceil(rows * ratio * share), fewest), _MAX_GENERATED_ROWS)
 
-    def _laid_out(self, given: ReplayData) -> list[Part]:
+    def _standardize(self, given: ReplayData) -> list[Part]:
         if not given.parts:
             return []
-        encoder, is_collated, as_new = (
-            self._backend.encoder(),
-            self._backend.collated_rows(),
-            self._backend.as_new_rows(),
-        )
+        encoder = self._backend.encoder()
+        is_collated = self._backend.collated_rows()
+        as_new = self._backend.as_new_rows()
         standard = training_layout(encoder)
 
-        def lay_out(row: Row) -> Row:
+        def standardize_row(row: Row) -> Row:
             return to_trl_format(row, encoder.has_chat_template) if is_collated(row) else standard(as_new(row))
 
-        as_given = self._backend.couples_rows  # Their columns are for its collator, whatever they are called.
-        claims = MediaCollator(encoder).handles_part
-        return [part if as_given or claims(part) else standardize_part(part, lay_out) for part in given.parts]
+        keep_columns = self._backend.couples_rows  # The user's collator reads these columns, whatever their names.
+        is_media_part = MediaCollator(encoder).handles_part
+        return [
+            part if keep_columns or is_media_part(part) else standardize_part(part, standardize_row)
+            for part in given.parts
+        ]
 
-    def _tokenized(self, parts: Sequence[Part]) -> list[Source]:
-        with _bars_only_if_slow(parts):
+    def _tokenize(self, parts: Sequence[Part]) -> list[Source]:
+        with _hide_progress_bars_if_small(parts):
             return [self._backend.replay_source(part, self._config.replay_max_length) for part in parts]
 
     def _writers(self, encoder: Encoder, wanted: int) -> list[tuple[SelfReplayWriter, int]]:
-        """And how many rows each is to write."""
+        """Return the self-replay writers, each with its number of the `wanted` rows."""
         config = self._config
         writer = SelfReplayWriter(encoder, config, self._prompts, self._backend.data_seed)
-        if not (near := math.floor(wanted * config.value_of("self_replay_near"))):
+        near_count = math.floor(wanted * config.value_of("self_replay_near"))
+        if not near_count:
             return [(writer, wanted)]
-        if not (encoder.kind == "causal" and (new := new_exchanges(self._backend))):
+        exchanges = new_exchanges(self._backend) if encoder.kind == "causal" else []
+        if not exchanges:
             raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
-        own_weight = config.replay_weight if config.self_replay_weight is None else config.self_replay_weight
-        broad = writer.with_task_prefixes(new) if own_weight == 0 and self.ratio else writer
-        return [(broad, wanted - near), (writer.near(new), near)]
+        loss_weight = config.replay_weight if config.self_replay_weight is None else config.self_replay_weight
+        broad = writer.with_task_prefixes(exchanges) if loss_weight == 0 and self.ratio else writer
+        return [(broad, wanted - near_count), (writer.near(exchanges), near_count)]
 
-    def _write(self, name: str, drawn: int, spare: int = 0) -> Part:
-        backend, wanted = self._backend, (self._config.self_replay_rows or drawn) + spare
-        model, engine, encoder = backend.base_model, backend.engine, backend.encoder()
+    def _generate(self, name: str, count: int, extra: int = 0) -> Part:
+        """Generate `self_replay_rows` rows, or `count` if that is unset, and `extra` more."""
+        backend = self._backend
+        wanted = (self._config.self_replay_rows or count) + extra
+        model = backend.base_model
+        engine = backend.engine
+        encoder = backend.encoder()
         writers = self._writers(encoder, wanted)
         weights = [parameters_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
         cache = sample_cache(backend.private_folder, backend.args.should_save)
         cache = cache.within([*weights, settings_digest(model), decoding])
-        held_out: OverlapIndex | None = self._held_out.index() if self._held_out else None
+        held_out: OverlapIndex | None = self._retention_suite.index() if self._retention_suite else None
         with ExitStack() as stack, engine.autocast():
             sampler = Sampler(
                 lambda: stack.enter_context(engine.ready_to_score(model)), encoder, self._config, backend.ranks, cache
             )
             rows = [
-                row for one, count in writers for row in one.write(count, sampler, held_out, backend.shows_progress)
+                row for writer, size in writers for row in writer.write(size, sampler, held_out, backend.shows_progress)
             ]
-        rows = in_one_format(rows, encoder)
+        rows = unify_format(rows, encoder)
         if backend.args.should_save:
             write_atomically(backend.private_folder / "self_replay.jsonl", json_lines(rows))
         if len(rows) < wanted and backend.ranks.index == 0:
@@ -267,7 +325,7 @@ def _share_of(name: str, weights: NumbersByName) -> float:
 
 
 def _split_off(part: Part, count: int) -> tuple[Part, Part]:
-    """The rest, and so many rows spread evenly, but at most half."""
+    """Return the part without `count` evenly spaced rows, and those rows. At most half are split off."""
     size = size_of(part.rows) or 0
     if size < 2:
         raise ValueError("max_drift holds out some of the model's own rows, and it wrote only one. Drop max_drift.")
@@ -280,23 +338,25 @@ def _shares(sources: Sequence[Source], weights: NumbersByName) -> list[float]:
 
 
 def sampled_rows(sources: Sequence[Source], shares: Sequence[float], count: int, seed: int) -> list[tuple[int, int]]:
-    """Each source's share of `count` rows, as (source, row). No row comes twice, and a stream gives its first."""
+    """Return each source's share of `count` rows, as (source index, row index) pairs.
+
+    No row is repeated. A stream gives its first rows.
+    """
     rows = []
     for index, (source, share) in enumerate(zip(sources, shares, strict=True)):
         size = wanted = math.ceil(round(share * count, 6))
         if isinstance(source.rows, Stream):
             source.rows[wanted]  # Finds the end of a short stream.
             size = min(source.rows.first_epoch_size or wanted, wanted)
-        chosen = np.random.default_rng([seed, index]).choice(
-            source.size or size, min(wanted, source.size or size), replace=False
-        )
+        available = source.size or size
+        chosen = np.random.default_rng([seed, index]).choice(available, min(wanted, available), replace=False)
         rows += [(index, int(row)) for row in np.sort(chosen)]
     return rows
 
 
 @contextmanager
-def _bars_only_if_slow(parts: Sequence[Part]) -> Iterator[None]:
-    """Each source would otherwise leave four finished progress bars on the screen."""
+def _hide_progress_bars_if_small(parts: Sequence[Part]) -> Iterator[None]:
+    """Hide the progress bars of `datasets` for small data, where each source would leave four on the screen."""
     hide = datasets.is_progress_bar_enabled() and sum(size_of(part.rows) or 0 for part in parts) < 5000
     if hide:
         datasets.disable_progress_bars()

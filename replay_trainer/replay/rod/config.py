@@ -56,7 +56,7 @@ class RoDSettings(ReplaySettings):
         if self.selection_trace:
             self.check_unused(_UNUSED_WITH_TRACE, "with a selection_trace. Drop it.")
         elif self.selection == "joint":
-            advice = "The share emerges from the scores, and replay_preference moves it."
+            advice = "The scores decide replay's share. To shift it, set replay_preference."
             self.check_unused(["replay_ratio"], f"with selection='joint'. Drop it. {advice}")
         else:
             self.check_unused(_UNUSED_BY_ABLATION[self.selection], f"with selection={self.selection!r}. Drop it.")

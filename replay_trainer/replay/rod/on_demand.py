@@ -1,4 +1,4 @@
-"""What surrounds the selection of rows: the reference losses before a run, and the trace of its choices."""
+"""Replay on Demand around the training loop: reference losses before the run, and the trace, logs and report."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from replay_trainer.privacy import public_name
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.buffer_policy import needs_fixed_rows
 from replay_trainer.replay.rod.config import RANKED_SIDES, RoDSettings
-from replay_trainer.replay.rod.policy import Selector
+from replay_trainer.replay.rod.policy import SelectionPolicy
 from replay_trainer.replay.rod.references import ReferenceScorer, check_reference
 from replay_trainer.replay.rod.specialist import Specialist
 from replay_trainer.replay.rod.trace import Step, Trace
@@ -34,6 +34,8 @@ TRACE_FILE = "selection_trace.safetensors"
 
 
 class RoDPolicyFactory(PolicyFactory):
+    """Checks RoD's arguments before any model loads, and later makes the policy."""
+
     def __init__(self, config: RoDSettings, replay_dataset: object, reference_model: object) -> None:
         if replay_dataset is None and not config.auto:
             raise ValueError("Replay on Demand chooses between new and replay rows. Pass a replay_dataset.")
@@ -47,8 +49,8 @@ class RoDPolicyFactory(PolicyFactory):
             raise ValueError(
                 "specialist_max_steps has no effect with a reference_model, which takes the specialist's place."
             )
-        found = None if reference_model is None else find_model("reference_model", reference_model, None, False)
-        self._reference: Callable[[], StoredModel | torch.nn.Module | None] = lambda: found
+        reference = None if reference_model is None else find_model("reference_model", reference_model, None, False)
+        self._reference: Callable[[], StoredModel | torch.nn.Module | None] = lambda: reference
         self.shared_folder = Path(config.reference_cache_dir).expanduser() if config.reference_cache_dir else None
         with suppress(OSError, ValueError):  # The policy refuses a trace that cannot be read.
             self.template_time = config.selection_trace and Trace.load(config.selection_trace).template_time
@@ -61,8 +63,13 @@ class RoDPolicyFactory(PolicyFactory):
         return ReplayOnDemand(backend, rows.sources, cast(RoDSettings, config), reference, folder)
 
 
-class ReplayOnDemand(Selector):
-    """`folder` is for the reference losses and the specialist."""
+class ReplayOnDemand(SelectionPolicy):
+    """Adds reference scoring, checkpoints and reporting to the selection of rows.
+
+    Args:
+        reference: The reference model for new rows. If None, a specialist is trained when one is needed.
+        folder: Where the reference losses and the specialist are cached.
+    """
 
     def __init__(
         self,
@@ -73,67 +80,85 @@ class ReplayOnDemand(Selector):
         folder: Path,
     ) -> None:
         super().__init__(backend, replay, config)
-        self._reference, self._folder = reference, folder
+        self._reference = reference
+        self._folder = folder
         if reference is not None:
             check_reference(reference, self)
         elif self.is_scored[0] and (self.sources[NEW].size or 0) < 2:
             raise ValueError("A specialist cannot be trained on a stream or a single row. Pass a reference_model.")
-        self._lacks_references = any(self.is_scored)
-        self._loaded: torch.nn.Module | None = None
+        self._needs_reference_losses = any(self.is_scored)
+        self._loaded_reference: torch.nn.Module | None = None
         self._digests: dict[str, Json] = {}
         self._reference_name: str | None = None
-        self._specialist: str | None = None
+        self._specialist_name: str | None = None
         self._vulnerability: dict[str, float] | None = None
         self._resumed_steps: list[Step] = []
         self._logged_steps = 0
 
     def on_start(self) -> None:
-        if not self._lacks_references:
+        if not self._needs_reference_losses:
             return
-        model, given = self.backend.model, self._reference
+        model = self.backend.model
+        given = self._reference
         if isinstance(given, StoredModel):
             self._reference_name = public_name(given.location.name)
-            self._loaded = given.load(dtype=next(model.parameters()).dtype, device=None, merge=False)
+            self._loaded_reference = given.load(dtype=next(model.parameters()).dtype, device=None, merge=False)
         elif given is not None:
-            self._reference_name, self._loaded = public_name(getattr(given, "name_or_path", "")) or "given", given
-        if self._loaded is not None:
-            self.backend.engine.adopt(self._loaded)
-        reference = None if self._loaded is None else parameters_digest(self._loaded)
+            self._reference_name = public_name(getattr(given, "name_or_path", "")) or "given"
+            self._loaded_reference = given
+        if self._loaded_reference is not None:
+            self.backend.engine.adopt(self._loaded_reference)
+        reference = None if self._loaded_reference is None else parameters_digest(self._loaded_reference)
         self._digests = {"the starting model": parameters_digest(model), "the reference model": reference}
 
     def identity(self) -> dict[str, Json]:
         return super().identity() | self._digests
 
     def resume(self, checkpoint: Path | None, state: RunState, is_same_run: bool) -> None:
-        """Scoring takes time, so it waits until the checkpoint has been checked."""
-        if self._lacks_references:
+        """Compute the reference losses and restore the trace. Scoring is slow, so it follows the resume checks."""
+        if self._needs_reference_losses:
             self._score_references(state.get("specialist"))
-            self._reference, self._lacks_references = None, False
+            self._reference = None
+            self._needs_reference_losses = False
         free_memory()
         path = Path(checkpoint or "", TRACE_FILE)
         self._resumed_steps = Trace.load(path).steps if is_same_run and path.exists() else []
 
     def _score_references(self, resumed_specialist: str | None) -> None:
-        model, reference, self._loaded = self.backend.model, self._loaded, None
-        start, new, after = weights_digest(model), {}, None
+        """Score the new rows with the reference model, and the replay rows with the base model.
+
+        Also estimate each replay source's vulnerability: how much higher the reference model's loss on it is than the
+        base model's.
+        """
+        model = self.backend.model
+        reference = self._loaded_reference
+        self._loaded_reference = None  # So that `del` below frees it.
+        start_digest = weights_digest(model)
+        new_losses: dict[int, float] = {}
+        reference_means = None
         self.check()
         if self.is_scored[0]:
             if reference is None:
-                specialist = Specialist(self, start, self._folder, resumed_specialist)
-                self._specialist, (reference, steps) = specialist.folder.name, specialist.obtain()
+                specialist = Specialist(self, start_digest, self._folder, resumed_specialist)
+                reference, steps = specialist.load_or_train()
+                self._specialist_name = specialist.folder.name
                 self._reference_name = f"a specialist trained for {steps:,} steps"
             with ExitStack() as stack:
                 scorer = ReferenceScorer(self, reference, weights_digest(reference), self._folder, stack)
-                new = scorer.table(0, "Reference losses of new rows")
+                new_losses = scorer.losses_by_key(0, "Reference losses of new rows")
                 # Another architecture's loss on a source says nothing of what this model would forget there.
-                after = scorer.source_means() if parameter_count(reference) == parameter_count(model) else None
+                if parameter_count(reference) == parameter_count(model):
+                    reference_means = scorer.source_means()
             del scorer, reference
             free_memory()
         with ExitStack() as stack:
             base = self.backend.base_model
-            scorer = ReferenceScorer(self, base, start if base is model else weights_digest(base), self._folder, stack)
-            self.references = new, scorer.table(1, "Reference losses of replay rows")
-            self._vulnerability = after and {name: after[name] - loss for name, loss in scorer.source_means().items()}
+            base_digest = start_digest if base is model else weights_digest(base)
+            scorer = ReferenceScorer(self, base, base_digest, self._folder, stack)
+            self.references = new_losses, scorer.losses_by_key(1, "Reference losses of replay rows")
+            self._vulnerability = reference_means and {
+                name: reference_means[name] - loss for name, loss in scorer.source_means().items()
+            }
 
     def on_train_begin(self) -> None:
         self.trace = replace(self.trace, rows_per_step=self.shape.rows, steps=list(self._resumed_steps))
@@ -148,12 +173,13 @@ class ReplayOnDemand(Selector):
         self._write_trace(self.backend.private_folder)
 
     def save(self, checkpoint: Path, state: RunState) -> None:
-        state["specialist"] = self._specialist
+        state["specialist"] = self._specialist_name
         self._write_trace(checkpoint)
 
     def logs(self) -> dict[str, float]:
-        """Of the steps since the last log."""
-        first, self._logged_steps = self._logged_steps, len(self.trace.steps)
+        """Return replay's shares and the mean scores, over the steps since the last log."""
+        first = self._logged_steps
+        self._logged_steps = len(self.trace.steps)
         if first >= self._logged_steps:
             return {}
         window = self.trace.window(first, self._logged_steps)

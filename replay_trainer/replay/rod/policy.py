@@ -27,9 +27,13 @@ from replay_trainer.training.policy import MicroBatches
 
 @dataclass(frozen=True)
 class Selection:
-    """A score is a row's loss now minus its reference loss. One nearer 0 than `noise` is rounding, and counts as 0.
+    """The rule that picks a step's rows by score: a row's current loss minus its reference loss.
 
-    Ties go by lot. `ratio` fixes replay's share, for the ablations; a side whose scores are all 0 is then uniform.
+    Attributes:
+        ratio: Fixes replay's share, for the ablations. A side whose scores are all 0 is then sampled uniformly.
+        preference: A factor on the scores of replay rows.
+        noise: A score closer to 0 than this is rounding error, and counts as 0.
+        seed: Seeds the random order that breaks ties.
     """
 
     ratio: float | None
@@ -38,25 +42,42 @@ class Selection:
     seed: int
 
     def choose(self, scores: np.ndarray, is_replay: np.ndarray, keep: int, step: int) -> np.ndarray:
-        """The positions of the rows to train, in order. A row whose score is not finite is never among them."""
-        merit = np.where(np.abs(scores) < self.noise, 0, np.nan_to_num(scores))
-        merit = merit * np.where(is_replay, self.preference, 1)
-        lots = np.random.default_rng([self.seed, step]).permutation(len(scores))
-        ranked = np.lexsort((lots, -merit))
+        """Return the sorted positions of the `keep` best rows. A row whose score is not finite is never chosen."""
+        priority = np.where(np.abs(scores) < self.noise, 0, np.nan_to_num(scores))
+        priority = priority * np.where(is_replay, self.preference, 1)
+        tie_breakers = np.random.default_rng([self.seed, step]).permutation(len(scores))
+        ranked = np.lexsort((tie_breakers, -priority))
         ranked = ranked[np.isfinite(scores[ranked])]
         if self.ratio is None:
             return np.sort(ranked[:keep])
         # Rounding the running total, not each step's, makes the share right over the run.
-        quota = math.floor(self.ratio * keep * (step + 1) + 0.5) - math.floor(self.ratio * keep * step + 0.5)
-        return np.sort(np.concatenate([ranked[~is_replay[ranked]][: keep - quota], ranked[is_replay[ranked]][:quota]]))
+        replay_count = math.floor(self.ratio * keep * (step + 1) + 0.5) - math.floor(self.ratio * keep * step + 0.5)
+        best_new = ranked[~is_replay[ranked]][: keep - replay_count]
+        best_replay = ranked[is_replay[ranked]][:replay_count]
+        return np.sort(np.concatenate([best_new, best_replay]))
 
 
 # How far apart one row's loss can come out in two batches, in nats per token.
-_FULL_PRECISION_NOISE, _HALF_PRECISION_NOISE = 1e-4, 1e-2
+_FULL_PRECISION_NOISE = 1e-4
+_HALF_PRECISION_NOISE = 1e-2
 
 
-class Selector(FixedReplay):
-    """`references` holds the reference loss of each new, and each replay, candidate by its key."""
+def _finite_mean(values: np.ndarray) -> float:
+    finite = values[np.isfinite(values)]
+    return float(finite.mean()) if len(finite) else math.nan
+
+
+class SelectionPolicy(FixedReplay):
+    """Scores each step's candidates and trains on the best, or follows a recorded trace.
+
+    Pairs are indexed by side: 0 for new rows, and 1 for replay rows.
+
+    Attributes:
+        is_scored: Whether each side is ranked by score.
+        references: For each side, the reference loss of every candidate by its key.
+        curriculum: The `selection_trace` to follow, if one was given.
+        trace: The choices of this run.
+    """
 
     def __init__(self, backend: TrainerBackend, replay: Sequence[Source], config: RoDSettings) -> None:
         super().__init__(backend, replay, config, config.replay_ratio)
@@ -89,11 +110,13 @@ class Selector(FixedReplay):
     def plan(self) -> PoolPlan | RecordedPlan:
         if self.curriculum:
             return RecordedPlan(self.curriculum.regrouped(self.shape.rows))
-        multiplier, drop_last = self.config.candidate_multiplier, self.backend.args.dataloader_drop_last
+        multiplier = self.config.candidate_multiplier
+        drop_last = self.backend.args.dataloader_drop_last
         return PoolPlan(self.new_size(), self.new_order, self.cycle(), self.shape.rows, multiplier, drop_last)
 
     def total_steps(self) -> int:
-        args, steps = self.backend.args, self.plan().steps or 0
+        args = self.backend.args
+        steps = self.plan().steps or 0
         if args.max_steps > 0:
             return args.max_steps
         return steps if self.curriculum else math.ceil(args.num_train_epochs * steps)
@@ -108,57 +131,61 @@ class Selector(FixedReplay):
         self._batcher = self.batcher()
         self._runner = self.runner(self.backend.model)
         reader = PoolReader(self._batcher, self.candidate_maker(), self.shape)
-        # The winners are collated later, in the main process, so there is nothing here to pin.
+        # The chosen rows are collated later, in the main process, so there is nothing here to pin.
         options = self.loader_options() | {"pin_memory": False}
         return MixedLoader(reader, PoolSampler(self.plan(), self._batcher, self.shape), self.seed, options)
 
     def micro_batches(self, batches: Iterator[object], count: int) -> MicroBatches:
-        pool, streamed, own = cast(tuple[Pool, dict[Draw, Row], list[Candidate]], next(batches))
-        step, shape = self.backend.trainer.state.global_step, self.shape
-        found = self._scores(pool.draws[shape.rank :: shape.ranks], own)
-        row_keys, raw = zip(*self.ranks.interleave(found), strict=True)
-        scores = np.array(raw, dtype=float)  # None, for a row without labels, becomes NaN.
+        pool, streamed, candidates = cast(tuple[Pool, dict[Draw, Row], list[Candidate]], next(batches))
+        step = self.backend.trainer.state.global_step
+        shape = self.shape
+        local_scores = self._scores(pool.draws[shape.rank :: shape.ranks], candidates)
+        row_keys, raw_scores = zip(*self.ranks.interleave(local_scores), strict=True)
+        scores = np.array(raw_scores, dtype=float)  # None, for a row without labels, becomes NaN.
         is_replay = np.array([draw.source != NEW for draw in pool.draws])
         not_finite = [
-            draw for draw, score in zip(pool.draws, raw, strict=True) if score is not None and not math.isfinite(score)
+            draw
+            for draw, score in zip(pool.draws, raw_scores, strict=True)
+            if score is not None and not math.isfinite(score)
         ]
         self._report_not_finite(not_finite, scores)
 
         chosen = self._selection.choose(scores, is_replay, pool.keep, step)
         draws = [pool.draws[position] for position in chosen]
-        sides = [scores[np.isfinite(scores) & (is_replay == side)] for side in (False, True)]
-        new, replay = (
-            float(side.mean()) if scored and len(side) else math.nan
-            for side, scored in zip(sides, self.is_scored, strict=True)
-        )
+        new_mean = _finite_mean(scores[~is_replay]) if self.is_scored[0] else math.nan
+        replay_mean = _finite_mean(scores[is_replay]) if self.is_scored[1] else math.nan
         keys = [row_keys[position] for position in chosen]
-        self.trace.steps.append(Step(draws, keys, int((~is_replay).sum()), (new, replay), len(not_finite)))
+        self.trace.steps.append(Step(draws, keys, int((~is_replay).sum()), (new_mean, replay_mean), len(not_finite)))
 
         micro_batches = list(self._batcher.split_step(draws, shape, streamed))
-        # Trainer decides when to step by counting micro-batches, so a short step is made up with fillers.
+        # Trainer decides when to step by counting micro-batches, so a short step is padded with fillers.
         micro_batches += [[PassRows(pool.draws[:1], streamed, filler=True)]] * (count - len(micro_batches))
         return [self._batcher[orders] for orders in micro_batches]
 
     def _scores(self, draws: list[Draw], candidates: list[Candidate]) -> list[tuple[int, float | None]]:
-        """Each row's key and score. A side that the rule does not rank scores 0."""
+        """Return each row's key and score. The score is 0 on an unranked side, and None without labels."""
         sides = [int(draw.source != NEW) for draw in draws]
-        wanted = [candidate for candidate, side in zip(candidates, sides, strict=True) if self.is_scored[side]]
+        to_score = [candidate for candidate, side in zip(candidates, sides, strict=True) if self.is_scored[side]]
         with self.backend.engine.autocast():
-            losses = iter(mean_losses(self._runner, wanted))
-        found = []
+            losses = iter(mean_losses(self._runner, to_score))
+        scores: list[tuple[int, float | None]] = []
         for draw, candidate, side in zip(draws, candidates, sides, strict=True):
-            score = next(losses) if self.is_scored[side] else 0.0 if candidate.requests else None
-            if self.is_scored[side] and score is not None:
+            if not self.is_scored[side]:
+                scores.append((candidate.row_key, 0.0 if candidate.requests else None))
+                continue
+            score = next(losses)
+            if score is not None:
                 if candidate.key not in self.references[side]:
                     raise RuntimeError(
                         f"Row {draw.row} of {self.sources[draw.source].name!r} has no reference loss: it changed since "
-                        "they were computed. RoD needs rows that read the same each time, and one trainer a run."
+                        "they were computed. Make the rows deterministic, and create a new trainer for each run."
                     )
                 score -= self.references[side][candidate.key]
-            found.append((candidate.row_key, score))
-        return found
+            scores.append((candidate.row_key, score))
+        return scores
 
     def _report_not_finite(self, draws: list[Draw], scores: np.ndarray) -> None:
+        """Raise if no score is finite. Otherwise warn, once a run, about the first of `draws`."""
         if not draws:
             return
         step = self.backend.trainer.state.global_step + 1
@@ -174,12 +201,15 @@ class Selector(FixedReplay):
             )
 
     def _check_curriculum(self, trace: Trace) -> None:
-        path, names = self.config.selection_trace, [source.name for source in self.sources]
+        """Raise unless the trace was recorded on these rows and is long enough for this run."""
+        path = self.config.selection_trace
+        names = [source.name for source in self.sources]
         if len(trace.sources) != len(names):  # Their names may differ. Their rows are checked below.
             raise ValueError(
                 f"The trace {path} is from other data: its sources are {trace.sources}, and these are {names}."
             )
-        if not 0 < self.total_steps() <= (steps := len(trace.regrouped(self.shape.rows))):
+        steps = len(trace.regrouped(self.shape.rows))
+        if not 0 < self.total_steps() <= steps:
             raise ValueError(
                 f"The trace {path} fills {steps} steps of {self.shape.rows} rows. Leave max_steps unset, or lower it."
             )
@@ -195,14 +225,14 @@ class Selector(FixedReplay):
                 )
 
     def trained(self) -> dict[str, float]:
-        offered, not_finite = (
-            sum(getattr(step, name) for step in self.trace.steps) for name in ("offered", "not_finite")
-        )
-        return super().trained() | {"new_rows_offered": offered, "not_finite": not_finite}
+        return super().trained() | {
+            "new_rows_offered": sum(step.offered for step in self.trace.steps),
+            "not_finite": sum(step.not_finite for step in self.trace.steps),
+        }
 
     def settings(self) -> dict[str, Json]:
-        config, shared = self.config, {name: value for name, value in super().settings().items() if value is not None}
+        shared = {name: value for name, value in super().settings().items() if value is not None}
         if self.curriculum:
             return {"selection": "from a trace", **shared}
-        own = ("selection", "candidate_multiplier", "replay_preference", "score_fraction")
-        return {name: getattr(config, name) for name in own} | shared
+        names = ("selection", "candidate_multiplier", "replay_preference", "score_fraction")
+        return {name: getattr(self.config, name) for name in names} | shared
