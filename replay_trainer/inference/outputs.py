@@ -1,4 +1,4 @@
-"""A model's outputs at a batch's labelled positions. Where it can, it stops short of the output layer."""
+"""Reading a model's outputs at a batch's labelled positions, as hidden states instead of logits where possible."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -20,22 +20,34 @@ Result = TypeVar("Result")
 
 
 class OutputReader:
-    """Tries the model on `sample` to learn how its logits come about. Under ZeRO-3 all ranks call it together."""
+    """Reads a model's outputs for distillation. Under ZeRO-3 all ranks call each method together.
+
+    It runs the model on `sample` to find the linear output layer. If there is one, the outputs are that layer's inputs
+    and weights, so the full logits are never computed.
+
+    Attributes:
+        head: The linear output layer, or None if the model's logits must be read directly.
+        trunk: The module whose output goes into `head`, if there is one.
+        scale, cap: The factor and soft cap that the model applies to the logits.
+    """
 
     def __init__(self, model: torch.nn.Module, sample: Inputs) -> None:
-        self.model, self.inner, self.kind = model, inner_model(model), model_kind(model)
+        self.model = model
+        self.inner = inner_model(model)
+        self.kind = model_kind(model)
         parameters = inspect.signature(type(self.inner).forward).parameters.values()
-        self._takes_any = any(found.kind == found.VAR_KEYWORD for found in parameters)
-        self._declared, self._is_sharded = model_inputs(model), is_sharded(model)
+        self._accepts_kwargs = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+        self._input_names = model_inputs(model)
+        self._is_sharded = is_sharded(model)
         with evaluating(model):
             layer = find_output_layer(model, self._inputs(sample, has_head=True))
-        self.is_at_labels = True  # False once it has read a head whose outputs have no label each.
+        self.is_at_labels = True  # False once outputs were read that do not match labels one to one.
         self.head = layer.linear if layer else None
         self.trunk = layer.trunk if layer else None
         self.scale, self.cap = (layer.scale, layer.cap) if layer else (1.0, None)
 
     def _inputs(self, batch: Inputs, has_head: bool) -> Inputs:
-        inputs = {name: value for name, value in batch.items() if self._takes_any or name in self._declared}
+        inputs = {name: value for name, value in batch.items() if self._accepts_kwargs or name in self._input_names}
         if self.kind == "other" and not has_head:  # Its forward may insist on labels.
             return inputs
         if self.kind == "seq2seq" and "decoder_input_ids" not in inputs:
@@ -44,25 +56,26 @@ class OutputReader:
         return inputs if self.kind == "other" else inputs | {"use_cache": False}
 
     def read(self, batch: Inputs) -> Logits:
-        """By a forward pass of its own. A sharded model's give no gradient."""
-        logits = self._at_labels(self._forward(batch), batch)
+        """Run a forward pass and return its outputs. For a sharded model, the head's weights are detached copies."""
+        logits = self._select_labelled(self._forward(batch), batch)
         if self.head is None:
             return logits
         if not (self._is_sharded or self.head.weight.is_meta):
             logits = replace(logits, hidden=logits.hidden.to(self.head.weight.device))
             return replace(logits, weight=self.head.weight, bias=self.head.bias)
-        found = []
+        copies = []
 
-        def keep(whole: Logits) -> torch.Tensor:
-            weight, bias = (None if value is None else value.detach().clone() for value in (whole.weight, whole.bias))
-            found.append(replace(whole, weight=weight, bias=bias))
-            return whole.hidden
+        def copy_weights(gathered: Logits) -> torch.Tensor:
+            weight = None if gathered.weight is None else gathered.weight.detach().clone()
+            bias = None if gathered.bias is None else gathered.bias.detach().clone()
+            copies.append(replace(gathered, weight=weight, bias=bias))
+            return gathered.hidden
 
-        self.through_head(logits, keep)
-        return found[0]
+        self.through_head(logits, copy_weights)
+        return copies[0]
 
     def through_head(self, logits: Logits, work: Callable[[Logits], Result]) -> Result:
-        """Give `work` the layer's weights while an engine has them gathered."""
+        """Return `work(logits)`, called with the output layer's weights attached while they are gathered."""
 
         def with_weights(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Result:
             return work(replace(logits, hidden=hidden, weight=weight, bias=bias))
@@ -81,7 +94,10 @@ class OutputReader:
 
     @contextmanager
     def watching(self) -> Iterator[list[torch.Tensor | None]]:
-        """Collects what `reuse` needs from someone else's forward pass. TRL's never calls the output layer."""
+        """Record the outputs of the caller's forward passes, for `reuse`.
+
+        The hook goes on the trunk where there is one, because TRL's loss never calls the output layer.
+        """
         seen: list[torch.Tensor | None] = []
         with ExitStack() as stack:
             if self.head is None:
@@ -94,16 +110,20 @@ class OutputReader:
             yield seen
 
     def reuse(self, seen: Sequence[torch.Tensor | None], batch: Inputs) -> Logits:
-        """For `through_head`. If the watched pass was not one on this batch, it takes a pass of its own."""
-        rows = batch_size_of(batch)
-        usable = (found for found in seen if found is not None and found.requires_grad and len(found) == rows)
-        states = next(usable, None)
-        return self._at_labels(self._forward(batch) if states is None else states, batch)
+        """Return the outputs that `watching` recorded for this batch, to pass to `through_head`.
 
-    def _at_labels(self, states: torch.Tensor, batch: Inputs) -> Logits:
+        If no recorded pass matches the batch, a new forward pass is run.
+        """
+        rows = batch_size_of(batch)
+        usable = (output for output in seen if output is not None and output.requires_grad and len(output) == rows)
+        states = next(usable, None)
+        return self._select_labelled(self._forward(batch) if states is None else states, batch)
+
+    def _select_labelled(self, states: torch.Tensor, batch: Inputs) -> Logits:
+        """Return the outputs at the labelled positions, or all outputs if they do not match the labels."""
         labels = batch.get("shift_labels", batch.get("labels"))
         if not isinstance(labels, torch.Tensor):
-            return self._everywhere(states, batch)
+            return self._all_outputs(states, batch)
         labelled = labelled_positions(batch, self.kind == "causal").to(states.device)
         is_by_token = self.kind != "other" or "input_ids" in batch or states.shape[:2] == labelled.shape
         if states.ndim == 3 and labelled.ndim == 2 and is_by_token:
@@ -113,18 +133,19 @@ class OutputReader:
         elif states.ndim <= 2 and labelled.numel() == len(states):
             states = states.reshape(len(states), -1)[labelled.flatten()]
         else:
-            return self._everywhere(states, batch)
+            return self._all_outputs(states, batch)
         if self.head is not None:
             return Logits(states, scale=self.scale, cap=self.cap)
-        if states.shape[1] == 1 or labels.is_floating_point():  # Each logit is a choice of yes or no.
+        if states.shape[1] == 1 or labels.is_floating_point():  # Each logit is a binary decision.
             states = torch.stack([states.flatten(), torch.zeros_like(states).flatten()], 1)
         return Logits(states)
 
-    def _everywhere(self, states: torch.Tensor, batch: Inputs) -> Logits:
-        """Every output, for a head whose labels are spans, boxes, transcripts or the batch's other rows."""
+    def _all_outputs(self, states: torch.Tensor, batch: Inputs) -> Logits:
+        """Return every output, for a head whose labels are spans, boxes, transcripts or the batch's other rows."""
         if self.head is not None or states.ndim < 2 or len(states) != batch_size_of(batch):
             raise ValueError(f"Distillation cannot match logits of shape {list(states.shape)} with their rows.")
-        self.is_at_labels, mask = False, batch.get("attention_mask")
+        self.is_at_labels = False
+        mask = batch.get("attention_mask")
         if states.ndim == 4 and states.shape[1] == getattr(self.inner.config, "num_labels", None):
             states = states.movedim(1, -1)  # A class for each pixel.
         elif (
@@ -133,14 +154,18 @@ class OutputReader:
             and states.shape[2] == mask.shape[1]
             and not is_contrastive(self.model)
         ):
-            states = states.masked_fill(~mask[:, None].bool().to(states.device), -torch.inf)  # A choice of a token.
+            # The head chooses among the input tokens, so padding is ruled out.
+            states = states.masked_fill(~mask[:, None].bool().to(states.device), -torch.inf)
         return Logits(states.flatten(0, -2))
 
     def top_tokens(self, batch: Inputs, count: int) -> TopTokens:
-        """To store. How many other outputs a row has may depend on its batch."""
-        found = self.read(batch)
+        """Return the `count` likeliest outputs at each labelled position, for storing.
+
+        Outputs that do not match labels one to one are refused, since their number may depend on the batch.
+        """
+        logits = self.read(batch)
         if not self.is_at_labels:
             raise ValueError(
                 "Only outputs that have a label each can be stored. Drop teacher_top_k, or the buffer's top_k."
             )
-        return TopTokens.of(found, count)
+        return TopTokens.of(logits, count)

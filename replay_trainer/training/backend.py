@@ -35,7 +35,12 @@ from replay_trainer.training.fused_loss import FusedLoss
 
 @dataclass(frozen=True)
 class HelperTraining:
-    """Training for another model. `rate` is the schedule, and `keep` gets the model while the engine still holds it."""
+    """A job that trains another model, such as RoD's specialist, with the user's loss and optimizer.
+
+    Attributes:
+        rate: Returns the factor on the learning rate at a step.
+        keep: Called with the trained model while the engine still holds its weights.
+    """
 
     model: torch.nn.Module
     rows: Dataset[Row]
@@ -46,7 +51,10 @@ class HelperTraining:
 
 
 class TrainerBackend(ABC):
-    """Made before the trainer's own `__init__`, so until that ends it may use little of it."""
+    """The interface between a run and its trainer.
+
+    A backend is created before the trainer's `__init__` runs, so most trainer attributes are missing at first.
+    """
 
     always_keeps_own_batches: ClassVar[bool] = False
     has_logits: ClassVar[bool] = True
@@ -55,13 +63,12 @@ class TrainerBackend(ABC):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.wants_whole_batches = False  # The user has said that the loss couples rows.
-        self.template_time: str | None = None  # What a chat template that writes the date is to write.
-        self.fix_template_date: Callable[[Processor | None, TrainingArguments], None] | None = (
-            None  # Sets `template_time`. None with no option on.
-        )
+        self.template_time: str | None = None  # The fixed date for chat templates that print the date.
+        # Sets `template_time`. None if no option is on.
+        self.fix_template_date: Callable[[Processor | None, TrainingArguments], None] | None = None
         self.truncations: list[Truncation] = []
         self.base = BaseModel()
-        self.origins: list[Location] = []  # Of a starting adapter, which the model itself does not know.
+        self.origins: list[Location] = []  # Where a starting adapter came from, which the model does not record.
         self.fused_loss: FusedLoss | None = None  # Known from the first step on.
 
     @cached_property
@@ -74,7 +81,7 @@ class TrainerBackend(ABC):
 
     @property
     def base_model(self) -> torch.nn.Module:
-        """Before training: the model that the run protects, which is the one in hand unless the user gave another."""
+        """The model that the run protects: the user's `base_model`, or else `model`. Valid before training."""
         return self.base.of(self.model, self.engine)
 
     @property
@@ -113,7 +120,7 @@ class TrainerBackend(ABC):
         return Runner(model, encoder, batch_size, ranks or self.ranks, self.trainer.compute_loss_func, batch_loss)
 
     def log(self, figures: dict[str, float]) -> None:
-        """Between the trainer's own logs."""
+        """Log extra figures without disturbing the trainer's own logging."""
         # Logging would cancel the step's own log, and in training mode would make TRL flush its running means.
         due = self.trainer.control.should_log
         with evaluating(self.model):
@@ -121,7 +128,7 @@ class TrainerBackend(ABC):
         self.trainer.control.should_log = due
 
     def attach(self) -> None:
-        """Once the trainer is made, if any option is on."""
+        """Finish setting up after the trainer's `__init__`. Called only if an option is on."""
         self.engine.check_data_parallel()
         self.engine.adopt(self.model)
 
@@ -134,25 +141,31 @@ class TrainerBackend(ABC):
 
     @property
     def keeps_own_batches(self) -> bool:
-        """Whether replay rows go beside the trainer's batches, and not among them."""
+        """Whether replay rows get passes of their own, instead of being mixed into the trainer's batches."""
         return self.always_keeps_own_batches or self.couples_rows
 
     def check_mixes_rows(self, user: str, remedy: str) -> None:
-        """For what must choose, score or learn from the new rows one by one."""
+        """Raise if the trainer keeps its own batches, for a feature that handles new rows one by one.
+
+        Args:
+            user: The name of that feature, for the message.
+            remedy: What the message tells the user to do.
+        """
         if self.keeps_own_batches:
             cause = "its loss couples a batch's rows" if self.couples_rows else "it keeps its own batches and loss"
             raise ValueError(f"{user} cannot work with this {type(self.trainer).__name__}: {cause}. {remedy}.")
 
     def check_rows_stand_alone(self, user: str, remedy: str) -> None:
+        """Raise if the loss couples a batch's rows. The arguments are those of `check_mixes_rows`."""
         if self.couples_rows:
             self.check_mixes_rows(user, remedy)
 
     def rows_in(self, inputs: Inputs) -> int:
-        """Of one of the trainer's own batches."""
+        """Return the number of rows in one of the trainer's own batches."""
         return batch_size_of(inputs)
 
     def planned_steps(self) -> int:
-        """Of a trainer that keeps its own batches."""
+        """Return the run's number of optimizer steps, for a trainer that keeps its own batches."""
         if self.args.max_steps > 0:
             return self.args.max_steps
         with private_rng(0):
@@ -163,16 +176,16 @@ class TrainerBackend(ABC):
     def own_loader(self) -> DataLoader: ...
 
     def target_rows(self, rows: RowSet) -> RowSet | None:
-        """An `eval_dataset` as a slice that shows what was gained, if it can be one."""
+        """Return an `eval_dataset`'s rows for use as a target slice, or None if they cannot be scored."""
         return rows if self.scores_eval_rows else None
 
     def unprepared(self, rows: RowSet) -> RowSet:
-        """An `eval_dataset`, before the trainer prepared it."""
+        """Return an `eval_dataset` as it was before the trainer prepared it."""
         return rows
 
     @property
     def pack_length(self) -> int | None:
-        """The tokens that rows are packed to, if they are."""
+        """The length in tokens that rows are packed to, or None without packing."""
         return None
 
     @property
@@ -185,27 +198,27 @@ class TrainerBackend(ABC):
 
     @abstractmethod
     def replay_source(self, part: Part, max_length: int | None) -> Source:
-        """A part whose rows are laid out, ready to collate."""
+        """Tokenize a standardized part, and return it as a source that is ready to collate."""
 
     @abstractmethod
     def collator(self) -> Collator:
-        """The user's, given only the columns that the trainer would give it."""
+        """Return the user's collator, wrapped to receive only the columns that the trainer would give it."""
 
     @abstractmethod
     def as_new_rows(self) -> Callable[[Row], Row]:
-        """Rewrites a row that has the new data's columns as the trainer would."""
+        """Return a function that formats a row with the new data's columns as the trainer would."""
 
     @abstractmethod
     def collated_rows(self) -> Callable[[Row], bool]:
-        """Tells the rows that have the new data's columns, where those are for the user's own collator to read."""
+        """Return a test for rows that have the new data's columns and that the user's collator reads directly."""
 
     @abstractmethod
     def feature_maker(self) -> FeatureMaker:
-        """Turns a held-out row that is not raw text into model inputs."""
+        """Return a function that turns a held-out row that is not raw text into model inputs."""
 
     @abstractmethod
     def row_order(self) -> Sequence[int]:
-        """The new rows' order, which is drawn anew each time it is read."""
+        """Return the order of the new rows. It is drawn again each time it is iterated."""
 
     @property
     @abstractmethod
@@ -222,27 +235,31 @@ class TrainerBackend(ABC):
 
     @property
     def reference_model(self) -> torch.nn.Module | None:
-        """One that the trainer keeps frozen and ready to run. It may not be the starting model."""
+        """The trainer's own frozen reference model, if it has one. It may differ from the starting model."""
         return None
 
     @abstractmethod
     def begin(self, may_use_fast_path: bool) -> None:
-        """Called once the engine holds the model. The fast path groups rows by length, and makes no whole logits."""
+        """Prepare for training, once the engine holds the model.
+
+        Args:
+            may_use_fast_path: Whether rows may be grouped by length, and the loss computed without the full logits.
+        """
 
     @abstractmethod
     def unlogged_pass(self, batch: ForwardPass) -> None:
-        """Before a step, add to the gradients that of the trainer's loss on a pass, times its share."""
+        """Accumulate the gradient of the trainer's loss on a pass, times its share. Call it before a step."""
 
     @abstractmethod
     def save_weights(self, folder: Path) -> None:
-        """As a checkpoint does: with no card, and no push."""
+        """Save the weights as a checkpoint does, with no model card and no push."""
 
     @abstractmethod
     def load_weights(self, checkpoint: Path) -> None: ...
 
     @abstractmethod
     def recipe(self) -> list[object]:
-        """The optimizer and the losses that the user gave, by name."""
+        """Return the names of the optimizer and the losses that the user gave, for cache keys."""
 
     @abstractmethod
     def train_helper(self, job: HelperTraining) -> int:

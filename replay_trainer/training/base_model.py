@@ -1,4 +1,4 @@
-"""`base_model`: the model that a run protects, where that is not the one that it starts from."""
+"""The `base_model` argument: the model that a run protects, when that is not the model it starts from."""
 
 import copy
 import os
@@ -22,9 +22,13 @@ from replay_trainer.models.loading import StoredModel, cached_commit, find_model
 
 
 class BaseModel:
-    """Gives a stand-in: the model in hand with the base's weights, and any LoRA adapter as if fresh.
+    """Builds a stand-in for `base_model`: the training model with the base's weights and any LoRA adapter reset.
 
-    So it has the names, shapes and precision of the model that trains. All ranks call `of` together.
+    The stand-in has the parameter names, shapes and precision of the training model. All ranks call `of` together.
+
+    Attributes:
+        differs: Whether the base's weights differ from the training model's.
+        differs_where_frozen: Whether any frozen weight differs.
     """
 
     def __init__(self, given: object = None) -> None:
@@ -34,22 +38,24 @@ class BaseModel:
         self.forget()
 
     def forget(self) -> None:
+        """Clear the stand-in and the comparison, so that the next `of` repeats them."""
         self.digest: str | None = None
         self.differs = self.differs_where_frozen = False
         self._stand_in: torch.nn.Module | None = None
 
     def release(self) -> None:
-        """Once the teacher, the anchor and the base scores have been taken from it."""
+        """Free the stand-in, once the teacher, the anchor and the base scores have been taken from it."""
         self._stand_in = None
 
     def check_tokenizer(self, tokenizer: object) -> None:
+        """Raise if the trainer's tokenizer lacks the base's vocabulary or a chat template that the base has."""
         if not isinstance(self._given, StoredModel):
             return
-        bases = self._given.tokenizer()
-        check_same_vocabulary(bases, tokenizer, "base_model")
+        base_tokenizer = self._given.tokenizer()
+        check_same_vocabulary(base_tokenizer, tokenizer, "base_model")
         if (
             tokenizer is not None
-            and getattr(bases, "chat_template", None)
+            and getattr(base_tokenizer, "chat_template", None)
             and not getattr(tokenizer, "chat_template", None)
         ):
             raise ValueError(
@@ -58,49 +64,57 @@ class BaseModel:
             )
 
     def of(self, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
-        """The model itself, if there is no base or it has the base's weights."""
+        """Return the stand-in for `model`, or `model` itself if there is no base or their weights are equal."""
         if self._given is None or (self.digest and not self.differs):
             return model
         if self._stand_in is None:
-            self._stand_in = self._made(uncompiled(model), engine)
+            self._stand_in = self._make_stand_in(uncompiled(model), engine)
             self.digest = self.digest or parameters_digest(self._stand_in)
         return self._stand_in if self.differs else model
 
-    def _made(self, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
+    def _make_stand_in(self, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
         assert self._given is not None
-        engine.adopt(base := plain_base(self._given, model, None))
+        base = plain_base(self._given, model, None)
+        engine.adopt(base)
         self.generation_config = getattr(base, "generation_config", None)
-        own, weights = readers(model), base_weights(base, model, "base_model")
-        if not all(name in weights or is_random_factor(name) or is_zero_factor(name) for name in own):
+        model_weights = readers(model)
+        weights = base_weights(base, model, "base_model")
+        if not all(name in weights or is_random_factor(name) or is_zero_factor(name) for name in model_weights):
             # Only plain LoRA can be reset to change nothing. With any other adapter the base itself must serve.
             self.differs = self.differs_where_frozen = True
             return _in_precision_of(base, model, engine)
-        is_beneath = isinstance(self._given, StoredModel) and _is_loaded_from(model, self._given)
+        has_same_files = isinstance(self._given, StoredModel) and _is_loaded_from(model, self._given)
         changed = set()
         for name, parameter in named_weights(model):
-            if getattr(inner_model(model), "is_quantized", False) and is_beneath and not parameter.requires_grad:
-                weights[name] = own[name]  # The same files, which only one side has quantized.
+            if getattr(inner_model(model), "is_quantized", False) and has_same_files and not parameter.requires_grad:
+                weights[name] = model_weights[name]  # The same files, which only one side has quantized.
                 continue
-            weights[name] = weights.get(name) or _as_if_fresh(name, own[name]())
-            ours, theirs = own[name]().cpu(), weights[name]().cpu()
-            if not all(engine.ranks.gather(ours.equal(theirs.to(ours.dtype)))):
-                if not ours.is_floating_point():
+            weights[name] = weights.get(name) or _fresh_adapter_weight(name, model_weights[name]())
+            model_value = model_weights[name]().cpu()
+            base_value = weights[name]().cpu()
+            if not all(engine.ranks.gather(model_value.equal(base_value.to(model_value.dtype)))):
+                if not model_value.is_floating_point():
                     raise ValueError(
                         "A quantized model's base_model must be the model beneath its adapter. Give that one's name, "
                         "or load the model without quantizing it."
                     )
                 changed.add(name)
-                self.differs, self.differs_where_frozen = True, self.differs_where_frozen or not parameter.requires_grad
+                self.differs = True
+                if not parameter.requires_grad:
+                    self.differs_where_frozen = True
         if not changed:
             return model
         if engine.shards_weights:
-            return _as_base(lazy_copy(model, weights, holds_trainable=False), base)
+            return _copy_base_metadata(lazy_copy(model, weights, holds_trainable=False), base)
         copies: dict[int, object] = {}
-        for name, one in named_weights(model):
-            is_own = name in changed or one.requires_grad or engine.takes_weights
-            value = weights[name]().to("cpu" if one.is_meta else one.device, one.dtype, copy=True) if is_own else None
-            copies[id(one)] = one if value is None else torch.nn.Parameter(value, one.requires_grad)
-        return _as_base(copy_with(model, copies), base)
+        for name, parameter in named_weights(model):
+            if name in changed or parameter.requires_grad or engine.takes_weights:
+                device = "cpu" if parameter.is_meta else parameter.device
+                value = weights[name]().to(device, parameter.dtype, copy=True)
+                copies[id(parameter)] = torch.nn.Parameter(value, parameter.requires_grad)
+            else:  # Share the frozen weights that are equal.
+                copies[id(parameter)] = parameter
+        return _copy_base_metadata(copy_with(model, copies), base)
 
 
 def _in_precision_of(base: torch.nn.Module, model: torch.nn.Module, engine: Engine) -> torch.nn.Module:
@@ -122,16 +136,18 @@ def _is_loaded_from(model: torch.nn.Module, stored: StoredModel) -> bool:
     return os.path.realpath(names[0]) == os.path.realpath(names[1])
 
 
-def _as_if_fresh(name: str, value: torch.Tensor) -> Callable[[], torch.Tensor]:
+def _fresh_adapter_weight(name: str, value: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Return a reader of a LoRA factor as in a new adapter: the random factor is kept, and the other is 0."""
     return (value.cpu().clone() if is_random_factor(name) else torch.zeros_like(value, device="cpu")).detach
 
 
-def _as_base(stand_in: torch.nn.Module, base: torch.nn.Module) -> torch.nn.Module:
-    """With the base's name, buffers and end tokens, since a tune may have damaged those too."""
-    inner, theirs = inner_model(stand_in), dict(base.named_buffers())
+def _copy_base_metadata(stand_in: torch.nn.Module, base: torch.nn.Module) -> torch.nn.Module:
+    """Give the stand-in the base's name, buffers and generation config, which fine-tuning may have changed."""
+    inner = inner_model(stand_in)
+    base_buffers = dict(base.named_buffers())
     for name, buffer in inner.named_buffers():
-        if name in theirs and theirs[name].shape == buffer.shape:
-            buffer.data = theirs[name].to(buffer, copy=True)
+        if name in base_buffers and base_buffers[name].shape == buffer.shape:
+            buffer.data = base_buffers[name].to(buffer, copy=True)
     vars(inner)["name_or_path"] = getattr(base, "name_or_path", "")
     if hasattr(inner, "config"):
         vars(inner.config)["_commit_hash"] = cached_commit(base)

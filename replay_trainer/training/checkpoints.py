@@ -1,4 +1,4 @@
-"""Tells a whole checkpoint from one that was cut short, and keeps the earlier ones until the new one is whole."""
+"""Detecting incomplete checkpoints, and keeping earlier checkpoints until the new one is complete."""
 
 import json
 import re
@@ -20,9 +20,10 @@ from replay_trainer.files import (
 )
 from replay_trainer.training.backend import TrainerBackend
 
-MANIFEST_FILE, FORMAT_VERSION = "replay_manifest.json", 1
-# Trainer writes the first last of all. The second is there while it saves on a signal.
-_TRAINER_STATE, _TRAINER_UNFINISHED = "trainer_state.json", "checkpoint-is-incomplete.txt"
+MANIFEST_FILE = "replay_manifest.json"
+FORMAT_VERSION = 1
+_TRAINER_STATE = "trainer_state.json"  # The last file that Trainer writes.
+_TRAINER_UNFINISHED = "checkpoint-is-incomplete.txt"  # Exists while Trainer saves on a signal.
 TRAINED_FOLDER = f"{PRIVATE_FOLDER}/trained"  # For trained weights that the run could not end with.
 
 
@@ -31,7 +32,10 @@ def _write_manifest(folder: Path, files: dict[str, int] | None) -> None:
 
 
 def fault(folder: Path) -> str | None:
-    """Why a checkpoint is not whole. One from the stock Trainer has no manifest, and is judged by its last file."""
+    """Return why a checkpoint is incomplete, or None if it is complete.
+
+    A checkpoint from the stock Trainer has no manifest, so only the last file that Trainer writes is checked.
+    """
     has_manifest = (folder / MANIFEST_FILE).exists()
     files = read_stored(folder / MANIFEST_FILE, "manifest", FORMAT_VERSION)["files"] if has_manifest else {}
     if files is None or (folder / _TRAINER_UNFINISHED).exists():
@@ -49,7 +53,7 @@ def fault(folder: Path) -> str | None:
 
 
 def marks(folders: Iterable[Path]) -> dict[str, str]:
-    """The whole ones by name, each with a hash that tells it from another run's of that name."""
+    """Return a hash of each complete checkpoint by folder name, to tell it from another run's of that name."""
     return {
         folder.name: digest([path.read_text("utf-8") for path in sorted(folder.glob("*_state.json"))])
         for folder in folders
@@ -58,23 +62,28 @@ def marks(folders: Iterable[Path]) -> dict[str, str]:
 
 
 def still_beside(checkpoint: Path, marked: dict[str, str]) -> list[Path]:
-    found = marks(checkpoint.parent / name for name in marked)
-    return [checkpoint.parent / name for name, mark in marked.items() if found.get(name) == mark]
+    """Return the checkpoints in `marked`, a result of `marks`, that are still unchanged next to `checkpoint`."""
+    current = marks(checkpoint.parent / name for name in marked)
+    return [checkpoint.parent / name for name, mark in marked.items() if current.get(name) == mark]
 
 
 def to_resume(backend: TrainerBackend, wanted: PathLike | bool | None) -> Path | None:
-    """`resume_from_checkpoint` as a whole checkpoint. True means the last that every node has whole."""
+    """Resolve `resume_from_checkpoint` to a complete checkpoint. True means the latest complete on every node."""
     if not wanted:
         return None
-    ranks, root = backend.ranks, backend.output_dir
-    numbered = (path for path in root.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
-    folders = sorted(numbered, key=lambda path: -int(path.name.split("-")[1])) if wanted is True else [Path(wanted)]
+    ranks = backend.ranks
+    root = backend.output_dir
+    if wanted is True:
+        numbered = (path for path in root.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+        folders = sorted(numbered, key=lambda path: -int(path.name.split("-")[1]))
+    else:
+        folders = [Path(wanted)]
     for folder in ranks.gather(folders)[0]:
+        local_cause = None
         with ranks.together():
-            own = (
-                (fault(folder) if folder.is_dir() else "there is no such folder") if backend.args.should_save else None
-            )
-        cause = next(filter(None, ranks.gather(own)), None)
+            if backend.args.should_save:
+                local_cause = fault(folder) if folder.is_dir() else "there is no such folder"
+        cause = next(filter(None, ranks.gather(local_cause)), None)
         if cause is None:
             return folder
         if wanted is not True:
@@ -88,7 +97,7 @@ def to_resume(backend: TrainerBackend, wanted: PathLike | bool | None) -> Path |
 
 @contextmanager
 def writing(backend: TrainerBackend, folder: Path) -> Iterator[None]:
-    """Around the writing of a checkpoint, which is whole once every rank has left it."""
+    """Wrap the writing of a checkpoint. Its manifest marks it incomplete until every rank has left the block."""
     with backend.ranks.together():
         if backend.args.should_save:
             _write_manifest(folder, None)
@@ -106,13 +115,14 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def rotate(latest: Path, best: str | None, limit: int) -> None:
-    """As Trainer does, but broken checkpoints go first, and none is ever left half deleted under its name."""
+    """Delete old checkpoints as Trainer does, but incomplete ones first, and never leaving one half deleted."""
     protected = {latest, Path(best or latest)}
     others = [
         Path(path) for path in sort_checkpoints(str(latest.parent), use_mtime=True) if Path(path) not in protected
     ]
     others.sort(key=lambda path: fault(path) is None)
-    for path in others[: max(len(others) - max(limit - len(protected), 0), 0)]:
+    keep = max(limit - len(protected), 0)
+    for path in others[: max(len(others) - keep, 0)]:
         remove_folder(path)
 
 

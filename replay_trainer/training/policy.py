@@ -1,4 +1,4 @@
-"""What chooses each step's rows, and weighs them."""
+"""Batch policies, which choose each step's rows and weigh its forward passes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,36 +15,43 @@ from replay_trainer.files import Json
 from replay_trainer.report.findings import Training
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.state import RunState
-from replay_trainer.training.weighting import ReplayLoss, TrainedCounts, tally
+from replay_trainer.training.weighting import ReplayLoss, TrainedCounts, count_by_source
 
 MicroBatches = list[list[ForwardPass]]
 
 
 class BatchPolicy:
-    """All ranks call each method together, except those that describe it."""
+    """The base of all batch policies. All ranks call each method together, except those that only report.
+
+    Attributes:
+        ledger: The rows and tokens trained so far, by source.
+        step_tokens: The current step's labelled tokens by source, over all ranks.
+    """
 
     def __init__(self, backend: TrainerBackend, sources: int, loss: ReplayLoss) -> None:
-        self.backend, self.ranks, self.loss = backend, backend.ranks, loss
+        self.backend = backend
+        self.ranks = backend.ranks
+        self.loss = loss
         self.causal = model_kind(backend.model) == "causal"
         self.ledger = TrainedCounts(sources)
         self.step_tokens: list[int] = []
 
     def weigh(self, micro_batches: MicroBatches) -> int:
-        """Give each pass its part in the step's loss. Returns the step's labelled tokens over all ranks."""
-        passes = [batch for own in micro_batches for batch in own]
-        counts = self.ranks.sum(tally(passes, self.ledger.sources))
+        """Set each pass's `share` and `weight` in the step's loss. Return the step's labelled tokens on all ranks."""
+        passes = [batch for micro_batch in micro_batches for batch in micro_batch]
+        counts = self.ranks.sum(count_by_source(passes, self.ledger.sources))
         self.ledger.counts += counts
         tokens = self.step_tokens = counts[1].tolist()
         for batch in passes:  # Every engine averages the ranks' gradients, and the shares are meant to add up.
             batch.share = self.loss.share(batch, tokens) * self.ranks.count
-            batch.weight = (not batch.filler) * sum(batch.tokens) / max(sum(tokens), 1) * self.ranks.count
+            batch.weight = 0.0 if batch.filler else sum(batch.tokens) / max(sum(tokens), 1) * self.ranks.count
         return sum(tokens)
 
     def on_start(self) -> None:
-        """Before a checkpoint is looked at. The trainer's model is the starting one."""
+        """Called before any checkpoint is read, while the trainer still has the starting model."""
 
     def resume(self, checkpoint: Path | None, state: RunState, is_same_run: bool) -> None:
-        """Once the checkpoint, if there is one, has been found to fit. Its weights are not loaded yet."""
+        """Called after the checkpoint, if any, has passed its checks, and before its weights are loaded."""
 
     def on_train_begin(self) -> None:
         pass
@@ -56,27 +63,29 @@ class BatchPolicy:
         pass
 
     def save(self, checkpoint: Path, state: RunState) -> None:
-        """Its own files, and its own entries of the state."""
+        """Write the policy's files for a checkpoint, and add its entries to `state`."""
 
     def identity(self) -> dict[str, Json]:
-        """What a resumed run must share with its checkpoint to go on from the same row."""
+        """Return what a resumed run must share with its checkpoint to continue from the same row."""
         return {"replay_ratio": 0.0}
 
     def settings(self) -> dict[str, Json]:
+        """Return the settings that the report shows."""
         return {"replay_ratio": 0.0, "replay_source_weights": {}}
 
     def trained(self) -> dict[str, float]:
+        """Return a summary of the rows trained so far."""
         return self.ledger.summary([])
 
     def logs(self) -> dict[str, float]:
         return {}
 
     def describe(self, training: Training) -> None:
-        """Add whatever else the report should hold."""
+        """Add the policy's own entries to the report's `training` section."""
 
 
 class TrainerLoaderPolicy(BatchPolicy):
-    """The trainer's loader as it is, for methods that add no rows. Its batches are weighed as any others are."""
+    """Uses the trainer's own loader, for methods that add no rows. Its batches are weighed as usual."""
 
     def __init__(self, backend: TrainerBackend) -> None:
         super().__init__(backend, 1, ReplayLoss())
@@ -84,13 +93,17 @@ class TrainerLoaderPolicy(BatchPolicy):
         self._fingerprint: Json = None
 
     def identity(self) -> dict[str, Json]:
-        """A stream is left unread, since it may give its rows only once."""
-        backend, args, rows = self.backend, self.backend.args, self.backend.trainer.train_dataset
+        """Return the identity. A stream has no fingerprint, since it may give its rows only once."""
+        backend = self.backend
+        rows = backend.trainer.train_dataset
         if rows is not self._rows:
-            self._rows, self._fingerprint = rows, backend.new_source().fingerprint if size_of(rows) else None
-        found = super().identity() | {"the seed": backend.data_seed, "the rows of train_dataset": self._fingerprint}
-        step = backend.micro_batch_size * args.gradient_accumulation_steps * self.ranks.count
-        return found | ({} if args.auto_find_batch_size else {"the rows in a step": step})
+            self._fingerprint = backend.new_source().fingerprint if size_of(rows) else None
+            self._rows = rows
+        identity = super().identity() | {"the seed": backend.data_seed, "the rows of train_dataset": self._fingerprint}
+        if not backend.args.auto_find_batch_size:
+            accumulation = backend.args.gradient_accumulation_steps
+            identity["the rows in a step"] = backend.micro_batch_size * accumulation * self.ranks.count
+        return identity
 
     def passes(self, batches: Sequence[Inputs]) -> MicroBatches:
         return [[self._pass(inputs)] for inputs in batches]
@@ -98,7 +111,7 @@ class TrainerLoaderPolicy(BatchPolicy):
     def _pass(self, inputs: Inputs) -> ForwardPass:
         tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor) and value.ndim]
         rows = len(tensors[0]) if tensors else 1
-        if rows == 1 and (positions := inputs.get("position_ids")) is not None:  # The rows may lie end to end.
+        if rows == 1 and (positions := inputs.get("position_ids")) is not None:  # The rows may be packed.
             rows = max(int((positions == 0).sum()), 1)
         has_labels = isinstance(inputs.get("labels"), torch.Tensor) and inputs["labels"].ndim
         tokens = int(labelled_positions(inputs, self.causal).sum()) if has_labels else rows
@@ -116,4 +129,4 @@ class OwnLoaderPolicy(BatchPolicy, ABC):
 
     @abstractmethod
     def micro_batches(self, batches: Iterator[object], count: int) -> MicroBatches:
-        """The next step's, from what its loader gives."""
+        """Return the next step's `count` micro-batches, reading from an iterator over `loader()`."""

@@ -25,12 +25,17 @@ from replay_trainer.inference.requests import Answer, with_packed_top
 from replay_trainer.models.settings import ModelSettings
 from replay_trainer.report.findings import Measurement
 
-STATE_FILE, STATE_VERSION, TENSORS_VERSION = "replay_state.json", 3, 1
-_TENSOR, _PAIRS, _TUPLE = "replay_trainer.tensor", "replay_trainer.pairs", "replay_trainer.tuple"
+STATE_FILE = "replay_state.json"
+STATE_VERSION = 3
+TENSORS_VERSION = 1
+# Keys that mark the values that JSON has no type for.
+_TENSOR = "replay_trainer.tensor"
+_PAIRS = "replay_trainer.pairs"
+_TUPLE = "replay_trainer.tuple"
 
 
 class StoredScores(TypedDict, total=False):
-    """The fields of `Scores`. Version 1 has no `endings`. `references` is their hash, since they quote the items."""
+    """`Scores` as stored. Version 1 has no `endings`. `references` is only a hash, since they quote items."""
 
     values: list[float]
     weights: list[int]
@@ -66,7 +71,12 @@ class PolicyState(TypedDict, total=False):
 
 
 class MethodState(TypedDict):
-    """One tree for all ranks, or one for each under `engine`. Their tensors are in files of their own."""
+    """A method's `state_dict` as stored. Its tensors are in separate files.
+
+    Attributes:
+        trees: The results of `as_tree`: one for all ranks, or one for each rank if `engine` is set.
+        engine: The engine that sharded the state, if any.
+    """
 
     trees: list[Json]
     engine: str | None
@@ -74,7 +84,7 @@ class MethodState(TypedDict):
 
 
 class RunState(TypedDict, total=False):
-    """Empty for a stock checkpoint. `migrations` reads what earlier versions stored otherwise."""
+    """The contents of `replay_state.json`. Empty for a stock checkpoint. `run/migrations.py` reads old layouts."""
 
     mixing: PolicyState | None
     retention: RetentionState | None
@@ -97,10 +107,17 @@ def write_state(folder: Path, state: RunState) -> None:
 
 
 def as_tree(value: object, where: str, tensors: dict[str, torch.Tensor] | None = None) -> Json:
-    """JSON that gives `value` back exactly, with its tensors set aside. Without `tensors`, it may have none."""
+    """Return `value` as JSON from which it can be rebuilt exactly.
+
+    Args:
+        where: The value's name, for error messages.
+        tensors: Receives the tensors, which the JSON refers to by key. If None, a tensor is an error.
+    """
     if isinstance(value, torch.Tensor) and tensors is not None:
-        tensors[key := str(len(tensors))] = value
-        shape, dtype = list(local(value).shape), str(value.dtype).removeprefix("torch.")
+        key = str(len(tensors))
+        tensors[key] = value
+        shape = list(local(value).shape)
+        dtype = str(value.dtype).removeprefix("torch.")
         return {_TENSOR: key, "shape": shape, "dtype": dtype, "is_on_cpu": value.device.type == "cpu"}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
@@ -120,7 +137,8 @@ def _from_tree(tree: Json, arrays: Mapping[str, np.ndarray], device: torch.devic
     if not isinstance(tree, dict):
         return tree
     if _TENSOR in tree:
-        data, dtype = torch.from_numpy(arrays[tree[_TENSOR]].copy()), getattr(torch, tree["dtype"])
+        data = torch.from_numpy(arrays[tree[_TENSOR]].copy())
+        dtype = getattr(torch, tree["dtype"])
         tensor = data.view(dtype).view(tree["shape"]) if len(data) else torch.empty(tree["shape"], dtype=dtype)
         return tensor if tree["is_on_cpu"] else tensor.to(device)
     for mark, make in ((_PAIRS, dict), (_TUPLE, tuple)):
@@ -134,73 +152,88 @@ def _tensors_file(folder: Path, name: str, rank: int) -> Path:
 
 
 def save_method(state: object, name: str, folder: Path, engine: Engine, should_save: bool) -> MethodState:
-    """Where an engine shards the weights, the ranks' tensors may differ, so each rank's are kept."""
+    """Write a method's tensors to `folder`, and return the rest of its state.
+
+    If the engine shards the weights, the ranks' states may differ, so each rank's state is kept.
+    """
     tensors: dict[str, torch.Tensor] = {}
     with engine.ranks.together():
         tree = as_tree(state, f"{name}.state_dict()", tensors)
     trees, has_tensors = zip(*engine.ranks.gather((tree, bool(tensors))), strict=True)
-    is_by_rank = engine.takes_weights and (any(has_tensors) or any(own != tree for own in trees))
+    is_by_rank = engine.takes_weights and (any(has_tensors) or any(other != tree for other in trees))
     with engine.ranks.together():
         if tensors and (is_by_rank or should_save):
             # As bytes, since NumPy has no bfloat16.
             arrays = {
-                key: local(one).cpu().contiguous().reshape(-1).view(torch.uint8).numpy() for key, one in tensors.items()
+                key: local(tensor).cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+                for key, tensor in tensors.items()
             }
-            write_arrays(
-                _tensors_file(folder, name, is_by_rank * engine.ranks.index), "method", TENSORS_VERSION, arrays, {}
-            )
+            rank = engine.ranks.index if is_by_rank else 0
+            write_arrays(_tensors_file(folder, name, rank), "method", TENSORS_VERSION, arrays, {})
     return {"trees": list(trees if is_by_rank else trees[:1]), "engine": engine.name if is_by_rank else None}
 
 
 def check_same_engine(stored: MethodState, name: str, folder: Path, engine: str | None, ranks: Ranks) -> None:
-    """`engine` is None before there is one."""
+    """Raise if per-rank state was saved with another engine or rank count. `engine` is None if not yet known."""
     if stored["engine"] and (engine not in (None, stored["engine"]) or len(stored["trees"]) != ranks.count):
         raise ValueError(
             f"{folder} has the state of {name} for each of {len(stored['trees'])} ranks under {stored['engine']}. "
-            "Go on with that engine and that many ranks."
+            "Resume with that engine and that many ranks."
         )
 
 
 def load_method(stored: MethodState, name: str, folder: Path, engine: str | None, ranks: Ranks) -> dict[str, object]:
+    """Return this rank's state of a method, as it was given to `save_method`."""
     check_same_engine(stored, name, folder, engine, ranks)
     rank = ranks.index if stored["engine"] else 0
     with ranks.together():
-        has_tensors = _TENSOR in str(tree := stored["trees"][rank])
+        tree = stored["trees"][rank]
+        has_tensors = _TENSOR in str(tree)
         arrays = read_arrays(_tensors_file(folder, name, rank), "method", TENSORS_VERSION)[0] if has_tensors else {}
     return cast(dict[str, object], _from_tree(tree, arrays, ranks.device))
 
 
-def _references(run_folder: Path) -> Cache[list[Answer]]:
+def _reference_cache(run_folder: Path) -> Cache[list[Answer]]:
     return Cache(run_folder / PRIVATE_FOLDER / "drift", "drift", 2, "answers")
 
 
-def for_checkpoint(scores: Mapping[str, Scores], run_folder: Path | None = None) -> dict[str, StoredScores]:
-    """The answers that drift is measured from are kept in `run_folder`."""
+def serialize_scores(scores: Mapping[str, Scores], run_folder: Path | None = None) -> dict[str, StoredScores]:
+    """Return the scores as a checkpoint stores them. Drift's reference answers go to `run_folder`, if given."""
     stored: dict[str, StoredScores] = {}
-    for name, own in scores.items():
-        stored[name] = {"values": own.values, "weights": own.weights, "cut_short": own.cut_short, "outputs": []}
-        stored[name]["endings"] = own.endings
-        if own.references:
-            key = stored[name]["references"] = digest(own.references)
-            if run_folder and not _references(run_folder).path(key, ".json").exists():
-                _references(run_folder).put(key, own.references)
+    for name, result in scores.items():
+        stored[name] = {
+            "values": result.values,
+            "weights": result.weights,
+            "cut_short": result.cut_short,
+            "outputs": [],
+        }
+        stored[name]["endings"] = result.endings
+        if result.references:
+            key = stored[name]["references"] = digest(result.references)
+            if run_folder and not _reference_cache(run_folder).path(key, ".json").exists():
+                _reference_cache(run_folder).put(key, result.references)
     return stored
 
 
 def without_references(stored: StoredScores) -> Scores:
+    """Return stored scores as `Scores`, without the reference answers that drift is measured from."""
     return Scores(stored["values"], stored["weights"], stored["cut_short"], endings=stored.get("endings", []))
 
 
-def restored(stored: Mapping[str, StoredScores], suite: Suite, run_folder: Path) -> dict[str, Scores]:
-    scores = {name: without_references(own) for name, own in stored.items()}
-    for name in (name for name, own in stored.items() if "references" in own):
-        if (references := _references(run_folder).get(stored[name]["references"])) is None:
+def restore_scores(stored: Mapping[str, StoredScores], suite: Suite, run_folder: Path) -> dict[str, Scores]:
+    """Return stored scores as `Scores`, with drift's reference answers read back from `run_folder`."""
+    scores = {name: without_references(entry) for name, entry in stored.items()}
+    for name, entry in stored.items():
+        if "references" not in entry:
+            continue
+        references = _reference_cache(run_folder).get(entry["references"])
+        if references is None:
             raise ValueError(
                 f"The slice {name!r} measures drift from the base model's answers, which are no longer in "
-                f"{_references(run_folder).folder}. Restore that folder, or resume without the slice."
+                f"{_reference_cache(run_folder).folder}. Restore that folder, or resume without the slice."
             )
         scores[name].references = references = list(map(with_packed_top, references))
         scores[name].outputs = [
-            item.show([own]) for item, own in zip(suite.slices[name].items, references, strict=True)
+            item.show([answer]) for item, answer in zip(suite.slices[name].items, references, strict=True)
         ]
     return scores

@@ -1,4 +1,4 @@
-"""The starting model, beside the one in training: with its adapter off, or as a frozen copy, maybe the trainer's."""
+"""The teacher for distillation: the model with its adapter off, a frozen copy, or the trainer's reference model."""
 
 import re
 from collections.abc import Iterator
@@ -15,87 +15,110 @@ from replay_trainer.models.lora import AdapterSwitch, has_fresh_adapter
 
 
 class Teacher:
-    """All ranks call each method together. `digest` is of the starting weights."""
+    """Keeps the starting model available during training. All ranks call each method together.
+
+    Attributes:
+        digest: A hash of the starting weights.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.digest: str | None = None
-        self._kept: torch.nn.Module | None = None
-        self._ready: torch.nn.Module | None = None
+        self._model: torch.nn.Module | None = None
+        self._running_model: torch.nn.Module | None = None
         self._switch: AdapterSwitch | None = None
-        self._is_copy = self._is_borrowed = self._is_checked = self._is_stand_in = False
+        self._is_copy = self._is_trainers_reference = self._is_checked = self._is_stand_in = False
 
     @property
     def name(self) -> str:
-        if self._is_borrowed:
+        if self._is_trainers_reference:
             return "the trainer's reference model"
         if self._is_stand_in:
             return "a frozen copy of base_model"
         return "a frozen copy" if self._is_copy else "the model with its adapter off"
 
     def forget(self) -> None:
-        self.digest = self._kept = None
+        self.digest = self._model = None
 
     def identify(self, model: torch.nn.Module, expected: str | None) -> str:
-        """Before any checkpoint is loaded into the model. `expected` is that checkpoint's `digest`."""
-        found = self.digest or parameters_digest(model)
-        if expected not in (None, found):
+        """Record and return the hash of the starting weights. Call it before a checkpoint is loaded into `model`.
+
+        Args:
+            expected: That checkpoint's `digest`, if any. A different hash is an error.
+        """
+        digest = self.digest or parameters_digest(model)
+        if expected not in (None, digest):
             raise ValueError(
                 "The teacher is the model that training started from, but this one's weights differ. Pass the "
                 "starting model, not the checkpoint, and set the seed before making any new layer of it."
             )
-        self.digest = found
-        return found
+        self.digest = digest
+        return digest
 
     def take(
         self, model: torch.nn.Module, stack: ExitStack, reference: torch.nn.Module | None, is_stand_in: bool
     ) -> None:
-        """For one run of training. A further run keeps the first one's. A copy shares the weights that are frozen."""
-        if self._kept is None:
-            self._is_checked, self._is_borrowed = False, reference is not None and self._is_same(reference, model)
-            self._is_copy = not (self._is_borrowed or (has_fresh_adapter(model) and not is_stand_in))
-            self._is_stand_in, own = is_stand_in, reference if self._is_borrowed else model
-            self._kept = self.engine.frozen_copy(model).eval() if self._is_copy else own
-        assert self._kept is not None
-        is_ready = self.engine.takes_weights or not self._is_copy
-        self._ready = self._kept if is_ready else stack.enter_context(self.engine.ready_to_score(self._kept))
-        self._switch = None if self._is_copy else AdapterSwitch(self._kept)
-        stack.callback(setattr, self, "_ready", None)
+        """Set up the teacher for one `train()`. A later `train()` keeps the first teacher.
 
-    def _is_same(self, reference: torch.nn.Module, model: torch.nn.Module) -> bool:
-        """As the engine will round it."""
-        ours, theirs = readers(model), readers(reference)
-        if list(ours) != list(theirs) or settings_digest(model) != settings_digest(reference):
+        A copy shares the frozen weights with `model`.
+
+        Args:
+            stack: Keeps the teacher ready to run until the stack is closed.
+            reference: The trainer's reference model, which is used if it has the weights of `model`.
+            is_stand_in: Whether `model` is the stand-in for `base_model`.
+        """
+        if self._model is None:
+            self._is_checked = False
+            self._is_stand_in = is_stand_in
+            self._is_trainers_reference = reference is not None and self._has_same_weights(reference, model)
+            self._is_copy = not (self._is_trainers_reference or (has_fresh_adapter(model) and not is_stand_in))
+            if self._is_copy:
+                self._model = self.engine.frozen_copy(model).eval()
+            else:
+                self._model = reference if self._is_trainers_reference else model
+        assert self._model is not None
+        is_ready = self.engine.takes_weights or not self._is_copy
+        self._running_model = self._model if is_ready else stack.enter_context(self.engine.ready_to_score(self._model))
+        self._switch = None if self._is_copy else AdapterSwitch(self._model)
+        stack.callback(setattr, self, "_running_model", None)
+
+    def _has_same_weights(self, reference: torch.nn.Module, model: torch.nn.Module) -> bool:
+        """Return whether `reference` equals `model`, once the engine has rounded the model's weights."""
+        model_weights = readers(model)
+        reference_weights = readers(reference)
+        if list(model_weights) != list(reference_weights) or settings_digest(model) != settings_digest(reference):
             return False
-        pairs = ((ours[name]().cpu(), theirs[name]().cpu()) for name in ours)
+        pairs = ((model_weights[name]().cpu(), reference_weights[name]().cpu()) for name in model_weights)
         # A list, since every rank must read them all.
-        same = [one.to(self.engine.dtype or one.dtype).float().equal(other.float()) for one, other in pairs]
+        same = [weight.to(self.engine.dtype or weight.dtype).float().equal(other.float()) for weight, other in pairs]
         return all(self.engine.ranks.gather(all(same)))
 
     def begin(self) -> None:
-        """The engine may have wrapped the model's layers, or rounded buffers such as its rotary frequencies."""
-        if self._ready is not None and not self._is_copy:
-            self._switch = AdapterSwitch(self._ready)
-        elif self._ready is not None:
+        """Match the prepared model: the engine may have wrapped layers, or rounded buffers such as RoPE's."""
+        if self._running_model is not None and not self._is_copy:
+            self._switch = AdapterSwitch(self._running_model)
+        elif self._running_model is not None:
             dtypes = {_plain_buffer_name(name): buffer.dtype for name, buffer in self.engine.model.named_buffers()}
-            for name, buffer in self._ready.named_buffers():
+            for name, buffer in self._running_model.named_buffers():
                 buffer.data = buffer.data.to(dtypes.get(_plain_buffer_name(name), buffer.dtype))
 
     @contextmanager
     def running(self) -> Iterator[torch.nn.Module]:
-        """Without dropout or gradient, in training's precision."""
-        if self._ready is None:
+        """Yield the teacher, to be run without dropout or gradients, in the training precision."""
+        if self._running_model is None:
             raise RuntimeError("There is a teacher only during training, for a method whose `needs` has 'teacher'.")
-        is_untried, self._is_checked = self._is_copy and not self._is_checked, True
+        # On a copy's first use, check that calling it does not run the training model.
+        is_untried = self._is_copy and not self._is_checked
+        self._is_checked = True
         with (
             torch.no_grad(),
             self.engine.autocast(),
             self._switch.off() if self._switch else nullcontext(),
             forbid_forward(self.engine.model) if is_untried else nullcontext(),
         ):
-            yield self._ready
-        if (self._is_copy or self._is_borrowed) and self.engine.shards_weights:
-            reshard(self._ready)
+            yield self._running_model
+        if (self._is_copy or self._is_trainers_reference) and self.engine.shards_weights:
+            reshard(self._running_model)
 
 
 def _plain_buffer_name(name: str) -> str:

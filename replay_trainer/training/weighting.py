@@ -17,8 +17,8 @@ class ReplayLoss:
 
     Attributes:
         weight: The weight of the ordinary loss on replay rows.
-        own_weights: The sources for which it is another.
-        separate: Whether new and replay rows each have a mean of their own, and not one over all tokens.
+        source_weights: Overrides `weight` for some sources, by source number.
+        separate: Whether new and replay rows are averaged separately, instead of over all tokens together.
         replay_kl, new_kl: The weights of the KL from the teacher.
         kl_scales: For each method that steers the KL weight, its factor on each source.
     """
@@ -27,11 +27,11 @@ class ReplayLoss:
     separate: bool = False
     replay_kl: float = 0.0
     new_kl: float = 0.0
-    own_weights: dict[int, float] = field(default_factory=dict)
+    source_weights: dict[int, float] = field(default_factory=dict)
     kl_scales: dict[str, dict[int, float]] = field(default_factory=dict)
 
     def weight_of(self, source: int) -> float:
-        return 1.0 if source == NEW else self.own_weights.get(source, self.weight)
+        return 1.0 if source == NEW else self.source_weights.get(source, self.weight)
 
     @property
     def treats_rows_alike(self) -> bool:
@@ -39,7 +39,7 @@ class ReplayLoss:
         return self.weight == 1 and not self.separate and self.replay_kl == self.new_kl
 
     def share(self, batch: ForwardPass, step_tokens: Sequence[int]) -> float:
-        """The factor on a pass's mean loss, given the whole step's labelled tokens by source."""
+        """Return the factor on a pass's mean loss, given the whole step's labelled tokens by source."""
         source = batch.draws[0].source
         total = self._divisor(source, step_tokens)
         if batch.filler or not total:
@@ -62,11 +62,13 @@ class ReplayLoss:
         return step_tokens[NEW] if source == NEW else sum(step_tokens) - step_tokens[NEW]
 
 
-def tally(passes: Sequence[ForwardPass], sources: int) -> torch.Tensor:
-    """Rows (first row) and labelled tokens (second row) by source."""
+def count_by_source(passes: Sequence[ForwardPass], sources: int) -> torch.Tensor:
+    """Return a tensor of shape (2, sources): each source's rows, and its labelled tokens."""
     rows, tokens = [0] * sources, [0] * sources
     for batch in passes:
-        for draw, count in zip(batch.draws, batch.tokens, strict=True) if not batch.filler else ():
+        if batch.filler:
+            continue
+        for draw, count in zip(batch.draws, batch.tokens, strict=True):
             rows[draw.source] += 1
             tokens[draw.source] += count
     return torch.tensor([rows, tokens])
@@ -80,14 +82,14 @@ class TrainedCounts:
         self.counts = torch.tensor([state["rows"], state["tokens"]] if state else [[0] * sources] * 2)
 
     def summary(self, replay_sizes: Sequence[int | None]) -> dict[str, float]:
-        """`repeats` is how many times the most reused source has been gone through."""
+        """Return the new rows, replay's shares, and `repeats`: the epochs of the most reused replay source."""
         rows, tokens = self.counts.tolist()
-        laps = [trained / size for trained, size in zip(rows[1:], replay_sizes, strict=True) if size]
+        epochs = [trained / size for trained, size in zip(rows[1:], replay_sizes, strict=True) if size]
         return {
             "new_rows": rows[NEW],
             "row_share": sum(rows[1:]) / max(sum(rows), 1),
             "token_share": sum(tokens[1:]) / max(sum(tokens), 1),
-            **({"repeats": max(laps)} if laps else {}),
+            **({"repeats": max(epochs)} if epochs else {}),
         }
 
     def state_dict(self) -> TrainedCountsState:
@@ -95,7 +97,7 @@ class TrainedCounts:
 
 
 def token_share_warning(ratio: float, new_tokens: float, replay_tokens: float) -> str | None:
-    """Speak up when replay's rows have over three times, or under a third of, the new rows' labelled tokens."""
+    """Return a warning if replay rows have over 3 times, or under a third of, new rows' labelled tokens."""
     if new_tokens / 3 <= replay_tokens <= new_tokens * 3:
         return None
     share = ratio * replay_tokens / (ratio * replay_tokens + (1 - ratio) * new_tokens)
