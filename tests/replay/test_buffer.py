@@ -16,7 +16,7 @@ def numbered(start, end, **columns):
     return ({"n": n, **columns} for n in range(start, end))
 
 
-def inclusions(policy, fill, trials=1500):
+def inclusion_rates(policy, fill, trials=1500):
     counts = Counter()
     for seed in range(trials):
         fill(buffer := ReplayBuffer(6, policy, seed=seed))
@@ -26,7 +26,7 @@ def inclusions(policy, fill, trials=1500):
 
 @pytest.mark.parametrize("policy", BUFFER_POLICIES)
 def test_every_row_of_a_stream_is_as_likely_to_be_kept(policy):
-    chances, trials = inclusions(policy, lambda buffer: buffer.add(numbered(0, 30)))
+    chances, trials = inclusion_rates(policy, lambda buffer: buffer.add(numbered(0, 30)))
     assert chisquare(chances * trials).pvalue > 0.01 and abs(chances - 6 / 30).max() < 0.04
 
 
@@ -34,7 +34,7 @@ def test_balanced_gives_tasks_the_same_room_and_is_uniform_within_each():
     def fill(buffer):
         buffer.add({"n": n, "task": "rare" if n % 5 == 4 else "common"} for n in range(30))
 
-    chances, _ = inclusions("balanced", fill)
+    chances, _ = inclusion_rates("balanced", fill)
     assert abs(chances - np.where(np.arange(30) % 5 == 4, 3 / 6, 3 / 24)).max() < 0.04
 
 
@@ -47,7 +47,7 @@ def test_prioritised_keeps_and_replays_the_forgotten_rows_more():
         buffer.add(numbered(6, 12))
 
     drawn = Counter()
-    chances, _ = inclusions("prioritised", fill)
+    chances, _ = inclusion_rates("prioritised", fill)
     assert chances[:3].max() + 0.03 < chances[3] < chances[4] < chances[5] and drawn[5] > 2 * drawn[0]
     assert chances[6:12].mean() == pytest.approx(0.5, abs=0.02)
 
@@ -65,7 +65,9 @@ def test_it_is_bounded_and_a_saved_buffer_goes_on_as_it_would_have(policy, size,
     assert all(f"task {row['of']}" == task for task, rows in kept.by_task().items() for row in rows)
     if policy == "balanced":
         sizes = [len(kept.by_task().get(f"task {task}", ())) for task in range(len(lengths))]
-        assert all(own == length or own >= max(sizes) - 1 for own, length in zip(sizes, lengths, strict=True))
+        assert all(
+            kept_size == length or kept_size >= max(sizes) - 1 for kept_size, length in zip(sizes, lengths, strict=True)
+        )
 
 
 def test_rows_are_copied_as_plain_values():

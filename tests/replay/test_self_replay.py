@@ -22,11 +22,11 @@ from tests.trainers.test_drop_in import Seq2Seq, causal, sft, shaped
 SMALL = {"self_replay_rows": 12, "self_replay_length": 10}
 
 
-def written():
+def generated_rows():
     return [json.loads(line) for line in Path("out/_replay/self_replay.jsonl").read_text().splitlines()]
 
 
-def writing(model=None, args=None, replay_dataset="self", retention_dataset=None, **config):
+def self_replay_trainer(model=None, args=None, replay_dataset="self", retention_dataset=None, **config):
     options = {"replay_dataset": replay_dataset, "retention_dataset": retention_dataset}
     return causal(model=model, args=args, replay_config=ReplayConfig(replay_ratio=0.3, **SMALL | config), **options)
 
@@ -37,7 +37,7 @@ def test_samples_follow_the_models_distribution(temperature):
     model.generation_config.top_k, model.generation_config.do_sample = 2, True
     config = ReplayConfig(self_replay_temperature=temperature, self_replay_batch_size=2000)
     sampler = Sampler(lambda: model, Encoder.for_model(model, tokenizer), config, Ranks(), None)
-    counts = Counter(found.text.strip() for found in sampler.sample([[9, 10]] * 4000, [(n,) for n in range(4000)], 1))
+    counts = Counter(sample.text.strip() for sample in sampler.sample([[9, 10]] * 4000, [(n,) for n in range(4000)], 1))
     chances = (model(torch.tensor([[9, 10]])).logits[0, -1] / temperature).softmax(0).tolist()
     for word, chance in list(zip(tiny.VOCABULARY, chances, strict=True))[3:]:
         assert counts[word] == pytest.approx(4000 * chance, abs=4 * (4000 * chance) ** 0.5 + 1)
@@ -45,7 +45,8 @@ def test_samples_follow_the_models_distribution(temperature):
 
 def test_rows_depend_on_the_seed_and_not_on_the_batch_size():
     def rows(folder, seed=42, **config):
-        return writing(args=arguments(output_dir=folder, seed=seed), **config)._replay.plan.rows.parts[0].rows
+        trainer = self_replay_trainer(args=arguments(output_dir=folder, seed=seed), **config)
+        return trainer._replay.plan.rows.parts[0].rows
 
     first = rows("a")
     assert len(first) == 12 and first == rows("b", self_replay_batch_size=5) != rows("c", seed=1)
@@ -53,12 +54,14 @@ def test_rows_depend_on_the_seed_and_not_on_the_batch_size():
 
 
 def test_a_base_model_writes_documents_on_every_topic_and_a_chat_model_turns():
-    writing(self_replay_format="text", self_replay_rows=78)
-    assert {row["topic"] for row in written()} == {"prose", "languages", "code", "maths", "formats"}
-    assert any(row["text"].startswith("def ") for row in written())
-    writing()
-    assert all([row[key][0]["role"] for key in ("prompt", "completion")] == ["user", "assistant"] for row in written())
-    assert max(len(row["completion"][0]["content"].split()) for row in written()) == 10
+    self_replay_trainer(self_replay_format="text", self_replay_rows=78)
+    assert {row["topic"] for row in generated_rows()} == {"prose", "languages", "code", "maths", "formats"}
+    assert any(row["text"].startswith("def ") for row in generated_rows())
+    self_replay_trainer()
+    assert all(
+        [row[key][0]["role"] for key in ("prompt", "completion")] == ["user", "assistant"] for row in generated_rows()
+    )
+    assert max(len(row["completion"][0]["content"].split()) for row in generated_rows()) == 10
 
 
 @pytest.mark.parametrize("given", ["list", "file", "conversations"])
@@ -67,19 +70,19 @@ def test_answers_to_the_users_prompts_are_the_models_own(given):
     Path("prompts.txt").write_text("\n".join(prompts))
     rows = {"list": prompts, "file": "prompts.txt", "conversations": data("messages", 5, 1)}[given]
     with pytest.warns(UserWarning, match="wrote 5 of 12 rows.*duplicate"):
-        writing(self_replay_prompts=rows, self_replay_temperature=0)
-    assert sorted(row["prompt"][0]["content"] for row in written()) == sorted(prompts)
-    for row in written():
+        self_replay_trainer(self_replay_prompts=rows, self_replay_temperature=0)
+    assert sorted(row["prompt"][0]["content"] for row in generated_rows()) == sorted(prompts)
+    for row in generated_rows():
         ids = tiny.tokenizer().apply_chat_template(row["prompt"], add_generation_prompt=True, return_tensors="pt")
         answer = model.generate(**ids, max_new_tokens=10)[0, ids["input_ids"].shape[1] :]
         assert row["completion"][0]["content"] == tiny.tokenizer().decode(answer, skip_special_tokens=True)
 
 
 def test_rows_that_resemble_retention_items_are_dropped():
-    writing(self_replay_format="text")
-    kept = [{"text": row["text"]} for row in written()[:5]]
-    trainer = writing(self_replay_format="text", retention_dataset={"kept": kept})
-    assert len(written()) == 12 and not {row["text"] for row in kept} & {row["text"] for row in written()}
+    self_replay_trainer(self_replay_format="text")
+    kept = [{"text": row["text"]} for row in generated_rows()[:5]]
+    trainer = self_replay_trainer(self_replay_format="text", retention_dataset={"kept": kept})
+    assert len(generated_rows()) == 12 and not {row["text"] for row in kept} & {row["text"] for row in generated_rows()}
     assert trainer._replay.context.monitor.overlap["slices"]["kept"] == {"exact": 0, "near": 0}
 
 
@@ -88,21 +91,21 @@ def test_a_model_that_only_loops_is_an_error():
     model.lm_head = torch.nn.Linear(16, 64)
     model.lm_head.bias.data[20] = 100
     with pytest.raises(ValueError, match=r"no usable replay row.*repetitive"):
-        writing(model, self_replay_length=100)
+        self_replay_trainer(model, self_replay_length=100)
 
 
 def test_the_cache_serves_the_same_model_only_and_survives_damage(monkeypatch):
-    writing()
-    rows, calls, draw = written(), [], Sampler._draw
+    self_replay_trainer()
+    rows, calls, draw = generated_rows(), [], Sampler._draw
     monkeypatch.setattr(Sampler, "_draw", lambda *given: calls.append(1) or draw(*given))
-    writing()
-    assert written() == rows and not calls
+    self_replay_trainer()
+    assert generated_rows() == rows and not calls
     for path in Path("out/_replay/samples").glob("*/*.json"):
         path.write_text(path.read_text().replace("w1", "w2"))
-    writing()
-    assert written() == rows and calls
-    writing(tiny.llama(1))
-    assert written() != rows
+    self_replay_trainer()
+    assert generated_rows() == rows and calls
+    self_replay_trainer(tiny.llama(1))
+    assert generated_rows() != rows
 
 
 @pytest.mark.parametrize("build", [causal, sft])
@@ -118,16 +121,17 @@ def test_it_trains_as_the_commands_file_does(build, capsys):
 
 
 def test_accumulation_and_resuming_do_not_change_the_weights():
-    whole = trained(writing(args=arguments(**SAVING)))
+    whole = trained(self_replay_trainer(args=arguments(**SAVING)))
     split = arguments(output_dir="split", per_device_train_batch_size=2, gradient_accumulation_steps=4)
-    assert distance(trained(writing(args=split)), whole) < 1e-5
+    assert distance(trained(self_replay_trainer(args=split)), whole) < 1e-5
     os.rename("out/_replay", "lost")
-    assert distance(trained(writing(args=arguments(**SAVING)), resume_from_checkpoint="out/checkpoint-3"), whole) < 1e-6
+    resumed = self_replay_trainer(args=arguments(**SAVING))
+    assert distance(trained(resumed, resume_from_checkpoint="out/checkpoint-3"), whole) < 1e-6
 
 
 def test_it_mixes_with_other_sources_and_with_rod():
     sources = {"mine": "self", "old": data("tokens", 4, 2)}
-    trainer = writing(replay_dataset=sources, replay_source_weights={"mine": 3, "old": 1})
+    trainer = self_replay_trainer(replay_dataset=sources, replay_source_weights={"mine": 3, "old": 1})
     assert trainer._replay.policy.settings()["replay_source_weights"] == {"old": 0.25, "mine": 0.75}
     rod = causal(RoDTrainer, replay_dataset="self", replay_config=RoDConfig(**SMALL), reference_model=tiny.llama(1))
     rod.train()
@@ -135,8 +139,8 @@ def test_it_mixes_with_other_sources_and_with_rod():
 
 
 def test_by_default_it_writes_what_the_run_draws_and_nothing_at_ratio_0():
-    writing(args=arguments(max_steps=40), self_replay_rows=None, self_replay_format="text")
-    assert len(written()) == 40 * 8 * 0.3
+    self_replay_trainer(args=arguments(max_steps=40), self_replay_rows=None, self_replay_format="text")
+    assert len(generated_rows()) == 40 * 8 * 0.3
     causal(args=arguments(output_dir="none"), replay_dataset="self", replay_config=ReplayConfig(replay_ratio=0)).train()
     assert not Path("none/_replay/samples").exists()
 
@@ -149,7 +153,7 @@ def test_a_sequence_to_sequence_model_needs_prompts():
         return Seq2Seq(model, args, tiny.collator(), data("pairs", 9, 1), None, tiny.tokenizer(chat=False), **options)
 
     build(self_replay_prompts=tiny.sentences(30, 1)).train()
-    assert len(written()) == 12
+    assert len(generated_rows()) == 12
     with pytest.raises(ValueError, match="Set self_replay_prompts"):
         build()
 
@@ -163,7 +167,7 @@ def test_bad_input():
         shaped("llama", 8, 1, self_replay_rows=9)
     Path("prompts.jsonl").write_text('{"prompt": "w1"}\n{"label": 2}\n')
     with pytest.raises(ValueError, match=r"prompts\.jsonl, line 2: the row needs a 'prompt'"):
-        writing(self_replay_prompts="prompts.jsonl")
+        self_replay_trainer(self_replay_prompts="prompts.jsonl")
     for name, value in (("rows", 0), ("length", 1.5), ("temperature", -1), ("format", "poem")):
         with pytest.raises(ValueError, match=f"self_replay_{name}"):
             ReplayConfig(**{f"self_replay_{name}": value})

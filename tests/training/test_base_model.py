@@ -1,4 +1,4 @@
-"""`base_model`: a damaged model trains on, and is taught by, held to and measured against the one before it."""
+"""`base_model` serves as the teacher, anchor and baseline when training continues from a damaged model."""
 
 import copy
 from pathlib import Path
@@ -25,8 +25,9 @@ def damaged():
 def with_trained_adapter():
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"])
     model = peft.get_peft_model(tiny.llama(), config)
-    for parameter in (one for one in model.parameters() if one.requires_grad):
-        parameter.data += 0.1 * torch.randn_like(parameter)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
     return model
 
 
@@ -47,8 +48,12 @@ class TaughtBy(Method):
 
     def around_loss(self, compute, batch):
         inputs = {name: batch.inputs[name] for name in ("input_ids", "attention_mask")}
-        ours, theirs = (one(**inputs).logits[:, :-1].log_softmax(2) for one in (self.model, self.teacher))
-        divergences = (theirs.detach().exp() * (theirs.detach() - ours)).sum(2)[batch.inputs["labels"][:, 1:] >= 0]
+        student_logs, teacher_logs = (
+            model(**inputs).logits[:, :-1].log_softmax(2) for model in (self.model, self.teacher)
+        )
+        divergences = (teacher_logs.detach().exp() * (teacher_logs.detach() - student_logs)).sum(2)[
+            batch.inputs["labels"][:, 1:] >= 0
+        ]
         return compute() + batch.weight * divergences.mean()
 
 
@@ -67,16 +72,16 @@ STARTS = {
 
 
 @pytest.mark.parametrize("start", STARTS)
-def test_it_is_the_teacher_and_the_baseline(start):
+def test_base_model_is_the_teacher_and_the_baseline(start):
     (make, settings), base = STARTS[start], tiny.llama()
     whole = {"per_device_train_batch_size": 16}
     naive = trainer(make(), settings, arguments=whole, methods=[TaughtBy(tiny.llama())], base_model=None)
-    wanted = tiny.trained(naive)
+    expected_weights = tiny.trained(naive)
     for stored in ({}, {"teacher_top_k": 64}):
         ours = trainer(
             make(), settings | stored | {"lwf_weight": 1}, arguments=whole, base_model=base, retention_dataset=HELD_OUT
         )
-        assert tiny.distance(tiny.trained(ours), wanted) < 1e-5
+        assert tiny.distance(tiny.trained(ours), expected_weights) < 1e-5
     report = ours.retention_report()
     expected = compare(tiny.llama(), ours.model, HELD_OUT, tiny.tokenizer(), progress=False).slices["retention"]
     assert (report.slices["retention"].base, report.slices["retention"].drop) == pytest.approx(
@@ -85,7 +90,7 @@ def test_it_is_the_teacher_and_the_baseline(start):
     assert report.history[0]["drops"]["retention"] != 0 and tiny.weights(base).equal(tiny.weights(tiny.llama()))
 
 
-def test_it_is_the_anchor_and_where_importance_is_measured():
+def test_base_model_is_ewcs_anchor_and_gives_its_importance():
     step = {"max_steps": 1}
     plain = tiny.trained(trainer(damaged(), arguments=step, base_model=None))
     held = tiny.trained(trainer(damaged(), {"ewc_importance": "uniform", "ewc_lambda": 2}, arguments=step))
@@ -96,7 +101,7 @@ def test_it_is_the_anchor_and_where_importance_is_measured():
     assert Path("ours").read_bytes() == Path("the base's").read_bytes()
 
 
-def test_it_writes_the_rows_and_is_what_rod_has_forgotten():
+def test_base_model_generates_self_replay_and_gives_rods_replay_references():
     settings, written = {"self_replay_rows": 8, "self_replay_length": 8}, []
     for index, (model, base) in enumerate([(damaged(), tiny.llama()), (tiny.llama(), None), (damaged(), None)]):
         trainer(model, settings, arguments={"output_dir": str(index)}, replay_dataset="self", base_model=base)
@@ -104,8 +109,11 @@ def test_it_writes_the_rows_and_is_what_rod_has_forgotten():
     assert written[0] == written[1] != written[2]
     rod = trainer(damaged(), cls=RoDTrainer, replay_dataset=OLD, reference_model=tiny.llama(5))
     rod.train()
-    wanted = [float(tiny.token_losses(tiny.llama(), row).mean().detach()) for row in OLD]
-    assert all(min(abs(loss - one) for one in wanted) < 1e-4 for loss in rod._replay.policy.references[1].values())
+    base_losses = [float(tiny.token_losses(tiny.llama(), row).mean().detach()) for row in OLD]
+    assert all(
+        min(abs(loss - base_loss) for base_loss in base_losses) < 1e-4
+        for loss in rod._replay.policy.references[1].values()
+    )
 
 
 def test_by_name_under_trl_with_added_tokens_and_a_budget_that_the_earlier_damage_breaks():
@@ -126,10 +134,10 @@ def test_by_name_under_trl_with_added_tokens_and_a_budget_that_the_earlier_damag
 def test_a_resume_needs_the_same_base_and_may_start_from_the_checkpoint(settings):
     saving = {"save_strategy": "steps", "save_steps": 2}
     whole = trainer(damaged(), settings, arguments=saving, retention_dataset=HELD_OUT)
-    wanted = tiny.trained(whole)
+    expected_weights = tiny.trained(whole)
     model = transformers.AutoModelForCausalLM.from_pretrained("out/checkpoint-2")
     resumed = trainer(model, settings, retention_dataset=HELD_OUT)
-    assert tiny.distance(tiny.trained(resumed, resume_from_checkpoint="out/checkpoint-2"), wanted) < 1e-6
+    assert tiny.distance(tiny.trained(resumed, resume_from_checkpoint="out/checkpoint-2"), expected_weights) < 1e-6
     assert resumed.retention_report().slices["retention"].base == whole.retention_report().slices["retention"].base
     for other in (None, tiny.llama(1)):
         with pytest.raises(ValueError, match="these changed: base_model"):
@@ -138,7 +146,9 @@ def test_a_resume_needs_the_same_base_and_may_start_from_the_checkpoint(settings
 
 def test_the_starting_model_itself_changes_nothing():
     model = tiny.llama()
-    runs = [trainer(one, {"lwf_weight": 1}, base_model=base) for one, base in ((model, model), (tiny.llama(), None))]
+    runs = [
+        trainer(start, {"lwf_weight": 1}, base_model=base) for start, base in ((model, model), (tiny.llama(), None))
+    ]
     assert tiny.trained(runs[0]).equal(tiny.trained(runs[1]))
 
 
@@ -146,11 +156,12 @@ def test_a_start_that_was_itself_tuned_is_what_is_protected_and_is_named(recwarn
     base = transformers.AutoModelForCausalLM.from_pretrained(saved(tiny.llama(), "original"))
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     before = compare(model, model, HELD_OUT, tiny.tokenizer(), progress=False).slices["retention"].base
-    (ours := trainer(model, {"lwf_weight": 1}, retention_dataset=HELD_OUT, base_model=None)).train()
+    ours = trainer(model, {"lwf_weight": 1}, retention_dataset=HELD_OUT, base_model=None)
+    ours.train()
     report = ours.retention_report()
     assert report.slices["retention"].base == pytest.approx(before) and not report.from_start
     assert report.settings["base"]["model"] == "original with an adapter"
-    assert "base_model" not in " ".join([str(report), *(str(one.message) for one in recwarn)])
+    assert "base_model" not in " ".join([str(report), *(str(warning.message) for warning in recwarn)])
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
@@ -165,9 +176,11 @@ def test_undoing_last_months_task_fails_although_the_base_never_had_it(is_resume
         with pytest.warns(UserWarning, match="undoes an earlier tune"):
             return trainer(start, settings, arguments=arguments | {"save_steps": 6}, retention_dataset=kept)
 
-    (ours := april()).train()
+    ours = april()
+    ours.train()
     if is_resumed:
-        (ours := april()).train("out/checkpoint-6")
+        ours = april()
+        ours.train("out/checkpoint-6")
     ours.save_model()
     report, alone = ours.retention_report(), compare(first.model, ours.model, {"march": march}, progress=False)
     assert report.from_start["march"].drop == pytest.approx(alone.slices["march"].drop, abs=1e-5)
@@ -177,8 +190,10 @@ def test_undoing_last_months_task_fails_although_the_base_never_had_it(is_resume
 
 
 def test_a_start_that_is_worse_than_the_base_sets_no_further_budget():
-    (ours := trainer(damaged(), {"lwf_weight": 1, "max_drop": 0.01}, retention_dataset=HELD_OUT)).train()
-    assert [(found.max_drop, found.verdict) for found in ours.retention_report().from_start.values()] == [(None, None)]
+    ours = trainer(damaged(), {"lwf_weight": 1, "max_drop": 0.01}, retention_dataset=HELD_OUT)
+    ours.train()
+    (result,) = ours.retention_report().from_start.values()
+    assert (result.max_drop, result.verdict) == (None, None)
 
 
 def test_what_cannot_work_is_refused():

@@ -24,23 +24,27 @@ DISTILLED = {"replay_ratio": 0.25, "replay_kl_weight": 3, "replay_weight": 0.5}
 @pytest.mark.parametrize(("scale", "cap", "has_head"), [(1, None, True), (0.5, 3, True), (1, None, False)])
 def test_the_loss_its_figures_and_its_gradient_are_those_of_whole_logits(scale, cap, has_head):
     torch.manual_seed(0)
-    ours, theirs = ([torch.randn(shape, requires_grad=True) for shape in ((600, 4), (2100, 4), (2100,))] for _ in "ab")
+    student_params, teacher_params = (
+        [torch.randn(shape, requires_grad=True) for shape in ((600, 4), (2100, 4), (2100,))] for _ in "ab"
+    )
 
     def whole(hidden, weight, bias):
         logits = scale * (hidden @ weight.T + bias)
         return logits if cap is None else cap * (logits / cap).tanh()
 
-    logs, taught = whole(*ours).log_softmax(1), whole(*theirs).log_softmax(1).detach()
+    logs, teacher_logs = whole(*student_params).log_softmax(1), whole(*teacher_params).log_softmax(1).detach()
     ids, factors = torch.cat([logs[:9].argmax(1), torch.randint(2100, (591,))]), torch.rand(600)
-    divergences = (taught.exp() * (taught - logs)).sum(1)
+    divergences = (teacher_logs.exp() * (teacher_logs - logs)).sum(1)
     expected = -0.3 * logs[range(600), ids].sum() + factors @ divergences
-    student, teacher = (Logits(*side, scale, cap) if has_head else Logits(whole(*side)) for side in (ours, theirs))
-    found = tiled_loss(student, ids, 0.3, Distill(teacher, factors), with_entropy=True)
-    sides = ((loss, *torch.autograd.grad(2 * loss, ours)) for loss in (found.total, expected))
+    student, teacher = (
+        Logits(*side, scale, cap) if has_head else Logits(whole(*side)) for side in (student_params, teacher_params)
+    )
+    losses = tiled_loss(student, ids, 0.3, Distill(teacher, factors), with_entropy=True)
+    sides = ((loss, *torch.autograd.grad(2 * loss, student_params)) for loss in (losses.total, expected))
     torch.testing.assert_close(*sides, atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(found.kl, divergences, atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close(found.entropy, -(logs.exp() * logs).sum(1), atol=1e-5, rtol=1e-4)
-    assert found.is_top.equal(logs.argmax(1) == ids)
+    torch.testing.assert_close(losses.kl, divergences, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(losses.entropy, -(logs.exp() * logs).sum(1), atol=1e-5, rtol=1e-4)
+    assert losses.is_top.equal(logs.argmax(1) == ids)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -58,8 +62,8 @@ def test_grouping_keeps_every_row_whole_and_adds_no_padding_to_the_longest(passe
         inputs = collate([{"input_ids": rows[draw], "labels": rows[draw]} for draw in draws])
         tokens = [length - 1 for length in lengths]
         step.append([ForwardPass(inputs=inputs, is_replay=[bool(source)] * len(draws), draws=draws, tokens=tokens)])
-    found, seen = regroup_by_length(step, [0, 1], pass_tokens, 1), []
-    for (before,), after in zip(step, found, strict=True):
+    regrouped, seen = regroup_by_length(step, [0, 1], pass_tokens, 1), []
+    for (before,), after in zip(step, regrouped, strict=True):
         assert sum(len(batch.draws) for batch in after) == len(before.draws)
         assert len(after) == 1 or pass_tokens is not None
         for batch in after:
@@ -84,6 +88,8 @@ def make(cls, model, options=DISTILLED, settings=None, **given):
 
 
 def general(cls):
+    """Return a subclass that overrides `compute_loss`, which forces the general path."""
+
     class General(cls):
         @functools.wraps(cls.compute_loss)
         def compute_loss(self, *args, **kwargs):
@@ -122,7 +128,8 @@ def with_a_token_ruled_out():
 )
 def test_the_fast_and_general_paths_give_the_same_weights(cls, model, options, accumulation):
     fast, slow = (
-        make(one, model(), options, {"gradient_accumulation_steps": accumulation}) for one in (cls, general(cls))
+        make(trainer_class, model(), options, {"gradient_accumulation_steps": accumulation})
+        for trainer_class in (cls, general(cls))
     )
     torch.testing.assert_close(tiny.trained(fast), tiny.trained(slow), atol=1e-5, rtol=0)
     is_chunked = getattr(fast.args, "loss_type", None) == "chunked_nll"  # Older versions of TRL keep their own loss.
@@ -161,7 +168,8 @@ def test_trls_logs_are_the_same_on_both_paths():
     settings = {"per_device_train_batch_size": 1, "max_steps": 4, "logging_steps": 2}
     logs = []
     for cls in (ReplaySFTTrainer, general(ReplaySFTTrainer)):
-        (trainer := make(cls, tiny.llama(), settings=settings)).train()
+        trainer = make(cls, tiny.llama(), settings=settings)
+        trainer.train()
         logs.append(trainer.state.log_history[0])
     assert logs[0] == pytest.approx(logs[1], 1e-4)
     assert {"entropy", "mean_token_accuracy", "num_tokens", "replay/kl_replay"} <= logs[0].keys()
@@ -190,12 +198,14 @@ def masking():
 
 
 def hooked_before():
-    (model := tiny.llama()).register_forward_pre_hook(lambda *_: None)
+    model = tiny.llama()
+    model.register_forward_pre_hook(lambda *_: None)
     return model
 
 
 def compiled():
-    (model := tiny.llama()).model.norm.compile(backend="eager")
+    model = tiny.llama()
+    model.model.norm.compile(backend="eager")
     return model
 
 

@@ -125,7 +125,7 @@ def test_the_card_survives_every_rewrite(make, lora_rank):
             in card.text
         )
         assert "| goal | loss |" in card.text and "| replay_ratio | 0.1 |" in card.text
-        values = {(found.dataset_config, found.metric_type): found.metric_value for found in card.data.eval_results}
+        values = {(entry.dataset_config, entry.metric_type): entry.metric_value for entry in card.data.eval_results}
         assert values.keys() == {("text", "loss"), ("text", "retention_drop"), ("goal", "loss")}
         assert values["text", "retention_drop"] == round(result.drop, 4)
     assert "mine" in card.text
@@ -214,7 +214,7 @@ def test_a_failed_model_is_kept_from_the_hub_and_so_are_its_checkpoints(hub, bud
     trainer.train()
     assert not hub.commits
     trainer.push_to_hub()
-    assert bool(hub.commits) == pushed != any("Nothing was pushed" in str(found.message) for found in recwarn)
+    assert bool(hub.commits) == pushed != any("Nothing was pushed" in str(warning.message) for warning in recwarn)
     assert Path("out/model.safetensors").exists() and "Verdict" in Path("out/README.md").read_text()
 
 

@@ -13,9 +13,11 @@ ROWS = tiny.rows("tokens", 40, 1)
 DER = {"replay_kl_weight": 2, "replay_weight": 0.5}
 
 
-def trainer(buffer, rows=None, config=None, **changes):
+def trainer(buffer, rows=None, config=None, **training_args):
     settings = ReplayConfig(**{"replay_ratio": 0.25} | (config or {}))
-    rows, args = data("tokens", 40, 1).to_iterable_dataset() if rows is None else rows, {"max_steps": 6} | changes
+    if rows is None:
+        rows = data("tokens", 40, 1).to_iterable_dataset()
+    args = {"max_steps": 6} | training_args
     return ReplayTrainer(
         tiny.llama(), arguments(**args), tiny.collator(), rows, replay_dataset=buffer, replay_config=settings
     )
@@ -30,19 +32,20 @@ def test_der_on_a_stream_matches_a_naive_loop():
 
     for step in range(6):
         new, old = ROWS[6 * step : 6 * step + 6], [buffer.rows[slot] for slot in buffer._draw(2, f"42 {step}")]
-        own = [tiny.token_losses(model, row) for row in new] + [0.5 * tiny.token_losses(model, row) for row in old]
+        losses = [tiny.token_losses(model, row) for row in new] + [0.5 * tiny.token_losses(model, row) for row in old]
         kl = sum(
             torch.nn.functional.kl_div(log_probs(row), outputs[str(row)], reduction="sum", log_target=True)
             for row in old
         )
-        ((torch.cat(own).sum() + 2 * kl) / len(torch.cat(own))).backward()
+        ((torch.cat(losses).sum() + 2 * kl) / len(torch.cat(losses))).backward()
         torch.optim.SGD(model.parameters(), 0.05).step()
         model.zero_grad()
         buffer.add(new)
         outputs |= {str(row): log_probs(row).detach() for row in new}
-    ours = ReplayBuffer(5, top_k=64)
-    assert distance(trained(trainer(ours, config=DER)), tiny.weights(model)) < 1e-5
-    assert ours.rows == buffer.rows == ReplayBuffer.load("out/_replay/buffer.safetensors").rows and ours.seen == 36
+    live_buffer = ReplayBuffer(5, top_k=64)
+    assert distance(trained(trainer(live_buffer, config=DER)), tiny.weights(model)) < 1e-5
+    assert live_buffer.rows == buffer.rows == ReplayBuffer.load("out/_replay/buffer.safetensors").rows
+    assert live_buffer.seen == 36
 
 
 @pytest.mark.parametrize(
@@ -110,6 +113,7 @@ def test_what_needs_fixed_rows_is_refused():
         RoDTrainer(tiny.llama(), arguments(), replay_dataset=ReplayBuffer(2), replay_config=RoDConfig())
     with pytest.raises(ValueError, match="dataloader_num_workers"):
         trainer(ReplayBuffer(2), dataloader_num_workers=1)
-    (raw := ReplayBuffer(2)).add([{"text": "w1 w2"}])
+    raw = ReplayBuffer(2)
+    raw.add([{"text": "w1 w2"}])
     with pytest.raises(ValueError, match="raw text"):
         trainer(raw)

@@ -38,12 +38,13 @@ def rod(config=None, model=None, settings=None, **options):
 
 
 def chosen(folder="out"):
+    """Return the rows that each step of the run in `folder` trained on."""
     return [step.draws for step in Trace.load(Path(folder, TRACE)).steps]
 
 
 @pytest.fixture
 def scored(monkeypatch):
-    """How many rows each call scored."""
+    """Record how many rows each call to the runner scores."""
     sizes, answer = [], Runner.answer_own
     monkeypatch.setattr(Runner, "answer_own", lambda self, rows: sizes.append(len(rows)) or answer(self, rows))
     return sizes
@@ -71,27 +72,20 @@ def test_each_step_is_a_brute_force_top_k_and_a_plain_update(config):
 
     side = 4 * config.get("candidate_multiplier", 2)
     assert [draw.source > 0 for draw in pools[0].draws] == [False] * int(side) + [True] * int(side)
-    for pool, winners in zip(pools, chosen(), strict=True):
-        assert len(winners) == math.ceil(8 * len(pool.draws) / 2 / side)
-        assert sorted(map(score, winners)) == sorted(map(score, pool.draws))[-len(winners) :]
+    for pool, chosen_draws in zip(pools, chosen(), strict=True):
+        assert len(chosen_draws) == math.ceil(8 * len(pool.draws) / 2 / side)
+        assert sorted(map(score, chosen_draws)) == sorted(map(score, pool.draws))[-len(chosen_draws) :]
         optimizer.zero_grad()
-        torch.cat([tiny.token_losses(model, rows[draw.source][draw.row]) for draw in winners]).mean().backward()
+        torch.cat([tiny.token_losses(model, rows[draw.source][draw.row]) for draw in chosen_draws]).mean().backward()
         optimizer.step()
     assert distance(tiny.weights(trainer.model), tiny.weights(model)) < 1e-5
     assert sorted(draw.row for pool in pools for draw in pool.draws if not draw.source) == sorted([*range(21)] * 2)
     logs = trainer.state.log_history[-1]
-    assert (
-        logs["replay/new_rows_offered"]
-        == 42
-        > logs["replay/new_rows"]
-        == sum(not d.source for step in chosen() for d in step)
-    )
-    assert (
-        0
-        < logs["replay/row_share"]
-        == pytest.approx(logs["rod/replay_share"])
-        == logs["rod/share/a"] + logs["rod/share/b"]
-    )
+    new_rows_trained = sum(not draw.source for step in chosen() for draw in step)
+    assert logs["replay/new_rows_offered"] == 42
+    assert logs["replay/new_rows"] == new_rows_trained < 42
+    assert 0 < logs["replay/row_share"] == pytest.approx(logs["rod/replay_share"])
+    assert logs["rod/share/a"] + logs["rod/share/b"] == pytest.approx(logs["rod/replay_share"])
 
 
 def test_ties_and_rounding_noise_favour_neither_side():
@@ -101,7 +95,7 @@ def test_ties_and_rounding_noise_favour_neither_side():
         assert share == pytest.approx(0.5, abs=0.02)
 
 
-def kinds(kind, batch, accumulation, **settings):
+def trainer_of_kind(kind, batch, accumulation, **settings):
     settings |= {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
     if kind in ("packing", "padding_free"):
         args = arguments(SFTConfig, **tiny.PADDING_FREE if kind == "padding_free" else {kind: True}, **settings)
@@ -143,13 +137,13 @@ def kinds(kind, batch, accumulation, **settings):
 
 @pytest.mark.parametrize("kind", ["packing", "padding_free", "bert", "t5", "streams", "lora", "specialist", "weighted"])
 def test_accumulation_workers_and_a_resume_choose_the_same_rows(kind):
-    whole = kinds(kind, 8, 1, output_dir="whole")
+    whole = trainer_of_kind(kind, 8, 1, output_dir="whole")
     start, expected = tiny.weights(whole.model), trained(whole)
     assert distance(start, expected) > 1e-3
     saving = {"save_strategy": "steps", "save_steps": whole.state.global_step - 1, "dataloader_num_workers": 1}
-    split = kinds(kind, 2, 4, **saving)
+    split = trainer_of_kind(kind, 2, 4, **saving)
     assert distance(trained(split), expected) < 1e-5 and chosen() == chosen("whole")
-    resumed = kinds(kind, 2, 4, **saving)
+    resumed = trainer_of_kind(kind, 2, 4, **saving)
     assert torch.equal(
         trained(resumed, resume_from_checkpoint=f"out/checkpoint-{saving['save_steps']}"), tiny.weights(split.model)
     )
@@ -241,7 +235,7 @@ def test_the_cache_follows_the_rows_drawn_and_is_rebuilt_when_stale_or_damaged(s
         for path in Path("out/_replay/losses").rglob("*.safetensors"):
             path.write_bytes(damage(path.read_bytes()))
         assert references_scored() >= 32
-    assert all(torch.equal(found, weights[0]) for found in weights)
+    assert all(torch.equal(run_weights, weights[0]) for run_weights in weights)
     relabelled = data("tokens", 500, 1).map(lambda row: {"labels": row["input_ids"]})
     assert references_scored(train_dataset=relabelled) == 16
     assert references_scored(reference_model=nudged(0.1)) == 16 + 32
@@ -333,7 +327,7 @@ def test_the_specialist_follows_the_users_optimizer_and_labels_but_not_a_longer_
 
 
 def test_the_specialists_schedule():
-    schedule = PlateauSchedule.fitting(epoch=20, most=100, warmup=4)
+    schedule = PlateauSchedule.for_run(steps_per_epoch=20, max_steps=100, warmup=4)
     for step, loss in [(10, 3.0), (20, 2.0), (30, 2.1)]:
         assert schedule.wants_loss(step) and not schedule.wants_loss(step + 1)
         schedule.observe(step, loss)
