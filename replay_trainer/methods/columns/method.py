@@ -18,57 +18,67 @@ from replay_trainer.methods.base import Method
 from replay_trainer.methods.context import Context, TaskStart
 from replay_trainer.models.lora import NewAdapter
 
-_NAME = "default"
+_ADAPTER = "default"
 
 
-def _layers(model: torch.nn.Module) -> dict[str, Any]:
-    """A column adds attributes to them, which no class declares."""
+def _lora_layers(model: torch.nn.Module) -> dict[str, Any]:
+    """Return the LoRA layers by name. They are typed `Any`, since a column adds attributes to them."""
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
 
 
 def add_column(
     model: torch.nn.Module, rank: int, earlier: Sequence[Path], training_args: TrainingArguments | None
 ) -> torch.nn.Module:
-    """The model with a column to train. `earlier` are the folders of the columns so far, in order."""
+    """Return the model with a new column to train. `earlier` are the folders of the columns so far, in order."""
     model = NewAdapter(rank, None).add_to(model, training_args)
-    layers = _layers(model)
+    layers = _lora_layers(model)
     if any(hasattr(layer, "parameter_name") for layer in layers.values()):
-        raise ValueError("Columns connect linear layers, which this model's fused experts are not. Use a buffer.")
-    own: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = {name: [] for name in layers}
+        raise ValueError("Columns need linear layers, but this model has fused experts. Use a buffer.")
+    if not earlier:
+        return model
+
+    downs: dict[str, list[torch.Tensor]] = {name: [] for name in layers}
+    ups: dict[str, list[torch.Tensor]] = {name: [] for name in layers}
     for folder in earlier:
         saved = peft.load_peft_weights(str(folder), "cpu")
-        for name, factors in own.items():
-            start = sum(len(down) for down, _ in factors)
-            factors.append((saved[f"{name}.lora_A.weight"][start:], saved[f"{name}.lora_B.weight"][:, start:]))
-    for name, layer in layers.items() if earlier else ():
-        like, (downs, ups) = layer.lora_A[_NAME].weight, zip(*own[name], strict=True)
-        layer.earlier_down = torch.nn.Parameter(torch.cat(downs).to(like), requires_grad=False)
-        layer.earlier_up = torch.nn.Parameter(torch.cat(ups, 1).to(like), requires_grad=False)
-        # Named and declared as PEFT's own are, so that checkpoints hold it.
-        layer.lora_lateral = torch.nn.ParameterDict({_NAME: like.new_zeros([len(layer.earlier_down)] * 2)})
+        for name in layers:
+            start = sum(len(down) for down in downs[name])  # A saved column's own units follow the earlier ones'.
+            downs[name].append(saved[f"{name}.lora_A.weight"][start:])
+            ups[name].append(saved[f"{name}.lora_B.weight"][:, start:])
+    for name, layer in layers.items():
+        lora_a = layer.lora_A[_ADAPTER].weight
+        layer.earlier_down = torch.nn.Parameter(torch.cat(downs[name]).to(lora_a), requires_grad=False)
+        layer.earlier_up = torch.nn.Parameter(torch.cat(ups[name], 1).to(lora_a), requires_grad=False)
+        earlier_rank = len(layer.earlier_down)
+        # Named and declared like PEFT's own parameters, so that checkpoints include it.
+        layer.lora_lateral = torch.nn.ParameterDict({_ADAPTER: lora_a.new_zeros(earlier_rank, earlier_rank)})
         layer.adapter_layer_names = (*layer.adapter_layer_names, "lora_lateral")
         layer.register_forward_hook(_add_lateral)
     return model
 
 
 def _add_lateral(layer: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
+    """Add B·U·A·x over the earlier columns to a layer's output, as a forward hook."""
     if not hasattr(layer, "lora_lateral") or layer.disable_adapters:
         return output
     features = linear(inputs[0].to(layer.earlier_down.dtype), layer.earlier_down)
-    lateral = linear(linear(features, layer.lora_lateral[_NAME]), layer.earlier_up)
-    return output + (lateral * layer.scaling[_NAME]).to(output.dtype)
+    lateral = linear(linear(features, layer.lora_lateral[_ADAPTER]), layer.earlier_up)
+    return output + (lateral * layer.scaling[_ADAPTER]).to(output.dtype)
 
 
 @torch.no_grad()
 def fold(model: torch.nn.Module) -> None:
-    """Make the column a plain LoRA adapter that computes the same."""
-    config = cast(peft.LoraConfig, cast(peft.PeftModel, model).peft_config[_NAME])
-    for layer in (layer for layer in _layers(model).values() if hasattr(layer, "lora_lateral")):
-        down, up = layer.lora_A[_NAME], layer.lora_B[_NAME]
+    """Turn the column, in place, into a plain LoRA adapter that gives the same outputs."""
+    config = cast(peft.LoraConfig, cast(peft.PeftModel, model).peft_config[_ADAPTER])
+    for layer in _lora_layers(model).values():
+        if not hasattr(layer, "lora_lateral"):
+            continue
+        down, up = layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER]
         down.weight = torch.nn.Parameter(torch.cat([layer.earlier_down, down.weight]))
-        up.weight = torch.nn.Parameter(torch.cat([layer.earlier_up @ layer.lora_lateral[_NAME], up.weight], 1))
-        config.r = layer.r[_NAME] = down.out_features = up.in_features = len(down.weight)
-        config.lora_alpha = layer.lora_alpha[_NAME] = round(layer.scaling[_NAME] * config.r)
+        lateral_up = layer.earlier_up @ layer.lora_lateral[_ADAPTER]
+        up.weight = torch.nn.Parameter(torch.cat([lateral_up, up.weight], 1))
+        config.r = layer.r[_ADAPTER] = down.out_features = up.in_features = len(down.weight)
+        config.lora_alpha = layer.lora_alpha[_ADAPTER] = round(layer.scaling[_ADAPTER] * config.r)
         del layer.earlier_down, layer.earlier_up, layer.lora_lateral, layer.adapter_layer_names
 
 

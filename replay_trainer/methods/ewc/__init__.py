@@ -1,1 +1,1 @@
-"""EWC (Kirkpatrick et al., arXiv:1612.00796) and its kin: online EWC, MAS, SI, and a plain pull to the start."""
+"""EWC (Kirkpatrick et al., arXiv:1612.00796) and related penalties: online EWC, MAS, SI and uniform L2."""

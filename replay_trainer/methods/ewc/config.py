@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from replay_trainer.methods.base import Method
     from replay_trainer.methods.context import TaskStart
 
-_ESTIMATING = ("ewc_dataset", "ewc_rows", "ewc_labels")
+_ESTIMATION_SETTINGS = ("ewc_dataset", "ewc_rows", "ewc_labels")
 _UNUSED_BY_IMPORTANCE = {
     "fisher": ("ewc_si_damping",),
     "mas": ("ewc_si_damping", "ewc_labels"),
-    "si": _ESTIMATING,
-    "uniform": (*_ESTIMATING, "ewc_si_damping", "ewc_gamma", "ewc_importance_file"),
+    "si": _ESTIMATION_SETTINGS,
+    "uniform": (*_ESTIMATION_SETTINGS, "ewc_si_damping", "ewc_gamma", "ewc_importance_file"),
 }
 
 
@@ -85,7 +85,7 @@ class EWCSettings(MethodSettings):
         if not self._uses_ewc and self.ewc_lambda is None:
             self.check_unused(given, "without ewc_lambda or ewc_pull. Drop it.")
         if self.ewc_importance_file is not None:
-            unused = _ESTIMATING if self.ewc_gamma is None else ["ewc_dataset"]
+            unused = _ESTIMATION_SETTINGS if self.ewc_gamma is None else ["ewc_dataset"]
             self.check_unused(unused, "with ewc_importance_file. Drop it.")
         kind = self.ewc_importance
         self.check_unused(_UNUSED_BY_IMPORTANCE[kind], f"with ewc_importance={kind!r}. Drop it.")
@@ -101,8 +101,8 @@ class EWCSettings(MethodSettings):
         if not self._uses_ewc:
             return methods
         kind = self.ewc_importance
-        has_nothing = self.ewc_importance_file is None and self.ewc_dataset is None and not has_replay
-        if self.has_penalty and kind in ("fisher", "mas") and has_nothing:
+        lacks_source = self.ewc_importance_file is None and self.ewc_dataset is None and not has_replay
+        if self.has_penalty and kind in ("fisher", "mas") and lacks_source:
             advice = "" if self.ewc_gamma is None else " On the first task of online EWC, set only ewc_gamma."
             raise ValueError(
                 f"The penalty has nothing to estimate {kind!r} importance from. Set ewc_dataset ('self' if you have no "
@@ -119,7 +119,7 @@ class EWCSettings(MethodSettings):
             )
 
     def changes_for_task(self, task: "TaskStart") -> dict[str, Any]:
-        """Each task records the importance so far. A first task with nothing to protect does only that."""
+        """Make each task record the importance so far. A first task with nothing to protect has no penalty."""
         from replay_trainer.methods.ewc.estimation import RECORDED_FILE
 
         changes = super().changes_for_task(task)

@@ -1,8 +1,9 @@
-"""Where a run's importance comes from: a file, or Fisher or MAS over a sample of rows that the ranks share."""
+"""Loads a run's importance from a file, or estimates Fisher or MAS from rows that are split among the ranks."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
@@ -17,16 +18,21 @@ from replay_trainer.distributed.snapshots import Replica
 from replay_trainer.files import PRIVATE_FOLDER, Json
 from replay_trainer.methods.context import Context
 from replay_trainer.methods.ewc.importance import Importance, weight_samples
-from replay_trainer.methods.ewc.sensitivity import Sensitivity, adapter_awake
+from replay_trainer.methods.ewc.sensitivity import Sensitivity, nonzero_lora_b
 from replay_trainer.replay.sources import ReplayData, sampled_rows
 from replay_trainer.scoped import evaluating, private_rng
 
 RECORDED_FILE = f"{PRIVATE_FOLDER}/importance.safetensors"
-_TOO_LARGE = (
+_OUT_OF_MEMORY_NOTE = (
     "Importance could not be estimated from one row at a time, even with activation checkpointing and the sums on the "
     "CPU. Lower replay_max_length, shard the model with ZeRO-3 or FSDP2, or use 'si' or 'uniform' importance."
 )
-_Rows = list[tuple[int, Source, int]]  # Each with its source's place among the sources.
+
+
+class _SampledRow(NamedTuple):
+    source_index: int
+    source: Source
+    row_index: int
 
 
 class ImportanceSource:
@@ -53,7 +59,7 @@ class ImportanceSource:
         self._replica: Replica | None = None
 
     def prepare(self, context: Context, estimates_new_rows: bool) -> None:
-        """Tokenize the rows. With `estimates_new_rows`, `of_new_rows` will be called after training."""
+        """Tokenize the rows. With `estimates_new_rows`, `for_new_rows` will be called after training."""
         self.context = context
         self._estimates_new_rows = estimates_new_rows
         estimates = self.kind in ("fisher", "mas") and self.file is None
@@ -72,7 +78,7 @@ class ImportanceSource:
 
     @property
     def origin(self) -> str:
-        """Where the importance comes from, in words."""
+        """The names of the sources, or "a file", for the report."""
         return ", ".join(source.name for source in self._sources) or "a file"
 
     def identity(self) -> dict[str, Json]:
@@ -86,28 +92,30 @@ class ImportanceSource:
         }
 
     def on_start(self) -> None:
-        """Copy the model's structure for `of_new_rows`, since that cannot be done once an engine holds it."""
+        """Copy the model's structure for `for_new_rows`, since that cannot be done once an engine holds it."""
         if self._estimates_new_rows:
             self._replica = Replica(self.context.model, self.context.backend.engine)
 
-    def at_the_start(self) -> ShardedTensorDict:
+    def for_base_model(self) -> ShardedTensorDict:
         """Return the importance of the base model's weights."""
         if self.file:
             return self._load(Path(self.file).expanduser())
         return self._estimate(self.context.base_model, self._sources, self._shares)
 
-    def of_new_rows(self) -> ShardedTensorDict:
+    def for_new_rows(self) -> ShardedTensorDict:
         """Return the importance of the present weights for `train_dataset`."""
         return self._estimate(self.context.model, [self.context.new_rows], [1.0])
 
     def _load(self, path: Path) -> ShardedTensorDict:
-        model, ranks, task = self.context.base_model, self.context.ranks, self.context.task
-        samples, shapes = weight_samples(model), trainable_shapes(model)
+        ranks, task = self.context.ranks, self.context.task
+        model = self.context.base_model
+        samples = weight_samples(model)
+        shapes = trainable_shapes(model)
         importance = Importance.load(path, ranks)
         if task and task.known_classes:
-            importance.grow(shapes)
+            importance.pad_new_classes(shapes)
         with ranks.together():
-            if ranks.index == 0:  # Until an engine holds the model, other ranks' new layers may be other draws.
+            if ranks.index == 0:  # Until an engine holds the model, newly initialized layers may differ by rank.
                 importance.check_fits(path, self.kind, shapes, samples)
         self._file_digest = importance.checksum
         return importance.values
@@ -115,68 +123,95 @@ class ImportanceSource:
     def _estimate(
         self, model: torch.nn.Module, sources: Sequence[Source], shares: Sequence[float]
     ) -> ShardedTensorDict:
+        """Return the mean importance over a sample of rows, drawn from the sources by their shares."""
         backend, ranks = self.context.backend, self.context.ranks
-        replica, shapes = self._replica or Replica(model, backend.engine), trainable_shapes(model)
-        is_float16 = backend.args.fp16 or any(found.dtype == torch.float16 for found in model.parameters())
+        replica = self._replica or Replica(model, backend.engine)
+        shapes = trainable_shapes(model)
+        is_float16 = backend.args.fp16 or any(parameter.dtype == torch.float16 for parameter in model.parameters())
         with (
             private_rng(0),
-            replica.of(model, may_shard=True) as ready,
-            evaluating(ready),
-            adapter_awake(ready, is_float16) as factors,
+            replica.of(model, may_shard=True) as runnable_model,
+            evaluating(runnable_model),
+            nonzero_lora_b(runnable_model, is_float16) as gradient_factors,
         ):
-            drawn = sampled_rows(sources, shares, self.rows, backend.data_seed)
-            sums, counted = self._sums(ready, [(index, sources[index], row) for index, row in drawn])
-            if not (counted := int(ranks.sum(torch.tensor(counted)))):
+            draws = sampled_rows(sources, shares, self.rows, backend.data_seed)
+            rows = [_SampledRow(index, sources[index], row) for index, row in draws]
+            sums, local_count = self._gradient_sums(runnable_model, rows)
+            row_count = int(ranks.sum(torch.tensor(local_count)))
+            if not row_count:
                 raise ValueError(
                     "None of the rows that importance is estimated from has a labelled token. Check their labels."
                 )
             means = ShardedTensorDict(ranks)
             for name, total in sums.totals():
-                means[name] = total.cpu().view(shapes[name]) * (factors.get(name, 1.0) ** sums.power / counted)
-        del ready, sums
+                scale = gradient_factors.get(name, 1.0) ** sums.power / row_count
+                means[name] = total.cpu().view(shapes[name]) * scale
+        del runnable_model, sums
         free_memory()
         remedy = "Check that the model's loss is finite on those rows, or use a wider dtype."
         Importance(self.kind, means, {}).check_values("The estimated importance", remedy)
         return means
 
-    def _sums(self, model: torch.nn.Module, rows: _Rows) -> tuple[GradientSums | ShardedGradientSums, int]:
-        """And how many of this rank's rows counted. Short of memory, it starts again in a way that needs less."""
-        ranks, power = self.context.ranks, 2 if self.kind == "fisher" else 1
-        own = rows[ranks.index :: ranks.count]
-        if is_sharded(model):  # One rank cannot start again alone, so it takes the least memory from the start.
-            shards, fillers = ShardedGradientSums(model, power), rows[:1] * (len(rows[:: ranks.count]) - len(own))
+    def _gradient_sums(
+        self, model: torch.nn.Module, rows: list[_SampledRow]
+    ) -> tuple[GradientSums | ShardedGradientSums, int]:
+        """Return the sums of the rows' squared or absolute gradients, and the count of this rank's labelled rows.
+
+        After running out of memory it starts again with activation checkpointing, and then with the sums on the CPU.
+        """
+        ranks = self.context.ranks
+        power = 2 if self.kind == "fisher" else 1
+        local_rows = rows[ranks.index :: ranks.count]
+        if is_sharded(model):  # One rank cannot retry alone, so use the least memory from the start.
+            sharded_sums = ShardedGradientSums(model, power)
+            rows_on_first_rank = len(rows[:: ranks.count])
+            fillers = rows[:1] * (rows_on_first_rank - len(local_rows))
             with recomputing_activations(model):
-                return shards, self._add(model, shards, own, fillers)
-        ways = [(False, False), (True, False), (True, True)][self.context.backend.checkpoints_activations :]
+                return sharded_sums, self._accumulate(model, sharded_sums, local_rows, fillers)
+
+        attempts = [(True, False), (True, True)]  # Whether to recompute activations, and to sum on the CPU.
+        if not self.context.backend.checkpoints_activations:
+            attempts.insert(0, (False, False))
         with ranks.together():
-            for recomputes, is_on_cpu in ways:
+            for recomputes, is_on_cpu in attempts:
                 try:
                     sums = GradientSums(model, power, ranks, is_on_cpu)
                     with recomputing_activations(model) if recomputes else nullcontext():
-                        counted = self._add(model, sums, own, [])
+                        row_count = self._accumulate(model, sums, local_rows, [])
                     break
                 except RuntimeError as error:
                     if not should_reduce_batch_size(error):
                         raise
                     if is_on_cpu:
-                        error.add_note(_TOO_LARGE)
+                        error.add_note(_OUT_OF_MEMORY_NOTE)
                         raise
                 sums = None  # type: ignore[assignment]
                 free_memory()
-        return sums, counted
+        return sums, row_count
 
-    def _add(self, model: torch.nn.Module, sums: GradientSums | ShardedGradientSums, own: _Rows, fillers: _Rows) -> int:
-        backend, counted = self.context.backend, 0
-        sensitivity = Sensitivity(model, self.kind, self.labels == "data")
-        hidden = not backend.shows_progress
-        bar = tqdm(own + fillers, desc="Estimating importance", unit=" rows", disable=hidden, leave=False)
-        for place, (index, source, row) in enumerate(bar):
-            # Seeded by row, so that neither masking nor sampled labels depend on which rank has it.
-            with private_rng(backend.data_seed, index, row), backend.engine.autocast():
-                logits, output_gradient = sensitivity.output_gradient(
-                    backend.on_device(source.collator([source.row(row)]))
-                )
-            counts = place < len(own) and len(logits) > 0
-            sums.add(logits, output_gradient, 1 / len(logits) if counts else 0.0)
-            counted += counts
-        return counted
+    def _accumulate(
+        self,
+        model: torch.nn.Module,
+        sums: GradientSums | ShardedGradientSums,
+        rows: list[_SampledRow],
+        fillers: list[_SampledRow],
+    ) -> int:
+        """Add each row's gradient to `sums`, and return how many rows had a labelled token.
+
+        `fillers` run at zero weight, so that all ranks of a sharded model make the same number of passes.
+        """
+        backend = self.context.backend
+        sensitivity = Sensitivity(model, self.kind, uses_labels=self.labels == "data")
+        progress = tqdm(
+            rows + fillers, desc="Estimating importance", unit=" rows", disable=not backend.shows_progress, leave=False
+        )
+        row_count = 0
+        for position, (source_index, source, row_index) in enumerate(progress):
+            # Seeded by row, so that neither masking nor sampled labels depend on which rank has the row.
+            with private_rng(backend.data_seed, source_index, row_index), backend.engine.autocast():
+                inputs = backend.on_device(source.collator([source.row(row_index)]))
+                logits, output_gradient = sensitivity.output_gradient(inputs)
+            is_counted = position < len(rows) and len(logits) > 0
+            sums.add(logits, output_gradient, 1 / len(logits) if is_counted else 0.0)
+            row_count += is_counted
+        return row_count

@@ -21,7 +21,7 @@ from replay_trainer.report.findings import Training
 from replay_trainer.training.checkpoints import resume_error
 
 STATE_FILE = "penalty_state.safetensors"
-_ONLY_RECORDS = (
+_NO_PENALTY_NOTICE = (
     "No penalty acts in this run, since it has no earlier task's importance. It only records importance, in "
     f"{RECORDED_FILE}, for a later task's ewc_importance_file."
 )
@@ -68,7 +68,7 @@ class EWC(Method):
         self._records_importance = self.kind == "si" or gamma is not None
         self._penalty: ShardedPenalty | None = None
         self._recorded: Importance | None = None
-        # Whole tensors that wait for `setup`, when the shards are known. The keys are prefixes for `take`.
+        # Whole tensors that wait for `setup`, when the shards are known. The keys are prefixes for `load_parts`.
         self._unsharded: dict[str, ShardedTensorDict] = {}
 
     @property
@@ -85,12 +85,12 @@ class EWC(Method):
             )
         self.source.prepare(context, estimates_new_rows=self.gamma is not None and self.kind != "si")
         self.has_importance = self.source.has_importance or self.kind == "uniform"
-        self._notice = None if self.has_importance else _ONLY_RECORDS
+        self._notice = None if self.has_importance else _NO_PENALTY_NOTICE
         if self.source.file:  # A file that does not fit the model should fail now.
             self._check_file_is_not_overwritten(Path(self.source.file).expanduser())
             self._load_or_estimate_importance()
         if not self.has_importance and self.kind == "si" and context.ranks.index == 0:
-            warnings.warn(_ONLY_RECORDS, stacklevel=2)
+            warnings.warn(_NO_PENALTY_NOTICE, stacklevel=2)
 
     def _check_file_is_not_overwritten(self, file: Path) -> None:
         if self._records_importance and file.resolve() == (self.context.backend.output_dir / RECORDED_FILE).resolve():
@@ -101,7 +101,7 @@ class EWC(Method):
 
     def _load_or_estimate_importance(self) -> None:
         if self.source.has_importance and "importance/" not in self._unsharded:
-            self._unsharded["importance/"] = self.source.at_the_start()
+            self._unsharded["importance/"] = self.source.for_base_model()
 
     def on_start(self, context: Context) -> None:
         """Find the anchor and the importance. A second `train()` keeps the first one's, as it does its teacher."""
@@ -123,7 +123,7 @@ class EWC(Method):
             self._unsharded = {"": read_parts(context.checkpoint / STATE_FILE, context.ranks)}
         elif self._penalty is None:
             self._load_or_estimate_importance()
-            if context.checkpoint or context.base_model is not context.model:  # Else the weights at `setup` serve.
+            if context.checkpoint or context.base_model is not context.model:  # Else `setup` copies the weights.
                 self._unsharded["anchor/"] = self._starting_weights()
 
     def _check_same_settings(self, resumed: PenaltyState, checkpoint: Path) -> None:
@@ -133,11 +133,12 @@ class EWC(Method):
 
     def _starting_weights(self) -> ShardedTensorDict:
         """Return the base model's trainable weights, rounded as the engine will round them."""
-        model, dtype = self.context.base_model, self.context.backend.engine.dtype
+        model = self.context.base_model
+        dtype = self.context.backend.engine.dtype
         is_fresh = has_fresh_adapter(model)
         anchor = ShardedTensorDict(self.context.ranks)
         for name, _, weight in whole_weights(model, trained_only=True):
-            if not (is_fresh and is_random_factor(name)):  # A checkpoint's A may be another random draw.
+            if not (is_fresh and is_random_factor(name)):  # A checkpoint may have another random LoRA A.
                 anchor[name] = weight.to(dtype or weight.dtype)
         return anchor
 
@@ -152,7 +153,7 @@ class EWC(Method):
         self.penalty.shards = shards
         self.penalty.strength = 0.0  # `on_step_begin` sets it, and checks it against the learning rate.
         for prefix in list(self._unsharded):
-            self.penalty.take(self._unsharded.pop(prefix), prefix)
+            self.penalty.load_parts(self._unsharded.pop(prefix), prefix)
 
     def _should_calibrate(self, step: int) -> bool:
         is_due = step >= max(2, math.ceil(_CALIBRATION_SHARE * self.context.state.max_steps))
@@ -176,17 +177,17 @@ class EWC(Method):
         """Give the penalty its λ. If that overshoots the anchor under SGD, it is capped only if `pull` chose it."""
         penalty = self.penalty
         penalty.strength = self.strength
-        reach = penalty.sgd_reach()
-        penalty.never_overshoots = reach >= 2 and bool(self.pull)
+        relative_step = penalty.largest_sgd_step()
+        penalty.prevents_overshoot = relative_step >= 2 and bool(self.pull)
         self._notice = None
-        if reach <= 1:
+        if relative_step <= 1:
             return
         advice = "From 2 it diverges. Lower the penalty or the learning rate, or use AdamW"
-        if penalty.never_overshoots:
+        if penalty.prevents_overshoot:
             advice = "Their pull is limited to 1"
         self._notice = (
-            f"Under SGD, a step of the penalty at λ = {self.strength:.3g} takes some weights {reach:.3g} times as "
-            f"far as back to their start. {advice}."
+            f"Under SGD, a step of the penalty at λ = {self.strength:.3g} takes some weights {relative_step:.3g} times "
+            f"as far as back to their start. {advice}."
         )
         if self.context.ranks.index == 0:
             warnings.warn(self._notice, stacklevel=2)
@@ -201,7 +202,7 @@ class EWC(Method):
                 self.penalty.paths[shard.name].after_step(shard.weights)
 
     def on_step_end(self) -> None:
-        value, penalty_norm, task_norm = self.penalty.measures()  # The penalty's are at λ = 1.
+        value, penalty_norm, task_norm = self.penalty.measures()  # The first two are at λ = 1.
         if not 0 < task_norm < math.inf:
             return
         self.context.metrics["ewc/penalty"] = self.strength * value
@@ -218,7 +219,7 @@ class EWC(Method):
         if self.kind == "si":
             importance = ShardedTensorDict(context.ranks, self.penalty.path_importance(self.si_damping))
         else:
-            importance = self.source.of_new_rows()
+            importance = self.source.for_new_rows()
         for name, earlier in self.penalty.whole("importance"):
             importance[name] = importance[name].add_(earlier, alpha=1 if self.gamma is None else self.gamma)
         self._recorded = Importance(self.kind, importance, weight_samples(context.model))

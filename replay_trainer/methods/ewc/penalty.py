@@ -11,20 +11,22 @@ from replay_trainer.distributed.sharded_tensors import ShardedTensorDict, read_s
 from replay_trainer.distributed.shards import OptimizerShards, Shard
 
 FORMAT_VERSION = 1
-# Values worked on at once. An embedding may have a billion, and temporaries should not double that.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**26
+# Values processed at once. An embedding may have a billion, and temporary tensors should not double that.
+_CPU_CHUNK = 2**18
+_ACCELERATOR_CHUNK = 2**26
 
 
 def _chunks(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Split tensors of one shape along their first axis, and return the matching views together."""
     views = [torch.atleast_1d(tensor) for tensor in tensors]
-    most = _CPU_CHUNK if views[0].device.type == "cpu" else _ACCELERATOR_CHUNK
-    rows = max(most // max(views[0].shape[1:].numel(), 1), 1)
+    chunk_size = _CPU_CHUNK if views[0].device.type == "cpu" else _ACCELERATOR_CHUNK
+    rows = max(chunk_size // max(views[0].shape[1:].numel(), 1), 1)
     return zip(*(view.split(rows) for view in views), strict=True)
 
 
 @dataclass
 class Penalty:
-    """An importance above `ceiling` counts as that."""
+    """The penalty on one tensor of weights. Its importance is clamped to `ceiling`, if that is set."""
 
     anchor: torch.Tensor
     importance: torch.Tensor
@@ -34,14 +36,15 @@ class Penalty:
         return importance if self.ceiling is None else importance.clamp(max=self.ceiling)
 
     def add_gradient(self, weights: torch.Tensor, gradient: torch.Tensor, strength: float) -> None:
-        for now, total, anchor, importance in _chunks(weights, gradient, self.anchor, self.importance):
-            total.addcmul_(self._capped(importance), now - anchor, value=strength)
+        """Add the penalty's gradient at λ = `strength` to `gradient`, in place."""
+        for current, total, anchor, importance in _chunks(weights, gradient, self.anchor, self.importance):
+            total.addcmul_(self._capped(importance), current - anchor, value=strength)
 
     def measure(self, weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-        """At λ = 1, the penalty and its gradient's L1 norm; and the L1 norm of the task's `gradient`."""
+        """Return the penalty and its gradient's L1 norm, both at λ = 1, and the L1 norm of the task's `gradient`."""
         sums = torch.zeros(3, device=weights.device)
-        for now, task, anchor, importance in _chunks(weights, gradient, self.anchor, self.importance):
-            change = now.float() - anchor
+        for current, task, anchor, importance in _chunks(weights, gradient, self.anchor, self.importance):
+            change = current.float() - anchor
             pull = self._capped(importance) * change
             sums += torch.stack([change.mul_(pull).sum() / 2, pull.abs_().sum(), task.abs().sum(dtype=torch.float32)])
         return sums
@@ -54,11 +57,15 @@ class PathIntegral:
     """
 
     def __init__(self, anchor: torch.Tensor) -> None:
-        self.anchor, self.total = anchor, torch.zeros_like(anchor, dtype=torch.float32)
+        self.anchor = anchor
+        self.total = torch.zeros_like(anchor, dtype=torch.float32)
         self._gradient: torch.Tensor | None = None
 
     def before_step(self, weights: torch.Tensor, gradient: torch.Tensor, scale: float = 1.0) -> None:
-        """`gradient` is `scale` times the task's. It overflows in half precision, and the step is then skipped."""
+        """Add the first of the step's two terms, and keep the gradient for `after_step`.
+
+        `gradient` is `scale` times the task's. Values that overflowed count as 0, since the step is then skipped.
+        """
         self._gradient = gradient.to(torch.float32, copy=True).div_(scale).nan_to_num_(0, 0, 0)
         self._add(weights, self._gradient, 1)
 
@@ -68,90 +75,107 @@ class PathIntegral:
         self._gradient = None
 
     def _add(self, weights: torch.Tensor, gradient: torch.Tensor, sign: int) -> None:
-        for now, task, anchor, total in _chunks(weights, gradient, self.anchor, self.total):
-            total.addcmul_(task, now.float() - anchor, value=sign)
+        for current, task, anchor, total in _chunks(weights, gradient, self.anchor, self.total):
+            total.addcmul_(task, current.float() - anchor, value=sign)
 
     def importance(self, weights: torch.Tensor, damping: float) -> torch.Tensor:
-        """A weight that raised the loss gets 0, since a negative importance would push it away without limit."""
+        """Return SI's importance: the path integral over the squared total change plus `damping`.
+
+        A weight that raised the loss gets 0, since a negative importance would push it away without limit.
+        """
         return self.total.clamp(min=0) / ((weights.float() - self.anchor).square() + damping)
 
 
 class ShardedPenalty:
-    """This rank's `parts` of the anchor, the importance and SI's path. It starts with the weights as they are now."""
+    """This rank's shards of the penalty. The anchor starts as a copy of the present weights.
+
+    Attributes:
+        parts: The tensors of the "anchor", the "importance" and SI's "path", each by parameter name.
+        strength: λ.
+        is_measuring: Whether this step collects the figures that `measures` returns.
+        prevents_overshoot: Cap the importance, so that an SGD step moves no weight past its anchor.
+    """
 
     def __init__(self, shards: OptimizerShards, is_uniform: bool, records_path: bool) -> None:
-        self.shards, self.strength = shards, 0.0
-        self.is_measuring = self.never_overshoots = False
-        anchors = {
-            name: one.weights.clone(memory_format=torch.contiguous_format) for name, one in shards.by_name.items()
-        }
-        self.penalties = {
-            name: Penalty(
-                anchor, anchor.new_ones(()).expand_as(anchor) if is_uniform else torch.zeros_like(anchor).float()
-            )
-            for name, anchor in anchors.items()
-        }
-        self.paths = {name: PathIntegral(anchor) for name, anchor in anchors.items() if records_path}
-        self.parts = {"anchor": anchors}
-        self.parts |= (
-            {} if is_uniform else {"importance": {name: one.importance for name, one in self.penalties.items()}}
-        )
-        self.parts |= {"path": {name: path.total for name, path in self.paths.items()}} if records_path else {}
+        self.shards = shards
+        self.strength = 0.0
+        self.is_measuring = False
+        self.prevents_overshoot = False
+        self.penalties: dict[str, Penalty] = {}
+        self.paths: dict[str, PathIntegral] = {}
         self._measures: list[torch.Tensor] = []
+        for name, shard in shards.by_name.items():
+            anchor = shard.weights.clone(memory_format=torch.contiguous_format)
+            importance = anchor.new_ones(()).expand_as(anchor) if is_uniform else torch.zeros_like(anchor).float()
+            self.penalties[name] = Penalty(anchor, importance)
+            if records_path:
+                self.paths[name] = PathIntegral(anchor)
+
+        self.parts = {"anchor": {name: penalty.anchor for name, penalty in self.penalties.items()}}
+        if not is_uniform:
+            self.parts["importance"] = {name: penalty.importance for name, penalty in self.penalties.items()}
+        if records_path:
+            self.parts["path"] = {name: path.total for name, path in self.paths.items()}
 
     def before_update(self, shard: Shard) -> None:
-        """A weight that the step did not use, as an expert may be, is still pulled on."""
+        """Add the penalty's gradient to a shard's, even if the step did not use those weights, as with an expert."""
         if not (shard.has_gradient or self.strength):
             return
-        penalty, weights, gradient, scale = (
-            self.penalties[shard.name],
-            shard.weights,
-            shard.gradient,
-            shard.gradient_scale,
-        )
-        # Under SGD, a step moves a weight by this times its importance, as a share of its distance from the anchor.
-        reach = self.never_overshoots and self.strength * shard.learning_rate
-        penalty.ceiling = 1 / reach if reach else None
+        penalty = self.penalties[shard.name]
+        weights, gradient, scale = shard.weights, shard.gradient, shard.gradient_scale
+        penalty.ceiling = None
+        if self.prevents_overshoot:
+            # Under SGD, a step moves a weight by this times its importance, as a share of its distance from the anchor.
+            step_size = self.strength * shard.learning_rate
+            if step_size:
+                penalty.ceiling = 1 / step_size
         if self.is_measuring and not shard.is_duplicate:
-            self._measures.append(penalty.measure(weights, gradient).to(self.shards.ranks.device))
-            self._measures[-1][2] /= scale
+            measure = penalty.measure(weights, gradient).to(self.shards.ranks.device)
+            measure[2] /= scale  # The task's gradient still has the loss scale.
+            self._measures.append(measure)
         if self.paths:
             self.paths[shard.name].before_step(weights, gradient, scale)
         if self.strength:
             penalty.add_gradient(weights, gradient, self.strength * scale)
 
     def measures(self) -> list[float]:
-        """The step's `Penalty.measure` over the whole model, or zeros if it was not measuring."""
-        own, self._measures = self._measures, []
-        total = torch.stack(own).sum(0) if own else torch.zeros(3)
+        """Return the step's `Penalty.measure` summed over the whole model, or zeros unless `is_measuring`."""
+        total = torch.stack(self._measures).sum(0) if self._measures else torch.zeros(3)
+        self._measures = []
         return (self.shards.ranks.sum(total) if self.is_measuring else total).tolist()
 
-    def sgd_reach(self) -> float:
-        """How many times its distance from the anchor a step would move the stiffest weight, or 0 unless under SGD."""
+    def largest_sgd_step(self) -> float:
+        """Return the penalty's largest SGD step, over that weight's distance from the anchor, or 0 without SGD."""
         optimizer = self.shards.optimizers[0]
         if "SGD" not in type(optimizer).__name__:
             return 0.0
         rate = max(float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups)
-        own = (float(one.importance.max()) for one in self.penalties.values() if one.importance.numel())
-        return rate * self.strength * max(self.shards.ranks.gather(max(own, default=0.0)))
+        maxima = (float(penalty.importance.max()) for penalty in self.penalties.values() if penalty.importance.numel())
+        return rate * self.strength * max(self.shards.ranks.gather(max(maxima, default=0.0)))
 
-    def take(self, values: ShardedTensorDict, prefix: str = "") -> None:
-        """And empty them. With the prefix, each is named `part/parameter`. Those that do not train are passed over."""
+    def load_parts(self, values: ShardedTensorDict, prefix: str = "") -> None:
+        """Copy this rank's shards of `values` into `parts`, and empty `values` to free its memory.
+
+        Each key, after `prefix`, has the form `part/parameter`. Parameters that do not train are skipped.
+        """
         for key in list(values):
-            (part, _, name), whole = (prefix + key).partition("/"), values.pop(key)
+            part, _, name = (prefix + key).partition("/")
+            unsharded = values.pop(key)
             if name in self.shards.by_name:
-                self.parts[part][name].copy_(self.shards.by_name[name].of(whole))
+                self.parts[part][name].copy_(self.shards.by_name[name].of(unsharded))
 
     def whole(self, part: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """Gather one of the `parts` from all ranks, a parameter at a time."""
         return ((name, self.shards.whole(name, self.parts[part].get(name))) for name in self.shards.shapes)
 
     def path_importance(self, damping: float) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield SI's importance for each parameter, gathered from all ranks."""
         for name in self.shards.shapes:
             shard = self.shards.by_name.get(name)
             yield name, self.shards.whole(name, self.paths[name].importance(shard.weights, damping) if shard else None)
 
     def write_parts(self, path: Path) -> None:
-        """Unsharded, so that the file does not depend on the engine or the number of ranks."""
+        """Save the `parts` unsharded, so that the file does not depend on the engine or the number of ranks."""
         shapes = {f"{part}/{name}": shape for part in self.parts for name, shape in self.shards.shapes.items()}
         values = (whole for part in self.parts for _, whole in self.whole(part))
         write_sharded(path, "penalty", FORMAT_VERSION, {}, shapes, values, self.shards.ranks)

@@ -1,4 +1,4 @@
-"""What each weight is applied to: the second moments of a matrix's inputs, and how often a table's rows are read."""
+"""Records each weight's inputs: their second moments for a matrix, and token counts for an embedding."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-# By function: the places of the input and the matrix among its arguments, and the matrix's axis that meets the input.
+# For each matrix product: the positions of the input and the matrix among its arguments, and the matrix's input axis.
 _PRODUCTS: dict[object, tuple[int, int, int]] = {
     functional.linear: (0, 1, 1),
     torch.addmm: (1, 2, 0),
@@ -15,61 +15,87 @@ _PRODUCTS: dict[object, tuple[int, int, int]] = {
 }
 
 
-class Use:
-    """`moments` are sums of x·xᵀ, by expert, or under 0 for a plain matrix. `reads` counts each row of a table."""
+class InputStats:
+    """What one weight was applied to.
+
+    Attributes:
+        moments: The sum of x·xᵀ over the inputs x, by expert. A plain matrix is expert 0.
+        input_axis_is_last: True if the weight is laid out as in `Linear`, and False as in `Conv1D`.
+        token_counts: For an embedding, how often each row was looked up.
+    """
 
     def __init__(self) -> None:
         self.moments: dict[int, torch.Tensor] = {}
-        self.takes_inputs_last = True
-        self.reads: torch.Tensor | None = None
+        self.input_axis_is_last = True
+        self.token_counts: torch.Tensor | None = None
 
 
-class Usage(TorchFunctionMode):
-    """Watches the operations, and not the layers, so it finds `Linear`, `Conv1D`, routers and stacked experts alike."""
+class InputRecorder(TorchFunctionMode):
+    """Collects `InputStats` for the given parameters while it is active.
+
+    It watches torch's operations and not the layers, so it covers `Linear`, `Conv1D`, routers and stacked experts.
+    """
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._watched = set(map(id, parameters))
-        self.uses: dict[int, Use] = {}  # By the parameter's id.
-        self._last: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.stats: dict[int, InputStats] = {}  # By the parameter's id.
+        self._previous: tuple[torch.Tensor, torch.Tensor] | None = None  # The last inputs, and their moments.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        found = func(*args, **kwargs or {})
-        args = (*args, *(kwargs or {}).values())  # `layer_norm` gets its weights by name.
-        is_computed = isinstance(found, torch.Tensor) and _owner(found) not in self._watched
-        for place, argument in enumerate(args if is_computed else ()):
-            if isinstance(argument, torch.Tensor) and (use := self._use(argument)):
-                inputs, matrix, axis = _PRODUCTS.get(func, (0, -1, 0))
-                if place == matrix and argument.ndim == 2:
-                    self.add_inputs(argument, args[inputs], axis)
-                elif place == 1 and func is torch.bmm:
-                    for expert, own in zip(argument, args[0], strict=True):
-                        self.add_inputs(expert, own, 0)
-                elif func is functional.embedding:
-                    reads = args[0].flatten().bincount(minlength=len(argument))
-                    use.reads = reads if use.reads is None else use.reads + reads
-        return found
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        # A result that is only a view of a watched weight, such as its transpose, is not a use of that weight.
+        if isinstance(result, torch.Tensor) and _base_id(result) not in self._watched:
+            self._record(func, (*args, *kwargs.values()))  # `layer_norm` gets its weights by keyword.
+        return result
 
-    def _use(self, tensor: torch.Tensor) -> Use | None:
-        return self.uses.setdefault(_owner(tensor), Use()) if _owner(tensor) in self._watched else None
+    def _record(self, func: Callable[..., Any], args: Sequence[Any]) -> None:
+        input_position, matrix_position, input_axis = _PRODUCTS.get(func, (0, -1, 0))
+        for position, argument in enumerate(args):
+            stats = self._stats_of(argument) if isinstance(argument, torch.Tensor) else None
+            if stats is None:
+                continue
+            if position == matrix_position and argument.ndim == 2:
+                self.add_inputs(argument, args[input_position], input_axis)
+            elif position == 1 and func is torch.bmm:
+                for expert_matrix, expert_inputs in zip(argument, args[0], strict=True):
+                    self.add_inputs(expert_matrix, expert_inputs, 0)
+            elif func is functional.embedding:
+                counts = args[0].flatten().bincount(minlength=len(argument))
+                stats.token_counts = counts if stats.token_counts is None else stats.token_counts + counts
 
-    def add_inputs(self, matrix: torch.Tensor, inputs: torch.Tensor, axis: int = 1) -> None:
-        """Matrices that take one tensor in a row, as attention's three do, share their moments."""
-        if (use := self._use(matrix)) is None:
+    def _stats_of(self, tensor: torch.Tensor) -> InputStats | None:
+        """Return the statistics of a watched parameter or a view of one, and None for any other tensor."""
+        key = _base_id(tensor)
+        return self.stats.setdefault(key, InputStats()) if key in self._watched else None
+
+    def add_inputs(self, matrix: torch.Tensor, inputs: torch.Tensor, input_axis: int = 1) -> None:
+        """Add `inputs` to the matrix's moments.
+
+        Consecutive matrices with the same input, such as attention's query, key and value, share one tensor of moments.
+        """
+        stats = self._stats_of(matrix)
+        if stats is None:
             return
-        use.takes_inputs_last, expert = matrix.stride(axis) == 1, matrix.storage_offset() // matrix.numel()
+        stats.input_axis_is_last = matrix.stride(input_axis) == 1
+        expert = matrix.storage_offset() // matrix.numel()
         rows = inputs.reshape(-1, inputs.shape[-1])
-        last, sums = self._last or (rows[:0], rows)
-        is_same = (last.data_ptr(), last.shape) == (rows.data_ptr(), rows.shape)
-        if not len(rows) or (is_same and use.moments.setdefault(expert, sums) is sums):
+        if not len(rows):
             return
-        if expert not in use.moments:
-            use.moments[expert] = rows.new_zeros(rows.shape[1], rows.shape[1])
-        self._last = rows, use.moments[expert].addmm_(rows.T, rows)
+        if self._previous is not None:
+            previous_rows, previous_moments = self._previous
+            has_same_input = previous_rows.data_ptr() == rows.data_ptr() and previous_rows.shape == rows.shape
+            if has_same_input and stats.moments.setdefault(expert, previous_moments) is previous_moments:
+                return
+        if expert not in stats.moments:
+            stats.moments[expert] = rows.new_zeros(rows.shape[1], rows.shape[1])
+        stats.moments[expert].addmm_(rows.T, rows)
+        self._previous = rows, stats.moments[expert]
 
 
-def _owner(tensor: torch.Tensor) -> int:
-    """The id of the tensor that it is, or is a view of."""
+def _base_id(tensor: torch.Tensor) -> int:
+    """Return the id of the tensor or, for a view, of the tensor that it is a view of."""
     return id(tensor if tensor._base is None else tensor._base)

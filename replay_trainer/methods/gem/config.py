@@ -61,5 +61,6 @@ class GEMSettings(MethodSettings):
         super().check_sequence(sequence, has_replay_dataset)
         if self.gradient_projection in _ON_UPDATE and sequence.adapter_per_task:
             raise ValueError(
-                f"Projecting the update would move what {sequence.adapter_per_task} holds still. Drop one."
+                f"gradient_projection={self.gradient_projection!r} would move the weights that "
+                f"{sequence.adapter_per_task} keeps frozen. Drop one of the two settings."
             )

@@ -23,62 +23,79 @@ from replay_trainer.report.findings import Training
 from replay_trainer.scoped import private_rng
 
 # Values multiplied at once, in float64. A float32 sum over a whole model is too rough to decide a constraint.
-_CHUNK = 2**18, 2**24
+_CPU_CHUNK = 2**18
+_ACCELERATOR_CHUNK = 2**24
 DEFAULT_MARGIN = 0.1
-# Times the mean, in place of Adam's epsilon. Weights that the new rows never use would otherwise take the whole move.
+# Replaces Adam's epsilon, in units of the typical √v. Otherwise the whole correction would fall on weights that the
+# new rows never use.
 _DAMPING = 4.0
 
 
-def multipliers(gram: np.ndarray, dots: np.ndarray) -> np.ndarray:
-    """The v >= 0 that makes g + Gᵀv shortest, given G·Gᵀ and G·g. That is the nearest gradient with no negative dot."""
+def _solve_dual(gram: np.ndarray, dots: np.ndarray) -> np.ndarray:
+    """Return the v >= 0 that makes g + Gᵀv shortest, given `gram` = G·Gᵀ and `dots` = G·g.
+
+    That g + Gᵀv is the nearest gradient to g that has no negative dot product with a memory gradient, a row of G.
+    """
     if not (np.isfinite(gram).all() and np.isfinite(dots).all()):
-        return np.full(len(dots), np.nan)  # It spreads to the gradient, so that a loss scaler skips the step.
+        return np.full(len(dots), np.nan)  # NaN reaches the gradient, so that a loss scaler skips the step.
     if (dots >= 0).all():
         return np.zeros(len(dots))
     lengths = np.sqrt(gram.diagonal())
     lengths[lengths == 0] = 1
-    values, vectors = np.linalg.eigh(gram / np.outer(lengths, lengths))
-    kept = values > 1e-12  # Memories that point the same way make the matrix singular.
-    roots, basis = np.sqrt(values[kept]), vectors[:, kept].T
-    return nnls(roots[:, None] * basis, -(basis @ (dots / lengths)) / roots)[0] / lengths
+    eigenvalues, eigenvectors = np.linalg.eigh(gram / np.outer(lengths, lengths))
+    is_nonzero = eigenvalues > 1e-12  # Memories that point the same way make the matrix singular.
+    roots = np.sqrt(eigenvalues[is_nonzero])
+    basis = eigenvectors[:, is_nonzero].T
+    solution, _ = nnls(roots[:, None] * basis, -(basis @ (dots / lengths)) / roots)
+    return solution / lengths
 
 
-def _with_float64(device: torch.device) -> torch.device:
+def _float64_device(device: torch.device) -> torch.device:
+    """Return the device, or the CPU in place of MPS, which has no float64."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
 def project(
     gradients: Sequence[torch.Tensor],
     memories: Sequence[torch.Tensor],
-    counted: Sequence[bool] | None = None,
-    total: Callable[[torch.Tensor], torch.Tensor] = lambda own: own,
+    is_counted: Sequence[bool] | None = None,
+    sum_over_ranks: Callable[[torch.Tensor], torch.Tensor] = lambda values: values,
     margin: float = 0.0,
 ) -> bool:
-    """Move `gradients` in place, and tell if they moved. A parameter's `memories` are stacked, one for a constraint.
+    """Project `gradients` in place, so that they oppose no memory gradient. Return whether they changed.
 
-    They may be one rank's shards. Then `counted` leaves out the duplicates, and `total` sums over the ranks. With a
-    `margin`, each dot product must be that share of the two lengths' product, and not just 0.
+    Args:
+        gradients: A tensor for each parameter, or for each of this rank's shards.
+        memories: For each of those, its flattened memory gradients, with a row for each constraint.
+        is_counted: For each of those, False if another rank has the same shard and counts it.
+        sum_over_ranks: Sums a tensor over the ranks, if the gradients are shards.
+        margin: Each dot product must be at least this times the product of the two norms.
     """
-    count, device = len(memories[0]), gradients[0].device
-    products = torch.zeros(count + 1, count + 1, dtype=torch.float64, device=_with_float64(device))
-    for gradient, memory in compress(zip(gradients, memories, strict=True), counted or repeat(True)):
-        most = _CHUNK[gradient.device.type != "cpu"]
-        for own, others in zip(gradient.reshape(1, -1).split(most, 1), memory.flatten(1).split(most, 1), strict=True):
-            both = torch.cat([others, own]).to(_with_float64(own.device)).double()
-            products += (both @ both.T).to(products.device)
-    found = total(products).cpu().numpy()
-    gram, dots, lengths = found[:-1, :-1], found[:-1, -1], np.sqrt(found.diagonal())
-    weights = multipliers(gram, dots - margin * lengths[:-1] * lengths[-1])
-    if weights @ gram @ weights > lengths[-1] ** 2 and margin:  # Memories that oppose each other leave no room for it.
-        weights = multipliers(gram, dots)
-    for index in np.flatnonzero(weights):
+    size = len(memories[0]) + 1
+    products = torch.zeros(size, size, dtype=torch.float64, device=_float64_device(gradients[0].device))
+    for gradient, memory in compress(zip(gradients, memories, strict=True), is_counted or repeat(True)):
+        chunk_size = _CPU_CHUNK if gradient.device.type == "cpu" else _ACCELERATOR_CHUNK
+        gradient_chunks = gradient.reshape(1, -1).split(chunk_size, 1)
+        memory_chunks = memory.flatten(1).split(chunk_size, 1)
+        for gradient_chunk, memory_chunk in zip(gradient_chunks, memory_chunks, strict=True):
+            stacked = torch.cat([memory_chunk, gradient_chunk]).to(_float64_device(gradient.device)).double()
+            products += (stacked @ stacked.T).to(products.device)
+
+    totals = sum_over_ranks(products).cpu().numpy()  # The last row and column belong to the step's gradient.
+    gram, dots = totals[:-1, :-1], totals[:-1, -1]
+    norms = np.sqrt(totals.diagonal())
+    multipliers = _solve_dual(gram, dots - margin * norms[:-1] * norms[-1])
+    # If memories oppose each other, the margin needs a correction longer than the gradient. Then do without it.
+    if multipliers @ gram @ multipliers > norms[-1] ** 2 and margin:
+        multipliers = _solve_dual(gram, dots)
+    for index in np.flatnonzero(multipliers):
         for gradient, memory in zip(gradients, memories, strict=True):
-            gradient.add_(memory[index].view(gradient.shape), alpha=weights[index])
-    return bool(weights.any())
+            gradient.add_(memory[index].view(gradient.shape), alpha=multipliers[index])
+    return bool(multipliers.any())
 
 
 class _GEMBase(Method):
-    """Draws the memory rows of each step, which depend on its number alone.
+    """Draws the memory rows of each step, which depend only on the step's number.
 
     Args:
         variant: A value of `gradient_projection`, such as "gem" or "agem_update".
@@ -125,7 +142,8 @@ class _GEMBase(Method):
 
     def _backward_passes(self, constraint: int) -> list[Callable[[], None]]:
         """Return the passes that give this rank's part of the gradient of the mean loss on a constraint's rows."""
-        memory, step = self._memory, self.context.state.global_step
+        memory = self._memory
+        step = self.context.state.global_step
         cycle, size = self._constraints[constraint]
         count = min(self.rows, size)
         draws = list(islice(cycle.draws(step * count), count))
@@ -134,8 +152,8 @@ class _GEMBase(Method):
             passes = [batch for rows in batcher.split_step(draws, memory.shape, {}) for batch in batcher[rows]]
         tokens = [0 if batch.filler else sum(batch.tokens) for batch in passes]
         total = max(int(self.context.sum(torch.tensor(sum(tokens)))), 1)
-        for batch, own_tokens in zip(passes, tokens, strict=True):
-            batch.share = own_tokens / total
+        for batch, batch_tokens in zip(passes, tokens, strict=True):
+            batch.share = batch_tokens / total
         return [partial(self.context.backend.unlogged_pass, batch) for batch in passes]
 
     def state_dict(self) -> dict[str, int]:
@@ -163,19 +181,20 @@ class GradientGEM(_GEMBase):
 
     def on_step_begin(self) -> None:
         parameters = self._parameters()
-        self._gradients = [found.new_zeros(len(self._constraints), found.numel()) for found in parameters]
+        self._gradients = [weight.new_zeros(len(self._constraints), weight.numel()) for weight in parameters]
         for index in range(len(self._constraints)):
             for backward in self._backward_passes(index):
                 with self.context.backend.engine.accumulating(is_within_a_step=False):
                     backward()
             for parameter, memory in zip(parameters, self._gradients, strict=True):
                 if parameter.grad is not None:
-                    memory[index], parameter.grad = parameter.grad.flatten(), None
+                    memory[index] = parameter.grad.flatten()
+                    parameter.grad = None
         for index, memory in enumerate(self._gradients):
             self._gradients[index] = self.context.sum(memory)
 
     def after_backward(self) -> None:
-        """Clipping and the loss scale only rescale the gradients, which leaves the projection as it is."""
+        """Project the gradient. Clipping and the loss scale only rescale it, so they do not affect the projection."""
         gradients, memories = [], []
         for parameter, memory in zip(self._parameters(), self._gradients, strict=True):
             if parameter.grad is None and memory.any():  # Unused in this step, as an expert may be.
@@ -189,9 +208,9 @@ class GradientGEM(_GEMBase):
 
 
 class UpdateGEM(_GEMBase):
-    """Moves the optimizer's own update, to the nearest one that raises no memory's loss to first order.
+    """Projects the optimizer's update onto the nearest one that raises no memory's loss, to first order.
 
-    That alone never wins back what the second order loses, so under Adam each update must lower them by a margin.
+    Second-order terms still raise those losses, so under Adam each update must also lower them by a margin.
     """
 
     def __init__(self, variant: str, rows: int | None = None, margin: float | None = None) -> None:
@@ -200,61 +219,70 @@ class UpdateGEM(_GEMBase):
         self._margin = 0.0
 
     def on_step_begin(self) -> None:
-        shards, engine = self.context.optimizer_shards(self.name), self.context.backend.engine
+        shards = self.context.optimizer_shards(self.name)
+        engine = self.context.backend.engine
         count = len(self._constraints)
         self._memories = {
-            name: one.weights.new_zeros(count, one.weights.numel(), dtype=torch.float32)
-            for name, one in shards.by_name.items()
+            name: shard.weights.new_zeros(count, shard.weights.numel(), dtype=torch.float32)
+            for name, shard in shards.by_name.items()
         }
         for index in range(count):
             for name, gradient in engine.gradients_of(self._backward_passes(index), shards).items():
                 self._memories[name][index] = gradient.flatten().nan_to_num_(0, 0, 0)  # Half precision may overflow.
-        self._before: dict[str, torch.Tensor] = {}
+        self._weights_before: dict[str, torch.Tensor] = {}
 
     def before_update(self, shards: Sequence[Shard]) -> None:
-        self._before |= {shard.name: shard.weights.to(torch.float32, copy=True) for shard in shards}
+        self._weights_before |= {shard.name: shard.weights.to(torch.float32, copy=True) for shard in shards}
 
     @torch.no_grad()
     def on_step_end(self) -> None:
-        """Only now is the whole update known, since DeepSpeed steps in parts."""
-        context, memories, self._memories = self.context, self._memories, {}
+        """Project the update. All of it is known only now, since DeepSpeed steps in parts."""
+        context = self.context
+        memories, weights_before = self._memories, self._weights_before
+        self._memories = {}
         if context.backend.engine.step_was_skipped:
             return
-        shards, before, self._before = context.shards, self._before, {}
-        scales = self._metric(shards)
-        descents = [before[shard.name] - shard.weights for shard in shards]
-        for shard, descent, scale in zip(shards, descents, scales or (), strict=False):
-            descent.div_(scale)
-            memories[shard.name].mul_(scale.flatten())
+        self._weights_before = {}
+        shards = context.shards
+        scales = self._adam_scales(shards)
         default_margin = 0.0 if scales is None else DEFAULT_MARGIN
         self._margin = default_margin if self.given_margin is None else self.given_margin
-        nothing = torch.zeros(len(self._constraints), 0)  # A rank may hold no shard, and must still take part.
-        counted = [*(not shard.is_duplicate for shard in shards), False]
-        if project([*descents, nothing[0]], [*memories.values(), nothing], counted, context.sum, self._margin):
-            for index, (shard, descent) in enumerate(zip(shards, descents, strict=True)):
-                shard.weights.copy_(before[shard.name].sub_(descent.mul_(scales[index]) if scales else descent))
-            context.write_shards()
-            self._set_projected_steps(self.projected_steps + 1)
 
-    def _metric(self, shards: Sequence[Shard]) -> list[torch.Tensor] | None:
-        """For each weight, the root of the factor that Adam puts on its gradient. None under another optimizer."""
-        squares = [shard.optimizer_state("exp_avg_sq") for shard in shards]
-        own = (found for found, shard in zip(squares, shards, strict=True) if not shard.is_duplicate)
-        total = float(
-            self.context.sum(
-                torch.tensor(sum(float(found.sum()) for found in own if found is not None), dtype=torch.float64)
-            )
+        descents = [weights_before[shard.name] - shard.weights for shard in shards]
+        if scales:  # In these coordinates, distance in Adam's metric is Euclidean.
+            for shard, descent, scale in zip(shards, descents, scales, strict=True):
+                descent.div_(scale)
+                memories[shard.name].mul_(scale.flatten())
+        empty = torch.zeros(len(self._constraints), 0)  # A rank may hold no shard, and must still take part.
+        is_counted = [not shard.is_duplicate for shard in shards] + [False]
+        if not project([*descents, empty[0]], [*memories.values(), empty], is_counted, context.sum, self._margin):
+            return
+
+        for index, (shard, descent) in enumerate(zip(shards, descents, strict=True)):
+            if scales:
+                descent.mul_(scales[index])
+            shard.weights.copy_(weights_before[shard.name].sub_(descent))
+        context.write_shards()
+        self._set_projected_steps(self.projected_steps + 1)
+
+    def _adam_scales(self, shards: Sequence[Shard]) -> list[torch.Tensor] | None:
+        """Return the square root of Adam's factor on each weight's gradient, or None under another optimizer."""
+        second_moments = [shard.optimizer_state("exp_avg_sq") for shard in shards]
+        local_total = sum(
+            float(moment.sum())
+            for moment, shard in zip(second_moments, shards, strict=True)
+            if moment is not None and not shard.is_duplicate
         )
+        total = float(self.context.sum(torch.tensor(local_total, dtype=torch.float64)))
         if not total > 0:
             return None
-        typical = (
-            total / sum(shape.numel() for shape in self.context.optimizer_shards(self.name).shapes.values())
-        ) ** 0.5
-        roots = (
-            torch.zeros_like(one.weights).float() if found is None else found.float().sqrt()
-            for found, one in zip(squares, shards, strict=True)
-        )
-        return [root.div_(typical).add_(_DAMPING).rsqrt_() for root in roots]
+        weight_count = sum(shape.numel() for shape in self.context.optimizer_shards(self.name).shapes.values())
+        typical_root = (total / weight_count) ** 0.5
+        scales = []
+        for moment, shard in zip(second_moments, shards, strict=True):
+            root = torch.zeros_like(shard.weights).float() if moment is None else moment.float().sqrt()
+            scales.append(root.div_(typical_root).add_(_DAMPING).rsqrt_())
+        return scales
 
     def on_report(self, training: Training, notices: list[str]) -> None:
         super().on_report(training, notices)

@@ -30,7 +30,7 @@ _CAUTIOUS_PRESSURE = 1.5
 
 
 class Update(TypedDict):
-    """`boosts` are the factors on each source's KL weight from that step on."""
+    """One steering update. `boosts` are the factors on each source's KL weight from that step on."""
 
     step: int
     boosts: dict[str, float]
@@ -41,14 +41,14 @@ class SteeringState(StoredBaseScores):
 
 
 class BudgetState(TypedDict):
-    """`fallbacks` has a hash of each of the run's earlier checkpoints, by name."""
+    """What a checkpoint keeps. `fallbacks` has a hash of each of the run's earlier checkpoints, by name."""
 
     steering: SteeringState
     fallbacks: dict[str, str] | None
 
 
 def pressure(prediction: Prediction, budget: float) -> float:
-    """Return the drop over the largest one that should still pass. Above 1, replay must weigh more."""
+    """Return the drop divided by the largest drop that should still pass. Above 1, the KL weight must rise."""
     drop = prediction.drop.drop
     if not math.isfinite(drop):
         return math.inf
@@ -103,7 +103,8 @@ class KeepBudget(Method):
             self._fallback = Fallback(context, self._predict, tries_filter=self.on_miss == "filter")
 
     def _restore(self, state: BudgetState | None, checkpoint: Path) -> None:
-        suite, can_score = self._items.suite, self.context.can_score_base_model
+        suite = self._items.suite
+        can_score = self.context.can_score_base_model
         if state:
             run_folder = checkpoint.resolve().parent
             self._base_scores = self._monitor.base_scores_for(suite, state["steering"], run_folder, can_score)
@@ -154,10 +155,11 @@ class KeepBudget(Method):
         context, state = self.context, self.context.state
         if state.global_step >= state.max_steps or not is_multiple(state.global_step, self.every, state.max_steps):
             return
-        predictions, budgets = self._predict(), self._monitor.limits()
+        predictions = self._predict()
+        budgets = self._monitor.limits()
         if not predictions:
             return
-        pressures = {name: self._pressure(name, found, budgets[name]) for name, found in predictions.items()}
+        pressures = {name: self._pressure(name, predictions[name], budgets[name]) for name in predictions}
         factors = {source: factor for source, factor in self._factors().items() if source in context.rows.replayed}
         self._history.append({"step": state.global_step, "boosts": self._controller.update(factors, pressures)})
         self._apply_factors()

@@ -34,18 +34,18 @@ class KLController:
         The slice under most pressure moves all the sources. A source that shares its name with a slice under less
         pressure gets a lower factor than the others.
         """
-        unclaimed = {
+        unmatched = {
             name.casefold(): min(pressure, _HIGHEST_PRESSURE) if math.isfinite(pressure) else _HIGHEST_PRESSURE
             for name, pressure in pressures.items()
         }
-        highest = max(unclaimed.values())
+        highest = max(unmatched.values())
         multiplier = min(max(highest**self.power, self.lowest_multiplier), self.highest_multiplier)
         top_factor = min(max(max(factors.values()) * multiplier, _LOWEST_FACTOR), self.ceiling)
 
-        own_pressures = {source: unclaimed.pop(source.casefold(), highest) for source in factors}
-        shared_pressure = max(unclaimed.values(), default=0)  # A slice with no source of its own relies on them all.
+        source_pressures = {source: unmatched.pop(source.casefold(), highest) for source in factors}
+        shared_pressure = max(unmatched.values(), default=0)  # A slice with no source of its own relies on them all.
         updated = {}
-        for source, pressure in own_pressures.items():
+        for source, pressure in source_pressures.items():
             share = max(pressure, shared_pressure) / highest if highest else 1
             updated[source] = max(top_factor * max(share, _LOWEST_SHARE_OF_TOP_FACTOR), self.floor)
         return updated

@@ -17,9 +17,9 @@ from replay_trainer.methods.steering.controller import KLController
 from replay_trainer.report.findings import Training
 from replay_trainer.scoped import private_rng
 
-# The floor is 1 because a gentle tune drifts little, and yet loses less under the whole KL weight.
+# The floor is 1 because a fine-tune that drifts little still forgets less under the full KL weight.
 CONTROLLER = KLController(power=1, lowest_multiplier=0.5, highest_multiplier=2, floor=1.0, ceiling=8.0)
-# A harsh tune shows early. Later checks are rare, since each costs as much as a few steps.
+# Large drift shows early. Later checks are rare, since each costs as much as a few steps.
 _EARLY_CHECKS = (8, 16, 32, 64)
 _STEPS_BETWEEN_CHECKS = 128
 _ROWS_PER_PASS = 8
@@ -27,7 +27,7 @@ _TOKEN_INPUTS = ("input_ids", "labels", "attention_mask", "position_ids")
 
 
 class DriftCheck(TypedDict):
-    """`level` is the factor on the KL weight from that step on. `drift` is None if it was not finite."""
+    """One measurement. `level` is the factor on the KL weight from that step on. `drift` is None if not finite."""
 
     step: int
     drift: float | None

@@ -83,7 +83,8 @@ class Fallback:
             del self._interpolate  # It holds a copy of the weights.
 
     def _search(self, checkpoints: list[Path]) -> Outcome:
-        step, trained_report = self._monitor.step, self._monitor.report()
+        step = self._monitor.step
+        trained_report = self._monitor.report()
         trained_loss = self._task_loss(progress=1)
         limits = self._validation_limits(trained_report)
         candidates = self._candidates(checkpoints, step, can_filter=math.isfinite(trained_loss))
@@ -93,17 +94,17 @@ class Fallback:
         for name, candidate in candidates.items():
             candidate.load()
             losses[name] = self._task_loss(candidate.progress)
-        # If training diverged, the best candidate stands in for the trained weights.
-        best_loss = (
-            trained_loss if math.isfinite(trained_loss) else min(filter(math.isfinite, [start_loss, *losses.values()]))
-        )
+        best_loss = trained_loss
+        if not math.isfinite(trained_loss):  # Training diverged, so the best candidate stands in for its weights.
+            best_loss = min(filter(math.isfinite, [start_loss, *losses.values()]))
         gain = start_loss - best_loss
         kept = {name: (start_loss - loss) / gain if gain > 0 else 0.0 for name, loss in losses.items()}
         reported: list[str] = []
 
         def passes(name: str) -> bool:
             candidates[name].load()
-            if not all(found.upper_bound <= limits[budget] for budget, found in self._predict().items()):
+            predictions = self._predict()
+            if not all(prediction.upper_bound <= limits[budget] for budget, prediction in predictions.items()):
                 return False
             reported.append(name)
             self._monitor.measure(step)
@@ -169,14 +170,15 @@ class Fallback:
         backend, ranks, mixer = self._backend, self._backend.ranks, self._context.mixer
         if backend.keeps_own_batches:
             return 1 - progress
-        new, encoder = mixer.sources[NEW], backend.encoder()
-        make = CandidateMaker([CollatorFeatures(new.collator, backend.model)], encoder, 1, mixer.seed)
-        own_rows = list(enumerate(new.sample()))[ranks.index :: ranks.count]
+        new = mixer.sources[NEW]
+        encoder = backend.encoder()
+        make_candidate = CandidateMaker([CollatorFeatures(new.collator, backend.model)], encoder, 1, mixer.seed)
+        local_rows = list(enumerate(new.sample()))[ranks.index :: ranks.count]
         runner = backend.runner(backend.model, encoder, self._monitor.config.retention_batch_size)
         with backend.engine.autocast():
-            own_losses = mean_losses(runner, [make(Draw(NEW, index), row) for index, row in own_rows])
+            local_losses = mean_losses(runner, [make_candidate(Draw(NEW, index), row) for index, row in local_rows])
         backend.engine.drop_prefetched()
-        losses = [loss for loss in ranks.interleave(own_losses) if loss is not None]
+        losses = [loss for loss in ranks.interleave(local_losses) if loss is not None]
         return sum(losses) / len(losses)
 
 

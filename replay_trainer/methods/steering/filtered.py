@@ -19,7 +19,10 @@ _STRENGTHS = (1 / 64, 1 / 16, 1 / 4, 1.0, 4.0, 16.0)
 
 
 def check_can_filter(context: Context) -> None:
-    option, remedy, model = "on_budget_miss='filter'", "Use 'repair'", context.model
+    """Raise if the run's model or engine rules out the filter."""
+    option = "on_budget_miss='filter'"
+    remedy = "Use 'repair'"
+    model = context.model
     context.backend.check_mixes_rows(option, remedy)
     requirements = {
         "one process or DDP": not context.backend.engine.takes_weights,
