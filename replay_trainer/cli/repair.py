@@ -9,9 +9,11 @@ from replay_trainer.config import DEFAULT_BATCH_SIZE
 
 
 def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the `repair` subcommand and its flags."""
     parser = commands.add_parser("repair", help="bring back what a tuned model or adapter forgot", epilog=EXIT_HELP)
     parser.set_defaults(run=_repair)
-    add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend", metavar="DATA")
+    add = parser.add_argument
+    add_several = partial(parser.add_argument, nargs="+", action="extend", metavar="DATA")
     add("base", help="the folder or Hub id of the model before fine-tuning")
     add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
     add_several("--new-data", required=True, help="a sample of what it was tuned on")
@@ -35,22 +37,29 @@ def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 def _repair(args: argparse.Namespace) -> int:
     from replay_trainer import repair
 
-    for flag in () if args.retention else ("target", "metric", "limit"):
-        if getattr(args, flag):
+    for flag in ("target", "metric", "limit"):
+        if getattr(args, flag) and not args.retention:
             raise ValueError(f"--{flag} has no effect without --retention. Give that, or drop it.")
-    passed_on = "distill_steps filter_strength learning_rate keep_gain max_length batch_size dtype device seed"
     report = repair(
         args.base,
         args.tuned,
-        args.new_data,
-        args.replay or "self",
-        slices_of(args) if args.retention else None,
-        budget_of(args),
-        args.out,
-        args.tokenizer,
+        new_data=args.new_data,
+        replay_dataset=args.replay or "self",
+        retention_dataset=slices_of(args) if args.retention else None,
+        max_drop=budget_of(args),
+        output_dir=args.out,
+        processing_class=args.tokenizer,
+        distill_steps=args.distill_steps,
         adapter_base=args.adapter_base,
+        filter_strength=args.filter_strength,
+        learning_rate=args.learning_rate,
+        keep_gain=args.keep_gain,
+        max_length=args.max_length,
+        batch_size=args.batch_size,
+        dtype=args.dtype,
+        device=args.device,
+        seed=args.seed,
         trust_remote_code=args.trust_remote_code,
-        **{name: getattr(args, name) for name in passed_on.split()},
     )
     with suppress(BrokenPipeError):
         print(f"{report}\n\nSaved to {args.out}.", flush=True)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -17,9 +18,11 @@ Entry = TypeVar("Entry")
 
 
 def check_number(name: str, value: object, *, minimum: float = 0, whole: bool = False) -> None:
+    """Raise unless the setting `name` is a finite number of at least `minimum`, and with `whole` an integer."""
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (is_number and isinstance(value, Real) and math.isfinite(value) and float(value) >= minimum):
-        raise ValueError(f"{name} must be a {'whole ' * whole}number of at least {minimum}, not {value!r}.")
+        kind = "whole number" if whole else "number"
+        raise ValueError(f"{name} must be a {kind} of at least {minimum}, not {value!r}.")
 
 
 def check_steps(name: str, every: float) -> None:
@@ -31,35 +34,32 @@ def check_steps(name: str, every: float) -> None:
 
 def numbers_by_name(name: str, value: NumbersByName) -> dict[str, float] | float | None:
     """Decode a number, a mapping, or either one as text: `0.05`, `loss=0.05,math=2` or JSON."""
-    return _by_name(name, value, _amount)
+    return _by_name(name, value, _checked_float)
 
 
 def budgets_by_name(name: str, value: Budgeted) -> dict[str, float | str] | float | str | None:
-    """Likewise, where a number may be a share such as "10%", which stays text."""
-
-    def budget(where: str, given: object) -> float | str:
-        if not (isinstance(given, str) and given.strip().endswith("%")):
-            return _amount(where, given)
-        return f"{_amount(where, _number_in(given.strip()[:-1])):g}%"
-
-    return _by_name(name, value, budget)
+    """Decode a budget as `numbers_by_name` does. A number may also be a percentage such as "10%", which stays text."""
+    return _by_name(name, value, _budget)
 
 
-def _amount(where: str, given: object) -> float:
+def _budget(where: str, given: object) -> float | str:
+    if not (isinstance(given, str) and given.strip().endswith("%")):
+        return _checked_float(where, given)
+    percentage: float | str = given.strip().removesuffix("%")
+    with suppress(ValueError):  # `_checked_float` refuses text that is not a number.
+        percentage = float(percentage)
+    return f"{_checked_float(where, percentage):g}%"
+
+
+def _checked_float(where: str, given: object) -> float:
     check_number(where, given)
     return float(cast(float, given))
 
 
-def _number_in(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
 def _by_name(name: str, value: object, decode: Callable[[str, object], Entry]) -> dict[str, Entry] | Entry | None:
+    """Apply `decode` to the value, or to each entry of a mapping. Text is parsed first."""
     if isinstance(value, str):
-        value = _parsed(name, value)
+        value = _parse_text(name, value)
     if isinstance(value, Mapping):
         if not value:
             raise ValueError(f"{name} is empty. Name at least one entry, or leave it out.")
@@ -67,7 +67,9 @@ def _by_name(name: str, value: object, decode: Callable[[str, object], Entry]) -
     return None if value is None else decode(name, value)
 
 
-def _parsed(name: str, text: str) -> object:
+def _parse_text(name: str, text: str) -> object:
+    """Return the number, percentage or mapping that a setting's text holds."""
+
     def number(word: str) -> float | str:
         return word if word.strip().endswith("%") else float(word)
 
@@ -75,12 +77,14 @@ def _parsed(name: str, text: str) -> object:
         if text.lstrip().startswith("{"):
             pairs = json.loads(text, object_pairs_hook=list)
         elif "=" in text:
-            pairs = [(key.strip(), number(word)) for key, word in (pair.rsplit("=", 1) for pair in text.split(","))]
+            assignments = (assignment.rsplit("=", 1) for assignment in text.split(","))
+            pairs = [(key.strip(), number(word)) for key, word in assignments]
         else:
             return number(text)
     except ValueError:
         raise ValueError(f"{name} should look like 'a=0.05,b=2' or '{{\"a\": 0.05}}', not {text!r}.") from None
     keys = [key for key, _ in pairs]
-    for key in (key for key in keys if keys.count(key) > 1):
-        raise ValueError(f"{name} names {key!r} twice. Give it once.")
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ValueError(f"{name} names {key!r} twice. Give it once.")
     return dict(pairs)

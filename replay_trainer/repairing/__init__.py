@@ -35,7 +35,7 @@ def repair(
 ) -> Report:
     """Filter a tune's change, train briefly with the base as teacher, and save the model with its card.
 
-    The inputs are left as they are. Called again after an interruption, it goes on from what it had finished.
+    The inputs are left as they are. Called again after an interruption, it resumes from what it had finished.
 
     Args:
         base, tuned: Models, or their folders or Hub ids. `tuned` may be a PEFT adapter, which stays one.

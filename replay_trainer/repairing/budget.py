@@ -1,4 +1,4 @@
-"""Whether a candidate will keep `max_drop`, foretold by items that the report does not use."""
+"""Predicts whether a candidate will stay within `max_drop`, from validation items that the report does not use."""
 
 from dataclasses import replace
 
@@ -16,35 +16,50 @@ from replay_trainer.inference.runner import Runner
 
 
 class BudgetCheck:
-    """`reported` are the slices that are left. The standard suite has validation items, and others give up a third."""
+    """Sets validation items aside, and scores candidates on them.
+
+    The standard suite has validation items of its own. Any other slice with a budget gives up a third of its items.
+
+    Attributes:
+        full_suite: All the items, before any are set aside.
+        budgets: `max_drop`, for each slice.
+        reported: The slices for the report, without the validation items.
+    """
 
     def __init__(self, slices: list[Slice], maker: ItemMaker, max_drop: Budgeted, batch_size: int) -> None:
-        self.whole, self._batch_size = Suite(slices, maker), batch_size
-        self.budgets: Budgets = suite_budgets(max_drop, self.whole)
-        self._items = ValidationItems(self.whole, maker, self.budgets, [], "A repair with max_drop chooses")
+        self.full_suite = Suite(slices, maker)
+        self.budgets: Budgets = suite_budgets(max_drop, self.full_suite)
+        self._batch_size = batch_size
+        self._items = ValidationItems(self.full_suite, maker, self.budgets, [], "A repair with max_drop chooses")
         self._suite = self._items.suite
-        split = {name: left for name, left in self._items.reported.items() if left is not self.whole.slices[name]}
-        self.reported = [
-            replace(own, data=replace(own.data, rows=split[own.data.name].rows, lines=None))
-            if own.data.name in split
-            else own
-            for own in slices
-        ]
+        self.reported = [self._without_validation_items(original) for original in slices]
+
+    def _without_validation_items(self, original: Slice) -> Slice:
+        name = original.data.name
+        remaining = self._items.reported.get(name)
+        if remaining is None or remaining is self.full_suite.slices[name]:
+            return original
+        return replace(original, data=replace(original.data, rows=remaining.rows, lines=None))
 
     def _scores(self, model: torch.nn.Module, suite: Suite) -> dict[str, Scores]:
-        return suite.judge(Runner(model, suite.encoder, self._batch_size, Ranks()).answer(suite.requests))
+        runner = Runner(model, suite.encoder, self._batch_size, Ranks())
+        return suite.judge(runner.answer(suite.requests))
 
     def score_base(self, model: torch.nn.Module) -> None:
-        self._base = self._scores(model, self._suite)
-        check_base_scores(self._base)
+        """Score the base model on the validation items. Call this before `passes`."""
+        self._base_scores = self._scores(model, self._suite)
+        check_base_scores(self._base_scores)
 
     def passes(self, model: torch.nn.Module) -> bool:
-        now = self._scores(model, self._suite.following(self._base))
-        limits = budget_limits(self._suite, self._base, self.budgets)
-        predictions = self._items.predict(self._base, now)
-        # There is no second look at the reported items, so these must pass by their own interval too.
-        tops = {name: max(found.upper_bound, found.drop.interval()[1]) for name, found in predictions.items()}
-        runs_on = any(
-            one.runs_on for one in paired_report(self._suite, self._base, now, self.budgets, None).slices.values()
-        )
-        return not runs_on and all(tops[name] <= most for name, most in limits.items())
+        """Return whether the model should pass every budget in the report, and still ends its answers."""
+        scores = self._scores(model, self._suite.following(self._base_scores))
+        limits = budget_limits(self._suite, self._base_scores, self.budgets)
+        predictions = self._items.predict(self._base_scores, scores)
+        # The reported items are scored only once, so the validation items must pass by their own interval too.
+        upper_bounds = {
+            name: max(prediction.upper_bound, prediction.drop.interval()[1]) for name, prediction in predictions.items()
+        }
+        report = paired_report(self._suite, self._base_scores, scores, self.budgets, None)
+        if any(result.runs_on for result in report.slices.values()):
+            return False
+        return all(upper_bounds[name] <= limit for name, limit in limits.items())

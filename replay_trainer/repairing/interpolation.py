@@ -1,6 +1,7 @@
-"""Weights part of the way from a base model to its fine-tune."""
+"""`interpolate`: a weighted average of a base model and its fine-tune."""
 
 import os
+from pathlib import Path
 from typing import cast
 
 import peft
@@ -48,81 +49,86 @@ def interpolate(
         raise ValueError(f"weight must be from 0 (the base model) to 1 (the tuned one), not {weight}.")
     if output_dir is not None and os.path.exists(output_dir) and os.listdir(output_dir):
         raise ValueError(f"{output_dir} is not empty. Choose a new folder, so that no model is overwritten.")
-    first = find_model("base", base, None, trust_remote_code, None, adapter_base)
-    second = find_model("tuned", tuned, None, trust_remote_code, first, adapter_base)
-    check_adapter_base(adapter_base, [first, second])
-    if isinstance(first, StoredModel) and isinstance(second, StoredModel):
-        compatibility.tokenizers(first, second, None, None, trust_remote_code, False)  # Refuses a lost chat template.
-    return _interpolated(first, second, weight, output_dir)
-
-
-def _interpolated(base: FoundModel, tuned: FoundModel, weight: float, output_dir: PathLike | None) -> torch.nn.Module:
-    result = _own_copy(tuned)
-    if broken := non_finite_weights(result, Ranks()):
-        raise ValueError(f"The tuned model cannot be interpolated. {non_finite_weights_fault(broken)}")
-    start = plain_base(base, tuned)
-    with torch.no_grad():
-        if _is_plain_lora_on(result, start):
-            for name, parameter in result.named_parameters():
-                if "lora_B" in name or "lora_embedding_B" in name:
-                    parameter.mul_(weight)
-        else:
-            result = result.merge_and_unload() if isinstance(result, peft.PeftModel) else result
-            _blend(start, result, weight)
+    base_source = find_model("base", base, None, trust_remote_code, None, adapter_base)
+    tuned_source = find_model("tuned", tuned, None, trust_remote_code, base_source, adapter_base)
+    check_adapter_base(adapter_base, [base_source, tuned_source])
+    if isinstance(base_source, StoredModel) and isinstance(tuned_source, StoredModel):
+        # Called for its checks: it raises if the tuned model has lost its chat template.
+        compatibility.tokenizers(base_source, tuned_source, None, None, trust_remote_code, False)
+    model = _interpolated(base_source, tuned_source, weight)
     if output_dir is not None:
-        tokenizers = (side.tokenizer() for side in (tuned, base) if isinstance(side, StoredModel))
         with atomic_folder(output_dir) as folder:
-            for origin in reversed(origins(tuned) or origins(base)):
-                origin.copy_companions(folder)
-                if (
-                    isinstance(result, peft.PeftModel)
-                    and origin.has(ADAPTER_CONFIG)
-                    and origin.has("generation_config.json")
-                ):
-                    result.generation_config.to_json_file(folder / "generation_config.json")
-            for part in (result, next((found for found in tokenizers if found is not None), None)):
-                if part is not None:
-                    cast(PreTrainedModel, part).save_pretrained(folder)
-            Licence.of(origins(tuned) + origins(base)).add_to(folder)
-    return result
+            _save(model, base_source, tuned_source, folder)
+    return model
 
 
-def _own_copy(source: FoundModel) -> torch.nn.Module:
-    if isinstance(source, StoredModel):
-        return source.load(dtype="auto", device="cpu", merge=False)
-    return whole_copy(source)
+def _scale_lora_b(model: torch.nn.Module, weight: float) -> None:
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "lora_embedding_B" in name:
+            parameter.mul_(weight)
+
+
+def _interpolated(base: FoundModel, tuned: FoundModel, weight: float) -> torch.nn.Module:
+    model = tuned.load(dtype="auto", device="cpu", merge=False) if isinstance(tuned, StoredModel) else whole_copy(tuned)
+    if broken := non_finite_weights(model, Ranks()):
+        raise ValueError(f"The tuned model cannot be interpolated. {non_finite_weights_fault(broken)}")
+    base_model = plain_base(base, tuned)
+    with torch.no_grad():
+        if _is_plain_lora_on(model, base_model):
+            _scale_lora_b(model, weight)
+        else:
+            if isinstance(model, peft.PeftModel):
+                model = model.merge_and_unload()
+            _blend(base_model, model, weight)
+    return model
+
+
+def _save(model: torch.nn.Module, base: FoundModel, tuned: FoundModel, folder: Path) -> None:
+    """Save the model, with the tokenizer, licence and other files that came with the two it was made from."""
+    for origin in reversed(origins(tuned) or origins(base)):
+        origin.copy_companions(folder)
+        if isinstance(model, peft.PeftModel) and origin.has(ADAPTER_CONFIG) and origin.has("generation_config.json"):
+            model.generation_config.to_json_file(folder / "generation_config.json")
+    tokenizers = (source.tokenizer() for source in (tuned, base) if isinstance(source, StoredModel))
+    tokenizer = next((tokenizer for tokenizer in tokenizers if tokenizer is not None), None)
+    cast(PreTrainedModel, model).save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    Licence.of(origins(tuned) + origins(base)).add_to(folder)
 
 
 def _is_plain_lora_on(model: torch.nn.Module, base: torch.nn.Module) -> bool:
-    """Whether all that differs from `base` is a product B @ A, which scales with B."""
+    """Return whether the model differs from `base` only by LoRA's products B @ A, which scale with B."""
     config = model.active_peft_config if isinstance(model, peft.PeftModel) else None
-    if (
-        not isinstance(config, peft.LoraConfig)
-        or config.use_dora
-        or config.modules_to_save
-        or config.trainable_token_indices
-    ):
+    if not isinstance(config, peft.LoraConfig):
+        return False
+    if config.use_dora or config.modules_to_save or config.trainable_token_indices:
         return False
     frozen = {
         name.replace(".base_layer", ""): value
         for name, value in inner_model(model).state_dict().items()
         if "lora_" not in name
     }
-    own = base.state_dict()
-    return frozen.keys() == own.keys() and all(
-        torch.equal(value, own[name].to(value)) for name, value in frozen.items()
-    )
+    base_weights = base.state_dict()
+    if frozen.keys() != base_weights.keys():
+        return False
+    return all(torch.equal(value, base_weights[name].to(value)) for name, value in frozen.items())
 
 
 def _blend(base: torch.nn.Module, tuned: torch.nn.Module, weight: float) -> None:
-    before, after = base.state_dict(), tuned.state_dict()
-    shapes = [{name: value.shape for name, value in side.items()} for side in (before, after)]
-    if differing := sorted(name for name in before.keys() | after.keys() if shapes[0].get(name) != shapes[1].get(name)):
+    """Set the weights of `tuned`, in place, to (1 - weight) * base + weight * tuned."""
+    base_weights, tuned_weights = base.state_dict(), tuned.state_dict()
+    base_shapes = {name: value.shape for name, value in base_weights.items()}
+    tuned_shapes = {name: value.shape for name, value in tuned_weights.items()}
+    differing = sorted(name for name in base_shapes | tuned_shapes if base_shapes.get(name) != tuned_shapes.get(name))
+    if differing:
         raise ValueError(f"The two models differ in the names or shapes of their weights, such as {differing[:3]}.")
     if any(not parameter.is_floating_point() for parameter in tuned.parameters()):
         raise ValueError("Quantized weights cannot be interpolated. Load both models in a floating-point dtype.")
     # Tied weights appear under two names, and must move once.
-    for name, value in {value.data_ptr(): (name, value) for name, value in after.items()}.values():
+    names_by_address = {value.data_ptr(): name for name, value in tuned_weights.items()}
+    for name in names_by_address.values():
+        value = tuned_weights[name]
         if value.is_floating_point():
-            wide = torch.promote_types(value.dtype, torch.float32)
-            value.copy_(torch.lerp(before[name].to(value.device, wide), value.to(wide), weight))
+            dtype = torch.promote_types(value.dtype, torch.float32)
+            value.copy_(torch.lerp(base_weights[name].to(value.device, dtype), value.to(dtype), weight))

@@ -1,5 +1,6 @@
 """One repair, from the user's arguments to a model and its card."""
 
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -21,19 +22,19 @@ from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.comparison import compare_all
 from replay_trainer.evaluate.item_maker import ItemMaker
-from replay_trainer.evaluate.slices import is_target, load_slices
+from replay_trainer.evaluate.slices import Slice, is_target, load_slices
 from replay_trainer.evaluate.standard_suite import SUITE_MAX_LENGTH
 from replay_trainer.files import PathLike
 from replay_trainer.inference.features import ColumnFeatures
 from replay_trainer.methods.filtering import FILTER_ROWS
 from replay_trainer.models.checksums import parameters_digest
 from replay_trainer.models.loading import StoredModel, check_adapter_base, find_model, loading_options
-from replay_trainer.repairing import reporting, search
+from replay_trainer.repairing import reporting
 from replay_trainer.repairing.budget import BudgetCheck
 from replay_trainer.repairing.models import RepairModels
 from replay_trainer.repairing.rows import RowSampler, Split, SplitSize, TokenizedRow
 from replay_trainer.repairing.saving import OutputFolder
-from replay_trainer.repairing.search import Search, SearchSettings
+from replay_trainer.repairing.search import FURTHER_STRENGTHS, STRENGTHS, Search, SearchSettings
 from replay_trainer.repairing.training import NEW_ROWS, OLD_ROWS, TrainingSettings
 from replay_trainer.replay.sampling import Sampler, sample_cache
 from replay_trainer.replay.self_replay import SelfReplayWriter, first_exchanges, written_length
@@ -42,17 +43,21 @@ from replay_trainer.report.findings import Overlaps
 from replay_trainer.report.report import Report
 
 DEFAULT_SUITE = "standard:quick"
-NEW_VALIDATION, OLD_VALIDATION = SplitSize(96, 5000), SplitSize(24, 2500)
-_NEW_REPORTED, _OLD_REPORTED, _NONE = SplitSize(256), SplitSize(64), SplitSize(0)
-_LONGEST_ROW, _MOST_WRITTEN = 2048, 4096
-_STEPS = 48
-# The default learning rate over the tune's typical change to a weight. So it follows the tune's own rate.
+_NEW_VALIDATION = SplitSize(rows=96, tokens=5000)
+_OLD_VALIDATION = SplitSize(rows=24, tokens=2500)
+_NEW_REPORTED = SplitSize(rows=256)
+_OLD_REPORTED = SplitSize(rows=64)
+_NO_ROWS = SplitSize(rows=0)
+_DEFAULT_MAX_LENGTH = 2048
+_DEFAULT_STEPS = 48
+_MOST_SELF_REPLAY_ROWS = 4096
+# The default learning rate is this times the tune's typical change to a weight, so it follows the tune's own rate.
 _RELATIVE_RATE = 0.12
 
 
 @dataclass(kw_only=True)
 class RepairJob:
-    """The arguments of `repair`. Making it refuses all that can be refused without loading a model."""
+    """Holds the arguments of `repair`, and runs it. Making one checks all that it can without loading a model."""
 
     base: torch.nn.Module | PathLike
     tuned: torch.nn.Module | PathLike
@@ -78,21 +83,25 @@ class RepairJob:
     def __post_init__(self) -> None:
         self._check_numbers()
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
-        self.steps = _STEPS if self.distill_steps is None else self.distill_steps
-        self.first = find_model("base", self.base, None, self.trust_remote_code, None, self.adapter_base)
-        self.second = find_model("tuned", self.tuned, None, self.trust_remote_code, self.first, self.adapter_base)
-        check_adapter_base(self.adapter_base, [self.first, self.second])
-        self.folder = OutputFolder(self.output_dir, {"base": self.first, "tuned": self.second})
+        self.steps = _DEFAULT_STEPS if self.distill_steps is None else self.distill_steps
+        base = find_model("base", self.base, None, self.trust_remote_code, None, self.adapter_base)
+        tuned = find_model("tuned", self.tuned, None, self.trust_remote_code, base, self.adapter_base)
+        check_adapter_base(self.adapter_base, [base, tuned])
+        self.base_source = base
+        self.tuned_source = tuned
+        self.folder = OutputFolder(self.output_dir, {"base": base, "tuned": tuned})
         self.new_parts = load_unsplit_parts(self.new_data, "new_data")
-        self.old_rows = ReplayData("self" if self.replay_dataset is None else self.replay_dataset, "replay_dataset")
+        self.replay_data = ReplayData("self" if self.replay_dataset is None else self.replay_dataset, "replay_dataset")
         self.slices = [] if self.retention_dataset is None else load_slices(self.retention_dataset)
-        self.loading = loading_options([self.first, self.second], self.dtype, self.device, merge=False)
+        self.loading = loading_options([base, tuned], self.dtype, self.device, merge=False)
 
     def _check_numbers(self) -> None:
-        wholes = {"distill_steps": 0, "seed": 0, "batch_size": 1, "max_length": 2}
-        for name in (*wholes, "filter_strength", "learning_rate", "keep_gain"):
+        for name, minimum in {"distill_steps": 0, "seed": 0, "batch_size": 1, "max_length": 2}.items():
             if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), minimum=wholes.get(name, 0), whole=name in wholes)
+                check_number(name, getattr(self, name), minimum=minimum, whole=True)
+        for name in ("filter_strength", "learning_rate", "keep_gain"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
         if not 0 < self.keep_gain <= 1:
             raise ValueError(f"keep_gain is a share of the tune's gain, above 0 and at most 1, not {self.keep_gain}.")
         if self.distill_steps == 0 and self.filter_strength == 0:
@@ -103,76 +112,77 @@ class RepairJob:
             raise ValueError("A repair runs in one process. For several GPUs, start it plainly with device='auto'.")
 
     def run(self) -> Report:
-        started, scratch = time.perf_counter(), self.folder.work / "offloaded"
+        """Choose a candidate, score it, save it with its card, and return its report."""
+        started = time.perf_counter()
+        offload_folder = self.folder.work / "offloaded"
         try:
-            self.models = RepairModels(self.first, self.second, self.processing_class, self.loading, scratch)
-            found, chosen = self._search()
-            candidate = found.folder_of(chosen)
+            self.models = RepairModels(
+                self.base_source, self.tuned_source, self.processing_class, self.loading, offload_folder
+            )
+            search = self._prepare_search()
+            free_memory()
+            chosen = search.run()
+            candidate = search.folder_of(chosen)
             self.models.save_tokenizer(candidate)
             seconds = round(time.perf_counter() - started)
-            report = reporting.repair_report(self._compared(found, candidate), found, chosen, self.folder.path, seconds)
+            reports = self._compare(search, candidate)
+            report = reporting.repair_report(reports, search, chosen, self.folder.path, seconds)
             report = replace(report, overlap=self.overlap, notices=[*self._notices(), *report.notices])
             self.folder.deliver(candidate, report)
         finally:
-            self.folder.tidy()
+            self.folder.clean_up()
         return report
 
-    def _search(self) -> tuple[Search, str]:
-        models, plan = self.models, self._plan()
-        limit = self.max_length or min(Encoder.for_model(models.tuned, None).max_length or _LONGEST_ROW, _LONGEST_ROW)
-        self.old_encoder, encoder = (Encoder.for_model(models.tuned, own, limit) for own in models.tokenizers)
-        self.reader = RowSampler(ColumnFeatures(models.tuned), self.seed)
-        shown = _NONE if any(map(is_target, self.slices)) else _NEW_REPORTED
-        wanted = max(self.steps * NEW_ROWS, FILTER_ROWS) + NEW_VALIDATION.rows + shown.rows
-        new = Split.of(self.reader.sample(self.new_parts, encoder, wanted), NEW_VALIDATION, shown, "new_data")
-        maker = ItemMaker(
-            Encoder.for_model(models.tuned, models.tokenizers[1]), ColumnFeatures(models.tuned), DEFAULT_MAX_NEW_TOKENS
-        )
-        if (
-            self.retention_dataset is None
-            and encoder.has_chat_template
-            and (encoder.context or SUITE_MAX_LENGTH) >= SUITE_MAX_LENGTH
-        ):
-            self.slices = load_slices(DEFAULT_SUITE)  # A loss can miss that a task has taken over.
-        has_slices = bool(self.slices)
-        screen = BudgetCheck(self.slices, maker, self.max_drop, self.batch_size) if has_slices else None
-        weights = [parameters_digest(models.base), parameters_digest(models.tuned)]
-        base = models.ready_base()
-        old = self._old_rows(base, weights[0], new.to_learn, screen, _NONE if has_slices else _OLD_REPORTED)
-        screen = screen or BudgetCheck(reporting.by_source(old.reported), maker, self.max_drop, self.batch_size)
-        self.slices, self.is_like_training = screen.reported, not has_slices
-        self.overlap = self._overlap(screen, old)
-        work = self.folder.work_for(
-            [
-                weights,
-                new.train,
-                new.validation,
-                old.train,
-                old.validation,
-                asdict(plan) | {"shows_progress": None},
-                str(self.loading),
-            ]
-        )
-        has_near_rows = any(one.source == f"{self.old_rows.own_source}/near" for one in old.to_learn)
-        if has_near_rows:
-            plan = replace(plan, training=replace(plan.training, old_rows=2 * OLD_ROWS))
-        found = Search(models, (new, old), plan, work, screen.passes if screen.budgets else None)
-        found.score_base(base)
-        if screen.budgets:
-            screen.score_base(base)
-        del base
-        free_memory()
-        return found, found.run()
+    def _prepare_search(self) -> Search:
+        """Gather the rows and slices, and score the base model, which is loaded only until this returns."""
+        models = self.models
+        settings = self._search_settings()
+        model_max_length = Encoder.for_model(models.tuned, None).max_length or _DEFAULT_MAX_LENGTH
+        max_length = self.max_length or min(model_max_length, _DEFAULT_MAX_LENGTH)
+        self.old_encoder = Encoder.for_model(models.tuned, models.base_tokenizer, max_length)
+        new_encoder = Encoder.for_model(models.tuned, models.tuned_tokenizer, max_length)
+        self.row_sampler = RowSampler(ColumnFeatures(models.tuned), self.seed)
+        new = self._new_rows(new_encoder)
 
-    def _overlap(self, screen: BudgetCheck, old: Split) -> Overlaps:
-        """The tune has seen all the new rows, and not just the sample that the repair draws."""
-        learned = Part("old", [*old.train, *old.validation], "replay_dataset")
-        return screen.whole.overlap([*map(searchable_rows, self.new_parts), (learned, None)])
+        fits_suite = (new_encoder.context or SUITE_MAX_LENGTH) >= SUITE_MAX_LENGTH
+        if self.retention_dataset is None and new_encoder.has_chat_template and fits_suite:
+            # A loss alone can miss that the model answers unrelated questions in the training format.
+            self.slices = load_slices(DEFAULT_SUITE)
+        self.reports_replay_rows = not self.slices
+        budget_check = self._budget_check(self.slices) if self.slices else None
 
-    def _plan(self) -> SearchSettings:
-        strengths: tuple[float, ...] = search.STRENGTHS
+        digests = [parameters_digest(models.base), parameters_digest(models.tuned)]
+        base = models.load_base()
+        old = self._old_rows(base, digests[0], new.training_rows, budget_check)
+        budget_check = budget_check or self._budget_check(reporting.replay_slices(old.reported))
+        self.slices = budget_check.reported
+        self.overlap = self._overlap(budget_check, old)
+
+        settings_key = asdict(settings) | {"shows_progress": None}
+        key = [digests, new.train, new.validation, old.train, old.validation, settings_key, str(self.loading)]
+        work = self.folder.candidates_folder(key)
+        if any(row.source == f"{self.replay_data.own_source}/near" for row in old.training_rows):
+            settings = replace(settings, training=replace(settings.training, old_rows=2 * OLD_ROWS))
+        search = Search(models, (new, old), settings, work, budget_check.passes if budget_check.budgets else None)
+        search.score_base(base)
+        if budget_check.budgets:
+            budget_check.score_base(base)
+        return search
+
+    def _budget_check(self, slices: list[Slice]) -> BudgetCheck:
+        encoder = Encoder.for_model(self.models.tuned, self.models.tuned_tokenizer)
+        maker = ItemMaker(encoder, ColumnFeatures(self.models.tuned), DEFAULT_MAX_NEW_TOKENS)
+        return BudgetCheck(slices, maker, self.max_drop, self.batch_size)
+
+    def _overlap(self, budget_check: BudgetCheck, old: Split) -> Overlaps:
+        """Find reported items among the training rows. All new rows count, since the tune has seen them all."""
+        old_rows = Part("old", [*old.train, *old.validation], "replay_dataset")
+        return budget_check.full_suite.overlap([*map(searchable_rows, self.new_parts), (old_rows, None)])
+
+    def _search_settings(self) -> SearchSettings:
+        strengths: tuple[float, ...] = STRENGTHS
         if self.max_drop is not None or not self.steps:
-            strengths += search.FURTHER_STRENGTHS
+            strengths += FURTHER_STRENGTHS
         if not self.models.can_filter and (self.filter_strength or not self.steps):
             raise ValueError(
                 "Only a whole model or a plain LoRA adapter can be filtered. Merge this adapter, or leave "
@@ -190,59 +200,76 @@ class RepairJob:
             ),
             batch_size=self.batch_size,
             keep_gain=self.keep_gain,
-            has_real_rows=bool(self.old_rows.parts),
+            has_real_rows=bool(self.replay_data.parts),
             shows_progress=self.progress,
         )
 
+    def _new_rows(self, encoder: Encoder) -> Split:
+        """Sample `new_data`. Some rows are held out as the report's target, unless a slice is marked as one."""
+        reported = _NO_ROWS if any(map(is_target, self.slices)) else _NEW_REPORTED
+        count = max(self.steps * NEW_ROWS, FILTER_ROWS) + _NEW_VALIDATION.rows + reported.rows
+        rows = self.row_sampler.sample(self.new_parts, encoder, count)
+        return Split.of(rows, _NEW_VALIDATION, reported, "new_data")
+
     def _old_rows(
-        self, base: torch.nn.Module, weights: str, new: list[TokenizedRow], screen: BudgetCheck | None, shown: SplitSize
+        self, base: torch.nn.Module, base_digest: str, new_rows: list[TokenizedRow], budget_check: BudgetCheck | None
     ) -> Split:
-        """Read or write the rows that stand for what the base knew.
+        """Read or write the rows that stand for what the base knew. Without other slices, some are reported on."""
+        reported = _OLD_REPORTED if self.reports_replay_rows else _NO_ROWS
+        count = max(self.steps * OLD_ROWS, FILTER_ROWS) + _OLD_VALIDATION.rows + reported.rows
+        parts = list(self.replay_data.parts)
+        if name := self.replay_data.own_source:
+            if self.old_encoder.kind == "seq2seq":
+                raise ValueError("A sequence-to-sequence model cannot write its own inputs. Pass a replay_dataset.")
+            cache = sample_cache(self.folder.work, True).within([base_digest, str(self.loading)])
+            sampler = Sampler(lambda: base, self.old_encoder, SelfReplaySettings(), Ranks(), cache)
+            rows_to_write = math.ceil(count / (len(parts) + 1))
+            if parts:  # Twice an even share, since the given sources may run short.
+                rows_to_write *= 2
+            rows_to_write = min(rows_to_write, _MOST_SELF_REPLAY_ROWS)
+            writers = self._self_replay_writers(name, new_rows)
+            count *= len(writers)
+            for source, writer in writers.items():
+                items_to_avoid = budget_check.full_suite.index() if budget_check else None
+                written = writer.write(rows_to_write, sampler, items_to_avoid, self.progress)
+                parts.append(Part(source, written, "the base model's own rows"))
+        rows = self.row_sampler.sample(parts, self.old_encoder, count)
+        return Split.of(rows, _OLD_VALIDATION, reported, "replay_dataset")
+
+    def _self_replay_writers(self, name: str, new_rows: list[TokenizedRow]) -> dict[str, SelfReplayWriter]:
+        """Return the writers of the base model's own rows, by the name of their source.
 
         The training format spreads first to prompts that resemble the training prompts, and to answers that begin
         as the training answers do. So a chat model writes rows of both kinds.
         """
-        wanted = max(self.steps * OLD_ROWS, FILTER_ROWS) + OLD_VALIDATION.rows + shown.rows
-        parts = list(self.old_rows.parts)
-        if name := self.old_rows.own_source:
-            if self.old_encoder.kind == "seq2seq":
-                raise ValueError("A sequence-to-sequence model cannot write its own inputs. Pass a replay_dataset.")
-            cache = sample_cache(self.folder.work, True).within([weights, str(self.loading)])
-            sampler = Sampler(lambda: base, self.old_encoder, SelfReplaySettings(), Ranks(), cache)
-            count = min(-(-wanted // (len(parts) + 1)) * (1 + bool(parts)), _MOST_WRITTEN)
+        answer_length = median(sum(label >= 0 for label in row.tokens["labels"]) for row in new_rows)
+        config = SelfReplaySettings(self_replay_length=written_length(answer_length))
+        writer = SelfReplayWriter(self.old_encoder, config, None, self.seed)
+        exchanges = first_exchanges(row.row for row in new_rows) if self.old_encoder.has_chat_template else None
+        if not exchanges:
+            return {name: writer}
+        return {name: writer.with_task_prefixes(exchanges), f"{name}/near": writer.near(exchanges)}
 
-            typical = median(sum(label >= 0 for label in one.tokens["labels"]) for one in new)
-            config = SelfReplaySettings(self_replay_length=written_length(typical))
-            writers = {name: SelfReplayWriter(self.old_encoder, config, None, self.seed)}
-            if self.old_encoder.has_chat_template and (exchanges := first_exchanges(one.row for one in new)):
-                writers = {
-                    name: writers[name].with_task_prefixes(exchanges),
-                    f"{name}/near": writers[name].near(exchanges),
-                }
-                wanted *= 2
-            for source, writer in writers.items():
-                rows = writer.write(count, sampler, screen.whole.index() if screen else None, self.progress)
-                parts.append(Part(source, rows, "the base model's own rows"))
-        return Split.of(self.reader.sample(parts, self.old_encoder, wanted), OLD_VALIDATION, shown, "replay_dataset")
-
-    def _compared(self, found: Search, candidate: Path) -> dict[str, Report]:
-        """A base that lacks the tune's tokens is given them, so that both can read the same rows."""
+    def _compare(self, search: Search, candidate: Path) -> dict[str, Report]:
+        """Score the tuned and the repaired model against the base, and return their reports."""
         models = self.models
-        is_stored = isinstance(self.second, StoredModel) or not models.is_adapter
-        pair: dict[str, Any] = {
-            "tuned": self.second,
-            "repaired": models.stored(candidate) if is_stored else models.ready(candidate),
+        is_stored = isinstance(self.tuned_source, StoredModel) or not models.is_adapter
+        compared: dict[str, Any] = {
+            "tuned": self.tuned_source,
+            "repaired": models.stored_candidate(candidate) if is_stored else models.load_candidate(candidate),
         }
-        base: Any = models.ready_base() if models.is_resized else self.first
-        is_loaded = not all(isinstance(side, torch.nn.Module) for side in (base, *pair.values()))
+        # A base that lacks the tune's added tokens is resized, so that both can read the same rows.
+        base: Any = models.load_base() if models.is_resized else self.base_source
+        needs_loading = not all(isinstance(model, torch.nn.Module) for model in (base, *compared.values()))
+        targets = reporting.target_slices(search.new.reported, search.scale.has_exact_answers, self.slices)
         ranking = compare_all(
             base,
-            pair,
-            self.slices + reporting.targets(found.new.reported, found.scale.has_exact_answers, self.slices),
-            processing_class=models.tokenizers[1] if models.is_resized else self.processing_class,
+            compared,
+            self.slices + targets,
+            processing_class=models.tuned_tokenizer if models.is_resized else self.processing_class,
             max_drop=self.max_drop,
-            dtype=self.loading["dtype"] if is_loaded else None,
-            device=self.loading["device"] if is_loaded else None,
+            dtype=self.loading["dtype"] if needs_loading else None,
+            device=self.loading["device"] if needs_loading else None,
             batch_size=self.batch_size,
             trust_remote_code=self.trust_remote_code,
             progress=self.progress,
@@ -253,9 +280,9 @@ class RepairJob:
 
     def _notices(self) -> Iterator[str]:
         yield from self.models.notices
-        yield from filter(None, (truncation.notice() for truncation in self.reader.truncations))
+        yield from filter(None, (truncation.notice() for truncation in self.row_sampler.truncations))
         yield from self.models.adapter_notices()
         if self.models.is_resized:
             yield "The base was resized to the tuned model's vocabulary, and scored with its tokenizer and template."
-        if self.is_like_training:
+        if self.reports_replay_rows:
             yield "The slices are held-out replay rows, and say nothing of what those leave out. Give retention items."

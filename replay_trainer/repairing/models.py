@@ -1,4 +1,4 @@
-"""The two models of a repair, and the candidates between them, which are kept as folders."""
+"""Loads the base and the tuned model of a repair, and its candidates, which are kept as folders."""
 
 import copy
 import os
@@ -32,125 +32,178 @@ from replay_trainer.models.lineage import (
 from replay_trainer.models.loading import FoundModel, Loading, StoredModel
 from replay_trainer.models.location import Location
 
-# These begin by rewriting the model beneath the adapter, so a smaller product is no nearer to the base.
-_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# These LoRA initializations rewrite the weights beneath the adapter, so a smaller B·A is no nearer to the base.
+_REWRITING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _SAMPLED_VALUES = 2**18
 
 
 class RepairModels:
-    """`base` and `tuned` are for reading. Stored ones are mapped from their files, so they take no memory of their own.
+    """The base and the tuned model, and the means to load runnable copies of them and of candidates.
 
-    `start` reads the base's weights, and `end` those of the tune that a repair may change, both by the tune's names.
+    Args:
+        tokenizer: The user's `processing_class`, if any.
+        loading: The dtype and device to run models with.
+        work: A folder for weights that are offloaded to disk.
+
+    Attributes:
+        base_source, tuned_source: The models as the user gave them, in memory or stored.
+        base, tuned: The models, to read and never to change. Stored ones are memory-mapped from their files.
+        base_weights: Readers of the base model's weights, by the tuned model's names.
+        tuned_weights: Readers of the tuned weights that a repair may change.
+        change_sizes: The root mean square of the change to each of those that the tune changed.
+        is_resized: Whether the base was resized to the tuned model's vocabulary.
     """
 
     def __init__(
         self, base: FoundModel, tuned: FoundModel, tokenizer: Processor | PathLike | None, loading: Loading, work: Path
     ) -> None:
-        self.given, self.loading, self.notices = (base, tuned), loading, list[str]()
-        self._trust = any(isinstance(side, StoredModel) and side.location.trust_remote_code for side in self.given)
-        first, second = (compatibility.own_tokenizer(side, self._trust) for side in self.given)
-        check_same_vocabulary(first, second, "base")
-        self.tokenizers = compatibility.tokenizers(base, tuned, tokenizer, None, self._trust, False)[0]
-        if tokenizer is None and first is not None and len(vocabulary(first)) < len(vocabulary(second)):
-            self.tokenizers[0] = tokenizer_at(first, template_time(first))  # The base cannot chat in added tokens.
-        self._tokenizer = tokenizer
-        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel) and _is_on_quantized(tuned):
+        self.base_source = base
+        self.tuned_source = tuned
+        self.loading = loading
+        self.notices: list[str] = []
+        self._given_tokenizer = tokenizer
+        self._trust_remote_code = any(
+            isinstance(source, StoredModel) and source.location.trust_remote_code for source in (base, tuned)
+        )
+        self.base_tokenizer, self.tuned_tokenizer = self._load_tokenizers()
+
+        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel) and _is_adapter_on_quantized(tuned):
             tuned.weights, tuned.config = base.weights, base.config
             self.notices.append("The adapter names a quantized model, and was repaired and scored on the base instead.")
-        self.tuned = _mapped(tuned, work / "tuned") if isinstance(tuned, StoredModel) else uncompiled(tuned)
-        plain = _mapped(base, work / "base") if _has_no_adapter(base) else plain_base(base, tuned)
-        plain = language_model_of(plain, self.tuned)
-        for name, model in {"base": plain, "tuned": self.tuned}.items():
-            _check_kind(name, model)
-        self.start = base_weights(plain, self.tuned, "base")
-        self.is_resized = vocab_size_of(plain) != vocab_size_of(self.tuned)
-        self.base = with_vocabulary(plain, vocab_size_of(self.tuned))
+        self.tuned = _memory_mapped(tuned, work / "tuned") if isinstance(tuned, StoredModel) else uncompiled(tuned)
+        if isinstance(base, StoredModel) and not base.is_adapter:
+            base_model = _memory_mapped(base, work / "base")
+        else:
+            base_model = plain_base(base, tuned)
+        base_model = language_model_of(base_model, self.tuned)
+        _check_can_repair("base", base_model)
+        _check_can_repair("tuned", self.tuned)
+
+        self.base_weights = base_weights(base_model, self.tuned, "base")
+        self.is_resized = vocab_size_of(base_model) != vocab_size_of(self.tuned)
+        self.base = with_vocabulary(base_model, vocab_size_of(self.tuned))
         self.is_adapter = isinstance(self.tuned, peft.PeftModel)
-        self.end = {name: read for name, read in readers(self.tuned).items() if self._is_repairs(name)}
-        self.changes = {name: size for name in self.end if (size := self._change(name))}
-        if not self.changes:
+        self.tuned_weights = {name: read for name, read in readers(self.tuned).items() if self._may_change(name)}
+        sizes = {name: self._change_size(name) for name in self.tuned_weights}
+        self.change_sizes = {name: size for name, size in sizes.items() if size}
+        if not self.change_sizes:
             raise ValueError("base and tuned have the same weights, so there is nothing to repair. Check both names.")
 
+    def _load_tokenizers(self) -> tuple[Processor | None, Processor | None]:
+        """Return the tokenizers that encode rows for the base and for the tuned model."""
+        base, tuned, trust = self.base_source, self.tuned_source, self._trust_remote_code
+        stored_with_base = compatibility.own_tokenizer(base, trust)
+        stored_with_tuned = compatibility.own_tokenizer(tuned, trust)
+        check_same_vocabulary(stored_with_base, stored_with_tuned, "base")
+        for_base, for_tuned = compatibility.tokenizers(base, tuned, self._given_tokenizer, None, trust, False)[0]
+        if (
+            self._given_tokenizer is None
+            and stored_with_base is not None
+            and len(vocabulary(stored_with_base)) < len(vocabulary(stored_with_tuned))
+        ):  # The tuned model's chat template may use added tokens, which the base does not know.
+            for_base = tokenizer_at(stored_with_base, template_time(stored_with_base))
+        return for_base, for_tuned
+
     def adapter_notices(self) -> Iterator[str]:
+        """Yield a sentence for the report on each part of an adapter that the repair could not handle."""
         if not self.can_filter:
             yield "This kind of adapter cannot be filtered, so it was repaired by training alone."
-        elif any(getattr(own, "target_parameters", None) for own in getattr(self.tuned, "peft_config", {}).values()):
+            return
+        peft_configs = getattr(self.tuned, "peft_config", {}).values()
+        if any(getattr(config, "target_parameters", None) for config in peft_configs):
             yield "The adapter's target_parameters, such as experts, were not filtered. A merged model's would be."
-        own = readers(self.tuned)
-        beneath = (name for name in self.start if name not in self.end and not self.is_resized and self.can_filter)
-        if any(
-            not torch.allclose(own[name]().cpu().float(), self.start[name]().cpu().float(), 0.01) for name in beneath
-        ):
+        if not self.is_resized and self._frozen_weights_differ():
             yield "The model beneath the adapter is not the base, and was left so. To repair both, merge them first."
 
+    def _frozen_weights_differ(self) -> bool:
+        """Return whether the weights beneath the adapter differ from the base model's by more than rounding."""
+        read_tuned = readers(self.tuned)
+        return any(
+            not torch.allclose(read_tuned[name]().cpu().float(), read_base().cpu().float(), rtol=0.01)
+            for name, read_base in self.base_weights.items()
+            if name not in self.tuned_weights
+        )
+
     def save_tokenizer(self, folder: Path) -> None:
-        """As it was given or stored. The ones that read the rows have a chat template whose date is fixed."""
-        if isinstance(found := self._tokenizer, str | os.PathLike):
-            found = Location(os.fspath(found), None, self._trust).tokenizer()
-        for side in reversed(self.given):
-            found = found or (side if isinstance(side, StoredModel) else self.home(side)).tokenizer()
-        if found is not None:
-            found.save_pretrained(folder)
+        """Save the tokenizer as it was given or stored. Those that encode rows have a fixed date in their template."""
+        tokenizer = self._given_tokenizer
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = Location(os.fspath(tokenizer), None, self._trust_remote_code).tokenizer()
+        for source in (self.tuned_source, self.base_source):
+            if not tokenizer:
+                stored = source if isinstance(source, StoredModel) else self.location_of(source)
+                tokenizer = stored.tokenizer()
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
 
-    def home(self, side: FoundModel) -> Location:
-        if isinstance(side, StoredModel):
-            return side.location
-        return Location(getattr(inner_model(side), "name_or_path", ""), None, self._trust)
+    def location_of(self, source: FoundModel) -> Location:
+        """Return where a model is stored, or was loaded from. The name is empty for one that was made in memory."""
+        if isinstance(source, StoredModel):
+            return source.location
+        return Location(getattr(inner_model(source), "name_or_path", ""), None, self._trust_remote_code)
 
-    def _is_repairs(self, name: str) -> bool:
-        return not self.is_adapter or name not in self.start or ".modules_to_save." in name
+    def _may_change(self, name: str) -> bool:
+        """Return whether a repair may change this weight: any of a whole model's, and only an adapter's own."""
+        return not self.is_adapter or name not in self.base_weights or ".modules_to_save." in name
 
-    def _change(self, name: str) -> float:
-        """Its root mean square. One that is not 0 may be estimated from the first values."""
-        after = self.end[name]().cpu()
-        before = self.start[name]().cpu() if name in self.start else after if is_random_factor(name) else after * 0
+    def _change_size(self, name: str) -> float:
+        """Return the root mean square of a weight's change, from its first values. It is 0 only if none changed."""
+        after = self.tuned_weights[name]().cpu()
         if not after.isfinite().all():
             raise ValueError(f"tuned's weight {name} is not finite. Repair an earlier checkpoint.")
+        if name in self.base_weights:
+            before = self.base_weights[name]().cpu()
+        elif is_random_factor(name):  # Its starting value is not known.
+            return 0.0
+        else:
+            before = torch.zeros_like(after)
         if after.equal(before.to(after.dtype)):
             return 0.0
-        ours, theirs = (side.flatten()[:_SAMPLED_VALUES].float() for side in (after, before))
-        return float((ours - theirs).square().mean().sqrt()) or 1e-30
+        change = after.flatten()[:_SAMPLED_VALUES].float() - before.flatten()[:_SAMPLED_VALUES].float()
+        return float(change.square().mean().sqrt()) or 1e-30
 
     @property
     def typical_change(self) -> float:
-        """Of a weight that trained. An adapter's own are measured by the factor that began at zero."""
-        factors = [size for name, size in self.changes.items() if is_zero_factor(name)]
-        return median(factors or self.changes.values())
+        """The median of `change_sizes`. For LoRA only the B factors count, since they began at zero."""
+        lora_b_sizes = [size for name, size in self.change_sizes.items() if is_zero_factor(name)]
+        return median(lora_b_sizes or self.change_sizes.values())
 
     @property
     def can_filter(self) -> bool:
-        config = self.tuned.active_peft_config if isinstance(self.tuned, peft.PeftModel) else None
-        is_plain = isinstance(config, peft.LoraConfig) and not str(config.init_lora_weights).startswith(
-            _REWRITING_STARTS
-        )
-        return config is None or is_plain
+        """Whether the tuned model is a whole model or a plain LoRA adapter."""
+        if not isinstance(self.tuned, peft.PeftModel):
+            return True
+        config = self.tuned.active_peft_config
+        return isinstance(config, peft.LoraConfig) and not str(config.init_lora_weights).startswith(_REWRITING_INITS)
 
-    def ready_base(self) -> torch.nn.Module:
-        """To run. The caller's stays where it is."""
-        if isinstance(self.given[0], StoredModel):
-            loaded = language_model_of(self.given[0].load(**self.loading | {"merge": True}), self.tuned)
+    def load_base(self) -> torch.nn.Module:
+        """Return the base model on the repair's device. A model that the user passed is not moved."""
+        if isinstance(self.base_source, StoredModel):
+            loaded = language_model_of(self.base_source.load(**self.loading | {"merge": True}), self.tuned)
             return with_vocabulary(loaded, vocab_size_of(self.tuned))
-        return self._placed(shared_memory_copy(self.base), self.loading["dtype"])
+        return self._to_device(shared_memory_copy(self.base), self.loading["dtype"])
 
-    def ready(self, folder: Path | None, to_train: bool = False) -> torch.nn.Module:
-        """The candidate in that folder, or the tuned model. What trains is in float32, and is a copy."""
-        tuned = self.given[1]
+    def load_candidate(self, folder: Path | None, to_train: bool = False) -> torch.nn.Module:
+        """Return the candidate in `folder`, or with None the tuned model, on the repair's device.
+
+        With `to_train`, the weights that the tune trained are float32 copies that require gradients.
+        """
         dtype = self.loading["dtype"]
-        if to_train:  # Float16's gradients would need a loss scale.
+        if to_train:  # Never float16, whose gradients would need a loss scale.
             dtype = torch.bfloat16 if self.is_adapter and dtype != torch.float32 else torch.float32
-        if isinstance(tuned, StoredModel) or (folder and not self.is_adapter):
-            model = self.stored(folder).load(dtype, self.loading["device"], merge=False)
+        if isinstance(self.tuned_source, StoredModel) or (folder and not self.is_adapter):
+            model = self.stored_candidate(folder).load(dtype, self.loading["device"], merge=False)
         else:
-            model = self._placed(shared_memory_copy(self.tuned), dtype)
+            model = self._to_device(shared_memory_copy(self.tuned), dtype)
             for name, parameter in named_weights(model):
-                if name in self.end and (to_train or self.is_adapter):
-                    parameter.data = self.end[name]().to(parameter.device, parameter.dtype, copy=True)
+                if name in self.tuned_weights and (to_train or self.is_adapter):  # Leave the user's tensors alone.
+                    parameter.data = self.tuned_weights[name]().to(parameter.device, parameter.dtype, copy=True)
             if folder:
-                peft.set_peft_model_state_dict(
-                    model, peft.load_peft_weights(str(folder), "cpu"), str(model.active_adapter)
-                )
+                adapter_weights = peft.load_peft_weights(str(folder), "cpu")
+                peft.set_peft_model_state_dict(model, adapter_weights, str(model.active_adapter))
+        trainable = self.tuned_weights if self.is_adapter else self.change_sizes
         for name, parameter in named_weights(model):
-            trains = to_train and (name in self.changes or (self.is_adapter and name in self.end))
+            trains = to_train and name in trainable
             if trains and parameter.is_meta:
                 raise ValueError("The model is offloaded, so it cannot train. Set distill_steps=0 to only filter it.")
             if trains:
@@ -160,59 +213,64 @@ class RepairModels:
             cast(PreTrainedModel, model).gradient_checkpointing_enable({"use_reentrant": False})
         return model.eval()
 
-    def stored(self, folder: Path | None) -> StoredModel:
-        tuned = self.given[1]
+    def stored_candidate(self, folder: Path | None) -> StoredModel:
+        """Return the candidate in `folder`, or with None the tuned model, without loading it."""
+        tuned = cast(StoredModel, self.tuned_source)
         if folder is None:
-            return cast(StoredModel, tuned)
+            return tuned
+        location = Location(str(folder), None, self._trust_remote_code)
         if not self.is_adapter:
-            return StoredModel("output_dir", Location(str(folder), None, self._trust))
-        found = copy.copy(cast(StoredModel, tuned))
-        found.location = Location(str(folder), None, self._trust)
-        return found
+            return StoredModel("output_dir", location)
+        candidate = copy.copy(tuned)  # It goes on the same model as the tuned adapter does.
+        candidate.location = location
+        return candidate
 
-    def _placed(self, model: torch.nn.Module, dtype: object) -> torch.nn.Module:
-        is_spread = self.loading["device"] == "auto" or len(getattr(model, "hf_device_map", None) or ()) > 1
-        for name, parameter in () if is_spread or not isinstance(dtype, torch.dtype) else model.named_parameters():
-            parameter.data = parameter.data.to(torch.float32 if "lora_" in name else cast(torch.dtype, dtype))
-        return model if is_spread else model.to(self.loading["device"])
+    def _to_device(self, model: torch.nn.Module, dtype: object) -> torch.nn.Module:
+        """Cast and move the model, unless it is spread over several devices. LoRA's weights stay in float32."""
+        if self.loading["device"] == "auto" or len(getattr(model, "hf_device_map", None) or ()) > 1:
+            return model
+        if isinstance(dtype, torch.dtype):
+            for name, parameter in model.named_parameters():
+                parameter.data = parameter.data.to(torch.float32 if "lora_" in name else dtype)
+        return model.to(self.loading["device"])
 
 
-def _has_no_adapter(model: FoundModel) -> bool:
-    return isinstance(model, StoredModel) and not model.is_adapter
-
-
-def _is_on_quantized(model: StoredModel) -> bool:
+def _is_adapter_on_quantized(model: StoredModel) -> bool:
     return model.is_adapter and bool(getattr(model.config, "quantization_config", None))
 
 
-def _mapped(stored: FoundModel, scratch: Path) -> torch.nn.Module:
-    """Loading stacks a checkpoint's experts, which would put them all in memory, so they are sent to disk."""
-    assert isinstance(stored, StoredModel)
-    cls = stored.model_class({})[0]
-    if stored.is_adapter or not hasattr(cls, "_from_config"):
-        return stored.load("auto", "cpu", merge=False)
-    with torch.device("meta"):
-        skeleton = cls._from_config(copy.deepcopy(stored.config))
+def _memory_mapped(stored: StoredModel, offload_folder: Path) -> torch.nn.Module:
+    """Load a model on the CPU in its stored dtype, so that its weights are mapped from their files.
 
-    def places(module: torch.nn.Module, path: str) -> dict[str, str]:
-        if not any(one.ndim == 3 for one in module.parameters()):
-            return {path: "cpu"}
-        if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
-            return {path: "disk" if "expert" in path else "cpu"}
-        children = (places(child, f"{path}.{name}".lstrip(".")) for name, child in module.named_children())
-        return {name: place for found in children for name, place in found.items()}
-
-    found = places(skeleton, "")
-    if "disk" not in found.values():
-        return stored.load("auto", "cpu", merge=False)
-    return stored.load("auto", found, merge=False, offload_folder=str(scratch))
+    Loading stacks a checkpoint's experts, which would put them all in memory, so they are offloaded to disk.
+    """
+    model_class = stored.model_class({})[0]
+    if not stored.is_adapter and hasattr(model_class, "_from_config"):
+        with torch.device("meta"):
+            skeleton = model_class._from_config(copy.deepcopy(stored.config))
+        device_map = _experts_on_disk(skeleton, "")
+        if "disk" in device_map.values():
+            return stored.load("auto", device_map, merge=False, offload_folder=str(offload_folder))
+    return stored.load("auto", "cpu", merge=False)
 
 
-def _check_kind(name: str, model: torch.nn.Module) -> None:
+def _experts_on_disk(module: torch.nn.Module, path: str) -> dict[str, str]:
+    """Return a `device_map` for the module at `path`, with stacked experts on disk and the rest on the CPU."""
+    if not any(parameter.ndim == 3 for parameter in module.parameters()):
+        return {path: "cpu"}
+    if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+        return {path: "disk" if "expert" in path else "cpu"}
+    device_map: dict[str, str] = {}
+    for name, child in module.named_children():
+        device_map |= _experts_on_disk(child, f"{path}.{name}".lstrip("."))
+    return device_map
+
+
+def _check_can_repair(name: str, model: torch.nn.Module) -> None:
     if model_kind(model) == "other":
         raise ValueError(
-            f"repair is for models that write text, and {name} is a {type(inner_model(model)).__name__}. Train it on "
-            "with ReplayTrainer and base_model, or use interpolate."
+            f"repair is for models that write text, and {name} is a {type(inner_model(model)).__name__}. Train it "
+            "further with ReplayTrainer and base_model, or use interpolate."
         )
     if getattr(inner_model(model), "is_quantized", False) or is_sharded(model):
         raise ValueError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.tokenizing import is_raw
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.files import Json
@@ -13,57 +14,84 @@ from replay_trainer.repairing.search import Search
 from replay_trainer.report.findings import Repair
 from replay_trainer.report.report import Report
 
-_FEWEST_IN_A_SLICE = 8
-_ANSWERS = ("completion", "messages")
+_FEWEST_ROWS_PER_SLICE = 8
+_ANSWER_COLUMNS = ("completion", "messages")
 
 
-def by_source(rows: Sequence[TokenizedRow]) -> list[Slice]:
-    """Or all together, where a source has too few."""
-    named = {name: [one.tokens for one in rows if one.source == name] for name in {one.source: 0 for one in rows}}
-    is_thin = min(map(len, named.values())) < _FEWEST_IN_A_SLICE
-    return load_slices({"replay": [one.tokens for one in rows]} if is_thin else named)
+def replay_slices(rows: Sequence[TokenizedRow]) -> list[Slice]:
+    """Return held-out old rows as a slice for each source, or as one slice if any source has too few."""
+    by_source: dict[str, list[Row]] = {}
+    for row in rows:
+        by_source.setdefault(row.source, []).append(row.tokens)
+    if min(map(len, by_source.values())) < _FEWEST_ROWS_PER_SLICE:
+        return load_slices({"replay": [row.tokens for row in rows]})
+    return load_slices(by_source)
 
 
-def targets(rows: Sequence[TokenizedRow], has_exact_answers: bool, others: Sequence[Slice]) -> list[Slice]:
+def target_slices(rows: Sequence[TokenizedRow], has_exact_answers: bool, others: Sequence[Slice]) -> list[Slice]:
+    """Return held-out new rows as target slices: one for their loss, and perhaps one for exact matches.
+
+    Args:
+        has_exact_answers: Whether the tuned model gets many more whole answers right than the base.
+        others: The report's other slices, whose names must not be reused.
+    """
     if not rows:
         return []
-    found = {"new_data": Slice([one.tokens for one in rows], target=True)}
-    if has_exact_answers and all(is_raw(one.row) and not one.row.keys().isdisjoint(_ANSWERS) for one in rows):
-        answered = [{key: one.row[key] for key in one.row if key not in ("slice", "metric")} for one in rows]
-        found["new_data_exact"] = Slice(answered, metric="greedy_match", target=True)
+    slices = {"new_data": Slice([row.tokens for row in rows], target=True)}
+    raw_rows = [row.row for row in rows]
+    if has_exact_answers and all(is_raw(row) and not row.keys().isdisjoint(_ANSWER_COLUMNS) for row in raw_rows):
+        items = [{key: row[key] for key in row if key not in ("slice", "metric")} for row in raw_rows]
+        slices["new_data_exact"] = Slice(items, metric="greedy_match", target=True)
     taken = {other.data.name for other in others}
-    return load_slices({f"repair/{name}" if name in taken else name: one for name, one in found.items()})
+    return load_slices({f"repair/{name}" if name in taken else name: target for name, target in slices.items()})
 
 
-def repair_report(reports: Mapping[str, Report], found: Search, chosen: str, output: Path, seconds: int) -> Report:
-    """`reports` are of the `tuned` and the `repaired` model, which was scored under its candidate's name."""
-    report, tuned, name = reports["repaired"], reports["tuned"], output.resolve().name
-    settings: dict[str, Json] = {
-        "tuned model": tuned.settings["tuned"]["model"],
-        "new rows to learn from": len(found.new.train),
-        "old rows to learn from": len(found.old.train),
-        "old rows are": "replay data" if found.settings.has_real_rows else "the base model's own",
-        "validation rows": f"{len(found.new.validation)} new and {len(found.old.validation)} old",
-        **({"learning rate": found.settings.training.learning_rate} if found.settings.training.steps else {}),
-        "seconds, before this report": seconds,
-    }
+def repair_report(reports: Mapping[str, Report], search: Search, chosen: str, output: Path, seconds: int) -> Report:
+    """Return the repaired model's report, with the tuned model's results and every candidate added.
+
+    Args:
+        reports: The reports of the "tuned" and the "repaired" model.
+        chosen: The name of the candidate that was chosen.
+        output: The output folder. Its name replaces that of the candidate's folder, where the model was scored.
+        seconds: How long the repair took.
+    """
+    report, tuned = reports["repaired"], reports["tuned"]
     repair = Repair(
         tuned=tuned.slices,
         overall=tuned.overall,
-        candidates=[found.scale.for_report(one) for one in found.candidates.values()],
-        chosen=list(found.candidates).index(chosen),
-        settings=settings,
+        candidates=[search.scale.for_report(candidate) for candidate in search.candidates.values()],
+        chosen=list(search.candidates).index(chosen),
+        settings=_repair_settings(search, tuned, seconds),
     )
-    provenance, scored_as = report.provenance, report.settings["tuned"]["model"] or ""
+    model_name = output.resolve().name
+    provenance = report.provenance
     if provenance:
-        words = provenance["command"].partition(" --")
-        command = f"{words[0].removesuffix(shlex.quote(scored_as))}{shlex.quote(name)}{''.join(words[1:])}"
-        provenance = provenance | {"command": command}
-    notices = ["The repair held out the target's rows, but the tune may have trained on them."] * bool(
-        found.new.reported
-    )
-    named = report.settings | {"tuned": report.settings["tuned"] | {"model": name}}
-    slices = {key: replace(one, has_replay=None) for key, one in report.slices.items()}
+        scored_as = report.settings["tuned"]["model"] or ""
+        positionals, separator, flags = provenance["command"].partition(" --")
+        positionals = positionals.removesuffix(shlex.quote(scored_as)) + shlex.quote(model_name)
+        provenance = provenance | {"command": positionals + separator + flags}
+    notices = list(report.notices)
+    if search.new.reported:
+        notices.insert(0, "The repair held out the target's rows, but the tune may have trained on them.")
     return replace(
-        report, slices=slices, repair=repair, settings=named, provenance=provenance, notices=notices + report.notices
+        report,
+        slices={name: replace(result, has_replay=None) for name, result in report.slices.items()},
+        repair=repair,
+        settings=report.settings | {"tuned": report.settings["tuned"] | {"model": model_name}},
+        provenance=provenance,
+        notices=notices,
     )
+
+
+def _repair_settings(search: Search, tuned: Report, seconds: int) -> dict[str, Json]:
+    settings: dict[str, Json] = {
+        "tuned model": tuned.settings["tuned"]["model"],
+        "new rows to learn from": len(search.new.train),
+        "old rows to learn from": len(search.old.train),
+        "old rows are": "replay data" if search.settings.has_real_rows else "the base model's own",
+        "validation rows": f"{len(search.new.validation)} new and {len(search.old.validation)} old",
+    }
+    if search.settings.training.steps:
+        settings["learning rate"] = search.settings.training.learning_rate
+    settings["seconds, before this report"] = seconds
+    return settings

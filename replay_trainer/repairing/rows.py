@@ -1,4 +1,4 @@
-"""A repair's rows, tokenized and set apart: to learn from, to choose by, and to report on."""
+"""Samples and tokenizes a repair's rows, and splits them into training, validation and reported rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ FEWEST_ROWS = 16
 
 @dataclass(frozen=True)
 class TokenizedRow:
-    """A row as it was laid out, and as `input_ids` and `labels`."""
+    """A `row` in a standard layout, with the name of its `source`. `tokens` has its `input_ids` and `labels`."""
 
     source: str
     row: Row
@@ -30,43 +30,51 @@ class TokenizedRow:
 
 @dataclass(frozen=True)
 class SplitSize:
-    """So many rows, or fewer if they come to so many tokens first."""
+    """A limit on held-out rows. The limit on `tokens` never takes them below `FEWEST_ROWS`."""
 
     rows: int
     tokens: float = float("inf")
 
     def count(self, rows: Sequence[TokenizedRow], at_most: int) -> int:
-        """Of those at the front."""
-        totals = np.cumsum([len(one.tokens["input_ids"]) for one in rows[: self.rows]])
-        return min(max(int((totals <= self.tokens).sum()), FEWEST_ROWS), self.rows, at_most)
+        """Return how many rows to take from the front of `rows`."""
+        running_tokens = np.cumsum([len(row.tokens["input_ids"]) for row in rows[: self.rows]])
+        within_token_limit = int((running_tokens <= self.tokens).sum())
+        return min(max(within_token_limit, FEWEST_ROWS), self.rows, at_most)
 
 
 @dataclass
 class Split:
-    to_learn: list[TokenizedRow]
+    """The new or the old rows: those to train on, those that choose a candidate, and those for the report."""
+
+    training_rows: list[TokenizedRow]
     validation: list[Row]
     reported: list[TokenizedRow]
 
     @property
     def train(self) -> list[Row]:
-        return [one.tokens for one in self.to_learn]
+        """The tokens of `training_rows`."""
+        return [row.tokens for row in self.training_rows]
 
     @classmethod
     def of(cls, rows: list[TokenizedRow], validation: SplitSize, reported: SplitSize, argument: str) -> "Split":
-        """At least half are left to learn from."""
+        """Split the rows, leaving at least half to train on. `argument` names them in the error."""
         if len(rows) < FEWEST_ROWS:
             raise ValueError(
                 f"{argument} has {len(rows)} distinct rows with labelled tokens, and a repair needs {FEWEST_ROWS}. "
                 "Some hundreds are best."
             )
-        held_out = validation.count(rows, len(rows) // 4)
-        shown = held_out + reported.count(rows[held_out:], len(rows) // 4)
-        return cls(rows[shown:], [one.tokens for one in rows[:held_out]], rows[held_out:shown])
+        validation_end = validation.count(rows, len(rows) // 4)
+        reported_end = validation_end + reported.count(rows[validation_end:], len(rows) // 4)
+        return cls(
+            training_rows=rows[reported_end:],
+            validation=[row.tokens for row in rows[:validation_end]],
+            reported=rows[validation_end:reported_end],
+        )
 
 
 @dataclass
 class RowSampler:
-    """Draws the same rows each time. A row that it has drawn before, for either side, is passed over."""
+    """Draws rows in an order that depends only on `seed`. It skips any row that it has drawn before, new or old."""
 
     features: FeatureMaker
     seed: int
@@ -74,13 +82,14 @@ class RowSampler:
     _seen: set[str] = field(default_factory=set)
 
     def sample(self, parts: Sequence[Part], encoder: Encoder, count: int) -> list[TokenizedRow]:
-        """From each part in turn, so that a small source has its say."""
+        """Return up to `count` rows, taken from each part in turn so that small sources are represented."""
         turns = zip_longest(*(self._rows(part, encoder) for part in parts))
         return list(islice(filter(None, chain.from_iterable(turns)), count))
 
     def _rows(self, part: Part, encoder: Encoder) -> Iterator[TokenizedRow]:
         part = standardize_part(part, training_layout(encoder))
-        self.truncations.append(truncation := Truncation(repr(part.name), encoder.max_length))
+        truncation = Truncation(repr(part.name), encoder.max_length)
+        self.truncations.append(truncation)
         if size := size_of(part.rows):
             part = part.only(np.random.default_rng(self.seed).permutation(size))
         for index, row in enumerate(each_row(part.rows)):
@@ -92,6 +101,7 @@ class RowSampler:
             truncation.count(is_cut, bool(requests))
             for request in cast(list[Likelihood], requests):
                 tokens = {"input_ids": request.input_ids, "labels": request.labels}
-                if (key := digest(tokens)) not in self._seen:
+                key = digest(tokens)
+                if key not in self._seen:
                     self._seen.add(key)
                     yield TokenizedRow(part.name, row, tokens)

@@ -93,9 +93,9 @@ class GainScale:
     def kept(self, candidate: CandidateScores, is_lenient: bool = False) -> float:
         """Return the share of the tune's gain that is kept. The rows are few, so leniency adds a standard error."""
 
-        def share(base: Sequence[float], tuned: Sequence[float], own: Sequence[float]) -> float:
+        def share(base: Sequence[float], tuned: Sequence[float], repaired: Sequence[float]) -> float:
             gain = sum(tuned) - sum(base)
-            changes = np.subtract(own, tuned, dtype=float)
+            changes = np.subtract(repaired, tuned, dtype=float)
             standard_error = changes.std(ddof=1) * len(changes) ** 0.5 / abs(gain)
             return float(1 + changes.sum() / gain + (standard_error if is_lenient else 0))
 
@@ -105,6 +105,7 @@ class GainScale:
         return min(by_loss, share(self.base.exact, self.tuned.exact, candidate.exact))
 
     def keeps(self, candidate: CandidateScores, share: float) -> bool:
+        """Return whether the candidate keeps this share of the gain, to within a standard error, and is finite."""
         return self.kept(candidate, is_lenient=True) >= share and math.isfinite(candidate.old_loss)
 
     def for_report(self, candidate: CandidateScores) -> RepairCandidate:

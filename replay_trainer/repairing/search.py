@@ -1,4 +1,4 @@
-"""Makes a repair's candidates, and chooses one. Each is saved with its scores, so an interrupted search goes on."""
+"""Makes a repair's candidates, and chooses one. Each is saved with its scores, so an interrupted search resumes."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -34,7 +34,13 @@ _TUNED = "tuned"
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    """`strengths` is only 0 for no filter. Without `has_real_rows`, the base wrote all the old rows."""
+    """What a search tries, and how it chooses.
+
+    Attributes:
+        strengths: The filter's values of λ, in rising order. A single 0 means no filter.
+        keep_gain: Without a budget, the share of the tune's gain that a candidate must keep.
+        has_real_rows: False if the base model wrote all the old rows.
+    """
 
     strengths: Sequence[float]
     training: TrainingSettings
@@ -45,7 +51,9 @@ class SearchSettings:
 
 
 class Search:
-    """A candidate is the tuned model, or that after a filter and perhaps training. Its name is its folder's.
+    """Filters the tuned model, trains it for a few rounds, and chooses among the results.
+
+    A candidate is the tuned model, or that after a filter and perhaps training. Its name is its folder's.
 
     Args:
         rows: The new and the old rows.
@@ -96,16 +104,22 @@ class Search:
             if self._passes:
                 if best := self._best_within_budget():
                     return best
-                start, factor = min(start + 1, len(starts) - 1), _WEIGHT_CHANGE
+                # It forgot too much, so filter more and give the old rows more weight.
+                start = min(start + 1, len(starts) - 1)
+                factor = _WEIGHT_CHANGE
             else:
                 if any(self.scale.keeps(candidate, settings.keep_gain) for candidate in trained):
                     break
-                start, factor = max(start - 1, 0), 1 / _WEIGHT_CHANGE
+                # It lost too much of the gain, so filter less and give the old rows less weight.
+                start = max(start - 1, 0)
+                factor = 1 / _WEIGHT_CHANGE
             weights = ReplayWeights(weights.label * factor, weights.kl * factor)
         return (self._best_within_budget() if self._passes else None) or self._least_forgetting()
 
     def _least_forgetting(self) -> str:
-        keeping = [name for name, one in self.candidates.items() if self.scale.keeps(one, self.settings.keep_gain)]
+        """Return the candidate that forgets least, of those that keep enough of the gain."""
+        keep_gain = self.settings.keep_gain
+        keeping = [name for name, scores in self.candidates.items() if self.scale.keeps(scores, keep_gain)]
         return min(keeping, key=lambda name: self.candidates[name].old_loss, default=_TUNED)
 
     def _best_within_budget(self) -> str | None:
@@ -125,12 +139,13 @@ class Search:
         folder = self._work / name
         if not folder.exists():
             with writing(self.models, folder) as writer:
-                for _, block in groupby(self.models.end.items(), lambda pair: re.findall(r"\d+", pair[0])[:1]):
-                    writer.add({key: read() for key, read in block})
+                weights = self.models.tuned_weights
+                for _, block in groupby(weights, _block_number):  # A file for each block, to limit memory.
+                    writer.add({key: weights[key]() for key in block})
         return folder
 
     def _load(self, name: str, to_train: bool = False) -> torch.nn.Module:
-        return self.models.ready(None if name == _TUNED else self._work / name, to_train)
+        return self.models.load_candidate(None if name == _TUNED else self._work / name, to_train)
 
     def _add(self, name: str, strength: float, steps: int) -> None:
         """Score a candidate as it was saved, which may be in half precision."""
@@ -152,9 +167,12 @@ class Search:
             base = Streamed(models.base, unpadded_batches(self.old.train[:FILTER_ROWS], models.tuned), device)
             tuned = Streamed(models.tuned, unpadded_batches(self.new.train[:FILTER_ROWS], models.tuned), device)
             with ExitStack() as stack:
-                writers = {one: stack.enter_context(writing(models, self._work / names[one])) for one in missing}
+                writers = {
+                    strength: stack.enter_context(writing(models, self._work / names[strength])) for strength in missing
+                }
                 bar = stack.enter_context(self._progress_bar("Filtering", len(missing) * len(base)))
-                for strength, weights in filtered_parts(base, tuned, models.start, models.end, missing):
+                blocks = filtered_parts(base, tuned, models.base_weights, models.tuned_weights, missing)
+                for strength, weights in blocks:
                     writers[strength].add(weights)
                     bar.update()
             del base, tuned
@@ -164,9 +182,11 @@ class Search:
 
     def _train(self, start: str, weights: ReplayWeights) -> list[CandidateScores]:
         """Train on from a candidate, add the weights halfway and at the end, and return their scores."""
-        strength, steps = self.candidates[start].strength, self.settings.training.steps
+        strength = self.candidates[start].strength
+        steps = self.settings.training.steps
         names = {step: f"trained_{strength!r}_{weights.kl:.3g}_{step}" for step in (steps // 2, steps) if step}
-        if missing := {step: self._work / name for step, name in names.items() if not (self._work / name).exists()}:
+        missing = {step: self._work / name for step, name in names.items() if not (self._work / name).exists()}
+        if missing:
             self._train_and_save(start, weights, missing)
             free_memory()
         for step, name in names.items():
@@ -174,7 +194,7 @@ class Search:
         return [self.candidates[name] for name in names.values()]
 
     def _train_and_save(self, start: str, weights: ReplayWeights, folders: dict[int, Path]) -> None:
-        """`folders` says after which steps to save the model, and where."""
+        """Train from the candidate `start`, and save the model after each step that `folders` has a path for."""
         models, settings = self.models, self.settings.training
         model = self._load(start, to_train=True)
         if self.candidates[start].strength and not models.is_adapter:
@@ -185,7 +205,8 @@ class Search:
                 bar.update()
                 if step in folders:
                     with writing(models, folders[step]) as writer:
-                        writer.add({name: value for name, value in named_weights(model) if name in models.end})
+                        current = named_weights(model)
+                        writer.add({name: value for name, value in current if name in models.tuned_weights})
 
             train(model, models.base, (self.new.train, self.old.train), weights, settings, self._work, after_step)
 
@@ -193,8 +214,13 @@ class Search:
         return tqdm(desc=title, total=total, leave=False, disable=not self.settings.shows_progress)
 
 
+def _block_number(weight_name: str) -> str | None:
+    match = re.search(r"\d+", weight_name)
+    return match[0] if match else None
+
+
 def _freeze_embeddings(model: torch.nn.Module) -> None:
-    """The filter has set them, and their gradient is costly. They train only if nothing else would."""
+    """Freeze the embeddings, unless nothing else would train. The filter has set them, and their gradient is costly."""
     pretrained = cast(PreTrainedModel, model)
     layers = filter(None, (pretrained.get_input_embeddings(), pretrained.get_output_embeddings()))
     embeddings = {weight for layer in layers for weight in layer.parameters()}

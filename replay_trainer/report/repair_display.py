@@ -1,33 +1,39 @@
-"""What a repair did, in words."""
+"""Describes a repair's outcome and settings, for the table and the card."""
 
 from collections.abc import Iterator
 
 from replay_trainer.report.findings import Findings, Repair, RepairCandidate
 from replay_trainer.report.text import UNITS, number
 
-_LEAST_HELP = 0.1
+_LEAST_HELP = 0.1  # A repair that removes a smaller share of the forgetting is said not to have helped.
 
 
 def candidate_name(candidate: RepairCandidate) -> str:
-    steps = [f"{candidate['steps']} steps"] * bool(candidate["steps"])
-    return ", ".join([f"λ {candidate['strength']:.3g}"] * bool(candidate["strength"]) + steps) or "tuned"
+    """Return a label such as "λ 0.25, 48 steps", or "tuned" for the unchanged model."""
+    parts = []
+    if candidate["strength"]:
+        parts.append(f"λ {candidate['strength']:.3g}")
+    if candidate["steps"]:
+        parts.append(f"{candidate['steps']} steps")
+    return ", ".join(parts) or "tuned"
 
 
 def outcome(report: Findings, repair: Repair) -> str:
-    if not repair.chosen:
+    """Return a few sentences on how much forgetting the repair removed, and how much of the tune's gain it kept."""
+    if not repair.chosen:  # Candidate 0 is the tuned model.
         return f"Repair did not help, and these are the tuned weights, unchanged. {_why_unchanged(repair)}"
     before = Findings(slices=repair.tuned).forgetting
-    shares = {unit: 1 - report.forgetting[unit] / lost for unit, lost in before.items() if lost > 0}
+    shares_removed = {unit: 1 - report.forgetting[unit] / lost for unit, lost in before.items() if lost > 0}
     changes = " and ".join(
         f"from {number(lost, unit)} to {number(report.forgetting[unit], unit)} {UNITS[unit]}"
         for unit, lost in before.items()
     )
-    if not any(share >= _LEAST_HELP for share in shares.values()):
+    if not any(share >= _LEAST_HELP for share in shares_removed.values()):
         return f"Repair did not help on these items: mean forgetting went {changes or 'unmeasured'}."
     kept = [
-        f" It kept {found.drop / repair.tuned[name].drop:.0%} of the tune's gain on {name}."
-        for name, found in report.slices.items()
-        if found.is_target and repair.tuned[name].drop < 0
+        f" It kept {result.drop / repair.tuned[name].drop:.0%} of the tune's gain on {name}."
+        for name, result in report.slices.items()
+        if result.is_target and repair.tuned[name].drop < 0
     ]
     return f"Repair took mean forgetting {changes}.{''.join(kept)}"
 
@@ -36,9 +42,10 @@ def _why_unchanged(repair: Repair) -> str:
     tuned, *others = repair.candidates
     if not others:
         return "On validation items they are within the budget already."
-    if not (better := [one for one in others if one["forgetting"] < tuned["forgetting"]]):
+    better = [candidate for candidate in others if candidate["forgetting"] < tuned["forgetting"]]
+    if not better:
         return "No candidate forgot less."
-    nearest = max(better, key=lambda one: one["kept"])
+    nearest = max(better, key=lambda candidate: candidate["kept"])
     return (
         f"Of the candidates that forgot less, the best kept {nearest['kept']:.0%} of the tune's gain. To take it, "
         "lower keep_gain. More new rows or distill_steps may keep more."
@@ -46,9 +53,8 @@ def _why_unchanged(repair: Repair) -> str:
 
 
 def setting_rows(repair: Repair) -> Iterator[tuple[str, str]]:
-    yield (
-        "chosen on validation rows",
-        f"{candidate_name(repair.candidates[repair.chosen])}, of {len(repair.candidates)}",
-    )
+    """Yield the name and value of each row in the card's table of the repair's settings."""
+    chosen = candidate_name(repair.candidates[repair.chosen])
+    yield "chosen on validation rows", f"{chosen}, of {len(repair.candidates)}"
     for name, value in repair.settings.items():
         yield name, f"{value:.3g}" if isinstance(value, float) else str(value)
