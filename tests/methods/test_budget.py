@@ -32,7 +32,8 @@ def teacher_rows(count, seed):
     return [{"input_ids": row, "labels": row} for row in ids.tolist()]
 
 
-OLD, KEPT = teacher_rows(200, 1), teacher_rows(60, 2)
+OLD = teacher_rows(200, 1)
+KEPT = teacher_rows(60, 2)
 
 
 def budgeted(budget, retention=None, **changes):
@@ -73,11 +74,13 @@ def ids_of(rows):
 def test_steering_items_are_neither_trained_nor_reported():
     documents = [{**row, "document": index // 2} for index, row in enumerate(teacher_rows(60, 3))]
     run = budgeted(1, {"old": KEPT, "other": documents})._replay
-    steered_on, reported = run.context.validation_items.suite.slices, run.context.monitor.suite.slices
+    steered_on = run.context.validation_items.suite.slices
+    reported = run.context.monitor.suite.slices
     assert ids_of(reported["old"].rows) == ids_of(KEPT)
     assert ids_of(steered_on["old"].rows) == ids_of(OLD) - ids_of(run.policy.sources[1].rows) != set()
     sides = [set(side["other"].documents) for side in (steered_on, reported)]
-    assert list(map(len, sides)) == [10, 20] and sides[0] | sides[1] == set(range(30))
+    assert list(map(len, sides)) == [10, 20]
+    assert sides[0] | sides[1] == set(range(30))
 
 
 TOO_LATE = {"steering_steps": 1000, "replay_weight": 0, "replay_kl_weight": 0.01}
@@ -88,7 +91,8 @@ def test_a_miss_falls_back_to_an_interpolation_and_keeps_the_trained_weights(ran
     settings = {"lora_rank": rank, **TOO_LATE}
     unrepaired = budgeted(0.15, on_budget_miss="report", **settings)
     unrepaired.train()
-    assert not unrepaired.retention_report().passed and not Path("out/_replay/trained").exists()
+    assert not unrepaired.retention_report().passed
+    assert not Path("out/_replay/trained").exists()
 
     trainer = budgeted(0.15, **settings)
     with pytest.warns(UserWarning, match="without passing: old .* of the way from the start .* new .* to "):
@@ -97,9 +101,11 @@ def test_a_miss_falls_back_to_an_interpolation_and_keeps_the_trained_weights(ran
     report = trainer.retention_report()
     weight = int(re.match(r"\d+", steering(trainer)["fallback"]["weights"])[0]) / 100
     expected = interpolate(tiny.llama(), unrepaired.model, weight)
-    assert report.passed and distance(tiny.weights(trainer.model), tiny.weights(expected)) < 1e-6
+    assert report.passed
+    assert distance(tiny.weights(trainer.model), tiny.weights(expected)) < 1e-6
     again = compare(tiny.llama(), expected, {"old": KEPT}, max_drop=0.15, cache=False)
-    assert again.passed and again.slices["old"].drop == pytest.approx(report.slices["old"].drop, abs=1e-5)
+    assert again.passed
+    assert again.slices["old"].drop == pytest.approx(report.slices["old"].drop, abs=1e-5)
 
     folder = "out/_replay/trained"
     saved = peft.PeftModel.from_pretrained(tiny.llama(), folder) if rank else type(expected).from_pretrained(folder)
@@ -115,9 +121,11 @@ def test_the_filter_keeps_more_of_the_target_than_interpolation_within_the_same_
         trainer = budgeted(0.15, on_budget_miss=way, lora_rank=rank, **TOO_LATE)
         trainer.train()
         reports.append(trainer.retention_report())
-    assert reports[1].passed and reports[1].slices["new"].score < reports[0].slices["new"].score - 0.1
+    assert reports[1].passed
+    assert reports[1].slices["new"].score < reports[0].slices["new"].score - 0.1
     again = compare(tiny.llama(), trainer.model, {"old": KEPT}, cache=False).slices["old"]
-    assert "filtered at" in str(reports[1]) and again.drop == pytest.approx(reports[1].slices["old"].drop, abs=1e-5)
+    assert "filtered at" in str(reports[1])
+    assert again.drop == pytest.approx(reports[1].slices["old"].drop, abs=1e-5)
 
 
 def diverging():
@@ -131,7 +139,8 @@ def diverging():
 def test_a_checkpoint_wins_if_training_later_went_wrong():
     trainer = diverging()
     trainer.train()
-    assert steering(trainer)["fallback"]["weights"] == "those of checkpoint-20" and trainer.retention_report().passed
+    assert steering(trainer)["fallback"]["weights"] == "those of checkpoint-20"
+    assert trainer.retention_report().passed
     saved = type(trainer.model).from_pretrained("out/checkpoint-20")
     assert torch.equal(tiny.weights(trainer.model), tiny.weights(saved))
 
@@ -145,7 +154,8 @@ def test_a_checkpoint_wins_if_training_later_went_wrong():
 
 
 def test_when_nothing_useful_holds_it_says_so_and_leaves_the_trained_weights():
-    expected, trainer = trained(budgeted(1e-4, on_budget_miss="report", **TOO_LATE)), budgeted(1e-4, **TOO_LATE)
+    expected = trained(budgeted(1e-4, on_budget_miss="report", **TOO_LATE))
+    trainer = budgeted(1e-4, **TOO_LATE)
     with pytest.warns(UserWarning, match="No checkpoint or interpolation both passes"):
         assert torch.equal(trained(trainer), expected)
     assert trainer.retention_report().verdict == "fail"
@@ -153,7 +163,8 @@ def test_when_nothing_useful_holds_it_says_so_and_leaves_the_trained_weights():
 
 def test_accumulation_and_resuming_do_not_change_the_run():
     settings = {"save_strategy": "steps", "save_steps": 4, "max_steps": 10, "steering_steps": 2, "learning_rate": 0.05}
-    whole, resumed = budgeted(0.1, **settings), budgeted(0.1, **settings)
+    whole = budgeted(0.1, **settings)
+    resumed = budgeted(0.1, **settings)
     weights = trained(whole)
     assert distance(trained(resumed, resume_from_checkpoint="out/checkpoint-4"), weights) < 1e-6
     assert steering(resumed) == steering(whole)
@@ -171,7 +182,8 @@ def test_it_steers_rod_and_self_replay():
     options = {"replay_dataset": "self", "retention_dataset": {"old": KEPT}, "reference_model": tiny.llama(1)}
     trainer = causal(RoDTrainer, replay_config=config, **options)
     trainer.train()
-    assert trainer.retention_report().slices["old"].n == 40 and "self" in steering(trainer)["history"][0]["boosts"]
+    assert trainer.retention_report().slices["old"].n == 40
+    assert "self" in steering(trainer)["history"][0]["boosts"]
 
 
 @pytest.mark.parametrize(("budget", "unit"), [(0.1, "loss"), (30, "accuracy"), (5, "accuracy")])

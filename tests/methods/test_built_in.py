@@ -17,13 +17,14 @@ from tests.tiny import arguments, data, trained
 from tests.trainers.test_drop_in import causal
 
 PACKAGE = Path(replay_trainer.__file__).parent
-OLD, KEPT = data("tokens", 9, 3), {"kept": tiny.rows("text", 40, 5)}
+OLD = data("tokens", 9, 3)
+KEPT = {"kept": tiny.rows("text", 40, 5)}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 KL = {"replay_kl_weight": 1, "replay_weight": 0.5}
 
 
 @pytest.mark.parametrize(
-    ("own", "shared"),
+    ("method_settings", "shared"),
     [
         ({"ewc_lambda": 5}, {}),
         ({"gradient_projection": "gem"}, {"replay_ratio": 0}),
@@ -32,17 +33,18 @@ KL = {"replay_kl_weight": 1, "replay_weight": 0.5}
     ],
     ids=str,
 )
-def test_one_that_is_passed_in_methods_trains_as_its_settings_do(own, shared):
+def test_a_built_in_method_passed_in_methods_trains_as_its_settings_do(method_settings, shared):
     def weights(settings, methods=()):
         config = ReplayConfig(**settings)
         return trained(causal(replay_dataset=OLD, retention_dataset=KEPT, replay_config=config, methods=methods))
 
-    method = ReplayConfig(**own | shared).make_methods(has_replay=True)[-1]
-    expected = weights(own | shared)
-    assert torch.equal(weights(shared, [method]), expected) and not torch.equal(weights(shared), expected)
+    method = ReplayConfig(**method_settings | shared).make_methods(has_replay=True)[-1]
+    expected = weights(method_settings | shared)
+    assert torch.equal(weights(shared, [method]), expected)
+    assert not torch.equal(weights(shared), expected)
 
 
-def test_they_use_no_private_name_of_another_object():
+def test_built_in_methods_use_no_private_name_of_another_object():
     paths = [path for config in PACKAGE.glob("methods/*/config.py") for path in config.parent.glob("*.py")]
     assert len(paths) > 20
     public = ("__", "_replace", "_fields")  # The last two are a named tuple's.

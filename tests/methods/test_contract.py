@@ -44,7 +44,8 @@ for _hook in HOOKS.split():
 
 
 def test_the_hooks_run_in_their_order_and_once_a_step():
-    calls, args = [], arguments(max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=2)
+    calls = []
+    args = arguments(max_steps=1, per_device_train_batch_size=4, gradient_accumulation_steps=2)
     causal(args=args, methods=[Recorder("a", calls), Recorder("b", calls)]).train()
     hooks = "on_start setup on_step_begin around_loss around_loss after_backward before_update after_update on_step_end"
     orders = [(hook, "ba" if hook == "after_update" else "ab") for hook in [*hooks.split(), "on_train_end"]]
@@ -53,14 +54,14 @@ def test_the_hooks_run_in_their_order_and_once_a_step():
 
 @pytest.mark.parametrize("make", [causal, sft])
 def test_a_method_that_does_nothing_leaves_the_parents_loader_and_weights(make):
-    ours = make(methods=[Method()])
-    assert type(ours.get_train_dataloader()) is type(make().get_train_dataloader())
-    assert tiny.distance(trained(ours), trained(make())) < 1e-6
+    trainer = make(methods=[Method()])
+    assert type(trainer.get_train_dataloader()) is type(make().get_train_dataloader())
+    assert tiny.distance(trained(trainer), trained(make())) < 1e-6
 
 
 def test_a_penalty_alone_trains_the_parents_batches():
-    ours = causal(replay_config=ReplayConfig(ewc_lambda=1e-12, ewc_importance="uniform"))
-    assert distance(trained(ours), trained(causal(Trainer))) < 1e-6
+    trainer = causal(replay_config=ReplayConfig(ewc_lambda=1e-12, ewc_importance="uniform"))
+    assert distance(trained(trainer), trained(causal(Trainer))) < 1e-6
 
 
 class Halving(Method):
@@ -87,8 +88,8 @@ class HalvingLoss(Method):
 @pytest.mark.parametrize("old", [None, OLD])
 def test_half_the_gradient_is_half_the_learning_rate(cls, old):
     split = arguments(per_device_train_batch_size=2, gradient_accumulation_steps=4)
-    ours = causal(args=split, methods=[cls()], replay_dataset=old)
-    assert distance(trained(ours), trained(causal(args=arguments(learning_rate=0.025), replay_dataset=old))) < 1e-5
+    trainer = causal(args=split, methods=[cls()], replay_dataset=old)
+    assert distance(trained(trainer), trained(causal(args=arguments(learning_rate=0.025), replay_dataset=old))) < 1e-5
 
 
 class Imitating(Method):
@@ -109,7 +110,8 @@ def test_the_teacher_is_the_starting_model_even_on_a_resume(config):
     for checkpoint in (None, "out/checkpoint-2"):
         options = {"methods": [method := Imitating()], "replay_config": ReplayConfig(**config)}
         causal(args=arguments(**SAVING), **options).train(checkpoint)
-        assert len(method.gaps) > 2 and max(method.gaps) < 1e-6
+        assert len(method.gaps) > 2
+        assert max(method.gaps) < 1e-6
 
 
 class Keeping(Method):
@@ -133,7 +135,9 @@ def test_state_comes_back_as_it_was_and_a_summary_stays_text():
     assert repr(method.loaded) == repr(Keeping.STATE)
     trainer.save_model()
     card = Path("out/README.md").read_text()
-    assert "Keeping" in card and "0.5" in card and "<b>" not in card.replace("\\<", "")
+    assert "Keeping" in card
+    assert "0.5" in card
+    assert "<b>" not in card.replace("\\<", "")
     stored = json.loads(Path("out/retention/report.json").read_text())
     assert stored["training"]["methods"] == {"Keeping": {"note": "<b>a | b</b>", "mean": 0.5}}
 
@@ -184,7 +188,8 @@ def wreck(model):
 
 def test_a_method_cannot_hide_its_damage_in_the_base_scores():
     gate = {"retention_dataset": {"kept": tiny.rows("text", 20, 5)}, "processing_class": tiny.tokenizer()}
-    config, still = ReplayConfig(max_drop=0.05), arguments(learning_rate=0.0, max_steps=1)
+    config = ReplayConfig(max_drop=0.05)
+    still = arguments(learning_rate=0.0, max_steps=1)
     with pytest.raises(RuntimeError, match="Mine changed the starting model's weights in on_start"):
         causal(methods=[named(on_start=lambda self, context: wreck(context.model))]).train()
     for hook in ("setup", "on_train_end"):
@@ -243,7 +248,8 @@ def test_a_method_reads_the_present_new_rows_and_never_uses_up_a_stream():
 
 
 def test_a_sequence_gives_a_method_its_earlier_state_and_refuses_others():
-    seen, start = [], tiny.llama()
+    seen = []
+    start = tiny.llama()
 
     def counting():
         def start(self, task):
@@ -261,17 +267,20 @@ def test_a_sequence_gives_a_method_its_earlier_state_and_refuses_others():
 
 @pytest.mark.parametrize("options", [{}, {"cls": RoDTrainer, "reference_model": tiny.llama(1)}])
 def test_the_recipe_holds_a_tenth_of_the_weights_under_adamw(options):
-    args, method = arguments(optim="adamw_torch", weight_decay=0.1, learning_rate=0.01), FreezeImportant()
+    args = arguments(optim="adamw_torch", weight_decay=0.1, learning_rate=0.01)
+    method = FreezeImportant()
     moved = trained(causal(args=args, methods=[method], replay_dataset=OLD, **options)) != tiny.weights(tiny.llama())
     frozen = torch.cat([mask.flatten() for mask in method.masks.values()])
     assert frozen.float().mean() == pytest.approx(0.1, abs=1e-3)
-    assert not moved[frozen].any() and moved[~frozen].float().mean() > 0.99
+    assert not moved[frozen].any()
+    assert moved[~frozen].float().mean() > 0.99
 
 
 @pytest.mark.slow
 def test_the_recipe_is_short_and_public_and_passes_on_two_ranks():
     source = (Path(__file__).parents[2] / "recipes/freeze_important.py").read_text()
-    assert len(source.splitlines()) < 60 and not re.findall(r"replay_trainer\.(?!testing)|\._[a-z]", source)
+    assert len(source.splitlines()) < 60
+    assert not re.findall(r"replay_trainer\.(?!testing)|\._[a-z]", source)
     check_method(FreezeImportant, engines=None if ENGINES is None else ["zero3"])
 
 

@@ -20,7 +20,8 @@ STEPS = 3  # The KL has no gradient at the first.
 
 
 def labelled_logits(model, row):
-    ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row.get("labels", row.get("label")))
+    ids = torch.tensor([row["input_ids"]])
+    labels = torch.tensor(row.get("labels", row.get("label")))
     if not model.can_generate():
         return model(input_ids=ids).logits, labels[None]
     if model.config.is_encoder_decoder:
@@ -29,12 +30,13 @@ def labelled_logits(model, row):
 
 
 def naive_terms(model, teacher, row, top_k):
-    (logits, labels), theirs = labelled_logits(model, row), labelled_logits(teacher, row)[0].detach()
+    (logits, labels), teacher_logits = labelled_logits(model, row), labelled_logits(teacher, row)[0].detach()
     if labels.is_floating_point():
-        own = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)[None]
-        pair = (torch.distributions.Bernoulli(logits=side) for side in (theirs, logits))
-        return own, torch.distributions.kl_divergence(*pair).mean(1)
-    p, q = theirs.softmax(1), logits.softmax(1)
+        label_loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)[None]
+        pair = (torch.distributions.Bernoulli(logits=side) for side in (teacher_logits, logits))
+        return label_loss, torch.distributions.kl_divergence(*pair).mean(1)
+    p = teacher_logits.softmax(1)
+    q = logits.softmax(1)
     if top_k:
         ids = p.topk(top_k).indices
         p, q = (torch.cat([top, 1 - top.sum(1, keepdim=True)], 1) for top in (p.gather(1, ids), q.gather(1, ids)))
@@ -42,13 +44,16 @@ def naive_terms(model, teacher, row, top_k):
 
 
 def by_definition(model, new, old, separate=False, top_k=None, first=1):
-    teacher, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.05)
+    teacher = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for _ in range(STEPS):
         sides = []
         for rows, weight, kl_weight in ((new, 1, WEIGHTS["lwf_weight"]), (old, 0.5, WEIGHTS["replay_kl_weight"])):
             terms = [naive_terms(model, teacher, row, top_k) for row in rows]
-            terms = [(own, torch.cat([kl[:1] * (first if rows is old else 1), kl[1:]])) for own, kl in terms]
-            sides.append(torch.cat([weight * own + kl_weight * kl for own, kl in terms]))
+            terms = [
+                (label_loss, torch.cat([kl[:1] * (first if rows is old else 1), kl[1:]])) for label_loss, kl in terms
+            ]
+            sides.append(torch.cat([weight * label_loss + kl_weight * kl for label_loss, kl in terms]))
         optimizer.zero_grad()
         (sides[0].mean() + sides[1].mean() if separate else torch.cat(sides).mean()).backward()
         optimizer.step()
@@ -100,7 +105,8 @@ def test_steps_equal_the_definition(name, options):
     config = ReplayConfig(replay_ratio=0.25, replay_loss_mean=mean, teacher_top_k=options.get("top_k"), **WEIGHTS)
     if options.get("separate") and name not in ("bert", "multi-label"):
         config.first_token_weight, options = 3, options | {"first": 3}
-    model, cls = MODELS[name](), Seq2Seq if name == "t5" else ReplayTrainer
+    model = MODELS[name]()
+    cls = Seq2Seq if name == "t5" else ReplayTrainer
     args = arguments(transformers.Seq2SeqTrainingArguments, num_train_epochs=STEPS)
     shared = {"processing_class": tiny.tokenizer(), "replay_dataset": old, "replay_config": config}
     trainer = cls(model, args, tiny.collator() if model.can_generate() else None, new, **shared)
@@ -159,7 +165,8 @@ def test_a_frozen_part_of_the_adapter_stays_frozen():
 
 
 def test_the_teacher_runs_only_on_replay_rows():
-    trainer, rows = distilled(), []
+    trainer = distilled()
+    rows = []
 
     def count(module, inputs):
         rows.append(0 if module.training else len(inputs[0]))
@@ -171,7 +178,8 @@ def test_the_teacher_runs_only_on_replay_rows():
 
 
 def test_lwf_needs_no_replay_data():
-    start, row = tiny.llama(), tiny.rows("tokens", 21, 1)[0]
+    start = tiny.llama()
+    row = tiny.rows("tokens", 21, 1)[0]
     gaps = []
     for weight in (0, 3):
         trainer = causal(replay_config=ReplayConfig(lwf_weight=weight))
@@ -254,10 +262,8 @@ def test_masked_language_models_distil_but_cannot_store_outputs():
 
     trainer = build()
     trainer.train()
-    assert (
-        trainer.state.log_history[-1]["replay/kl_new"] > 0
-        and trainer._replay.methods["distillation"]._student.head is not None
-    )
+    assert trainer.state.log_history[-1]["replay/kl_new"] > 0
+    assert trainer._replay.methods["distillation"]._student.head is not None
     with pytest.raises(ValueError, match="at random"):
         build(teacher_top_k=4)
 
@@ -295,11 +301,13 @@ def test_regression_is_refused():
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"target_modules": ["embed_tokens", "lm_head"]}], ids=str)
 def test_switching_an_adapter_off_equals_pefts_own_and_walks_no_modules(options, monkeypatch):
     model = peft.get_peft_model(tiny.llama(), peft.LoraConfig(init_lora_weights=False, **options))
-    ids, switch = torch.tensor([[8, 9, 10]]), AdapterSwitch(model)
+    ids = torch.tensor([[8, 9, 10]])
+    switch = AdapterSwitch(model)
     adapted = model(ids).logits
     with model.disable_adapter():
         expected = model(ids).logits
     monkeypatch.setattr(torch.nn.Module, "named_modules", None)
     with switch.off():
-        assert torch.equal(model(ids).logits, expected) and not torch.equal(adapted, expected)
+        assert torch.equal(model(ids).logits, expected)
+        assert not torch.equal(adapted, expected)
     assert torch.equal(model(ids).logits, adapted)

@@ -22,15 +22,17 @@ WHOLE_BATCH = {"per_device_train_batch_size": 21, "num_train_epochs": 5}
 
 def by_hand(model, optimizer, importance, strength, clip=None):
     """Five steps on all 21 rows. Returns each step's penalty, and SI's sum."""
-    batch, start = tiny.collator()(tiny.rows("tokens", 21, 1)), copy.deepcopy(model.state_dict())
-    penalties, path = [], {name: torch.zeros_like(found) for name, found in model.named_parameters()}
+    batch = tiny.collator()(tiny.rows("tokens", 21, 1))
+    start = copy.deepcopy(model.state_dict())
+    penalties = []
+    path = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
     for _ in range(5):
         optimizer.zero_grad()
         model(**batch).loss.backward()
         if clip:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        before = {name: (found.detach().clone(), found.grad.clone()) for name, found in model.named_parameters()}
-        terms = ((importance[name] * (found - start[name]) ** 2).sum() for name, found in model.named_parameters())
+        before = {name: (weight.detach().clone(), weight.grad.clone()) for name, weight in model.named_parameters()}
+        terms = ((importance[name] * (weight - start[name]) ** 2).sum() for name, weight in model.named_parameters())
         (penalty := strength / 2 * sum(terms)).backward()
         optimizer.step()
         penalties.append(penalty.item())
@@ -59,14 +61,15 @@ def test_training_is_the_clipped_task_gradient_plus_the_penalty(kind, strength):
 
 
 def test_si_only_records_on_a_first_task_and_then_protects_it():
-    args, model = arguments(**WHOLE_BATCH), tiny.llama()
+    args = arguments(**WHOLE_BATCH)
+    model = tiny.llama()
     with pytest.warns(UserWarning, match="only records"):
         first = causal(args=args, retention_dataset=OLD, replay_config=ReplayConfig(ewc_lambda=9, ewc_importance="si"))
 
     def next_task(importance):
         start = copy.deepcopy(model.state_dict())
         _, path = by_hand(model, torch.optim.SGD(model.parameters(), 0.05), importance, 9)
-        squared = {name: (found - start[name]) ** 2 for name, found in model.state_dict().items()}
+        squared = {name: (weight - start[name]) ** 2 for name, weight in model.state_dict().items()}
         return {name: importance[name] + path[name].clamp(min=0) / (squared[name] + 1e-3) for name in path}
 
     expected = next_task(dict.fromkeys(model.state_dict(), 0))
@@ -84,8 +87,10 @@ def test_ewc_pull_sets_the_share_whatever_the_scale_of_importance(kind):
     args = arguments(**WHOLE_BATCH | {"num_train_epochs": 30}, learning_rate=1e-3, logging_steps=1)
     trainer = penalized(None, args, ewc_lambda=0, ewc_pull=0.05, ewc_importance=kind, ewc_dataset=OLD)
     trainer.train()
-    strengths, pulls = logged(trainer, "ewc/lambda"), logged(trainer, "ewc/pull")
-    assert strengths[:3] == [0, 0, 0] and len(set(strengths[3:])) == 1
+    strengths = logged(trainer, "ewc/lambda")
+    pulls = logged(trainer, "ewc/pull")
+    assert strengths[:3] == [0, 0, 0]
+    assert len(set(strengths[3:])) == 1
     assert pulls[3] == pytest.approx(0.05 * 3 / 2, rel=0.05)  # It was set after two updates, and acts after three.
     assert trainer._replay.reporter.report().training["settings"]["ewc_lambda"] == strengths[-1]
 
@@ -100,8 +105,10 @@ def test_the_penalty_holds_back_a_fresh_adapters_whole_change():
         layers = (module for module in trainer.model.modules() if hasattr(module, "get_delta_weight"))
         return moved, sum(layer.get_delta_weight("default").norm() for layer in layers)
 
-    free, held = change(), change(ewc_lambda=1e4, ewc_dataset=OLD)
-    assert held[0] < 0.1 * free[0] and held[1] < 0.1 * free[1]
+    free = change()
+    held = change(ewc_lambda=1e4, ewc_dataset=OLD)
+    assert held[0] < 0.1 * free[0]
+    assert held[1] < 0.1 * free[1]
 
 
 def test_a_weight_without_a_gradient_is_still_pulled_back():
@@ -118,12 +125,11 @@ def test_a_weight_without_a_gradient_is_still_pulled_back():
 def test_loss_scaling_changes_nothing_and_an_overflow_skips_the_step(fused):
     def run(scale, factors):
         trainer = penalized(tiny.gpt2(), ewc_lambda=3, ewc_importance="uniform")
-        model, batch, ewc = (
-            trainer.model,
-            tiny.collator()(tiny.rows("tokens", 4, 1)),
-            trainer._replay.methods["EWC penalty"],
-        )
-        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.05, fused=fused), torch.amp.GradScaler("cpu", scale)
+        model = trainer.model
+        batch = tiny.collator()(tiny.rows("tokens", 4, 1))
+        ewc = trainer._replay.methods["EWC penalty"]
+        optimizer = torch.optim.SGD(model.parameters(), 0.05, fused=fused)
+        scaler = torch.amp.GradScaler("cpu", scale)
         shards = OptimizerShards(model, optimizer, Ranks(), ewc.name)
         ewc._penalty = ShardedPenalty(shards, is_uniform=True, records_path=True)
         ewc.penalty.strength = 3
@@ -150,7 +156,8 @@ def resumable(kind="fisher", **changes):
 @pytest.mark.parametrize("kind", ["fisher", "si"])
 def test_a_resume_before_or_after_lambda_is_set_ends_the_same(kind):
     whole = resumable(kind)
-    expected, recorded = trained(whole), saved(whole)
+    expected = trained(whole)
+    recorded = saved(whole)
     for step in (1, 4):
         resumed = resumable(kind)
         assert torch.equal(trained(resumed, resume_from_checkpoint=f"out/checkpoint-{step}"), expected)
@@ -175,13 +182,19 @@ def test_a_resume_names_the_penalty_setting_that_changed():
 def test_after_a_stock_checkpoint_the_anchor_is_the_model_passed():
     args = arguments(**WHOLE_BATCH | {"num_train_epochs": 2}, save_strategy="steps", save_steps=1)
     stock = trained(causal(Trainer, args=args))
-    loaded, start = type(tiny.llama()).from_pretrained("out/checkpoint-1"), tiny.weights(tiny.llama())
+    loaded = type(tiny.llama()).from_pretrained("out/checkpoint-1")
+    start = tiny.weights(tiny.llama())
     with pytest.raises(ValueError, match="anchor must be the starting model"):
         penalized(loaded, args, ewc_importance="uniform").train("out/checkpoint-1")
-    ours = trained(
+    resumed_weights = trained(
         penalized(None, args, ewc_lambda=4, ewc_importance="uniform"), resume_from_checkpoint="out/checkpoint-1"
     )
-    assert distance(ours, stock - 0.05 * 4 * (tiny.weights(loaded) - start)) < 1e-6 < 1e-3 < distance(ours, stock)
+    assert (
+        distance(resumed_weights, stock - 0.05 * 4 * (tiny.weights(loaded) - start))
+        < 1e-6
+        < 1e-3
+        < distance(resumed_weights, stock)
+    )
 
 
 def test_model_init_gives_each_run_its_own_anchor():
@@ -196,7 +209,8 @@ def test_model_init_gives_each_run_its_own_anchor():
 
 def test_an_optimizer_that_leaves_weights_out_is_refused():
     model = tiny.llama()
-    config, optimizer = ReplayConfig(ewc_lambda=1, ewc_importance="uniform"), torch.optim.SGD(model.model.parameters())
+    config = ReplayConfig(ewc_lambda=1, ewc_importance="uniform")
+    optimizer = torch.optim.SGD(model.model.parameters())
     with pytest.raises(ValueError, match=r"does not cover lm_head\.weight"):
         causal(model=model, optimizers=(optimizer, None), replay_config=config).train()
 

@@ -35,7 +35,7 @@ def labelled_logits(model, row):
 
 
 def naive(model, rows, kind="fisher", likelihood=None):
-    sums = {name: torch.zeros_like(found) for name, found in model.named_parameters() if found.requires_grad}
+    sums = {name: torch.zeros_like(weight) for name, weight in model.named_parameters() if weight.requires_grad}
     for row in rows:
         model.zero_grad()
         logits, labels = labelled_logits(model, row)
@@ -51,12 +51,12 @@ def naive(model, rows, kind="fisher", likelihood=None):
     return sums
 
 
-def assert_same(ours, expected, rtol=1e-3):
-    assert ours.keys() == expected.keys()
+def assert_same(actual, expected, rtol=1e-3):
+    assert actual.keys() == expected.keys()
     largest = max(float(values.max()) for values in expected.values())
     assert largest > 0
     for name, values in expected.items():
-        torch.testing.assert_close(ours[name], values, rtol=rtol, atol=1e-6 * largest, msg=name)
+        torch.testing.assert_close(actual[name], values, rtol=rtol, atol=1e-6 * largest, msg=name)
 
 
 def capped():
@@ -69,7 +69,7 @@ def capped():
 @pytest.mark.parametrize(
     ("make", "form"), [(tiny.gpt2, "tokens"), (capped, "tokens"), (tiny.t5, "pairs"), (tiny.bert, "classes")]
 )
-def test_it_matches_autograd_row_by_row(kind, make, form):
+def test_importance_matches_autograd_row_by_row(kind, make, form):
     rows = tiny.rows(form, 5, 2)
     labels = {"ewc_labels": "data"} if kind == "fisher" else {}
     config = ReplayConfig(ewc_lambda=1, ewc_importance=kind, ewc_dataset=rows, **labels)
@@ -82,9 +82,9 @@ def test_it_matches_autograd_row_by_row(kind, make, form):
 
 def test_under_autocast_the_first_row_counts_for_every_weight():
     rows = tiny.rows("tokens", 1, 2)
-    found = saved(penalized(args=arguments(bf16=True), ewc_labels="data", ewc_dataset=rows))
+    importance = saved(penalized(args=arguments(bf16=True), ewc_labels="data", ewc_dataset=rows))
     for name, expected in naive(tiny.llama(), rows).items():
-        assert 0 < (found[name] - expected).norm() < 0.3 * expected.norm()
+        assert 0 < (importance[name] - expected).norm() < 0.3 * expected.norm()
 
 
 def test_trl_prepares_the_rows_and_gives_the_same():
@@ -121,9 +121,9 @@ def test_sampled_labels_tend_to_the_expectation_and_need_no_labels():
     trainer = ReplayTrainer(
         model, arguments(), None, data("classes", 8, 1), None, tiny.tokenizer(), replay_config=config
     )
-    found = saved(trainer)
-    assert found.keys() == {"classifier.weight", "classifier.bias"}
-    torch.testing.assert_close(found["classifier.bias"], chances * (1 - chances), atol=0.03, rtol=0)
+    importance = saved(trainer)
+    assert importance.keys() == {"classifier.weight", "classifier.bias"}
+    torch.testing.assert_close(importance["classifier.bias"], chances * (1 - chances), atol=0.03, rtol=0)
 
 
 def test_every_way_to_give_the_rows_gives_the_same():
@@ -138,13 +138,14 @@ def test_every_way_to_give_the_rows_gives_the_same():
         causal(replay_dataset=tiny.rows("text", 6, 9), replay_config=ReplayConfig(ewc_lambda=1, ewc_dataset=rows)),
     ):
         assert_same(saved(trainer), expected, rtol=0)
-    own = saved(penalized(ewc_dataset="self", ewc_rows=4, self_replay_length=4))
-    assert_same(own, saved(penalized(ewc_dataset=load_rows("out/_replay/self_replay.jsonl"))), rtol=0)
+    from_self_replay = saved(penalized(ewc_dataset="self", ewc_rows=4, self_replay_length=4))
+    assert_same(from_self_replay, saved(penalized(ewc_dataset=load_rows("out/_replay/self_replay.jsonl"))), rtol=0)
 
 
 def test_a_file_trains_as_the_estimate_does_and_fits_the_model_in_another_dtype():
     first = penalized(ewc_dataset=tiny.rows("text", 6, 2))
-    before, expected = saved(first), trained(first)
+    before = saved(first)
+    expected = trained(first)
     assert_same(saved(first, "after"), before, rtol=0)
     assert torch.equal(trained(penalized(ewc_importance_file="after")), expected)
     assert_same(saved(penalized(tiny.llama().bfloat16(), ewc_importance_file="after")), before, rtol=0)
@@ -188,20 +189,23 @@ def test_online_ewc_adds_each_task_at_the_weights_that_it_left():
     config = ReplayConfig(ewc_lambda=1, ewc_gamma=0.5, ewc_labels="data", ewc_importance_file="first")
     second = causal(model=first.model, train_dataset=data("tokens", 5, 7), replay_config=config)
     second.train()
-    own = naive(second.model, tiny.rows("tokens", 5, 7))
-    assert_same(load_file("out/_replay/importance.safetensors"), {n: own[n] + 0.5 * earlier[n] for n in own})
+    second_task = naive(second.model, tiny.rows("tokens", 5, 7))
+    assert_same(
+        load_file("out/_replay/importance.safetensors"), {n: second_task[n] + 0.5 * earlier[n] for n in second_task}
+    )
 
 
 def test_a_fresh_adapters_b_has_its_true_fisher_and_its_a_has_some():
     rows = tiny.rows("tokens", 5, 2)
     trainer = penalized(lora_rank=2, ewc_labels="data", ewc_dataset=rows)
-    before, found = tiny.weights(trainer.model), saved(trainer)
+    before = tiny.weights(trainer.model)
+    importance = saved(trainer)
     assert torch.equal(tiny.weights(trainer.model), before)
     expected = naive(trainer.model, rows)
-    assert_same(*({n: v for n, v in values.items() if "lora_B" in n} for values in (found, expected)))
-    for name in (name for name in found if "lora_A" in name):
+    assert_same(*({n: v for n, v in values.items() if "lora_B" in n} for values in (importance, expected)))
+    for name in (name for name in importance if "lora_A" in name):
         assert not expected[name].any()
-        assert 0.01 < found[name].mean() / found[name.replace("lora_A", "lora_B")].mean() < 100
+        assert 0.01 < importance[name].mean() / importance[name.replace("lora_A", "lora_B")].mean() < 100
 
 
 def test_a_run_does_not_record_over_the_file_that_it_starts_from():
@@ -212,8 +216,9 @@ def test_a_run_does_not_record_over_the_file_that_it_starts_from():
 
 
 def short_of_memory(fails):
-    """A model that runs out in its third row, in so many attempts. It notes how often its first layer runs."""
-    model, calls = tiny.llama(), {"layer": 0, "rows": 0, "fails": fails}
+    """Return a model that runs out of memory on its third row in `fails` attempts, and counts of its calls."""
+    model = tiny.llama()
+    calls = {"layer": 0, "rows": 0, "fails": fails}
 
     def run_out(gradient):
         calls["rows"] += 1

@@ -23,7 +23,8 @@ def test_any_shape_in_any_chunks_matches_autograd(shape, chunk, seed):
     anchor, importance, weights, task = torch.rand(4, *shape, generator=torch.Generator().manual_seed(seed))
     free = weights.clone().requires_grad_()
     value = (importance * (free - anchor) ** 2).sum() / 2
-    (pull,), gradient = torch.autograd.grad(value, free), task.clone()
+    (pull,) = torch.autograd.grad(value, free)
+    gradient = task.clone()
     with patched(penalty, _CPU_CHUNK=chunk):
         measures = Penalty(anchor, importance).measure(weights, task)
         Penalty(anchor, importance).add_gradient(weights, gradient, 3)
@@ -33,9 +34,10 @@ def test_any_shape_in_any_chunks_matches_autograd(shape, chunk, seed):
 
 def test_the_path_integral_by_hand():
     """The first weight goes down its gradient twice, the second goes up, and the last step overflows."""
-    path, places = PathIntegral(torch.ones(2)), torch.tensor([[1, 1], [0.5, 2], [0, 2], [0, 2]])
+    path = PathIntegral(torch.ones(2))
+    weights_by_step = torch.tensor([[1, 1], [0.5, 2], [0, 2], [0, 2]])
     for step, gradient in enumerate(torch.tensor([[4, 4], [2, 8], [torch.inf, torch.nan]])):
-        path.before_step(places[step], gradient, scale=2)
-        path.after_step(places[step + 1])
+        path.before_step(weights_by_step[step], gradient, scale=2)
+        path.after_step(weights_by_step[step + 1])
     assert path.total.tolist() == [1.5, -2]
-    assert path.importance(places[-1], damping=0.5).tolist() == [1, 0]
+    assert path.importance(weights_by_step[-1], damping=0.5).tolist() == [1, 0]

@@ -15,7 +15,8 @@ from replay_trainer.methods.filtering.streaming import Streamed
 from replay_trainer.models.lineage import base_weights
 from tests import tiny
 
-NEW, OLD = tiny.rows("tokens", 30, 1), tiny.rows("tokens", 20, 2)
+NEW = tiny.rows("tokens", 30, 1)
+OLD = tiny.rows("tokens", 20, 2)
 CPU = torch.device("cpu")
 
 
@@ -34,10 +35,11 @@ def filtered(base, tuned, strength, new=NEW, old=OLD):
 
 def inputs_of(model, rows, kinds=(torch.nn.Linear, Conv1D)):
     """By layer, the arguments of each call, from the whole model on one row at a time."""
-    seen, layers = {}, {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}
+    seen = {}
+    layers = {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}
     hooks = [
-        one.register_forward_pre_hook(lambda one, given: seen.setdefault(layers[one], []).append(given))
-        for one in layers
+        layer.register_forward_pre_hook(lambda layer, given: seen.setdefault(layers[layer], []).append(given))
+        for layer in layers
     ]
     with torch.no_grad():
         for row in rows:
@@ -73,32 +75,35 @@ def gemma():
 
 
 @pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.neox, tiny.t5, gemma])
-def test_streamed_it_is_each_layers_least_squares_solution(make):
+def test_the_filter_gives_each_layers_least_squares_solution(make):
     tuned = moved(base := make())
     new, old = (tiny.rows("pairs" if make is tiny.t5 else "tokens", *size) for size in ((30, 1), (20, 2)))
-    found, ours, theirs = filtered(base, tuned, 0.5, new, old), inputs_of(tuned, new), inputs_of(base, old)
-    assert found.keys() == dict(tuned.named_parameters()).keys()
-    checked = [name for name in ours if f"{name}.weight" in found]
+    result = filtered(base, tuned, 0.5, new, old)
+    new_inputs = inputs_of(tuned, new)
+    old_inputs = inputs_of(base, old)
+    assert result.keys() == dict(tuned.named_parameters()).keys()
+    checked = [name for name in new_inputs if f"{name}.weight" in result]
     for name in checked:
         is_turned = isinstance(base.get_submodule(name), Conv1D)
-        weights = base.get_submodule(name).weight, tuned.get_submodule(name).weight, found[f"{name}.weight"]
+        weights = base.get_submodule(name).weight, tuned.get_submodule(name).weight, result[f"{name}.weight"]
         before, after, got = (weight.detach().T if is_turned else weight.detach() for weight in weights)
         wanted = least_squares(
-            after - before, stacked(ours[name]), stacked(theirs[name]), 0.5 * tokens(new) / tokens(old)
+            after - before, stacked(new_inputs[name]), stacked(old_inputs[name]), 0.5 * tokens(new) / tokens(old)
         )
         torch.testing.assert_close(got - before, wanted, atol=2e-5, rtol=1e-3, msg=name)
         assert (got - after).norm() > 0.02 * (after - before).norm()
     assert len(checked) >= 8
     for name, weight in base.named_parameters():
         if weight.ndim == 1:  # Every bias and norm.
-            torch.testing.assert_close(found[name] - weight, (tuned.get_parameter(name) - weight) / 1.5, msg=name)
+            torch.testing.assert_close(result[name] - weight, (tuned.get_parameter(name) - weight) / 1.5, msg=name)
 
 
 def test_blocks_that_read_an_earlier_ones_keys_get_them():
     shared = {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2, "head_dim": 8, "global_head_dim": 8}
     sizes = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 4, "num_key_value_heads": 1}
     base = transformers.Gemma4ForCausalLM(transformers.Gemma4TextConfig(**tiny.SIZES, **tiny.LAYERS, **shared, **sizes))
-    tuned, name = moved(base), "model.layers.1.self_attn.o_proj"
+    tuned = moved(base)
+    name = "model.layers.1.self_attn.o_proj"
     new, old = (stacked(inputs_of(*side)[name]) for side in ((tuned, NEW), (base, OLD)))
     before, after = (model.get_submodule(name).weight.detach() for model in (base, tuned))
     wanted = before + least_squares(after - before, new, old, tokens(NEW) / tokens(OLD))
@@ -106,14 +111,16 @@ def test_blocks_that_read_an_earlier_ones_keys_get_them():
 
 
 def test_a_tune_that_has_untied_its_embedding_keeps_its_change_at_a_small_strength():
-    base, tuned = tiny.llama(tie_word_embeddings=True), moved(tiny.llama())
-    found = filtered(base, tuned, 1e-6, NEW, NEW[:9])
-    torch.testing.assert_close(found, dict(tuned.state_dict()), atol=1e-3, rtol=0)
+    base = tiny.llama(tie_word_embeddings=True)
+    tuned = moved(tiny.llama())
+    result = filtered(base, tuned, 1e-6, NEW, NEW[:9])
+    torch.testing.assert_close(result, dict(tuned.state_dict()), atol=1e-3, rtol=0)
 
 
-def test_without_the_floor_it_is_the_formula(monkeypatch):
+def test_without_the_floor_the_filter_equals_the_formula(monkeypatch):
     monkeypatch.setattr(filtering, "FLOOR", 0)
-    tuned, name = moved(base := tiny.llama()), "model.layers.1.mlp.down_proj"
+    tuned = moved(base := tiny.llama())
+    name = "model.layers.1.mlp.down_proj"
     new, old = (stacked(inputs_of(*side)[name]) for side in ((tuned, NEW), (base, OLD)))
     new, old = new.T @ new / len(new), old.T @ old / len(old)
     before, after = (model.get_submodule(name).weight.detach().double() for model in (base, tuned))
@@ -123,18 +130,23 @@ def test_without_the_floor_it_is_the_formula(monkeypatch):
 
 def test_each_expert_has_the_moments_of_the_tokens_that_it_is_sent():
     tuned = moved(base := tiny.mixtral())
-    found, name = filtered(base, tuned, 1), "model.layers.1.mlp.experts"
+    result = filtered(base, tuned, 1)
+    name = "model.layers.1.mlp.experts"
     sides = [
         inputs_of(model, rows, type(base.get_submodule(name)))[name] for model, rows in ((tuned, NEW), (base, OLD))
     ]
     before, after = (model.get_submodule(name).gate_up_proj.detach() for model in (base, tuned))
     for expert in range(4):
-        new, old = (torch.cat([states[chosen[:, 0] == expert] for states, chosen, _ in own]).double() for own in sides)
+        new, old = (
+            torch.cat([states[chosen[:, 0] == expert] for states, chosen, _ in calls]).double() for calls in sides
+        )
         wanted = least_squares(after[expert] - before[expert], new, old, tokens(NEW) / tokens(OLD))
-        torch.testing.assert_close(found[f"{name}.gate_up_proj"][expert] - before[expert], wanted, atol=2e-5, rtol=1e-3)
+        torch.testing.assert_close(
+            result[f"{name}.gate_up_proj"][expert] - before[expert], wanted, atol=2e-5, rtol=1e-3
+        )
     for other in (f"{name}.down_proj", "model.layers.1.mlp.gate.weight"):
         change = tuned.get_parameter(other) - base.get_parameter(other)
-        cosine = torch.cosine_similarity((found[other] - base.get_parameter(other)).flatten(), change.flatten(), 0)
+        cosine = torch.cosine_similarity((result[other] - base.get_parameter(other)).flatten(), change.flatten(), 0)
         assert 0.5 < cosine < 0.9999  # Not merely scaled.
 
 
@@ -142,13 +154,14 @@ def test_each_expert_has_the_moments_of_the_tokens_that_it_is_sent():
 def test_tokens_keep_their_change_by_who_uses_them(is_tied):
     tuned = moved(base := tiny.llama(tie_word_embeddings=is_tied))
     new, old = ([{"input_ids": ids, "labels": ids}] for ids in ([8, 9, 9, 9], [9, 10, 10, 10]))
-    found = filtered(base, tuned, 1, new, old)
+    result = filtered(base, tuned, 1, new, old)
     kept = {
-        name: (found[name] - base.get_parameter(name)) / (one - base.get_parameter(name))
-        for name, one in tuned.named_parameters()
+        name: (result[name] - base.get_parameter(name)) / (weight - base.get_parameter(name))
+        for name, weight in tuned.named_parameters()
     }
     rows = kept["model.embed_tokens.weight"].detach()
-    assert torch.allclose(rows[8], torch.tensor(1.0), atol=1e-3) and ("lm_head.weight" in found) != is_tied
+    assert torch.allclose(rows[8], torch.tensor(1.0), atol=1e-3)
+    assert ("lm_head.weight" in result) != is_tied
     assert is_tied != torch.allclose(rows[9:12], torch.tensor([[0.75], [0], [1]]), atol=1e-3)
     assert torch.allclose(kept["model.norm.weight"], torch.tensor(0.5), atol=1e-3)
 
@@ -167,12 +180,16 @@ def test_an_adapter_is_filtered_as_its_merged_model_is(make, layers):
     assert tiny.distance(torch.cat([value.flatten() for value in merged.values()]).detach(), before) > 0.01
 
 
-def test_it_holds_one_block_at_a_time():
-    model, held = tiny.llama(num_hidden_layers=4), []
+def test_streaming_holds_one_block_at_a_time():
+    model = tiny.llama(num_hidden_layers=4)
+    held = []
     streamed = Streamed(model, unpadded_batches(OLD, model), CPU)
     layers = streamed._model.model.layers
     for layer in layers:
-        layer.mlp.register_forward_hook(lambda *_: held.append([one.mlp.up_proj.weight.numel() > 0 for one in layers]))
-    moments = [{id(one) for use in uses.values() for one in use.moments.values()} for _, uses in streamed.parts()]
-    assert {sum(own) for own in held} == {1} and len(held) == 4 * len(unpadded_batches(OLD, model))
+        layer.mlp.register_forward_hook(
+            lambda *_: held.append([block.mlp.up_proj.weight.numel() > 0 for block in layers])
+        )
+    moments = [{id(moment) for use in uses.values() for moment in use.moments.values()} for _, uses in streamed.parts()]
+    assert {sum(is_loaded) for is_loaded in held} == {1}
+    assert len(held) == 4 * len(unpadded_batches(OLD, model))
     assert list(map(len, moments)) == [4, 4, 4, 4, 1]  # A block's seven matrices have four inputs.

@@ -34,43 +34,50 @@ def gradient(model, rows):
 @pytest.mark.parametrize("kind", ["gem", "agem"])
 @pytest.mark.parametrize("accumulation", [1, 4])
 def test_steps_match_a_naive_loop_on_the_whole_gradient(kind, accumulation):
-    model, moves = tiny.bert(), 0
+    model = tiny.bert()
+    moves = 0
     memories = list(MEMORY.values()) if kind == "gem" else [MEMORY["a"] + MEMORY["b"]]
     for _ in range(5):
-        own, constraints = gradient(model, tiny.rows("classes", 8, 1)), [gradient(model, rows) for rows in memories]
-        step, moved = projected(own.double().numpy(), torch.stack(constraints).double().numpy())
+        task_gradient = gradient(model, tiny.rows("classes", 8, 1))
+        constraints = [gradient(model, rows) for rows in memories]
+        step, moved = projected(task_gradient.double().numpy(), torch.stack(constraints).double().numpy())
         moves += moved
         torch.nn.utils.vector_to_parameters(tiny.weights(model) - 0.05 * torch.tensor(step).float(), model.parameters())
     shape = {"per_device_train_batch_size": 8 // accumulation, "gradient_accumulation_steps": accumulation}
-    ours = trainer(kind, num_train_epochs=5, **shape)
-    assert distance(trained(ours), tiny.weights(model)) < 1e-5
-    assert ours.state.log_history[-1]["replay/projected_steps"] == moves > 0
+    gem_trainer = trainer(kind, num_train_epochs=5, **shape)
+    assert distance(trained(gem_trainer), tiny.weights(model)) < 1e-5
+    assert gem_trainer.state.log_history[-1]["replay/projected_steps"] == moves > 0
     assert distance(tiny.weights(model), trained(trainer(None, num_train_epochs=5))) > 1e-3
 
 
 @pytest.mark.parametrize("kind", ["gem_update", "agem_update"])
 @pytest.mark.parametrize("margin", [0, None])
 def test_adams_update_is_the_nearest_in_its_metric_that_opposes_no_memory(kind, margin):
-    model, moves = tiny.bert(), 0
+    model = tiny.bert()
+    moves = 0
     memories = list(MEMORY.values()) if kind == "gem_update" else [MEMORY["a"] + MEMORY["b"]]
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4, weight_decay=0)
     for _ in range(8):
-        before, constraints = tiny.weights(model), torch.stack([gradient(model, rows) for rows in memories])
-        parts = gradient(model, tiny.rows("classes", 8, 1)).split([one.numel() for one in model.parameters()])
+        before = tiny.weights(model)
+        constraints = torch.stack([gradient(model, rows) for rows in memories])
+        parts = gradient(model, tiny.rows("classes", 8, 1)).split([weight.numel() for weight in model.parameters()])
         for parameter, part in zip(model.parameters(), parts, strict=True):
             parameter.grad = part.view_as(parameter)
         optimizer.step()
-        squares = torch.cat([optimizer.state[one]["exp_avg_sq"].flatten() for one in model.parameters()]).double()
+        squares = torch.cat([optimizer.state[weight]["exp_avg_sq"].flatten() for weight in model.parameters()]).double()
         scale = (squares.sqrt() + 4 * squares.mean().sqrt()).rsqrt()
-        descent, normals = ((before - tiny.weights(model)) / scale).numpy(), (constraints * scale).numpy()
+        descent = ((before - tiny.weights(model)) / scale).numpy()
+        normals = (constraints * scale).numpy()
         least = (0.1 if margin is None else 0) * np.linalg.norm(descent) * np.linalg.norm(normals, axis=1)
         corner = np.linalg.lstsq(normals, least)[0]  # From here, the margins are constraints through the origin.
         step, moved = projected(descent - corner, normals)
         moves += moved
         torch.nn.utils.vector_to_parameters(before - (torch.tensor(step + corner) * scale).float(), model.parameters())
-    ours = trainer(kind, margin=margin, num_train_epochs=8, optim="adamw_torch", learning_rate=3e-3, adam_epsilon=1e-4)
-    assert distance(trained(ours), tiny.weights(model)) < 1e-5
-    assert ours.state.log_history[-1]["replay/projected_steps"] == moves > 0
+    gem_trainer = trainer(
+        kind, margin=margin, num_train_epochs=8, optim="adamw_torch", learning_rate=3e-3, adam_epsilon=1e-4
+    )
+    assert distance(trained(gem_trainer), tiny.weights(model)) < 1e-5
+    assert gem_trainer.state.log_history[-1]["replay/projected_steps"] == moves > 0
 
 
 def test_under_plain_sgd_the_update_is_the_gradient():
@@ -91,28 +98,28 @@ def test_no_update_of_adamw_points_up_a_memory_gradient(kind, margin, holds):
                 torch.cosine_similarity(update, gradient(self.before, rows).double(), 0) for rows in MEMORY.values()
             )
 
-    cosines, ours = (
-        [],
-        trainer(
-            kind,
-            margin=margin,
-            num_train_epochs=20,
-            optim="adamw_torch",
-            learning_rate=3e-3,
-            weight_decay=0.1,
-            max_grad_norm=1.0,
-        ),
+    cosines = []
+    gem_trainer = trainer(
+        kind,
+        margin=margin,
+        num_train_epochs=20,
+        optim="adamw_torch",
+        learning_rate=3e-3,
+        weight_decay=0.1,
+        max_grad_norm=1.0,
     )
-    ours.add_callback(Watching)
-    ours.train()
-    assert len(cosines) == 40 and (max(cosines) <= 1e-4) == holds
+    gem_trainer.add_callback(Watching)
+    gem_trainer.train()
+    assert len(cosines) == 40
+    assert (max(cosines) <= 1e-4) == holds
 
 
 def test_a_resumed_run_draws_the_same_memory_rows():
     def make(**changes):
         return trainer(rows=2, num_train_epochs=6, save_strategy="steps", save_steps=3, **changes)
 
-    whole, resumed = make(), make()
+    whole = make()
+    resumed = make()
     assert distance(trained(whole), trained(resumed, resume_from_checkpoint="out/checkpoint-3")) == 0
     assert (
         resumed._replay.methods["gradient_projection"].projected_steps
@@ -126,9 +133,9 @@ def test_trl_does_not_count_the_memory_among_its_tokens():
     def tokens(**config):
         options = {"train_dataset": data("prompt", 16, 1), "processing_class": tiny.tokenizer()}
         options |= {"replay_dataset": data("messages", 5, 2), "replay_config": ReplayConfig(lwf_weight=1, **config)}
-        found = ReplaySFTTrainer(tiny.llama(), arguments(SFTConfig), **options)
-        found.train()
-        return found.state.log_history[-1]["num_tokens"]
+        sft_trainer = ReplaySFTTrainer(tiny.llama(), arguments(SFTConfig), **options)
+        sft_trainer.train()
+        return sft_trainer.state.log_history[-1]["num_tokens"]
 
     assert tokens(gradient_projection="agem") == tokens()
 

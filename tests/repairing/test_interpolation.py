@@ -15,9 +15,11 @@ from tests.tiny import distance, weights
 @pytest.mark.parametrize("weight", [0, 0.3, 1])
 def test_full_weights_move_once_even_when_tied(weight):
     base, tuned = (tiny.llama(seed, tie_word_embeddings=True) for seed in (0, 1))
-    before, after = weights(base), weights(tuned)
+    before = weights(base)
+    after = weights(tuned)
     assert distance(weights(interpolate(base, tuned, weight)), (1 - weight) * before + weight * after) < 1e-6
-    assert torch.equal(weights(base), before) and torch.equal(weights(tuned), after)
+    assert torch.equal(weights(base), before)
+    assert torch.equal(weights(tuned), after)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,8 @@ def test_an_adapter_moves_as_its_merged_weights_would(options):
     adapted.save_pretrained("adapter")
     assert main(["interpolate", "base", "adapter", "--weight", "0.4", "--output", "between"]) == 0
     stays_an_adapter = Path("between/adapter_config.json").exists()
-    assert stays_an_adapter == (options.keys() <= {"use_rslora"}) and Path("between/tokenizer.json").exists()
+    assert stays_an_adapter == (options.keys() <= {"use_rslora"})
+    assert Path("between/tokenizer.json").exists()
     saved = (
         peft.PeftModel.from_pretrained(tiny.llama(), "between")
         if stays_an_adapter

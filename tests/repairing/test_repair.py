@@ -22,13 +22,15 @@ from tests import tiny
 
 
 def counting(count, seed, first, stride):
-    """Runs through 28 words, and so a rule that a tiny model learns at once."""
+    """Return rows that count through 28 words, a rule that a tiny model learns at once."""
     rng = random.Random(seed)
     runs = [(rng.randrange(28), rng.randint(4, 20)) for _ in range(count)]
     return [{"text": " ".join(f"w{first + (start + stride * at) % 28}" for at in range(size))} for start, size in runs]
 
 
-OLD, NEW, HELD_OUT = counting(300, 1, 0, 1), counting(300, 2, 28, 3), counting(60, 3, 0, 1)
+OLD = counting(300, 1, 0, 1)
+NEW = counting(300, 2, 28, 3)
+HELD_OUT = counting(60, 3, 0, 1)
 
 
 def fit(model, rows, steps, rate, tokenizer=None):
@@ -95,24 +97,33 @@ def stored_names(folder):
 
 
 @pytest.mark.parametrize("kind", MAKERS)
-def test_it_brings_back_the_old_rule_and_keeps_the_new(kind):
+def test_repair_brings_back_the_old_rule_and_keeps_the_new(kind):
     base, tuned = folders(kind, max_shard_size="8KB")
     ended = {"old": [{"text": f"{row['text']} <eos>"} for row in HELD_OUT]}  # Mixtral forgets little but where to stop.
-    before, report = files(base, tuned), run_repair(base, tuned, distill_steps=None, retention_dataset=ended)
+    before = files(base, tuned)
+    report = run_repair(base, tuned, distill_steps=None, retention_dataset=ended)
     assert report.repair.tuned["old"].drop > 0.3
-    assert removed(report) > 0.7 and report.slices["new_data"].drop < 0.75 * report.repair.tuned["new_data"].drop < 0
-    assert files(base, tuned) == before and stored_names("repaired") == stored_names(tuned)
-    again = [compare(base, one, ended, progress=False).slices["old"] for one in ("repaired", tuned)]
-    assert [one.score for one in again] == pytest.approx([report.slices["old"].score, report.repair.tuned["old"].score])
+    assert removed(report) > 0.7
+    assert report.slices["new_data"].drop < 0.75 * report.repair.tuned["new_data"].drop < 0
+    assert files(base, tuned) == before
+    assert stored_names("repaired") == stored_names(tuned)
+    again = [compare(base, folder, ended, progress=False).slices["old"] for folder in ("repaired", tuned)]
+    assert [result.score for result in again] == pytest.approx(
+        [report.slices["old"].score, report.repair.tuned["old"].score]
+    )
     assert not Path("repaired/_replay").exists()
 
 
 def test_the_card_has_three_models_and_the_curve_and_comes_again_from_its_report():
     report = run_repair(*folders(), output_dir="my model")
-    card, old = Path("my model/README.md").read_text(), report.slices["old"]
+    card = Path("my model/README.md").read_text()
+    old = report.slices["old"]
     assert f"| {old.base:.3f} | {report.repair.tuned['old'].score:.3f} | {old.score:.3f} |" in card
-    assert "| Base | Tuned | Repaired |" in card and "its base, base," in card and "compare base 'my model' --" in card
-    assert "Repair took mean forgetting from" in str(report) and Path("my model/retention/repair.png").exists()
+    assert "| Base | Tuned | Repaired |" in card
+    assert "its base, base," in card
+    assert "compare base 'my model' --" in card
+    assert "Repair took mean forgetting from" in str(report)
+    assert Path("my model/retention/repair.png").exists()
     assert Report.load("my model/retention/report.json") == report
     shutil.copytree("my model", "copy/my model")
     assert write_model_card(Report.load("my model/retention/report.json"), "copy/my model").read_text() == card
@@ -123,16 +134,19 @@ def test_models_in_memory_give_what_their_folders_do_and_are_left_unchanged():
     tuned.train()
     run_repair(*folders(), output_dir="stored")
     run_repair(base, tuned)
-    assert tiny.distance(loaded(), loaded("stored")) < 1e-6 and tuned.training and tuned.lm_head.weight.requires_grad
-    assert [tiny.weights(one).equal(tiny.weights(other)) for one, other in zip((base, tuned), pair(), strict=True)] == [
-        True
-    ] * 2
+    assert tiny.distance(loaded(), loaded("stored")) < 1e-6
+    assert tuned.training
+    assert tuned.lm_head.weight.requires_grad
+    for model, original in zip((base, tuned), pair(), strict=True):
+        assert tiny.weights(model).equal(tiny.weights(original))
 
 
 def test_with_no_old_data_the_base_writes_it():
     report = repair(*folders(), NEW, distill_steps=8, keep_gain=0.5, progress=False)
-    assert list(report.slices) == ["self", "new_data"] and removed(report, "self") > 0.3
-    assert report.repair.settings["old rows are"] == "the base model's own" and "held-out replay rows" in str(report)
+    assert list(report.slices) == ["self", "new_data"]
+    assert removed(report, "self") > 0.3
+    assert report.repair.settings["old rows are"] == "the base model's own"
+    assert "held-out replay rows" in str(report)
 
 
 def test_training_leaves_the_embeddings_as_the_filter_set_them():
@@ -158,40 +172,50 @@ def chat_tune():
 def test_a_chat_model_is_scored_on_the_standard_suite_and_on_whole_answers(monkeypatch):
     monkeypatch.setattr("replay_trainer.repairing.job.DEFAULT_SUITE", Slice("standard:quick", limit=2))
     report = repair(*chat_tune(), OLD, processing_class=tiny.tokenizer(), distill_steps=2, progress=False)
-    assert {"json", "new_data"} < report.slices.keys() and report.slices["new_data_exact"].score > 20
+    assert {"json", "new_data"} < report.slices.keys()
+    assert report.slices["new_data_exact"].score > 20
 
 
 def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
-    written, write = [], SelfReplayWriter.write
+    written = []
+    write = SelfReplayWriter.write
     monkeypatch.setattr(SelfReplayWriter, "write", lambda *given: written.append(write(*given)) or written[-1])
     run_repair(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2)
     general, near = ({row["prompt"][0]["content"][:2] for row in rows} for rows in written)
-    assert near == {f"w{number}" for number in range(8)} and len(general) > 16
+    assert near == {f"w{number}" for number in range(8)}
+    assert len(general) > 16
     is_led = [row["completion"][0]["content"].split()[0] in near for row in written[0]]
     assert sum(is_led) > len(is_led) / 4  # An eighth would begin as a new answer by chance.
 
 
 def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps_the_gain(monkeypatch):
     monkeypatch.setattr(search, "train", None)
-    found = run_repair(*folders(), distill_steps=0).repair
-    keeping = [one for one in found.candidates if one["kept"] >= 0.8]
-    assert found.chosen and found.candidates[found.chosen] == min(keeping, key=lambda one: one["forgetting"])
-    assert 1 < len(keeping) < len(found.candidates) and not any(one["steps"] for one in found.candidates)
+    record = run_repair(*folders(), distill_steps=0).repair
+    keeping = [candidate for candidate in record.candidates if candidate["kept"] >= 0.8]
+    assert record.chosen
+    assert record.candidates[record.chosen] == min(keeping, key=lambda candidate: candidate["forgetting"])
+    assert 1 < len(keeping) < len(record.candidates)
+    assert not any(candidate["steps"] for candidate in record.candidates)
 
 
 def test_training_starts_from_the_strongest_filter_that_keeps_the_gain_and_steps_back_only_if_it_loses_that():
     def starts(keep_gain):
-        found = run_repair(*folders(), keep_gain=keep_gain, output_dir=str(keep_gain)).repair.candidates
-        keeping = [one["strength"] for one in found if not one["steps"] and one["kept"] >= keep_gain]
-        trained = [one for one in found if one["steps"] == 8]
+        candidates = run_repair(*folders(), keep_gain=keep_gain, output_dir=str(keep_gain)).repair.candidates
+        keeping = [
+            candidate["strength"]
+            for candidate in candidates
+            if not candidate["steps"] and candidate["kept"] >= keep_gain
+        ]
+        trained = [candidate for candidate in candidates if candidate["steps"] == 8]
         assert trained[0]["strength"] == max([*keeping, search.STRENGTHS[0]])
-        assert all(one["kept"] < keep_gain for one in trained[:-1])
-        return [one["strength"] for one in trained]
+        assert all(candidate["kept"] < keep_gain for candidate in trained[:-1])
+        return [candidate["strength"] for candidate in trained]
 
-    assert starts(0.3) == [max(search.STRENGTHS)] and starts(1) == [search.STRENGTHS[0]] * 3
+    assert starts(0.3) == [max(search.STRENGTHS)]
+    assert starts(1) == [search.STRENGTHS[0]] * 3
 
 
-def test_the_reported_items_have_no_say():
+def test_the_reported_items_do_not_affect_the_choice():
     base, tuned = folders()
     for name, items in {"first": HELD_OUT, "second": counting(40, 9, 28, 5)}.items():
         run_repair(base, tuned, output_dir=name, retention_dataset={"old": items, "aim": Slice(items, target=True)})
@@ -201,9 +225,13 @@ def test_the_reported_items_have_no_say():
 def test_a_budget_gets_the_best_target_within_it_and_is_reported_on_other_items():
     base, tuned = folders()
     loose, tight, vast = (run_repair(base, tuned, max_drop=most, output_dir=str(most)) for most in (1, 0.3, 50))
-    assert loose.passed and tight.passed and tight.slices["old"].n == 40
+    assert loose.passed
+    assert tight.passed
+    assert tight.slices["old"].n == 40
     assert loose.slices["new_data"].score < tight.slices["new_data"].score
-    assert vast.passed and "within the budget already" in str(vast) and loaded("50").equal(loaded(tuned))
+    assert vast.passed
+    assert "within the budget already" in str(vast)
+    assert loaded("50").equal(loaded(tuned))
 
 
 def test_a_budget_is_not_kept_by_undoing_the_tune():
@@ -220,10 +248,12 @@ def test_the_tokenizer_and_processor_are_saved_as_they_were():
 
 
 def test_an_adapter_with_a_name_and_a_head_in_half_precision_on_another_model():
-    base, config = pair()[0].bfloat16(), peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
+    base = pair()[0].bfloat16()
+    config = peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
     adapter = fit(peft.get_peft_model(pair()[1].bfloat16(), config, adapter_name="mine"), NEW, 3, 0.001)
     report = run_repair(base, adapter, distill_steps=2, filter_strength=0.1)
-    assert Path("repaired/adapter_config.json").exists() and "beneath the adapter is not the base" in str(report)
+    assert Path("repaired/adapter_config.json").exists()
+    assert "beneath the adapter is not the base" in str(report)
 
 
 def test_an_adapter_that_names_a_quantized_model_goes_on_the_base():
@@ -237,12 +267,14 @@ def test_an_adapter_that_names_a_quantized_model_goes_on_the_base():
     assert peft.PeftConfig.from_pretrained("repaired").base_model_name_or_path == "base"
 
 
-def test_it_says_when_it_did_not_help():
+def test_the_report_says_when_repair_did_not_help():
     report = run_repair(*folders(), distill_steps=0, filter_strength=1000)
     assert "Repair did not help, and these are the tuned weights" in Path("repaired/README.md").read_text()
-    assert loaded().equal(loaded("tuned")) and "lower keep_gain" in str(report)
+    assert loaded().equal(loaded("tuned"))
+    assert "lower keep_gain" in str(report)
     report = run_repair("base", "tuned", retention_dataset={"learned": counting(40, 9, 28, 3)}, output_dir="other")
-    assert report.repair.chosen and "Repair did not help on these items" in str(report)
+    assert report.repair.chosen
+    assert "Repair did not help on these items" in str(report)
 
 
 @pytest.mark.parametrize("form", ["folder", "memory", "dora", "ia3"])
@@ -255,33 +287,41 @@ def test_an_adapter_stays_an_adapter(form):
     report = run_repair(*((base, adapter) if form == "memory" else ("base", saved(adapter, "adapter"))), keep_gain=0.6)
     adapter.save_pretrained("again")
     shapes = [
-        {k: v.shape for k, v in load_file(f"{one}/adapter_model.safetensors").items()} for one in ("again", "repaired")
+        {k: v.shape for k, v in load_file(f"{folder}/adapter_model.safetensors").items()}
+        for folder in ("again", "repaired")
     ]
-    assert shapes[0] == shapes[1] and not Path("repaired/config.json").exists() and tiny.weights(adapter).equal(before)
+    assert shapes[0] == shapes[1]
+    assert not Path("repaired/config.json").exists()
+    assert tiny.weights(adapter).equal(before)
     again = compare("base", "repaired", {"old": HELD_OUT}, progress=False).slices["old"]
     assert (again.base, again.score) == pytest.approx((report.slices["old"].base, report.slices["old"].score), abs=1e-5)
-    assert removed(report) > 0.2 and ("by training alone" in str(report)) == (form == "ia3")
+    assert removed(report) > 0.2
+    assert ("by training alone" in str(report)) == (form == "ia3")
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_added_tokens_are_kept(kind):
-    tuned, tokenizer = pair(kind)[0], tiny.tokenizer(chat=False)
+    tuned = pair(kind)[0]
+    tokenizer = tiny.tokenizer(chat=False)
     tokenizer.add_tokens(["<a>", "<b>"])
     tuned.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     rows = [{"text": f"{row['text']} <a> <b>"} for row in NEW]
     report = run_repair(folders(kind)[0], saved(fit(tuned, rows, 60, 0.01, tokenizer), "grown", tokenizer), rows)
     model = transformers.AutoModelForCausalLM.from_pretrained("repaired")
     logits = model(torch.tensor([tokenizer("w28 w31 w34 w37 <a>")["input_ids"]])).logits
-    assert tokenizer.decode(logits[0, -1].argmax()) == "<b>" and removed(report) > 0.3
+    assert tokenizer.decode(logits[0, -1].argmax()) == "<b>"
+    assert removed(report) > 0.3
 
 
 def test_a_sequence_to_sequence_model_in_half_precision():
-    rows, old = tiny.rows("pairs", 40, 1), tiny.rows("pairs", 40, 2)
+    rows = tiny.rows("pairs", 40, 1)
+    old = tiny.rows("pairs", 40, 2)
     trainer = transformers.Trainer(
         tiny.t5(), tiny.arguments(optim="adamw_torch", learning_rate=0.01), tiny.collator(), rows
     )
     trainer.train()
-    base, tuned = saved(tiny.t5(), "base"), saved(trainer.model.bfloat16(), "tuned")
+    base = saved(tiny.t5(), "base")
+    tuned = saved(trainer.model.bfloat16(), "tuned")
     with pytest.raises(ValueError, match="cannot write its own inputs"):
         repair(base, tuned, rows)
     assert run_repair(base, tuned, rows, old, retention_dataset=None, keep_gain=0.1).repair.chosen
@@ -293,20 +333,23 @@ def test_a_sequence_to_sequence_model_in_half_precision():
 @pytest.mark.parametrize(
     "stage", ["search.train", "scores.Validator.score", "job.compare_all", "saving.write_model_card"]
 )
-def test_an_interrupted_repair_goes_on(stage, monkeypatch):
+def test_an_interrupted_repair_resumes(stage, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     base, tuned = folders()
-    before, whole = files(base, tuned), run_repair(base, tuned, output_dir="whole")
+    before = files(base, tuned)
+    whole = run_repair(base, tuned, output_dir="whole")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(f"replay_trainer.repairing.{stage}", interrupt)
         run_repair(base, tuned)
-    assert files(base, tuned) == before and not Path("repaired/config.json").exists()
+    assert files(base, tuned) == before
+    assert not Path("repaired/config.json").exists()
     done = {"search.train": ["filtered_parts"], "job.compare_all": ["filtered_parts", "train"]}
     for name in done.get(stage, ()):
         monkeypatch.setattr(search, name, None)
-    assert run_repair(base, tuned).slices == whole.slices and loaded().equal(loaded("whole"))
+    assert run_repair(base, tuned).slices == whole.slices
+    assert loaded().equal(loaded("whole"))
 
 
 def renumbered():
@@ -345,7 +388,8 @@ def test_bad_input(message):
     before = files(base, tuned)
     with pytest.raises(ValueError, match=message):
         run_repair(**given)
-    assert files(base, tuned) == before and not list(Path().glob("repaired/*.*"))
+    assert files(base, tuned) == before
+    assert not list(Path().glob("repaired/*.*"))
 
 
 def test_the_command_exits_as_compare_does(capsys):
@@ -353,6 +397,8 @@ def test_the_command_exits_as_compare_does(capsys):
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command = ["repair", *folders(), "--new-data", "new.jsonl", "--replay", "old.jsonl", "--retention", "held.jsonl"]
     assert main([*command, "--out", "a", "--max-drop", "1", "--distill-steps", "4"]) == 0
-    assert "Repaired" in capsys.readouterr().out and Path("a/README.md").exists()
+    assert "Repaired" in capsys.readouterr().out
+    assert Path("a/README.md").exists()
     assert main([*command, "--out", "b", "--max-drop", "0.1", "--distill-steps", "0", "--filter-strength", "0.01"]) == 1
-    assert main([*command, "--out", "a"]) == 2 and "is not empty" in capsys.readouterr().err
+    assert main([*command, "--out", "a"]) == 2
+    assert "is not empty" in capsys.readouterr().err
