@@ -15,7 +15,7 @@ from replay_trainer.trainers.mixin import ReplayMixin
 from replay_trainer.training.policy import OwnLoaderPolicy
 
 __all__ = ["ReplayPlugin"]
-_DATA = ("replay_dataset", "retention_dataset", "base_model")
+_DATA_ARGUMENTS = ("replay_dataset", "retention_dataset", "base_model")
 _OTHER_TRAINER = "trains with another loss or trainer"
 _CHANGED_LATER = "changes the weights after they were measured"
 _REFUSED = {
@@ -26,20 +26,19 @@ _REFUSED = {
 
 
 class ReplayArguments(BaseModel):
-    """Axolotl drops any key that no plugin declares."""
+    """Declares the `replay_trainer` section, since Axolotl discards any key that no plugin declares."""
 
     replay_trainer: dict[str, Any] | None = None
 
 
-def _options(cfg: Mapping[str, Any]) -> dict[str, Any]:
-    """The trainer's arguments."""
+def _trainer_kwargs(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `ReplayMixin`'s arguments from Axolotl's config, and raise for settings that cannot work with it."""
     section = cfg.get("replay_trainer")
     if not section or not isinstance(section, Mapping):
         raise ValueError("ReplayPlugin needs a replay_trainer section, with a replay_dataset or a retention_dataset.")
     causes = {key: cause for key, cause in _REFUSED.items() if cfg.get(key)}
-    causes |= (
-        {"context_parallel_size": "splits a row among ranks"} if (cfg.get("context_parallel_size") or 1) > 1 else {}
-    )
+    if (cfg.get("context_parallel_size") or 1) > 1:
+        causes["context_parallel_size"] = "splits a row among ranks"
     for key, cause in causes.items():
         raise ValueError(
             f"ReplayPlugin cannot work with {key}, which {cause}. Drop one of them. `replay-trainer compare` can "
@@ -48,11 +47,13 @@ def _options(cfg: Mapping[str, Any]) -> dict[str, Any]:
     settings = section.to_dict() if hasattr(section, "to_dict") else dict(section)
     if "lora_rank" in settings:
         raise ValueError("Axolotl would not save the adapter of replay_trainer.lora_rank. Use its adapter and lora_r.")
-    known = [*_DATA, *(field.name for field in fields(ReplayConfig))]
-    for key in (key for key in settings if key not in known):
-        likely = "".join(f" Did you mean {name}?" for name in get_close_matches(key, known, 1))
-        raise ValueError(f"The replay_trainer section has no setting {key!r}.{likely}")
-    data = {name: settings.pop(name, None) for name in _DATA}
+    known = [*_DATA_ARGUMENTS, *(field.name for field in fields(ReplayConfig))]
+    for key in settings:
+        if key not in known:
+            matches = get_close_matches(key, known, 1)
+            hint = f" Did you mean {matches[0]}?" if matches else ""
+            raise ValueError(f"The replay_trainer section has no setting {key!r}.{hint}")
+    data = {name: settings.pop(name, None) for name in _DATA_ARGUMENTS}
     return data | {"replay_config": ReplayConfig(**settings)}
 
 
@@ -65,10 +66,10 @@ class ReplayPlugin(BasePlugin):
         return f"{__name__}.ReplayArguments"
 
     def register(self, cfg: Mapping[str, Any]) -> None:
-        _options(cfg)
+        _trainer_kwargs(cfg)
 
     def pre_model_load(self, cfg: Mapping[str, Any]) -> None:
-        """Axolotl takes the first plugin's trainer, and passes over the others' without a word."""
+        """Raise if another plugin supplies a trainer. Axolotl would use the first and silently ignore the rest."""
         for name, plugin in PluginManager.get_instance().plugins.items():
             if plugin is not self and plugin.get_trainer_cls(cfg):
                 raise ValueError(f"ReplayPlugin and {name} each bring a trainer. Drop one of them.")
@@ -78,14 +79,15 @@ class ReplayPlugin(BasePlugin):
 
         parent = AxolotlMambaTrainer if cfg.get("model_config_type") == "mamba" else AxolotlTrainer
 
-        def start(trainer: ReplayMixin, *args: Any, **kwargs: Any) -> None:
-            ReplayMixin.__init__(trainer, *args, **kwargs, **_options(cfg))
+        def init(trainer: ReplayMixin, *args: Any, **kwargs: Any) -> None:
+            ReplayMixin.__init__(trainer, *args, **kwargs, **_trainer_kwargs(cfg))
 
-        return type(f"Replay{parent.__name__}", (ReplayMixin, parent), {"__init__": start})
+        return type(f"Replay{parent.__name__}", (ReplayMixin, parent), {"__init__": init})
 
     def post_trainer_create(self, cfg: Mapping[str, Any], trainer: ReplayMixin) -> None:
-        """Axolotl has turned epochs into steps without replay, which would leave the last new rows untrained."""
-        self._trainer, self._has_printed = trainer, False
+        """Undo Axolotl's conversion of epochs to steps, which ignores replay and would leave new rows untrained."""
+        self._trainer = trainer
+        self._has_printed = False
         if (
             isinstance(trainer._replay.policy, OwnLoaderPolicy)
             and not cfg.get("max_steps")
@@ -94,7 +96,7 @@ class ReplayPlugin(BasePlugin):
             trainer.args.max_steps = -1
 
     def post_train(self, cfg: Mapping[str, Any], model: object) -> None:
-        """Axolotl calls this before it saves the model, and again after."""
+        """Print the report on the first call, before Axolotl saves the model, and write the card on the second."""
         if self._trainer is None:
             return
         run = self._trainer._replay

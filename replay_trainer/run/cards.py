@@ -1,4 +1,4 @@
-"""Keeps a folder's card true to the weights that lie beside it, and an earlier run's weights out of their way."""
+"""Keeps a folder's model card consistent with the weights in it, and moves an earlier run's weights aside."""
 
 import warnings
 from contextlib import suppress
@@ -12,32 +12,38 @@ from replay_trainer.report.licence import Licence
 from replay_trainer.report.report import Report, pending
 from replay_trainer.training.backend import TrainerBackend
 
-PRIVATE_REPORT, EARLIER_REPORT = f"{PRIVATE_FOLDER}/report.json", f"{PRIVATE_FOLDER}/earlier_report.json"
-
-
+PRIVATE_REPORT = f"{PRIVATE_FOLDER}/report.json"
+EARLIER_REPORT = f"{PRIVATE_FOLDER}/earlier_report.json"
 EARLIER_WEIGHTS = f"{PRIVATE_FOLDER}/earlier_weights"
 
 
 def _weight_files(folder: Path) -> dict[Path, int]:
+    """Return the modification time of each weight file in the folder."""
     paths = (path for kind in ("safetensors", "bin") for path in Path(folder).resolve().glob(f"*model*.{kind}"))
     return {path: path.stat().st_mtime_ns for path in paths}
 
 
 class Cards:
-    """Only the first rank writes."""
+    """Writes a run's model cards, on the first rank only.
+
+    Attributes:
+        is_stale: Whether `output_dir` held an earlier run's report when training began.
+    """
 
     def __init__(self, backend: TrainerBackend, has_report: bool) -> None:
-        self._backend, self._has_report = backend, has_report
+        self._backend = backend
+        self._has_report = has_report
         self._earlier_weights: dict[Path, int] = {}
         self._earlier_run_failed = False
         self._licence = Licence()
         self.is_stale = False
 
     def begin(self) -> None:
-        """Before training, which makes whatever weights `output_dir` holds into other weights."""
+        """Before training, note the weights, licence and report that an earlier run left in `output_dir`."""
         folder = self._backend.output_dir
         self._earlier_weights = _weight_files(folder)
-        if self._has_report and self._backend.ranks.index == 0:  # Now, since the run may write over the start's card.
+        # Read the licence now, since the run may overwrite the starting model's card.
+        if self._has_report and self._backend.ranks.index == 0:
             self._licence = Licence.of([*self._backend.origins, *origins(self._backend.model)])
             self._licence.replace_earlier(folder)
         # However the new weights get there, the earlier verdict must not stay beside them.
@@ -50,7 +56,7 @@ class Cards:
             remove_report(folder)
 
     def add_licence(self, checkpoint: Path) -> None:
-        """A checkpoint may be pushed, or be the next run's start."""
+        """Add the starting model's licence to a checkpoint, which may be pushed or start a later run."""
         if self._backend.ranks.index == 0:
             self._licence.add_to(checkpoint)
 
@@ -65,10 +71,12 @@ class Cards:
         adapter_files = [ADAPTER_CONFIG, "adapter_model.*"] if here.has(ADAPTER_CONFIG) else []
         whole_files = ["config.json", "model*.safetensors*", "pytorch_model*.bin*"] if here.weight_files() else []
         if getattr(model, "peft_config", None):
-            is_beneath = any(map(here.is_same, origins(model)))
-            replaced, patterns = adapter_files, [] if is_beneath else whole_files
+            is_adapters_base = any(map(here.is_same, origins(model)))
+            replaced = adapter_files
+            patterns = [] if is_adapters_base else whole_files
         else:
-            replaced, patterns = whole_files, adapter_files
+            replaced = whole_files
+            patterns = adapter_files
         if keep_replaced:
             patterns = patterns + replaced
         tokenizer = self._backend.tokenizer
@@ -82,9 +90,13 @@ class Cards:
             warnings.warn(f"An earlier run's files were moved to {folder / EARLIER_WEIGHTS}: {names}.", stacklevel=4)
 
     def before_saving(self, folder: Path, has_report: bool, has_failed: bool = False) -> None:
-        """A report replaces the earlier one where it stands in the card. Without one, that must go.
+        """Clear an earlier run's files out of `folder` before this model is saved there.
 
-        A model that `has_failed` does not overwrite earlier weights, unless those had failed too.
+        Args:
+            folder: Where the model is about to be saved.
+            has_report: Whether a report will replace the earlier one in the card. If not, the earlier one is removed.
+            has_failed: Whether this model's verdict is "fail". Such a model does not overwrite earlier weights, unless
+                those had failed too.
         """
         replaces_earlier = self._earlier_weights == _weight_files(folder)
         if replaces_earlier:
@@ -96,12 +108,15 @@ class Cards:
             Path(folder, PRIVATE_REPORT).unlink(missing_ok=True)
 
     def write(self, report: Report, folder: Path, include_examples: bool) -> None:
-        """TRL writes a card with each checkpoint, and a script may before it saves."""
-        is_beside_others = bool(self._earlier_weights) and self._earlier_weights == _weight_files(folder)
-        shown = pending(report) if is_beside_others else report
+        """Write the card and the report. The verdict is withheld while `folder` holds an earlier run's weights.
+
+        That happens because TRL writes a card with each checkpoint, and a script may write one before it saves.
+        """
+        has_earlier_weights = bool(self._earlier_weights) and self._earlier_weights == _weight_files(folder)
+        shown = pending(report) if has_earlier_weights else report
         write_model_card(shown, Path(folder, "README.md"), include_examples=include_examples)
         self._licence.add_to(Path(folder))
         if report.slices or report.sequence:
             report.save(self._backend.output_dir / PRIVATE_REPORT)
-        elif not is_beside_others:
+        elif not has_earlier_weights:
             Path(folder, PRIVATE_REPORT).unlink(missing_ok=True)

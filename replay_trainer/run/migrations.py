@@ -1,4 +1,4 @@
-"""What a checkpoint from before version 3 lacks, or holds under other names."""
+"""Reads checkpoints in formats before version 3, which lack some state or keep it under other names."""
 
 from collections.abc import Mapping
 from typing import cast
@@ -11,7 +11,7 @@ from replay_trainer.inference.prefix_tree import carries_state
 from replay_trainer.training.monitor import RetentionMonitor
 from replay_trainer.training.state import MethodState, RetentionState, RunState
 
-# How far one model's scores on an item may be apart on another device: in nats per token, and as a share of the items.
+# How much one model's scores may differ between devices: in nats per token for a loss, else as a share of the items.
 _ROUNDING = {"loss": 0.005, "accuracy": 0.1, "error_rate": 0.1, "drift": 0.0}
 _COULD_CHANGE_ON_RESUME = ("distillation", "max_drift", "keep_budget", "gradient_projection", "column_rank")
 
@@ -21,7 +21,7 @@ def is_before_version_3(state: RunState) -> bool:
 
 
 def ordered_rows_itself(state: RunState) -> bool:
-    """Whether the run chose its own order of rows even without replay, as version 1 did."""
+    """Return whether the run chose its own order of rows even without replay, as version 1 did."""
     mixing = cast(Mapping[str, Json], state.get("mixing") or {})
     return bool(mixing) and not mixing.get("is_trainers_own", not is_before_version_3(state))
 
@@ -46,7 +46,10 @@ def _method_states_of_version_1(state: Mapping[str, Json]) -> dict[str, MethodSt
 
 
 def with_public_sources(state: RunState, renamed: Mapping[str, str]) -> RunState:
-    """Earlier versions named a source by its cell in a `source` column. `renamed` has each one's name now."""
+    """Return the state with its sources' current names, which `renamed` gives for each old name.
+
+    Earlier versions named a source by its value in the `source` column.
+    """
     names = {**renamed, **{f"the rows of {cell}": f"the rows of {name}" for cell, name in renamed.items()}}
 
     def rename(tree: object) -> object:
@@ -63,14 +66,14 @@ def with_public_sources(state: RunState, renamed: Mapping[str, str]) -> RunState
 
 
 def self_replay_rows(state: RunState, fingerprint: object) -> int | None:
-    """Earlier versions have only the source's fingerprint, which begins with its size."""
+    """Return the number of self-replay rows. Earlier versions have it only as the first item of the fingerprint."""
     if not is_before_version_3(state):
         return state["self_replay_rows"]
     return fingerprint[0] if isinstance(fingerprint, list) else None
 
 
 def holdout_rows(state: RunState, new_rows: int | None) -> int | None:
-    """How many of so many new rows `auto` took out of training unasked, if this checkpoint shows that it did."""
+    """Return how many of `new_rows` an earlier version's `auto` held out of training, or None if it held out none."""
     had_target = "eval" in (state.get("retention") or {"slices": {}})["slices"]
     if not (is_before_version_3(state) and had_target and new_rows and new_rows >= 160):
         return None
@@ -78,22 +81,32 @@ def holdout_rows(state: RunState, new_rows: int | None) -> int | None:
 
 
 def with_base_scores(stored: RetentionState, monitor: RetentionMonitor) -> RetentionState:
-    """Earlier versions misread some layouts, and version 1 did not count the turns that the base model ends.
+    """Return the stored retention state, with the base scores that earlier versions got wrong computed again.
 
-    The model in hand makes up for both, if it scores as the base model did on the slices that are unchanged. One whose
-    layers carry a state was scored wrongly, so its stored scores are all replaced.
+    Earlier versions misread some row layouts, and version 1 did not count the turns that the base model ends. The
+    current model's scores fill in both, provided that it scores as the base model did on the unchanged slices. A model
+    whose layers carry a state was scored wrongly throughout, so all of its stored scores are replaced.
     """
-    now, base = monitor.suite.fingerprints(), stored["base"]
-    same = [name for name in now if stored["slices"].get(name) == now[name]]
+    fingerprints = monitor.suite.fingerprints()
+    base = stored["base"]
+    unchanged = [name for name in fingerprints if stored["slices"].get(name) == fingerprints[name]]
     has_endings = monitor.suite.encoder.end_of_turn is None or any("endings" in scores for scores in base.values())
     are_wrong = carries_state(monitor.backend.model)
-    if (has_endings and len(same) == len(now) and not are_wrong) or not same or now.keys() - base.keys():
+    if (
+        (has_endings and len(unchanged) == len(fingerprints) and not are_wrong)
+        or not unchanged
+        or fingerprints.keys() - base.keys()
+    ):
         return stored
-    found = monitor.score(monitor.suite, "Retention (base model)", Ranks())
-    same = [] if are_wrong else same
-    for name in same:
-        values, leeway = np.array(base[name]["values"]), _ROUNDING[monitor.suite.slices[name].unit]
-        if not np.abs(values - found[name].values).sum() <= leeway * sum(found[name].weights):
+    rescored = monitor.score(monitor.suite, "Retention (base model)", Ranks())
+    if are_wrong:
+        unchanged = []
+    for name in unchanged:
+        values = np.array(base[name]["values"])
+        tolerance = _ROUNDING[monitor.suite.slices[name].unit]
+        if not np.abs(values - rescored[name].values).sum() <= tolerance * sum(rescored[name].weights):
             return stored
-    base = {name: own | (base[name] if name in same else {}) for name, own in monitor.stored(found).items()}
-    return stored | {"slices": now, "base": base}
+    base = {
+        name: scores | (base[name] if name in unchanged else {}) for name, scores in monitor.stored(rescored).items()
+    }
+    return stored | {"slices": fingerprints, "base": base}

@@ -1,4 +1,4 @@
-"""From a trainer's arguments to a run that is ready to train: its methods, rows, retention slices and batch policy."""
+"""Turns a trainer's arguments into a run's methods, replay rows, retention slices and batch policy."""
 
 import warnings
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Options:
     Attributes:
         policy_factory: Makes the batch policy for RoD or a live buffer.
         task: In a sequence, the task.
-        task_methods: The methods from the configs that act between tasks, which the sequence has therefore made.
+        task_methods: The built-in methods that act between tasks. The sequence makes these, not the run.
         auto_choices: What `auto` chose, once it has completed these options.
     """
 
@@ -48,12 +48,12 @@ class Options:
 
 
 class RunPlan:
-    """Making it reads the data and refuses bad input, and needs no model. `build` finishes the work with one.
+    """A run's methods and rows. `__init__` reads and checks the data without a model, and `build` does the rest.
 
     Attributes:
-        config: The user's, with the default loss weights filled in.
+        config: The user's config, with the default loss weights filled in.
         methods: All the methods by name, in the order that their hooks run.
-        config_methods: Those of them that config fields asked for.
+        config_methods: The methods that config fields turned on, as opposed to those passed as `methods`.
         is_on: Whether the run does anything that the parent trainer would not.
     """
 
@@ -87,10 +87,11 @@ class RunPlan:
             raise ValueError(f"{method.name} needs validation items. Pass a retention_dataset, and set max_drop.")
 
     def first_needing(self, need: str) -> Method | None:
+        """Return the first method that has `need` among its needs, or None."""
         return next((method for method in self.methods.values() if need in needs_of(method)), None)
 
     def make_context(self, backend: TrainerBackend) -> Context:
-        """Check the methods against the engine, and tokenize the retention slices."""
+        """Check the methods against the engine, tokenize the retention slices, and return the methods' context."""
         for method in self.methods.values():
             check_can_run(method, backend.engine, backend.args)
         for method in self.options.methods:
@@ -101,7 +102,7 @@ class RunPlan:
         return Context(backend, self.rows, monitor, self.options.task)
 
     def build(self, context: Context) -> None:
-        """Write and tokenize the replay rows, choose the batch policy, and give each method the context."""
+        """Generate and tokenize the replay rows, choose the batch policy, and give each method the context."""
         with private_rng(context.args.seed):
             _check_base_model(context)
             self.rows.attach(context.backend, context.monitor.suite if context.monitor else None)
@@ -113,7 +114,7 @@ class RunPlan:
             method.on_init(context)
 
     def _take_validation_items(self, context: Context) -> None:
-        """Take them out of the replay rows or the report's slices."""
+        """If a method needs validation items, split them off from the replay rows or the report's slices."""
         method, monitor = self.first_needing("validation_items"), context.monitor
         if method is None or monitor is None:
             return
@@ -124,7 +125,10 @@ class RunPlan:
         context.validation_items = items
 
     def _batch_policy(self, backend: TrainerBackend) -> BatchPolicy | None:
-        rows, factory, is_task = self.rows, self.options.policy_factory, self.options.task is not None
+        """Return the policy that chooses each step's rows, or None to leave the trainer's batches alone."""
+        rows = self.rows
+        factory = self.options.policy_factory
+        is_task = self.options.task is not None
         if factory or is_task:
             backend.check_mixes_rows("RoD, a ReplayBuffer or a sequence of tasks", "Use a fixed replay_dataset")
         if factory:

@@ -1,4 +1,4 @@
-"""When a run is measured, and what its report, logs and card say."""
+"""Decides when a run is measured, and builds its report, logs and card."""
 
 import math
 import warnings
@@ -24,25 +24,32 @@ from replay_trainer.training.monitor import RetentionMonitor
 
 
 class Reporter:
-    """All ranks call each method that measures together. `amend` lets a sequence add its tasks' scores."""
+    """Measures and reports on one run. All ranks must call the methods that measure together.
+
+    Attributes:
+        push_needs_verdict: Whether weights may be pushed only once they are judged against the budget.
+        amend: Applied to each report. A sequence sets it to add its tasks' scores.
+    """
 
     def __init__(self, context: Context, plan: RunPlan) -> None:
         args, config = context.args, plan.config
-        self.holds_back = config.max_drop is not None and not config.push_on_budget_miss
-        if self.holds_back and args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        self.push_needs_verdict = config.max_drop is not None and not config.push_on_budget_miss
+        if self.push_needs_verdict and args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
             raise ValueError(
                 f"hub_strategy={HubStrategy(args.hub_strategy).value!r} uploads weights before they are judged by "
                 "max_drop. Set hub_strategy='end', or push_on_budget_miss=True to upload them whatever the verdict."
             )
-        if self.holds_back and args.push_to_hub and args.hub_strategy != "end" and context.ranks.index == 0:
+        if self.push_needs_verdict and args.push_to_hub and args.hub_strategy != "end" and context.ranks.index == 0:
             warnings.warn("With max_drop, only the final model is pushed, once it has a verdict.", stacklevel=2)
         self.context = context
         self.config = config
         self.monitor = context.monitor
         self.is_on = plan.is_on or plan.options.auto_choices is not None
         self._plan = plan
-        self._given_methods = {name: one for name, one in plan.methods.items() if one not in plan.config_methods}
-        self._figure = best_model_figure(args, self.monitor.suite if self.monitor else None)
+        self._user_methods = {
+            name: method for name, method in plan.methods.items() if method not in plan.config_methods
+        }
+        self._best_model_metric = best_model_figure(args, self.monitor.suite if self.monitor else None)
         self.amend: Callable[[Report], Report] = lambda report: report
         self.cards = Cards(context.backend, self.is_on)
         self._is_training = self._has_returned = self._has_begun = False
@@ -59,23 +66,23 @@ class Reporter:
         self._has_returned = True
 
     def on_train_begin(self) -> None:
-        """Only now has the engine rounded and sharded the weights that training starts from."""
+        """Score the base model. Only now has the engine cast and sharded the weights that training starts from."""
         if self.monitor and self.monitor.base is None:
             self.monitor.score_base()
-            if self.context.backend.base.differs:  # The drop that the run starts with.
+            if self.context.backend.base.differs:  # Record the drop that the run starts with.
                 self.monitor.start_again()
         elif self.monitor and self.context.state.global_step == 0:
             self.monitor.start_again()
 
     def on_methods_ready(self) -> None:
         self._has_begun = True
-        self._summaries()  # One that cannot be written should fail now.
+        self._summaries()  # A summary that cannot be stored should fail now, not after training.
         if self.cards.is_stale:
             self.write_card(self.context.backend.output_dir)
 
     def on_step_end(self) -> None:
         if self.monitor and self.monitor.is_due(self.context.state.global_step, self.context.state.max_steps):
-            self._measure_on_the_way(self.monitor)
+            self._measure_during_training(self.monitor)
 
     def on_evaluate(self) -> None:
         if (
@@ -84,10 +91,13 @@ class Reporter:
             and self.config.retention_steps is None
             and self.context.state.global_step
         ):
-            self._measure_on_the_way(self.monitor)
+            self._measure_during_training(self.monitor)
 
-    def _measure_on_the_way(self, monitor: RetentionMonitor) -> None:
-        """A point of the history is not worth the run. The final weights are measured again, and that must succeed."""
+    def _measure_during_training(self, monitor: RetentionMonitor) -> None:
+        """Measure retention for the history, and only warn if that fails, since one point is not worth the run.
+
+        The final weights are measured again, and that must succeed.
+        """
         state = self.context.state
         try:
             monitor.measure(state.global_step)
@@ -100,38 +110,41 @@ class Reporter:
             warnings.warn(notice, stacklevel=2)
 
     def measure(self) -> None:
-        """The weights as they are now."""
+        """Check and score the current weights."""
         state = self.context.state
         is_best = self.context.args.load_best_model_at_end and state.best_model_checkpoint and self._has_returned
         if self.is_on and self._has_begun:
             self.check_weights()
         if self.monitor:
-            self.monitor.measure((is_best and state.best_global_step) or state.global_step)
+            step = state.best_global_step if is_best and state.best_global_step else state.global_step
+            self.monitor.measure(step)
 
     def check_weights(self) -> None:
         self._non_finite = non_finite_weights(self.context.model, self.context.ranks)
 
     def may_push_checkpoint(self) -> bool:
-        """With a budget, only the final model is pushed, since a checkpoint has no verdict."""
+        """Return whether a checkpoint may be pushed. With a budget it may not, since it has no verdict."""
         if self.config.push_on_budget_miss:
             return True
-        if self.holds_back:
+        if self.push_needs_verdict:
             return False
         self.check_weights()
         return not self._non_finite
 
     def has_failed(self) -> bool:
-        """Of the weights that were last measured. Only the first rank knows."""
+        """Return whether the last measured weights failed. This is always False on ranks other than the first."""
         return self.context.ranks.index == 0 and self.report().verdict == "fail"
 
-    def why_not_to_push(self) -> str | None:
-        """Of the weights that were last measured."""
+    def reason_not_to_push(self) -> str | None:
+        """Return why the last measured weights must not be pushed, or None if they may be."""
         if not self.is_on or self.config.push_on_budget_miss:
             return None
         report = self.report()
         if report.verdict == "fail":
             return verdict_line(report)
-        return "The model has no verdict on its budget yet." if self.holds_back and report.verdict is None else None
+        if self.push_needs_verdict and report.verdict is None:
+            return "The model has no verdict on its budget yet."
+        return None
 
     @contextmanager
     def rescuing_weights(self) -> Iterator[None]:
@@ -142,25 +155,32 @@ class Reporter:
             raise
 
     def _rescue_weights(self, error: BaseException) -> None:
-        """The script will not get to save them. A fallback has saved its own, and says so."""
+        """Save the trained weights, since `error` will stop the script before it does, and say where in a note.
+
+        A budget fallback saves them itself and adds its own note, so they are not saved twice.
+        """
         if self.can_save() and not any(TRAINED_FOLDER in note for note in getattr(error, "__notes__", ())):
-            self.context.backend.save_weights(folder := self.context.backend.output_dir / TRAINED_FOLDER)
+            folder = self.context.backend.output_dir / TRAINED_FOLDER
+            self.context.backend.save_weights(folder)
             error.add_note(
                 f"Training ended, but measuring it or a last hook failed. The trained weights are in {folder}."
             )
 
     def can_save(self) -> bool:
-        """After a measurement has failed. An engine saves on all ranks together."""
+        """Return whether saving is safe after a failed measurement. A sharded save needs all ranks to take part."""
         return not self.monitor or self.monitor.ranks_agree or not self.context.backend.engine.takes_weights
 
-    def figure_for(self, prefix: str) -> dict[str, float]:
-        """What an evaluation gains, for `metric_for_best_model`. Of several `eval_dataset`s, the first gains it."""
-        given = self.context.backend.trainer.eval_dataset
-        is_first = prefix in ("eval", isinstance(given, dict) and f"eval_{next(iter(given))}")
-        if not (self._figure and self.monitor and self.monitor.base and is_first):
+    def best_model_metrics(self, prefix: str) -> dict[str, float]:
+        """Return the retention metric that `metric_for_best_model` names, to add to an evaluation's metrics.
+
+        With several eval datasets, only the first one's `prefix` gets it.
+        """
+        eval_dataset = self.context.backend.trainer.eval_dataset
+        is_first = prefix == "eval" or (isinstance(eval_dataset, dict) and prefix == f"eval_{next(iter(eval_dataset))}")
+        if not (self._best_model_metric and self.monitor and self.monitor.base and is_first):
             return {}
         self.measure()
-        return {f"eval_{self._figure}": self.monitor.figures[self._figure]}
+        return {f"eval_{self._best_model_metric}": self.monitor.figures[self._best_model_metric]}
 
     def truncation_notices(self) -> list[str]:
         return [notice for truncation in self.context.backend.truncations if (notice := truncation.notice())]
@@ -169,17 +189,17 @@ class Reporter:
         return self.context.policy.trained() if self.context.policy else {}
 
     def logs(self) -> dict[str, float]:
-        """Return the figures that join one of the trainer's logs of the loss."""
+        """Return the metrics to add whenever the trainer logs its loss."""
         logs = {f"replay/{name}": value for name, value in self._counts().items()}
         if self.context.policy:
             logs |= self.context.policy.logs()
         return logs | {name: float(value) for name, value in self.context.metrics.items()}
 
     def _summaries(self) -> dict[str, dict[str, Json]]:
-        """A method has nothing to say before its `setup`."""
+        """Return the summary of each of the user's methods, which is empty before the method's `setup`."""
         return {
-            name: cast(dict[str, Json], _plain(one.summary(), f"{name}.summary()")) if self._has_begun else {}
-            for name, one in self._given_methods.items()
+            name: cast(dict[str, Json], _to_json(method.summary(), f"{name}.summary()")) if self._has_begun else {}
+            for name, method in self._user_methods.items()
         }
 
     def _settings(self) -> dict[str, Json]:
@@ -188,14 +208,15 @@ class Reporter:
         for method in self._plan.config_methods:  # Their summaries name config fields, so they join the others.
             settings |= method.summary()
         date = (context.backend.template_time or "").partition("T")[0]
-        further = {
+        extra = {
             "date in the chat template": date,
             "self_replay_rows": context.rows.written,
             "lora_rank": self.config.lora_rank,
         }
-        return settings | {name: value for name, value in further.items() if value}
+        return settings | {name: value for name, value in extra.items() if value}
 
     def report(self) -> Report:
+        """Build the report from the last measurement, without measuring again."""
         state, policy = self.context.state, self.context.policy
         step = self.monitor.step if self.monitor else state.global_step
         is_pending = self._is_training and (step < state.max_steps or self.context.args.load_best_model_at_end)
@@ -212,16 +233,18 @@ class Reporter:
         if has_stopped:
             training["stopped"] = {"step": state.global_step, "by_error": not self._has_returned}
         if self._plan.options.auto_choices:
-            training["auto"] = cast(AutoChoices, _plain(self._plan.options.auto_choices, "replay_config"))
-        if self._given_methods:
+            training["auto"] = cast(AutoChoices, _to_json(self._plan.options.auto_choices, "replay_config"))
+        if self._user_methods:
             training["methods"] = self._summaries()
         notices = self.context.notices + self.truncation_notices() + report.notices
         if policy:
             policy.describe(training)
         for method in self._plan.methods.values():
             method.on_report(training, notices)
-        if self._figure:
-            notices.append(f"Checkpoints were compared by {self._figure}, on these same items, which flatters them.")
+        if self._best_model_metric:
+            notices.append(
+                f"Checkpoints were compared by {self._best_model_metric}, on these same items, which flatters them."
+            )
         if step != state.global_step and self._has_returned and report.slices:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
         faults = report.faults + ([non_finite_weights_fault(self._non_finite)] if self._non_finite else [])
@@ -233,13 +256,14 @@ class Reporter:
             self.cards.write(self.report(), folder, self.config.publish_examples)
 
 
-def _plain(value: object, where: str) -> Json:
-    """As a stored report will give it back. A tensor or an array becomes its numbers."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+def _to_json(value: object, where: str) -> Json:
+    """Return a value as a stored report will read it back. `where` names the value in errors."""
+    if hasattr(value, "tolist"):  # A tensor or an array.
+        value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(entry, f"{where}[{key!r}]") for key, entry in value.items()}
+        return {str(key): _to_json(entry, f"{where}[{key!r}]") for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(entry, where) for entry in value]
+        return [_to_json(entry, where) for entry in value]
     if not (value is None or isinstance(value, str | int | float)):
         raise TypeError(f"{where} is a {type(value).__name__}, which a report cannot hold. Give text or numbers.")
     return None if isinstance(value, float) and not math.isfinite(value) else value

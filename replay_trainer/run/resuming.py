@@ -79,7 +79,7 @@ def read(checkpoint: Path | None, plan: RunPlan, context: Context, given: Replay
 
 
 def _check_holdout(state: RunState, context: Context, checkpoint: Path) -> None:
-    """Refuse a checkpoint for which `auto` held rows out. The parent trainer has prepared them all by now."""
+    """Raise for a checkpoint whose `auto` held rows out, since the parent trainer has by now prepared all rows."""
     backend = context.backend
     if backend.trainer.eval_dataset is not None or backend.args.ignore_data_skip:
         return
@@ -92,7 +92,7 @@ def _check_holdout(state: RunState, context: Context, checkpoint: Path) -> None:
         )
 
 
-def earlier_choices(state: RunState, plan: RunPlan, context: Context, given: ReplayConfig) -> dict[str, Any]:
+def settings_from_checkpoint(state: RunState, plan: RunPlan, context: Context, given: ReplayConfig) -> dict[str, Any]:
     """Return the settings that the user left open, and that had other values in the checkpoint's run.
 
     Some follow from the run's length, which a resumed run may raise. They must keep their first values.
@@ -101,11 +101,11 @@ def earlier_choices(state: RunState, plan: RunPlan, context: Context, given: Rep
         return {}
     before, now = mixing["identity"], _resume_settings(plan, context)
     changed = {name: value for name, value in before.items() if now.get(name) != value}
-    choices: dict[str, Any] = {name: changed[name] for name in auto.kept_on_resume(given) if name in changed}
-    own_rows = f"the rows of {plan.rows.own_source}"
-    if plan.rows.own_source and (choices or own_rows in changed):
-        choices["self_replay_rows"] = migrations.self_replay_rows(state, before.get(own_rows))
-    return {name: value for name, value in choices.items() if value and getattr(given, name) is None}
+    settings: dict[str, Any] = {name: changed[name] for name in auto.kept_on_resume(given) if name in changed}
+    self_replay_key = f"the rows of {plan.rows.own_source}"
+    if plan.rows.own_source and (settings or self_replay_key in changed):
+        settings["self_replay_rows"] = migrations.self_replay_rows(state, before.get(self_replay_key))
+    return {name: value for name, value in settings.items() if value and getattr(given, name) is None}
 
 
 def resume(checkpoint: Path, plan: RunPlan, context: Context) -> TrainedCountsState | None:
@@ -119,9 +119,13 @@ def resume(checkpoint: Path, plan: RunPlan, context: Context) -> TrainedCountsSt
     stored = migrations.method_states(state)
     if state:
         _check_same_methods(stored, plan.methods, checkpoint)
-    elif given := [name for name, method in plan.methods.items() if method not in plan.config_methods]:
-        warnings.warn(f"{checkpoint} was trained without {given}, whose setup will see its weights.", stacklevel=2)
-    context._resumed_methods = {id(one): (name, stored[name]) for name, one in plan.methods.items() if name in stored}
+    elif user_methods := [name for name, method in plan.methods.items() if method not in plan.config_methods]:
+        warnings.warn(
+            f"{checkpoint} was trained without {user_methods}, whose setup will see its weights.", stacklevel=2
+        )
+    context._resumed_methods = {
+        id(method): (name, stored[name]) for name, method in plan.methods.items() if name in stored
+    }
     if isinstance(context.policy, TrainerLoaderPolicy) and migrations.ordered_rows_itself(state):
         notice = f"{checkpoint} had another order of rows, so the rest of this epoch may repeat or skip some."
         warnings.warn(notice, stacklevel=2)
@@ -132,7 +136,7 @@ def resume(checkpoint: Path, plan: RunPlan, context: Context) -> TrainedCountsSt
 
 
 def check_had_no_methods(checkpoint: PathLike | None) -> None:
-    """For a trainer with no option on, which would otherwise drop a checkpoint's methods without a word."""
+    """Raise if a checkpoint has methods, which a trainer with no option on would silently leave out."""
     if checkpoint:
         _check_same_methods(migrations.method_states(read_state(Path(checkpoint))), {}, Path(checkpoint))
 
@@ -162,6 +166,10 @@ def _check_settings(state: RunState, backend: TrainerBackend, checkpoint: Path) 
 
 
 def _trained_counts(plan: RunPlan, context: Context, checkpoint: Path) -> TrainedCountsState | None:
+    """Return the checkpoint's counts of trained rows and tokens, or None if the order of rows has changed.
+
+    A change of settings raises, unless `ignore_data_skip` is set.
+    """
     chooses_rows = isinstance(context.policy, OwnLoaderPolicy)
     if not (mixing := context.resumed.get("mixing")):
         if chooses_rows:

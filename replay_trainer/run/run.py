@@ -23,7 +23,7 @@ from replay_trainer.run import resuming
 from replay_trainer.run.auto import Auto
 from replay_trainer.run.plan import Options, RunPlan
 from replay_trainer.run.reporting import Reporter
-from replay_trainer.run.template_clock import run_time
+from replay_trainer.run.template_clock import pin_template_time
 from replay_trainer.run.update_hooks import UpdateHooks
 from replay_trainer.scoped import patched, private_rng
 from replay_trainer.training.backend import TrainerBackend
@@ -34,10 +34,12 @@ from replay_trainer.training.weighting import TrainedCounts
 
 
 class Run(TrainerCallback):
-    """It is made before the parent trainer is, so that bad input fails before a model loads. `attach` completes it.
+    """The state and hooks of one trainer's run.
+
+    It is made before the parent trainer is, so that bad input fails before a model loads. `attach` completes it.
 
     Attributes:
-        is_on: Whether any option is on. If none is, the trainer is its parent.
+        is_on: Whether any option is on. If none is, the trainer behaves as its parent does.
         pending: The micro-batches that are left in this step, each as a list of forward passes.
     """
 
@@ -86,7 +88,7 @@ class Run(TrainerCallback):
         if self.backend.template_time is None:
             factory = self._options.policy_factory
             known, shared_folder = (factory.template_time, factory.shared_folder) if factory else (None, None)
-            self.backend.template_time = run_time(tokenizer, args, known, shared_folder)
+            self.backend.template_time = pin_template_time(tokenizer, args, known, shared_folder)
 
     def attach(self) -> None:
         """Complete the run, once the parent trainer has been made."""
@@ -96,14 +98,14 @@ class Run(TrainerCallback):
             with backend.ranks.together():
                 if backend.args.should_save:
                     self._changed_base_notice = keep_changed_base(backend.model, backend.output_dir)
-        self._parents_truncations = list(backend.truncations)
+        self._parent_truncations = list(backend.truncations)
         self._build(self._options)
         if self.is_on:
             backend.trainer.add_callback(self)
 
     def _build(self, options: Options) -> None:
         backend = self.backend
-        backend.truncations = list(self._parents_truncations)
+        backend.truncations = list(self._parent_truncations)
         if self._auto:
             self.plan = RunPlan(self._auto.choose(options, backend))
         elif options is not self.plan.options:
@@ -132,16 +134,17 @@ class Run(TrainerCallback):
     # Before the first step
 
     def prepare(self, checkpoint: Path | None) -> None:
-        """Check and take up a checkpoint's state. This comes before the parent's `train` loads its weights."""
+        """Check and load a checkpoint's state. This comes before the parent's `train` loads its weights."""
         state = resuming.read(checkpoint, self.plan, self.context, self._options.config)
-        if earlier := resuming.earlier_choices(state, self.plan, self.context, self._options.config):
+        earlier = resuming.settings_from_checkpoint(state, self.plan, self.context, self._options.config)
+        if earlier:
             self._build(replace(self._options, config=replace(self._options.config, **earlier)))
         context, policy = self.context, self.policy
         context._resume(checkpoint, state)
         if context.monitor and self.backend.trainer.model_init is not None:
             context.monitor.forget()
         self._check_overlap()
-        with private_rng(self.backend.data_seed):  # What is found in a cache must not change the run's dropout.
+        with private_rng(self.backend.data_seed):  # A cache hit or miss must not change the run's dropout.
             if policy:
                 policy.on_start()
             self._resumed_counts = resuming.resume(checkpoint, self.plan, context) if checkpoint else None

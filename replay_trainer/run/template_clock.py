@@ -1,4 +1,4 @@
-"""A chat template that writes today's date keeps the day on which the run began, so that its rows never change."""
+"""Pins the date that a chat template writes to the day on which the run began, so that rows never change."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,23 +15,41 @@ from replay_trainer.training.state import read_state
 CLOCK_FILE, FORMAT_VERSION = "clock.json", 1
 
 
-def run_time(
+def pin_template_time(
     tokenizer: Processor | None, args: TrainingArguments, known: str | None, shared: Path | None
 ) -> str | None:
-    """None if the template has no clock. `shared` is a folder that several runs have in common. All ranks call it."""
+    """Choose and store the time that the chat template is to write. All ranks must call this together.
+
+    Args:
+        tokenizer: The tokenizer or processor with the chat template.
+        args: The run's arguments, for its `output_dir` and checkpoints.
+        known: A time that must be used, if there is one.
+        shared: A folder that several runs have in common, so that they all use the same time.
+
+    Returns:
+        The time, or None if the template writes no date.
+    """
     if (now := template_time(tokenizer)) is None:
         return None
-    folders, ranks = [Path(args.output_dir or "", PRIVATE_FOLDER), *([shared] if shared else [])], ranks_of(args)
-    time = ranks.gather(known or next(filter(None, _stored_times(args, folders)), now))[0]
+    ranks = ranks_of(args)
+    folders = [Path(args.output_dir or "", PRIVATE_FOLDER)]
+    if shared:
+        folders.append(shared)
+    time = known or next(filter(None, _stored_times(args, folders)), now)
+    time = ranks.gather(time)[0]
     with ranks.together():
-        for place, folder in enumerate(folders) if args.should_save else ():
-            if place == 0 or not (folder / CLOCK_FILE).exists():
-                write_atomically(folder / CLOCK_FILE, stored_json("clock", FORMAT_VERSION, {"time": time}))
+        if args.should_save:
+            for index, folder in enumerate(folders):
+                if index == 0 or not (folder / CLOCK_FILE).exists():  # The shared folder keeps its first time.
+                    write_atomically(folder / CLOCK_FILE, stored_json("clock", FORMAT_VERSION, {"time": time}))
     return time
 
 
 def _stored_times(args: TrainingArguments, folders: list[Path]) -> Iterator[str | None]:
-    """What must match comes first. A file that cannot be read is refused later, by whatever needs it."""
+    """Yield the times that earlier runs stored. Those of checkpoints come first, since a resume must match them.
+
+    A file that cannot be read is skipped here. Whatever needs it raises later.
+    """
     named = [Path(args.resume_from_checkpoint)] if isinstance(args.resume_from_checkpoint, str) else []
     for checkpoint in named + sorted(folders[0].parent.glob("checkpoint-*"), key=lambda path: -path.stat().st_mtime):
         with suppress(OSError, ValueError):

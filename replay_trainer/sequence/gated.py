@@ -1,4 +1,4 @@
-"""The model that a sequence with HAT leaves."""
+"""`GatedAdapter` loads the result of a sequence that was trained with HAT."""
 
 from pathlib import Path
 from typing import Any
@@ -39,14 +39,15 @@ class GatedAdapter:
         return list(self._labels)
 
     def use(self, name: str) -> torch.nn.Module:
-        """Open a task's gates in the one model, and return it. Its `save_pretrained` writes a standard PEFT adapter."""
+        """Apply a task's gates to the shared model, and return it. `save_pretrained` then writes a plain adapter."""
         if name not in self._labels:
             raise ValueError(f"The model was not trained on a task {name!r}. Choose from {self.names}.")
         shared = self._shared
         opened = {f"{layer}.{UP}.weight": gates for layer, gates in shared.gates[name].items()}
         weights = {key: value * opened.get(key, 1) for key, value in shared.weights.items()} | shared.heads[name]
         for key, parameter in self._model.named_parameters():
-            if (saved := key.replace(".modules_to_save", "").replace(".default", "")) in weights:
+            saved = key.replace(".modules_to_save", "").replace(".default", "")
+            if saved in weights:
                 parameter.data = weights[saved].to(parameter, copy=True)
         if labels := self._labels[name]:
             name_labels(self._model, labels)

@@ -1,4 +1,4 @@
-"""The models of a sequence. Each task starts from one that is read from disk, so a resumed run is the same run."""
+"""Saves and loads a sequence's models. Each task loads its model from disk, so that resuming changes nothing."""
 
 import os
 import shutil
@@ -28,13 +28,14 @@ _ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bi
 
 
 def describe_start(model: object, loading: dict[str, Any]) -> Start:
+    """Return what identifies the starting model and how to load it. `loading` is for `from_pretrained`."""
     if isinstance(model, str | os.PathLike):
         return _describe_stored(_location(model, loading))
     if not isinstance(model, transformers.PreTrainedModel | peft.PeftModel):
         raise TypeError(f"model must be a Hub id, a folder or a PreTrainedModel, not {type(model).__name__}.")
     if getattr(model, "peft_config", None) and not isinstance(model, peft.PeftModel):
         raise ValueError("The model has an adapter, but is no PeftModel. Pass that, or the adapter's folder.")
-    plain = _plain(model)
+    plain = _base_model(model)
     if not hasattr(transformers, type(plain).__name__) and "model_class" not in loading:
         raise ValueError(
             f"Each task reloads the model, and transformers has no {type(plain).__name__}. Name it: "
@@ -73,22 +74,24 @@ def _describe_stored(location: Location) -> Start:
     return start
 
 
-def _plain(model: transformers.PreTrainedModel | peft.PeftModel) -> transformers.PreTrainedModel:
-    """Without its adapter. The user's model is left as it is."""
+def _base_model(model: transformers.PreTrainedModel | peft.PeftModel) -> transformers.PreTrainedModel:
+    """Return the model without its adapter, and leave the user's model unchanged."""
     if not isinstance(model, peft.PeftModel):
         return model
     return inner_model(without_adapter(whole_copy(model, share_frozen=True)))
 
 
 def is_same_start(first: Start, second: Start) -> bool:
+    """Return whether two starts have the same weights, or else name, and the same adapter."""
+
     def identity(start: Start) -> tuple[str, str | None]:
         return start["weights"] or start["name"], start["adapter"]["weights"] if "adapter" in start else None
 
     return identity(first) == identity(second)
 
 
-def keep_start(model: object, start: Start, folder: Path, ranks: Ranks) -> None:
-    """Copy what might not be there for a later call: a model from memory, and any adapter."""
+def save_start(model: object, start: Start, folder: Path, ranks: Ranks) -> None:
+    """Copy into `folder` what a later call might not find: a model that was given in memory, and any adapter."""
     in_memory = isinstance(model, transformers.PreTrainedModel | peft.PeftModel)
     whole: Any = whole_copy(model) if in_memory and is_sharded(model) else model  # type: ignore[arg-type, type-var]
     with ranks.together():
@@ -97,7 +100,7 @@ def keep_start(model: object, start: Start, folder: Path, ranks: Ranks) -> None:
         if in_memory:
             remove_folder(folder / START_FOLDER)
             with atomic_folder(folder / START_FOLDER) as partial:
-                _plain(whole).save_pretrained(partial)
+                _base_model(whole).save_pretrained(partial)
         if "adapter" in start:
             remove_folder(folder / START_ADAPTER)
             with atomic_folder(folder / START_ADAPTER) as partial:
@@ -111,19 +114,27 @@ def _save_adapter(adapter: peft.PeftModel | Location, folder: Path) -> None:
         return
     name = str(adapter.active_adapter)
     adapter.save_pretrained(str(folder), selected_adapters=[name])
-    for path in (folder / name).glob("*"):  # Where PEFT puts any but the default one.
+    for path in (folder / name).glob("*"):  # PEFT saves any adapter but "default" in a subfolder.
         path.replace(folder / path.name)
 
 
 class SequenceModels:
-    """`root` is the sequence's folder, and `loading` is for `from_pretrained`."""
+    """Loads the starting model, and the model after each task.
+
+    Args:
+        root: The sequence's folder.
+        start: The starting model's description.
+        loading: Arguments for `from_pretrained`.
+    """
 
     def __init__(self, root: Path, start: Start, loading: dict[str, Any]) -> None:
         self.root = root
-        self.start, self.loading = start, {"dtype": start["dtype"], **loading}
+        self.start = start
+        self.loading = {"dtype": start["dtype"], **loading}
         self.origin = str(root / START_FOLDER) if start["weights"] else start["name"]
         self.adapter = start.get("adapter")
-        self.loading |= self.adapter["head"] if self.adapter else {}
+        if self.adapter:
+            self.loading |= self.adapter["head"]
         self._class = self.loading.pop("model_class", None) or getattr(transformers, start["class"])
 
     def _load(self, origin: str) -> transformers.PreTrainedModel:
@@ -133,7 +144,7 @@ class SequenceModels:
         return model
 
     def first(self, training_args: transformers.TrainingArguments | None = None) -> torch.nn.Module:
-        """The starting model. With `training_args`, an adapter is trainable."""
+        """Load the starting model. With `training_args`, an adapter is trainable."""
         model = self.without_adapter()
         return _with_adapter(model, self.root / START_ADAPTER, training_args) if self.adapter else model
 
@@ -149,7 +160,7 @@ class SequenceModels:
     def after(
         self, task: TrainedTask, folder: Path, training_args: transformers.TrainingArguments | None = None
     ) -> torch.nn.Module:
-        """What a task left in `folder`. With `training_args`, an adapter is trainable."""
+        """Load the model that a task saved in `folder`. With `training_args`, an adapter is trainable."""
         if not folder.is_dir():
             raise FileNotFoundError(f"The model after the task {task.name!r} is missing from {folder}. Restore it.")
         if not (folder / "adapter_config.json").exists():
@@ -160,12 +171,18 @@ class SequenceModels:
         return _with_adapter(model, folder, training_args)
 
     def tokenizer(self, folders: list[Path]) -> Processor | None:
-        """The last task's, or else the starting model's."""
-        trusts = self.loading.get("trust_remote_code", False)
+        """Load the tokenizer from the last of the trained tasks' `folders`, or else the starting model's."""
+        trust_remote_code = self.loading.get("trust_remote_code", False)
         if folders:
-            return Location(str(folders[-1]), None, trusts).tokenizer()
-        places = [*self.adapter_origins, Location(self.start["name"], self.loading.get("revision"), trusts)]
-        return next((found for place in places if (found := place.tokenizer()) is not None), None)
+            return Location(str(folders[-1]), None, trust_remote_code).tokenizer()
+        for location in [
+            *self.adapter_origins,
+            Location(self.start["name"], self.loading.get("revision"), trust_remote_code),
+        ]:
+            tokenizer = location.tokenizer()
+            if tokenizer is not None:
+                return tokenizer
+        return None
 
 
 def _with_adapter(
@@ -189,7 +206,8 @@ class Columns:
         if record is None or not (record.carried.get("columns") and record.tasks):
             raise ValueError(f"{root} holds no columns. Give the output_dir of a sequence that had column_rank.")
         models = SequenceModels(root, record.start, model_init_kwargs)
-        self._tasks, base = record.tasks, models.without_adapter()
+        self._tasks = record.tasks
+        base = models.without_adapter()
         for index, task in enumerate(record.tasks):
             if task.labels:
                 grow(base, task.labels)
@@ -204,7 +222,7 @@ class Columns:
         return [task.name for task in self._tasks]
 
     def use(self, name: str) -> torch.nn.Module:
-        """Switch the one model to a task's column, and return it."""
+        """Switch the shared model to a task's column, and return it."""
         if name not in self.names:
             raise ValueError(f"There is no column {name!r}. Choose from {self.names}.")
         index = self.names.index(name)

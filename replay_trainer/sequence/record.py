@@ -1,4 +1,4 @@
-"""What a folder holds of a sequence. A task counts as trained once it is written here."""
+"""The stored record of a sequence's progress. A task counts as trained once it is written here."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,14 +11,14 @@ RECORD_FILE, FORMAT_VERSION = f"{PRIVATE_FOLDER}/sequence.json", 3
 
 
 class StartingAdapter(TypedDict):
-    """`weights` is a hash of the adapter's tensors, and `head` has the size of a head that it brings."""
+    """The adapter that a sequence starts from. `weights` hashes its tensors, and `head` has its head's size."""
 
     name: str
     weights: str
     head: dict[str, int]
 
 
-# `name` is what cards and adapters call the model. One from memory has `weights`, and is kept in the folder.
+# `name` is what cards and adapters call the model. A model given in memory has a hash in `weights`, and is saved.
 Start = TypedDict(
     "Start", {"name": str, "weights": str | None, "class": str, "dtype": str, "adapter": NotRequired[StartingAdapter]}
 )
@@ -26,9 +26,15 @@ Start = TypedDict(
 
 @dataclass
 class TrainedTask:
-    """`scores` are this task's model's on every task, and `items` its own task's scores item by item.
+    """The result of one task.
 
-    `methods` has the state that each of the user's was left in.
+    Attributes:
+        rows: The fingerprint of the training rows.
+        test: The fingerprint of the test slice.
+        labels: A classifier's labels after this task.
+        scores: The score of this task's model on every task.
+        items: The score of this task's model on each of its own test items.
+        methods: The state that each method which is carried between tasks was left in.
     """
 
     name: str
@@ -43,7 +49,14 @@ class TrainedTask:
 
 @dataclass
 class Record:
-    """`start` says how to load the starting model, `base` has its scores, and `retention` those on each item."""
+    """A sequence's progress.
+
+    Attributes:
+        start: How to load the starting model.
+        carried: The settings that must stay the same when a later call adds tasks.
+        base: The starting model's score on each task.
+        retention: The starting model's scores on each retention item.
+    """
 
     start: Start
     carried: dict[str, Json]

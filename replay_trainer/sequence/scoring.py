@@ -1,4 +1,4 @@
-"""Scores on the tasks' test rows, by the harness that scores retention slices."""
+"""Scores models on the tasks' test rows, with the harness that scores retention slices."""
 
 import copy
 import math
@@ -19,14 +19,21 @@ from replay_trainer.training.monitor import answers, item_maker, trainers_suite
 
 
 class Scorer:
-    """`labels` are a classifier's classes after all the tasks. A model that lacks one gets its rows wrong."""
+    """Scores every task by one kind of metric.
+
+    `labels` are a classifier's classes after all the tasks. A model that lacks a class gets its rows wrong.
+    """
 
     def __init__(
         self, backend: TrainerBackend, tests: dict[str, Slice], labels: list[str] | None, batch_size: int
     ) -> None:
-        self.backend, self._batch_size, maker, slices = backend, batch_size, item_maker(backend), list(tests.values())
+        self.backend = backend
+        self._batch_size = batch_size
+        maker = item_maker(backend)
+        slices = list(tests.values())
         if labels:
-            maker = replace(maker, encoder=replace(maker.encoder, label_ids={n: i for i, n in enumerate(labels)}))
+            label_ids = {label: index for index, label in enumerate(labels)}
+            maker = replace(maker, encoder=replace(maker.encoder, label_ids=label_ids))
             slices = [replace(test, data=with_label_ids(test.data, maker.encoder.label_id)) for test in slices]
         self.suite = trainers_suite(slices, maker, backend)
         self.fingerprints = self.suite.fingerprints()
@@ -46,7 +53,7 @@ class Scorer:
             raise ValueError("A class that the model lacks has no loss. Score these tasks by accuracy.")
 
     def score(self, names: list[str], model: torch.nn.Module | None = None) -> dict[str, Scores]:
-        """Of the trainer's model, or of another that is placed as that one is."""
+        """Return the item scores on the named tasks, of the trainer's model or of `model` on the same devices."""
         backend, ranks = self.backend, self.backend.ranks
         scores: dict[str, Scores] = {}
         with (
@@ -56,16 +63,18 @@ class Scorer:
             for name in names:  # One at a time, so that a task's batches, and its rounding, never depend on the others.
                 suite = copy.copy(self.suite)
                 suite.slices = {name: self.suite.slices[name]}
-                found = answers(backend, ready, suite, self._batch_size, f"Scoring {name}", ranks)
+                outputs = answers(backend, ready, suite, self._batch_size, f"Scoring {name}", ranks)
                 with ranks.together():
-                    scores |= suite.judge(found)
+                    scores |= suite.judge(outputs)
         return scores
 
     def means(self, scores: dict[str, Scores]) -> dict[str, float]:
-        found = {name: slice_score(own.values, own.weights, self.unit) for name, own in scores.items()}
-        for name in (name for name, value in found.items() if not math.isfinite(value)):
-            raise FloatingPointError(
-                f"The score on the task {name!r} is not finite. If training diverged, delete "
-                f"{self.backend.output_dir} and lower the learning rate. The earlier tasks are kept."
-            )
-        return found
+        """Return each task's mean score, and raise if one is not finite."""
+        means = {name: slice_score(items.values, items.weights, self.unit) for name, items in scores.items()}
+        for name, mean in means.items():
+            if not math.isfinite(mean):
+                raise FloatingPointError(
+                    f"The score on the task {name!r} is not finite. If training diverged, delete "
+                    f"{self.backend.output_dir} and lower the learning rate. The earlier tasks are kept."
+                )
+        return means

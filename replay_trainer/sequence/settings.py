@@ -1,4 +1,4 @@
-"""What a task's trainer is given, so that it goes on from the earlier ones: its settings and its replay rows."""
+"""Checks a sequence's settings, and derives each task's config, methods and replay rows from them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ _SET_BY_SEQUENCE = {
 
 @dataclass(frozen=True)
 class TaskSetup:
-    """What makes one task's trainer. `methods` are those whose state is carried from one task to the next."""
+    """The class and arguments of one task's trainer. `methods` are those whose state is carried between tasks."""
 
     trainer_class: type[ReplayMixin]
     options: dict[str, object]
@@ -78,7 +78,8 @@ class SequenceOptions:
         config.check_sequence(self.sequence, has_replay_dataset=self.replay_dataset is not None)
 
     def _check_replay_settings(self) -> None:
-        config, sequence, either = self.config, self.sequence, "replay_dataset or buffer_size"
+        config, sequence = self.config, self.sequence
+        either = "replay_dataset or buffer_size"
         replay = self.replay_dataset
         if replay is None and sequence.buffer_size:
             replay = "the buffer"
@@ -123,18 +124,20 @@ class SequenceOptions:
         return SequenceOptions(self.trainer_class, config, SequenceConfig(), None, (), options)
 
     def for_task(self, task: TaskStart, buffer: ReplayBuffer | None) -> TaskSetup:
-        """Return what makes a task's trainer, and fill in the task's `has_replay` and `protects_nothing`."""
+        """Return the setup of a task's trainer, and fill in the task's `has_replay` and `protects_nothing`."""
         replay, source_weights = self._replay(buffer)
-        task.has_replay = replay is not None or (self.config.auto and self._writes_rows(task))
+        task.has_replay = replay is not None or (self.config.auto and self._can_self_replay(task))
         task.protects_nothing = not (task.earlier or task.has_replay or self.config.tagged(PROTECTS))
         config = self._task_config(task, replay, source_weights)
 
         # The trainer makes the other methods that the config asks for, since `auto` may still change their settings.
         weighted = config.with_default_weights(without_self(replay)[1] is not None)
-        task_methods = [one for one in weighted.make_methods(task.has_replay) if overrides(one, "on_task_start")]
+        task_methods = [
+            method for method in weighted.make_methods(task.has_replay) if overrides(method, "on_task_start")
+        ]
         task_methods += self.sequence.make_methods()
-        # A method that needs replay rows sits out a first task that has none.
-        given = [method for method in self.methods if task.has_replay or "replay_rows" not in needs_of(method)]
+        # A method that needs replay rows is left out of a first task that has none.
+        user_methods = [method for method in self.methods if task.has_replay or "replay_rows" not in needs_of(method)]
 
         attributes = {"_config_class": RoDConfig if isinstance(config, RoDConfig) else ReplayConfig}
         trainer_class = type(
@@ -143,11 +146,11 @@ class SequenceOptions:
             {**attributes, "_task": task, "_task_methods": task_methods},
         )
         options = {**self.options, "replay_dataset": replay, "replay_config": config}
-        if given:
-            options["methods"] = given
+        if user_methods:
+            options["methods"] = user_methods
         if task.earlier:  # The model has the first task's adapter.
             options["peft_config"] = None
-        return TaskSetup(trainer_class, options, by_name([*task_methods, *given]))
+        return TaskSetup(trainer_class, options, by_name([*task_methods, *user_methods]))
 
     def _task_config(self, task: TaskStart, replay: object, source_weights: NumbersByName) -> ReplayConfig:
         """Return the config, without the settings that need data which this task lacks."""
@@ -164,23 +167,29 @@ class SequenceOptions:
         missing = [] if config.auto else [data for data in is_given if not is_given[data]]
         return config.without_data(missing, **changes)
 
-    def _writes_rows(self, task: TaskStart) -> bool:
+    def _can_self_replay(self, task: TaskStart) -> bool:
         return model_kind(task.model) == "causal" or self.config.self_replay_prompts is not None
 
     def _replay(self, buffer: ReplayBuffer | None) -> tuple[object, NumbersByName]:
-        """The user's sources and the buffer's tasks, and their weights."""
-        if not buffer or self.replay_dataset is None:
-            return buffer.by_task() if buffer else self.replay_dataset, self.config.replay_source_weights
-        rest, own = without_self(self.replay_dataset)
+        """Return a task's replay sources and their weights: the user's sources, and the buffer's rows by task."""
+        if not buffer:
+            return self.replay_dataset, self.config.replay_source_weights
+        if self.replay_dataset is None:
+            return buffer.by_task(), self.config.replay_source_weights
+        rest, self_source = without_self(self.replay_dataset)
         parts = [] if rest is None else load_parts(rest, "replay_dataset", "source", "replay")
         if any(part.cell for part in parts):
             retention = self.options.get("retention_dataset")
             slices = [] if retention is None else load_slices(retention)
             parts = with_public_names(parts, public_names(self.config, slices))
         sizes = {part.name: size_of(part.rows) for part in parts}
-        sizes |= {own: None} if own else {}
-        shares, share = source_shares(sizes, self.config.replay_source_weights), self.sequence.buffer_share
+        sources: dict[str, object] = {part.name: part for part in parts}
+        if self_source:
+            sizes[self_source] = None
+            sources[self_source] = SELF
+        shares = source_shares(sizes, self.config.replay_source_weights)
+        buffer_share = self.sequence.buffer_share
         tasks = {f"task {name}" if name in sizes else name: rows for name, rows in buffer.by_task().items()}
-        weights = {name: (1 - share) * part for name, part in zip(sizes, shares, strict=True)}
-        weights |= {name: share * len(rows) / len(buffer) for name, rows in tasks.items()}
-        return {part.name: part for part in parts} | ({own: SELF} if own else {}) | tasks, weights
+        weights = {name: (1 - buffer_share) * part for name, part in zip(sizes, shares, strict=True)}
+        weights |= {name: buffer_share * len(rows) / len(buffer) for name, rows in tasks.items()}
+        return {**sources, **tasks}, weights

@@ -1,4 +1,4 @@
-"""A task as the user gives it, and as it is once read."""
+"""`Task`, and the loading, checking and storing of a task's rows."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -64,6 +64,8 @@ class Task:
 
 @dataclass(frozen=True)
 class ReadTask:
+    """A `Task` whose data has been loaded and checked."""
+
     name: str
     train: Part | None
     test: Slice
@@ -71,7 +73,7 @@ class ReadTask:
 
     @cached_property
     def fingerprint(self) -> Json:
-        """Of the training rows."""
+        """The fingerprint of the training rows."""
         if self.train is None:
             return None
         part = part_to_trl_format(self.train)
@@ -79,26 +81,30 @@ class ReadTask:
         return Source(self.name, rows, None).fingerprint  # type: ignore[arg-type]
 
     def labels(self) -> list[str | int]:
-        """The classes in the training rows, sorted. Digits are a class's index."""
+        """Return the classes in the training rows, sorted. A string of digits is a class's index."""
         assert self.train is not None
-        rows, found = self.train.rows, set()
+        rows = self.train.rows
+        labels = set()
         if isinstance(rows, datasets.Dataset):
             rows = rows.select_columns([name for name in ("label", "labels") if name in rows.column_names])
         for index, row in enumerate(each_row(rows)):
             with locate_errors(self.train.where(index)):
-                found.add(_label(row))
-        if len({type(label) for label in found}) > 1:
+                labels.add(_label(row))
+        if len({type(label) for label in labels}) > 1:
             raise ValueError(f"{self.train.origin} has both names and numbers as labels. Use one or the other.")
-        return sorted(found)
+        return sorted(labels)
 
 
 def _label(row: Row) -> str | int:
     label = next((row[key] for key in ("label", "labels") if row.get(key) is not None), None)
-    label = label.tolist() if label is not None and hasattr(label, "tolist") else label
+    if label is not None and hasattr(label, "tolist"):
+        label = label.tolist()
     if isinstance(label, str) and (digits := label.strip().removesuffix(".0")).lstrip("-").isdecimal():
         label = int(digits)
-    if (isinstance(label, str) and label.strip()) or (isinstance(label, int) and 0 <= label < MAX_CLASSES):
-        return label if isinstance(label, str) else int(label)
+    if isinstance(label, str) and label.strip():
+        return label
+    if isinstance(label, int) and 0 <= label < MAX_CLASSES:
+        return int(label)
     raise ValueError(
         f"the 'label' must be a class's name, or its index below {MAX_CLASSES:,}, not {label!r:.40}. For several "
         "labels in a row, set the model's problem_type."
@@ -106,31 +112,34 @@ def _label(row: Row) -> str | int:
 
 
 def read_tasks(tasks: Sequence[Task]) -> list[ReadTask]:
+    """Load and check every task's data, so that bad input fails before the first task is trained."""
     if not isinstance(tasks, list | tuple) or not all(isinstance(task, Task) for task in tasks):
         raise TypeError("tasks must be a list of Task(name, train, test).")
     if not tasks:
         raise ValueError("tasks is empty. Give at least one Task.")
     names = [task.name.casefold() for task in tasks]
-    for task in (task for index, task in enumerate(tasks) if names[index] in names[:index]):
-        raise ValueError(f"Two tasks are named {task.name!r}, letter case aside. Give each its own name.")
+    for index, task in enumerate(tasks):
+        if names[index] in names[:index]:
+            raise ValueError(f"Two tasks are named {task.name!r}, letter case aside. Give each its own name.")
     return [ReadTask(task.name, _rows(task, "train"), _test(task), _rows(task, "validation")) for task in tasks]
 
 
-def _rows(task: Task, side: str) -> Part | None:
-    if (data := getattr(task, side)) is None:
+def _rows(task: Task, split: str) -> Part | None:
+    if (data := getattr(task, split)) is None:
         return None
-    where = f"The {side} data of the task {task.name!r}"
-    part = open_part(data, where, task.name, "source" if side == "train" else "slice")
+    where = f"The {split} data of the task {task.name!r}"
+    part = open_part(data, where, task.name, "source" if split == "train" else "slice")
     if is_stream(part.rows):
         raise ValueError(f"{where} is a stream, and a task must end. Take a sample, or see ReplayBuffer for streams.")
-    laid_out = map_rows(part := _with_label_names(part), lambda row: standard_row(row, answers=True))
-    if _needs_text(first_row(laid_out)):  # Its trainer would find a bad row only after the earlier tasks.
-        check_rows(laid_out, raw_format, _CHECKED_ROWS)
+    part = _with_label_names(part)
+    standardized = map_rows(part, lambda row: standard_row(row, answers=True))
+    if _needs_text(first_row(standardized)):  # Its trainer would find a bad row only after the earlier tasks.
+        check_rows(standardized, raw_format, _CHECKED_ROWS)
     return part
 
 
 def _needs_text(row: Row) -> bool:
-    """Whether it is raw, or has an answer and nothing to answer."""
+    """Return whether a row is untokenized, or has an answer but no input."""
     answers = ("label", "labels", "completion")
     return is_raw(row) or (isinstance(row, Mapping) and all(key in answers or row[key] is None for key in row))
 
@@ -141,14 +150,14 @@ def _test(task: Task) -> Slice:
     is_lm_eval_task = isinstance(settings.data, str) and settings.data.startswith("lm-eval:")
     if not (is_lm_eval_task or is_standard(settings.data)):
         settings = replace(settings, data=_with_label_names(open_part(settings.data, where, task.name, "slice")))
-    found = load_slices({task.name: replace(settings, target=True)}, where)
-    if len(found) > 1:
-        raise ValueError(f"{where} has {len(found)} slices, and a task has one score. Pass one of them.")
-    return found[0]
+    slices = load_slices({task.name: replace(settings, target=True)}, where)
+    if len(slices) > 1:
+        raise ValueError(f"{where} has {len(slices)} slices, and a task has one score. Pass one of them.")
+    return slices[0]
 
 
 def _with_label_names(part: Part) -> Part:
-    """Each dataset numbers its own classes from 0, so only their names tell one task's from another's."""
+    """Replace `ClassLabel` indices with names. Each dataset counts from 0, so only names tell tasks' classes apart."""
     for column, feature in (getattr(part.rows, "features", None) or {}).items():
         if column in ("label", "labels") and isinstance(feature, datasets.ClassLabel) and not is_stream(part.rows):
             table = cast(datasets.Dataset, part.rows)
@@ -158,7 +167,7 @@ def _with_label_names(part: Part) -> Part:
 
 
 def with_label_ids(part: Part, label_id: Callable[[object], object]) -> Part:
-    """For rows that go to the user's collator as they are."""
+    """Replace label names with class indices, for rows that go to the user's collator as they are."""
 
     def numbered(row: Row) -> Row:
         columns = [key for key in ("label", "labels") if isinstance(row, Mapping) and isinstance(row.get(key), str)]
@@ -173,7 +182,7 @@ def with_label_ids(part: Part, label_id: Callable[[object], object]) -> Part:
 
 
 def save_test(test: Slice, path: Path) -> None:
-    """For later calls, which then need not name the task. One with a metric of the user's own is not kept."""
+    """Store a test slice, so that later calls need not name the task. A slice that JSON cannot hold is skipped."""
     settings = {field.name: getattr(test, field.name) for field in fields(test) if field.name != "data"}
     try:
         stored = {"settings": storable(settings), "rows": [storable(row) for row in test.data.rows]}

@@ -1,4 +1,4 @@
-"""The contract that every method passes, for your own tests. It runs a tiny model on the CPU, and downloads nothing."""
+"""`check_method`, which tests your own `Method`. It runs a tiny model on the CPU, and downloads nothing."""
 
 import io
 import tempfile
@@ -13,7 +13,7 @@ from replay_trainer.distributed.engine import ENGINES
 from replay_trainer.files import Json
 from replay_trainer.methods.base import Method
 from replay_trainer.report.report import Report
-from replay_trainer.testing.launch import on_two_ranks
+from replay_trainer.testing.launch import run_on_two_ranks
 from replay_trainer.testing.trials import Subject, Trial
 
 __all__ = ["check_method"]
@@ -29,7 +29,7 @@ def check_method(make_method: Callable[[], Subject], *, engines: Collection[str]
     Args:
         make_method: Makes a new `Method` at each call. A `ReplayConfig` or `SequenceConfig` stands for the built-in
             methods that it asks for.
-        engines: Those to start two ranks of. By default, all that the method claims. ZeRO needs DeepSpeed.
+        engines: The engines to test on two ranks. By default, all that the method supports. ZeRO needs DeepSpeed.
     """
     with (
         tempfile.TemporaryDirectory() as name,
@@ -40,30 +40,33 @@ def check_method(make_method: Callable[[], Subject], *, engines: Collection[str]
         claimed = trial.engines()
         if unclaimed := [engine for engine in engines or () if engine not in claimed]:
             raise ValueError(f"engines has {unclaimed}, but the method works only on {claimed}.")
-        if trial.suits_one_run:
+        if trial.works_without_sequence:
             _check_runs(trial)
         whole = trial.sequence("sequence")
         advice = "What outlasts a task must be in state_dict, and come back from earlier_state in on_task_start."
         _check_same(whole, trial.interrupted_sequence("stopped"), "in a sequence that is taken up again", advice)
-        if not trial.suits_one_run:
+        if not trial.works_without_sequence:
             _check_same(whole, trial.sequence("split", splits=True), "with gradient accumulation", "")
         launched = [engine for engine in (claimed if engines is None else engines) if engine != "single"]
-        on_two_ranks(trial, launched)
+        run_on_two_ranks(trial, launched)
         advice = "Sum over the ranks with context.sum, leave out duplicate shards, or drop it from `engines`."
         for engine in launched:
-            for own in sorted((trial.folder / engine).iterdir()):
-                alone = whole if own.name == "sequence" else trial.folder / "whole"
-                found = own / whole.name if own.name == "sequence" else own
-                _check_same(alone, found, f"on two ranks under {ENGINES[engine]} ({own.name})", advice)
+            for case in sorted((trial.folder / engine).iterdir()):
+                if case.name == "sequence":
+                    expected, actual = whole, case / whole.name
+                else:
+                    expected, actual = trial.folder / "whole", case
+                _check_same(expected, actual, f"on two ranks under {ENGINES[engine]} ({case.name})", advice)
 
 
 def _check_runs(trial: Trial) -> None:
+    """Check that a single run is the same with accumulation and when resumed, and that its card shows the method."""
     whole = trial.run("whole")
     advice = "Weigh a loss by batch.weight, and count steps rather than passes."
     _check_same(whole, trial.run("split", splits=True), "with gradient accumulation", advice)
     if trial.works_without_replay:
-        own, split = (trial.run(f"own {splits}", replays=False, splits=splits) for splits in (False, True))
-        _check_same(own, split, "with gradient accumulation and no replay", advice)
+        unsplit, split = (trial.run(f"own {splits}", replays=False, splits=splits) for splits in (False, True))
+        _check_same(unsplit, split, "with gradient accumulation and no replay", advice)
     advice = "Put all that changes in state_dict, and read the starting weights in on_start, not in setup."
     _check_same(whole, trial.run("resumed", resume=whole), "when resumed from a checkpoint", advice)
     card = (whole / "README.md").read_text("utf-8").replace("\\", "")
@@ -78,16 +81,18 @@ def _summaries(folder: Path) -> dict[str, dict[str, Json]]:
     return training.get("methods", {}) if training else {}
 
 
-def _check_same(expected: Path, found: Path, case: str, advice: str) -> None:
-    first, second = (load_file(next(folder.glob("*model.safetensors"))) for folder in (expected, found))
+def _check_same(expected: Path, actual: Path, case: str, advice: str) -> None:
+    """Raise unless two output folders have the same weights and summaries. `case` and `advice` go in the message."""
+    first, second = (load_file(next(folder.glob("*model.safetensors"))) for folder in (expected, actual))
     if first.keys() != second.keys():
         raise AssertionError(f"The model has other weights {case}: {sorted(first.keys() ^ second.keys())[:3]}.")
     for name in first:
-        if not (gap := float((first[name] - second[name]).abs().max())) <= _TOLERANCE:
+        gap = float((first[name] - second[name]).abs().max())
+        if not gap <= _TOLERANCE:  # Written so that NaN fails too.
             raise AssertionError(f"The weights differ {case}: {name} by {gap:.2g}. {advice}".strip())
-    said = [_summaries(folder) for folder in (expected, found)]
-    if not _is_close(*said):
-        raise AssertionError(f"The summary differs {case}: {said[1]}, not {said[0]}. {advice}".strip())
+    summaries = [_summaries(folder) for folder in (expected, actual)]
+    if not _is_close(*summaries):
+        raise AssertionError(f"The summary differs {case}: {summaries[1]}, not {summaries[0]}. {advice}".strip())
 
 
 def _is_close(first: object, second: object) -> bool:

@@ -1,4 +1,4 @@
-"""The real engines, on two CPU ranks."""
+"""Settings and workarounds that run the real DDP, DeepSpeed and FSDP2 on two CPU ranks."""
 
 import inspect
 import os
@@ -26,12 +26,13 @@ def free_port() -> int:
 
 
 def rank_environment(rank: int, port: int) -> dict[str, str]:
-    """What a launcher would set."""
+    """Return the environment variables that a launcher would set for one of two ranks."""
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     return ON_CPU | place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
 def skip_the_long_build() -> None:
+    """Set DeepSpeed up for CPU ranks, without its shared-memory extension, which is slow to compile."""
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -40,46 +41,50 @@ def skip_the_long_build() -> None:
 
 @cache
 def _gather_as_on_gpus() -> None:
-    """For older versions of DeepSpeed, on Gloo.
+    """Patch the all-gathers of older DeepSpeed versions so that they work on Gloo.
 
-    ZeRO-3 waits only for the last of several gathers, which there may not be the last to end. ZeRO-1 and 2 gather into
-    a tensor that needs a gradient, which it refuses.
+    ZeRO-3 waits only for the last of several gathers, which on Gloo may not be the last to finish. ZeRO-1 and 2 gather
+    into a tensor that requires a gradient, which Gloo refuses.
     """
     from deepspeed import comm
     from deepspeed.runtime.zero.partition_parameters import Init
 
-    def waiting(gather: Callable[..., Any], *args: object, **kwargs: object) -> object:
-        (handle := gather(*args, **kwargs)).wait()
+    def gather_and_wait(gather: Callable[..., Any], *args: object, **kwargs: object) -> object:
+        handle = gather(*args, **kwargs)
+        handle.wait()
         return handle
 
     def gather_all(*args: object, **kwargs: object) -> object:
         names = ("all_gather", "all_gather_into_tensor")
-        with patched(comm, **{name: partial(waiting, getattr(comm, name)) for name in names}):
+        with patched(comm, **{name: partial(gather_and_wait, getattr(comm, name)) for name in names}):
             return coalesced(*args, **kwargs)
 
-    def detached(output: torch.Tensor, own: torch.Tensor, *args: object, **kwargs: object) -> object:
-        return into_tensor(output.detach(), own.detach(), *args, **kwargs)
+    def detached(output: torch.Tensor, shard: torch.Tensor, *args: object, **kwargs: object) -> object:
+        return into_tensor(output.detach(), shard.detach(), *args, **kwargs)
 
     into_tensor = comm.all_gather_into_tensor
-    if "launch_handles[-1]" in inspect.getsource(coalesced := Init._allgather_params_coalesced):
+    coalesced = Init._allgather_params_coalesced
+    if "launch_handles[-1]" in inspect.getsource(coalesced):
         Init._allgather_params_coalesced = gather_all
         comm.all_gather_into_tensor = detached
 
 
 def settings(engine: str) -> dict[str, object]:
-    """For steps of 8 rows. An engine's name may be followed by `offload`, `lean` or `bf16`."""
-    found: dict[str, object] = (
-        {} if engine == "single" else {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    )
+    """Return an engine's training arguments, for steps of 8 rows. Its name may end in `offload`, `lean` or `bf16`."""
+    options: dict[str, object] = {}
+    if engine != "single":
+        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     if engine.startswith("zero"):
-        found["deepspeed"] = _deepspeed_config(engine)
+        options["deepspeed"] = _deepspeed_config(engine)
     if engine.startswith("fsdp"):
-        found |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": "lean" in engine}}
-    return found | ({"bf16": True} if "bf16" in engine else {})
+        options |= {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": "lean" in engine}}
+    if "bf16" in engine:
+        options["bf16"] = True
+    return options
 
 
 def _deepspeed_config(engine: str) -> dict[str, object]:
-    """With sizes so small that a tiny model is cut into many parts."""
+    """Return a DeepSpeed config with buckets so small that even a tiny model is split into many."""
     sharding: dict[str, object] = {"stage": int(engine[4]), "reduce_bucket_size": 1000}
     if "offload" in engine:
         sharding |= {"offload_optimizer": {"device": "cpu"}}
@@ -97,27 +102,28 @@ def _deepspeed_config(engine: str) -> dict[str, object]:
 
 
 def keeping_fsdp(cls: type[Arguments]) -> type[Arguments]:
-    """On a CPU, Accelerate would otherwise run DDP in its place."""
+    """Return a subclass of the arguments that keeps FSDP on a CPU, where Accelerate would run DDP instead."""
     name = f"FSDP{cls.__name__}"
 
     def __post_init__(self: Arguments) -> None:
         cls.__post_init__(self)
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
 
-    # Trainer stores its arguments, for which their class must be found by name.
+    # Trainer pickles its arguments, so their class must be importable by name.
     return globals().setdefault(name, type(name, (cls,), {"__post_init__": __post_init__, "__module__": __name__}))
 
 
 @cache
 def _allow_numbered_cpus() -> None:
-    """On several CPU ranks, older versions of Trainer resume an optimizer onto "cpu:0", which torch does not know."""
+    """Let `torch.load` map to "cpu:0", where older versions of Trainer resume an optimizer on several CPU ranks."""
     torch.serialization.register_package(9, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
 
 
-def arguments(cls: type[Arguments], **given: Any) -> Arguments:
+def arguments(cls: type[Arguments], **kwargs: Any) -> Arguments:
+    """Return training arguments of class `cls` that work on CPU ranks under the engine that they name."""
     _allow_numbered_cpus()
-    args = (keeping_fsdp(cls) if "fsdp" in given else cls)(**given)
-    if "deepspeed" in given:  # Accelerate leaves that out if another engine has started the ranks.
+    args = (keeping_fsdp(cls) if "fsdp" in kwargs else cls)(**kwargs)
+    if "deepspeed" in kwargs:  # Accelerate leaves that out if another engine has started the ranks.
         import deepspeed
 
         deepspeed.init_distributed("gloo")
@@ -125,6 +131,7 @@ def arguments(cls: type[Arguments], **given: Any) -> Arguments:
 
 
 def forget_the_engine() -> None:
+    """Reset the global state of Accelerate and DeepSpeed, so that this process can run another engine."""
     unset_hf_deepspeed_config()
     AcceleratorState._reset_state(reset_partial_state=True)
     for name in (

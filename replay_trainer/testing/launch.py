@@ -15,11 +15,11 @@ import dill
 from replay_trainer.testing import engines
 from replay_trainer.testing.trials import Trial
 
-_MOST_SECONDS_AN_ENGINE = 300
+_TIMEOUT_SECONDS_PER_ENGINE = 300
 
 
-def on_two_ranks(trial: Trial, names: Sequence[str]) -> None:
-    """Each engine's results go in a folder of its name."""
+def run_on_two_ranks(trial: Trial, names: Sequence[str]) -> None:
+    """Run the trial in two processes under each named engine. The results go in a folder of the engine's name."""
     if not names:
         return
     if any(name.startswith("zero") for name in names) and importlib.util.find_spec("deepspeed") is None:
@@ -27,30 +27,35 @@ def on_two_ranks(trial: Trial, names: Sequence[str]) -> None:
             "The method claims ZeRO. Install replay-trainer[deepspeed], or pass engines=['ddp', 'fsdp2']."
         )
     # A test file or a recipe may have been loaded from a path, under a name that cannot be imported.
-    owners = {getattr(found, "__module__", "") for found in (trial.make, type(trial.make()))} - {"__main__"}
-    files = {name: file for name in owners if (file := getattr(sys.modules.get(name), "__file__", None))}
+    modules = {getattr(value, "__module__", "") for value in (trial.make, type(trial.make()))} - {"__main__"}
+    files = {name: file for name in modules if (file := getattr(sys.modules.get(name), "__file__", None))}
     job = json.dumps([files, names]).encode() + b"\n" + dill.dumps(trial, recurse=True)
-    paths = {"PYTHONPATH": sys.path, "PATH": [os.path.dirname(sys.executable), os.environ.get("PATH", "")]}
-    shared, port = os.environ | {name: os.pathsep.join(own) for name, own in paths.items()}, engines.free_port()
-    command, logs = [sys.executable, "-c", f"from {__name__} import as_a_rank; as_a_rank()"], []
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")]),
+        "OMP_NUM_THREADS": "1",
+    }
+    port = engines.free_port()
+    command = [sys.executable, "-c", f"from {__name__} import run_rank; run_rank()"]
+    logs = [trial.folder / f"rank {rank}.log" for rank in range(2)]
     with ExitStack() as stack:
-        ranks = []
+        processes = []
         for rank in range(2):
-            logs.append(trial.folder / f"rank {rank}.log")
-            log, environment = stack.enter_context(logs[-1].open("wb")), shared | engines.rank_environment(rank, port)
-            ranks.append(
-                subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment | {"OMP_NUM_THREADS": "1"}
-                )
-            )
-            stack.enter_context(ranks[-1])
-            stack.callback(ranks[-1].kill)
-        for process in ranks:
+            log = stack.enter_context(logs[rank].open("wb"))
+            env = environment | engines.rank_environment(rank, port)
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+            stack.callback(processes[-1].kill)
+        for process in processes:
             assert process.stdin is not None
             process.stdin.write(job)
             process.stdin.close()
-        deadline = time.monotonic() + _MOST_SECONDS_AN_ENGINE * len(names)
-        while None in (codes := [one.poll() for one in ranks]) and not any(codes) and time.monotonic() < deadline:
+        deadline = time.monotonic() + _TIMEOUT_SECONDS_PER_ENGINE * len(names)
+        while True:
+            codes = [process.poll() for process in processes]
+            if None not in codes or any(codes) or time.monotonic() >= deadline:
+                break
             time.sleep(0.1)
     if codes != [0, 0]:
         failed = next((rank for rank, code in enumerate(codes) if code), 0)
@@ -61,19 +66,20 @@ def on_two_ranks(trial: Trial, names: Sequence[str]) -> None:
         )
 
 
-def as_a_rank() -> None:
+def run_rank() -> None:
+    """Read a job from stdin, and run its trial under each engine. This is each process's entry point."""
     files, names = json.loads(sys.stdin.buffer.readline())
     for name, file in files.items():
         if name not in sys.modules and (spec := importlib.util.spec_from_file_location(name, file)) and spec.loader:
             sys.modules[name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules[name])
-    given: Trial = dill.load(sys.stdin.buffer)
+    base_trial: Trial = dill.load(sys.stdin.buffer)
     if any(name.startswith("zero") for name in names):
         engines.skip_the_long_build()
     for name in names:
-        trial = replace(given, folder=given.folder / name, engine=name)
+        trial = replace(base_trial, folder=base_trial.folder / name, engine=name)
         trial.folder.mkdir(exist_ok=True)
-        if trial.suits_one_run:
+        if trial.works_without_sequence:
             trial.run("resumed", resume=trial.run("whole"))
         if trial.acts_between_tasks:
             trial.sequence("sequence")

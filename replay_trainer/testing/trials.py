@@ -1,4 +1,4 @@
-"""The tiny runs that the contract compares. Each returns the folder with its model and card."""
+"""The tiny training runs that `check_method` compares."""
 
 import random
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def _tokenizer() -> transformers.PreTrainedTokenizerFast:
 
 
 def _rows(count: int, seed: int) -> list[Row]:
-    """Of unequal lengths, so that a mean of the passes' means is not the step's."""
+    """Return rows of unequal lengths, so that a mean of the passes' means differs from the step's mean."""
     rng = random.Random(seed)
     texts = (rng.choices(range(3, _WORDS), k=rng.randint(3, 14)) for _ in range(count))
     return [{"input_ids": ids, "labels": ids} for ids in texts]
@@ -74,6 +74,14 @@ class _StopAfterTheCheckpoint(TrainerCallback):
 
 @dataclass(frozen=True)
 class Trial:
+    """Runs a method in several ways. Each run returns the folder with its model and card.
+
+    Attributes:
+        make: Returns a new method, or a config that stands for built-in ones.
+        folder: Where the runs' output folders go.
+        engine: The engine to train under.
+    """
+
     make: Callable[[], Subject]
     folder: Path
     engine: str = "single"
@@ -85,6 +93,7 @@ class Trial:
             raise ValueError("make_method must make a new Method at each call, or a resume would prove nothing.")
 
     def engines(self) -> list[str]:
+        """Return the engines that the method, or all of a config's methods, support."""
         if isinstance(made := self.make(), Method):
             return engines_of(made)
         if isinstance(made, ReplayConfig):
@@ -94,7 +103,7 @@ class Trial:
         return [name for name in ENGINES if all(name in engines_of(method) for method in methods)]
 
     @property
-    def suits_one_run(self) -> bool:
+    def works_without_sequence(self) -> bool:
         return not isinstance(self.make(), SequenceConfig)
 
     @property
@@ -103,15 +112,26 @@ class Trial:
 
     @property
     def acts_between_tasks(self) -> bool:
-        return overrides(made, "on_task_start") if isinstance(made := self.make(), Method) else not self.suits_one_run
+        made = self.make()
+        if isinstance(made, Method):
+            return overrides(made, "on_task_start")
+        return isinstance(made, SequenceConfig)
 
     def _options(self, name: str, replays: bool, splits: bool) -> dict[str, Any]:
+        """Return a trainer's arguments. `replays` adds replay rows, and `splits` uses gradient accumulation."""
         made, tokenizer = self.make(), _tokenizer()
         settings = _SETTINGS | engines.settings(self.engine) | {"output_dir": str(self.folder / name)}
-        settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4} if splits else {}
-        key = {Method: "methods", ReplayConfig: "replay_config", SequenceConfig: "sequence_config"}
+        if splits:
+            settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+        subject: dict[str, object]
+        if isinstance(made, Method):
+            subject = {"methods": [made]}
+        elif isinstance(made, ReplayConfig):
+            subject = {"replay_config": made}
+        else:
+            subject = {"sequence_config": made}
         return {
-            next(key[cls] for cls in key if isinstance(made, cls)): [made] if isinstance(made, Method) else made,
+            **subject,
             "args": engines.arguments(TrainingArguments, **settings),
             "data_collator": transformers.DataCollatorForSeq2Seq(tokenizer),
             "processing_class": tokenizer,
@@ -130,12 +150,12 @@ class Trial:
 
     def sequence(self, name: str, count: int = 2, stops: bool = False, splits: bool = False) -> Path:
         tasks = [Task(f"task {index}", _rows(32, 3 + index), _rows(4, 9 + index)) for index in range(count)]
-        options = self._options(name, self.suits_one_run, splits)
-        train_sequence(_model(), tasks, callbacks=[_StopAfterTheCheckpoint()] * stops, **options)
+        options = self._options(name, self.works_without_sequence, splits)
+        train_sequence(_model(), tasks, callbacks=[_StopAfterTheCheckpoint()] if stops else [], **options)
         return self.folder / name / tasks[-1].name
 
     def interrupted_sequence(self, name: str) -> Path:
-        """Three calls: the first task, the second up to its checkpoint, and the rest."""
+        """Train a sequence in three calls: the first task, the second up to its checkpoint, and the rest."""
         self.sequence(name, 1)
         with suppress(_Stopped):
             self.sequence(name, stops=True)

@@ -1,4 +1,4 @@
-"""The overrides by which a trainer hands its loader, its steps and its checkpoints to the run."""
+"""The `Trainer` overrides that pass data loading, training steps and checkpointing on to the `Run`."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -25,7 +25,10 @@ else:
 
 
 class StepHooks(_Base):
-    """All that the options keep is in `_replay`, so that none of it collides with a subclass's attributes."""
+    """The training-loop half of `ReplayMixin`.
+
+    All state is kept in `_replay`, so that it cannot collide with a subclass's attributes.
+    """
 
     _replay: Run
 
@@ -37,10 +40,11 @@ class StepHooks(_Base):
         return self._replay_backend.prepare_dataset(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
-        """With replay on, each item is a micro-batch as a list of passes, whose `inputs` are the collated rows."""
+        """Return the loader. With replay on, each item is a micro-batch as a list of `ForwardPass` objects."""
         policy = self._replay.policy
-        is_ours = isinstance(policy, OwnLoaderPolicy) and not isinstance(policy, AddedReplay)
-        return cast(OwnLoaderPolicy, policy).loader() if is_ours else super().get_train_dataloader()
+        if isinstance(policy, OwnLoaderPolicy) and not isinstance(policy, AddedReplay):
+            return policy.loader()
+        return super().get_train_dataloader()
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
         if isinstance(dataloader, MixedLoader):
@@ -48,29 +52,38 @@ class StepHooks(_Base):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def num_examples(self, dataloader: DataLoader) -> int:
-        return dataloader.sampler.size or 0 if isinstance(dataloader, MixedLoader) else super().num_examples(dataloader)
+        if isinstance(dataloader, MixedLoader):
+            return dataloader.sampler.size or 0
+        return super().num_examples(dataloader)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[object], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], torch.Tensor | int | None]:
-        run, policy, regrouped = self._replay, self._replay.policy, self._replay_backend.regrouped
+        """Queue one step's forward passes in `run.pending`, and return the inputs of each micro-batch's first pass."""
+        run, backend = self._replay, self._replay_backend
+        policy = run.policy
         if isinstance(policy, OwnLoaderPolicy) and not isinstance(policy, AddedReplay):
             if not isinstance(self.callback_handler.train_dataloader, MixedLoader):
                 raise RuntimeError(
                     "Replay happens in get_train_dataloader, so an override must return super()'s loader."
                 )
-            run.pending = deque(regrouped(policy.micro_batches(epoch_iterator, num_batches), policy.groups))
+            run.pending = deque(
+                backend.group_by_length(policy.micro_batches(epoch_iterator, num_batches), policy.groups)
+            )
             return [passes[0].inputs for passes in run.pending], torch.tensor(policy.weigh(list(run.pending)))
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if isinstance(policy, TrainerLoaderPolicy | AddedReplay):
-            run.pending = deque(regrouped(policy.passes(batches), None))
+            run.pending = deque(backend.group_by_length(policy.passes(batches), None))
             policy.weigh(list(run.pending))
         return batches, count
 
     def training_step(
         self, model: torch.nn.Module, inputs: dict[str, Any], num_items_in_batch: torch.Tensor | int | None = None
     ) -> torch.Tensor:
-        """Rows that differ in weight or collator take separate passes. `inputs` is the first."""
+        """Train on one micro-batch, and return its loss.
+
+        Rows that differ in loss weight or collator take separate forward passes. `inputs` is the first pass's.
+        """
         run, backend = self._replay, self._replay_backend
         if not run.pending:
             return super().training_step(model, inputs, num_items_in_batch)
@@ -82,7 +95,7 @@ class StepHooks(_Base):
             backend.count_extra_pass(batch.inputs)
         first = replace(first, inputs=inputs)
         if first.from_parent_loader:
-            loss = sum(losses, backend.parents_pass(model, first, run.around_loss, num_items_in_batch))
+            loss = sum(losses, backend.train_parent_pass(model, first, run.around_loss, num_items_in_batch))
         else:
             loss = sum(losses, backend.train_pass(model, first, run.around_loss))
         if not run.pending:
@@ -90,12 +103,15 @@ class StepHooks(_Base):
         return loss
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        """Trainer takes one step too many if it resumes a run that reached `max_steps` within an epoch."""
+        """Run an epoch, unless a resumed run has already reached `max_steps`.
+
+        Trainer takes one step too many if it resumes a run that reached `max_steps` within an epoch.
+        """
         if self._replay.is_on and self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
             return
-        is_ours = isinstance(self.callback_handler.train_dataloader, MixedLoader)
-        with self._replay_backend.resuming_with(self.get_resumed_dataloader) if is_ours else nullcontext():
+        is_mixed = isinstance(self.callback_handler.train_dataloader, MixedLoader)
+        with self._replay_backend.patch_batch_skipping(self.get_resumed_dataloader) if is_mixed else nullcontext():
             super()._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:

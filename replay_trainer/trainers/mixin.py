@@ -1,4 +1,4 @@
-"""What adds replay, methods and a retention report to a `Trainer` subclass."""
+"""`ReplayMixin` adds replay, continual-learning methods and a retention report to a `Trainer` subclass."""
 
 import inspect
 import logging
@@ -35,19 +35,21 @@ Mixed = TypeVar("Mixed", bound=type)
 _LOGGER = logging.getLogger("replay_trainer")
 
 
-def given(scope: Mapping[str, object]) -> dict[str, Any]:
-    """An `__init__`'s arguments from its `locals()`, to pass on without listing them twice."""
+def init_arguments(scope: Mapping[str, object]) -> dict[str, Any]:
+    """Return an `__init__`'s arguments from its `locals()`, to pass them on without listing them twice."""
     return {name: value for name, value in scope.items() if name not in ("self", "__class__")}
 
 
-def with_parents_signature(cls: Mixed) -> Mixed:
-    """For `help()`, where the parent's arguments differ between versions and so cannot be spelled out."""
-    ours, theirs = (inspect.signature(base).parameters for base in cls.__bases__)
-    added = [found for found in ours.values() if found.kind == found.KEYWORD_ONLY]
-    added += [inspect.Parameter("peft_config", inspect.Parameter.KEYWORD_ONLY, default=None)] * (
-        "peft_config" not in theirs
-    )
-    cls.__signature__ = inspect.Signature([*theirs.values(), *added])  # type: ignore[attr-defined]
+def with_parent_signature(cls: Mixed) -> Mixed:
+    """Give a class its parent trainer's signature plus `ReplayMixin`'s arguments, for `help()`.
+
+    This is for parents whose arguments differ between versions, and so cannot be spelled out.
+    """
+    mixin_parameters, parent_parameters = (inspect.signature(base).parameters for base in cls.__bases__)
+    added = [parameter for parameter in mixin_parameters.values() if parameter.kind == parameter.KEYWORD_ONLY]
+    if "peft_config" not in parent_parameters:
+        added.append(inspect.Parameter("peft_config", inspect.Parameter.KEYWORD_ONLY, default=None))
+    cls.__signature__ = inspect.Signature([*parent_parameters.values(), *added])  # type: ignore[attr-defined]
     return cls
 
 
@@ -61,9 +63,9 @@ class ReplayMixin(StepHooks):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
-        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
-            author of self-replay rows and the report's baseline, in place of the starting model. It undoes
-            that tune, unless the tune's rows are trained on or replayed.
+        base_model: The model before an earlier tune, or its folder or Hub id. It replaces the starting model as the
+            distillation teacher, the penalty's anchor, the generator of self-replay rows and the report's baseline.
+            Training then undoes the earlier tune, unless that tune's rows are trained on or replayed.
         peft_config: A PEFT adapter to add to the model.
     """
 
@@ -82,7 +84,7 @@ class ReplayMixin(StepHooks):
         base_model: torch.nn.Module | PathLike | None = None,
         **kwargs: Any,
     ) -> None:
-        config = self.replay_config = self._own_config(replay_config)
+        config = self.replay_config = self._checked_config(replay_config)
         with private_rng(0):
             slices = None if retention_dataset is None else load_slices(retention_dataset)
         options = Options(
@@ -91,7 +93,7 @@ class ReplayMixin(StepHooks):
             retention_dataset=slices,
             methods=check_methods(methods),
             base_model=base_model,
-            policy_factory=self._policy_factory(replay_dataset, kwargs),
+            policy_factory=self._make_policy_factory(replay_dataset, kwargs),
             task=self._task,
             task_methods=self._task_methods,
         )
@@ -118,21 +120,24 @@ class ReplayMixin(StepHooks):
             )
 
     @classmethod
-    def _own_config(cls, config: ReplayConfig | None) -> ReplayConfig:
-        """A `RoDConfig` is a `ReplayConfig` too, but another trainer would ignore its further settings."""
+    def _checked_config(cls, config: ReplayConfig | None) -> ReplayConfig:
+        """Return the config or a default one, and raise if it has the wrong class for this trainer.
+
+        A `RoDConfig` is a `ReplayConfig` too, but any trainer other than RoD's would ignore its extra settings.
+        """
         wanted = cls._config_class
         config = wanted() if config is None else config
         if not isinstance(config, wanted) or isinstance(config, RoDConfig) != (wanted is RoDConfig):
             raise TypeError(f"{cls.__name__}'s replay_config is a {wanted.__name__}, not a {type(config).__name__}.")
         return config
 
-    def _policy_factory(self, replay_dataset: object, kwargs: dict[str, object]) -> PolicyFactory | None:
+    def _make_policy_factory(self, replay_dataset: object, kwargs: dict[str, object]) -> PolicyFactory | None:
         if isinstance(replay_dataset, ReplayBuffer):
             return BufferPolicyFactory(replay_dataset, self.replay_config)
         return None
 
     def _add_lora(self, arguments: ParentArguments) -> None:
-        """Have the parent add the adapter if it can, and else add it to the model here."""
+        """Pass the LoRA config to the parent if it takes a `peft_config`, and otherwise wrap the model here."""
         model: Any = arguments["model"]
         optimizers: Any = arguments["optimizers"]
         if optimizers and optimizers[0] is not None:
@@ -146,7 +151,8 @@ class ReplayMixin(StepHooks):
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         model = super().call_model_init(trial)
-        model = self._replay_lora.add_to(model, self.args) if self._replay_lora.is_wanted else model
+        if self._replay_lora.is_wanted:
+            model = self._replay_lora.add_to(model, self.args)
         if self._replay.is_training:
             self._replay.start_from(model)
         return model
@@ -157,23 +163,25 @@ class ReplayMixin(StepHooks):
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        """With the retention figure that `metric_for_best_model` names, if it names one."""
-        # First, since logging flushes TRL's means.
-        figure = self._replay.reporter.figure_for(kwargs.get("metric_key_prefix", "eval"))
+        """Evaluate as the parent does, and add the retention metric that `metric_for_best_model` names, if any."""
+        # Measuring logs, which flushes TRL's running means, so it must come before the parent's loop.
+        retention_metrics = self._replay.reporter.best_model_metrics(kwargs.get("metric_key_prefix", "eval"))
         output = super().evaluation_loop(*args, **kwargs)
         if output.metrics is not None:
-            output.metrics.update(figure)
+            output.metrics.update(retention_metrics)
         return output
 
     def train(self, resume_from_checkpoint: PathLike | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Train as the parent does, and then measure the weights that it leaves."""
+        """Train as the parent does, and then measure retention on the final weights."""
         run = self._replay
         if run.is_on:
-            run.prepare(checkpoint := checkpoints.to_resume(run.backend, resume_from_checkpoint))
+            checkpoint = checkpoints.to_resume(run.backend, resume_from_checkpoint)
+            run.prepare(checkpoint)
             resume_from_checkpoint = checkpoint and str(checkpoint)
+        elif resume_from_checkpoint is True:
+            resuming.check_had_no_methods(get_last_checkpoint(run.backend.output_dir))
         elif resume_from_checkpoint:
-            named = resume_from_checkpoint
-            resuming.check_had_no_methods(get_last_checkpoint(run.backend.output_dir) if named is True else named)
+            resuming.check_had_no_methods(resume_from_checkpoint)
         with run.training():
             result = super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[arg-type]
         run.finish()
@@ -186,11 +194,11 @@ class ReplayMixin(StepHooks):
 
     @property
     def exit_code(self) -> int:
-        """For a script to exit with, after training: 0 for a pass or no budget, 1 for a failure, 3 if inconclusive."""
+        """An exit code for a script, after training: 0 for a pass or no budget, 1 for a failure, 3 if inconclusive."""
         return self._replay.reporter.report().exit_code
 
     def retention_report(self) -> Report:
-        """The drop on each slice, from the starting model to the weights that training left or that were last saved."""
+        """Return the drop on each slice, from the starting model to the final or last saved weights."""
         reporter = self._replay.reporter
         if reporter.monitor is None:
             raise ValueError("There is no retention report without retention_dataset. Pass one to the trainer.")
@@ -203,7 +211,7 @@ class ReplayMixin(StepHooks):
     def save_importance(self, path: PathLike) -> None:
         """Write the penalty's importance to a file, for `ewc_importance_file`. All ranks must call this.
 
-        Before `train` it is estimated now. After it, SI's and online EWC's include the task that was just trained.
+        Before `train`, this estimates it. After `train`, SI's and online EWC's include the task that was just trained.
         """
         for method in self._replay.methods.values():
             if save := getattr(method, "save_importance", None):
@@ -221,12 +229,13 @@ class ReplayMixin(StepHooks):
                 run.reporter.cards.add_licence(Path(output_dir))
             return
         folder = Path(output_dir or run.backend.output_dir)
-        self._measure_or_save(folder)
+        self._measure_or_rescue(folder)
         run.reporter.cards.before_saving(folder, run.is_on, has_failed=run.is_on and run.reporter.has_failed())
         super().save_model(output_dir, _internal_call)
         run.reporter.write_card(folder)
 
-    def _measure_or_save(self, folder: Path) -> None:
+    def _measure_or_rescue(self, folder: Path) -> None:
+        """Measure retention. If that fails, save the weights to `folder` before raising, so that they are not lost."""
         reporter = self._replay.reporter
         try:
             reporter.measure()
@@ -245,8 +254,8 @@ class ReplayMixin(StepHooks):
     def push_to_hub(self, *args: Any, **kwargs: Any) -> CommitInfo | None:  # type: ignore[override]
         """Push as the parent does. A model that failed is only saved, with a warning, unless `push_on_budget_miss`."""
         run = self._replay
-        self._measure_or_save(run.backend.output_dir)
-        if cause := run.reporter.why_not_to_push():
+        self._measure_or_rescue(run.backend.output_dir)
+        if cause := run.reporter.reason_not_to_push():
             self.save_model(_internal_call=True)  # As the parent's push would have.
             warnings.warn(
                 f"Nothing was pushed. {cause} The model is saved in {run.backend.output_dir}. To push it anyway, set "

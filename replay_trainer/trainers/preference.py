@@ -2,10 +2,10 @@
 
 from trl import DPOTrainer, GRPOTrainer, KTOTrainer
 
-from replay_trainer.trainers.mixin import ReplayMixin, with_parents_signature
+from replay_trainer.trainers.mixin import ReplayMixin, with_parent_signature
 
 
-@with_parents_signature
+@with_parent_signature
 class ReplayDPOTrainer(ReplayMixin, DPOTrainer):
     """A `trl.DPOTrainer` that adds replay rows to each step, and reports what the model forgot.
 
@@ -14,11 +14,11 @@ class ReplayDPOTrainer(ReplayMixin, DPOTrainer):
     """
 
 
-@with_parents_signature
+@with_parent_signature
 class ReplayKTOTrainer(ReplayMixin, KTOTrainer):
     """A `trl.KTOTrainer` that adds replay rows to each step, as `ReplayDPOTrainer` does."""
 
 
-@with_parents_signature
+@with_parent_signature
 class ReplayGRPOTrainer(ReplayMixin, GRPOTrainer):
     """A `trl.GRPOTrainer` that adds replay rows to each step, as `ReplayDPOTrainer` does. A completion is one row."""

@@ -18,16 +18,20 @@ from replay_trainer.methods.base import Method
 from replay_trainer.methods.config import ReplayConfig, RoDConfig
 from replay_trainer.replay.rod.on_demand import ReplayOnDemand, RoDPolicyFactory
 from replay_trainer.scoped import patched
-from replay_trainer.trainers.mixin import ReplayMixin, given
+from replay_trainer.trainers.mixin import ReplayMixin, init_arguments
 
 
 class RoDMixin(ReplayMixin):
+    """The hooks that `RoDTrainer` and `RoDSFTTrainer` share."""
+
     _config_class: type[ReplayConfig] = RoDConfig
 
-    def _policy_factory(self, replay_dataset: object, kwargs: dict[str, object]) -> RoDPolicyFactory | None:
-        """A sequence's task that has no replay rows to choose from gets a plain `ReplayConfig`."""
-        config, reference = self.replay_config, kwargs.pop("reference_model", None)
-        return RoDPolicyFactory(config, replay_dataset, reference) if isinstance(config, RoDConfig) else None
+    def _make_policy_factory(self, replay_dataset: object, kwargs: dict[str, object]) -> RoDPolicyFactory | None:
+        """Return RoD's policy factory, or None for a sequence's task that has no replay rows to choose from."""
+        reference = kwargs.pop("reference_model", None)
+        if not isinstance(self.replay_config, RoDConfig):  # The sequence gave this task a plain `ReplayConfig`.
+            return None
+        return RoDPolicyFactory(self.replay_config, replay_dataset, reference)
 
     def train(
         self, resume_from_checkpoint: PathLike | bool | None = None, trial: object = None, *args: Any, **kwargs: Any
@@ -42,7 +46,7 @@ class RoDMixin(ReplayMixin):
 
 
 class RoDTrainer(RoDMixin, Trainer):
-    """A `transformers.Trainer` whose every step trains the rows with the most left to learn, or the most forgotten.
+    """A `transformers.Trainer` with Replay on Demand: each step trains the least learned or most forgotten rows.
 
     It takes all of `Trainer`'s arguments.
 
@@ -51,9 +55,9 @@ class RoDTrainer(RoDMixin, Trainer):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
-        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
-            author of self-replay rows and the report's baseline, in place of the starting model. It undoes
-            that tune, unless the tune's rows are trained on or replayed.
+        base_model: The model before an earlier tune, or its folder or Hub id. It replaces the starting model as the
+            distillation teacher, the penalty's anchor, the generator of self-replay rows and the report's baseline.
+            Training then undoes the earlier tune, unless that tune's rows are trained on or replayed.
         reference_model: A model tuned on the new data, or the folder or Hub id of one or of an adapter. It may be
             smaller, but must have the same tokenizer. Without one, `train` first trains such a specialist.
         peft_config: A PEFT adapter to add to the model.
@@ -83,4 +87,4 @@ class RoDTrainer(RoDMixin, Trainer):
         methods: Sequence[Method] | None = None,
         base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
-        super().__init__(**given(locals()))
+        super().__init__(**init_arguments(locals()))

@@ -17,7 +17,7 @@ from replay_trainer.data.tokenizing import Processor
 from replay_trainer.files import PathLike
 from replay_trainer.methods.base import Method
 from replay_trainer.methods.config import ReplayConfig, RoDConfig
-from replay_trainer.trainers.mixin import ReplayMixin, given
+from replay_trainer.trainers.mixin import ReplayMixin, init_arguments
 from replay_trainer.trainers.rod import RoDMixin
 
 
@@ -32,9 +32,9 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
-        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
-            author of self-replay rows and the report's baseline, in place of the starting model. It undoes
-            that tune, unless the tune's rows are trained on or replayed.
+        base_model: The model before an earlier tune, or its folder or Hub id. It replaces the starting model as the
+            distillation teacher, the penalty's anchor, the generator of self-replay rows and the report's baseline.
+            Training then undoes the earlier tune, unless that tune's rows are trained on or replayed.
     """
 
     def __init__(
@@ -61,11 +61,11 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
         methods: Sequence[Method] | None = None,
         base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
-        super().__init__(**given(locals()))
+        super().__init__(**init_arguments(locals()))
 
 
 class RoDSFTTrainer(RoDMixin, SFTTrainer):
-    """A `trl.SFTTrainer` whose every step trains the rows with the most left to learn, or the most forgotten.
+    """A `trl.SFTTrainer` with Replay on Demand: each step trains the least learned or most forgotten rows.
 
     It takes all of `SFTTrainer`'s arguments, and the others that `RoDTrainer` describes.
     """
@@ -95,4 +95,4 @@ class RoDSFTTrainer(RoDMixin, SFTTrainer):
         methods: Sequence[Method] | None = None,
         base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
-        super().__init__(**given(locals()))
+        super().__init__(**init_arguments(locals()))

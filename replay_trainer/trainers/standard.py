@@ -14,7 +14,7 @@ from replay_trainer.data.tokenizing import Processor
 from replay_trainer.files import PathLike
 from replay_trainer.methods.base import Method
 from replay_trainer.methods.config import ReplayConfig
-from replay_trainer.trainers.mixin import ReplayMixin, given, with_parents_signature
+from replay_trainer.trainers.mixin import ReplayMixin, init_arguments, with_parent_signature
 
 
 class ReplayTrainer(ReplayMixin, Trainer):
@@ -27,9 +27,9 @@ class ReplayTrainer(ReplayMixin, Trainer):
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
-        base_model: The model before an earlier tune, or its folder or Hub id. It is then the teacher, the anchor, the
-            author of self-replay rows and the report's baseline, in place of the starting model. It undoes
-            that tune, unless the tune's rows are trained on or replayed.
+        base_model: The model before an earlier tune, or its folder or Hub id. It replaces the starting model as the
+            distillation teacher, the penalty's anchor, the generator of self-replay rows and the report's baseline.
+            Training then undoes the earlier tune, unless that tune's rows are trained on or replayed.
         peft_config: A PEFT adapter to add to the model.
     """
 
@@ -56,9 +56,9 @@ class ReplayTrainer(ReplayMixin, Trainer):
         methods: Sequence[Method] | None = None,
         base_model: torch.nn.Module | PathLike | None = None,
     ) -> None:
-        super().__init__(**given(locals()))
+        super().__init__(**init_arguments(locals()))
 
 
-@with_parents_signature
+@with_parent_signature
 class ReplaySeq2SeqTrainer(ReplayMixin, Seq2SeqTrainer):
     """A `transformers.Seq2SeqTrainer` with the arguments of `ReplayTrainer` too, for translation and speech."""

@@ -1,4 +1,4 @@
-"""With nothing more said, a trainer does what it was asked to, and saves the weights that it trained."""
+"""By default a trainer respects the user's settings, and saves the weights that it trained."""
 
 import math
 from pathlib import Path

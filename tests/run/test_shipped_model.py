@@ -1,4 +1,4 @@
-"""The folder that a trainer saves holds the model that it scored, and costs no earlier model."""
+"""The folder that a trainer saves holds the model that it scored, and no earlier model is lost."""
 
 from pathlib import Path
 

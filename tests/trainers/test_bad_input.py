@@ -67,13 +67,13 @@ def test_tokenized_replay_needs_the_new_datas_labels():
         causal(replay_dataset=data("tokens", 4, 2).remove_columns("labels"))
 
 
-def test_a_sampler_that_deals_rows_itself_is_refused():
-    class Dealing(ReplayTrainer):
+def test_a_sampler_that_shards_rows_itself_is_refused():
+    class Sharding(ReplayTrainer):
         def _get_train_sampler(self, rows):
             return DistributedSampler(rows, 2, 0)
 
     with pytest.raises(ValueError, match="DistributedSampler"):
-        causal(Dealing, replay_dataset=TEXT)
+        causal(Sharding, replay_dataset=TEXT)
     if "BatchRebalanceSampler(" in getsource(ReplayTrainer._get_train_sampler):
         with pytest.raises(ValueError, match="BatchRebalanceSampler"):
             causal(args=arguments(train_sampling_strategy="batch_rebalance"), replay_dataset=TEXT)

@@ -52,9 +52,11 @@ def test_without_replay_the_weights_are_the_parents_exactly(options):
     [(ReplayTrainer, Trainer), (ReplaySFTTrainer, SFTTrainer), (RoDTrainer, Trainer), (RoDSFTTrainer, SFTTrainer)],
 )
 def test_signature_starts_with_the_parents(ours, parent):
-    own, inherited = ([(p.name, p.default) for p in inspect.signature(c).parameters.values()] for c in (ours, parent))
+    parameters, inherited = (
+        [(p.name, p.default) for p in inspect.signature(c).parameters.values()] for c in (ours, parent)
+    )
     assert issubclass(ours, parent)
-    assert own[: len(inherited)] == inherited
+    assert parameters[: len(inherited)] == inherited
 
 
 class Seq2Seq(ReplayMixin, transformers.Seq2SeqTrainer):
@@ -327,21 +329,23 @@ def test_lora_rank_trains_only_an_adapter_on_all_linear_layers(kind):
 
 
 def test_the_ways_to_give_an_adapter_agree():
-    def backend():
+    def lora_config():
         return peft.LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type="CAUSAL_LM")
 
     replay, by_rank = data("text", 7, 2), ReplayConfig(lora_rank=2)
     expected = trained(causal(replay_dataset=replay, replay_config=by_rank))
-    assert torch.equal(trained(causal(replay_dataset=replay, peft_config=backend())), expected)
+    assert torch.equal(trained(causal(replay_dataset=replay, peft_config=lora_config())), expected)
     model = tiny.llama()
     transformers.set_seed(42)
-    assert torch.equal(trained(causal(model=peft.get_peft_model(model, backend()), replay_dataset=replay)), expected)
+    assert torch.equal(
+        trained(causal(model=peft.get_peft_model(model, lora_config()), replay_dataset=replay)), expected
+    )
     trainer = ReplayTrainer(
         None, arguments(), tiny.collator(), data("tokens", 9, 1), model_init=lambda: tiny.llama(), replay_config=by_rank
     )
     trainer.train()
     assert isinstance(trainer.model, peft.PeftModel)
-    from_config = trained(sft(replay_dataset=replay, peft_config=backend()))
+    from_config = trained(sft(replay_dataset=replay, peft_config=lora_config()))
     assert torch.equal(trained(sft(replay_dataset=replay, replay_config=by_rank)), from_config)
 
 

@@ -1,4 +1,4 @@
-"""What people switch on for a GPU. It runs on the CPU, or with `ON_GPU=1` on a GPU, as `benchmarks.gpu` has it."""
+"""Settings that people turn on for a GPU. These run on the CPU, or on a GPU with `ON_GPU=1` as in `benchmarks.gpu`."""
 
 import os
 import shutil
@@ -68,7 +68,7 @@ def make(option, model, is_sft=False, callbacks=None, lora_rank=None, **settings
 
 
 def change(trainer, resume=None):
-    """What training adds to the trainable weights."""
+    """Train, and return the change in the trainable weights."""
 
     def weights():
         return torch.cat(
@@ -81,12 +81,12 @@ def change(trainer, resume=None):
     return weights() - start
 
 
-def error(found, expected):
-    return float((found - expected).norm() / expected.norm())
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
 
 
 def quantized():
-    """With biases, which bitsandbytes rounds in its first pass."""
+    """Return a 4-bit model with biases, which bitsandbytes rounds in its first forward pass."""
     if not Path("base").exists():
         model = tiny.llama(hidden_size=64, intermediate_size=64, initializer_range=0.1, attention_bias=True)
         for name, parameter in model.named_parameters():
@@ -129,7 +129,7 @@ def test_gradient_checkpointing_changes_nothing(option, is_reentrant):
 
 
 class Step3(transformers.TrainerCallback):
-    """Overflows in that step or, without a scaler, takes it at a rate of 0."""
+    """Makes step 3 overflow or, for a run without a scaler, gives that step a learning rate of 0."""
 
     def __init__(self, overflows):
         self.overflows = overflows

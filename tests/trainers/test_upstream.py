@@ -71,7 +71,7 @@ def test_trls_output_layer_takes_only_labelled_positions_when_asked(monkeypatch)
     monkeypatch.setattr(function, "apply", lambda hidden, *rest: heights.append(len(hidden)) or apply(hidden, *rest))
     batch = {"input_ids": torch.tensor([[8, 9, 10, 11]]), "labels": torch.tensor([[-100, -100, -100, 11]])}
     batch["attention_mask"] = torch.ones(1, 4, dtype=torch.long)
-    with trainer._replay.backend._within_a_pass():
+    with trainer._replay.backend._pass_patches():
         ours = trainer.compute_loss(trainer.model, dict(batch))
     assert torch.allclose(ours, trainer.compute_loss(trainer.model, batch)) and heights == [1, 3]
 
@@ -90,7 +90,7 @@ def test_the_supported_versions_are_the_declared_ones():
 
 
 def installed(monkeypatch, library, version):
-    """pip's record of it comes first on the path."""
+    """Make a library appear to have this version, by putting its metadata first on the path."""
     (folder := Path("site", f"{library}-{version}.dist-info")).mkdir(parents=True)
     (folder / "METADATA").write_text(f"Name: {library}\nVersion: {version}\n")
     monkeypatch.syspath_prepend(folder.parent.resolve())

@@ -1,4 +1,4 @@
-"""`auto=True`: turns the switch into ordinary settings and data, which repeat the run without it."""
+"""`auto=True`: chooses ordinary settings and data, which reproduce the run when given without `auto`."""
 
 from dataclasses import fields, replace
 
@@ -17,7 +17,7 @@ from replay_trainer.training.backend import TrainerBackend
 
 
 class Auto:
-    """Made before any model loads. It reads the user's data then, and only then."""
+    """Resolves `auto=True`. It reads the user's data once, as it is made, which is before any model loads."""
 
     def __init__(self, options: Options) -> None:
         data = options.replay_dataset
@@ -27,6 +27,7 @@ class Auto:
         self.given = ReplayData(None if self.buffer is not None else data, "replay_dataset", public=public)
 
     def choose(self, options: Options, backend: TrainerBackend) -> Options:
+        """Return `options` with `auto` replaced by the settings and data that it stands for, and print the reasons."""
         rule = AutoRule(options, RunFacts(backend), self.given, self.slices)
         config = replace(options.config, auto=False, **rule.settings)
         sources: dict[str, object] = {part.name: part for part in self.given.parts}
@@ -41,11 +42,12 @@ class Auto:
         }
         if backend.ranks.index == 0:
             print("\n- ".join(["replay_trainer's auto=True chose:", *rule.reasons]), flush=True)
+        retention = [*self.slices, *load_slices(rule.suite)] if rule.suite else self.slices
         return replace(
             options,
             config=config,
             replay_dataset=(sources or None) if self.buffer is None else self.buffer,
-            retention_dataset=[*self.slices, *load_slices(rule.suite)] if rule.suite else self.slices or None,
+            retention_dataset=retention or None,
             auto_choices=chosen,
         )
 
@@ -62,5 +64,5 @@ def kept_on_resume(config: ReplayConfig) -> list[str]:
 
 def _set_fields(config: ReplayConfig) -> dict[str, object]:
     """Return the fields that are set, without those that a card must not publish."""
-    names = [one.name for one in fields(config) if config.is_set(one.name)]
+    names = [field.name for field in fields(config) if config.is_set(field.name)]
     return {name: getattr(config, name) for name in names if name not in config.tagged(PRIVATE)}

@@ -1,4 +1,4 @@
-"""What the rule needs to know of the model, the new rows and the machine."""
+"""The facts about the model, the new rows and the machine that `AutoRule` decides by."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -17,21 +17,22 @@ from replay_trainer.training.backend import TrainerBackend
 
 _SAMPLED_ROWS = 128
 _ADAM_BYTES = 8  # For each weight that trains.
-_FOR_ACTIVATIONS = 0.25  # Of the device's memory.
+_ACTIVATION_SHARE = 0.25  # Of the device's memory.
 
 
 def device_memory(device: torch.device, processes: int) -> int:
-    """All of it and not what is free, so that a resumed run chooses as the first did."""
+    """Return a process's total memory in bytes. Free memory varies, and a resumed run must choose as before."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // processes
 
 
 class RunFacts:
-    """All ranks ask together."""
+    """Sizes and capabilities of a run. All ranks must read the properties together."""
 
     def __init__(self, backend: TrainerBackend) -> None:
-        self.backend, args = backend, backend.args
+        self.backend = backend
+        args = backend.args
         self.encoder = backend.encoder()
         self.step_rows = backend.micro_batch_size * args.gradient_accumulation_steps * backend.ranks.count
         self.is_language_model = self.encoder.kind == "causal" and backend.tokenizer is not None
@@ -40,13 +41,14 @@ class RunFacts:
 
     @cached_property
     def steps(self) -> int:
-        """Without replay. 0 if the trainer will refuse to start."""
-        args, size = self.backend.args, size_of(self.backend.trainer.train_dataset or []) or 0
+        """The number of steps that the run would take without replay, or 0 if the trainer will refuse to start."""
+        args = self.backend.args
+        size = size_of(self.backend.trainer.train_dataset or []) or 0
         return args.max_steps if args.max_steps > 0 else round(args.num_train_epochs * size / self.step_rows)
 
     @cached_property
     def lengths(self) -> tuple[float, float] | None:
-        """A typical new row's tokens, and its labelled ones, if the rows are tokenized."""
+        """The median number of tokens, and of labelled tokens, in a new row. None unless the rows are tokenized."""
         rows = self.backend.trainer.train_dataset
         if rows is None or not can_be_read_twice(rows) or not self.is_language_model:
             return None
@@ -54,15 +56,20 @@ class RunFacts:
             sample = list(islice(each_row(rows), _SAMPLED_ROWS))
         if not sample or not all(isinstance(row, Mapping) and "input_ids" in row for row in sample):
             return None
-        labelled = [sum(int(one != IGNORED) for one in row.get("labels", row["input_ids"])) for row in sample]
+        labelled = [sum(int(label != IGNORED) for label in row.get("labels", row["input_ids"])) for row in sample]
         return median(len(row["input_ids"]) for row in sample), median(labelled)
 
     @cached_property
-    def _bytes(self) -> tuple[int, int, int]:
-        """Of all the weights and of those that train, and the number of those."""
-        sizes = [(whole_shape(one).numel(), one.element_size(), one.requires_grad) for one in self._weights]
-        trained = [(count, size) for count, size, trains in sizes if trains]
-        return sum(n * size for n, size, _ in sizes), sum(n * size for n, size in trained), sum(n for n, _ in trained)
+    def _sizes(self) -> tuple[int, int, int]:
+        """The bytes of all weights, the bytes of the trainable weights, and the number of trainable weights."""
+        total_bytes = trainable_bytes = trainable_count = 0
+        for weight in self._weights:
+            count = whole_shape(weight).numel()
+            total_bytes += count * weight.element_size()
+            if weight.requires_grad:
+                trainable_bytes += count * weight.element_size()
+                trainable_count += count
+        return total_bytes, trainable_bytes, trainable_count
 
     @property
     def _weights(self) -> list[torch.nn.Parameter]:
@@ -70,21 +77,23 @@ class RunFacts:
 
     @cached_property
     def teacher_bytes(self) -> int:
-        """On one device."""
-        backend, (whole, trained, _) = self.backend, self._bytes
+        """The memory that a distillation teacher adds on each device."""
+        backend = self.backend
+        total_bytes, trainable_bytes, _ = self._sizes
         if backend.reference_model is not None or (has_fresh_adapter(backend.model) and not backend.base.is_given):
             return 0
         if backend.engine.takes_weights or backend.base.is_given:
-            return whole // (backend.ranks.count if backend.engine.shards_weights else 1)
-        return trained
+            return total_bytes // (backend.ranks.count if backend.engine.shards_weights else 1)
+        return trainable_bytes
 
     @cached_property
     def teacher_fits(self) -> bool:
-        """Beside the weights, their gradients and Adam's moments."""
-        engine, (whole, trained, count) = self.backend.engine, self._bytes
+        """Whether the teacher fits on every rank, beside the weights, their gradients and Adam's moments."""
+        engine = self.backend.engine
+        total_bytes, trainable_bytes, count = self._sizes
         ranks = engine.ranks.count
-        held = whole / (ranks if engine.shards_weights else 1)
-        held += (trained + _ADAM_BYTES * count) / (ranks if engine.takes_weights else 1)
-        devices = {one.device for one in self._weights if one.device.type == "cuda"} or {engine.device}
-        room = (1 - _FOR_ACTIVATIONS) * sum(device_memory(device, ranks) for device in devices)
-        return not self.teacher_bytes or all(engine.ranks.gather(held + self.teacher_bytes <= room))
+        used = total_bytes / (ranks if engine.shards_weights else 1)
+        used += (trainable_bytes + _ADAM_BYTES * count) / (ranks if engine.takes_weights else 1)
+        devices = {weight.device for weight in self._weights if weight.device.type == "cuda"} or {engine.device}
+        available = (1 - _ACTIVATION_SHARE) * sum(device_memory(device, ranks) for device in devices)
+        return not self.teacher_bytes or all(engine.ranks.gather(used + self.teacher_bytes <= available))

@@ -16,23 +16,39 @@ from replay_trainer.replay.sources import SELF, ReplayData, new_exchanges
 from replay_trainer.run.auto.facts import RunFacts
 from replay_trainer.run.plan import Options
 
-RATIO, SMALL_STEP_RATIO, MOST_RATIO = 0.125, 0.25, 0.5
-FEWEST_REPLAYED = 128  # No weight makes up for too few rows. Twice as many where there is a budget to keep.
+RATIO = 0.125
+SMALL_STEP_RATIO = 0.25  # For steps so small that `RATIO` would give them less than one replay row.
+MAX_RATIO = 0.5
+MIN_REPLAYED_ROWS = 128  # No loss weight makes up for too few rows. Doubled when there is a budget.
 MAX_DRIFT = 0.2
-OWN_SHARE, NEAR_SHARE = 0.25, 0.5
-TOP_K, ROWS_AT_ONCE_ON_A_GPU = 32, 256
-_STEPS_PER_CHECK, _MOST_CHECKS = 25, 10
-# The cost of a token beside that of training on it: for the teacher to read, and for the model to write.
-_READING, _WRITING = 1 / 3, 2 / 3
+SELF_REPLAY_SHARE = 0.25  # Of the replay rows, when the user gives some too.
+NEAR_SHARE = 0.5
+TOP_K = 32
+GPU_GENERATION_BATCH_SIZE = 256
+_STEPS_PER_CHECK = 25
+_MAX_CHECKS = 10
+# The cost of a token, relative to that of training on it.
+_TEACHER_COST = 1 / 3
+_GENERATION_COST = 2 / 3
 
 
 class AutoRule:
-    """`settings` leaves out the fields that the user has set. `own_source` names the model's own rows."""
+    """Chooses the settings as it is made.
+
+    Attributes:
+        settings: The chosen config fields. Those that the user has set are left out.
+        reasons: A sentence for each choice, which is printed and put in the card.
+        own_source: The name of the self-replay source, if there is one.
+        suite: The standard suite to measure retention on, if the user gave no slices.
+    """
 
     def __init__(self, options: Options, facts: RunFacts, given: ReplayData, slices: list[Slice]) -> None:
-        self._config, self._facts, self._given = options.config, facts, given
+        self._config = options.config
+        self._facts = facts
+        self._given = given
         self._has_buffer = isinstance(options.replay_dataset, ReplayBuffer)
-        self._is_fixed, self._has_rows = options.policy_factory is None, bool(given.parts) or self._has_buffer
+        self._is_fixed_replay = options.policy_factory is None
+        self._has_rows = bool(given.parts) or self._has_buffer
         self._is_task = options.task is not None
         self.settings: dict[str, Any] = {}
         self.reasons: list[str] = []
@@ -43,10 +59,11 @@ class AutoRule:
             self._choose_losses()
             self._choose_teacher()
             self._choose_steering()
-            self._expect_time()
-        self._choose_items(slices)
+            self._estimate_time()
+        self._choose_retention(slices)
 
     def _set(self, **values: object) -> None:
+        """Choose these values, except for the fields that the user has set."""
         self.settings |= {name: value for name, value in values.items() if getattr(self._config, name) is None}
 
     def _value(self, name: str) -> Any:
@@ -72,39 +89,42 @@ class AutoRule:
         usual = RATIO if facts.step_rows * RATIO >= 1 else SMALL_STEP_RATIO
         if facts.backend.args.max_steps > 0:  # More replay would take the place of new rows.
             return usual
-        fewest = FEWEST_REPLAYED * (1 if self._config.max_drop is None else 2)
-        return min(max(round(fewest / (fewest + facts.steps * facts.step_rows), 3), usual), MOST_RATIO)
+        fewest = MIN_REPLAYED_ROWS * (1 if self._config.max_drop is None else 2)
+        return min(max(round(fewest / (fewest + facts.steps * facts.step_rows), 3), usual), MAX_RATIO)
 
     def _describe_rows(self) -> None:
-        kinds, ratio = ["yours"] * self._has_rows, self._value("replay_ratio")
+        ratio = self._value("replay_ratio")
+        kinds = ["yours"] if self._has_rows else []
         if self.own_source:
-            kinds.append(self._choose_writing())
-            self._share_sources(self.own_source)
+            kinds.append(self._choose_self_replay())
+            self._choose_source_weights(self.own_source)
         share = f"{ratio:.1%} of the rows" if ratio else "Rows chosen on demand"
         self.reasons.append(f"{share} are replay: {' and '.join(kinds)}.")
 
-    def _choose_writing(self) -> str:
+    def _choose_self_replay(self) -> str:
+        """Choose the self-replay settings, and return a description of the rows."""
         config, facts = self._config, self._facts
         self._set(self_replay_length=written_length(facts.lengths[1] if facts.lengths else 0))
         if facts.backend.args.device.type != "cpu":
-            self._set(self_replay_batch_size=ROWS_AT_ONCE_ON_A_GPU)
+            self._set(self_replay_batch_size=GPU_GENERATION_BATCH_SIZE)
         if config.self_replay_prompts is None and new_exchanges(facts.backend, most=1):
             self._set(self_replay_near=NEAR_SHARE)
         text = f"the model's own, of up to {self._value('self_replay_length')} tokens"
-        text += ", which protect what yours miss" * self._has_rows
+        if self._has_rows:
+            text += ", which protect what yours miss"
         near = self._value("self_replay_near")
         if near:
             text += f". {near:.0%} of those resemble the training prompts, where the training format spreads first"
         return text
 
-    def _share_sources(self, own: str) -> None:
+    def _choose_source_weights(self, self_source: str) -> None:
         weights = self._config.replay_source_weights
-        if self._given.parts and not (isinstance(weights, dict) and own in weights):
+        if self._given.parts and not (isinstance(weights, dict) and self_source in weights):
             sizes = {part.name: size_of(part.rows) for part in self._given.parts}
             shares = zip(sizes, source_shares(sizes, weights), strict=True)
             self.settings["replay_source_weights"] = {
-                **{name: float(f"{(1 - OWN_SHARE) * share:.4g}") for name, share in shares},
-                own: OWN_SHARE,
+                **{name: float(f"{(1 - SELF_REPLAY_SHARE) * share:.4g}") for name, share in shares},
+                self_source: SELF_REPLAY_SHARE,
             }
 
     def _choose_losses(self) -> None:
@@ -129,7 +149,9 @@ class AutoRule:
         if not self._value("replay_kl_weight"):
             return
         size = f"{facts.teacher_bytes / 2**20:,.0f} MB on each device"
-        if self._is_fixed and not (facts.teacher_fits or facts.backend.couples_rows or self._config.teacher_top_k):
+        if self._is_fixed_replay and not (
+            facts.teacher_fits or facts.backend.couples_rows or self._config.teacher_top_k
+        ):
             self._set(teacher_top_k=TOP_K)
             self.reasons.append(f"A copy as teacher would take {size}, which may not fit.")
         if top_k := self._value("teacher_top_k"):
@@ -146,15 +168,15 @@ class AutoRule:
                 f"The KL weight rises while held-out rows of its own drift over {drift:g} nats a token."
             )
         if self._keeps_budget():
-            looks = min(max(self._facts.steps // _STEPS_PER_CHECK, 2), _MOST_CHECKS)
-            self._set(keep_budget=True, steering_steps=round(1 / looks, 3))
-            start = f" It begins {CAUTIOUS_START:g} times as high." * bool(drift)
+            checks = min(max(self._facts.steps // _STEPS_PER_CHECK, 2), _MAX_CHECKS)
+            self._set(keep_budget=True, steering_steps=round(1 / checks, 3))
+            start = f" It begins {CAUTIOUS_START:g} times as high." if drift else ""
             self.reasons.append(f"It is also steered to keep max_drop, by items that the report does not use.{start}")
             if config.on_budget_miss != "report":
                 self.reasons.append("If it ends over budget, it falls back to earlier weights, as on_budget_miss asks.")
 
     def _keeps_budget(self) -> bool:
-        """A KL weight that the user gave stays as it is, unless they also ask for steering."""
+        """Return whether to steer the KL weight. A weight that the user gave is steered only if they ask for that."""
         config = self._config
         if config.keep_budget is not None:
             return config.keep_budget
@@ -163,18 +185,23 @@ class AutoRule:
         can_steer = config.max_drop is not None and bool(self._value("replay_kl_weight")) and not self._has_buffer
         return can_steer and may_move
 
-    def _expect_time(self) -> None:
+    def _estimate_time(self) -> None:
+        """Add a reason that estimates the run's time from token counts, relative to a run without replay."""
         facts, ratio = self._facts, self._value("replay_ratio")
         if not ratio:
             return
-        relative, own = 1.0, (OWN_SHARE if self._has_rows else 1.0) * bool(self.own_source)
-        if facts.lengths and own and not facts.backend.pack_length:
-            whole, labelled = facts.lengths
-            written = self._value("self_replay_length") * (
-                1 - (1 - 1 / NEAR_LENGTH_DIVISOR) * self._value("self_replay_near")
-            )
-            relative += own * ((min(whole - labelled, written) + written) / whole - 1)
-        cost = relative * (1 + _READING * bool(self._value("replay_kl_weight")) + _WRITING * own)
+        generated_share = 0.0
+        if self.own_source:
+            generated_share = SELF_REPLAY_SHARE if self._has_rows else 1.0
+        relative_length = 1.0  # Of a replay row, to a new row.
+        if facts.lengths and generated_share and not facts.backend.pack_length:
+            row_length, labelled_length = facts.lengths
+            near_saving = (1 - 1 / NEAR_LENGTH_DIVISOR) * self._value("self_replay_near")
+            answer_length = self._value("self_replay_length") * (1 - near_saving)
+            prompt_length = min(row_length - labelled_length, answer_length)
+            relative_length += generated_share * ((prompt_length + answer_length) / row_length - 1)
+        teacher_cost = _TEACHER_COST if self._value("replay_kl_weight") else 0.0
+        cost = relative_length * (1 + teacher_cost + _GENERATION_COST * generated_share)
         is_longer = facts.backend.keeps_own_batches or facts.backend.args.max_steps <= 0
         times = (1 - ratio + ratio * cost) / (1 - ratio if is_longer else 1)
         rows = "Replay adds steps" if is_longer else "Within max_steps, replay takes new rows' places"
@@ -183,7 +210,7 @@ class AutoRule:
             "small to fill its GPU takes more."
         )
 
-    def _choose_items(self, slices: list[Slice]) -> None:
+    def _choose_retention(self, slices: list[Slice]) -> None:
         facts = self._facts
         if not all(map(is_target, slices)):
             self.reasons.append("The report is on your retention_dataset.")

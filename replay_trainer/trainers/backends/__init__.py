@@ -8,7 +8,7 @@ from replay_trainer.trainers.backends.preference import DPOBackend, GRPOBackend,
 from replay_trainer.trainers.backends.sft import SFTBackend
 from replay_trainer.trainers.backends.transformers import TransformersBackend
 
-# By the trainer's module and name. There is no need to import a library for those who do not use it.
+# Keyed by the trainer's module and class name, so that a library that the user does not use is never imported.
 _FAMILIES: dict[tuple[str, str], type[TransformersBackend]] = {
     ("trl.trainer.sft_trainer", "SFTTrainer"): SFTBackend,
     ("trl.trainer.dpo_trainer", "DPOTrainer"): DPOBackend,
@@ -20,6 +20,7 @@ _FAMILIES: dict[tuple[str, str], type[TransformersBackend]] = {
 
 
 def backend_for(trainer_class: type) -> type[TransformersBackend]:
+    """Return the backend class for the library that a trainer class derives from."""
     for (module, name), backend in _FAMILIES.items():
         if issubclass(trainer_class, getattr(sys.modules.get(module), name, ())):
             return backend

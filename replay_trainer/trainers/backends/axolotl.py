@@ -1,4 +1,7 @@
-"""Axolotl's trainer, whose sampler packs rows. Here a pack is a row, and the packs are made once, as TRL makes them."""
+"""The backend for Axolotl's trainer.
+
+Axolotl packs rows in its sampler. Here the packs are made once, as TRL does, and each pack counts as one row.
+"""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -13,10 +16,12 @@ from replay_trainer.trainers.backends.transformers import TransformersBackend
 
 
 class Packs(Dataset):
-    """Each is a list of rows, which Axolotl's collator joins."""
+    """A dataset whose items are packs. A pack is a list of rows, which Axolotl's collator concatenates."""
 
     def __init__(self, rows: datasets.Dataset, bins: list[list[int]], has_masks: bool) -> None:
-        self.rows, self.bins, self.has_masks = rows.select_columns(["input_ids", "labels"]), bins, has_masks
+        self.rows = rows.select_columns(["input_ids", "labels"])
+        self.bins = bins
+        self.has_masks = has_masks
 
     def __len__(self) -> int:
         return len(self.bins)
@@ -26,11 +31,10 @@ class Packs(Dataset):
 
     def _with_positions(self, row: Row) -> Row:
         length = len(row["input_ids"])
-        return {
-            **row,
-            "position_ids": list(range(length)),
-            **({"attention_mask": [1] * length} if self.has_masks else {}),
-        }
+        fields = {**row, "position_ids": list(range(length))}
+        if self.has_masks:
+            fields["attention_mask"] = [1] * length
+        return fields
 
 
 class AxolotlBackend(TransformersBackend):
@@ -39,7 +43,7 @@ class AxolotlBackend(TransformersBackend):
 
     @property
     def _axolotl(self) -> Any:
-        """The trainer. Axolotl is not installed where types are checked."""
+        """The trainer, untyped, because Axolotl is not installed where mypy runs."""
         return self.trainer
 
     @property
@@ -47,6 +51,7 @@ class AxolotlBackend(TransformersBackend):
         return bool(self._axolotl.args.sample_packing and not self._axolotl.args.pretraining)
 
     def _packed(self, rows: object, name: str) -> Packs:
+        """Pack tokenized rows with Axolotl's own sampler. `name` is what errors call the rows."""
         if not isinstance(rows, datasets.Dataset) or not {"input_ids", "labels"} <= set(rows.column_names):
             raise ValueError(
                 f"With sample_packing, {name} must be raw rows, or a table of input_ids and labels, and no more than "
@@ -80,5 +85,5 @@ class AxolotlBackend(TransformersBackend):
 
     @property
     def micro_batch_size(self) -> int:
-        """Unless it is told otherwise, Axolotl puts a whole micro-batch in one long pack."""
+        """The rows in a micro-batch. By default, Axolotl puts a whole micro-batch in one long pack."""
         return 1 if self._packs_rows and not self._axolotl.args.multipack_real_batches else super().micro_batch_size

@@ -1,4 +1,4 @@
-"""`SentenceTransformerTrainer`, whose losses compare each row with the others of its batch."""
+"""The backend for `SentenceTransformerTrainer`, whose losses compare each row with the others in its batch."""
 
 from replay_trainer.data.columns import SETTING_COLUMNS, Fields, Row
 from replay_trainer.data.rows import RowSet
@@ -19,20 +19,24 @@ class EmbeddingsBackend(TransformersBackend):
     def couples_rows(self) -> bool:
         return True
 
-    def _trimmed(self, rows: RowSet) -> RowSet:
+    def _without_unused_columns(self, rows: RowSet) -> RowSet:
         return rows
 
     def collator(self) -> Collator:
-        """It takes a column's role from its place, which a file of the same columns need not keep."""
-        known, collate = getattr(self.trainer.train_dataset, "column_names", None), self.trainer.data_collator
-        order = known if isinstance(known, list) else []
+        """Return the trainer's collator, with each row's columns put in the order of `train_dataset`.
+
+        The collator takes a column's role from its position, and a replay file may order the same columns differently.
+        """
+        collate = self.trainer.data_collator
+        column_names = getattr(self.trainer.train_dataset, "column_names", None)
+        order = column_names if isinstance(column_names, list) else []
 
         def in_order(row: Row) -> Fields:
-            own = [name for name in row if name in order or name not in SETTING_COLUMNS]
-            if not (order and set(order) <= set(own)):
-                return {name: row[name] for name in own}
-            if unknown := [name for name in own if name not in order and not name.startswith("negative")]:
+            columns = [name for name in row if name in order or name not in SETTING_COLUMNS]
+            if not (order and set(order) <= set(columns)):
+                return {name: row[name] for name in columns}
+            if unknown := [name for name in columns if name not in order and not name.startswith("negative")]:
                 raise ValueError(f"the columns {unknown}, which train_dataset lacks, would be embedded too. Drop them.")
-            return {name: row[name] for name in dict.fromkeys([*order, *own])}
+            return {name: row[name] for name in dict.fromkeys([*order, *columns])}
 
         return lambda rows: collate(list(map(in_order, rows)))

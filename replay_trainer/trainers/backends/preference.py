@@ -1,4 +1,7 @@
-"""TRL's DPO, KTO and GRPO trainers. They keep their batches and loss, and replay rows get a language model's."""
+"""The backends for TRL's DPO, KTO and GRPO trainers.
+
+These trainers keep their own batches and loss. Replay rows take extra passes, with the language-modelling loss.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -29,7 +32,7 @@ class PreferenceBackend(TransformersBackend):
     def __init__(self, trainer: Trainer, hooks: type) -> None:
         check_versions("trl")
         super().__init__(trainer, hooks)
-        self._given: list[tuple[object, Table]] = []  # Each prepared dataset, and what it was.
+        self._originals: list[tuple[object, Table]] = []  # Pairs of a prepared dataset and its original.
 
     def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
         if args and self.fix_template_date:  # An option is on.
@@ -38,24 +41,28 @@ class PreferenceBackend(TransformersBackend):
             argument = f"{others[-1]}_dataset" if others and isinstance(others[-1], str) else "train_dataset"
             args = (preference_table(rows, argument, has_template, self.takes_labels), *args[1:])
         prepared = super().prepare_dataset(*args, **kwargs)
-        self._given += [(prepared, args[0])] if args and not hasattr(self.trainer, "accelerator") else []
+        if args and not hasattr(self.trainer, "accelerator"):  # Still within the trainer's `__init__`.
+            self._originals.append((prepared, args[0]))
         return prepared
 
     def attach(self) -> None:
-        """`precompute_ref_log_probs` has replaced the prepared datasets by now, in the order that they were made."""
-        held_out = self.trainer.eval_dataset
-        now = [self.trainer.train_dataset, *(held_out.values() if isinstance(held_out, Mapping) else [held_out])]
-        self._given = [(prepared, given) for prepared, (_, given) in zip(now, self._given, strict=False)]
+        # `precompute_ref_log_probs` may have replaced the prepared datasets, so pair them up again by their order.
+        eval_dataset = self.trainer.eval_dataset
+        eval_datasets = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
+        current = [self.trainer.train_dataset, *eval_datasets]
+        self._originals = [
+            (prepared, original) for prepared, (_, original) in zip(current, self._originals, strict=False)
+        ]
         super().attach()
 
-    def _as_given(self, rows: RowSet | None) -> RowSet | None:
-        return next((given for prepared, given in self._given if prepared is rows), rows)
+    def _original_of(self, rows: RowSet | None) -> RowSet | None:
+        return next((original for prepared, original in self._originals if prepared is rows), rows)
 
     @property
     def given_new_rows(self) -> RowSet | None:
-        return self._as_given(self.trainer.train_dataset)
+        return self._original_of(self.trainer.train_dataset)
 
-    def _trimmed(self, rows: RowSet) -> RowSet:
+    def _without_unused_columns(self, rows: RowSet) -> RowSet:
         return rows
 
     def collator(self) -> Collator:
@@ -76,18 +83,20 @@ class PreferenceBackend(TransformersBackend):
 
     @property
     def reference_model(self) -> torch.nn.Module | None:
-        found = None if getattr(self.args, "sync_ref_model", False) else vars(self.trainer)["ref_model"]
-        return getattr(found, "module", found)  # Within DeepSpeed's engine.
+        model = None if getattr(self.args, "sync_ref_model", False) else vars(self.trainer)["ref_model"]
+        return getattr(model, "module", model)  # Unwrap a DeepSpeed engine.
 
     @property
-    def _rows_loss(self) -> Callable[..., object]:
+    def _pass_compute_loss(self) -> Callable[..., object]:
         return lambda model, inputs, **_: model(**inputs, use_cache=False).loss
 
-    def _rows_step(self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None) -> torch.Tensor:
+    def _pass_training_step(
+        self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None
+    ) -> torch.Tensor:
         return Trainer.training_step(self.trainer, model, inputs, count)
 
-    def _within_a_pass(self) -> AbstractContextManager[None]:
-        """GRPO's own would generate."""
+    def _pass_patches(self) -> AbstractContextManager[None]:
+        """Use Trainer's `_prepare_inputs` during a replay pass, because GRPO's would generate completions."""
         return patched(self.trainer, _prepare_inputs=partial(Trainer._prepare_inputs, self.trainer))
 
 
@@ -105,26 +114,29 @@ class DPOBackend(PreferenceBackend):
         return len(inputs["input_ids"]) // 2
 
     def target_rows(self, rows: RowSet) -> RowSet | None:
-        """The share of pairs whose better answer is the likelier. DPO often makes both less likely."""
-        return map_rows(Part("eval", cast(RowSet, self._as_given(rows)), "eval_dataset"), _as_a_choice).rows
+        """Return the pairs as multiple-choice items, which score how often the chosen answer is the likelier.
+
+        The loss would mislead, since DPO often makes both answers less likely.
+        """
+        return map_rows(Part("eval", cast(RowSet, self._original_of(rows)), "eval_dataset"), _as_multiple_choice).rows
 
 
-def _as_a_choice(row: Row) -> Row:
+def _as_multiple_choice(row: Row) -> Row:
     is_chat = not isinstance(row.get("chosen"), str)  # TRL trains on text as it stands.
-    pairs = ({**row, "chosen": row.get(one), "rejected": row.get(other)} for one, other in _ORDERS)
+    pairs = [
+        {**row, "chosen": row.get("chosen"), "rejected": row.get("rejected")},
+        {**row, "chosen": row.get("rejected"), "rejected": row.get("chosen")},
+    ]
     sides = [standard_row(pair, is_chat) for pair in pairs]
     if not all("completion" in side for side in sides):
         raise ValueError("a pair needs a 'prompt', or two conversations, to be scored.")
     answers = [side["completion"] for side in sides]
-    if all(isinstance(one, list) and len(one) == 1 and not one[0].get("tool_calls") for one in answers):
+    if all(isinstance(turns, list) and len(turns) == 1 and not turns[0].get("tool_calls") for turns in answers):
         answers = [turns[0]["content"] for turns in answers]
     return {**sides[0], "choices": answers, "answer": 0}
 
 
-_ORDERS = (("chosen", "rejected"), ("rejected", "chosen"))
-
-
 class GRPOBackend(PreferenceBackend):
     def rows_in(self, inputs: Inputs) -> int:
-        """Completions. What its loader gives is the prompts of a whole round of generation."""
+        """Return the completions in a micro-batch. `inputs` has the prompts of a whole round of generation."""
         return self.micro_batch_size

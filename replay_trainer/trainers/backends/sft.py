@@ -1,4 +1,4 @@
-"""`trl.SFTTrainer`, which tokenizes rows itself and has a loss of its own."""
+"""The backend for `trl.SFTTrainer`, which tokenizes rows itself and has its own loss."""
 
 import copy
 import sys
@@ -19,7 +19,7 @@ from replay_trainer.data.tokenizing import PaddingCollator, is_raw
 from replay_trainer.replay.fixed import collated
 from replay_trainer.scoped import patched
 from replay_trainer.trainers.backends.sft_rows import SFTRowPreparer
-from replay_trainer.trainers.backends.transformers import TransformersBackend, changed
+from replay_trainer.trainers.backends.transformers import TransformersBackend, copy_args
 from replay_trainer.training.fused_loss import FusedLoss
 from replay_trainer.versions import check_has, check_versions
 
@@ -39,7 +39,7 @@ class SFTBackend(TransformersBackend):
 
     _raw_rows: RowSet | None = None
     _prepared_rows: RowSet | None = None
-    _evaluated: tuple[tuple[RowSet, RowSet], ...] = ()  # Each prepared, and as given.
+    _eval_datasets: tuple[tuple[RowSet, RowSet], ...] = ()  # Pairs of a prepared eval dataset and its original.
 
     @property
     def args(self) -> "SFTConfig":
@@ -47,33 +47,38 @@ class SFTBackend(TransformersBackend):
 
     def attach(self) -> None:
         check_versions("trl")
-        if not hasattr(module := sys.modules["trl.trainer.sft_trainer"], "_patch_chunked_ce_lm_head"):
+        module = sys.modules["trl.trainer.sft_trainer"]
+        if not hasattr(module, "_patch_chunked_ce_lm_head"):
             check_has(module, "add_fused_lm_head")
         super().attach()
 
     def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
-        """For what is trained on, it also counts the rows that truncation cuts or drops."""
+        """Prepare a dataset as TRL does, and count the training rows that truncation cuts or leaves out."""
         if len(args) != 6:
             return super().prepare_dataset(*args, **kwargs)
         rows, tokenizer, settings, packing, formatting_func, name = args
         is_trained = name == "train" and self._raw_rows is None
-        self._raw_rows = rows if is_trained else self._raw_rows
+        if is_trained:
+            self._raw_rows = rows
         if self.fix_template_date is None:  # No option is on.
             return super().prepare_dataset(*args, **kwargs)
         self.fix_template_date(tokenizer, settings)
-        truncation = Truncation("train_dataset", settings.max_length) if is_trained else None
-        self.truncations += [truncation] if truncation else []
+        truncation = None
+        if is_trained:
+            truncation = Truncation("train_dataset", settings.max_length)
+            self.truncations.append(truncation)
         preparer = SFTRowPreparer(
             self.trainer, super().prepare_dataset, tokenizer, settings, packing, name, self.template_time
         )
-        prepared = preparer.given(rows, formatting_func, truncation)
-        self._prepared_rows = prepared if is_trained else self._prepared_rows
-        if "args" not in vars(self.trainer) and not is_trained:  # While it is being made.
-            self._evaluated += ((prepared, rows),)
+        prepared = preparer.prepare_trainer_dataset(rows, formatting_func, truncation)
+        if is_trained:
+            self._prepared_rows = prepared
+        elif "args" not in vars(self.trainer):  # Still within the trainer's `__init__`.
+            self._eval_datasets += ((prepared, rows),)
         return prepared
 
     def unprepared(self, rows: RowSet) -> RowSet:
-        return next((raw for prepared, raw in self._evaluated if prepared is rows), rows)
+        return next((raw for prepared, raw in self._eval_datasets if prepared is rows), rows)
 
     @property
     def pack_length(self) -> int | None:
@@ -81,7 +86,7 @@ class SFTBackend(TransformersBackend):
 
     @property
     def given_new_rows(self) -> RowSet | None:
-        """A script may have replaced them since."""
+        """The training rows before TRL prepared them, unless a script has replaced `train_dataset` since."""
         return self._raw_rows if self.trainer.train_dataset is self._prepared_rows else self.trainer.train_dataset
 
     @property
@@ -91,18 +96,25 @@ class SFTBackend(TransformersBackend):
     def _tokenized(self, part: Part, title: str, max_length: int | None) -> Source:
         if not self._prepares_rows:
             return super()._tokenized(part, title, max_length)
-        args = changed(self.args, max_length=max_length or self.args.max_length)
+        args = copy_args(self.args, max_length=max_length or self.args.max_length)
         preparer = SFTRowPreparer(
             self.trainer, super().prepare_dataset, self.tokenizer, args, args.packing, title, self.template_time
         )
         self.truncations.append(Truncation(title, args.max_length))
-        source = Source(part.name, self._trimmed(preparer.replayed(part, self.truncations[-1])), self.collator())
-        if is_raw(first_row(part)) and not self._has_trls_collator and _loses_labels(source):
+        source = Source(
+            part.name,
+            self._without_unused_columns(preparer.prepare_replay_source(part, self.truncations[-1])),
+            self.collator(),
+        )
+        if is_raw(first_row(part)) and not self._has_trl_collator and _loses_labels(source):
             source.collator = PaddingCollator(self.encoder().tokenizer.pad_token_id or 0)
         return source
 
     def as_new_rows(self) -> Callable[[Row], Row]:
-        """By `formatting_func` or `dataset_text_field`."""
+        """Return a function that turns a row with the training rows' columns into text, as TRL would.
+
+        It uses `formatting_func` or `dataset_text_field`, and leaves other rows as they are.
+        """
         if self._raw_rows is None:
             return super().as_new_rows()
         formatting_func, field = self.trainer._formatting_func, self.args.dataset_text_field
@@ -123,36 +135,38 @@ class SFTBackend(TransformersBackend):
         return is_plain and super()._has_stock_loss
 
     @property
-    def _wants_tiles(self) -> bool:
-        """On a GPU, TRL's own head is a kernel that holds no whole logits."""
+    def _prefers_fused_loss(self) -> bool:
+        """True only on a CPU. On a GPU, TRL's own kernel already avoids materializing the logits."""
         return self.args.device.type == "cpu"
 
-    def _loss_in_tiles(
+    def _compute_fused_loss(
         self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: ForwardPass
     ) -> torch.Tensor:
-        """With the figures that TRL's loss logs."""
-        loss, trainer = super()._loss_in_tiles(fused, model, inputs | {"use_cache": False}, batch), self.trainer
-        losses, mask = fused.last_losses, inputs.get("attention_mask")
+        """Compute the fused loss, and record the metrics that TRL's `compute_loss` would have logged."""
+        loss = super()._compute_fused_loss(fused, model, inputs | {"use_cache": False}, batch)
+        trainer = self.trainer
+        losses = fused.last_losses
         assert losses is not None
-        own = [float(losses.entropy.sum()), float(losses.is_top.sum())]
-        own += [sum(batch.tokens), inputs["input_ids"].numel() if mask is None else int(mask.sum())]
-        entropy, right, labelled, tokens = map(sum, zip(*self.ranks.gather(own), strict=True))
+        mask = inputs.get("attention_mask")
+        input_tokens = inputs["input_ids"].numel() if mask is None else int(mask.sum())
+        totals = [float(losses.entropy.sum()), float(losses.is_top.sum()), sum(batch.tokens), input_tokens]
+        entropy, correct, labelled, tokens = map(sum, zip(*self.ranks.gather(totals), strict=True))
         trainer._total_train_tokens += tokens
         logs = trainer._metrics["train"]
         logs["entropy"].append(entropy / max(labelled, 1))
-        logs["mean_token_accuracy"].append(right / max(labelled, 1))
+        logs["mean_token_accuracy"].append(correct / max(labelled, 1))
         logs["num_tokens"] = [trainer._total_train_tokens]
         return loss
 
-    def _within_a_pass(self) -> AbstractContextManager[None]:
-        """On a CPU, TRL's loss takes the output layer over prompts and padding too. This has it do as on a GPU."""
+    def _pass_patches(self) -> AbstractContextManager[None]:
+        """Make TRL's loss skip the output layer for prompts and padding on a CPU, as it does on a GPU."""
         utilities = sys.modules["trl.trainer.utils"]
         if self.args.device.type != "cpu" or not hasattr(utilities, "_use_triton"):
             return nullcontext()
         return patched(utilities, _use_triton=lambda device: True)
 
     def unlogged_pass(self, batch: ForwardPass) -> None:
-        """TRL would count it among its tokens and running means."""
+        """Run a forward and backward pass that is left out of TRL's token count and running means."""
         with patched(self.trainer, _metrics={"train": defaultdict(list)}, _total_train_tokens=0):
             super().unlogged_pass(batch)
 
@@ -168,7 +182,7 @@ class SFTBackend(TransformersBackend):
 
 
 def _loses_labels(source: Source) -> bool:
-    """Whether the collator masks most rows whole, as one does that labels only what follows the task's own marker."""
+    """Return whether the collator leaves most rows with no label, as one does that looks for a response template."""
     rows = source.sample()[:32]
     masked = sum(not sum(labelled_tokens(collated(source, [row]), [row], True)) for row in rows)
     return 2 * masked > len(rows)

@@ -1,4 +1,4 @@
-"""Replay rows prepared by TRL as it prepares the new ones, except that each source keeps its own format."""
+"""Has TRL tokenize replay rows as it does the new rows, except that each source keeps its own format."""
 
 import math
 import re
@@ -27,22 +27,27 @@ from replay_trainer.data.templates import template_at, tokenizer_at, with_templa
 from replay_trainer.data.tokenizing import FORMAT_COLUMNS, Encoder, Processor, adds_bos, raw_format
 from replay_trainer.data.turns import Messages, has_untrained_turn, is_trained
 from replay_trainer.scoped import patched
-from replay_trainer.trainers.backends.transformers import changed
+from replay_trainer.trainers.backends.transformers import copy_args
 
 if TYPE_CHECKING:
     from trl import SFTConfig, SFTTrainer
 
 Formatter = Callable[[Row], str]
-_CONTEXT = "context_spans"  # The tokens of answers that carry no loss.
+_CONTEXT = "context_spans"  # A temporary column: the token spans of assistant turns that carry no loss.
 _COMPARED_ROWS = 1000
 _TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 
 
 @dataclass(frozen=True)
 class SFTRowPreparer:
-    """TRL's preparation in two stages, to count between them what it is about to cut or drop without a word.
+    """Runs TRL's `_prepare_dataset` in two stages: tokenizing, and then truncating or packing.
 
-    `prepare` is TRL's own, and `time` the one that a chat template is to write.
+    Between the stages it counts the rows that TRL is about to cut or leave out silently.
+
+    Attributes:
+        prepare: TRL's `_prepare_dataset`.
+        name: The dataset's name, such as "train" or "eval".
+        time: The date and time that the chat template is to write, if it writes one.
     """
 
     trainer: "SFTTrainer"
@@ -65,80 +70,93 @@ class SFTRowPreparer:
         template = self.trainer.chat_template or getattr(self.tokenizer, "chat_template", None)
         return Encoder(with_template(self.tokenizer, template_at(template, self.time)), "causal", self._limit)
 
-    def _by_trl(self, rows: Table, args: "SFTConfig", packing: bool, formatting_func: Formatter | None = None) -> Table:
+    def _call_trl(
+        self, rows: Table, args: "SFTConfig", packing: bool, formatting_func: Formatter | None = None
+    ) -> Table:
         with patched(self.trainer, chat_template=template_at(self.trainer.chat_template, self.time)):
             tokenizer = tokenizer_at(self.tokenizer, self.time)
             return self.prepare(rows, tokenizer, args, packing, formatting_func, self.name)
 
     def _tokenized(self, rows: Table, formatting_func: Formatter | None = None, **changes: object) -> Table:
-        args = changed(self.args, max_length=None, shuffle_dataset=False, **changes)
+        """Tokenize rows with TRL, without truncating, packing or shuffling. `changes` override the `SFTConfig`."""
+        args = copy_args(self.args, max_length=None, shuffle_dataset=False, **changes)
         first = next(iter(rows))
-        # A chat's tokens are the template's alone.
+        # Only plain text can get a second BOS token, since the tokenizer adds nothing to a chat.
         is_text = formatting_func is not None or not ({"input_ids", "messages"} & first.keys() or _turns_of(first))
-        rows = self._by_trl(rows, args, False, formatting_func)
-        return _with_one_start(rows, self._encoder().tokenizer) if is_text else rows
+        rows = self._call_trl(rows, args, False, formatting_func)
+        return _without_double_bos(rows, self._encoder().tokenizer) if is_text else rows
 
-    def given(self, rows: Table, formatting_func: Formatter | None, truncation: Truncation | None) -> Table:
-        """`train_dataset` or `eval_dataset`. They are TRL's to read, unless it cannot, or would misread them."""
-        if formatting_func is None and self._needs_our_reading(rows):
+    def prepare_trainer_dataset(
+        self, rows: Table, formatting_func: Formatter | None, truncation: Truncation | None
+    ) -> Table:
+        """Prepare `train_dataset` or `eval_dataset`. The rows are converted first only if TRL would misread them."""
+        if formatting_func is None and self._needs_conversion(rows):
             part = open_part(rows, f"{self.name}_dataset", self.name, "source")
             counts = truncation or Truncation(part.origin, self.args.max_length)
-            return self._fitted(self._read(standardize_part(part, training_layout(self._encoder()))), counts)
+            return self._truncate_or_pack(
+                self._convert_and_tokenize(standardize_part(part, training_layout(self._encoder()))), counts
+            )
         if formatting_func is None and is_stream(rows) and {"messages", "completion"} & next(iter(rows)).keys():
-            marked = rows.filter(_Desirable(self.name)).map(self._context_of)  # A later row may have a bad answer.
-            rows = self._tokenized(marked).map(_without_context, remove_columns=[_CONTEXT])
-            return self._fitted(rows, truncation or Truncation(self.name, self.args.max_length))
+            marked = rows.filter(_DesirableFilter(self.name)).map(
+                self._context_column
+            )  # A later row may have an untrained turn.
+            rows = self._tokenized(marked).map(_mask_context, remove_columns=[_CONTEXT])
+            return self._truncate_or_pack(rows, truncation or Truncation(self.name, self.args.max_length))
         if truncation is None:
             if not adds_bos(self._encoder().tokenizer):
-                return self._by_trl(rows, self.args, self.packing, formatting_func)
-            return self._by_trl(self._tokenized(rows, formatting_func), self.args, self.packing)
-        return self._fitted(self._tokenized(rows, formatting_func), truncation)
+                return self._call_trl(rows, self.args, self.packing, formatting_func)
+            return self._call_trl(self._tokenized(rows, formatting_func), self.args, self.packing)
+        return self._truncate_or_pack(self._tokenized(rows, formatting_func), truncation)
 
-    def _context_of(self, row: Row) -> Fields:
+    def _context_column(self, row: Row) -> Fields:
         turns = row.get("messages") or (row["prompt"] + row["completion"] if "prompt" in row else None)
         return {_CONTEXT: _context_spans(self._encoder(), row, turns)}
 
-    def replayed(self, part: Part, truncation: Truncation) -> RowSet:
-        rows = self._fitted(self._read(part), truncation)
+    def prepare_replay_source(self, part: Part, truncation: Truncation) -> RowSet:
+        rows = self._truncate_or_pack(self._convert_and_tokenize(part), truncation)
         return RowStream(lambda: rows, part.rows, rows) if is_stream(rows) else rows
 
-    def _needs_our_reading(self, rows: Table) -> bool:
-        first, lay_out = next(iter(rows)), training_layout(self._encoder())
+    def _needs_conversion(self, rows: Table) -> bool:
+        """Return whether TRL cannot read these rows, or would misread them."""
+        first, standardize = next(iter(rows)), training_layout(self._encoder())
         if "input_ids" in first or (self.args.dataset_text_field != "text" and self.args.dataset_text_field in first):
             return False
-        has_trls_columns = {"text", "messages", "conversations"} & first.keys() or {
-            "prompt",
-            "completion",
-        } <= first.keys()
-        if is_message_tree(first) or not has_trls_columns:
+        has_text_or_chat = bool({"text", "messages", "conversations"} & first.keys())
+        has_prompt_and_completion = {"prompt", "completion"} <= first.keys()
+        if is_message_tree(first) or not (has_text_or_chat or has_prompt_and_completion):
             return True
-        with suppress(ValueError):  # What we cannot read either is TRL's to refuse.
-            if first.get("chosen") is not None and "chosen" not in lay_out(first):
+        with suppress(ValueError):  # If we cannot read the rows either, let TRL raise its own error.
+            if first.get("chosen") is not None and "chosen" not in standardize(first):
                 return True
             if is_stream(rows):  # It may be readable only once.
-                return _is_misread(first, lay_out)
+                return _is_misread(first, standardize)
             table = cast(datasets.Dataset, rows)
-            may_mark = re.search(r"weight|train|loss|mask|label|kto_tag|Json", repr(table.features))
-            if may_mark and any(map(_has_bad_answer, map(lay_out, table))):
+            may_mark_untrained = re.search(r"weight|train|loss|mask|label|kto_tag|Json", repr(table.features))
+            if may_mark_untrained and any(map(_has_untrained_answer, map(standardize, table))):
                 return True
             sample = table.select(range(0, len(table), math.ceil(len(table) / _COMPARED_ROWS)))
-            has_no_answers = all(_is_unanswered(lay_out(row)) for row in sample)  # Our reading refuses that.
-            return has_no_answers or any(_is_misread(row, lay_out) for row in sample)
+            has_no_answers = all(_is_unanswered(standardize(row)) for row in sample)  # Conversion raises for that.
+            return has_no_answers or any(_is_misread(row, standardize) for row in sample)
         return False
 
-    def _read(self, part: Part) -> Table:
-        """Tokenized. TRL gets the rows as a stream with no declared types, so that Arrow cannot change any value."""
-        ready = map_rows(part, _ForTRL(part.name, self._encoder(), self._keeps_end, first_row(part))).rows
+    def _convert_and_tokenize(self, part: Part) -> Table:
+        """Convert a part's rows to TRL's format, and tokenize them.
+
+        TRL gets the rows as a stream with no declared types, so that Arrow cannot change any value.
+        """
+        ready = map_rows(part, _TRLRowConverter(part.name, self._encoder(), self._keeps_end, first_row(part))).rows
         stream = datasets.IterableDataset(ExamplesIterable(lambda: enumerate(map(dict, each_row(ready))), {}))
         # TRL infers this from the new data's first row, and would then train on another format's prompts.
         with patched(self.trainer, completion_only_loss=self.args.completion_only_loss is not False):
             rows = self._tokenized(stream, dataset_text_field="text")
-        unused = [*FORMAT_COLUMNS["messages"], "prompt", "completion", "text"] * self.args.remove_unused_columns
-        rows = rows.map(_without_context, remove_columns=[_CONTEXT, *unused])
+        unused = (
+            [*FORMAT_COLUMNS["messages"], "prompt", "completion", "text"] if self.args.remove_unused_columns else []
+        )
+        rows = rows.map(_mask_context, remove_columns=[_CONTEXT, *unused])
         return rows if is_stream(part.rows) else spooled_table(rows, part.origin, f"Tokenizing {part.name}")
 
-    def _fitted(self, rows: Table, truncation: Truncation) -> Table:
-        """Truncated or packed."""
+    def _truncate_or_pack(self, rows: Table, truncation: Truncation) -> Table:
+        """Have TRL truncate or pack tokenized rows, and count in `truncation` those that it cuts or leaves out."""
         limit = self._limit
         kept = slice(-limit, None) if limit and self._keeps_end else slice(limit)
 
@@ -157,10 +175,10 @@ class SFTRowPreparer:
                 )
         else:
             rows = rows.filter(count, input_columns=["labels"])
-        return self._by_trl(rows, self.args, self.packing)
+        return self._call_trl(rows, self.args, self.packing)
 
 
-def _has_bad_answer(row: Row) -> bool:
+def _has_untrained_answer(row: Row) -> bool:
     return is_undesirable(row) or any(has_untrained_turn(row.get(column)) for column in ("messages", "completion"))
 
 
@@ -169,13 +187,14 @@ def _is_unanswered(row: Row) -> bool:
     return isinstance(turns, list) and not any(turn.get("role") == "assistant" for turn in turns)
 
 
-def _is_misread(row: Row, lay_out: Callable[[Row], Row]) -> bool:
-    """Whether TRL would miss a column that belongs in the conversation, or write its turns otherwise than meant."""
-    merged = row.keys() - lay_out(row).keys() - {"conversations"}
+def _is_misread(row: Row, standardize: Callable[[Row], Row]) -> bool:
+    """Return whether TRL would miss a column that belongs in the conversation, or render its turns wrongly."""
+    merged = row.keys() - standardize(row).keys() - {"conversations"}
     return any(not is_blank(row[column]) for column in merged) or _turns_of(to_trl_format(row)) != _turns_of(row)
 
 
 def _turns_of(row: Row) -> list[object]:
+    """Return the role, content and tool calls of each of a row's turns, for comparing two rows."""
     columns = (row[name] for name in ("messages", "prompt", "completion") if isinstance(row.get(name), list))
     return [
         (turn.get("role"), turn.get("content") or "", [call.get("function") for call in turn.get("tool_calls") or ()])
@@ -184,8 +203,8 @@ def _turns_of(row: Row) -> list[object]:
     ]
 
 
-def _with_one_start(rows: Table, tokenizer: PreTrainedTokenizerBase) -> Table:
-    """TRL's tokenizer adds a start token to a text that has been through a chat template, and so has one."""
+def _without_double_bos(rows: Table, tokenizer: PreTrainedTokenizerBase) -> Table:
+    """Remove the second BOS token that TRL adds to text which has already been through a chat template."""
     if not adds_bos(tokenizer):
         return rows
     doubled = [tokenizer.bos_token_id] * 2
@@ -202,8 +221,8 @@ def _with_one_start(rows: Table, tokenizer: PreTrainedTokenizerBase) -> Table:
 
 
 @dataclass(frozen=True)
-class _ForTRL:
-    """Rewrites a row with just what TRL reads. It takes the first row's format for that of all."""
+class _TRLRowConverter:
+    """Rewrites a row with only the columns that TRL reads. Every row must have the format of `first`."""
 
     source: str
     encoder: Encoder
@@ -219,21 +238,25 @@ class _ForTRL:
         if name == "segments":
             return replace(self.encoder, max_length=None if self.keeps_end else self.encoder.max_length).encode(row)
         row = self.encoder.clipper(self.keeps_end).row(row)
-        found = {column: row[column] for column in FORMAT_COLUMNS[name] if column not in TEMPLATE_COLUMNS}
-        return found if isinstance(row[name], str) else self._conversation(row, found)
+        fields = {column: row[column] for column in FORMAT_COLUMNS[name] if column not in TEMPLATE_COLUMNS}
+        return fields if isinstance(row[name], str) else self._conversation(row, fields)
 
     def _conversation(self, row: Row, columns: Fields) -> Fields:
         template = self.encoder.template.for_row(row)
-        turns = template.complete([turn for own in columns.values() for turn in own])
+        turns = template.complete([turn for column_turns in columns.values() for turn in column_turns])
+        fields: Fields = {"messages": turns}
         if "prompt" in columns:
-            columns = {"prompt": turns[: len(row["prompt"])], "completion": turns[len(row["prompt"]) :]}
-        found: Fields = columns if "prompt" in columns else {"messages": turns}
-        found[_CONTEXT] = _context_spans(self.encoder, row, turns)
-        return found | ({"chat_template_kwargs": dict(template.options)} if template.options else {})
+            fields = {"prompt": turns[: len(row["prompt"])], "completion": turns[len(row["prompt"]) :]}
+        fields[_CONTEXT] = _context_spans(self.encoder, row, turns)
+        if template.options:
+            fields["chat_template_kwargs"] = dict(template.options)
+        return fields
 
 
 @dataclass
-class _Desirable:
+class _DesirableFilter:
+    """Filters out the rows that KTO's `label` marks as undesirable, and warns once."""
+
     name: str
     has_warned: bool = False
 
@@ -247,15 +270,19 @@ class _Desirable:
 
 
 def _context_spans(encoder: Encoder, row: Row, turns: Messages | None) -> list[list[int]]:
+    """Return the start and end token of each assistant turn that is marked as not to be trained on."""
     if turns is None or not has_untrained_turn(turns):
         return []
     template = encoder.template.for_row(row)
     return [
-        [start, end] for at, start, end in template.answers(turns, template.ids(turns)) if not is_trained(turns[at])
+        [start, end]
+        for index, start, end in template.answers(turns, template.ids(turns))
+        if not is_trained(turns[index])
     ]
 
 
-def _without_context(row: Row) -> Fields:
+def _mask_context(row: Row) -> Fields:
+    """Return a row's labels, with its context spans ignored."""
     labels = list(row["labels"])
     for start, end in row.get(_CONTEXT) or ():
         labels[start:end] = [IGNORED] * len(labels[start:end])

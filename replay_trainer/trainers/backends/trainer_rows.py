@@ -1,4 +1,4 @@
-"""How `transformers.Trainer` reads, trims and collates rows, and ours made ready in the same way."""
+"""The data half of `TransformersBackend`: prepares and collates replay rows as `Trainer` does its own."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,9 +30,14 @@ from replay_trainer.training.backend import TrainerBackend
 
 
 class TrainerRows(TrainerBackend):
-    """`hooks` is the class of ours that the trainer inherits. What follows that in its bases is the `parent`."""
+    """Prepares rows for one trainer.
 
-    is_for_trl: ClassVar[bool] = False  # Its trainers add a PEFT adapter themselves, and fuse their losses.
+    Args:
+        trainer: The trainer, which may not have run its parent's `__init__` yet.
+        hooks: The `StepHooks` class. The classes after it in the trainer's MRO are the `parent`.
+    """
+
+    is_for_trl: ClassVar[bool] = False  # TRL's trainers add a PEFT adapter themselves, and fuse their losses.
 
     def __init__(self, trainer: Trainer, hooks: type) -> None:
         super().__init__(trainer)
@@ -43,14 +48,14 @@ class TrainerRows(TrainerBackend):
         return cast(Trainer, super(self._hooks, self.trainer))
 
     def prepare_dataset(self, *args: Any, **kwargs: Any) -> Table:
-        """TRL's hook, which its trainers call as they are made."""
+        """Call the parent's `_prepare_dataset`, which TRL's trainers run in their `__init__`."""
         return self.parent._prepare_dataset(*args, **kwargs)  # type: ignore[attr-defined]
 
     @property
     def given_new_rows(self) -> RowSet | None:
         return self.trainer.train_dataset
 
-    def _trimmed(self, rows: RowSet) -> RowSet:
+    def _without_unused_columns(self, rows: RowSet) -> RowSet:
         return self.trainer._remove_unused_columns(rows) if isinstance(rows, datasets.Dataset) else rows
 
     def collator(self) -> Collator:
@@ -59,19 +64,20 @@ class TrainerRows(TrainerBackend):
     def new_source(self) -> Source:
         if self.trainer.train_dataset is None:
             raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
-        return Source("train_dataset", self._trimmed(self.trainer.train_dataset), self.collator())
+        return Source("train_dataset", self._without_unused_columns(self.trainer.train_dataset), self.collator())
 
     @property
     def _prepares_rows(self) -> bool:
         return False
 
     def replay_source(self, part: Part, max_length: int | None) -> Source:
-        first, processing = first_row(part), MediaCollator(self.encoder(max_length))
-        check_media_reaches_model(first, processing.encoder.inputs or first, f"The rows of {part.origin}")
-        is_claimed = processing.handles_part(part)
-        if is_claimed and not self.collated_rows()(first):
-            return processed_source(part, processing)
-        if is_claimed or self.couples_rows:
+        first = first_row(part)
+        media_collator = MediaCollator(self.encoder(max_length))
+        check_media_reaches_model(first, media_collator.encoder.inputs or first, f"The rows of {part.origin}")
+        needs_processor = media_collator.handles_part(part)
+        if needs_processor and not self.collated_rows()(first):
+            return processed_source(part, media_collator)
+        if needs_processor or self.couples_rows:
             return Source(part.name, part.rows, self.collator())
         size = size_of(part.rows) if isinstance(underlying(part.rows), Sequence | datasets.Dataset) else None
         if (size or 0) > MAX_PREPARED_ROWS and (self._prepares_rows or is_raw(first_row(part))):
@@ -86,7 +92,7 @@ class TrainerRows(TrainerBackend):
         encoder = self.encoder(max_length)
         if not is_raw(first_row(part)):
             try:
-                part = replace(part, rows=self._trimmed(part.rows))
+                part = replace(part, rows=self._without_unused_columns(part.rows))
             except ValueError:
                 wanted = "'text', 'messages', 'prompt' with 'completion', or the model's inputs"
                 raise ValueError(f"{part.origin} needs {wanted}; it has {list(first_row(part))}.") from None
@@ -96,7 +102,7 @@ class TrainerRows(TrainerBackend):
         return tokenized_source(part, inner_model(self.model), encoder, self.collator(), self.truncations[-1])
 
     def _check_takes_text(self, part: Part) -> None:
-        """TRL's other trainers have losses that read their own columns, and would fail on a language model's batch."""
+        """Raise for an unsupported TRL trainer, whose loss reads its own columns and would fail on replay rows."""
         owner = next(cls for cls in type(self.trainer).__mro__ if "compute_loss" in vars(cls))
         if owner.__module__.startswith("trl.") and not self.is_for_trl:
             raise ValueError(
@@ -112,7 +118,7 @@ class TrainerRows(TrainerBackend):
 
     def collated_rows(self) -> Callable[[Row], bool]:
         rows = self.trainer.train_dataset
-        if rows is None or self._prepares_rows or self.args.remove_unused_columns or self._has_trls_collator:
+        if rows is None or self._prepares_rows or self.args.remove_unused_columns or self._has_trl_collator:
             return lambda row: False
         is_indexed = size_of(rows) and not isinstance(rows, Mapping)
         first = rows[0] if is_indexed else dict.fromkeys(getattr(rows, "column_names", None) or ())
@@ -127,16 +133,18 @@ class TrainerRows(TrainerBackend):
         return is_collated
 
     @property
-    def _has_trls_collator(self) -> bool:
+    def _has_trl_collator(self) -> bool:
         return type(self.trainer.data_collator).__module__.startswith("trl.")
 
     def feature_maker(self) -> FeatureMaker:
-        return ColumnFeatures(self.model) if self._has_trls_collator else CollatorFeatures(self.collator(), self.model)
+        return ColumnFeatures(self.model) if self._has_trl_collator else CollatorFeatures(self.collator(), self.model)
 
     def row_order(self) -> Sequence[int]:
         sampler = self.trainer._get_train_sampler(cast(Dataset[Row], self.trainer.train_dataset))
         if type(sampler).__name__ == "BatchRebalanceSampler" or hasattr(sampler, "num_replicas"):
-            raise ValueError(f"Replay deals out the rows itself, so it cannot use a {type(sampler).__name__}.")
+            raise ValueError(
+                f"Replay splits the rows among the ranks itself, so it cannot use a {type(sampler).__name__}."
+            )
         return range(size_of(self.trainer.train_dataset) or 0) if sampler is None else cast(Sequence[int], sampler)
 
     @property

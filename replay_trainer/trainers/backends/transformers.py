@@ -1,4 +1,4 @@
-"""`transformers.Trainer`, and any subclass that takes rows as they are. The other backends build on it."""
+"""The backend for `transformers.Trainer`, and for subclasses that do not tokenize rows. The others build on it."""
 
 import copy
 import inspect
@@ -20,9 +20,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 from replay_trainer.data.batching import ForwardPass
 from replay_trainer.data.length_grouping import first_row_of_batch, regroup_by_length
 from replay_trainer.data.model_kinds import inner_model, sums_its_loss, text_config
-from replay_trainer.data.sources import (
-    Inputs,
-)
+from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import declare_direct_use, reshard
 from replay_trainer.run.run import Run
 from replay_trainer.scoped import patched, private_rng
@@ -33,16 +31,17 @@ from replay_trainer.training.fused_loss import FusedLoss, is_compiled
 from replay_trainer.versions import check_has
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
-# Takes what computes a pass's own loss, and returns the loss to train on.
+# Takes a function that computes a pass's loss, and the pass. Returns the loss to train on.
 AroundLoss = Callable[[Callable[[], torch.Tensor], ForwardPass], torch.Tensor]
-_MOST_LONE_ZEROS = 3
+_MAX_SINGLE_ROW_ZEROS = 3
 _STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
-# As many tokens as a further pass costs, and the multiple that its width is rounded up to.
-_ON_A_CPU, _ON_AN_ACCELERATOR = (64, 1), (2048, 8)
+# For grouping by length: the cost of an extra forward pass in tokens, and the multiple that padding rounds up to.
+_CPU_GROUPING = (64, 1)
+_ACCELERATOR_GROUPING = (2048, 8)
 
 
-def changed(args: Arguments, **values: object) -> Arguments:
-    """A copy. `dataclasses.replace` would set up the devices and the engine again."""
+def copy_args(args: Arguments, **values: object) -> Arguments:
+    """Return a copy with these values. `dataclasses.replace` would set up the devices and the engine again."""
     check_has(args, *values)
     args = copy.copy(args)
     vars(args).update(values)
@@ -51,12 +50,12 @@ def changed(args: Arguments, **values: object) -> Arguments:
 
 def on_one_device(args: Arguments, device: torch.device) -> Arguments:
     """Return a copy that trains on this device alone, where Trainer would take the first GPU or all of them."""
-    return changed(args, _setup_devices=device, _n_gpu=int(device.type != "cpu"))
+    return copy_args(args, _setup_devices=device, _n_gpu=int(device.type != "cpu"))
 
 
 class TransformersBackend(TrainerRows):
     tokenizes_rows: ClassVar[bool] = False
-    # What we override or call, and what we read or set once the trainer is made. None of it is promised to stay.
+    # The parent's methods and attributes that we rely on. They are not stable API, so their presence is checked.
     needed_methods: ClassVar[tuple[str, ...]] = (
         *("_run_epoch", "_save_checkpoint", "get_batch_samples", "_get_output_dir", "_push_from_checkpoint"),
         *("_remove_unused_columns", "_get_collator_with_removed_columns", "_get_train_sampler", "_prepare_inputs"),
@@ -66,11 +65,12 @@ class TransformersBackend(TrainerRows):
 
     def __init__(self, trainer: Trainer, hooks: type) -> None:
         super().__init__(trainer, hooks)
-        self._lone_zeros: int | None = 0
-        self._is_untried = self._is_ordinary = False
-        parent = type(trainer).__mro__[type(trainer).__mro__.index(hooks) + 1 :]
+        self._single_row_zeros: int | None = 0
+        self._needs_probe = self._is_plain_cross_entropy = False
+        mro = type(trainer).__mro__
+        parents = mro[mro.index(hooks) + 1 :]
         for name in self.needed_methods:
-            check_has(next((cls for cls in parent if hasattr(cls, name)), parent[0]), name)
+            check_has(next((cls for cls in parents if hasattr(cls, name)), parents[0]), name)
         if not hasattr(Trainer, "get_resumed_dataloader"):
             check_has(transformers.trainer, "skip_first_batches")
 
@@ -81,9 +81,13 @@ class TransformersBackend(TrainerRows):
         super().attach()
 
     def _use_one_gpu(self) -> None:
-        """In place of nn.DataParallel, whose replicas no hook can follow. Steps and passes keep their size."""
-        count, steps = self.args.n_gpu, self.args.n_gpu * self.args.gradient_accumulation_steps
-        self.trainer.args = changed(self.args, _n_gpu=1, gradient_accumulation_steps=steps)
+        """Train on one GPU instead of with nn.DataParallel, whose replicas the hooks cannot follow.
+
+        Gradient accumulation is raised so that steps and passes keep their size.
+        """
+        count = self.args.n_gpu
+        steps = count * self.args.gradient_accumulation_steps
+        self.trainer.args = copy_args(self.args, _n_gpu=1, gradient_accumulation_steps=steps)
         self.trainer._train_batch_size = self.args.train_batch_size
         warnings.warn(
             f"This process sees {count} GPUs, but will train on the first alone, with gradient_accumulation_steps="
@@ -92,141 +96,158 @@ class TransformersBackend(TrainerRows):
             stacklevel=2,
         )
 
-    def resuming_with(self, skip: Callable[[DataLoader, int], DataLoader]) -> AbstractContextManager[None]:
-        """Older versions of Trainer have no `get_resumed_dataloader` to override, and call a function instead."""
+    def patch_batch_skipping(self, skip: Callable[[DataLoader, int], DataLoader]) -> AbstractContextManager[None]:
+        """Make a resumed epoch skip batches with `skip`, where Trainer is too old for `get_resumed_dataloader`."""
         if hasattr(Trainer, "get_resumed_dataloader"):
             return nullcontext()
         return patched(transformers.trainer, skip_first_batches=skip)
 
     @property
     def checkpoints_activations(self) -> bool:
-        """It was `gradient_checkpointing` before transformers 5.23."""
+        """Whether activation checkpointing is on. It was named `gradient_checkpointing` before transformers 5.23."""
         asked = (getattr(self.args, f"{name}_checkpointing", False) for name in ("activation", "gradient"))
         return any(asked) or bool(getattr(inner_model(self.model), "is_gradient_checkpointing", False))
 
     # Training
 
     def begin(self, may_use_fast_path: bool) -> None:
-        self.fused_loss, self._is_untried, self._is_ordinary = None, may_use_fast_path, False
-        if self.is_for_trl:  # Its losses read the output layer's weight without calling the layer.
+        self.fused_loss = None
+        self._needs_probe = may_use_fast_path
+        self._is_plain_cross_entropy = False
+        if self.is_for_trl:  # TRL's losses read the output layer's weight without calling the layer.
             declare_direct_use(self.model, inner_model(self.model).get_output_embeddings())
 
     @property
     def _has_stock_loss(self) -> bool:
+        """Whether the loss is Trainer's or SFTTrainer's own, with no override, smoothing, Liger or compilation."""
         trainer, args = self.trainer, self.args
         is_changed = trainer.compute_loss_func or trainer.label_smoother or args.use_liger_kernel or args.torch_compile
         losses = filter(None, (vars(owner).get("compute_loss") for owner in (trainer, *type(trainer).__mro__)))
-        # By where each was written, since `functools.wraps` copies `__module__`.
+        # Look at the module that defines each function, since `functools.wraps` copies `__module__`.
         is_stock = all(getattr(loss, "__globals__", {}).get("__name__") in _STOCK_LOSSES for loss in losses)
         return is_stock and not (is_changed or is_compiled(trainer.model_wrapped) or self.keeps_own_batches)
 
     @property
-    def _wants_tiles(self) -> bool:
+    def _prefers_fused_loss(self) -> bool:
         return True
 
-    def regrouped(self, step: list[list[ForwardPass]], groups: Sequence[int] | None) -> list[list[ForwardPass]]:
-        """The first step's rows show whether the loss is the ordinary one. If so, rows are grouped by length."""
-        if step and self._is_untried:
-            self._is_untried = False
-            self._try_tiles(step[0][0].inputs)
-        if not self._is_ordinary or groups is None or self._heeds_width:
+    def group_by_length(self, step: list[list[ForwardPass]], groups: Sequence[int] | None) -> list[list[ForwardPass]]:
+        """Return a step's micro-batches with their rows regrouped by length, if that cannot change the loss.
+
+        The first step's rows are used to probe whether the loss is plain cross-entropy.
+        """
+        if step and self._needs_probe:
+            self._needs_probe = False
+            self._probe_fast_path(step[0][0].inputs)
+        if not self._is_plain_cross_entropy or groups is None or self._depends_on_padding:
             return step
-        pass_tokens, multiple = _ON_A_CPU if self.args.device.type == "cpu" else _ON_AN_ACCELERATOR
-        # Several ranks must take equally many passes, so none is cut.
+        pass_tokens, multiple = _CPU_GROUPING if self.args.device.type == "cpu" else _ACCELERATOR_GROUPING
+        # Several ranks must take equally many passes, so no pass is split.
         return regroup_by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
 
     @property
-    def _heeds_width(self) -> bool:
-        """NEFTune's noise, and some ways of stretching RoPE, depend on how wide a pass is."""
+    def _depends_on_padding(self) -> bool:
+        """Whether results depend on the padded length, as NEFTune's noise and some kinds of RoPE scaling do."""
         rope = str(getattr(text_config(self.model), "rope_parameters", None))
         return bool(self.args.neftune_noise_alpha) or "longrope" in rope or "dynamic" in rope
 
-    def _try_tiles(self, sample: Inputs) -> None:
+    def _probe_fast_path(self, sample: Inputs) -> None:
+        """Test on one row whether the fused loss can replace the model's, and turn it on if all ranks agree."""
         if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_fit(self.model, sample))):
             return
         with private_rng(0), self.engine.autocast():
-            found = FusedLoss.find(self.model, self.on_device(first_row_of_batch(sample)), self.is_for_trl)
+            fused = FusedLoss.find(self.model, self.on_device(first_row_of_batch(sample)), self.is_for_trl)
         self.engine.drop_prefetched()
         reshard(self.model)
-        self._is_ordinary = all(self.ranks.gather(found is not None))
-        self.fused_loss = found if self._is_ordinary and self._wants_tiles else None
+        self._is_plain_cross_entropy = all(self.ranks.gather(fused is not None))
+        self.fused_loss = fused if self._is_plain_cross_entropy and self._prefers_fused_loss else None
 
-    def _loss_in_tiles(
+    def _compute_fused_loss(
         self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: ForwardPass
     ) -> torch.Tensor:
         compute = cast(Callable[[], torch.Tensor], partial(Trainer.compute_loss, self.trainer, model, inputs))
         return fused.loss(compute, inputs, batch.share, sum(batch.tokens))
 
     def train_pass(self, model: torch.nn.Module, batch: ForwardPass, around_loss: AroundLoss | None) -> torch.Tensor:
-        """Scale whatever `compute_loss` is in force, so that users' losses and models need know nothing of replay.
+        """Run the forward and backward pass of one `ForwardPass`, with its loss scaled by `batch.share`.
 
-        It is told that this pass is the whole step on a single process. Then it returns the pass's mean, whether or
-        not the model heeds `num_items_in_batch`.
+        This wraps whichever `compute_loss` is in force, so users' losses and models need know nothing of replay. That
+        function is told that this pass is the whole step, on a single process. It then returns the pass's mean, whether
+        or not the model uses `num_items_in_batch`.
         """
-        trainer, compute_loss, share = self.trainer, self._rows_loss, batch.share
+        trainer, compute_loss, share = self.trainer, self._pass_compute_loss, batch.share
 
         def weighted(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-            def own() -> torch.Tensor:
+            def scaled_loss() -> torch.Tensor:
                 if self.fused_loss:
-                    return self._loss_in_tiles(self.fused_loss, model, inputs, batch)
+                    return self._compute_fused_loss(self.fused_loss, model, inputs, batch)
                 # A loss may take the labels out of its inputs, and a mean over no tokens is NaN.
                 loss = cast(torch.Tensor, compute_loss(model, copy.copy(inputs), *args, **kwargs))
-                loss = loss / max(sum(batch.tokens), 1) if sums_its_loss(self.model) else loss
+                if sums_its_loss(self.model):
+                    loss = loss / max(sum(batch.tokens), 1)
                 if share and len(batch.draws) == 1 and "labels" not in inputs:
-                    self._check_stands_alone(loss)
+                    self._warn_if_single_rows_have_no_loss(loss)
                 return loss * share if share else loss.nan_to_num(0, 0, 0) * 0
 
-            return around_loss(own, replace(batch, inputs=inputs)) if around_loss else own()
+            return around_loss(scaled_loss, replace(batch, inputs=inputs)) if around_loss else scaled_loss()
 
-        is_counted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+        takes_count = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
         count = torch.full((), max(sum(batch.tokens), 1), device=self.args.device)
         with (
             patched(trainer, compute_loss=weighted, current_gradient_accumulation_steps=1),
             patched(self.args, average_tokens_across_devices=False),
-            self._within_a_pass(),
+            self._pass_patches(),
         ):
             inputs = cast(dict[str, Any], batch.inputs)
-            return self._rows_step(model, inputs, count if is_counted and "labels" in inputs else None)
+            return self._pass_training_step(model, inputs, count if takes_count and "labels" in inputs else None)
 
     @property
-    def _rows_loss(self) -> Callable[..., object]:
+    def _pass_compute_loss(self) -> Callable[..., object]:
         return self.trainer.compute_loss
 
-    def _rows_step(self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None) -> torch.Tensor:
+    def _pass_training_step(
+        self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None
+    ) -> torch.Tensor:
         return self.parent.training_step(model, inputs, count)
 
-    def _check_stands_alone(self, loss: torch.Tensor) -> None:
-        """A hinge is often 0 too, so one row alone that has a loss settles it, and only a run of zeros is a fault."""
-        if self._lone_zeros is not None:
-            self._lone_zeros = self._lone_zeros + 1 if loss == 0 else None
-        if self._lone_zeros == _MOST_LONE_ZEROS:
+    def _warn_if_single_rows_have_no_loss(self, loss: torch.Tensor) -> None:
+        """Warn if the first passes of a single row all have a loss of 0, as with in-batch negatives.
+
+        A hinge loss is often 0 too, so one such pass with a nonzero loss ends the check for good.
+        """
+        if self._single_row_zeros is not None:
+            self._single_row_zeros = self._single_row_zeros + 1 if loss == 0 else None
+        if self._single_row_zeros == _MAX_SINGLE_ROW_ZEROS:
             warnings.warn(
                 "The loss has been exactly 0 for each row that had a pass to itself, so those rows teach nothing. If "
                 "it compares a batch's rows with each other, set whole_batches=True.",
                 stacklevel=2,
             )
 
-    def parents_pass(
+    def train_parent_pass(
         self, model: torch.nn.Module, batch: ForwardPass, around_loss: AroundLoss, count: torch.Tensor | int | None
     ) -> torch.Tensor:
-        """The parent's own step. Trainer divides its loss among the micro-batches, unless the loss has seen to that."""
+        """Run the parent's own `training_step` on a batch from its loader, with the methods' hooks around the loss."""
         trainer, compute_loss = self.trainer, self.trainer.compute_loss
-        is_counted = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func is not None
+        takes_count = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func is not None
+        # Trainer divides the loss by the number of micro-batches, unless `compute_loss` has already done so.
         is_divided = getattr(trainer, "loss_is_scaled_for_ga", None)
-        is_divided = is_counted if is_divided is None else is_divided
+        if is_divided is None:
+            is_divided = takes_count
         weight = batch.weight / (trainer.current_gradient_accumulation_steps if is_divided else 1)
 
         def with_methods(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-            own = cast(Callable[[], torch.Tensor], partial(compute_loss, model, inputs, *args, **kwargs))
-            return around_loss(own, replace(batch, inputs=inputs, weight=weight))
+            compute = cast(Callable[[], torch.Tensor], partial(compute_loss, model, inputs, *args, **kwargs))
+            return around_loss(compute, replace(batch, inputs=inputs, weight=weight))
 
         with patched(trainer, compute_loss=with_methods):
             return self.parent.training_step(model, cast(dict[str, Any], batch.inputs), count)
 
-    def _within_a_pass(self) -> AbstractContextManager[None]:
+    def _pass_patches(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def count_extra_pass(self, inputs: Inputs) -> None:
+        """Add a pass that Trainer's loop did not see to its counts of FLOPs and input tokens."""
         self.trainer.current_flos += self.trainer.floating_point_ops(dict(inputs))
         self.trainer._track_num_input_tokens(inputs)
 
@@ -239,19 +260,23 @@ class TransformersBackend(TrainerRows):
         self.trainer.save_model(str(folder), _internal_call=True)
 
     def load_weights(self, checkpoint: Path) -> None:
-        """As `load_best_model_at_end` does, which knows every engine's checkpoints."""
+        """Load a checkpoint's weights with Trainer's `_load_best_model`, which knows every engine's format."""
         with patched(self.trainer.state, best_model_checkpoint=str(checkpoint)):
             self.trainer._load_best_model()
 
     @contextmanager
     def saving_checkpoint(self, trial: object, may_push: Callable[[], bool]) -> Iterator[None]:
-        """Around Trainer's own saving, whose first rank would push and delete while the others are still writing."""
+        """Wrap Trainer's `_save_checkpoint`, and put off pushing and rotating until the checkpoint is complete.
+
+        Trainer's first rank would otherwise push and delete while the other ranks are still writing.
+        """
         trainer, args, save_model = self.trainer, self.args, self.trainer.save_model
         folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
         with checkpoints.writing(self, folder), ExitStack() as stack:
 
             def save_and_hold(output_dir: str, _internal_call: bool) -> None:
-                save_model(output_dir, _internal_call=_internal_call)  # It stores the arguments, so they change after.
+                save_model(output_dir, _internal_call=_internal_call)
+                # Patched only now, because `save_model` stores the arguments in the checkpoint.
                 stack.enter_context(patched(args, push_to_hub=False, save_total_limit=None))
 
             stack.enter_context(patched(trainer, save_model=save_and_hold))
@@ -266,10 +291,10 @@ class TransformersBackend(TrainerRows):
             self.trainer.deepspeed.destroy()
         self.trainer.accelerator.free_memory()
 
-    # Another model, trained as this one is
+    # Training a helper model, such as RoD's specialist, with the same settings
 
-    def _optimizer_recipe(self) -> tuple[type[torch.optim.Optimizer], dict[str, object]] | None:
-        """The class and settings of an optimizer that the user gave, if any."""
+    def _optimizer_cls_and_kwargs(self) -> tuple[type[torch.optim.Optimizer], dict[str, object]] | None:
+        """Return the class and settings of the optimizer that the user gave, if any."""
         if (optimizer := self.trainer.optimizer) is None:
             return self.trainer.optimizer_cls_and_kwargs
         first, accepted = optimizer.param_groups[0], inspect.signature(type(optimizer)).parameters
@@ -278,23 +303,30 @@ class TransformersBackend(TrainerRows):
 
     def recipe(self) -> list[object]:
         losses = (type(self.trainer).compute_loss, self.trainer.compute_loss_func)
-        return [self._optimizer_recipe(), *(getattr(loss, "__qualname__", type(loss).__name__) for loss in losses)]
+        return [
+            self._optimizer_cls_and_kwargs(),
+            *(getattr(loss, "__qualname__", type(loss).__name__) for loss in losses),
+        ]
 
     def _copy_trainer(self, model: torch.nn.Module, args: TrainingArguments) -> Trainer:
-        """The same trainer, overrides and accelerator included, for another model and without the user's callbacks."""
+        """Return a copy of the trainer for another model. It keeps overrides and the accelerator, but no callbacks."""
         helper = copy.copy(self.trainer)
-        own = {"model": model, "model_wrapped": model, "args": args, "control": TrainerControl()}
-        dropped = dict.fromkeys(("optimizer", "lr_scheduler", "model_init", "deepspeed", "eval_dataset"))
-        callbacks = [DefaultFlowCallback] + [ProgressCallback] * (not args.disable_tqdm)
+        replaced = {"model": model, "model_wrapped": model, "args": args, "control": TrainerControl()}
+        cleared = dict.fromkeys(("optimizer", "lr_scheduler", "model_init", "deepspeed", "eval_dataset"))
+        callbacks = [DefaultFlowCallback] if args.disable_tqdm else [DefaultFlowCallback, ProgressCallback]
         handler = CallbackHandler(callbacks, model, helper.processing_class, None, None)
-        changes = own | dropped | {"callback_handler": handler, "optimizer_cls_and_kwargs": self._optimizer_recipe()}
+        changes = (
+            replaced
+            | cleared
+            | {"callback_handler": handler, "optimizer_cls_and_kwargs": self._optimizer_cls_and_kwargs()}
+        )
         check_has(helper, *changes)
         vars(helper).update(changes)
         return helper
 
     def train_helper(self, job: HelperTraining) -> int:
         off = dict.fromkeys(("eval_on_start", "load_best_model_at_end", "push_to_hub", "dataloader_drop_last"), False)
-        args = changed(
+        args = copy_args(
             self.args,
             max_steps=job.steps,
             eval_strategy=IntervalStrategy.NO,

@@ -1,4 +1,4 @@
-"""One model's way through the tasks, in one folder. A baseline is a chain of its own."""
+"""Trains one model through the tasks, in one folder. Each baseline has a runner of its own."""
 
 import time
 import warnings
@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainingArguments, set_seed
 
 from replay_trainer.data.rows import as_dataset, first_row
@@ -22,7 +23,7 @@ from replay_trainer.methods.context import TaskStart
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.buffer_policy import BUFFER_FILE, BufferFiller
 from replay_trainer.run.resuming import save_methods
-from replay_trainer.run.template_clock import run_time
+from replay_trainer.run.template_clock import pin_template_time
 from replay_trainer.sequence.labels import grow, is_classifier, labels_of, with_labels
 from replay_trainer.sequence.models import SequenceModels
 from replay_trainer.sequence.record import Record, TrainedTask
@@ -35,35 +36,50 @@ from replay_trainer.training import checkpoints
 from replay_trainer.training.state import check_same_engine, load_method
 
 
-class TaskChain:
-    """All ranks call each method together, and share the folder."""
+class SequenceRunner:
+    """Sets up each task from the results of the earlier ones.
+
+    All ranks must call each method together, and must share the folder.
+    """
 
     def __init__(
         self,
         folder: Path,
         record: Record,
-        choices: SequenceOptions,
+        options: SequenceOptions,
         models: SequenceModels,
         args: TrainingArguments,
         ranks: Ranks,
     ) -> None:
-        self.folder, self.record, self.choices, self.models = folder, record, choices, models
-        self.args, self.ranks = args, ranks
+        self.folder = folder
+        self.record = record
+        self.options = options
+        self.models = models
+        self.args = args
+        self.ranks = ranks
 
     @property
     def _folders(self) -> list[Path]:
         return [self.folder / name for name in self.record.names]
 
+    def starting_model(self, args: TrainingArguments | None = None) -> torch.nn.Module:
+        """Load the model that the next task starts from. With `args`, an adapter is trainable."""
+        if self.record.tasks and not self.options.sequence.adapter_per_task:
+            return self.models.after(self.record.tasks[-1], self._folders[-1], args)
+        return self.models.first(args)
+
     def begin(self, task: ReadTask, tests: dict[str, Slice], tasks: list[ReadTask]) -> "TaskRun":
-        """Everything short of training. `tasks` are those still to be trained, for the labels that they bring."""
+        """Load a task's model and make its trainer, without training.
+
+        Args:
+            task: The task to train next.
+            tests: Every task's test slice, by name.
+            tasks: The tasks still to be trained, for the labels that they will add to a classifier.
+        """
         args = replace(self.args, output_dir=str(self.folder / task.name))
         set_seed(args.seed)
-        done, stands_alone = self.record.tasks, self.choices.sequence.adapter_per_task
-        model = (
-            self.models.after(done[-1], self._folders[-1], args)
-            if done and not stands_alone
-            else self.models.first(args)
-        )
+        done = self.record.tasks
+        model = self.starting_model(args)
         start = TaskStart(name=task.name, model=model, args=args, earlier=self._folders)
         labels = all_labels = None
         if is_classifier(model):
@@ -72,10 +88,11 @@ class TaskChain:
             for later in tasks:
                 all_labels = with_labels(all_labels, later.labels(), is_untrained=False)
             start.will_grow = all_labels != labels
-            start.known_classes = len(known) if done and labels != known and not stands_alone else None
+            adds_classes = bool(done) and labels != known and not self.options.sequence.adapter_per_task
+            start.known_classes = len(known) if adds_classes else None
             grow(model, labels)
         buffer = self._buffer(args.seed)
-        setup = self.choices.for_task(start, buffer)
+        setup = self.options.for_task(start, buffer)
         trainer = self._trainer(task, start, setup)
         backend = trainer._replay.backend
         filler = None if buffer is None else BufferFiller(backend, buffer, backend.new_source())
@@ -83,26 +100,30 @@ class TaskChain:
         return TaskRun(self, task, trainer, scorer, labels, filler, setup.methods)
 
     def _trainer(self, task: ReadTask, start: TaskStart, setup: TaskSetup) -> ReplayMixin:
+        """Give the methods their state from the last task, call their `on_task_start`, and make the trainer."""
         states = self.record.tasks[-1].methods if self.record.tasks else {}
-        kept = (start.earlier or [self.folder])[-1] / PRIVATE_FOLDER
+        state_folder = (start.earlier or [self.folder])[-1] / PRIVATE_FOLDER
         for name, method in setup.methods.items():
-            start.earlier_state = load_method(states[name], name, kept, None, self.ranks) if name in states else None
+            start.earlier_state = (
+                load_method(states[name], name, state_folder, None, self.ranks) if name in states else None
+            )
             method.on_task_start(start)
-        options: dict[str, Any] = dict(setup.options)
-        if options.get("processing_class") is None:
-            options["processing_class"] = self.models.tokenizer(self._folders)
-        date = run_time(options["processing_class"], start.args, None, self.models.root / PRIVATE_FOLDER)
-        encoder = Encoder.for_model(start.model, tokenizer_at(options["processing_class"], date))
-        truncations = _add_rows(task, backend_for(setup.trainer_class).tokenizes_rows, start, encoder, options)
-        trainer = setup.trainer_class(model=start.model, args=start.args, **options)
+        kwargs: dict[str, Any] = dict(setup.options)
+        if kwargs.get("processing_class") is None:
+            kwargs["processing_class"] = self.models.tokenizer(self._folders)
+        date = pin_template_time(kwargs["processing_class"], start.args, None, self.models.root / PRIVATE_FOLDER)
+        encoder = Encoder.for_model(start.model, tokenizer_at(kwargs["processing_class"], date))
+        truncations = _add_rows(task, backend_for(setup.trainer_class).tokenizes_rows, start, encoder, kwargs)
+        trainer = setup.trainer_class(model=start.model, args=start.args, **kwargs)
         trainer._replay.backend.truncations += truncations
         trainer._replay.backend.origins = self.models.adapter_origins
         for name, state in states.items():
-            check_same_engine(state, name, kept, trainer._replay.backend.engine.name, self.ranks)
+            check_same_engine(state, name, state_folder, trainer._replay.backend.engine.name, self.ranks)
         return trainer
 
     def _buffer(self, seed: int) -> ReplayBuffer | None:
-        config = self.choices.sequence
+        """Return the buffer that the last task left, a new one for the first task, or None if there is no buffer."""
+        config = self.options.sequence
         if not config.buffer_size:
             return None
         if self.record.tasks:
@@ -110,8 +131,8 @@ class TaskChain:
         return ReplayBuffer(config.buffer_size, config.buffer_policy, top_k=config.buffer_top_k, seed=seed)
 
     def has_checkpoint(self, name: str) -> bool:
-        found = any(checkpoints.fault(path) is None for path in (self.folder / name).glob("checkpoint-*"))
-        return self.ranks.gather(found)[0]
+        is_complete = any(checkpoints.fault(path) is None for path in (self.folder / name).glob("checkpoint-*"))
+        return self.ranks.gather(is_complete)[0]
 
     def forget_last_task(self) -> None:
         folder = self.folder / self.record.tasks.pop().name
@@ -129,31 +150,36 @@ class TaskChain:
 def _add_rows(
     task: ReadTask, is_tokenized_later: bool, start: TaskStart, encoder: Encoder, options: dict[str, Any]
 ) -> list[Truncation]:
-    """TRL tokenizes raw rows itself. For other trainers it is done here, as it is for replay rows."""
-    collator, truncations = options.get("data_collator"), []
+    """Put the task's datasets in `options`, the trainer's arguments, and return the training rows' truncation counts.
+
+    TRL tokenizes raw rows itself. For other trainers that is done here, as it is for replay rows.
+    """
+    collator = options.get("data_collator")
+    truncations = []
     is_collated = collator is not None and not start.args.remove_unused_columns  # It may read any columns.
-    for argument, given in {"train_dataset": task.train, "eval_dataset": task.validation}.items():
-        if given is None:
+    for argument, original in {"train_dataset": task.train, "eval_dataset": task.validation}.items():
+        if original is None:
             continue
-        spelled = part_to_trl_format(given, encoder.has_chat_template)
-        part = spelled if is_collated or is_tokenized_later else standardize_part(given, training_layout(encoder))
+        trl_part = part_to_trl_format(original, encoder.has_chat_template)
+        part = trl_part if is_collated or is_tokenized_later else standardize_part(original, training_layout(encoder))
         if is_tokenized_later:
             options[argument] = as_dataset(part)
         elif is_raw(first_row(part)):
             truncations.append(Truncation(f"the task {task.name!r}", encoder.max_length))
             source = tokenized_source(part, start.model, encoder, collator, truncations[-1])  # type: ignore[arg-type]
-            options[argument], options["data_collator"] = source.rows, collator or source.collator
+            options[argument] = source.rows
+            options["data_collator"] = collator or source.collator
         else:
             options[argument] = with_label_ids(part, encoder.label_id).rows
     return truncations[:1]
 
 
 class TaskRun:
-    """One task in one chain."""
+    """The training and scoring of one task by one runner."""
 
     def __init__(
         self,
-        chain: TaskChain,
+        runner: SequenceRunner,
         task: ReadTask,
         trainer: ReplayMixin,
         scorer: Scorer,
@@ -161,54 +187,62 @@ class TaskRun:
         filler: BufferFiller | None,
         carried_methods: dict[str, Method],
     ) -> None:
-        self.chain, self.task, self.trainer, self.scorer = chain, task, trainer, scorer
-        self.run, self._labels, self._filler = trainer._replay, labels, filler
+        self.runner = runner
+        self.task = task
+        self.trainer = trainer
+        self.scorer = scorer
+        self.run = trainer._replay
+        self._labels = labels
+        self._filler = filler
         self._carried_methods = carried_methods
 
     def score_earlier_models(self, with_start: bool) -> None:
-        """On the tasks that they have no score on: at first all, and later those that were added since."""
-        chain, record, names = self.chain, self.chain.record, list(self.scorer.suite.slices)
+        """Score the last task's model, and with `with_start` the starting model, on tasks that they have no score on.
+
+        At first those are all the tasks, and later the ones that were added since.
+        """
+        runner = self.runner
+        record = runner.record
+        names = list(self.scorer.suite.slices)
         if with_start and (missing := [name for name in names if name not in record.base]):
-            record.base |= self.scorer.means(self.scorer.score(missing, chain.models.first()))
-        for last in record.tasks[-1:]:
+            record.base |= self.scorer.means(self.scorer.score(missing, runner.models.first()))
+        if record.tasks:
+            last = record.tasks[-1]
             if missing := [name for name in names if name not in last.scores]:
-                model = chain.models.after(last, chain.folder / last.name)
+                model = runner.models.after(last, runner.folder / last.name)
                 last.scores |= self.scorer.means(self.scorer.score(missing, model))
-        chain.save()
-        users = self.run.plan.options.methods
-        if (monitor := self.run.context.monitor) and any(overrides(method, "on_task_start") for method in users):
-            # They may have changed the model in hand, which as the base would hide the damage.
-            goes_on = record.tasks and not chain.choices.sequence.adapter_per_task
-            model = (
-                chain.models.after(record.tasks[-1], chain.folder / record.names[-1])
-                if goes_on
-                else chain.models.first()
-            )
-            with self.run.backend.engine.ready_to_score(model) as ready:
+        runner.save()
+        monitor = self.run.context.monitor
+        if monitor and any(overrides(method, "on_task_start") for method in self.run.plan.options.methods):
+            # The user's methods may have changed the trainer's model, and scoring that as the base would hide damage.
+            with self.run.backend.engine.ready_to_score(runner.starting_model()) as ready:
                 monitor.score_base(model=ready)
 
     def train(self) -> TrainedTask:
-        """From the task's last whole checkpoint, if it has one. The result is not saved yet."""
-        trainer, chain, folder = self.trainer, self.chain, self.run.backend.output_dir
+        """Train the task, from its last complete checkpoint if any, and score it. `finish` saves the result."""
+        trainer, runner, folder = self.trainer, self.runner, self.run.backend.output_dir
         start = time.perf_counter()
-        if (resumes := chain.has_checkpoint(self.task.name)) and chain.ranks.index == 0:
+        resumes = runner.has_checkpoint(self.task.name)
+        if resumes and runner.ranks.index == 0:
             warnings.warn(
-                f"The task {self.task.name!r} resumes from its checkpoint, with that one's learning rate. To start it "
-                f"afresh, delete {folder}.",
+                f"The task {self.task.name!r} resumes from its checkpoint, at the learning rate stored there. "
+                f"To start it afresh, delete {folder}.",
                 stacklevel=2,
             )
         trainer.train(resumes)
         if self._filler:
             self._filler.add_task(self.task.name)
-            with chain.ranks.together():
-                if chain.ranks.index == 0:
+            with runner.ranks.together():
+                if runner.ranks.index == 0:
                     self._filler.buffer.save(folder / BUFFER_FILE)
         seconds = time.perf_counter() - start
-        own_model = {task.name: task for task in chain.record.tasks if chain.choices.sequence.adapter_per_task}
-        self.scores = self.scorer.score([name for name in self.scorer.suite.slices if name not in own_model])
-        for name, earlier in own_model.items():
-            self.scores |= self.scorer.score([name], chain.models.after(earlier, chain.folder / name))
-        name, means = self.task.name, self.scorer.means(self.scores)
+        # With an adapter for each task, an earlier task is scored with its own adapter.
+        with_own_adapter = {task.name: task for task in runner.record.tasks if runner.options.sequence.adapter_per_task}
+        self.scores = self.scorer.score([name for name in self.scorer.suite.slices if name not in with_own_adapter])
+        for name, earlier in with_own_adapter.items():
+            self.scores |= self.scorer.score([name], runner.models.after(earlier, runner.folder / name))
+        name = self.task.name
+        means = self.scorer.means(self.scores)
         test = self.scorer.fingerprints[name]
         states = save_methods(folder / PRIVATE_FOLDER, self._carried_methods, self.run.backend)
         return TrainedTask(
@@ -216,14 +250,15 @@ class TaskRun:
         )
 
     def finish(self, trained: TrainedTask) -> None:
-        """The record is written last, so a failure before it leaves the earlier tasks as they were."""
+        """Save the model and then the record, so that a failure in between leaves the earlier tasks as they were."""
         self.trainer.save_model()
         self.run.backend.engine.wait_for_all()
-        self.chain.record.tasks.append(trained)
-        self.chain.save()
+        self.runner.record.tasks.append(trained)
+        self.runner.save()
         self.release()
 
     def release(self) -> None:
+        """Free the trainer and its model. This object cannot be used afterwards."""
         self.run.backend.release()
         vars(self).clear()
         free_memory()
