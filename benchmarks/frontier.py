@@ -22,8 +22,8 @@ from replay_trainer import ReplayConfig, ReplayTrainer, RoDConfig, RoDTrainer, i
 from replay_trainer.distributed.copies import readers
 from replay_trainer.evaluate import compare
 from replay_trainer.files import write_atomically
-from replay_trainer.methods.filtering import FILTER_ROWS, filtered_parts, unpadded_batches
-from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.methods.filtering import FILTER_ROWS, filtered_blocks, unpadded_batches
+from replay_trainer.methods.filtering.streaming import BlockwiseModel
 
 SMALL, LARGE = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 STEPS, ROWS, LEARNING_RATE, CHEAP_FRACTION = 200, 16, 4e-5, 0.2
@@ -203,10 +203,10 @@ class Frontier:
         base = load(SMALL)
         old = [row for rows in zip(*self.replay.values(), strict=False) for row in rows]
         old, new = (
-            Streamed(model, unpadded_batches(list(islice(rows, FILTER_ROWS)), model), model.device)
+            BlockwiseModel(model, unpadded_batches(list(islice(rows, FILTER_ROWS)), model), model.device)
             for model, rows in ((base, old), (tuned, self.new))
         )
-        parts = filtered_parts(old, new, readers(base), readers(tuned), [strength])
+        parts = filtered_blocks(old, new, readers(base), readers(tuned), [strength])
         tuned.load_state_dict({name: value for _, weights in parts for name, value in weights.items()})
         return tuned
 

@@ -6,8 +6,8 @@ from peft.tuners.lora.config import CordaConfig
 from peft.tuners.lora.corda import preprocess_corda
 
 from replay_trainer import Method, ReplayTrainer
-from replay_trainer.methods.filtering import Uses, filtered_change, unpadded_batches
-from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.methods.filtering import WeightInputs, filtered_change, unpadded_batches
+from replay_trainer.methods.filtering.streaming import BlockwiseModel
 from replay_trainer.models.lineage import plain_name
 
 LAYERS = ["query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"]
@@ -55,10 +55,12 @@ class Shield(Method):
 
     def on_start(self, context):
         model, self.filters = context.model, {}
-        new, old = (Streamed(model, unpadded_batches(rows, model), model.device) for rows in self.rows)
+        new, old = (BlockwiseModel(model, unpadded_batches(rows, model), model.device) for rows in self.rows)
         for (names, ours), (_, theirs) in zip(new.parts(), old.parts(), strict=True):
             for name in names:
-                uses = Uses(ours[plain_name(name)], theirs[plain_name(name)], self.strength * new.tokens / old.tokens)
+                uses = WeightInputs(
+                    ours[plain_name(name)], theirs[plain_name(name)], self.strength * new.tokens / old.tokens
+                )
                 weight = model.get_parameter(name)
                 neutral = torch.eye(weight.shape[1]) if uses.old.moments else torch.ones_like(weight)
                 self.filters[name] = bool(uses.old.moments), filtered_change(neutral, uses, self.strength)

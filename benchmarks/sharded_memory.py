@@ -62,7 +62,7 @@ def as_a_rank(engine, option, folder):
     warnings.simplefilter("ignore")
     settings = engines.settings(engine) | {"per_device_train_batch_size": ROWS_A_RANK, "gradient_accumulation_steps": 1}
     if engine == "zero3":
-        engines.skip_the_long_build()
+        engines.prepare_deepspeed_for_cpu()
         # By default it keeps a billion weights gathered, which here would be all of them.
         sizes = "reduce_bucket_size sub_group_size stage3_prefetch_bucket_size stage3_max_live_parameters"
         settings["deepspeed"]["zero_optimization"] |= dict.fromkeys(

@@ -19,6 +19,9 @@ def from_gemini(row: Fields) -> None:
             row["system"] = _gemini_blocks(system) if isinstance(system, Mapping) else system
     if not is_blank(row.get("tools")):
         tools = from_json(row["tools"], "'tools'")
+        tools = [tools] if isinstance(tools, Mapping) else tools
+        if not (isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)):
+            raise ValueError(f"'tools' must be a list of objects, not {tools!r:.60}.")
         functions = []
         for tool in tools:
             declarations = tool.get("functionDeclarations") or tool.get("function_declarations") or []

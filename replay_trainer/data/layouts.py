@@ -235,9 +235,10 @@ def _take_history(row: Fields) -> Messages:
     if is_blank(history):
         return []
     turns: Messages = []
-    for pair in from_json(history, "'history'"):
-        if not (isinstance(pair, list) and len(pair) == 2):
-            raise ValueError(f"'history' must be a list of [question, answer] pairs, not {history!r:.60}.")
+    pairs = from_json(history, "'history'")
+    if not _holds_pairs(pairs):
+        raise ValueError(f"'history' must be a list of [question, answer] pairs, not {history!r:.60}.")
+    for pair in pairs:
         turns += [{"role": "user", "content": as_text(pair[0])}, {"role": "assistant", "content": as_text(pair[1])}]
     return turns
 

@@ -43,7 +43,7 @@ class Engine:
         self.ranks = Ranks(accelerator.process_index, accelerator.num_processes, accelerator.device)
         self._is_deepspeed = trainer.is_deepspeed_enabled
         self._is_fsdp = trainer.is_fsdp_enabled
-        self.takes_weights = self._is_deepspeed or self._is_fsdp
+        self.manages_weights = self._is_deepspeed or self._is_fsdp
         if self._is_deepspeed:
             self.name = f"zero{accelerator.state.deepspeed_plugin.zero_stage or 1}"
         elif self._is_fsdp:
@@ -227,7 +227,7 @@ class Engine:
         syncing = accelerator.sync_gradients
         accelerator.sync_gradients = False
         try:
-            if (syncing or not is_within_a_step) and not self.takes_weights:
+            if (syncing or not is_within_a_step) and not self.manages_weights:
                 with accelerator.no_sync(self.wrapped):
                     yield
             else:
@@ -258,7 +258,7 @@ class Engine:
     @contextmanager
     def ready_to_score(self, model: torch.nn.Module) -> Iterator[torch.nn.Module]:
         """Yield the model, or a copy, on the training device and in the training precision. Restore it afterwards."""
-        if self.takes_weights:
+        if self.manages_weights:
             yield self.frozen_copy(model)
             return
         original_device = next(model.parameters()).device
@@ -280,13 +280,13 @@ class Engine:
         Under DeepSpeed and FSDP2 the copy is on the training device and in the training precision. Otherwise it shares
         the weights that are already frozen.
         """
-        if not self.takes_weights:
+        if not self.manages_weights:
             return whole_copy(uncompiled(model), share_frozen=True).requires_grad_(False)
         return self.filled(empty_copy(uncompiled(model)).requires_grad_(False), model, self.shards_weights)
 
     def copy_to_train(self, model: torch.nn.Module) -> torch.nn.Module:
         """Return a copy of the model for another trainer to train under the same engine."""
-        return copy_to_shard(model) if self.shards_weights else whole_copy(model, share_frozen=not self.takes_weights)
+        return copy_to_shard(model) if self.shards_weights else whole_copy(model, share_frozen=not self.manages_weights)
 
     def filled(self, hollow: torch.nn.Module, model: torch.nn.Module, is_sharded: bool) -> torch.nn.Module:
         """Load the model's current weights into its `empty_copy`, cast as the engine casts them, and return the copy.

@@ -20,7 +20,7 @@ class Replica:
 
     def __init__(self, model: torch.nn.Module, engine: Engine) -> None:
         self.engine = engine
-        needs_copy = engine.takes_weights or is_sharded(model)
+        needs_copy = engine.manages_weights or is_sharded(model)
         self._hollow = empty_copy(uncompiled(model)) if needs_copy else None
 
     @contextmanager

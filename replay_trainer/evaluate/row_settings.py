@@ -1,4 +1,4 @@
-"""Reads how a retention row is scored: from its from_row columns, or else from its slice's settings."""
+"""Reads how a retention row is scored: from its own columns, or else from its slice's settings."""
 
 import string
 
@@ -13,7 +13,8 @@ METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "
 def generation_limit(row: Row, settings: Slice, default: int) -> int:
     """Return `max_new_tokens` from the row, else from the slice, else `default`."""
     from_row = None if is_blank(row.get("max_new_tokens")) else row["max_new_tokens"]
-    limit = str(from_row or settings.max_new_tokens or default).strip().removesuffix(".0")
+    given = (settings.max_new_tokens or default) if from_row is None else from_row
+    limit = str(given).strip().removesuffix(".0")
     if not limit.isdecimal() or not int(limit):
         raise ValueError(f"'max_new_tokens' must be a whole number of at least 1, not {limit!r}.")
     return int(limit)

@@ -292,7 +292,7 @@ class Suite:
         return {name: encoded.all_rows or encoded.rows for name, encoded in self.slices.items()}
 
     def overlap(
-        self, parts: Iterable[tuple[Part, int | None]], unprepared: Mapping[str, list[Row]] | None = None
+        self, parts: Iterable[tuple[Part, int | None]], original_eval_rows: Mapping[str, list[Row]] | None = None
     ) -> Overlaps:
         """Return how many of each slice's items have an exact or near duplicate in `parts`.
 
@@ -300,7 +300,7 @@ class Suite:
             parts: The data to search, each with the maximum number of rows to read, or None for all.
             unprepared: The original rows of any slices that a trainer has templated or packed, by slice name.
         """
-        items = self._rows | dict(unprepared or {})
+        items = self._rows | dict(original_eval_rows or {})
         index = self.index(items)
         found = Overlap()
         complete = True

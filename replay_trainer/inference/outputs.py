@@ -71,10 +71,10 @@ class OutputReader:
             copies.append(replace(gathered, weight=weight, bias=bias))
             return gathered.hidden
 
-        self.through_head(logits, copy_weights)
+        self.with_head_weights(logits, copy_weights)
         return copies[0]
 
-    def through_head(self, logits: Logits, work: Callable[[Logits], Result]) -> Result:
+    def with_head_weights(self, logits: Logits, work: Callable[[Logits], Result]) -> Result:
         """Return `work(logits)`, called with the output layer's weights attached while they are gathered."""
 
         def with_weights(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Result:
@@ -110,7 +110,7 @@ class OutputReader:
             yield seen
 
     def reuse(self, seen: Sequence[torch.Tensor | None], batch: Inputs) -> Logits:
-        """Return the outputs that `watching` recorded for this batch, to pass to `through_head`.
+        """Return the outputs that `watching` recorded for this batch, to pass to `with_head_weights`.
 
         If no recorded pass matches the batch, a new forward pass is run.
         """

@@ -157,7 +157,7 @@ def check_can_run(method: Method, engine: Engine, args: TrainingArguments) -> No
     engines = engines_of(method)
     if engine.name not in engines:
         cause = "does not work"
-        if needs_whole_gradients and engine.takes_weights:
+        if needs_whole_gradients and engine.manages_weights:
             cause = "needs whole gradients, which there are not"
         choices = " or ".join(ENGINES[name] for name in engines) or "another method"
         raise ValueError(f"{method.name} {cause} under {ENGINES[engine.name]}. Use {choices}.")

@@ -21,7 +21,7 @@ from replay_trainer.distributed import is_sharded
 from replay_trainer.distributed.shards import OptimizerShards, Shard
 from replay_trainer.distributed.snapshots import Replica
 from replay_trainer.evaluate.validation import ValidationItems
-from replay_trainer.replay.buffer_policy import BufferReplay, needs_fixed_rows
+from replay_trainer.replay.buffer_policy import BufferReplay, fixed_rows_error
 from replay_trainer.replay.fixed import FixedReplay
 from replay_trainer.replay.sources import ReplayRows, sampled_rows
 from replay_trainer.scoped import evaluating, private_rng
@@ -165,7 +165,7 @@ class Context:
     @contextmanager
     def whole_model(self) -> Iterator[torch.nn.Module]:
         """In `on_start`, yield the model unsharded and without dropout, to take gradients of under any engine."""
-        if self._has_begun and self.backend.engine.takes_weights:
+        if self._has_begun and self.backend.engine.manages_weights:
             raise RuntimeError("The engine has the model by now. Call whole_model in `on_start`.")
         with Replica(self.model, self.backend.engine).of(self.model) as whole, evaluating(whole), torch.enable_grad():
             yield whole
@@ -259,7 +259,7 @@ class Context:
     def check_rows_are_fixed(self, purpose: str) -> None:
         """Raise if the replay rows are a `ReplayBuffer`, which changes during the run."""
         if isinstance(self.policy, BufferReplay):
-            raise needs_fixed_rows(purpose)
+            raise fixed_rows_error(purpose)
 
     # For the run, and not for methods
 

@@ -37,7 +37,7 @@ from replay_trainer.repairing.saving import OutputFolder
 from replay_trainer.repairing.search import FURTHER_STRENGTHS, STRENGTHS, Search, SearchSettings
 from replay_trainer.repairing.training import NEW_ROWS, OLD_ROWS, TrainingSettings
 from replay_trainer.replay.sampling import Sampler, sample_cache
-from replay_trainer.replay.self_replay import SelfReplayWriter, first_exchanges, written_length
+from replay_trainer.replay.self_replay import SelfReplayWriter, first_exchanges, generated_row_length
 from replay_trainer.replay.sources import ReplayData
 from replay_trainer.report.findings import Overlaps
 from replay_trainer.report.report import Report
@@ -161,7 +161,7 @@ class RepairJob:
         settings_key = asdict(settings) | {"shows_progress": None}
         key = [digests, new.train, new.validation, old.train, old.validation, settings_key, str(self.loading)]
         work = self.folder.candidates_folder(key)
-        if any(row.source == f"{self.replay_data.own_source}/near" for row in old.training_rows):
+        if any(row.source == f"{self.replay_data.self_replay_name}/near" for row in old.training_rows):
             settings = replace(settings, training=replace(settings.training, old_rows=2 * OLD_ROWS))
         search = Search(models, (new, old), settings, work, budget_check.passes if budget_check.budgets else None)
         search.score_base(base)
@@ -218,7 +218,7 @@ class RepairJob:
         reported = _OLD_REPORTED if self.reports_replay_rows else _NO_ROWS
         count = max(self.steps * OLD_ROWS, FILTER_ROWS) + _OLD_VALIDATION.rows + reported.rows
         parts = list(self.replay_data.parts)
-        if name := self.replay_data.own_source:
+        if name := self.replay_data.self_replay_name:
             if self.old_encoder.kind == "seq2seq":
                 raise ValueError("A sequence-to-sequence model cannot write its own inputs. Pass a replay_dataset.")
             cache = sample_cache(self.folder.work, True).within([base_digest, str(self.loading)])
@@ -243,7 +243,7 @@ class RepairJob:
         as the training answers do. So a chat model writes rows of both kinds.
         """
         answer_length = median(sum(label >= 0 for label in row.tokens["labels"]) for row in new_rows)
-        config = SelfReplaySettings(self_replay_length=written_length(answer_length))
+        config = SelfReplaySettings(self_replay_length=generated_row_length(answer_length))
         writer = SelfReplayWriter(self.old_encoder, config, None, self.seed)
         exchanges = first_exchanges(row.row for row in new_rows) if self.old_encoder.has_chat_template else None
         if not exchanges:

@@ -17,8 +17,8 @@ from replay_trainer.config.weights import REPAIR_WITH_OLD_DATA, REPAIR_WITH_SELF
 from replay_trainer.distributed import named_weights
 from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.validation import best_within_budget
-from replay_trainer.methods.filtering import FILTER_ROWS, filtered_parts, unpadded_batches
-from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.methods.filtering import FILTER_ROWS, filtered_blocks, unpadded_batches
+from replay_trainer.methods.filtering.streaming import BlockwiseModel
 from replay_trainer.repairing.models import RepairModels
 from replay_trainer.repairing.rows import Split
 from replay_trainer.repairing.saving import writing
@@ -97,7 +97,7 @@ class Search:
 
         # Training starts from the strongest filter that keeps the gain.
         keeping = [name for name in starts if self.scale.kept(self.candidates[name]) >= settings.keep_gain]
-        start = max(len(keeping) - 1, 0)
+        start = starts.index(keeping[-1]) if keeping else 0
         weights = REPAIR_WITH_OLD_DATA if settings.has_real_rows else REPAIR_WITH_SELF_REPLAY
         for _ in range(_MOST_ROUNDS if settings.training.steps else 0):
             trained = self._train(starts[start], weights)
@@ -164,14 +164,14 @@ class Search:
         names = {strength: f"filter_{strength!r}" for strength in strengths}
         if missing := [strength for strength, name in names.items() if not (self._work / name).exists()]:
             device = _filter_device(models.loading["device"])
-            base = Streamed(models.base, unpadded_batches(self.old.train[:FILTER_ROWS], models.tuned), device)
-            tuned = Streamed(models.tuned, unpadded_batches(self.new.train[:FILTER_ROWS], models.tuned), device)
+            base = BlockwiseModel(models.base, unpadded_batches(self.old.train[:FILTER_ROWS], models.tuned), device)
+            tuned = BlockwiseModel(models.tuned, unpadded_batches(self.new.train[:FILTER_ROWS], models.tuned), device)
             with ExitStack() as stack:
                 writers = {
                     strength: stack.enter_context(writing(models, self._work / names[strength])) for strength in missing
                 }
                 bar = stack.enter_context(self._progress_bar("Filtering", len(missing) * len(base)))
-                blocks = filtered_parts(base, tuned, models.base_weights, models.tuned_weights, missing)
+                blocks = filtered_blocks(base, tuned, models.base_weights, models.tuned_weights, missing)
                 for strength, weights in blocks:
                     writers[strength].add(weights)
                     bar.update()

@@ -66,7 +66,7 @@ class AddedReplay(FixedReplay):
             return
         self.loss = AddedLoss(**vars(self.loss))
         replay = self.sources[len(self.sources) - len(self.shares) :]
-        new_rows = backend.given_new_rows
+        new_rows = backend.original_train_rows
         if new_rows is None or not size_of(new_rows) or isinstance(new_rows, Mapping):
             new_rows = [{}]  # A placeholder, since these rows cannot be fingerprinted.
         self.sources = [Source("train_dataset", new_rows, backend.collator()), *replay]

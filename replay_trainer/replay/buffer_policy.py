@@ -223,7 +223,7 @@ def _state_path(checkpoint: Path) -> Path:
     return folder.parent / PRIVATE_FOLDER / "buffers" / f"{folder.name}.safetensors"
 
 
-def needs_fixed_rows(name: str) -> ValueError:
+def fixed_rows_error(name: str) -> ValueError:
     """Return the error for a feature, `name`, that cannot work with a buffer that is still filling."""
     return ValueError(
         f"{name} needs its rows beforehand, but a ReplayBuffer changes during the run. Pass buffer.by_task()."
@@ -234,9 +234,9 @@ class BufferPolicyFactory(PolicyFactory):
     def __init__(self, buffer: ReplayBuffer, config: ReplaySettings) -> None:
         self.buffer = buffer
         if config.replay_source_weights:
-            raise needs_fixed_rows("replay_source_weights")
+            raise fixed_rows_error("replay_source_weights")
         if config.replay_max_length and not config.tagged(OLD_ROWS):
-            raise needs_fixed_rows("replay_max_length")
+            raise fixed_rows_error("replay_max_length")
 
     def make(self, backend: TrainerBackend, rows: ReplayRows, config: ReplaySettings) -> BufferReplay:
         return BufferReplay(backend, self.buffer, config, rows.ratio)

@@ -110,7 +110,7 @@ def _first_turn_text(role: str, turns: Messages) -> str:
     return content if isinstance(content, str) else ""
 
 
-def written_length(labelled: float) -> int:
+def generated_row_length(labelled: float) -> int:
     """Return the length in tokens for generated rows, given the typical labelled tokens of a new row."""
     return int(min(max(labelled, _MIN_ROW_TOKENS), _MAX_ROW_TOKENS))
 

@@ -45,7 +45,7 @@ _HELD_OUT_ROWS = 16
 _NEAR_PROMPTS = 1000
 
 
-def without_self(data: object) -> tuple[object, str | None]:
+def split_self_source(data: object) -> tuple[object, str | None]:
     """Split `"self"` out of a `replay_dataset`.
 
     Returns:
@@ -74,16 +74,16 @@ def data_given(config: ReplaySettings, replay_dataset: object, ignored: Containe
     return {
         REPLAY: replay_dataset is not None,
         REPLAY_OR_OLD_ROWS: replay_dataset is not None or bool(old_rows),
-        SELF_REPLAY: any(without_self(data)[1] for data in (replay_dataset, *old_rows)),
+        SELF_REPLAY: any(split_self_source(data)[1] for data in (replay_dataset, *old_rows)),
     }
 
 
-def new_exchanges(backend: TrainerBackend, most: int = _NEAR_PROMPTS) -> list[Exchange]:
+def training_exchanges(backend: TrainerBackend, most: int = _NEAR_PROMPTS) -> list[Exchange]:
     """Return the first prompt and answer of up to `most` evenly spaced training rows.
 
     The list is empty unless the rows are text with prompts, and can be read twice.
     """
-    rows = backend.given_new_rows
+    rows = backend.original_train_rows
     if rows is None or isinstance(rows, Mapping) or not can_be_read_twice(rows):
         return []
     if size := size_of(rows):  # A file may be sorted by subject.
@@ -119,15 +119,17 @@ class ReplayData:
         public: The values of a `source` column that may be used as source names.
 
     Attributes:
-        own_source: The name of the self-replay source, which is generated later, or None.
+        self_replay_name: The name of the self-replay source, which is generated later, or None.
         used: The names of the sources whose share is above 0.
     """
 
     def __init__(self, data: object, argument: str, weights: NumbersByName = None, public: Iterable[str] = ()) -> None:
-        rest, self.own_source = without_self(data)
+        rest, self.self_replay_name = split_self_source(data)
         name = "replay" if argument == "replay_dataset" else argument
         self.parts = [] if rest is None else with_public_names(load_parts(rest, argument, "source", name), public)
-        parts = self.parts + ([Part(self.own_source, [{}], "the model's own rows")] if self.own_source else [])
+        parts = self.parts + (
+            [Part(self.self_replay_name, [{}], "the model's own rows")] if self.self_replay_name else []
+        )
         if data is not None:
             check_distinct(parts, argument)
         shares = source_shares({part.name: size_of(part.rows) for part in parts}, weights)
@@ -151,7 +153,7 @@ class ReplayRows:
         is_buffer = isinstance(replay_dataset, ReplayBuffer)
         data = None if is_buffer else replay_dataset
         self._given = ReplayData(data, "replay_dataset", self.source_weights, public_names(config, slices))
-        self.own_source = self._given.own_source
+        self.self_replay_name = self._given.self_replay_name
         self.renamed = {part.cell: part.name for part in self._given.parts if part.cell and part.cell != part.name}
         self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
         self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
@@ -181,7 +183,7 @@ class ReplayRows:
         Args:
             holds_out_rows: Whether to set some generated rows aside in `held_out`, to measure drift on.
         """
-        if self.ratio and (name := self._given.own_source):
+        if self.ratio and (name := self._given.self_replay_name):
             if holds_out_rows:
                 held_out_count = min(_HELD_OUT_ROWS, self._config.self_replay_rows or _HELD_OUT_ROWS)
                 share = _share_of(name, self._given.weights)
@@ -202,7 +204,7 @@ class ReplayRows:
             self.written = size_of(generated.rows)
         self.sources = self._tokenize(self.parts)
         for source in self.sources:
-            source.is_self_generated = source.name == self._given.own_source
+            source.is_self_generated = source.name == self._given.self_replay_name
 
     def replay_sources(self, to_write: int) -> tuple[list[Source], list[float]]:
         """Return the replay sources and their shares, whether or not they are mixed into training.
@@ -219,7 +221,7 @@ class ReplayRows:
     def sources_of(self, given: ReplayData, to_write: int) -> tuple[list[Source], list[float]]:
         """Return the tokenized sources of `given` and their shares, with about `to_write` rows for `"self"`."""
         with private_rng(self._backend.args.seed):
-            generated = [self._generate(given.own_source, to_write)] if given.own_source else []
+            generated = [self._generate(given.self_replay_name, to_write)] if given.self_replay_name else []
             sources = self._tokenize(self._standardize(given) + generated)
         return sources, _shares(sources, given.weights)
 
@@ -244,7 +246,7 @@ class ReplayRows:
             return []
         encoder = self._backend.encoder()
         is_collated = self._backend.collated_rows()
-        as_new = self._backend.as_new_rows()
+        as_new = self._backend.row_formatter()
         standard = training_layout(encoder)
 
         def standardize_row(row: Row) -> Row:
@@ -268,7 +270,7 @@ class ReplayRows:
         near_count = math.floor(wanted * config.value_of("self_replay_near"))
         if not near_count:
             return [(writer, wanted)]
-        exchanges = new_exchanges(self._backend) if encoder.kind == "causal" else []
+        exchanges = training_exchanges(self._backend) if encoder.kind == "causal" else []
         if not exchanges:
             raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
         loss_weight = config.replay_weight if config.self_replay_weight is None else config.self_replay_weight

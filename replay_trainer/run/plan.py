@@ -15,9 +15,9 @@ from replay_trainer.methods.config import ReplayConfig
 from replay_trainer.methods.context import Context, TaskStart
 from replay_trainer.replay.added import AddedReplay
 from replay_trainer.replay.buffer import ReplayBuffer
-from replay_trainer.replay.buffer_policy import needs_fixed_rows
+from replay_trainer.replay.buffer_policy import fixed_rows_error
 from replay_trainer.replay.fixed import FixedReplay
-from replay_trainer.replay.sources import PolicyFactory, ReplayRows, without_self
+from replay_trainer.replay.sources import PolicyFactory, ReplayRows, split_self_source
 from replay_trainer.report.findings import AutoChoices
 from replay_trainer.scoped import patched, private_rng
 from replay_trainer.training.backend import TrainerBackend
@@ -63,7 +63,7 @@ class RunPlan:
         has_retention = options.retention_dataset is not None
         options.config.check_data({RETENTION: has_retention, REPLAY_OR_RETENTION: has_replay or has_retention})
         self.rows = ReplayRows(options.config, options.replay_dataset, options.retention_dataset or ())
-        self.config = options.config.with_default_weights(without_self(options.replay_dataset)[1] is not None)
+        self.config = options.config.with_default_weights(split_self_source(options.replay_dataset)[1] is not None)
 
         made = self.config.make_methods(has_replay)
         if options.task:
@@ -80,8 +80,8 @@ class RunPlan:
         if "replay_rows" in needs and replay_dataset is None:
             raise ValueError(f'{method.name} needs replay rows. Pass a replay_dataset, or "self" if you have none.')
         if needs & {"replay_rows", "validation_items"} and isinstance(replay_dataset, ReplayBuffer):
-            raise needs_fixed_rows(method.name)
-        if "held_out_rows" in needs and not (self.rows.own_source and self.rows.ratio):
+            raise fixed_rows_error(method.name)
+        if "held_out_rows" in needs and not (self.rows.self_replay_name and self.rows.ratio):
             raise ValueError(f'{method.name} needs held-out self-replay rows. Pass replay_dataset="self".')
         if "validation_items" in needs and self.config.max_drop is None:
             raise ValueError(f"{method.name} needs validation items. Pass a retention_dataset, and set max_drop.")
@@ -149,7 +149,7 @@ def _check_base_model(context: Context) -> None:
     model = None if context.base_model is None else inner_model(context.base_model)
     if monitor and model is not None and hasattr(model, "generation_config"):
         with patched(model, generation_config=base.generation_config or model.generation_config):
-            monitor.base_ends = StoppingSettings.of(model, monitor.suite.encoder)
+            monitor.base_stopping_settings = StoppingSettings.of(model, monitor.suite.encoder)
     if context.base_model is context.model:
         return
     context.notices.append(

@@ -18,8 +18,8 @@ from replay_trainer.report.findings import AutoChoices, Training, non_finite_wei
 from replay_trainer.report.report import Report, pending
 from replay_trainer.run.cards import Cards
 from replay_trainer.run.plan import RunPlan
-from replay_trainer.training.best_model import best_model_figure
-from replay_trainer.training.checkpoints import TRAINED_FOLDER
+from replay_trainer.training.best_model import best_model_metric
+from replay_trainer.training.checkpoints import TRAINED_WEIGHTS_FOLDER
 from replay_trainer.training.monitor import RetentionMonitor
 
 
@@ -49,7 +49,7 @@ class Reporter:
         self._user_methods = {
             name: method for name, method in plan.methods.items() if method not in plan.config_methods
         }
-        self._best_model_metric = best_model_figure(args, self.monitor.suite if self.monitor else None)
+        self._best_model_metric = best_model_metric(args, self.monitor.suite if self.monitor else None)
         self.amend: Callable[[Report], Report] = lambda report: report
         self.cards = Cards(context.backend, self.is_on)
         self._is_training = self._has_returned = self._has_begun = False
@@ -159,8 +159,8 @@ class Reporter:
 
         A budget fallback saves them itself and adds its own note, so they are not saved twice.
         """
-        if self.can_save() and not any(TRAINED_FOLDER in note for note in getattr(error, "__notes__", ())):
-            folder = self.context.backend.output_dir / TRAINED_FOLDER
+        if self.can_save() and not any(TRAINED_WEIGHTS_FOLDER in note for note in getattr(error, "__notes__", ())):
+            folder = self.context.backend.output_dir / TRAINED_WEIGHTS_FOLDER
             self.context.backend.save_weights(folder)
             error.add_note(
                 f"Training ended, but measuring it or a last hook failed. The trained weights are in {folder}."
@@ -168,7 +168,7 @@ class Reporter:
 
     def can_save(self) -> bool:
         """Return whether saving is safe after a failed measurement. A sharded save needs all ranks to take part."""
-        return not self.monitor or self.monitor.ranks_agree or not self.context.backend.engine.takes_weights
+        return not self.monitor or self.monitor.ranks_agree or not self.context.backend.engine.manages_weights
 
     def best_model_metrics(self, prefix: str) -> dict[str, float]:
         """Return the retention metric that `metric_for_best_model` names, to add to an evaluation's metrics.

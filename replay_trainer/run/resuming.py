@@ -85,7 +85,7 @@ def _check_holdout(state: RunState, context: Context, checkpoint: Path) -> None:
         return
     if context.monitor is not None and "eval" in context.monitor.suite.slices:
         return
-    if count := migrations.holdout_rows(state, size_of(backend.given_new_rows)):
+    if count := migrations.holdout_rows(state, size_of(backend.original_train_rows)):
         raise ValueError(
             f"{checkpoint} is from a release in which auto=True held rows out of training. To resume it, set "
             f"holdout_rows={count}. To go on with all the rows, set ignore_data_skip=True."
@@ -102,8 +102,8 @@ def settings_from_checkpoint(state: RunState, plan: RunPlan, context: Context, g
     before, now = mixing["identity"], _resume_settings(plan, context)
     changed = {name: value for name, value in before.items() if now.get(name) != value}
     settings: dict[str, Any] = {name: changed[name] for name in auto.kept_on_resume(given) if name in changed}
-    self_replay_key = f"the rows of {plan.rows.own_source}"
-    if plan.rows.own_source and (settings or self_replay_key in changed):
+    self_replay_key = f"the rows of {plan.rows.self_replay_name}"
+    if plan.rows.self_replay_name and (settings or self_replay_key in changed):
         settings["self_replay_rows"] = migrations.self_replay_rows(state, before.get(self_replay_key))
     return {name: value for name, value in settings.items() if value and getattr(given, name) is None}
 

@@ -7,7 +7,7 @@ import peft
 import torch
 
 from replay_trainer.files import PathLike
-from replay_trainer.methods.hat.method import UP, SharedAdapter
+from replay_trainer.methods.hat.method import LORA_B, SharedAdapter
 from replay_trainer.sequence.labels import grow, name_labels
 from replay_trainer.sequence.models import SequenceModels
 from replay_trainer.sequence.record import Record
@@ -43,7 +43,7 @@ class GatedAdapter:
         if name not in self._labels:
             raise ValueError(f"The model was not trained on a task {name!r}. Choose from {self.names}.")
         shared = self._shared
-        opened = {f"{layer}.{UP}.weight": gates for layer, gates in shared.gates[name].items()}
+        opened = {f"{layer}.{LORA_B}.weight": gates for layer, gates in shared.gates[name].items()}
         weights = {key: value * opened.get(key, 1) for key, value in shared.weights.items()} | shared.heads[name]
         for key, parameter in self._model.named_parameters():
             saved = key.replace(".modules_to_save", "").replace(".default", "")

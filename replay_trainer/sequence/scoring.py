@@ -15,7 +15,7 @@ from replay_trainer.scoped import private_rng
 from replay_trainer.sequence.labels import labels_of
 from replay_trainer.sequence.tasks import with_label_ids
 from replay_trainer.training.backend import TrainerBackend
-from replay_trainer.training.monitor import answers, item_maker, trainers_suite
+from replay_trainer.training.monitor import answers, item_maker, suite_for_trainer
 
 
 class Scorer:
@@ -35,7 +35,7 @@ class Scorer:
             label_ids = {label: index for index, label in enumerate(labels)}
             maker = replace(maker, encoder=replace(maker.encoder, label_ids=label_ids))
             slices = [replace(test, data=with_label_ids(test.data, maker.encoder.label_id)) for test in slices]
-        self.suite = trainers_suite(slices, maker, backend)
+        self.suite = suite_for_trainer(slices, maker, backend)
         self.fingerprints = self.suite.fingerprints()
         units = {ready.unit: name for name, ready in self.suite.slices.items()}
         if "drift" in units:

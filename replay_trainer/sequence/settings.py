@@ -17,7 +17,7 @@ from replay_trainer.methods.base import Method, by_name, needs_of, overrides
 from replay_trainer.methods.config import ReplayConfig, RoDConfig, SequenceConfig
 from replay_trainer.methods.context import TaskStart
 from replay_trainer.replay.buffer import ReplayBuffer
-from replay_trainer.replay.sources import SELF, data_given, public_names, without_self
+from replay_trainer.replay.sources import SELF, data_given, public_names, split_self_source
 from replay_trainer.trainers.mixin import ReplayMixin
 
 _SET_BY_SEQUENCE = {
@@ -52,7 +52,7 @@ class SequenceOptions:
 
     @property
     def _weighted_config(self) -> ReplayConfig:
-        return self.config.with_default_weights(without_self(self.replay_dataset)[1] is not None)
+        return self.config.with_default_weights(split_self_source(self.replay_dataset)[1] is not None)
 
     @cached_property
     def all_methods(self) -> list[Method]:
@@ -131,7 +131,7 @@ class SequenceOptions:
         config = self._task_config(task, replay, source_weights)
 
         # The trainer makes the other methods that the config asks for, since `auto` may still change their settings.
-        weighted = config.with_default_weights(without_self(replay)[1] is not None)
+        weighted = config.with_default_weights(split_self_source(replay)[1] is not None)
         task_methods = [
             method for method in weighted.make_methods(task.has_replay) if overrides(method, "on_task_start")
         ]
@@ -176,7 +176,7 @@ class SequenceOptions:
             return self.replay_dataset, self.config.replay_source_weights
         if self.replay_dataset is None:
             return buffer.by_task(), self.config.replay_source_weights
-        rest, self_source = without_self(self.replay_dataset)
+        rest, self_source = split_self_source(self.replay_dataset)
         parts = [] if rest is None else load_parts(rest, "replay_dataset", "source", "replay")
         if any(part.cell for part in parts):
             retention = self.options.get("retention_dataset")

@@ -31,7 +31,7 @@ def rank_environment(rank: int, port: int) -> dict[str, str]:
     return ON_CPU | place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
-def skip_the_long_build() -> None:
+def prepare_deepspeed_for_cpu() -> None:
     """Set DeepSpeed up for CPU ranks, without its shared-memory extension, which is slow to compile."""
     import deepspeed
 
@@ -101,7 +101,7 @@ def _deepspeed_config(engine: str) -> dict[str, object]:
     }
 
 
-def keeping_fsdp(cls: type[Arguments]) -> type[Arguments]:
+def with_cpu_fsdp(cls: type[Arguments]) -> type[Arguments]:
     """Return a subclass of the arguments that keeps FSDP on a CPU, where Accelerate would run DDP instead."""
     name = f"FSDP{cls.__name__}"
 
@@ -122,7 +122,7 @@ def _allow_numbered_cpus() -> None:
 def arguments(cls: type[Arguments], **kwargs: Any) -> Arguments:
     """Return training arguments of class `cls` that work on CPU ranks under the engine that they name."""
     _allow_numbered_cpus()
-    args = (keeping_fsdp(cls) if "fsdp" in kwargs else cls)(**kwargs)
+    args = (with_cpu_fsdp(cls) if "fsdp" in kwargs else cls)(**kwargs)
     if "deepspeed" in kwargs:  # Accelerate leaves that out if another engine has started the ranks.
         import deepspeed
 
@@ -130,7 +130,7 @@ def arguments(cls: type[Arguments], **kwargs: Any) -> Arguments:
     return args
 
 
-def forget_the_engine() -> None:
+def reset_engine_state() -> None:
     """Reset the global state of Accelerate and DeepSpeed, so that this process can run another engine."""
     unset_hf_deepspeed_config()
     AcceleratorState._reset_state(reset_partial_state=True)

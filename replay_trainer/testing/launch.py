@@ -75,7 +75,7 @@ def run_rank() -> None:
             spec.loader.exec_module(sys.modules[name])
     base_trial: Trial = dill.load(sys.stdin.buffer)
     if any(name.startswith("zero") for name in names):
-        engines.skip_the_long_build()
+        engines.prepare_deepspeed_for_cpu()
     for name in names:
         trial = replace(base_trial, folder=base_trial.folder / name, engine=name)
         trial.folder.mkdir(exist_ok=True)
@@ -83,4 +83,4 @@ def run_rank() -> None:
             trial.run("resumed", resume=trial.run("whole"))
         if trial.acts_between_tasks:
             trial.sequence("sequence")
-        engines.forget_the_engine()
+        engines.reset_engine_state()

@@ -175,7 +175,7 @@ class ReplayMixin(StepHooks):
         """Train as the parent does, and then measure retention on the final weights."""
         run = self._replay
         if run.is_on:
-            checkpoint = checkpoints.to_resume(run.backend, resume_from_checkpoint)
+            checkpoint = checkpoints.resolve_checkpoint(run.backend, resume_from_checkpoint)
             run.prepare(checkpoint)
             resume_from_checkpoint = checkpoint and str(checkpoint)
         elif resume_from_checkpoint is True:

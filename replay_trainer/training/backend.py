@@ -169,17 +169,17 @@ class TrainerBackend(ABC):
         if self.args.max_steps > 0:
             return self.args.max_steps
         with private_rng(0):
-            steps = math.ceil(len(self.own_loader()) / self.args.gradient_accumulation_steps)
+            steps = math.ceil(len(self.parent_dataloader()) / self.args.gradient_accumulation_steps)
         return math.ceil(self.args.num_train_epochs * steps)
 
     @abstractmethod
-    def own_loader(self) -> DataLoader: ...
+    def parent_dataloader(self) -> DataLoader: ...
 
     def target_rows(self, rows: RowSet) -> RowSet | None:
         """Return an `eval_dataset`'s rows for use as a target slice, or None if they cannot be scored."""
         return rows if self.scores_eval_rows else None
 
-    def unprepared(self, rows: RowSet) -> RowSet:
+    def original_eval_rows(self, rows: RowSet) -> RowSet:
         """Return an `eval_dataset` as it was before the trainer prepared it."""
         return rows
 
@@ -190,7 +190,7 @@ class TrainerBackend(ABC):
 
     @property
     @abstractmethod
-    def given_new_rows(self) -> RowSet | None:
+    def original_train_rows(self) -> RowSet | None:
         """`train_dataset`, before the trainer prepared it."""
 
     @abstractmethod
@@ -205,7 +205,7 @@ class TrainerBackend(ABC):
         """Return the user's collator, wrapped to receive only the columns that the trainer would give it."""
 
     @abstractmethod
-    def as_new_rows(self) -> Callable[[Row], Row]:
+    def row_formatter(self) -> Callable[[Row], Row]:
         """Return a function that formats a row with the new data's columns as the trainer would."""
 
     @abstractmethod

@@ -108,7 +108,7 @@ class BaseModel:
             return _copy_base_metadata(lazy_copy(model, weights, holds_trainable=False), base)
         copies: dict[int, object] = {}
         for name, parameter in named_weights(model):
-            if name in changed or parameter.requires_grad or engine.takes_weights:
+            if name in changed or parameter.requires_grad or engine.manages_weights:
                 device = "cpu" if parameter.is_meta else parameter.device
                 value = weights[name]().to(device, parameter.dtype, copy=True)
                 copies[id(parameter)] = torch.nn.Parameter(value, parameter.requires_grad)

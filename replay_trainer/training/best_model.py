@@ -17,7 +17,7 @@ def figures(report: Report) -> dict[str, float]:
     return logs
 
 
-def best_model_figure(args: TrainingArguments, suite: Suite | None) -> str | None:
+def best_model_metric(args: TrainingArguments, suite: Suite | None) -> str | None:
     """Return the retention figure that `metric_for_best_model` names, or None if it names another metric.
 
     Raises if the figure is unknown or `greater_is_better` is wrong. Trainer assumes that greater is better unless a

@@ -24,7 +24,7 @@ MANIFEST_FILE = "replay_manifest.json"
 FORMAT_VERSION = 1
 _TRAINER_STATE = "trainer_state.json"  # The last file that Trainer writes.
 _TRAINER_UNFINISHED = "checkpoint-is-incomplete.txt"  # Exists while Trainer saves on a signal.
-TRAINED_FOLDER = f"{PRIVATE_FOLDER}/trained"  # For trained weights that the run could not end with.
+TRAINED_WEIGHTS_FOLDER = f"{PRIVATE_FOLDER}/trained"  # For trained weights that the run could not end with.
 
 
 def _write_manifest(folder: Path, files: dict[str, int] | None) -> None:
@@ -61,13 +61,13 @@ def marks(folders: Iterable[Path]) -> dict[str, str]:
     }
 
 
-def still_beside(checkpoint: Path, marked: dict[str, str]) -> list[Path]:
+def unchanged_checkpoints(checkpoint: Path, marked: dict[str, str]) -> list[Path]:
     """Return the checkpoints in `marked`, a result of `marks`, that are still unchanged next to `checkpoint`."""
     current = marks(checkpoint.parent / name for name in marked)
     return [checkpoint.parent / name for name, mark in marked.items() if current.get(name) == mark]
 
 
-def to_resume(backend: TrainerBackend, wanted: PathLike | bool | None) -> Path | None:
+def resolve_checkpoint(backend: TrainerBackend, wanted: PathLike | bool | None) -> Path | None:
     """Resolve `resume_from_checkpoint` to a complete checkpoint. True means the latest complete on every node."""
     if not wanted:
         return None

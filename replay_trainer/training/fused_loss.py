@@ -38,7 +38,7 @@ class FusedLoss:
         self.last_losses: TokenLosses | None = None  # Of the last pass.
 
     @staticmethod
-    def may_fit(model: torch.nn.Module, sample: Inputs) -> bool:
+    def may_apply(model: torch.nn.Module, sample: Inputs) -> bool:
         """Return whether the model passes the checks that need no forward pass.
 
         Ranks may disagree, for example when only the first has a hook.
@@ -118,7 +118,7 @@ class FusedLoss:
                     "Change them in the collator, or override compute_loss, which keeps the general path."
                 )
             student = Logits(hidden_states[0][labelled.to(hidden_states[0].device)], scale=reader.scale, cap=reader.cap)
-            totals.append(reader.through_head(student, in_tiles))
+            totals.append(reader.with_head_weights(student, in_tiles))
             return totals[0].clone()
 
         attributes = vars(reader.inner)

@@ -60,9 +60,9 @@ def item_maker(backend: TrainerBackend) -> ItemMaker:
     )
 
 
-def trainers_suite(slices: list[Slice], maker: ItemMaker, backend: TrainerBackend) -> Suite:
+def suite_for_trainer(slices: list[Slice], maker: ItemMaker, backend: TrainerBackend) -> Suite:
     """Return a suite of the slices. Rows without an explicit metric are formatted as the training rows are."""
-    as_new = backend.as_new_rows()
+    as_new = backend.row_formatter()
     return Suite(
         [slice_ if slice_.metric else replace(slice_, data=map_rows(slice_.data, as_new)) for slice_ in slices], maker
     )
@@ -93,14 +93,16 @@ class RetentionMonitor:
         self.ranks = backend.ranks
         self.notices: list[str] = []
         self.maker = maker = item_maker(backend)
-        self.suite = trainers_suite(load_slices(slices), maker, backend)
+        self.suite = suite_for_trainer(load_slices(slices), maker, backend)
         self._checked_rows = object()
         self._unprepared: dict[str, list[Row]] = {}
         if not any(encoded.is_target for encoded in self.suite.slices.values()):
             self._add_targets(maker)
         self.budgets = suite_budgets(config.max_drop, self.suite)
         self.notices += self.suite.notices()
-        self.base_ends: StoppingSettings | None = None  # The generation config that the model's is compared with.
+        self.base_stopping_settings: StoppingSettings | None = (
+            None  # The generation config that the model's is compared with.
+        )
         self.ranks_agree = True  # False after an error that the other ranks may know nothing of.
         self.forget()
 
@@ -113,8 +115,8 @@ class RetentionMonitor:
             return
         self.replayed = [part.name for part in replayed]
         self._checked_rows = self.backend.trainer.train_dataset
-        new = self.backend.given_new_rows
-        as_new = self.backend.as_new_rows()
+        new = self.backend.original_train_rows
+        as_new = self.backend.row_formatter()
         tables = new.values() if isinstance(new, Mapping) else [new]
         trained = [
             searchable_rows(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables if rows is not None
@@ -151,8 +153,8 @@ class RetentionMonitor:
                 if isinstance(request, Forward) and label_names and not labels & request.features.keys():
                     raise ValueError(f"eval_dataset has none of the labels {sorted(labels)}.")
                 self.suite.slices[name] = encoded
-                if (raw := self.backend.unprepared(rows)) is not rows:
-                    self._unprepared[name] = list(map(self.backend.as_new_rows(), islice(each_row(raw), TARGET_ROWS)))
+                if (raw := self.backend.original_eval_rows(rows)) is not rows:
+                    self._unprepared[name] = list(map(self.backend.row_formatter(), islice(each_row(raw), TARGET_ROWS)))
             except ValueError as error:
                 warnings.warn(f"The report will show no target score: {error}", stacklevel=2)
 
@@ -270,11 +272,11 @@ class RetentionMonitor:
         )
 
     def _generation_faults(self) -> list[str]:
-        if self.base_ends is None or self.base is None:
+        if self.base_stopping_settings is None or self.base is None:
             return []
         ends = StoppingSettings.of(self.backend.model, self.suite.encoder)
-        faults = generation_faults(self.base_ends, ends, self.suite.following(self.base))
-        if lost := lost_stop_settings(self.base_ends, ends):
+        faults = generation_faults(self.base_stopping_settings, ends, self.suite.following(self.base))
+        if lost := lost_stop_settings(self.base_stopping_settings, ends):
             faults.append(f"The token that ends a turn is no longer among its {' or '.join(lost)}. Add it.")
         return faults
 

@@ -160,7 +160,7 @@ def save_method(state: object, name: str, folder: Path, engine: Engine, should_s
     with engine.ranks.together():
         tree = as_tree(state, f"{name}.state_dict()", tensors)
     trees, has_tensors = zip(*engine.ranks.gather((tree, bool(tensors))), strict=True)
-    is_by_rank = engine.takes_weights and (any(has_tensors) or any(other != tree for other in trees))
+    is_by_rank = engine.manages_weights and (any(has_tensors) or any(other != tree for other in trees))
     with engine.ranks.together():
         if tensors and (is_by_rank or should_save):
             # As bytes, since NumPy has no bfloat16.

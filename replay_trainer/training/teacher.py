@@ -77,7 +77,7 @@ class Teacher:
             else:
                 self._model = reference if self._is_trainers_reference else model
         assert self._model is not None
-        is_ready = self.engine.takes_weights or not self._is_copy
+        is_ready = self.engine.manages_weights or not self._is_copy
         self._running_model = self._model if is_ready else stack.enter_context(self.engine.ready_to_score(self._model))
         self._switch = None if self._is_copy else AdapterSwitch(self._model)
         stack.callback(setattr, self, "_running_model", None)

@@ -131,11 +131,11 @@ def fail_on_one_rank(folder):
 
 
 if __name__ == "__main__":
-    engines.skip_the_long_build()
+    engines.prepare_deepspeed_for_cpu()
     for engine, case in json.loads(sys.argv[2]):
         print("Running", engine, case, flush=True)
         message = refusal(engine, case)
         with pytest.raises(ValueError, match=message) if message else nullcontext(), loading(engine):
             run(case, engine, Path(sys.argv[1]))
-        engines.forget_the_engine()
+        engines.reset_engine_state()
     fail_on_one_rank(Path(sys.argv[1]))

@@ -19,7 +19,7 @@ def join(engine, rank, port):
     if engine != "single":
         os.environ.update(engines.rank_environment(rank, port))
     if engine.startswith("zero"):
-        engines.skip_the_long_build()
+        engines.prepare_deepspeed_for_cpu()
 
 
 def arguments(cls=TrainingArguments, **settings):

@@ -16,7 +16,7 @@ from tests.distributed.cases import prepare, run
 from tests.distributed.engines import EXACT, HALF
 from tests.distributed.matrix import ALL, BRIEF, CASES, QUICK, SAVED, refusal
 from tests.methods.test_ewc_importance import assert_same
-from tests.methods.test_rod import chosen
+from tests.replay.test_rod import chosen
 
 ROOT = Path(__file__).parents[2]
 LAUNCHED = ALL if os.environ.get("ALL_ENGINES") else QUICK if os.environ.get("ALL_CONFIGS") else BRIEF

@@ -10,8 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from replay_trainer.distributed.copies import readers
 from replay_trainer.methods import filtering
-from replay_trainer.methods.filtering import filtered_parts, unpadded_batches
-from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.methods.filtering import filtered_blocks, unpadded_batches
+from replay_trainer.methods.filtering.streaming import BlockwiseModel
 from replay_trainer.models.lineage import base_weights
 from tests import tiny
 
@@ -28,8 +28,8 @@ def moved(base, size=0.05):
 
 
 def filtered(base, tuned, strength, new=NEW, old=OLD):
-    sides = (Streamed(model, unpadded_batches(rows, model), CPU) for model, rows in ((base, old), (tuned, new)))
-    parts = filtered_parts(*sides, base_weights(base, tuned, "base"), readers(tuned), [strength])
+    sides = (BlockwiseModel(model, unpadded_batches(rows, model), CPU) for model, rows in ((base, old), (tuned, new)))
+    parts = filtered_blocks(*sides, base_weights(base, tuned, "base"), readers(tuned), [strength])
     return {name: value for _, weights in parts for name, value in weights.items()}
 
 
@@ -183,7 +183,7 @@ def test_an_adapter_is_filtered_as_its_merged_model_is(make, layers):
 def test_streaming_holds_one_block_at_a_time():
     model = tiny.llama(num_hidden_layers=4)
     held = []
-    streamed = Streamed(model, unpadded_batches(OLD, model), CPU)
+    streamed = BlockwiseModel(model, unpadded_batches(OLD, model), CPU)
     layers = streamed._model.model.layers
     for layer in layers:
         layer.mlp.register_forward_hook(

@@ -345,7 +345,7 @@ def test_an_interrupted_repair_resumes(stage, monkeypatch):
         run_repair(base, tuned)
     assert files(base, tuned) == before
     assert not Path("repaired/config.json").exists()
-    done = {"search.train": ["filtered_parts"], "job.compare_all": ["filtered_parts", "train"]}
+    done = {"search.train": ["filtered_blocks"], "job.compare_all": ["filtered_blocks", "train"]}
     for name in done.get(stage, ()):
         monkeypatch.setattr(search, name, None)
     assert run_repair(base, tuned).slices == whole.slices

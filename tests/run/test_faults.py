@@ -11,7 +11,7 @@ from replay_trainer.files import atomic_folder
 from replay_trainer.replay.rod import specialist
 from tests import tiny
 from tests.distributed.test_engines import launch
-from tests.methods.test_rod import rod
+from tests.replay.test_rod import rod
 from tests.tiny import arguments, data, trained
 from tests.trainers.test_drop_in import causal
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig
 
 from replay_trainer import GatedAdapter, SequenceConfig, train_sequence
-from replay_trainer.methods.hat.method import SHARPEST, embedding_gradient, sharpness
+from replay_trainer.methods.hat.method import MAX_SHARPNESS, embedding_gradient, sharpness
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.sequence.test_labels import classifier
@@ -23,13 +23,13 @@ HAT = {"hat": True, "hat_rank": 6}
 ADAMW = {"optim": "adamw_torch", "weight_decay": 0.3, "learning_rate": 0.02}
 
 
-@pytest.mark.parametrize("s", [1 / SHARPEST, 0.7, 8])
+@pytest.mark.parametrize("s", [1 / MAX_SHARPNESS, 0.7, 8])
 def test_the_embeddings_gradient_is_the_papers_compensated_one(s):
     torch.manual_seed(0)
     embeddings, slopes = torch.randn(3, 5, dtype=torch.float64, requires_grad=True), torch.randn(3, 5).double()
     owned, gates = torch.rand(3, 5) < 0.4, (s * embeddings).sigmoid()
     ((gates * slopes).sum() + 0.75 * (gates * ~owned).sum() / (~owned).sum()).backward()
-    factor = SHARPEST / s * ((s * embeddings).clamp(-50, 50).cosh() + 1) / (embeddings.cosh() + 1)
+    factor = MAX_SHARPNESS / s * ((s * embeddings).clamp(-50, 50).cosh() + 1) / (embeddings.cosh() + 1)
     torch.testing.assert_close(
         embedding_gradient(embeddings, slopes, owned, 0.75), embeddings.grad * factor, rtol=1e-5, atol=1e-5
     )

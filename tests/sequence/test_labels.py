@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, BertForSequenceClas
 from replay_trainer import Columns, ReplayConfig, SequenceConfig, Task, train_sequence
 from replay_trainer.inference.logits import Logits
 from replay_trainer.inference.tiled_loss import Distill, tiled_loss
-from replay_trainer.methods.distillation.method import over_known_classes
+from replay_trainer.methods.distillation.method import mask_unknown_classes
 from tests import tiny
 
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]
@@ -82,7 +82,7 @@ def test_what_is_carried_follows_the_growing_head_into_a_later_call(config, sequ
 
 def test_distillation_on_new_rows_leaves_the_new_classes_free():
     student, teacher = torch.randn(2, 5, requires_grad=True), torch.randn(2, 5)
-    masked_student, masked_teacher = over_known_classes(
+    masked_student, masked_teacher = mask_unknown_classes(
         Logits(student), Logits(teacher), 3, torch.tensor([True, False])
     )
     losses = tiled_loss(masked_student, distill=Distill(masked_teacher, torch.ones(2)))

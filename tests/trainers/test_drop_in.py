@@ -242,7 +242,7 @@ class Listed(torch.utils.data.Dataset):
         return self.rows[index % len(self.rows)]  # Never raises IndexError, as many do not.
 
 
-class Streamed(torch.utils.data.IterableDataset):
+class BlockwiseModel(torch.utils.data.IterableDataset):
     def __init__(self, rows):
         self.rows = rows
 
@@ -261,7 +261,7 @@ def test_kinds_of_dataset_train_alike(make, form):
     assert torch.equal(run(Listed(rows)), run(rows))
     assert torch.equal(run(datasets.Dataset.from_list(rows)), run(rows))
     stream = run(datasets.Dataset.from_list(rows).to_iterable_dataset())
-    assert torch.equal(run(Streamed(rows)), stream)
+    assert torch.equal(run(BlockwiseModel(rows)), stream)
     assert torch.equal(run(row for row in rows * 50), stream)
 
 

@@ -189,13 +189,13 @@ class Distillation(Method):
             weights = self._token_weights(batch, len(student.hidden), student.hidden.device)
             known_classes = self.context.task.known_classes if self.context.task else None
             if known_classes and has_kl and isinstance(targets, Logits):
-                student, targets = over_known_classes(student, targets, known_classes, weights.is_replay == 0)
+                student, targets = mask_unknown_classes(student, targets, known_classes, weights.is_replay == 0)
 
             def weighted_kl(logits: Logits) -> tuple[torch.Tensor, torch.Tensor]:
                 losses = tiled_loss(logits, distill=Distill(targets, weights.factors))
                 return losses.total, losses.kl  # ZeRO-3 looks for a layer's outputs in a tuple.
 
-            total, kl = self._student.through_head(student, weighted_kl)
+            total, kl = self._student.with_head_weights(student, weighted_kl)
         self._count(kl, weights.is_replay)
         return loss + total.to(loss.device)
 
@@ -272,7 +272,7 @@ def _is_first_label(batch: ForwardPass) -> torch.Tensor:
     return row_numbers.diff(prepend=torch.tensor([-1])) != 0
 
 
-def over_known_classes(student: Logits, teacher: Logits, count: int, is_new: torch.Tensor) -> tuple[Logits, Logits]:
+def mask_unknown_classes(student: Logits, teacher: Logits, count: int, is_new: torch.Tensor) -> tuple[Logits, Logits]:
     """Mask the classes that the teacher does not know: all but the first `count`.
 
     On new rows they are masked for the student too, which may then favour them at no cost.

@@ -66,7 +66,7 @@ class Sensitivity:
         self._reader = self._reader or OutputReader(self.model, row)
         outputs = self._reader.reuse([], row)
         # `tile` soft-caps the logits in place, which autograd cannot follow, so the cap is applied here instead.
-        logits = self._reader.through_head(outputs, lambda uncapped: replace(uncapped, cap=None).tile(slice(None)))
+        logits = self._reader.with_head_weights(outputs, lambda uncapped: replace(uncapped, cap=None).tile(slice(None)))
         if outputs.cap is not None:
             logits = outputs.cap * (logits / outputs.cap).tanh()
         if not self._reader.is_at_labels:

@@ -15,7 +15,7 @@ from replay_trainer.data.columns import Row
 from replay_trainer.data.model_kinds import decoder_ids, model_kind
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed.copies import Readers
-from replay_trainer.methods.filtering.streaming import Streamed
+from replay_trainer.methods.filtering.streaming import BlockwiseModel
 from replay_trainer.methods.filtering.usage import InputStats
 from replay_trainer.models.lineage import plain_name
 
@@ -38,7 +38,7 @@ def _times_inverse(matrix: torch.Tensor, new: torch.Tensor, old: torch.Tensor, s
 
 
 @dataclass(frozen=True)
-class Uses:
+class WeightInputs:
     """One weight's input statistics on the new rows and on the old ones.
 
     Attributes:
@@ -78,7 +78,7 @@ class Uses:
         return filtered
 
 
-def filtered_change(change: torch.Tensor, uses: Uses, strength: float) -> torch.Tensor:
+def filtered_change(change: torch.Tensor, uses: WeightInputs, strength: float) -> torch.Tensor:
     """Return the part of one weight's `change` that the filter keeps at λ = `strength`."""
     if uses.old is None:
         return change
@@ -96,7 +96,7 @@ def filtered_change(change: torch.Tensor, uses: Uses, strength: float) -> torch.
     return torch.where(is_only_in_new_rows[:, None], change, uses.filter_matrix(change))
 
 
-def _filtered_lora_a(name: str, lora_a: torch.Tensor, uses: Uses) -> torch.Tensor:
+def _filtered_lora_a(name: str, lora_a: torch.Tensor, uses: WeightInputs) -> torch.Tensor:
     """Return LoRA's A, filtered. The filter acts on inputs, so B and the rank stay as they are."""
     if "lora_embedding_A" in name:
         shares = uses.token_shares()
@@ -106,8 +106,8 @@ def _filtered_lora_a(name: str, lora_a: torch.Tensor, uses: Uses) -> torch.Tenso
     return lora_a
 
 
-def filtered_parts(
-    base: Streamed, tuned: Streamed, start: Readers, end: Readers, strengths: Sequence[float]
+def filtered_blocks(
+    base: BlockwiseModel, tuned: BlockwiseModel, start: Readers, end: Readers, strengths: Sequence[float]
 ) -> Iterator[tuple[float, Weights]]:
     """Yield, for each block and each λ in `strengths`, that λ and the block's filtered weights on the CPU.
 
@@ -124,7 +124,7 @@ def filtered_parts(
                 if name not in end:
                     continue
                 layer = plain_name(_LORA_A.sub(".weight", name))
-                uses = Uses(new_stats.get(layer), old_stats.get(layer), strength * tuned.tokens / base.tokens)
+                uses = WeightInputs(new_stats.get(layer), old_stats.get(layer), strength * tuned.tokens / base.tokens)
                 stored = end[name]()
                 weight = stored.to(tuned.device, torch.float32)
                 if name in start:

@@ -22,7 +22,7 @@ class _StopForward(Exception):
     """Ends a forward pass once the block being measured has run."""
 
 
-class Streamed:
+class BlockwiseModel:
     """Records the inputs of a model's weights, one transformer block at a time.
 
     The model's own forward runs once for each block, so its masks and positions are right in any architecture. The

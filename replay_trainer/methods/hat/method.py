@@ -21,17 +21,17 @@ from replay_trainer.methods.context import Context, TaskStart
 from replay_trainer.models.lora import NewAdapter
 from replay_trainer.training.state import load_method, read_state
 
-SHARPEST = 400.0  # The paper's s_max.
+MAX_SHARPNESS = 400.0  # The paper's s_max.
 _EMBEDDING_LIMIT = 6.0  # The paper's bound on e.
 _EMBEDDING_LEARNING_RATE = 0.05  # The paper's learning rate, used here for the embeddings alone.
 _LOW_CAPACITY = 0.05  # A task that starts with a smaller share of free units gets a warning.
-DOWN, UP = "lora_A", "lora_B"
+LORA_A, LORA_B = "lora_A", "lora_B"
 
 
 def sharpness(step: int, steps_per_epoch: int) -> float:
     """Return the paper's s, which rises linearly within each epoch."""
     position = step % steps_per_epoch / (steps_per_epoch - 1) if steps_per_epoch > 1 else 1
-    return 1 / SHARPEST + (SHARPEST - 1 / SHARPEST) * position
+    return 1 / MAX_SHARPNESS + (MAX_SHARPNESS - 1 / MAX_SHARPNESS) * position
 
 
 def embedding_gradient(
@@ -47,7 +47,7 @@ def embedding_gradient(
         sparsity: The paper's c.
     """
     free = (~owned).float()
-    return (gate_gradient + sparsity * free / free.sum().clamp(min=1)) * SHARPEST / (2 * (embeddings.cosh() + 1))
+    return (gate_gradient + sparsity * free / free.sum().clamp(min=1)) * MAX_SHARPNESS / (2 * (embeddings.cosh() + 1))
 
 
 class SharedAdapter:
@@ -65,10 +65,10 @@ class SharedAdapter:
         self.heads: dict[str, dict[str, torch.Tensor]] = {}
         for folder in folders:
             saved = peft.load_peft_weights(str(folder), "cpu")
-            layers = [name.removesuffix(f".{UP}.weight") for name in saved if name.endswith(f".{UP}.weight")]
-            gates = {layer: saved[f"{layer}.{UP}.weight"].any(0) for layer in layers}
+            layers = [name.removesuffix(f".{LORA_B}.weight") for name in saved if name.endswith(f".{LORA_B}.weight")]
+            gates = {layer: saved[f"{layer}.{LORA_B}.weight"].any(0) for layer in layers}
             for layer, is_open in gates.items():
-                for factor, units in ((DOWN, is_open[:, None]), (UP, is_open)):
+                for factor, units in ((LORA_A, is_open[:, None]), (LORA_B, is_open)):
                     name = f"{layer}.{factor}.weight"
                     earlier = self.weights.get(name, torch.zeros_like(saved[name]))
                     self.weights[name] = torch.where(units, saved[name], earlier)
@@ -83,7 +83,7 @@ def _apply_gates(down: torch.nn.Module, inputs: object, output: torch.Tensor) ->
 
 def _load_owned_units(layer: LoraLayer, name: str, owned: torch.Tensor, shared: SharedAdapter) -> None:
     """Copy into a new LoRA layer the weights of the units that earlier tasks own."""
-    for factor, units in ((DOWN, owned[:, None]), (UP, owned)):
+    for factor, units in ((LORA_A, owned[:, None]), (LORA_B, owned)):
         weight = getattr(layer, factor)["default"].weight
         with gathered(weight, 0), torch.no_grad():
             earlier = shared.weights[f"{name}.{factor}.weight"].to(weight)
@@ -203,7 +203,7 @@ class HAT(Method):
             stored = read_state(Path(best))["methods"][self.name]
             self.load_state_dict(load_method(stored, self.name, Path(best), context.engine, context.ranks))
         for shard in context.shards:
-            if f".{UP}." not in shard.name:
+            if f".{LORA_B}." not in shard.name:
                 continue
             is_closed = self._weight_mask(shard, self.embeddings <= 0)
             if is_closed is not None:

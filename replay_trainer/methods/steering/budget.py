@@ -114,7 +114,7 @@ class KeepBudget(Method):
                 "scores. Restore keep_budget, max_drop and the data as they were."
             )
         self._history = state["steering"]["history"]
-        self._earlier_checkpoints = checkpoints.still_beside(checkpoint, state["fallbacks"] or {})
+        self._earlier_checkpoints = checkpoints.unchanged_checkpoints(checkpoint, state["fallbacks"] or {})
 
     def _score_base(self, ranks: Ranks | None = None) -> None:
         with self._monitor.base_model() as model:

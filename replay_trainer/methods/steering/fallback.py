@@ -21,7 +21,7 @@ from replay_trainer.replay.candidates import CandidateMaker, mean_losses
 from replay_trainer.report.findings import SliceResult, results_by_budget_name
 from replay_trainer.report.report import Report
 from replay_trainer.report.text import number
-from replay_trainer.training.checkpoints import TRAINED_FOLDER, fault
+from replay_trainer.training.checkpoints import TRAINED_WEIGHTS_FOLDER, fault
 
 _INTERPOLATIONS = (0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 _MOST_CHECKPOINTS = 5
@@ -67,7 +67,7 @@ class Fallback:
     def run(self, checkpoints: list[Path]) -> Outcome:
         """Leave in the model the best weights that pass, or else the trained ones. Return what the report says."""
         backend = self._backend
-        backend.save_weights(backend.output_dir / TRAINED_FOLDER)
+        backend.save_weights(backend.output_dir / TRAINED_WEIGHTS_FOLDER)
         backend.engine.wait_for_all()
         trained = Snapshot(backend.model, backend.ranks)
         self._interpolate = partial(trained.restore, backend.engine, self._start)
@@ -77,7 +77,7 @@ class Fallback:
             # An interrupt reaches every rank. After another error, the others may not be there to take part.
             if backend.ranks.count == 1 or isinstance(error, KeyboardInterrupt):
                 self._interpolate(1.0)
-            error.add_note(f"The trained weights are in {backend.output_dir / TRAINED_FOLDER}.")
+            error.add_note(f"The trained weights are in {backend.output_dir / TRAINED_WEIGHTS_FOLDER}.")
             raise
         finally:
             del self._interpolate  # It holds a copy of the weights.
@@ -127,7 +127,8 @@ class Fallback:
         cost = ", and ".join(costs) or f"{lost} of the training, at a cost to the task that was not measured"
         notice = (
             f"{missed} These weights are {best}. That gave up {cost}. The steering items screened them, and they are "
-            f"candidate {len(reported)} to be scored on the table's items. The trained weights are in {TRAINED_FOLDER}."
+            f"candidate {len(reported)} to be scored on the table's items. The trained weights are in "
+            f"{TRAINED_WEIGHTS_FOLDER}."
         )
         return {"weights": best, "kept": kept[best], "looks": len(reported), "notice": notice}
 

@@ -19,7 +19,7 @@ from replay_trainer.models.checksums import parameters_digest, weights_digest
 from replay_trainer.models.loading import StoredModel, find_model
 from replay_trainer.privacy import public_name
 from replay_trainer.replay.buffer import ReplayBuffer
-from replay_trainer.replay.buffer_policy import needs_fixed_rows
+from replay_trainer.replay.buffer_policy import fixed_rows_error
 from replay_trainer.replay.rod.config import RANKED_SIDES, RoDSettings
 from replay_trainer.replay.rod.policy import SelectionPolicy
 from replay_trainer.replay.rod.references import ReferenceScorer, check_reference
@@ -40,7 +40,7 @@ class RoDPolicyFactory(PolicyFactory):
         if replay_dataset is None and not config.auto:
             raise ValueError("Replay on Demand chooses between new and replay rows. Pass a replay_dataset.")
         if isinstance(replay_dataset, ReplayBuffer):
-            raise needs_fixed_rows("Replay on Demand")
+            raise fixed_rows_error("Replay on Demand")
         if reference_model is not None and (config.selection_trace or not RANKED_SIDES[config.selection][0]):
             raise ValueError(
                 "reference_model has no effect with a selection_trace, or where new rows are not ranked. Drop it."

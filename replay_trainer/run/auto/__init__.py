@@ -31,13 +31,15 @@ class Auto:
         rule = AutoRule(options, RunFacts(backend), self.given, self.slices)
         config = replace(options.config, auto=False, **rule.settings)
         sources: dict[str, object] = {part.name: part for part in self.given.parts}
-        if rule.own_source:
-            check_distinct([*self.given.parts, Part(rule.own_source, [{}], "the model's own rows")], "replay_dataset")
-            sources[rule.own_source] = SELF
+        if rule.self_replay_name:
+            check_distinct(
+                [*self.given.parts, Part(rule.self_replay_name, [{}], "the model's own rows")], "replay_dataset"
+            )
+            sources[rule.self_replay_name] = SELF
         chosen: AutoChoices = {
             "reasons": rule.reasons,
             "config": _set_fields(config),
-            "own_source": rule.own_source,
+            "own_source": rule.self_replay_name,
             "suite": rule.suite,
         }
         if backend.ranks.index == 0:

@@ -82,7 +82,7 @@ class RunFacts:
         total_bytes, trainable_bytes, _ = self._sizes
         if backend.reference_model is not None or (has_fresh_adapter(backend.model) and not backend.base.is_given):
             return 0
-        if backend.engine.takes_weights or backend.base.is_given:
+        if backend.engine.manages_weights or backend.base.is_given:
             return total_bytes // (backend.ranks.count if backend.engine.shards_weights else 1)
         return trainable_bytes
 
@@ -93,7 +93,7 @@ class RunFacts:
         total_bytes, trainable_bytes, count = self._sizes
         ranks = engine.ranks.count
         used = total_bytes / (ranks if engine.shards_weights else 1)
-        used += (trainable_bytes + _ADAM_BYTES * count) / (ranks if engine.takes_weights else 1)
+        used += (trainable_bytes + _ADAM_BYTES * count) / (ranks if engine.manages_weights else 1)
         devices = {weight.device for weight in self._weights if weight.device.type == "cuda"} or {engine.device}
         available = (1 - _ACTIVATION_SHARE) * sum(device_memory(device, ranks) for device in devices)
         return not self.teacher_bytes or all(engine.ranks.gather(used + self.teacher_bytes <= available))

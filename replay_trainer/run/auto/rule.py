@@ -11,8 +11,8 @@ from replay_trainer.evaluate.standard_suite import SUITE_MAX_LENGTH
 from replay_trainer.methods.config import RoDConfig
 from replay_trainer.methods.steering.budget import CAUTIOUS_START
 from replay_trainer.replay.buffer import ReplayBuffer
-from replay_trainer.replay.self_replay import NEAR_LENGTH_DIVISOR, written_length
-from replay_trainer.replay.sources import SELF, ReplayData, new_exchanges
+from replay_trainer.replay.self_replay import NEAR_LENGTH_DIVISOR, generated_row_length
+from replay_trainer.replay.sources import SELF, ReplayData, training_exchanges
 from replay_trainer.run.auto.facts import RunFacts
 from replay_trainer.run.plan import Options
 
@@ -38,7 +38,7 @@ class AutoRule:
     Attributes:
         settings: The chosen config fields. Those that the user has set are left out.
         reasons: A sentence for each choice, which is printed and put in the card.
-        own_source: The name of the self-replay source, if there is one.
+        self_replay_name: The name of the self-replay source, if there is one.
         suite: The standard suite to measure retention on, if the user gave no slices.
     """
 
@@ -52,10 +52,10 @@ class AutoRule:
         self._is_task = options.task is not None
         self.settings: dict[str, Any] = {}
         self.reasons: list[str] = []
-        self.own_source = given.own_source
+        self.self_replay_name = given.self_replay_name
         self.suite: str | None = None
         self._choose_rows()
-        if self._config.replay_ratio != 0 and (self._has_rows or self.own_source):
+        if self._config.replay_ratio != 0 and (self._has_rows or self.self_replay_name):
             self._choose_losses()
             self._choose_teacher()
             self._choose_steering()
@@ -72,8 +72,8 @@ class AutoRule:
     def _choose_rows(self) -> None:
         config, facts = self._config, self._facts
         can_write = facts.is_language_model or config.self_replay_prompts is not None
-        self.own_source = self.own_source or (SELF if can_write and not self._has_buffer else None)
-        if not (self._has_rows or self.own_source):
+        self.self_replay_name = self.self_replay_name or (SELF if can_write and not self._has_buffer else None)
+        if not (self._has_rows or self.self_replay_name):
             if not (config.lwf_weight or config.has_penalty):
                 raise ValueError(_nothing_to_replay(facts))
             self.reasons.append("No replay: this model cannot write rows, so it has only the methods that you set.")
@@ -95,19 +95,19 @@ class AutoRule:
     def _describe_rows(self) -> None:
         ratio = self._value("replay_ratio")
         kinds = ["yours"] if self._has_rows else []
-        if self.own_source:
+        if self.self_replay_name:
             kinds.append(self._choose_self_replay())
-            self._choose_source_weights(self.own_source)
+            self._choose_source_weights(self.self_replay_name)
         share = f"{ratio:.1%} of the rows" if ratio else "Rows chosen on demand"
         self.reasons.append(f"{share} are replay: {' and '.join(kinds)}.")
 
     def _choose_self_replay(self) -> str:
         """Choose the self-replay settings, and return a description of the rows."""
         config, facts = self._config, self._facts
-        self._set(self_replay_length=written_length(facts.lengths[1] if facts.lengths else 0))
+        self._set(self_replay_length=generated_row_length(facts.lengths[1] if facts.lengths else 0))
         if facts.backend.args.device.type != "cpu":
             self._set(self_replay_batch_size=GPU_GENERATION_BATCH_SIZE)
-        if config.self_replay_prompts is None and new_exchanges(facts.backend, most=1):
+        if config.self_replay_prompts is None and training_exchanges(facts.backend, most=1):
             self._set(self_replay_near=NEAR_SHARE)
         text = f"the model's own, of up to {self._value('self_replay_length')} tokens"
         if self._has_rows:
@@ -135,7 +135,7 @@ class AutoRule:
         scale = PREFERENCE_FACTOR if self._facts.backend.always_keeps_own_batches else 1
         self._set(replay_loss_mean="separate", replay_kl_weight=round(scale * AUTO.kl, 3))
         self._set(replay_weight=round(scale * AUTO.label * self._has_rows, 3))
-        if self._has_rows and self.own_source:
+        if self._has_rows and self.self_replay_name:
             self._set(self_replay_weight=0.0)
         if self._value("self_replay_near"):
             self._set(first_token_weight=FIRST_TOKEN_FACTOR)
@@ -161,7 +161,7 @@ class AutoRule:
 
     def _choose_steering(self) -> None:
         config = self._config
-        if self.own_source and "replay_kl_weight" in self.settings:
+        if self.self_replay_name and "replay_kl_weight" in self.settings:
             self._set(max_drift=MAX_DRIFT)
         if drift := self._value("max_drift"):
             self.reasons.append(
@@ -191,7 +191,7 @@ class AutoRule:
         if not ratio:
             return
         generated_share = 0.0
-        if self.own_source:
+        if self.self_replay_name:
             generated_share = SELF_REPLAY_SHARE if self._has_rows else 1.0
         relative_length = 1.0  # Of a replay row, to a new row.
         if facts.lengths and generated_share and not facts.backend.pack_length:

@@ -59,7 +59,7 @@ class PreferenceBackend(TransformersBackend):
         return next((original for prepared, original in self._originals if prepared is rows), rows)
 
     @property
-    def given_new_rows(self) -> RowSet | None:
+    def original_train_rows(self) -> RowSet | None:
         return self._original_of(self.trainer.train_dataset)
 
     def _without_unused_columns(self, rows: RowSet) -> RowSet:

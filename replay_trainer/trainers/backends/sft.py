@@ -77,7 +77,7 @@ class SFTBackend(TransformersBackend):
             self._eval_datasets += ((prepared, rows),)
         return prepared
 
-    def unprepared(self, rows: RowSet) -> RowSet:
+    def original_eval_rows(self, rows: RowSet) -> RowSet:
         return next((raw for prepared, raw in self._eval_datasets if prepared is rows), rows)
 
     @property
@@ -85,7 +85,7 @@ class SFTBackend(TransformersBackend):
         return self.args.max_length if self.args.packing else None
 
     @property
-    def given_new_rows(self) -> RowSet | None:
+    def original_train_rows(self) -> RowSet | None:
         """The training rows before TRL prepared them, unless a script has replaced `train_dataset` since."""
         return self._raw_rows if self.trainer.train_dataset is self._prepared_rows else self.trainer.train_dataset
 
@@ -110,13 +110,13 @@ class SFTBackend(TransformersBackend):
             source.collator = PaddingCollator(self.encoder().tokenizer.pad_token_id or 0)
         return source
 
-    def as_new_rows(self) -> Callable[[Row], Row]:
+    def row_formatter(self) -> Callable[[Row], Row]:
         """Return a function that turns a row with the training rows' columns into text, as TRL would.
 
         It uses `formatting_func` or `dataset_text_field`, and leaves other rows as they are.
         """
         if self._raw_rows is None:
-            return super().as_new_rows()
+            return super().row_formatter()
         formatting_func, field = self.trainer._formatting_func, self.args.dataset_text_field
         columns = next(iter(each_row(self._raw_rows))).keys() - {"source", "slice"}
         applies = "input_ids" not in columns and (formatting_func is not None or (field != "text" and field in columns))

@@ -52,7 +52,7 @@ class TrainerRows(TrainerBackend):
         return self.parent._prepare_dataset(*args, **kwargs)  # type: ignore[attr-defined]
 
     @property
-    def given_new_rows(self) -> RowSet | None:
+    def original_train_rows(self) -> RowSet | None:
         return self.trainer.train_dataset
 
     def _without_unused_columns(self, rows: RowSet) -> RowSet:
@@ -110,10 +110,10 @@ class TrainerRows(TrainerBackend):
                 "and GRPO trainers are. `replay-trainer compare` can measure any trainer's model."
             )
 
-    def own_loader(self) -> DataLoader:
+    def parent_dataloader(self) -> DataLoader:
         return self.parent.get_train_dataloader()
 
-    def as_new_rows(self) -> Callable[[Row], Row]:
+    def row_formatter(self) -> Callable[[Row], Row]:
         return lambda row: row
 
     def collated_rows(self) -> Callable[[Row], bool]:

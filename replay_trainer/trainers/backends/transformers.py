@@ -153,7 +153,7 @@ class TransformersBackend(TrainerRows):
 
     def _probe_fast_path(self, sample: Inputs) -> None:
         """Test on one row whether the fused loss can replace the model's, and turn it on if all ranks agree."""
-        if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_fit(self.model, sample))):
+        if not all(self.ranks.gather(self._has_stock_loss and FusedLoss.may_apply(self.model, sample))):
             return
         with private_rng(0), self.engine.autocast():
             fused = FusedLoss.find(self.model, self.on_device(first_row_of_batch(sample)), self.is_for_trl)
