@@ -38,7 +38,7 @@ class PassRows(NamedTuple):
         draws: The source and index of each row.
         streamed: The rows that come from streams, read in advance because dataloader workers cannot seek in a stream.
         filler: Whether the pass has zero weight, and runs only to keep this rank in step with the others.
-        anyones_sources: The sources of the rows that any rank trains on in this same pass.
+        all_ranks_sources: The sources of the rows that any rank trains on in this same pass.
     """
 
     draws: list[Draw]
@@ -70,8 +70,8 @@ class ForwardPass(Batch):
         draws: The source and index of each row.
         tokens: The number of labelled tokens in each row.
         filler: Whether the pass has zero weight, and runs only to keep this rank in step with the others.
-        is_parents: Whether the batch comes from the parent trainer's own dataloader, so that its loss is not scaled.
-        anyones_sources: The sources of the rows that any rank trains on in this same pass.
+        from_parent_loader: Whether the batch comes from the parent trainer, so that its loss is not scaled.
+        all_ranks_sources: The sources of the rows that any rank trains on in this same pass.
         share: The factor on this pass's loss.
     """
 

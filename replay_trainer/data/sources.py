@@ -77,7 +77,7 @@ class Stream:
 
     Attributes:
         head: The first `SAMPLE_SIZE` rows, kept so that sampling does not use up a one-shot iterator.
-        first_lap_size: The number of rows in the stream, once it has been read to its end.
+        first_epoch_size: The number of rows in the stream, once it has been read to its end.
     """
 
     def __init__(self, rows: Iterable[Row], name: str) -> None:
@@ -120,7 +120,7 @@ class Source:
 
     Attributes:
         corpus_size: The number of rows in a large corpus that is read as a stream.
-        is_models_own: Whether the model generated the rows itself, for self-replay.
+        is_self_generated: Whether the model generated the rows itself, for self-replay.
     """
 
     name: str

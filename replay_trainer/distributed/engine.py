@@ -31,7 +31,7 @@ class Engine:
 
     Attributes:
         name: A key of `ENGINES`.
-        takes_weights: Whether the engine takes over the model's parameters, so that a copy cannot share them.
+        manages_weights: Whether the engine takes over the model's parameters, so that a copy cannot share them.
         shards_weights: Whether the weights are sharded, so that they may not all fit on one rank.
     """
 

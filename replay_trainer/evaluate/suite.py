@@ -298,7 +298,7 @@ class Suite:
 
         Args:
             parts: The data to search, each with the maximum number of rows to read, or None for all.
-            unprepared: The original rows of any slices that a trainer has templated or packed, by slice name.
+            original_eval_rows: The original rows of any slices that a trainer has templated or packed, by slice name.
         """
         items = self._rows | dict(original_eval_rows or {})
         index = self.index(items)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
@@ -23,7 +24,8 @@ from replay_trainer.repairing.models import RepairModels
 from replay_trainer.repairing.rows import Split
 from replay_trainer.repairing.saving import writing
 from replay_trainer.repairing.scores import CandidateScores, GainScale, Validator
-from replay_trainer.repairing.training import TrainingSettings, train
+from replay_trainer.repairing.training import NEW_ROWS, TrainingSettings, train, with_outputs
+from replay_trainer.replay.buffer import BufferRows
 
 STRENGTHS = (1 / 16, 1 / 4, 1.0)
 FURTHER_STRENGTHS = (1 / 64, 4.0, 16.0)  # Also tried where there is a budget, or no training.
@@ -196,6 +198,7 @@ class Search:
     def _train_and_save(self, start: str, weights: ReplayWeights, folders: dict[int, Path]) -> None:
         """Train from the candidate `start`, and save the model after each step that `folders` has a path for."""
         models, settings = self.models, self.settings.training
+        rows = self._new_rows, self.old.train  # First, so that the tuned model is freed again.
         model = self._load(start, to_train=True)
         if self.candidates[start].strength and not models.is_adapter:
             _freeze_embeddings(model)
@@ -208,7 +211,12 @@ class Search:
                         current = named_weights(model)
                         writer.add({name: value for name, value in current if name in models.tuned_weights})
 
-            train(model, models.base, (self.new.train, self.old.train), weights, settings, self._work, after_step)
+            train(model, models.base, rows, weights, settings, self._work, after_step)
+
+    @cached_property
+    def _new_rows(self) -> BufferRows:
+        rows = self.new.train[: self.settings.training.steps * NEW_ROWS]
+        return with_outputs(self._load(_TUNED), rows, self.settings.batch_size)
 
     def _progress_bar(self, title: str, total: int) -> tqdm:
         return tqdm(desc=title, total=total, leave=False, disable=not self.settings.shows_progress)

@@ -19,17 +19,21 @@ from transformers import (
     TrainingArguments,
 )
 
-from replay_trainer.config.weights import FIRST_TOKEN_FACTOR, ReplayWeights
+from replay_trainer.config.weights import FIRST_TOKEN_FACTOR, REPAIR_TUNED_KL, ReplayWeights
 from replay_trainer.data.columns import Row
 from replay_trainer.data.model_kinds import IGNORED
-from replay_trainer.data.tokenizing import PaddingCollator
-from replay_trainer.distributed import input_device
+from replay_trainer.data.tokenizing import Encoder, PaddingCollator
+from replay_trainer.distributed import Ranks, input_device
+from replay_trainer.inference.requests import TopK, top_tensors
+from replay_trainer.inference.runner import Runner
 from replay_trainer.methods.config import ReplayConfig
+from replay_trainer.replay.buffer import BufferRows, Entry
 from replay_trainer.scoped import private_rng
 from replay_trainer.trainers.backends.transformers import on_one_device
 from replay_trainer.trainers.standard import ReplayTrainer
 
 NEW_ROWS, OLD_ROWS = 8, 4  # In each step.
+_STORED_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,19 +54,30 @@ class _AfterEachStep(TrainerCallback):
         self._call(state.global_step)
 
 
+def with_outputs(model: torch.nn.Module, rows: Sequence[Row], batch_size: int) -> BufferRows:
+    """Return the tokenized rows with the model's likeliest tokens, so that it can teach without staying loaded."""
+    runner = Runner(model, Encoder.for_model(model, None), batch_size, Ranks())
+    answers = runner.answer([TopK(row["input_ids"], row["labels"], _STORED_TOKENS) for row in rows])
+    entries = []
+    for row, answer in zip(rows, answers, strict=True):
+        ids, log_probs, rest = (column.numpy() for column in top_tensors(answer["top"]))
+        entries.append(Entry(row, "new", outputs=(ids, log_probs, rest)))
+    return BufferRows(entries, has_outputs=True)
+
+
 def train(
     model: torch.nn.Module,
     base: torch.nn.Module,
-    rows: tuple[Sequence[Row], Sequence[Row]],
+    rows: tuple[BufferRows, Sequence[Row]],
     weights: ReplayWeights,
     settings: TrainingSettings,
     work: Path,
     after_step: Callable[[int], None],
 ) -> None:
-    """Train `model` in place: on new rows with their own loss, and on old rows with the KL from `base`.
+    """Train `model` in place: with the KL from the tuned model on new rows, and from `base` on old rows.
 
     Args:
-        rows: The new and the old rows, tokenized.
+        rows: The new rows with the tuned model's outputs, and the old rows, all tokenized.
         weights: The weights of the old rows' two losses.
         work: A folder in which the trainer may keep files while it runs.
         after_step: Is called with the number of steps taken so far.
@@ -73,6 +88,7 @@ def train(
     config = ReplayConfig(
         replay_ratio=settings.old_rows / rows_per_step,
         replay_loss_mean="separate",
+        lwf_weight=REPAIR_TUNED_KL,
         replay_weight=weights.label,
         replay_kl_weight=weights.kl,
         first_token_weight=FIRST_TOKEN_FACTOR if has_prompts else None,
@@ -91,7 +107,7 @@ def train(
             model,
             args,
             PaddingCollator(0),
-            list(new),
+            new,
             callbacks=[_AfterEachStep(after_step)],
             replay_dataset=list(old),
             replay_config=config,

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from replay_trainer.config.weights import FIRST_TOKEN_FACTOR, ReplayWeights
 from replay_trainer.repairing.scores import Validator
-from replay_trainer.repairing.training import NEW_ROWS, TrainingSettings, train
+from replay_trainer.repairing.training import NEW_ROWS, TrainingSettings, train, with_outputs
 from tests import tiny
 from tests.repairing.test_repair import pair, run_repair
 
@@ -24,7 +24,10 @@ def token_kls(model, base, row):
 
 
 def test_a_step_is_the_plain_loss_and_kl():
-    base, model = pair()
+    base, tuned = pair()
+    model = copy.deepcopy(tuned)
+    with torch.no_grad():
+        model.get_output_embeddings().weight.mul_(0.5)
     new, old = with_prompts(tiny.rows("tokens", NEW_ROWS, 1)), with_prompts(tiny.rows("tokens", 4, 2))
     naive, seen = copy.deepcopy(model), {}
     kls = [token_kls(naive, base, row) for row in old]
@@ -35,10 +38,12 @@ def test_a_step_is_the_plain_loss_and_kl():
 
     settings = TrainingSettings(steps=1, old_rows=4, learning_rate=0.01, seed=0)
     with register_optimizer_step_pre_hook(note):
-        train(model, base, (new, old), ReplayWeights(label=0.5, kl=2), settings, Path(), lambda step: None)
+        rows = with_outputs(tuned, new, 4), old
+        train(model, base, rows, ReplayWeights(label=0.5, kl=2), settings, Path(), lambda step: None)
     new_loss, old_loss = (torch.cat([tiny.token_losses(naive, row) for row in rows]).mean() for rows in (new, old))
     kl = sum(row.sum() + (FIRST_TOKEN_FACTOR - 1) * row[0] for row in kls) / sum(map(len, kls))
-    (new_loss + 0.5 * old_loss + 2 * kl).backward()
+    new_kl = torch.cat([token_kls(naive, tuned, row) for row in new]).mean()
+    (new_loss + new_kl + 0.5 * old_loss + 2 * kl).backward()
     torch.nn.utils.clip_grad_norm_(naive.parameters(), 1.0)
     torch.testing.assert_close(seen, {name: one.grad for name, one in naive.named_parameters()}, atol=1e-5, rtol=1e-4)
 

@@ -56,10 +56,8 @@ class Distillation(Method):
         self._distilled_sources = [index for index in range(len(sources)) if context.mixer.loss.kl_weight(index)]
         if not self._distilled_sources:
             raise ValueError("Distillation has no effect without a KL weight. Set replay_kl_weight or lwf_weight.")
-        # A buffer's rows may bring stored outputs, and then need no teacher.
-        self._teacher_sources = [
-            index for index in self._distilled_sources if index == NEW or not has_outputs(sources[index].rows)
-        ]
+        # Rows may bring stored outputs, as a buffer's do, and then need no teacher.
+        self._teacher_sources = [index for index in self._distilled_sources if not has_outputs(sources[index].rows)]
         self._runs_teacher = bool(self._teacher_sources) and not self.top_k
         self.needs = ["mixer", "teacher"] if self._runs_teacher else ["mixer"]
         self._stored_outputs: StoredOutputs | None = None
