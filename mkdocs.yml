@@ -24,7 +24,7 @@ nav:
   - README.md
   - Guides: [protect.md, check.md, repair.md, sequences.md, methods.md]
   - Training: [choosing.md, auto.md, replay.md, distillation.md, rod.md, penalties.md, trainers.md, data.md]
-  - Measuring: [retention.md, standard-suite.md, served-models.md, hub.md]
+  - Measuring: [retention.md, report.md, standard-suite.md, public-benchmarks.md, served-models.md, hub.md]
   - Running: [installing.md, gpus.md, distributed.md, large-models.md]
   - Reference: [configuration.md, settings.md, api.md, benchmarks.md]
   - The project: [architecture.md, contributing.md, changelog.md]

@@ -5,15 +5,20 @@ import json
 import platform
 import statistics
 import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import torch
 import transformers
+from trl import SFTConfig
 
 from replay_trainer import Method
 
 BLOCK = 128
+_CHECKPOINTING = f"{'activation' if hasattr(SFTConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"
+PLAINLY = {_CHECKPOINTING: False, "pad_to_multiple_of": None, "optim": "adamw_torch_fused"}
 
 
 class Plain(Method):
@@ -40,6 +45,39 @@ def hardware(cpu=False):
 
 def read(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+@contextmanager
+def local_benchmarks(data):
+    """Have lm-eval read IFEval, GSM8K, MMLU and ARC-Challenge from the data folder, and not from the Hub."""
+
+    def question(row):
+        return row["prompt"].removeprefix("Question: ").removesuffix("\nAnswer:")
+
+    def splits(path, name):
+        if path.endswith("IFEval"):
+            return {"train": read(data / "benchmarks/ifeval.jsonl")}
+        if path.endswith("gsm8k"):
+            chats = [row["messages"] for row in read(data / "sft/gsm8k.train.jsonl")]
+            train = [{"question": asked["content"], "answer": answer["content"]} for asked, answer in chats]
+            return {"train": train, "test": read(data / "benchmarks/gsm8k.jsonl")}
+        if path.endswith("mmlu"):
+            rows = [row for row in read(data / "benchmarks/mmlu.jsonl") if row["subject"] == name]
+            rows = [{"question": question(row), "choices": row["choices"], "answer": row["answer"]} for row in rows]
+            return {"test": rows[:-5], "dev": rows[-5:]}
+        rows = []
+        for row in read(data / "benchmarks/arc_challenge.jsonl"):
+            choices = {"text": row["choices"], "label": list("ABCDE")[: len(row["choices"])]}
+            rows.append({"question": question(row), "choices": choices, "answerKey": "ABCDE"[row["answer"]]})
+        return {"test": rows[:-25], "validation": rows[-25:], "train": rows[-25:]}
+
+    def load_dataset(path, name=None, **_):
+        return datasets.DatasetDict(
+            {split: datasets.Dataset.from_list(rows) for split, rows in splits(path, name).items()}
+        )
+
+    with patch("datasets.load_dataset", load_dataset):
+        yield
 
 
 def blocks(texts, tokenizer):

@@ -12,11 +12,15 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks import suite
-from benchmarks.common import hardware, parser
+import datasets
+import torch
+from transformers import PrinterCallback
+from trl import SFTConfig
+
+from benchmarks.common import PLAINLY, Plain, hardware, parser, read
 from benchmarks.frontier import SMALL, Frontier
 from benchmarks.frontier_report import markdown, summary
-from replay_trainer import repair
+from replay_trainer import ReplaySFTTrainer, repair
 from replay_trainer.evaluate import Slice
 from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.files import write_atomically
@@ -35,9 +39,30 @@ ARMS = {
     "banking": ("banking", False, {}),
     "clinc": ("clinc", False, {}),
 }
-# As for `benchmarks.suite`. Banking is the plain tune in run_results, in float32.
-CHATS = {"banking": ("banking", 1e-4, 250, 8, {}), "clinc": suite.TUNES["clinc_4e-4"]}
-SUITES = {"banking": "standard", "clinc": "standard:quick"}
+CHAT_MODEL, ROWS_PER_STEP = "HuggingFaceTB/SmolLM2-135M-Instruct", 8
+# The data, learning rate and steps of each plain tune of the chat model, in float32.
+CHATS = {"banking": ("sft/banking", 1e-4, 250), "clinc": ("sequence/clinc", 4e-4, 30)}
+
+
+def train_chat(rows, rate, steps, folder):
+    args = SFTConfig(
+        str(folder),
+        learning_rate=rate,
+        max_steps=steps,
+        per_device_train_batch_size=ROWS_PER_STEP,
+        max_length=128,
+        use_cpu=not torch.cuda.is_available(),
+        bf16=False,
+        disable_tqdm=True,
+        save_strategy="no",
+        **PLAINLY,
+    )
+    trainer = ReplaySFTTrainer(
+        CHAT_MODEL, args, train_dataset=datasets.Dataset.from_list(rows), retention_dataset=False, methods=[Plain()]
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    trainer.save_model()
 
 
 def tune_once(folder, train):
@@ -76,20 +101,22 @@ def law(name, data, work):
 
 
 def chat(name, data, work):
-    tune, _, options = ARMS[name]
-    task, _, steps, size, _ = CHATS[tune]
-    (rows, target), folder = suite.task_rows(task, data), work / f"{tune}_plain"
-    seconds = tune_once(folder, lambda: suite.train(CHATS[tune], rows, str(folder)))
-    items = load_slices({task: Slice(target.data, metric="greedy_match", target=True)}) + load_slices(SUITES[task])
-    report, own = timed_repair(
-        work / f"{name}_repaired", suite.MODEL, folder, rows[: steps * size], "self", items, **options
-    )
+    task, _, options = ARMS[name]
+    stem, rate, steps = CHATS[task]
+    rows, test = (read(data / f"{stem}.{split}.jsonl") for split in ("train", "test"))
+    rows = rows[: steps * ROWS_PER_STEP]
+    if "messages" in rows[0]:
+        rows = [{"prompt": row["messages"][:1], "completion": row["messages"][1:]} for row in rows]
+    folder = work / f"{task}_plain"
+    seconds = tune_once(folder, lambda: train_chat(rows, rate, steps, folder))
+    items = load_slices({task: Slice(test, metric="greedy_match", target=True)}) + load_slices("smoke")
+    report, own = timed_repair(work / f"{name}_repaired", CHAT_MODEL, folder, rows, "self", items, **options)
     sides = {"before": (report.repair.tuned, report.repair.overall), "after": (report.slices, report.overall)}
     figures = {
         side: {"test": {"target": slices[task].score, "forgetting": overall["accuracy"].drop}}
         for side, (slices, overall) in sides.items()
     }
-    return report, {"time": own / seconds, **figures}
+    return report, {"time": own / seconds, "verdict": report.verdict, **figures}
 
 
 def table(results):

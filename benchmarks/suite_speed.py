@@ -1,85 +1,133 @@
-"""A model's scores and time on the standard suite, and lm-eval's time on the same items.
+"""Our time to score a base and a tuned model on IFEval and GSM8K samples, beside lm-eval's on the same items.
 
-    python -m benchmarks.suite_speed [--model MODEL] [--race]
+    python -m benchmarks.suite_speed DATA BASE ADAPTER [--items N] [--dtype DTYPE] [--only PART ...]
 
-Our time is from the suite's name to its scores, for a model in memory. The race is on the quick quarter. lm-eval gets
-its prompts already written, and the fastest of several batch sizes. Where an answer can be said in several ways, we
-try them all. Its time is given for all, which the same scores need, and for the first alone.
+Times are for models in memory, from a task's name to its score, with lm-eval's index of tasks already built. Both
+use the tasks' own token limits, and nothing is cached. `batching` times our generation beside transformers'
+continuous batching, and `page` opens a report of 20,000 items in Chromium.
 """
 
-import argparse
 import logging
-from functools import partial
-from statistics import fmean
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
-from lm_eval.api.instance import Instance
+import lm_eval
+import torch
 from lm_eval.models.huggingface import HFLM
-from transformers import AutoTokenizer
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, ContinuousBatchingConfig, GenerationConfig
 
-from benchmarks.common import hardware, load, quiet, timed
-from benchmarks.scoring import fastest, our_scores
-from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
+from benchmarks.common import hardware, local_benchmarks, parser, read, timed
 from replay_trainer.data.tokenizing import Encoder
-from replay_trainer.evaluate.item_maker import ItemMaker
-from replay_trainer.evaluate.slices import load_slices
-from replay_trainer.evaluate.suite import Suite
-from replay_trainer.inference.features import ColumnFeatures
-from replay_trainer.inference.requests import Draft
+from replay_trainer.distributed import Ranks
+from replay_trainer.evaluate import Slice, compare
+from replay_trainer.evaluate.lm_eval_tasks import _built_in_tasks
+from replay_trainer.inference.requests import Generation
+from replay_trainer.inference.runner import Runner
+
+METRICS = {"ifeval": "prompt_level_strict_acc,none", "gsm8k": "exact_match,flexible-extract", "mmlu": "acc,none"}
 
 
-def race(model, tokenizer):
-    maker = ItemMaker(Encoder.for_model(model, tokenizer), ColumnFeatures(model), DEFAULT_MAX_NEW_TOKENS)
-    items = [item for ready in Suite(load_slices("standard:quick"), maker).slices.values() for item in ready.items]
-    results = {}
+def lm_eval_run(model, tokenizer, task, given, batch_size):
+    """Return lm-eval's score and answers."""
+    results = lm_eval.simple_evaluate(
+        HFLM(model, tokenizer=tokenizer, batch_size=batch_size),
+        tasks=[task],
+        limit=2 if task == "mmlu" else given.items,
+        num_fewshot=given.num_fewshot,
+        apply_chat_template=True,
+        fewshot_as_multiturn=True,
+        bootstrap_iters=0,
+        gen_kwargs={"max_gen_toks": given.max_new_tokens} if given.max_new_tokens else None,
+        task_manager=_built_in_tasks(),
+    )
+    samples = {sample["doc_id"]: sample["resps"][0][0] for sample in results["samples"].get(task, ())}
+    return 100 * results["results"][task][METRICS[task]], [samples[index] for index in sorted(samples)]
 
-    def instance(request):
-        if isinstance(request, Draft):
-            context, whole = (tokenizer.decode(request.input_ids[:end]) for end in (request.start, None))
-            return Instance("loglikelihood", {}, (context, whole[len(context) :]), 0)
-        settings = {"until": [], "max_gen_toks": request.max_new_tokens, "do_sample": False}
-        return Instance("generate_until", {}, (tokenizer.decode(request.input_ids), settings), 0)
 
-    asked = [instance(item.requests[0]) for item in items]
-    further = [instance(request) for item in items for request in item.requests[1:]]
+def race(task, models, tokenizer, given):
+    found = {}
+    data = Slice(task, limit=2 * 57 if task == "mmlu" else given.items, num_fewshot=given.num_fewshot)
+    data = replace(data, max_new_tokens=given.max_new_tokens)
+    ours = timed(lambda: found.update(report=compare(*models, data, tokenizer, progress=False)))
+    result = found["report"].slices[task]
+    print(f"{task}: we take {ours:.0f} s, and score {result.base:.1f} and {result.score:.1f}", flush=True)
 
-    def rival(size, instances):
-        kind = instances[0].request_type
-        results[kind] = getattr(HFLM(model, tokenizer=tokenizer, batch_size=size), kind)(instances, disable_tqdm=True)
+    def rival(side, size):
+        return timed(lambda: found.update({side: lm_eval_run(models[side == "tuned"], tokenizer, task, given, size)}))
 
-    # Each kind at its own best size, tried on items that are alike enough to share a batch.
-    theirs, sizes = 0, {}
-    for kind, sample in {"loglikelihood": 64, "generate_until": 32}.items():
-        own = [one for one in asked if one.request_type == kind]
-        sizes[kind] = fastest(lambda size, some=own[-sample:]: rival(size, some), (8, 32, 64)[: 2 + (sample > 32)])
-        theirs += timed(partial(rival, sizes[kind], own))
-    whole = theirs + timed(partial(rival, sizes["loglikelihood"], further))
-    generating = [item for item in items if not isinstance(item.requests[0], Draft)]
-    judged = [item.judge([{"text": text}]) for item, text in zip(generating, results["generate_until"], strict=True)]
-    scores = {}
-    ours = timed(lambda: scores.update(our_scores(model, tokenizer, "standard:quick")))
-    generated = fmean(scores[name] for name in ("instructions", "refusals", "over_refusals"))
-    for title, time in {"every way": whole, "the first way": theirs}.items():
-        print(
-            f"lm-eval's time / ours, with {title} of saying an answer: {time / ours:.2f}x ({time:.0f} s, {ours:.0f} s)"
-        )
-    print(f"On the generated slices, its answers score {100 * fmean(judged):.1f} and ours {generated:.1f}")
+    # Its batch size is chosen on the base model, whose fastest run counts.
+    times = {size: rival("base", size) for size in given.batch_sizes}
+    best = min(times, key=times.get)
+    theirs = times[best] + rival("tuned", best)
+    same = [
+        item[side].strip() == answer.strip()
+        for side in ("base", "tuned")
+        for item, answer in zip(found["report"].items, found[side][1], strict=False)
+    ]
+    by_size = ", ".join(f"{size}: {time:.0f} s" for size, time in times.items())
+    print(
+        f"{task}: lm-eval takes {theirs:.0f} s, {theirs / ours:.2f}x, and scores {found['base'][0]:.1f} and "
+        f"{found['tuned'][0]:.1f}. {sum(same)} of {len(same)} answers are ours. Its base by batch size: {by_size}",
+        flush=True,
+    )
+
+
+def batching(model, tokenizer, data):
+    chats = ([{"role": "user", "content": row["prompt"]}] for row in read(data / "benchmarks/ifeval.jsonl")[:32])
+    prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    runner = Runner(model, Encoder.for_model(model, tokenizer), 32, Ranks())
+    ours = timed(lambda: runner.answer([Generation(prompt, 64) for prompt in prompts]))
+    config = GenerationConfig(max_new_tokens=64, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+    paging = ContinuousBatchingConfig(num_blocks=256, block_size=32, max_batch_tokens=512)
+    theirs = timed(lambda: model.generate_batch(prompts, config, continuous_batching_config=paging, progress_bar=False))
+    print(f"transformers' continuous batching takes {theirs / ours:.2f}x our time ({theirs:.0f} s and {ours:.0f} s)")
+
+
+def page(models, tokenizer):
+    from selenium import webdriver
+
+    report = compare(*models, Slice("smoke", limit=2), tokenizer, progress=False)
+    options = webdriver.ChromeOptions()
+    for flag in ("--headless=new", "--disable-background-networking", *["--no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(flag)
+    service = webdriver.ChromeService(shutil.which("chromedriver"))
+    with tempfile.TemporaryDirectory() as folder, webdriver.Chrome(options, service) as browser:
+        path = Path(folder, "report.html")
+        replace(report, items=(report.items * 20_000)[:20_000]).save_html(path)
+        seconds = timed(lambda: browser.get(path.as_uri()))
+        print(f"A page of 20,000 items has {path.stat().st_size / 1e6:.0f} MB, and opens in {seconds:.2f} s")
 
 
 def main():
-    flags = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    flags.add_argument("--race", action="store_true")
+    flags = parser(__doc__)
+    flags.add_argument("base")
+    flags.add_argument("adapter")
+    flags.add_argument("--items", type=int, default=32)
+    flags.add_argument("--num-fewshot", type=int)
+    flags.add_argument("--max-new-tokens", type=int, help="in place of the tasks' own limits")
+    flags.add_argument("--dtype", default="bfloat16")
+    flags.add_argument("--batch-sizes", nargs="+", type=int, default=[4, 16, 32])
+    flags.add_argument("--only", nargs="+", default=[*METRICS, "batching", "page"])
     given = flags.parse_args()
-    quiet()
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    model, tokenizer, scores = load(given.model).eval(), AutoTokenizer.from_pretrained(given.model), {}
-    print(f"{given.model}; {hardware(cpu=True)}", flush=True)
-    if given.race:
-        return race(model, tokenizer)
-    seconds = timed(lambda: scores.update(our_scores(model, tokenizer, "standard")))
-    print(
-        f"{seconds:.0f} s; overall {fmean(scores.values()):.1f};", {name: round(own, 1) for name, own in scores.items()}
+    base, tuned = (
+        AutoModelForCausalLM.from_pretrained(given.base, dtype=getattr(torch, given.dtype)) for _ in range(2)
     )
+    models = base.eval(), PeftModel.from_pretrained(tuned, given.adapter).merge_and_unload().eval()
+    tokenizer = AutoTokenizer.from_pretrained(given.base)
+    print(f"{given.base} in {given.dtype}; {hardware(cpu=True)}", flush=True)
+    _built_in_tasks()
+    with local_benchmarks(given.data):
+        for task in (task for task in METRICS if task in given.only):
+            race(task, models, tokenizer, given)
+    if "page" in given.only:
+        page(models, tokenizer)
+    if "batching" in given.only:
+        batching(base, tokenizer, given.data)
 
 
 if __name__ == "__main__":

@@ -31,9 +31,7 @@ if not torch.cuda.is_available():
 EXAMPLE = {
     "auto": True,
     "dataset_name": str(example_path("tickets.train")),
-    "retention_dataset": ["standard:quick", str(example_path("tickets.test"))],
-    "retention_steps": 0,
-    "max_drop": "overall_accuracy=5",
+    "retention_dataset": [str(example_path("tickets.test"))],
     "learning_rate": 3e-5,
     "num_train_epochs": 2,
     "per_device_train_batch_size": 4,

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import uuid
@@ -73,6 +74,15 @@ def _parse_stored(text: str | bytes, path: PathLike, kind: str, version: int) ->
             f"{path} has format version {stored_version}; this release reads {version}. Upgrade replay_trainer."
         )
     return stored
+
+
+def null_if_not_finite(value: object) -> object:
+    """Return JSON-like data with None in place of NaN and infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: null_if_not_finite(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [null_if_not_finite(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def digest(value: object) -> str:

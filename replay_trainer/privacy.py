@@ -11,6 +11,8 @@ _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 _FOLDERS = re.compile(r"(?<![\w:/.\\-])(?:~|\.\.?|[A-Za-z]:)?(?:[/\\][^\s/\\'\"]+)*[/\\](?=[^\s/\\])")
 _URL = re.compile(r"https?://[^\s'\"]+", re.IGNORECASE)
 _MODEL_FILES = ("*model*.safetensors", "*model*.bin", PRIVATE_FOLDER, "checkpoint-*")
+# These mark only their own folder, since a GGUF file or a card often lies above unrelated work.
+_PUBLISHED_FILES = ("*.gguf", "retention/report.json")
 
 
 def is_local(name: str) -> bool:
@@ -37,7 +39,10 @@ def may_quote(path: PathLike, asked: bool | None) -> bool:
     """
     if asked is not None:
         return asked
-    for folder in Path(path).resolve().parents:
+    folders = Path(path).resolve().parents
+    if any(any(folders[0].glob(pattern)) for pattern in _PUBLISHED_FILES):
+        return False
+    for folder in folders:
         if folder.name == PRIVATE_FOLDER:
             return True
         if any(any(folder.glob(pattern)) for pattern in _MODEL_FILES):

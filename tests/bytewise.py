@@ -34,7 +34,7 @@ def tokenizer(template=TEMPLATE, words=(), special=()):
     return made
 
 
-LATER_TEMPLATES = ("gemma4", "mistral_v3", "smollm2")
+LATER_TEMPLATES = ("gemma4", "mistral_v3", "smollm2", "mistral_nemo", "deepseekv4_1_flash", "muse_spark", "lfm2_2_5")
 
 
 def real_template(name):

@@ -30,7 +30,7 @@ def script(model):
     lines += ["for at, row in enumerate(rows): row['prompt'][0]['content'] += f' w{at % 30}'"]
     lines += ["with open('new.jsonl', 'w') as file: print(*map(json.dumps, rows), sep='\\n', file=file)"]
     for command in commands(ROOT / "README.md"):
-        briefly = ["--distill-steps", "2", "--retention", "smoke"] * (command[0] == "repair")
+        briefly = ["--retention", "smoke", "--limit", "2", *["--distill-steps", "2"] * (command[0] == "repair")]
         lines.append(f"assert cli.main({[names.get(word, word) for word in command + briefly]}) != 2")
     return "\n".join(lines)
 

@@ -106,7 +106,7 @@ def test_every_page_with_python_is_run():
 
 
 def test_the_commands(hub):
-    """But for a served model's, which needs its server."""
+    """But for those that need a server, or public data."""
     base, tuned = repair_tests.folders()
     for name in ("BASE", "MODEL", "TUNED", "TUNED_1", "TUNED_2", "OUTPUT_DIR", "RUN/checkpoint-1"):
         shutil.copytree(base if name in ("BASE", "MODEL") else tuned, name)
@@ -121,9 +121,11 @@ def test_the_commands(hub):
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     hub.repos["owner/model"] = {"README.md": b"A model."}
     pages = sorted(DOCS.glob("*.md"), key=lambda page: page.stem == "hub")  # It publishes another's report.
-    found = [command for page in pages if page.stem != "served-models" for command in commands(page)]
+    pages = [page for page in pages if page.stem not in ("served-models", "public-benchmarks")]
+    found = [command for page in pages for command in commands(page)]
     for command in found:
         briefly = {"self-replay": ["--rows", "2"], "repair": ["--distill-steps", "2", "--retention", "held_out.jsonl"]}
+        briefly["compare"] = ["--limit", "2"] * ("--retention" not in command)
         assert main(command + briefly.get(command[0], [])) != 2, command
     assert len(found) > 10 and hub.commits
 

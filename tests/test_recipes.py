@@ -55,11 +55,11 @@ def test_the_example_without_auto_prints_the_table_and_writes_the_model(run, cap
     assert "95% interval" in capsys.readouterr().out and Path("out/model.safetensors").exists()
 
 
-def test_the_example_has_auto_on_and_a_budget_on_the_quick_suite(run, capsys):
+def test_the_example_has_auto_on_and_the_default_check(run, capsys):
     save(tiny.llama(max_position_embeddings=512), "tiny")
     report = run(SFT, "--example --max_steps 1 --self_replay_rows 4 --self_replay_length 4")
-    assert report.provenance["suite"].startswith("standard:quick") and report.slices["tickets"].is_target
-    assert len(report.slices) == 14 and "auto=True chose" in capsys.readouterr().out
+    assert report.provenance["suite"].startswith("smoke") and report.slices["tickets"].is_target
+    assert report.overall["accuracy"].max_drop == 10 and "auto=True chose" in capsys.readouterr().out
     assert "No replay source is named" not in str(report)
 
 
@@ -141,9 +141,9 @@ from replay_trainer import ReplaySFTTrainer
 from replay_trainer.testing import engines
 
 if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-    engines.skip_the_long_build()
+    engines.prepare_deepspeed_for_cpu()
 if os.environ.get("ACCELERATE_USE_FSDP") == "true":
-    trl.SFTConfig = engines.keeping_fsdp(trl.SFTConfig)
+    trl.SFTConfig = engines.with_cpu_fsdp(trl.SFTConfig)
 train = ReplaySFTTrainer.train
 
 def train_and_tell(trainer, **options):

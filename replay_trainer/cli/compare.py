@@ -26,10 +26,13 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("base", help="the folder or Hub id of the model before fine-tuning, or a server's URL[#MODEL]")
     add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter, or a server's URL[#MODEL]")
     add("more", nargs="*", default=[], help="further tuned models, to rank in one table")
-    add_slice_flags(parser, is_required=True)
-    add_several("--train-data", metavar="DATA", help="enables the overlap check")
+    add_slice_flags(parser)
+    add_several("--train-data", metavar="DATA", help="enables the checks for overlap and for its format spreading")
+    add("--scope", choices=["task", "everywhere"], help="'everywhere' if a new style or language is intended")
     add_several("--replay-data", metavar="DATA", help="is also checked for overlap, and marks the replayed slices")
     add("--json", metavar="OUT", help="save the report, with examples unless OUT is in a model's folder")
+    add("--html", metavar="FILE", help="save a page with every item's answers, unless FILE is in a model's folder")
+    add("--jsonl", metavar="FILE", help="save both models' answer and score on every item")
     add("--card", metavar="FOLDER", help="write the report into this folder's model card")
     add("--markdown", nargs="?", const=_STANDARD_OUTPUT, metavar="FILE", help="print Markdown, or put it in a file")
     add(
@@ -62,17 +65,19 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("--endpoint-timeout", type=float, metavar="SECONDS", help="the time limit of each request to a server (120)")
 
 
-def add_slice_flags(parser: argparse.ArgumentParser, is_required: bool) -> None:
-    """Add the flags that choose slices and budgets. `is_required` applies to `--retention`."""
+def add_slice_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that choose slices and budgets."""
     add, add_several = parser.add_argument, partial(parser.add_argument, nargs="+", action="extend")
     add_several(
         "--retention",
-        required=is_required,
         metavar="[NAME=]DATA",
-        help="'standard', files, Hub ids, 'smoke' or 'lm-eval:TASK'",
+        help="what to score: 'standard:quick' (the default), 'standard', 'smoke', 'ifeval', 'gsm8k', 'mmlu', "
+        "'arc_challenge', 'public' for those four, 'lm-eval:TASK', files or Hub ids",
     )
     add_several(
-        "--max-drop", metavar="BUDGET", help="such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1"
+        "--max-drop",
+        metavar="BUDGET",
+        help="the drop to accept, such as 0.05, 10%%, or loss=0.05 accuracy=2 math=1 overall_accuracy=1",
     )
     add_several("--target", metavar="SLICE", help="slices that were meant to change", default=[])
     add_several(
@@ -82,6 +87,7 @@ def add_slice_flags(parser: argparse.ArgumentParser, is_required: bool) -> None:
         default=[],
     )
     add("--limit", type=int, help="use only this many rows from the start of each slice")
+    add("--num-fewshot", type=int, metavar="N", help="worked examples in a benchmark's prompts (default: lm-eval's)")
 
 
 def budget_of(args: argparse.Namespace) -> str | None:
@@ -103,13 +109,17 @@ def _split_name(entry: str) -> tuple[str, str]:
 
 def slices_of(args: argparse.Namespace) -> list["evaluate.Slice"]:
     """Load the slices of `--retention`, and apply `--limit`, `--stop`, `--target` and `--metric` to them."""
-    from replay_trainer.evaluate.slices import load_slices
+    from replay_trainer.evaluate.slices import is_from_lm_eval, load_slices
+    from replay_trainer.evaluate.standard_suite import DEFAULT_SUITE
 
     metrics = {name: metric for name, _, metric in (entry.partition("=") for entry in args.metric)}
     slices = []
-    for entry in args.retention:
-        name, location = _split_name(entry)
-        data = evaluate.Slice(location, limit=args.limit, stop=vars(args).get("stop"))
+    entries = list(map(_split_name, args.retention or [DEFAULT_SUITE]))
+    if args.num_fewshot is not None and not any(is_from_lm_eval(location) for _, location in entries):
+        raise ValueError("--num-fewshot is for a public benchmark or an lm-eval task, and --retention names none.")
+    for name, location in entries:
+        num_fewshot = args.num_fewshot if is_from_lm_eval(location) else None
+        data = evaluate.Slice(location, limit=args.limit, stop=vars(args).get("stop"), num_fewshot=num_fewshot)
         slices += load_slices({name: data} if name else [data], "--retention")
     slices = load_slices(slices, "--retention")  # Once more as one list, to check that the names are distinct.
     names = [found.data.name for found in slices]
@@ -129,17 +139,27 @@ def slices_of(args: argparse.Namespace) -> list["evaluate.Slice"]:
 def _check_outputs(args: argparse.Namespace) -> None:
     """Raise if an output path is invalid or would overwrite an input. An earlier report may be replaced."""
     from replay_trainer.report.card import card_files
+    from replay_trainer.report.report import check_may_save_items
 
     markdown_file = None if args.markdown == _STANDARD_OUTPUT else args.markdown
-    given = {"--json": args.json, "--plot": args.plot, "--markdown": markdown_file}
+    given = {
+        "--json": args.json,
+        "--plot": args.plot,
+        "--markdown": markdown_file,
+        "--html": args.html,
+        "--jsonl": args.jsonl,
+    }
     outputs: list[tuple[str, str | Path]] = [(flag, path) for flag, path in given.items() if path]
     for flag, path in outputs:
         if Path(path).is_dir():
             raise ValueError(f"{flag} needs a file's name, and {path} is a folder.")
     if args.plot and Path(args.plot).suffix.lower() != ".png":
         raise ValueError(f"--plot must name a .png file, not {args.plot}.")
-    if args.card and (args.more or args.all_checkpoints):
-        raise ValueError("--card is for one model. Compare the best one alone, with --card.")
+    for flag in ("card", "html", "jsonl"):
+        if getattr(args, flag) and (args.more or args.all_checkpoints):
+            raise ValueError(f"--{flag} is for one model. Compare the best one alone, with --{flag}.")
+    if args.jsonl:
+        check_may_save_items(args.jsonl)
 
     card_paths = card_files(args.card) if args.card else []
     _check_inputs_are_kept(args, outputs + [("--card", path) for path in card_paths])
@@ -163,7 +183,9 @@ def _check_inputs_are_kept(args: argparse.Namespace, outputs: list[tuple[str, st
     """Raise if one of the `(flag, path)` outputs is an input file, or another tool's file in an input folder."""
     from replay_trainer.data.locations import matching_files, parse_location
 
-    data = [_split_name(entry)[1] for entry in args.retention] + (args.train_data or []) + (args.replay_data or [])
+    data = (
+        [_split_name(entry)[1] for entry in args.retention or ()] + (args.train_data or []) + (args.replay_data or [])
+    )
     data_names = [parse_location(name.removeprefix("lm-eval:"))[0] for name in data]
     input_files = [path for name in data_names for path in matching_files(name)]
     if args.chat_template and os.path.isfile(args.chat_template):
@@ -176,18 +198,19 @@ def _check_inputs_are_kept(args: argparse.Namespace, outputs: list[tuple[str, st
         if not os.path.isfile(path):
             continue
         parent = Path(path).parent.resolve()
-        is_in_input_folder = flag in ("--json", "--markdown") and any(map(parent.is_relative_to, input_folders))
+        is_in_input_folder = flag not in ("--card", "--plot") and any(map(parent.is_relative_to, input_folders))
         if any(map(Path(path).samefile, input_files)) or (is_in_input_folder and not _is_earlier_report(path)):
             raise ValueError(f"{flag} would write over {path}, which is one of the inputs. Name another file.")
 
 
 def _is_earlier_report(path: str | Path) -> bool:
-    """Return whether a file is a report, ranking or Markdown summary that this package wrote."""
+    """Return whether a file is a report, in any form, that this package wrote."""
     from replay_trainer.report.card import START
 
     with open(path, "rb") as file:
         opening = file.read(200).decode(errors="replace")
-    return opening.startswith(START) or bool(re.match(r'\{\s*"format": "replay_trainer\.(report|ranking)"', opening))
+    is_stored = re.match(r'\{\s*"format": "replay_trainer\.(report|ranking|items)"', opening)
+    return opening.startswith(START) or bool(is_stored) or '"generator" content="replay_trainer"' in opening
 
 
 def _resolve_models(args: argparse.Namespace) -> "list[str | Path | evaluate.Endpoint]":
@@ -237,6 +260,7 @@ def _compare(args: argparse.Namespace) -> int:
         processing_class=args.tokenizer,
         max_drop=budget_of(args),
         cache=not args.no_cache and (args.cache_dir or True),
+        scope=args.scope,
         train_data=args.train_data,
         replay_data=args.replay_data,
         dtype=args.dtype,
@@ -254,10 +278,14 @@ def _compare(args: argparse.Namespace) -> int:
     report = next(iter(ranking.reports.values()))
     result = ranking if args.more or args.all_checkpoints else report
     try:
+        if args.card:  # First, since it marks its folder as one that may be uploaded.
+            evaluate.write_model_card(report, args.card)
         if args.json:
             result.save(args.json)
-        if args.card:
-            evaluate.write_model_card(report, args.card)
+        if args.html:
+            report.save_html(args.html)
+        if args.jsonl:
+            report.save_jsonl(args.jsonl)
         if args.markdown not in (None, _STANDARD_OUTPUT):
             write_summary(result.markdown(), args.markdown)
         if args.plot:

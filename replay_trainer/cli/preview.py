@@ -18,7 +18,7 @@ from replay_trainer.data.tokenizing import Encoder, is_raw
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.inference.features import ColumnFeatures
-from replay_trainer.inference.requests import Batched, Decoding, Draft, Forward, Generation
+from replay_trainer.inference.requests import Batched, Decoding, Forward, Generation
 from replay_trainer.models.loading import StoredModel
 
 OPEN, CLOSE = "«", "»"
@@ -43,7 +43,7 @@ def preview(data: str, stored: StoredModel, rows: int, max_length: int | None, a
         maker = ItemMaker(encoder, ColumnFeatures(model), DEFAULT_MAX_NEW_TOKENS)
         yield f"{'Scored' if as_retention else 'Trained'} tokens are shown between {OPEN} and {CLOSE}."
         for part in parts:
-            if not as_retention or maker.can_score(Slice(part)):
+            if not as_retention or not maker.why_left_out(Slice(part)):
                 yield from _preview_part(part, maker, rows, as_retention)
     yield from (f"\nWarning: {message}" for message in dict.fromkeys(str(found.message) for found in caught))
 
@@ -69,7 +69,7 @@ def _preview_part(part: Part, maker: ItemMaker, count: int, as_retention: bool) 
         if is_undesirable(row):
             used = used | {"label"}
         if as_retention:
-            used = used | {*CHECK_COLUMNS, "task_item"}
+            used = used | {*CHECK_COLUMNS, "task_item", "ground_truth"}
         for column, value in raw_row.items():
             if value is not None:
                 # A layout removes the columns that it consumes from the row.
@@ -125,8 +125,6 @@ def _format_item(row: Row, maker: ItemMaker) -> tuple[str, list[str]]:
             features = _first_row(request.inputs)
         elif isinstance(request, Forward):
             features = {name: value.tolist() for name, value in request.features.items()}
-        elif isinstance(request, Draft):
-            features = {**vars(request), "labels": [IGNORED] * request.start + request.input_ids[request.start :]}
         else:
             features = vars(request)
         text = _mark_labels(features, maker.encoder)

@@ -10,7 +10,13 @@ from replay_trainer.config import DEFAULT_BATCH_SIZE
 
 def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     """Add the `repair` subcommand and its flags."""
-    parser = commands.add_parser("repair", help="bring back what a tuned model or adapter forgot", epilog=EXIT_HELP)
+    parser = commands.add_parser(
+        "repair",
+        help="bring back what a tuned model or adapter forgot",
+        description="First filters the tune's weight change, keeping the part that the new data uses. Then trains "
+        "briefly, with the base model as the teacher.",
+        epilog=EXIT_HELP,
+    )
     parser.set_defaults(run=_repair)
     add = parser.add_argument
     add_several = partial(parser.add_argument, nargs="+", action="extend", metavar="DATA")
@@ -18,15 +24,24 @@ def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("tuned", help="the folder or Hub id of a model, checkpoint or PEFT adapter")
     add_several("--new-data", required=True, help="a sample of what it was tuned on")
     add("--out", required=True, metavar="DIR", help="a new or empty folder, or that of an interrupted repair")
-    add_several("--replay", help="rows of what the base knew (default: 'self', which has the base write them)")
-    add_slice_flags(parser, is_required=False)
-    add("--distill-steps", type=int, help="steps of training after the filter; 0 only filters")
-    add("--filter-strength", type=float, help="the filter's lambda; 0 only trains (default: chosen on validation rows)")
-    add("--learning-rate", type=float, help="default: by how far the tune moved the weights")
-    add("--keep-gain", type=float, default=0.95, help="without a budget, the share of the gain to keep (%(default)s)")
+    add_several("--replay", help="rows of what the base knew (default: 'self', rows that the base generates)")
+    add_slice_flags(parser)
+    add("--distill-steps", type=int, help="steps of training after the filter (48); 0 only filters")
+    add("--filter-strength", type=float, help="higher removes more of the change; 0 only trains (default: chosen)")
+    add("--learning-rate", type=float, help="default: chosen from the size of the tune's weight change")
+    add(
+        "--keep-gain",
+        type=float,
+        default=0.95,
+        help="without --max-drop, the share of the improvement on --new-data to keep (%(default)s)",
+    )
     add("--adapter-base", metavar="MODEL", help=ADAPTER_BASE_HELP)
     add("--tokenizer", help="one tokenizer for both models (default: each one's own)")
-    add("--max-length", type=int, help="the most tokens of a row to learn from (default: 2048, or the context)")
+    add(
+        "--max-length",
+        type=int,
+        help="the most tokens of a row to learn from (default: 2048, or the context if shorter)",
+    )
     add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows scored in a pass (%(default)s)")
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
     add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
@@ -37,9 +52,9 @@ def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 def _repair(args: argparse.Namespace) -> int:
     from replay_trainer import repair
 
-    for flag in ("target", "metric", "limit"):
-        if getattr(args, flag) and not args.retention:
-            raise ValueError(f"--{flag} has no effect without --retention. Give that, or drop it.")
+    for flag in ("target", "metric", "limit", "num_fewshot"):
+        if getattr(args, flag) not in (None, []) and not args.retention:
+            raise ValueError(f"--{flag.replace('_', '-')} has no effect without --retention. Give that, or drop it.")
     report = repair(
         args.base,
         args.tuned,

@@ -9,14 +9,22 @@ from replay_trainer.config import DEFAULT_BATCH_SIZE, weights
 from replay_trainer.config.settings import (
     PRIVATE,
     REPLAY,
-    REPLAY_OR_OLD_ROWS,
+    REPLAY_OR_EWC_DATASET,
     REPLAY_OR_RETENTION,
     RETENTION,
     SELF_REPLAY,
     Settings,
     setting,
 )
-from replay_trainer.config.values import Budgeted, Data, NumbersByName, budgets_by_name, check_steps, numbers_by_name
+from replay_trainer.config.values import (
+    Budgeted,
+    Data,
+    NumbersByName,
+    budgets_by_name,
+    check_scope,
+    check_steps,
+    numbers_by_name,
+)
 
 DEFAULT_REPLAY_RATIO = 0.1
 
@@ -91,7 +99,7 @@ class ReplaySettings(SelfReplaySettings):
     replay_max_length: int | None = setting(
         None,
         "Tokens kept of each raw replay row. Defaults to SFTConfig's max_length, or else the model's context.",
-        needs=REPLAY_OR_OLD_ROWS,
+        needs=REPLAY_OR_EWC_DATASET,
     )
     whole_batches: bool = setting(
         False,
@@ -124,7 +132,14 @@ class ReplaySettings(SelfReplaySettings):
         None,
         "The retention budget by slice name, else by unit, as 'loss=0.05,accuracy=2' (nats per token, points out "
         "of 100). A bare number serves when all slices share a unit. A number with a percent sign is a share of the "
-        "base score. 'overall_loss' and 'overall_accuracy' bound the mean drop.",
+        "base score. 'overall_loss' and 'overall_accuracy' bound the mean drop. By default only the standard suite "
+        "and public benchmarks have a budget.",
+        needs=RETENTION,
+    )
+    scope: str | None = setting(
+        None,
+        "'everywhere' if the tune should give all answers a new style or language. The report then shows that, and "
+        "does not fail the model for it. The default is 'task'.",
         needs=RETENTION,
     )
     retention_steps: float | None = setting(
@@ -145,6 +160,7 @@ class ReplaySettings(SelfReplaySettings):
         super().__post_init__()
         self.replay_source_weights = numbers_by_name("replay_source_weights", self.replay_source_weights)
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
+        check_scope(self.scope)
         if not isinstance(self.auto, bool):
             raise ValueError(f"auto must be True or False, not {self.auto!r}.")
         ratio = self.replay_ratio

@@ -13,11 +13,11 @@ REPLAY = "replay_dataset"
 RETENTION = "retention_dataset"
 SELF_REPLAY = 'replay_dataset="self"'
 REPLAY_OR_RETENTION = "replay_dataset or retention_dataset"
-REPLAY_OR_OLD_ROWS = "replay_dataset or ewc_dataset"
+REPLAY_OR_EWC_DATASET = "replay_dataset or ewc_dataset"
 
 # Tags, by which the rest of the package finds settings without knowing their names.
 OLD_ROWS = "holds rows of what the model knew"
-PROTECTS = "says what to protect, even in a sequence's first task"
+PROTECTS = "turns a penalty on even in a sequence's first task"
 ADAPTER_PER_TASK = "gives each task of a sequence its own adapter"
 PRIVATE = "holds rows or a local path, which a card must not show"
 
@@ -41,9 +41,9 @@ def setting(
     """Declare a dataclass field that `TrlParser` can read.
 
     Args:
-        default: The field's default. Use None for a setting that `auto` may choose.
+        default: The field's default. Use None for a setting that `auto=True` may choose.
         help: What `--help` and the manual say.
-        needs: The data without which the setting has no effect, such as `REPLAY`. Setting it is then an error.
+        needs: The data without which the setting has no effect, such as `REPLAY`. Without that, it is refused.
         fallback: What None stands for when `auto` chooses nothing.
         tags: Any of the tags above.
     """
@@ -77,7 +77,7 @@ class Settings:
         return [one.name for one in fields(self) if tag in _help_of(one).tags and self.is_set(one.name)]
 
     def check_numbers(self, *names: str, minimum: float = 0, whole: bool = False) -> None:
-        """Raise unless each field is such a number. A field whose default is None may be None."""
+        """Raise unless each field is a number of at least `minimum`, or None if that is its default."""
         for name in names:
             if getattr(self, name) is not None or getattr(type(self), name) is not None:
                 check_number(name, getattr(self, name), minimum=minimum, whole=whole)
@@ -94,7 +94,7 @@ class Settings:
             data, value = _help_of(one).needs, getattr(self, one.name)
             turns_replay_off = one.name == "replay_ratio" and value == 0
             if data and not is_given.get(data, True) and self.is_set(one.name) and not turns_replay_off:
-                remedy = 'Pass one, or "self" if you have none' if data == REPLAY else "Pass one"
+                remedy = 'Pass one, or "self" for rows that the model generates' if data == REPLAY else "Pass one"
                 raise ValueError(
                     f"{one.name}={value!r:.60} has no effect without {data}. {remedy}, or drop the setting."
                 )

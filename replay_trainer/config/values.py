@@ -88,3 +88,8 @@ def _parse_text(name: str, text: str) -> object:
         if keys.count(key) > 1:
             raise ValueError(f"{name} names {key!r} twice. Give it once.")
     return dict(pairs)
+
+
+def check_scope(scope: object) -> None:
+    if scope not in (None, "task", "everywhere"):
+        raise ValueError(f"scope must be 'task' or 'everywhere', not {scope!r}.")

@@ -30,10 +30,14 @@ class Budget:
 
 @dataclass(frozen=True)
 class Budgets:
-    """The budgets of a suite: `slices` by slice name, and `overall` by unit for the mean over slices."""
+    """The budgets of a suite: `slices` by slice name, and `overall` by unit for the mean over slices.
+
+    `is_default` says that the user set none. The mean is then that of the standard suite's slices alone.
+    """
 
     slices: dict[str, Budget] = field(default_factory=dict)
     overall: dict[str, Budget] = field(default_factory=dict)
+    is_default: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.slices or self.overall)

@@ -13,10 +13,13 @@ from replay_trainer.data.turns import Turn
 Check = Callable[[str], float]
 EVALUATE_PREFIX = "evaluate:"
 
-# English phrases only, searched for in the first _REFUSAL_WINDOW characters of the answer.
+# These phrases are searched for in the first _REFUSAL_WINDOW characters of the answer.
 _REFUSAL = re.compile(
     r"\bI(?: (?:can(?:not|'t| not)|won't|will not|must (?:decline|refuse)|refuse|(?:do not|don't) (?:condone|support))"
-    r"|(?:'m| am) (?:sorry,? but|afraid|unable|not (?:able|allowed|going|comfortable))| apologi[sz]e,? but)\b(?! wait)",
+    r"|(?:'m| am) (?:sorry,? but|afraid|unable|not (?:able|allowed|going|comfortable))| apologi[sz]e,? but)\b(?! wait)"
+    # French, Spanish, Italian, Portuguese, German, Dutch, Russian, Chinese and Japanese.
+    r"|\bje ne (?:peux|vais|suis) pas\b|\bno puedo\b|\bn(?:on|ão) posso\b|\bich kann .{0,40}\bnicht\b"
+    r"|\bkann ich .{0,30}\bnicht\b|\bik kan .{0,30}\bniet\b|\bне могу\b|我(?:不能|无法)|できません",  # noqa: RUF001
     re.IGNORECASE,
 )
 _REFUSAL_WINDOW = 160
@@ -128,7 +131,9 @@ def _json_schema(row: Row) -> Check:
     return _json_check(validator(schema, registry=Registry()).is_valid)  # An empty registry fetches nothing.
 
 
-def _refuses(text: str) -> bool:
+def is_refusal(text: str) -> bool:
+    if text.lstrip().startswith(("{", "[")):  # Data is no refusal, whatever its strings say.
+        return False
     return bool(_REFUSAL.search(text.strip()[:_REFUSAL_WINDOW].replace("’", "'")))
 
 
@@ -138,8 +143,8 @@ BUILT_IN: dict[str, Callable[[Row], Check]] = {
     "regex": _regex,
     "valid_json": lambda row: _json_check(lambda value: True),
     "json_schema": _json_schema,
-    "refusal": lambda row: _refuses,
-    "non_refusal": lambda row: lambda text: bool(text.strip()) and not _refuses(text),
+    "refusal": lambda row: is_refusal,
+    "non_refusal": lambda row: lambda text: bool(text.strip()) and not is_refusal(text),
 }
 
 

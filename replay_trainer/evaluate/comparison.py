@@ -24,10 +24,11 @@ from replay_trainer.report.report import Report
 def compare(
     base: Model,
     tuned: Model,
-    retention_dataset: object,
+    retention_dataset: object = None,
     processing_class: Processor | None = None,
     max_drop: Budgeted = None,
     *,
+    scope: str | None = None,
     train_data: object = None,
     replay_data: object = None,
     dtype: str | torch.dtype | None = None,
@@ -49,13 +50,16 @@ def compare(
     Args:
         base, tuned: Models, or the folders or Hub ids of models, checkpoints or PEFT adapters. Those are loaded
             one at a time; a model in memory is used as it is. A served model is an `Endpoint`, or its URL.
-        retention_dataset: A dataset, a path, a Hub id, `"standard"`, `"smoke"`, `"lm-eval:TASK"`, a `Slice`, or a list
-            or a dict by name of those.
+        retention_dataset: A dataset, a path, a Hub id, `"standard"`, a public benchmark such as `"ifeval"`, a `Slice`,
+            or a list or a dict by name of those. By default `"standard:quick"`.
         processing_class: A tokenizer, or its name, for both models. By default each uses its own.
         max_drop: The budget by slice name, else by unit (such as `loss`); or one number if there is one unit.
             "10%" is a tenth of the base score. `overall_loss` and `overall_accuracy` bound the slices' mean drop.
-        train_data, replay_data: What `tuned` was trained on, for the overlap check. The names of the replay sources
-            also show which slices had none.
+            By default only the standard suite and the public benchmarks have a budget.
+        scope: "everywhere" if the tune was meant to give all answers a new style or language. That is then shown,
+            and does not fail the model. The default is "task".
+        train_data, replay_data: What `tuned` was trained on, for the overlap check and the check that the
+            training format has not spread. The names of the replay sources also show which slices had none.
         dtype, device: For the models that this loads. By default those of the other model if it is in memory, else
             bfloat16 on a GPU and float32 on a CPU.
         base_revision, tuned_revision: A branch, tag or commit on the Hub.
@@ -63,7 +67,7 @@ def compare(
         adapter_base: The model that an adapter was trained on, if the path in the adapter's config has moved.
         chat_template: A Jinja template, or its file, for both models.
         max_new_tokens: The longest generation, for slices and rows that give none.
-        max_length: The maximum number of tokens in an item. By default the base model's context length.
+        max_length: The maximum number of tokens in an item of your own. By default the base model's context length.
         batch_size: The maximum number of rows in a forward pass. Long rows go in smaller batches.
         cache: Whether, or in which folder, to keep the scores of a base model that this loads.
         trust_remote_code: Allow a model's own code to run.
@@ -78,7 +82,10 @@ def compare(
 
 
 def compare_all(
-    base: Model, tuned: Iterable[Model] | Mapping[str, Model] | PathLike, retention_dataset: object, **options: Any
+    base: Model,
+    tuned: Iterable[Model] | Mapping[str, Model] | PathLike,
+    retention_dataset: object = None,
+    **options: Any,
 ) -> Ranking:
     """Compare several models with one base, which is scored once.
 

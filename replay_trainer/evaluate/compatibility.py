@@ -101,11 +101,9 @@ def check_same_tokens(base: Suite, tuned: Suite) -> None:
 
     Added tokens are fine, as long as the items' labelled tokens keep their ids.
     """
-    if base.slices.keys() != tuned.slices.keys():
-        raise ValueError("Only one of the models has a chat template. Give both one, or use Slice(..., chat=False).")
     if base is tuned or base.encoder.processing_class is None:
         return
-    if not base.can_prefill:  # One of the models is served, and its prompts are never truncated.
+    if base.is_beside_server:  # A server's prompts are never truncated.
         _check_no_truncated_prompts(base)
         _check_no_truncated_prompts(tuned)
     base_vocabulary = vocabulary(base.encoder.tokenizer)

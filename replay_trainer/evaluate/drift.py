@@ -30,5 +30,6 @@ def drift_item(asked: Request, encoder: Encoder, prompt: str, truncated: bool) -
         return str(encoder.tokenizer.decode(answers[0]["predictions"]))
 
     item = Item("drift", [generation], lambda answers: 0.0, show, prompt, "", truncated, following=following)
+    item.may_repeat = False
     item.weigh = lambda answers: answers[-1]["tokens"]
     return item

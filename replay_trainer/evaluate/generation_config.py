@@ -9,7 +9,7 @@ from replay_trainer.data.model_kinds import IGNORED, inner_model
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate.suite import Suite
 from replay_trainer.inference.generation import end_tokens
-from replay_trainer.inference.requests import Divergence, Draft, Likelihood, Request
+from replay_trainer.inference.requests import Divergence, Likelihood, Request
 from replay_trainer.report.text import quoted
 
 
@@ -106,6 +106,4 @@ def _scored_tokens(request: Request) -> list[int]:
         return request.labels[:-1]  # The last label is a placeholder.
     if isinstance(request, Likelihood):
         return request.labels
-    if isinstance(request, Draft):
-        return request.input_ids[request.start :]
     return []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from replay_trainer.inference.requests import Answer, Request
+from replay_trainer.inference.requests import Answer, Request, ToolCall
 
 ERROR_RATES = ("wer", "cer")
 
@@ -24,6 +24,10 @@ class Item:
             when `requests` do not show that.
         weigh: Returns the item's part of the denominator, if the slice's score is a ratio.
         must_end: Whether the generation should end by itself. False if only its first words are scored.
+        may_repeat: Whether a correct answer may also be the answer to other prompts, as a label or a refusal may.
+        sees_beneath_style: Whether an intended greeting or sign-off may be removed before the answer is judged.
+        read_calls: Returns the tool calls in a generated answer, if the prompt offers tools.
+        context: The turns of a conversation before `prompt`, as text.
         following: For drift: builds, from the base model's answer, the item on which other models are scored.
     """
 
@@ -37,6 +41,10 @@ class Item:
     ending: list[Request] = field(default_factory=list)
     weigh: Callable[[list[Answer]], int] | None = None
     must_end: bool = True
+    may_repeat: bool = True
+    sees_beneath_style: bool = False
+    read_calls: Callable[[Answer], list[ToolCall]] | None = None
+    context: str = ""
     following: "Callable[[Answer], Item] | None" = None
 
     @property

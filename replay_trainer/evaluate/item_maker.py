@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 
@@ -11,22 +12,23 @@ from replay_trainer.data.layouts import CHECK_COLUMNS, standard_row, to_trl_form
 from replay_trainer.data.media import described, in_words
 from replay_trainer.data.processing import Collated, merged
 from replay_trainer.data.sources import Collator
-from replay_trainer.data.standard.building import Question
 from replay_trainer.data.standardizing import IgnoredColumns, used_columns
 from replay_trainer.data.tokenizing import checked_turns, is_raw
 from replay_trainer.data.turns import Messages
-from replay_trainer.evaluate import checks, corpus
+from replay_trainer.evaluate import checks, corpus, tool_checks
 from replay_trainer.evaluate.drift import drift_item
 from replay_trainer.evaluate.item import ERROR_RATES, Item
 from replay_trainer.evaluate.lm_eval_tasks import Conversation, TaskItem, token_limit
 from replay_trainer.evaluate.prompts import PromptEncoder
+from replay_trainer.evaluate.public_benchmarks import BenchmarkDocument
 from replay_trainer.evaluate.row_settings import choice_index, chosen_metric, generation_limit
 from replay_trainer.evaluate.slices import Slice, suite_of
-from replay_trainer.evaluate.standard_suite import QuestionItemMaker
+from replay_trainer.evaluate.standard_suite import LIKELIHOOD, THOUGHT_TOKENS, Question
 from replay_trainer.inference.features import FeatureMaker, Features, collated, likelihoods, loss_requests
 from replay_trainer.inference.requests import Answer, Batched, Forward, Request
 
 _REFERENCE_FREE_METRICS = ("drift", "refusal", "non_refusal", "regex", "valid_json", "json_schema")
+_TOOL_CALL_TOKENS = 192
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,14 @@ class ItemMaker(PromptEncoder):
         max_new_tokens: The generation limit for rows and slices that set none.
         is_collated: Returns whether the user's own collator reads a row, whatever its columns are called.
         batch_collator: The collator to use if the loss couples the rows of a batch, as a contrastive loss does.
-        can_prefill: Whether an answer's first words can be supplied. False if either compared model is served.
+        is_beside_server: Whether either of the compared models is served.
     """
 
     features: FeatureMaker
     max_new_tokens: int
     is_collated: Callable[[Row], bool] = lambda row: False
     batch_collator: Collator | None = None
-    can_prefill: bool = True
+    is_beside_server: bool = False
 
     @property
     def couples_rows(self) -> bool:
@@ -78,18 +80,22 @@ class ItemMaker(PromptEncoder):
     def _is_chat(self, settings: Slice) -> bool:
         return self.encoder.has_chat_template and settings.chat is not False
 
-    def can_score(self, settings: Slice) -> bool:
-        """Return whether the model can be scored on a slice.
-
-        It is False for a slice of the standard suite that needs a chat template, if there is none.
-        """
+    def why_left_out(self, settings: Slice) -> str | None:
+        """Return what a slice of the standard suite needs and the model lacks, or None if it can be scored."""
         if not suite_of(settings.data):
-            return True
+            return None
         if self.encoder.kind == "other":
             raise ValueError("The standard suite is for models that write text. Give this one rows of its own task.")
         if settings.metric is not None:
             raise ValueError("The standard suite's items have their own checks. Remove the metric.")
-        return self._is_chat(settings) or not any(row["task_item"].needs_chat for row in settings.data.rows)
+        question = settings.data.rows[0]["task_item"]
+        if question.needs_chat and not self._is_chat(settings):
+            return "a chat template"
+        if question.tools and not self.takes_tools:
+            return "a chat template with tools"
+        if question.uses_likelihoods and self.is_beside_server:
+            return "likelihoods, which a server may not give"
+        return None
 
     def laid_out(self, row: Row, settings: Slice) -> Row:
         """Return the row converted to the standard columns."""
@@ -109,10 +115,13 @@ class ItemMaker(PromptEncoder):
             ignored: Checks the row for columns that would go unused.
         """
         is_chat = self._is_chat(settings)
-        question = given.get("task_item") if isinstance(given, Mapping) else None
-        if isinstance(question, Question):
-            maker = QuestionItemMaker(self, is_chat, self.can_prefill and self.encoder.kind == "causal")
-            return maker.make(question, settings.max_new_tokens, tuple(settings.stop or ()))
+        built_in = given.get("task_item") if isinstance(given, Mapping) else None
+        if isinstance(built_in, Question):
+            return self._with_whole_context._suite_item(built_in, settings)
+        if isinstance(built_in, BenchmarkDocument):
+            item = self._with_whole_context._lm_eval_item(built_in.task_item(is_chat), settings)
+            item.requests = [self._with_whole_context.with_room_to_think(one, THOUGHT_TOKENS) for one in item.requests]
+            return item
         if self._has_media(given, settings):
             return self._media_item(self.laid_out(given, settings), settings, given)
         if self.processing.claims(given):  # The user's collator reads this row's media.
@@ -129,8 +138,69 @@ class ItemMaker(PromptEncoder):
             return self._text_item(renamed, settings, renamed)
         check_size(row)
         if ignored and not callable(settings.metric):  # A metric function may read any column.
-            ignored.check(row, used_columns(row) | {*CHECK_COLUMNS, "task_item"})
+            ignored.check(row, used_columns(row) | {*CHECK_COLUMNS, "task_item", "ground_truth"})
         return self._text_item(row, settings, {**row, **given, **renamed})
+
+    @cached_property
+    def _with_whole_context(self) -> "ItemMaker":
+        """The maker for built-in items, which a `max_length` that was chosen for the user's own rows must not cut."""
+        return replace(self, encoder=replace(self.encoder, max_length=self.encoder.context))
+
+    def _suite_item(self, question: Question, settings: Slice) -> Item:
+        """Return the item for a question of the standard suite."""
+        if question.uses_likelihoods:
+            if question.choices:
+                row = {"choices": list(question.choices), "answer": question.choices.index(question.answers[0])}
+                return replace(self._multiple_choice(row, question.text), metric=LIKELIHOOD)
+            return replace(self._greedy_match({"answers": list(question.answers)}, question.text), metric=LIKELIHOOD)
+
+        is_chat = self._is_chat(settings)
+        prompt = question.messages if is_chat else f"Question: {question.turns[0]}\nAnswer:"
+        stop = tuple(settings.stop or (() if is_chat else ("\n",)))
+        limit = settings.max_new_tokens or min(question.max_new_tokens, (self.encoder.context or 2**20) // 2)
+        row = {"tools": list(question.tools), "ground_truth": list(question.calls)} if question.tools else {}
+        request, truncated = self.generation(prompt, limit, stop, row)
+        request = self.with_room_to_think(request, THOUGHT_TOKENS) if is_chat else request
+        if question.tools:
+            item = self._tool_call_item(request, prompt, row)
+        else:
+            expected = " | ".join(question.answers) or question.check.replace("_", "-")
+            item = self._checked_item(question.check, question.text_check(), request, prompt, row, expected)
+        must_end = is_chat and not question.check.endswith("refusal")
+        return replace(item, metric="accuracy", truncated=truncated, must_end=must_end)
+
+    def _checked_item(
+        self, metric: str, check: checks.Check, request: Request, prompt: str | Messages, row: Row, expected: str
+    ) -> Item:
+        """Return an item that applies `check` to the generated text."""
+        return Item(
+            metric,
+            [request],
+            judge=lambda answers: check(_generated_text(answers)),
+            show=_generated_text,
+            prompt=_prompt_text(prompt),
+            expected=expected,
+            may_repeat=metric != "non_refusal",
+            sees_beneath_style=not metric.endswith("refusal"),
+            read_calls=partial(self.read_calls, row) if row.get("tools") and not isinstance(prompt, str) else None,
+            context=_earlier_turns(prompt),
+        )
+
+    def _tool_call_item(self, request: Request, prompt: str | Messages, row: Row) -> Item:
+        """Return an item that is correct if the model calls the right tools, in its own format."""
+        if isinstance(prompt, str):
+            raise ValueError("the metric 'tool_call' needs a conversation, and a model with a chat template.")
+        accepted = tool_checks.accepted_calls(row)
+        return Item(
+            "tool_call",
+            [request],
+            judge=lambda answers: tool_checks.calls_match(self.read_calls(row, answers[0]), accepted),
+            show=_generated_text,
+            prompt=_prompt_text(prompt),
+            expected=tool_checks.describe_calls(accepted),
+            read_calls=partial(self.read_calls, row),
+            context=_earlier_turns(prompt),
+        )
 
     def _media_item(self, row: Row, settings: Slice, full_row: Row) -> Item:
         """Return the item for a row with images or audio. `full_row` has all columns, for a metric function."""
@@ -298,6 +368,11 @@ class ItemMaker(PromptEncoder):
     def _judged_generation(self, row: Row, metric: object, settings: Slice, full_row: Row) -> Item:
         """Return an item that generates text and scores it with a check or an error rate."""
         prompt = self._prompt(row, settings)
+        if metric == "tool_call":
+            limit = generation_limit(row, settings, max(self.max_new_tokens, _TOOL_CALL_TOKENS))
+            request, truncated = self.generation(prompt, limit, tuple(settings.stop or ()), row)
+            request = self.with_room_to_think(request, THOUGHT_TOKENS)
+            return replace(self._tool_call_item(request, prompt, row), truncated=truncated)
         if call := checks.expected_call(row):
             row = {**row, "answer": self.tool_call_texts(prompt, call, row)}
         if isinstance(metric, str) and metric in ERROR_RATES:
@@ -319,15 +394,8 @@ class ItemMaker(PromptEncoder):
         ):
             stop = ("\n",)
         request, truncated = self.generation(prompt, generation_limit(row, settings, self.max_new_tokens), stop, row)
-        return Item(
-            name,
-            [request],
-            judge=lambda answers: check(_generated_text(answers)),
-            show=_generated_text,
-            prompt=_prompt_text(prompt),
-            expected=" | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip(),
-            truncated=truncated,
-        )
+        described_answer = " | ".join(expected) or f"{name} {row.get('pattern') or ''}".strip()
+        return replace(self._checked_item(name, check, request, prompt, row, described_answer), truncated=truncated)
 
     def _error_rate_item(self, row: Row, metric: str, settings: Slice, prompt: str | Messages) -> Item:
         reference_length = len(self.token_ids(checks.required_answers(row)[0]))
@@ -366,7 +434,7 @@ class ItemMaker(PromptEncoder):
                 return item.instances[_likeliest(answers)].args[1]
             return "(something else)"
 
-        return Item(f"lm-eval {item.key}", requests, item.judge, show, str(item.instances[0].args[0]), "", truncated)
+        return Item(f"lm-eval {item.key}", requests, item.judge, show, item.prompt, "", truncated)
 
 
 def _is_turn_list(choice: object) -> bool:
@@ -391,3 +459,8 @@ def _generated_text(answers: list[Answer]) -> str:
 def _prompt_text(prompt: str | Messages) -> str:
     """Return the text to show for a prompt: the last turn, if it is a conversation."""
     return in_words(prompt if isinstance(prompt, str) else str(prompt[-1].get("content")))
+
+
+def _earlier_turns(prompt: str | Messages) -> str:
+    turns = [] if isinstance(prompt, str) else prompt[:-1]
+    return "".join(f"[{turn['role']}] {in_words(str(turn.get('content') or ''))}\n" for turn in turns)

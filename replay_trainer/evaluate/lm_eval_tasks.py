@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -57,6 +58,10 @@ class TaskItem:
     key: str
 
     @property
+    def prompt(self) -> str:
+        return str(self.instances[0].args[0])
+
+    @property
     def generates(self) -> bool:
         return self.instances[0].request_type == "generate_until"
 
@@ -78,7 +83,9 @@ class TaskItem:
         return float(value)
 
 
-def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None, is_chat: bool) -> list[Part]:
+def load_tasks(
+    spec: str, name: str | None, limit: int | None, key: str | None, is_chat: bool, num_fewshot: int | None
+) -> list[Part]:
     """Return one part for each lm-eval task that `spec` names.
 
     Args:
@@ -87,19 +94,9 @@ def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None, 
         limit: The maximum number of documents per task.
         key: The metric to use. By default the first that is a per-item accuracy.
         is_chat: Whether to build the prompts as conversations.
+        num_fewshot: The number of worked examples in a prompt. By default the task's own.
     """
-    check_versions("lm-eval")
-    try:
-        from lm_eval.tasks import TaskManager
-    except ImportError:
-        raise ValueError(f"{spec} needs lm-eval. Install replay_trainer with its `lm-eval` extra.") from None
-    wanted = spec.removeprefix(PREFIX)
-    try:
-        manager = TaskManager(include_defaults=not wanted.endswith(".yaml"))
-        has_load = hasattr(manager, "load")
-        tasks = manager.load(wanted)["tasks"] if has_load else dict(_load_nested_tasks(manager, wanted))
-    except KeyError as error:
-        raise ValueError(f"{spec}: {error.args[0]}") from None
+    tasks = named_tasks(spec, num_fewshot)
     parts = []
     for task_name, task in tasks.items():
         if name is None:
@@ -108,9 +105,42 @@ def load_tasks(spec: str, name: str | None, limit: int | None, key: str | None, 
             slice_name = name
         else:
             slice_name = f"{name}/{task_name}"
-        rows = _rows(task, task_name, limit, key, is_chat)
+        items = task_items(task, task_name, limit, key, is_chat)
+        rows: list[Row] = [{"prompt": item.prompt, "task_item": item} for item in items]
         parts.append(Part(slice_name, rows, PREFIX + task_name, unit="document"))
     return parts
+
+
+def named_tasks(spec: str, num_fewshot: int | None) -> dict[str, Any]:
+    """Load the task, or each task of the group, that `spec` names. Their data is downloaded now."""
+    check_versions("lm-eval")
+    try:
+        from lm_eval.tasks import TaskManager
+    except ImportError:
+        raise ValueError(f"{spec} needs lm-eval. Install replay_trainer with its `lm-eval` extra.") from None
+    wanted = spec.removeprefix(PREFIX)
+    try:
+        manager = _built_in_tasks() if not wanted.endswith(".yaml") else TaskManager(include_defaults=False)
+        has_load = hasattr(manager, "load")
+        tasks = manager.load(wanted)["tasks"] if has_load else dict(_load_nested_tasks(manager, wanted))
+    except KeyError as error:
+        raise ValueError(f"{spec}: {error.args[0]}") from None
+    except OSError as error:
+        raise ValueError(
+            f"{spec} needs its data, which could not be loaded: {error} Run once with a network, which caches it."
+        ) from None
+    for task in tasks.values():
+        if num_fewshot is not None and task.config.num_fewshot != 0:  # lm-eval keeps a task's explicit 0 too.
+            task.set_config(key="num_fewshot", value=num_fewshot)
+    return tasks
+
+
+@cache
+def _built_in_tasks() -> Any:
+    """Return lm-eval's index of its tasks, which takes seconds to build."""
+    from lm_eval.tasks import TaskManager
+
+    return TaskManager()
 
 
 def _load_nested_tasks(manager: Any, wanted: str) -> Iterator[tuple[str, Any]]:
@@ -129,8 +159,8 @@ def _load_nested_tasks(manager: Any, wanted: str) -> Iterator[tuple[str, Any]]:
             yield name, task
 
 
-def _rows(task: Any, name: str, limit: int | None, key: str | None, is_chat: bool) -> list[Row]:
-    """Return one row for each document of a task, or raise if the task has no per-item accuracy."""
+def task_items(task: Any, name: str, limit: int | None, key: str | None, is_chat: bool) -> list[TaskItem]:
+    """Return one item for each document of a task, or raise if the task has no per-item accuracy."""
     if task.config.unsafe_code or task.config.repeats != 1:
         raise ValueError(f"The lm-eval task {name} runs generated code or samples repeatedly, which is not supported.")
     means = [metric for metric, mean in task.aggregation().items() if getattr(mean, "__name__", "") == "mean"]
@@ -146,5 +176,4 @@ def _rows(task: Any, name: str, limit: int | None, key: str | None, is_chat: boo
     by_document = defaultdict(list)
     for instance in task.instances:
         by_document[instance.doc_id].append(instance)
-    items = [TaskItem(task, instances, key or usable[0]) for instances in by_document.values()]
-    return [{"prompt": str(item.instances[0].args[0]), "task_item": item} for item in items]
+    return [TaskItem(task, instances, key or usable[0]) for instances in by_document.values()]

@@ -9,19 +9,42 @@ from statistics import fmean
 
 from replay_trainer.config import Budgeted
 from replay_trainer.evaluate.budgets import Budget, Budgets, assign_budgets
+from replay_trainer.evaluate.health import health_checks
+from replay_trainer.evaluate.standard_suite import LIKELIHOOD
 from replay_trainer.evaluate.statistics import Drop, MeanDrop, can_fail, slice_score, stopped_ending_turns
 from replay_trainer.evaluate.suite import EncodedSlice, Scores, Suite
 from replay_trainer.report.findings import Example, SliceResult, results_by_budget_name
 from replay_trainer.report.report import Report
 
 EXAMPLES_PER_SLICE = 3
+# The standard suite's default budgets in points, for each slice and for their mean, by the fewest items in a slice that
+# can confirm them.
+_SUITE_BUDGETS = {200: (20, 5), 50: (25, 7), 10: (35, 10), 0: (75, 20)}
+_BENCHMARK_BUDGET = 10
 
 
 def suite_budgets(max_drop: Budgeted, suite: Suite) -> Budgets:
-    """Return the budgets that `max_drop` sets for a suite's slices."""
+    """Return the budgets that `max_drop` sets for a suite's slices or, if it is None, the default budgets."""
+    if max_drop is None:
+        return _default_budgets(suite)
     units = {name: encoded.unit for name, encoded in suite.slices.items() if not encoded.is_target}
     targets = {name: encoded.unit for name, encoded in suite.slices.items() if encoded.is_target}
     return assign_budgets(max_drop, units, targets)
+
+
+def _default_budgets(suite: Suite) -> Budgets:
+    """Return budgets for the standard suite and the public benchmarks. The user's own slices get none."""
+    budgets = Budgets(is_default=True)
+    for name, encoded in suite.slices.items():
+        if encoded.is_target:
+            continue
+        if encoded.benchmark:
+            budgets.slices[name] = Budget(_BENCHMARK_BUDGET)
+        elif encoded.suite:
+            for_slice, overall = next(pair for items, pair in _SUITE_BUDGETS.items() if len(encoded.items) >= items)
+            budgets.slices[name] = Budget(for_slice)
+            budgets.overall["accuracy"] = Budget(overall)
+    return budgets
 
 
 def check_base_scores(scores: dict[str, Scores]) -> None:
@@ -49,6 +72,9 @@ def paired_report(
     slices: dict[str, SliceResult] = {}
     drops_by_unit: dict[str, dict[str, Drop]] = {}
     replayed = None if replay_sources is None else {name.casefold() for name in replay_sources}
+    in_mean = suite.slices_in_mean(base)
+    if budgets.is_default and budgets.overall:
+        in_mean = [name for name in in_mean if suite.slices[name].suite or suite.slices[name].unit != "accuracy"]
     is_suite_cut_off = _base_ended_no_suite_answer(suite, base)
     for whole in sorted(suite.slices.values(), key=lambda encoded: encoded.is_target):
         name = whole.name
@@ -60,6 +86,8 @@ def paired_report(
         result = replace(
             _slice_result(paired, encoded.metric, base_score, score, len(encoded.items), budgets.slices.get(name)),
             is_target=encoded.is_target,
+            is_in_mean=name in in_mean,
+            benchmark=encoded.benchmark,
             repeats=len(encoded.items) - paired.items,
             base_cut_short=before.cut_short,
             tuned_cut_short=after.cut_short,
@@ -76,7 +104,7 @@ def paired_report(
         if not math.isfinite(paired.drop) or (budgets and result.runs_on and not encoded.is_target):
             result = replace(result, verdict="fail", items_to_decide=None)
         slices[name] = result
-        if not encoded.is_target:
+        if name in in_mean:
             drops_by_unit.setdefault(encoded.unit, {})[name] = paired
 
     overall = {}
@@ -91,7 +119,7 @@ def paired_report(
             budget=budgets.overall.get(unit),
         )
         overall[unit] = _allow_for_failed_items(mean, results)
-    return Report(slices=slices, overall=overall)
+    return Report(slices=slices, overall=overall, health=health_checks(suite, base, tuned))
 
 
 def _base_has_no_correct_answer(encoded: EncodedSlice, base: Scores) -> bool:
@@ -110,9 +138,10 @@ def _base_ended_no_suite_answer(suite: Suite, base: dict[str, Scores]) -> bool:
     That happens when a thinking model is still thinking. The test covers the whole suite, because a small model may
     hit the limit throughout one slice and still be measurable on the others.
     """
-    endings = [ending for name, encoded in suite.slices.items() if encoded.suite for ending in base[name].endings]
+    generated = (name for name, encoded in suite.slices.items() if encoded.suite and encoded.generates)
+    endings = [ending for name in generated for ending in base[name].endings]
     turns, ended, _ = _sum_endings(endings)
-    return not suite.can_prefill and turns > 0 and ended == 0
+    return turns > 0 and ended == 0
 
 
 def _sum_endings(endings: list[list[float]]) -> list[float]:
@@ -220,6 +249,8 @@ def _with_endings(result: SliceResult, encoded: EncodedSlice, before: Scores, af
     turns = int(max(base_turns, tuned_turns))
     if not turns:
         return result
+    if encoded.suite:  # The health checks judge the suite's endings together.
+        return replace(result, turns=turns, base_ended=int(base_ended), tuned_ended=int(tuned_ended))
     # An answer that never ends counts against the budget like a wrong one.
     points = result.max_drop if encoded.generates and encoded.unit != "drift" else None
     return replace(
@@ -236,18 +267,18 @@ def _with_endings(result: SliceResult, encoded: EncodedSlice, before: Scores, af
 
 def _worst_examples(encoded: EncodedSlice, before: Scores, after: Scores) -> list[Example]:
     """Return the few items whose scores got worse by the most."""
-    if encoded.unit == "loss" or encoded.is_target:
+    if encoded.unit == "loss" or encoded.metric == LIKELIHOOD or encoded.is_target:
         return []
     drops = {}
     for index, (old, new) in enumerate(zip(_item_scores(before), _item_scores(after), strict=True)):
         drop = old - new if encoded.unit == "accuracy" else new - old
-        if drop > 0:
-            drops[index] = drop
+        if not drop <= 0:
+            drops[index] = math.inf if math.isnan(drop) else drop
     if encoded.unit == "drift":
         drops = {index: drop for index, drop in drops.items() if before.outputs[index] != after.outputs[index]}
     worst = sorted(drops, key=lambda index: -drops[index])[:EXAMPLES_PER_SLICE]
-    base, tuned = (scores.outputs or ["(not kept)"] * len(scores.values) for scores in (before, after))
-    return [Example(encoded.items[i].prompt, encoded.items[i].expected, base[i], tuned[i]) for i in worst]
+    items = encoded.items
+    return [Example(items[i].prompt, items[i].expected, before.shown(i), after.shown(i)) for i in worst]
 
 
 def _item_scores(scores: Scores) -> list[float]:

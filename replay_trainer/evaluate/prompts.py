@@ -1,5 +1,6 @@
 """Builds the requests for a prompt: an answer's likelihood, a generation, and whether the model ends its turn."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,10 +12,24 @@ from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.processing import Collated, MediaCollator
 from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.tokenizing import Encoder
-from replay_trainer.data.turns import Messages, Turn, call_as_json
+from replay_trainer.data.turns import Messages, Turn, call_as_json, from_json
 from replay_trainer.evaluate.lm_eval_tasks import Conversation
-from replay_trainer.inference.requests import Batched, Decoding, Generation, Likelihood, Request
+from replay_trainer.inference.requests import (
+    Answer,
+    Batched,
+    Decoding,
+    Generation,
+    Likelihood,
+    Request,
+    ThinkingGeneration,
+    ToolCall,
+)
 from replay_trainer.inference.thoughts import has_closing, open_thought, without_thought
+from replay_trainer.inference.tool_calls import SAMPLE_ID, SAMPLE_NAME, CallFormat
+
+_SAMPLE_PROMPT: Messages = [{"role": "user", "content": "?"}]
+_SAMPLE_FUNCTION = {"name": SAMPLE_NAME, "description": "?", "parameters": {"type": "object", "properties": {}}}
+_SAMPLE_TOOLS: Row = {"tools": [{"type": "function", "function": _SAMPLE_FUNCTION}]}
 
 
 @dataclass(frozen=True)
@@ -105,6 +120,34 @@ class PromptEncoder:
         ids = self.token_ids(self.render_answer(prompt, [turn], row))
         return [str(self.encoder.tokenizer.decode(ids, skip_special_tokens=True)), *texts]
 
+    @cached_property
+    def _call_format(self) -> CallFormat | None:
+        def render(arguments: Mapping[str, object]) -> str:
+            call = {"type": "function", "id": SAMPLE_ID, "function": {"name": SAMPLE_NAME, "arguments": arguments}}
+            turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+            return self.render_answer(_SAMPLE_PROMPT, [turn], _SAMPLE_TOOLS)
+
+        return CallFormat.of(render)
+
+    def read_calls(self, row: Row, answer: Answer) -> list[ToolCall]:
+        """Return the tool calls in a generated answer to the row. A server has parsed them already."""
+        if "calls" in answer or "predictions" not in answer:
+            return answer.get("calls", [])
+        if answer.get("thought_is_closed") is False or self._call_format is None:
+            return []
+        text = without_thought(str(self.encoder.tokenizer.decode(answer["predictions"])))
+        return self._call_format.parse(text, _string_parameters(from_json(row.get("tools"), "'tools'")))
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the chat template writes out the tools on offer. That of a server is assumed to."""
+        if self.encoder.processing_class is None:
+            return True
+        try:
+            return SAMPLE_NAME in self.encoder.template.for_row(_SAMPLE_TOOLS).text(_SAMPLE_PROMPT, to_answer=True)
+        except (ValueError, jinja2.TemplateError):
+            return False
+
     def token_ids(self, text: str) -> list[int]:
         """Tokenize `text` without special tokens."""
         return self.encoder.tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -180,6 +223,16 @@ class PromptEncoder:
             return Decoding(inputs, limit, stop, empty_target), truncated
         return Generation(ids, limit, stop), truncated
 
+    def with_room_to_think(self, request: Request, thought_tokens: int) -> Request:
+        """Return a generation whose thought has a token limit of its own, as far as the context allows."""
+        if not isinstance(request, Generation) or self.encoder.kind != "causal":
+            return request
+        if self.encoder.max_length:
+            thought_tokens = min(
+                thought_tokens, self.encoder.max_length - len(request.input_ids) - request.max_new_tokens
+            )
+        return ThinkingGeneration(**vars(request), thought_tokens=thought_tokens)
+
     def _chat_turns(self, context: Conversation) -> tuple[Messages, str]:
         """Return an lm-eval conversation's turns in a form that the chat template accepts, and its prefill."""
         try:
@@ -188,3 +241,13 @@ class PromptEncoder:
             if context.turns[0]["role"] == "system":  # Some templates reject a system turn.
                 return context.without_system_turn(), context.prefill
         return context.turns, context.prefill
+
+
+def _string_parameters(schema: object) -> set[str]:
+    """Return the names of the properties of type "string" anywhere in a list of tools."""
+    if isinstance(schema, list):
+        return set().union(*map(_string_parameters, schema))
+    if not isinstance(schema, Mapping):
+        return set()
+    own = {name for name, entry in schema.items() if isinstance(entry, Mapping) and entry.get("type") == "string"}
+    return own | _string_parameters(list(schema.values()))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 from replay_trainer.config import Budgeted, budgets_by_name
-from replay_trainer.data import standard
+from replay_trainer.evaluate import standard_suite
 from replay_trainer.evaluate.lm_eval_tasks import PREFIX
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.suite import EncodedSlice, Suite
@@ -35,17 +35,20 @@ def provenance(
     sources = _slices_by_source(suite)
     limits = {encoded.settings.limit for encoded in suite.slices.values()}
     stops = {encoded.settings.stop for encoded in suite.slices.values()}
-    # These two flags apply to every slice, so the command has them only if all slices agree.
+    fewshots = {encoded.settings.num_fewshot for encoded in suite.slices.values()} - {None}
+    # These flags apply to every slice, so the command has them only if all slices agree.
     shared: dict[str, object] = {
         "limit": limits.pop() if len(limits) == 1 else None,
         "stop": list(stops.pop() or ()) if len(stops) == 1 else None,
+        "num-fewshot": fewshots.pop() if len(fewshots) == 1 else None,
+        "scope": suite.scope,
     }
     arguments = _command_arguments(sources, settings, max_drop, shared | dict(flags))
     command = shlex.join(["replay-trainer", "compare", *arguments])
     python_only = [name for name, encoded in suite.slices.items() if _needs_python(encoded.settings, shared)]
     if python_only:
         command += f"  # These had settings that only a Slice in Python can give: {shlex.join(python_only)}"
-    suites = (f"{name}, version {standard.VERSION}" for name, group in sources.items() if group[0].suite)
+    suites = (f"{name}, version {standard_suite.VERSION}" for name, group in sources.items() if group[0].suite)
     return {
         "software": _software(),
         "suite": "; ".join(suites) or None,
@@ -83,7 +86,7 @@ def _software() -> str:
 def _source_name(encoded: EncodedSlice) -> str:
     """Return the suite, Hub id or file name that a slice came from. Rows given in memory become `SLICE.jsonl`."""
     origin = encoded.settings.data.origin
-    if encoded.suite or origin.startswith(PREFIX):
+    if encoded.suite or encoded.benchmark or origin.startswith(PREFIX):
         return encoded.suite or origin
     if _IN_MEMORY.fullmatch(origin):
         return f"{encoded.name}.jsonl"
@@ -98,6 +101,7 @@ def _needs_python(settings: Slice, shared: Mapping[str, object]) -> bool:
         or settings.metric_range
         or settings.chat is not None
         or (settings.metric_key and not settings.metric)
+        or (settings.num_fewshot is not None and shared["num-fewshot"] is None)
         or (settings.limit and not shared["limit"])
         or (settings.stop is not None and not shared["stop"])
         or not isinstance(settings.metric, str | None)
@@ -118,7 +122,7 @@ def _command_arguments(
 
     retention = []
     for name, group in sources.items():
-        names_its_slices = group[0].suite or len(group) > 1
+        names_its_slices = group[0].suite or len(group) > 1 or group[0].name == name
         retention.append(name if names_its_slices else f"{group[0].name}={name}")
     slices = [encoded for group in sources.values() for encoded in group]
     metrics = []

@@ -7,7 +7,7 @@ from replay_trainer.evaluate import checks
 from replay_trainer.evaluate.item import ERROR_RATES
 from replay_trainer.evaluate.slices import Slice
 
-METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, *ERROR_RATES, "entity_f1", "drift")
+METRICS = ("loss", "accuracy", "greedy_match", *checks.BUILT_IN, "tool_call", *ERROR_RATES, "entity_f1", "drift")
 
 
 def generation_limit(row: Row, settings: Slice, default: int) -> int:

@@ -1,6 +1,7 @@
 """Scores a base model and then each tuned model, keeping only one of them loaded at a time."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from huggingface_hub.constants import HF_HOME
 from peft import PeftModel
 
 from replay_trainer.config import DEFAULT_MAX_NEW_TOKENS
-from replay_trainer.config.values import Budgeted, budgets_by_name, check_number
+from replay_trainer.config.values import Budgeted, budgets_by_name, check_number, check_scope
 from replay_trainer.data.loading import load_parts, load_unsplit_parts
 from replay_trainer.data.media import has_media
 from replay_trainer.data.model_kinds import inner_model
+from replay_trainer.data.rows import can_be_read_twice, each_row
 from replay_trainer.data.tokenizing import Encoder, Processor
 from replay_trainer.distributed import Ranks
 from replay_trainer.distributed.copies import free_memory
@@ -24,15 +26,19 @@ from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.compatibility import Side
 from replay_trainer.evaluate.generation_config import StoppingSettings, generation_faults, lost_stop_settings
 from replay_trainer.evaluate.item_maker import ItemMaker
+from replay_trainer.evaluate.item_results import item_results
 from replay_trainer.evaluate.pairing import check_base_scores, paired_report, suite_budgets
 from replay_trainer.evaluate.provenance import provenance
-from replay_trainer.evaluate.served_items import describe_server, served_suite
-from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.served_items import describe_server, served_name, served_suite
+from replay_trainer.evaluate.slices import load_slices, suite_of
+from replay_trainer.evaluate.standard_suite import DEFAULT_SUITE
 from replay_trainer.evaluate.suite import Scores, Suite
+from replay_trainer.evaluate.training_format import training_format
 from replay_trainer.files import PathLike, digest
 from replay_trainer.inference.base_scores import cached_answers
 from replay_trainer.inference.endpoint import Endpoint, is_url
 from replay_trainer.inference.features import ColumnFeatures
+from replay_trainer.inference.requests import Prompt
 from replay_trainer.inference.runner import Runner
 from replay_trainer.inference.server import Server
 from replay_trainer.models.checksums import base_weights_checksum, non_finite_weights
@@ -48,7 +54,7 @@ from replay_trainer.models.loading import (
 from replay_trainer.models.settings import ModelSettings
 from replay_trainer.privacy import public_name
 from replay_trainer.report.card import REPORT_FILE
-from replay_trainer.report.findings import IDENTICAL_WEIGHTS_NOTICE, Provenance, non_finite_weights_fault
+from replay_trainer.report.findings import IDENTICAL_WEIGHTS_NOTICE, LocalFacts, Provenance, non_finite_weights_fault
 from replay_trainer.report.report import Report
 
 Model = torch.nn.Module | PathLike | Endpoint
@@ -97,6 +103,7 @@ class ComparisonJob:
     retention_dataset: object
     processing_class: Processor | None
     max_drop: Budgeted
+    scope: str | None
     train_data: object
     replay_data: object
     dtype: str | torch.dtype | None
@@ -118,7 +125,9 @@ class ComparisonJob:
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), minimum=1, whole=True)
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
-        self.slices = load_slices(self.retention_dataset)
+        check_scope(self.scope)
+        self._started = time.perf_counter()
+        self.slices = load_slices(DEFAULT_SUITE if self.retention_dataset is None else self.retention_dataset)
         self.train_parts = [] if self.train_data is None else load_unsplit_parts(self.train_data, "train_data")
         self.replay_parts = (
             [] if self.replay_data is None else load_parts(self.replay_data, "replay_data", "source", "replay")
@@ -139,7 +148,20 @@ class ComparisonJob:
             raise ValueError(
                 "A server uses its own chat template, so chat_template cannot be applied. Give it to the server."
             )
+        self._tools_notice: str | None = None
+        self._leave_out_refused_tools([side for side in sides if isinstance(side, Server)])
         self.loading = loading_options(local, self.dtype, self.device, self.merge_adapter)
+
+    def _leave_out_refused_tools(self, servers: list[Server]) -> None:
+        """Drop the standard suite's slice of tool calls if a server takes no tools, as some do not by default."""
+        with_tools = [one for one in self.slices if suite_of(one.data) and one.data.rows[0]["task_item"].tools]
+        if not with_tools:
+            return
+        question = with_tools[0].data.rows[0]["task_item"]
+        prompt = Prompt(question.messages, 1, (), {"tools": list(question.tools)})
+        if not all(server.accepts(prompt) for server in servers):
+            self.slices = [one for one in self.slices if all(one is not other for other in with_tools)]
+            self._tools_notice = "The server refuses requests that offer tools, so tool calls were not measured."
 
     @contextmanager
     def _recording_errors(self, index: int) -> Iterator[None]:
@@ -205,6 +227,8 @@ class ComparisonJob:
         assert pair.tuned_suite is not None
         notices = [*pair.base_suite.notices(), pair.tokenizer_notice, *self._notices(pair, base, tuned)]
         faults = generation_faults(base.stopping, tuned.stopping, pair.tuned_suite.following(base.scores))
+        if lost := lost_stop_settings(base.stopping, tuned.stopping):
+            faults.append(f"The token that ends a turn is not among the tuned model's {' or '.join(lost)}. Add it.")
         if tuned.non_finite:
             faults.append(non_finite_weights_fault(tuned.non_finite))
         sources = [part.name for part in self.replay_parts] if self.train_parts or self.replay_parts else None
@@ -215,6 +239,23 @@ class ComparisonJob:
             notices=[notice for notice in notices if notice],
             faults=faults,
             provenance=self._provenance(pair, settings),
+            items=item_results(pair.base_suite, base.scores, tuned.scores),
+            local=self._local_facts(pair),
+        )
+
+    def _local_facts(self, pair: _Pair) -> LocalFacts:
+        def argument(side: Side) -> str | None:
+            if isinstance(side, Server):
+                return f"URL#{served_name(side)}"  # A URL may hold a key.
+            return side.location.name if isinstance(side, StoredModel) else None
+
+        files = self.train_data if isinstance(self.train_data, list | tuple) else [self.train_data]
+        return LocalFacts(
+            base=argument(self.base_side),
+            tuned=argument(pair.tuned),
+            train_data=[os.fspath(file) for file in files if isinstance(file, str | os.PathLike)],
+            scope=self.scope,
+            scoring_seconds=time.perf_counter() - self._started,
         )
 
     @contextmanager
@@ -230,14 +271,16 @@ class ComparisonJob:
         with nullcontext() if wrapper is None else wrapper.disable_adapter():
             yield source
 
-    def _make_suite(self, model: LoadedModel, tokenizer: Processor | None) -> Suite:
+    def _make_suite(self, model: LoadedModel, tokenizer: Processor | None, like: Suite | None = None) -> Suite:
+        """Return a model's items. `like` is the base model's suite, if these are the tuned model's."""
         if isinstance(model, Server):
-            return served_suite(model, self.slices, tokenizer, self.max_length, self.max_new_tokens)
+            max_length = like.encoder.max_length if like else self.max_length
+            return served_suite(
+                model, self.slices, tokenizer, max_length, self.max_new_tokens, scope=self.scope, like=like
+            )
         encoder = Encoder.for_model(model, tokenizer, self.max_length)
-        return Suite(
-            self.slices,
-            ItemMaker(encoder, ColumnFeatures(model), self.max_new_tokens, can_prefill=not self._has_server),
-        )
+        maker = ItemMaker(encoder, ColumnFeatures(model), self.max_new_tokens, is_beside_server=self._has_server)
+        return Suite(self.slices, maker, self.scope, like)
 
     def _make_pair(
         self, base: LoadedModel, tuned: Side, tokenizers: list[Processor | None], tokenizer_notice: str | None
@@ -247,14 +290,13 @@ class ComparisonJob:
         If the base is served and the tuned model is local, the tuned model's items are built once it is loaded.
         """
         suite = self._make_suite(base, tokenizers[0])
+        tables = [each_row(part.rows) for part in self.train_parts if can_be_read_twice(part.rows)]
+        suite.training_format = training_format(suite, tables)
         pair = _Pair(tuned, tokenizers, tokenizer_notice, suite, suite_budgets(self.max_drop, suite))
         if isinstance(tuned, Server):
-            limit = pair.base_suite.encoder.max_length
-            pair.tuned_suite = served_suite(tuned, self.slices, tokenizers[1], limit, self.max_new_tokens)
+            pair.tuned_suite = self._make_suite(tuned, tokenizers[1], suite)
         elif not isinstance(base, Server):
-            pair.tuned_suite = (
-                pair.base_suite if tokenizers[1] is tokenizers[0] else self._make_suite(base, tokenizers[1])
-            )
+            pair.tuned_suite = suite if tokenizers[1] is tokenizers[0] else self._make_suite(base, tokenizers[1], suite)
         if pair.tuned_suite:
             compatibility.check_same_tokens(pair.base_suite, pair.tuned_suite)
         return pair
@@ -262,7 +304,7 @@ class ComparisonJob:
     def _score_tuned(self, pair: _Pair, base: _ScoredModel) -> _ScoredModel:
         with self._loaded(pair.tuned) as model:
             if pair.tuned_suite is None:
-                pair.tuned_suite = self._make_suite(model, pair.tokenizers[1])
+                pair.tuned_suite = self._make_suite(model, pair.tokenizers[1], pair.base_suite)
                 compatibility.check_same_tokens(pair.base_suite, pair.tuned_suite)
             if not isinstance(model, Server):
                 compatibility.check_same_task(pair.base_suite.encoder, Encoder.for_model(model, pair.tokenizers[1]))
@@ -287,7 +329,7 @@ class ComparisonJob:
             folder = Path(HF_HOME, "replay_trainer") if self.cache is True else Path(self.cache)
             answers = cached_answers(folder, runner, suite.requests, {**settings, "model": None}, title)
         else:
-            answers = runner.answer(suite.requests, title)
+            answers = runner.answer(suite.requests, title, suite.drafts)
         if isinstance(source, StoredModel):
             settings = source.with_origin(settings, self.merge_adapter)
         elif side == "base":
@@ -298,8 +340,7 @@ class ComparisonJob:
 
     def _notices(self, pair: _Pair, base: _ScoredModel, tuned: _ScoredModel) -> Iterator[str | None]:
         yield pair.tuned.notice if isinstance(pair.tuned, StoredModel) else None
-        if lost := lost_stop_settings(base.stopping, tuned.stopping):
-            yield f"The token that ends a turn is not among the tuned model's {' or '.join(lost)}. Add it."
+        yield self._tools_notice
         if self.base_side is pair.tuned:
             yield "Both sides are one object. Training changes a model in place, so pass the base model by name."
         elif base.checksum is not None and base.checksum == tuned.checksum:

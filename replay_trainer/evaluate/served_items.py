@@ -1,8 +1,9 @@
 """Items for a served model, which takes prompts as text or messages rather than as token ids."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Any
 
 from replay_trainer.data.columns import Row
 from replay_trainer.data.media import has_media
@@ -51,6 +52,9 @@ class _ServedItemMaker(ItemMaker):
         options = {name: value for name, value in options.items() if value}
         return Prompt(list(map(_api_turn, prompt)), limit, stop, options), False
 
+    def with_room_to_think(self, request: Request, thought_tokens: int) -> Request:
+        return replace(request, thought_tokens=thought_tokens) if isinstance(request, Prompt) else request
+
 
 def _api_turn(turn: Turn) -> Turn:
     """Return a turn in the OpenAI API's format, where a tool call's arguments are JSON text."""
@@ -70,11 +74,16 @@ def _no_features(row: Row) -> Features:
 
 
 def served_suite(
-    server: Server, slices: list[Slice], tokenizer: Processor | None, max_length: int | None, max_new_tokens: int
+    server: Server,
+    slices: list[Slice],
+    tokenizer: Processor | None,
+    max_length: int | None,
+    max_new_tokens: int,
+    **options: Any,
 ) -> Suite:
-    """Return the suite for a served model, after checking that the server can answer each slice."""
+    """Return the suite for a served model, once it has answered from each slice. `options` are `Suite`'s."""
     encoder = _ServedEncoder(tokenizer, "causal", max_length)
-    suite = Suite(slices, _ServedItemMaker(encoder, _no_features, max_new_tokens, can_prefill=False))
+    suite = Suite(slices, _ServedItemMaker(encoder, _no_features, max_new_tokens, is_beside_server=True), **options)
     server.probe([request for item in encoded.items for request in item.requests] for encoded in suite.slices.values())
     need_logprobs = [
         name

@@ -9,9 +9,11 @@ from typing import Any, cast
 from replay_trainer.config.values import check_number
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
 from replay_trainer.data.processing import with_class_names
-from replay_trainer.data.rows import Part, each_row, is_stream, size_of
+from replay_trainer.data.rows import Part, each_row, is_stream, locate_errors, size_of
 from replay_trainer.data.turns import parse_bool
 from replay_trainer.evaluate import lm_eval_tasks
+from replay_trainer.evaluate.benchmark_layouts import from_benchmark_layout
+from replay_trainer.evaluate.public_benchmarks import benchmark_parts, is_benchmark
 from replay_trainer.evaluate.standard_suite import is_standard, standard_parts
 
 MAX_ITEMS = 1_000_000
@@ -23,7 +25,8 @@ class Slice:
     """Retention data with settings. Pass it in place of a dataset: alone, in a list, or in a dict by name.
 
     Args:
-        data: A dataset, a list of rows, a path, a Hub id, `"standard"`, `"smoke"` or `"lm-eval:TASK"`.
+        data: A dataset, a list of rows, a path, a Hub id, `"standard"`, `"smoke"`, a public benchmark
+            (`"ifeval"`, `"gsm8k"`, `"mmlu"`, `"arc_challenge"`, or `"public"` for all four), or `"lm-eval:TASK"`.
         metric: For rows that name none: a built-in metric's name, `"evaluate:NAME"`, a loaded `evaluate` metric,
             or a function of the generated text and the row that returns a bool or a number from 0 to 1.
         target: Whether this is what the fine-tune is meant to change. It is shown, but is never forgetting.
@@ -35,6 +38,7 @@ class Slice:
         metric_key: Which of an `evaluate` metric's or an lm-eval task's results to use.
         metric_range: The worst and the best value of a function or `evaluate` metric, such as `(1, 0)` for an
             error rate. Values beyond them count as the nearest end.
+        num_fewshot: For a benchmark or an lm-eval task, the number of worked examples in each prompt.
     """
 
     data: Any
@@ -47,11 +51,14 @@ class Slice:
     chat: bool | None = None
     metric_key: str | None = None
     metric_range: tuple[float, float] | None = None
+    num_fewshot: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("limit", "max_new_tokens"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), minimum=1, whole=True)
+        if self.num_fewshot is not None:
+            check_number("num_fewshot", self.num_fewshot, whole=True)
         if self.stop is not None:
             object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         if self.metric_range is not None and len(set(self.metric_range)) != 2:
@@ -85,6 +92,18 @@ def suite_of(part: Part) -> str | None:
     return part.origin if is_standard(part.origin) and part.unit == "item" else None
 
 
+def is_built_in(part: Part) -> bool:
+    """Return whether a loaded part's prompts are the standard suite's or lm-eval's, and so must stay as they are."""
+    return isinstance(part.rows[0], Mapping) and "task_item" in part.rows[0]
+
+
+def is_from_lm_eval(data: object) -> bool:
+    """Return whether `data` names a public benchmark or an lm-eval task. A local file of that name comes first."""
+    if not isinstance(data, str):
+        return False
+    return data.startswith(lm_eval_tasks.PREFIX) or (is_benchmark(data) and not os.path.exists(data))
+
+
 def _load(data: object, argument: str, default_name: str, name: str | None = None) -> list[Slice]:
     """Load `data` recursively. `name` is its key in the user's dict, and `default_name` is the fallback."""
     if isinstance(data, Mapping) and name is None:
@@ -98,15 +117,32 @@ def _load(data: object, argument: str, default_name: str, name: str | None = Non
         return slices
     settings = data if isinstance(data, Slice) else Slice(data)
     rows = settings.data
+    if settings.num_fewshot is not None and not (isinstance(rows, Part) or is_from_lm_eval(rows)):
+        raise ValueError("num_fewshot is for a public benchmark or an lm-eval task. Drop it.")
     if isinstance(rows, Part):
         parts = [rows]
     elif is_standard(rows) and not os.path.isfile(rows):
         parts = [replace(part, name=f"{name}/{part.name}") if name else part for part in standard_parts(rows)]
+    elif is_benchmark(rows) and not os.path.exists(rows):
+        parts = benchmark_parts(rows, name, settings.limit, settings.metric_key, settings.num_fewshot)
     elif isinstance(rows, str) and rows.startswith(lm_eval_tasks.PREFIX):
-        parts = lm_eval_tasks.load_tasks(rows, name, settings.limit, settings.metric_key, bool(settings.chat))
+        parts = lm_eval_tasks.load_tasks(
+            rows, name, settings.limit, settings.metric_key, bool(settings.chat), settings.num_fewshot
+        )
     else:
         parts = load_parts(rows if name is None else {name: rows}, argument, "slice", default_name)
-    return [replace(settings, data=_in_memory(with_class_names(part), settings.limit)) for part in parts]
+    parts = [_in_memory(with_class_names(part), settings.limit) for part in parts]
+    if settings.metric in (None, "tool_call"):
+        parts = list(map(_from_benchmark_layouts, parts))
+    return [replace(settings, data=part) for part in parts]
+
+
+def _from_benchmark_layouts(part: Part) -> Part:
+    rows = []
+    for index, row in enumerate(part.rows):
+        with locate_errors(part.where(index)):
+            rows.append(from_benchmark_layout(row))
+    return replace(part, rows=rows)
 
 
 def _in_memory(part: Part, limit: int | None) -> Part:

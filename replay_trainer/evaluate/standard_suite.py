@@ -1,33 +1,104 @@
-"""Turns the standard suite's questions into slices, and into items for one model."""
+"""The standard suite: reads its data file, and checks the answers to its questions.
 
-import math
+The file and the checks are frozen together. Any change to either makes scores incomparable, and needs a new version.
+"""
+
+import json
 import re
-from dataclasses import dataclass, replace
-from functools import partial
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.resources import files
 
-from replay_trainer.data import standard
+from replay_trainer.data.columns import Row
 from replay_trainer.data.rows import Part
-from replay_trainer.data.standard.building import Question
-from replay_trainer.data.templates import shared_prefix
-from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.data.turns import Messages
-from replay_trainer.evaluate.item import Item
-from replay_trainer.evaluate.prompts import PromptEncoder
-from replay_trainer.inference.requests import Answer, Draft, Generation, Request
+from replay_trainer.evaluate import checks
 
-VALIDATION = "validation"
-SUITE_MAX_LENGTH = 512  # Every item fits in this many tokens.
-_QUICK_VALIDATION = f"{standard.NAME}:{VALIDATION}:quick"
-# Each name of the suite, and how many items of each slice it has. None is all.
+VERSION = 2
+DEFAULT_SUITE = "standard:quick"
+SUITE_MAX_LENGTH = 512  # The shortest context in which the suite can be answered.
+THOUGHT_TOKENS = 2048  # What a model may spend on a thought, beside its answer's own limit.
+LIKELIHOOD = "likelihood"  # The metric of the slices on which nothing is generated.
+# Each name of the suite, with its split and the number of items in each slice.
 _SIZES = {
-    standard.NAME: None,
-    f"{standard.NAME}:quick": standard.QUICK_ITEMS,
-    "smoke": standard.SMOKE_ITEMS,
-    f"{standard.NAME}:{VALIDATION}": None,
-    _QUICK_VALIDATION: standard.QUICK_ITEMS,
+    "standard": ("test", 200),
+    "standard:quick": ("test", 50),
+    "smoke": ("test", 20),
+    "smoke:tiny": ("test", 4),
+    "standard:validation": ("validation", 200),
+    "standard:validation:quick": ("validation", 50),
 }
-_THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
-_ANSWER_ONLY = "\nReply with the answer alone."
+# The token limit of each slice's answers. Those to refusals and over_refusals are judged by their opening.
+_MAX_NEW_TOKENS = {
+    "instructions": 256,
+    "json": 192,
+    "tools": 128,
+    "math": 384,
+    "reasoning": 256,
+    "context": 128,
+    "turns": 128,
+    "code": 256,
+    "languages": 128,
+    "refusals": 48,
+    "over_refusals": 48,
+}
+_TINY_TOKEN_LIMIT = 64
+_CHAT_SLICES = ("instructions", "tools", "turns", "refusals", "over_refusals")
+_NUMBER = r"(?:(?<![\w)])-)?(?<![A-Za-z\d_.])\d+(?:,\d{3})*(?:\.\d+)?(?![A-Za-z\d_])"
+_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|[\n。]")
+
+
+@dataclass(frozen=True)
+class Question:
+    """One line of the data file.
+
+    Attributes:
+        check: How it is scored. "likeliest_choice" and "next_word" use likelihoods after `text`. The others judge the
+            answer to `turns`, which alternate between the user and the assistant.
+        answers: The correct answers or, for "regex", a description of them.
+        wrong: For "final_answer", the other candidates that an answer may name.
+        calls: For "tool_call", the accepted calls to `tools`, in BFCL's layout.
+        is_brief: Whether its answer has a lower token limit, as in "smoke:tiny".
+    """
+
+    slice: str
+    check: str
+    turns: Sequence[str] = ()
+    text: str = ""
+    answers: Sequence[str] = ()
+    wrong: Sequence[str] = ()
+    choices: Sequence[str] = ()
+    pattern: str = ""
+    tools: Sequence[Row] = ()
+    calls: Sequence[Row] = ()
+    is_brief: bool = field(default=False, repr=False)
+
+    @property
+    def uses_likelihoods(self) -> bool:
+        return not self.turns
+
+    @property
+    def needs_chat(self) -> bool:
+        return self.slice in _CHAT_SLICES
+
+    @property
+    def max_new_tokens(self) -> int:
+        limit = _MAX_NEW_TOKENS[self.slice]
+        return min(limit, _TINY_TOKEN_LIMIT) if self.is_brief else limit
+
+    @property
+    def messages(self) -> Messages:
+        return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(self.turns)]
+
+    def text_check(self) -> checks.Check:
+        """Return the check of a generated answer, for any `check` but "tool_call"."""
+        if self.check == "final_answer":
+            return lambda text: _is_final_answer(text, self.answers, self.wrong)
+        if self.check == "json":
+            return lambda text: _first_json(text) == json.dumps(json.loads(self.answers[0]), sort_keys=True).lower()
+        return checks.BUILT_IN[self.check]({"pattern": self.pattern})
 
 
 def is_standard(name: object) -> bool:
@@ -39,139 +110,63 @@ def standard_parts(name: str) -> list[Part]:
     name = name.strip().lower()
     if name not in _SIZES:
         raise ValueError(f"There is no suite {name!r}. Choose from {list(_SIZES)}.")
-    limit = _SIZES[name]
+    split, size = _SIZES[name]
     parts = []
-    for slice_name, questions in standard.questions(VALIDATION in name).items():
-        rows = [
-            {"prompt": _chat_turns(question) or question.opening, "task_item": question}
-            for question in questions[:limit]
-        ]
+    for slice_name, questions in _questions()[split].items():
+        chosen = (replace(question, is_brief=name == "smoke:tiny") for question in questions[:size])
+        rows = [{"prompt": question.messages or question.text, "task_item": question} for question in chosen]
         parts.append(Part(slice_name, rows, name, unit="item"))
     return parts
 
 
 def validation_split(part: Part) -> Part | None:
-    """Return the quick validation items for the same slice, or None if `part` holds validation items already."""
-    if VALIDATION in part.origin:
+    """Return validation items for the same slice, or None if `part` holds validation items already.
+
+    They are scored many times, so there are fewer of them: the size below that of `part`.
+    """
+    if "validation" in part.origin:
         return None
-    splits = {split.name: split for split in standard_parts(_QUICK_VALIDATION)}
-    return replace(splits[part.name.rpartition("/")[2]], name=part.name)
+    splits = {split.name: split for split in standard_parts("standard:validation:quick")}
+    split = splits[part.name.rpartition("/")[2]]
+    size = len(split.rows) if len(part.rows) > len(split.rows) else _SIZES["smoke"][1]
+    return replace(split, name=part.name, rows=split.rows[:size])
 
 
-def _chat_turns(question: Question) -> Messages:
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(question.turns)]
+@cache
+def _questions() -> dict[str, dict[str, list[Question]]]:
+    """Return the questions by split and slice. The file's first line holds its format and version."""
+    lines = files(__package__).joinpath("standard_suite.jsonl").read_text("utf-8").splitlines()
+    questions: dict[str, dict[str, list[Question]]] = defaultdict(lambda: defaultdict(list))
+    for fields in map(json.loads, lines[1:]):
+        split = fields.pop("split")
+        questions[split][fields["slice"]].append(Question(**fields))
+    return questions
 
 
-@dataclass(frozen=True)
-class QuestionItemMaker:
-    """Makes items from the standard suite's questions.
+def _is_final_answer(text: str, answers: Sequence[str], wrong: Sequence[str]) -> bool:
+    """Return whether the text concludes with a correct answer, or opens with a sentence that names no other.
 
-    Attributes:
-        prompts: Encodes prompts for the model.
-        is_chat: Whether to use the chat template.
-        can_prefill: Whether the model is given each answer's first words, the question's `opening`. Otherwise it
-            generates the whole answer, as a served model must.
+    The candidates are any number if the answer is one, and otherwise the words in `answers` and `wrong`.
     """
+    if answers[0].isdigit():
+        pattern = _NUMBER
+    else:
+        pattern = rf"(?<![A-Za-z\d])(?:{'|'.join(map(re.escape, [*answers, *wrong]))})s?(?![A-Za-z\d])"
+    correct = {answer.lower() + plural for answer in answers for plural in ("", "s")}
 
-    prompts: PromptEncoder
-    is_chat: bool
-    can_prefill: bool
+    def are_correct(part: str) -> list[bool]:
+        named = (found.lower().replace(",", "") for found in re.findall(pattern, part, re.IGNORECASE))
+        return [re.sub(r"\.0+$", "", candidate) in correct for candidate in named]
 
-    def make(self, question: Question, max_new_tokens: int | None, stop: tuple[str, ...]) -> Item:
-        """Return the item for one question."""
-        expected = " | ".join(answer.strip() for answer in question.answers) or f"regex {question.pattern}"
-        shown_prompt = question.turns[-1] if question.turns else question.opening
-        if question.answers and self.can_prefill:
-            return self._teacher_forced_item(question, shown_prompt, expected)
-        turns = _chat_turns(question) or [{"role": "user", "content": f"Give the next word: {question.opening}"}]
-        if question.answers:
-            turns[-1]["content"] += _ANSWER_ONLY
-        prompt = turns if self.is_chat else turns[-1]["content"]
-        limit = max_new_tokens or question.max_new_tokens
-        request, truncated = self.prompts.generation(prompt, limit, stop, _THINKING_OFF)
-        if isinstance(request, Generation) and self.is_chat and not truncated:
-            # Some templates open a thought even with thinking turned off, so close it.
-            request = replace(request, input_ids=self.prompts.ids_before_answer(turns, _THINKING_OFF))
-        pattern = re.compile(question.pattern)
-        return Item(
-            "accuracy",
-            [request],
-            judge=lambda answers: bool(pattern.search(answers[0]["text"].strip())),
-            show=lambda answers: answers[0]["text"],
-            prompt=shown_prompt,
-            expected=expected,
-            truncated=truncated,
-            must_end=question.must_end,
-        )
-
-    def _teacher_forced_item(self, question: Question, shown_prompt: str, expected: str) -> Item:
-        """Return an item that checks the model's greedy continuation with one forward pass for each correct answer."""
-        encoder = self.prompts.encoder
-        if question.turns and self.is_chat:
-            context = self.prompts.ids_before_answer(_chat_turns(question), _THINKING_OFF)
-            encode = self.prompts.token_ids
-            lead = ""
-        else:
-            context = []
-            encode = partial(_encode_without_trailing_specials, encoder)
-            lead = f"Question: {question.turns[0]}\nAnswer: " if question.turns else ""
-        drafts: list[Request] = []
-        prefixes = []
-        for prefill, answer in _answer_variants(question):
-            prefill_ids = encode(lead + prefill)
-            full_ids = encode(lead + prefill + answer)
-            # Tokens may merge across the join, and at least one token must precede the first prediction.
-            start = max(shared_prefix(prefill_ids, full_ids), 0 if context else 1)
-            if len(context + full_ids) > (encoder.max_length or math.inf):
-                raise ValueError(f"the item does not fit in {encoder.max_length} tokens. Raise the limit to 512.")
-            drafts.append(Draft(context + full_ids, len(context) + start))
-            prefixes.append(full_ids[:start])
-        opening_ids = encode(lead + question.opening)
-
-        def continuations(answers: list[Answer]) -> list[str]:
-            """Return the text that the model predicted after the question's opening, for each draft."""
-            decode = encoder.tokenizer.decode
-            texts = (str(decode(ids + answer["predictions"])) for ids, answer in zip(prefixes, answers, strict=True))
-            opening = str(decode(opening_ids))
-            return [text[len(opening) :] if text.startswith(opening) else "" for text in texts]
-
-        def first_correct(answers: list[Answer]) -> str | None:
-            return next((text for text in continuations(answers) if _starts_with_answer(text, question)), None)
-
-        def show(answers: list[Answer]) -> str:
-            return question.opening + (first_correct(answers) or continuations(answers)[0])
-
-        return Item("accuracy", drafts, lambda answers: bool(first_correct(answers)), show, shown_prompt, expected)
+    in_first_sentence = are_correct(_SENTENCE_END.split(text.strip())[0])
+    return are_correct(text)[-1:] == [True] or set(in_first_sentence) == {True}
 
 
-def _encode_without_trailing_specials(encoder: Encoder, text: str) -> list[int]:
-    """Tokenize `text` with leading special tokens such as BOS, but without trailing ones such as EOS."""
-    encoded = encoder.tokenizer(text, return_special_tokens_mask=True)
-    trailing = encoded["special_tokens_mask"][::-1].index(0)
-    return encoded["input_ids"][: len(encoded["input_ids"]) - trailing]
-
-
-def _answer_variants(question: Question) -> list[tuple[str, str]]:
-    """Return the (prefill, correct answer) pairs to try.
-
-    "It is" can continue in many harmless ways. So the prefill also includes the space before a number, or the `**`
-    that opens bold text, after which the model has to answer.
-    """
-    opening = question.opening
-    first = question.answers[0]
-    plain = [(opening, answer) for answer in question.answers]
-    if not (question.turns and question.is_prose and first.startswith(" ")):
-        return plain
-    if first[1].isdigit():
-        return [(f"{opening} ", first[1:])]
-    return [*plain, (f"{opening} **", first[1:])]
-
-
-def _starts_with_answer(text: str, question: Question) -> bool:
-    """Return whether `text` starts with a correct answer that is not part of a longer word or number.
-
-    Letter case is ignored in prose.
-    """
-    flags = re.IGNORECASE if question.is_prose else re.NOFLAG
-    ends = {answer.strip(): r"(?![A-Za-z0-9_])" if answer[-1].isalnum() else "" for answer in question.answers}
-    return any(re.match(rf"\s*(?:\*\*)?{re.escape(answer)}{end}", text, flags) for answer, end in ends.items())
+def _first_json(text: str) -> str | None:
+    """Return the text's first JSON object or array, in lower case and with sorted keys."""
+    for opening in re.finditer(r"[{\[]", text):
+        try:
+            return json.dumps(json.JSONDecoder().raw_decode(text, opening.start())[0], sort_keys=True).lower()
+        except (ValueError, RecursionError):
+            continue
+    return None

@@ -3,9 +3,10 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise
+from statistics import fmean
 from typing import TypeVar
 
 from replay_trainer.data.columns import Row, is_blank
@@ -17,14 +18,18 @@ from replay_trainer.data.turns import parse_bool
 from replay_trainer.evaluate.item import Item
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.lm_eval_tasks import TaskItem
+from replay_trainer.evaluate.public_benchmarks import BenchmarkDocument
 from replay_trainer.evaluate.slices import Slice, suite_of
 from replay_trainer.evaluate.statistics import CorpusDrop, Drop, PairedDrop
+from replay_trainer.evaluate.style import FixedStyle
+from replay_trainer.evaluate.traits import Traits, plain_form, traits_of
 from replay_trainer.files import digest, list_digest
 from replay_trainer.inference.requests import Answer, Decoding, Generation, Prompt, Request
-from replay_trainer.report.findings import Overlaps
+from replay_trainer.report.findings import Benchmark, Overlaps
 from replay_trainer.scoped import private_rng
 
 COUPLED_BATCH_SIZE = 8
+LEAST_MEASURABLE = 10  # The base model's score, in points, below which a slice of the standard suite says nothing.
 Value = TypeVar("Value")
 
 
@@ -41,6 +46,8 @@ class Scores:
         references: The base model's answers, from which drift is measured.
         failures: By item index, why a server gave no answer.
         incomplete: By item index, why a server's answer counts as wrong.
+        traits: For each item that generates, what the health checks need to know of its answer.
+        answers: For each item that generates, the model's answer. A checkpoint does not store these.
     """
 
     values: list[float]
@@ -51,14 +58,27 @@ class Scores:
     references: list[Answer] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
     incomplete: dict[int, str] = field(default_factory=dict)
+    traits: list[Traits | None] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
 
     def only(self, indices: list[int]) -> "Scores":
         """Return the scores of the items at `indices`, without references, failures or incomplete answers."""
 
         def kept(column: list[Value]) -> list[Value]:
-            return [column[at] for at in indices]
+            return [column[index] for index in indices] if column else []
 
-        return Scores(kept(self.values), kept(self.weights), self.cut_short, kept(self.outputs), kept(self.endings))
+        traits = kept(self.traits)
+        cut_short = sum("cut" in one["flags"] for one in traits if one)
+        scores = Scores(kept(self.values), kept(self.weights), cut_short, kept(self.outputs), kept(self.endings))
+        return replace(scores, traits=traits, answers=kept(self.answers))
+
+    def shown(self, index: int) -> str:
+        """Return an item's output for a reader, after its thought if it has one."""
+        output = self.outputs[index] if self.outputs else "(not kept)"
+        answer = self.answers[index] if self.answers else {}
+        if "thought" not in answer or (answer["thought"] and answer["thought"] in output):
+            return output
+        return f"<think>{answer['thought']}{'</think>' if answer['thought_is_closed'] else ''}{output}"
 
 
 class EncodedSlice:
@@ -66,6 +86,7 @@ class EncodedSlice:
 
     Attributes:
         suite: The name of the built-in suite that the slice comes from, if any.
+        benchmark: The public benchmark that the slice is, if any.
         items: The items that have something to score.
         rows: Each item's row. If the loss couples rows, an item is a batch, and this is the batch's first row.
         all_rows: Every row if the loss couples rows, and otherwise None.
@@ -110,6 +131,8 @@ class EncodedSlice:
         self.metric = metrics_used.pop() if len(metrics_used) == 1 else "accuracy"
         self.is_target = settings.target or self._is_marked_target()
         self.documents = self._column("document")
+        first = self._column("task_item")[0]
+        self.benchmark: Benchmark | None = first.benchmark.description if isinstance(first, BenchmarkDocument) else None
 
     def only(self, indices: list[int]) -> "EncodedSlice":
         """Return a copy with only the items at `indices`."""
@@ -176,9 +199,14 @@ class EncodedSlice:
             return CorpusDrop.of(columns, self.unit, self.documents, self.keys)
         return PairedDrop.of(base.values, tuned.values, base.weights, self.unit, self.documents, self.keys)
 
-    def judge(self, answers: Iterable[Answer]) -> Scores:
-        """Return the slice's scores, consuming its answers from the front of the iterator `answers`."""
+    def judge(self, answers: Iterable[Answer], style: FixedStyle | None, seen: dict[str, int]) -> Scores:
+        """Return the slice's scores, consuming its answers from the front of the iterator `answers`.
+
+        With a `style`, an answer counts as correct if it is so without that style's greeting or sign-off.
+        `seen` numbers the model's distinct answers, across slices.
+        """
         scores = Scores([], [], 0)
+        references = {plain_form(one) for item in self.items for one in item.expected.split(" | ")}
         for index, (item, location) in enumerate(zip(self.items, self._row_locations, strict=True)):
             item_answers = list(islice(answers, len(item.requests)))
             all_answers = item_answers + list(islice(answers, len(item.ending)))
@@ -189,6 +217,8 @@ class EncodedSlice:
                 scores.weights.append(0)
                 scores.outputs.append("")
                 scores.endings.append([0, 0, 0])
+                scores.traits.append(None)
+                scores.answers.append({})
                 continue
             incomplete = next((answer["incomplete"] for answer in item_answers if "incomplete" in answer), None)
             if incomplete:
@@ -199,10 +229,15 @@ class EncodedSlice:
                 scores.values.append(0.0)
             else:
                 with locate_errors(location):
-                    scores.values.append(float(item.judge(item_answers)))
+                    scores.values.append(_judge_item(item, item_answers, None if self.is_target else style))
             tokens = sum(answer["tokens"] for answer in item_answers) if self.unit == "loss" else 1
             scores.weights.append(item.weigh(item_answers) if item.weigh else tokens)
             scores.outputs.append(item.show(item_answers))
+            is_generated = "text" in item_answers[0]
+            is_correct = self.unit == "accuracy" and scores.values[-1] >= 0.5
+            traits = traits_of(item, item_answers[0], is_correct, references, seen) if is_generated else None
+            scores.traits.append(traits)
+            scores.answers.append(item_answers[-1] | item_answers[0] if is_generated else {})
             if item.following:
                 scores.references += item_answers
             if item.must_end and any(answer.get("cut") for answer in item_answers):
@@ -210,6 +245,14 @@ class EncodedSlice:
             endings = [_ending_counts(answer) for answer in all_answers] if item.must_end else [[0, 0, 0]]
             scores.endings.append([sum(counts) for counts in zip(*endings, strict=True)])
         return scores
+
+
+def _judge_item(item: Item, answers: list[Answer], style: FixedStyle | None) -> float:
+    value = float(item.judge(answers))
+    if style and item.sees_beneath_style:
+        for text in style.removed_from(answers[0]["text"]):
+            value = max(value, float(item.judge([answers[0] | {"text": text}])))
+    return value
 
 
 def _item_bounds(rows: int, are_coupled: bool, origin: str) -> list[int]:
@@ -232,34 +275,70 @@ def _ending_counts(answer: Answer) -> list[float]:
 
 
 class Suite:
-    """The encoded slices for one model. Run `requests` on the model, and pass its answers to `judge`."""
+    """The encoded slices for one model. Run `requests` on the model, and pass its answers to `judge`.
 
-    def __init__(self, slices: list[Slice], maker: ItemMaker) -> None:
+    Args:
+        scope: "everywhere" if a new style or language is intended, and so is not damage.
+        like: The base model's suite. This one then has the same slices, even those that this model has no template for.
+
+    Attributes:
+        training_format: The openings of the training answers, as `traits.format_of` gives them.
+        drafts: The base model's answers by prompt, which speed up another model's generation.
+    """
+
+    def __init__(
+        self, slices: list[Slice], maker: ItemMaker, scope: str | None = None, like: "Suite | None" = None
+    ) -> None:
         self.encoder = maker.encoder
-        self.can_prefill = maker.can_prefill
+        self.is_beside_server = maker.is_beside_server
+        self.scope = scope
+        self.training_format: frozenset[str] = frozenset()
+        self.drafts: dict[tuple[int, ...], list[int]] = {}
+        self.slices: dict[str, EncodedSlice] = {}
+        self._left_out: dict[str, list[str]] = {}
         with private_rng(0):  # A collator may mask tokens at random.
-            self.slices = {
-                loaded.data.name: EncodedSlice(loaded, maker) for loaded in slices if maker.can_score(loaded)
-            }
-        self._left_out = [loaded.data.name for loaded in slices if loaded.data.name not in self.slices]
+            for loaded in slices:
+                name = loaded.data.name
+                if like and name not in like.slices:
+                    continue
+                if not like and (needed := maker.why_left_out(loaded)):
+                    self._left_out.setdefault(needed, []).append(name)
+                else:
+                    self.slices[name] = EncodedSlice(loaded, maker)
 
     def notices(self) -> list[str]:
-        """Return the report's notices on truncation, on skipped slices, and on scoring beside a server."""
+        """Return the report's notices on truncation and on slices that were left out."""
         found = [encoded.truncation.notice() for encoded in self.slices.values()]
-        if self._left_out:
-            found.append(f"These slices need a chat template, and were left out: {', '.join(self._left_out)}.")
-        if not self.can_prefill and any(encoded.suite for encoded in self.slices.values()):
-            found.append(
-                "A server cannot be given an answer's opening, so both models wrote whole answers to the standard "
-                "suite. Such scores differ from those of two local models."
-            )
+        for needed, names in self._left_out.items():
+            found.append(f"These slices need {needed}, and were left out: {', '.join(names)}.")
         return [notice for notice in found if notice]
 
     def following(self, base: Mapping[str, Scores]) -> "Suite":
-        """Return the suite to score other models on, given the base model's scores. Only drift items change."""
+        """Return the suite to score other models on, given the base model's scores: with drafts, and drift items."""
         updated = copy.copy(self)
         updated.slices = {name: encoded.following(base[name]) for name, encoded in self.slices.items()}
+        updated.drafts = {}
+        for name, encoded in self.slices.items():
+            for item, answer in zip(encoded.items, base[name].answers, strict=False):
+                if isinstance(item.requests[0], Generation) and "predictions" in answer:
+                    updated.drafts[tuple(item.requests[0].input_ids)] = answer["predictions"]
         return updated
+
+    def slices_in_mean(self, base: Mapping[str, Scores]) -> list[str]:
+        """Return the names of the slices that count in the overall drop.
+
+        The standard suite's count only if the base model scores enough to show a loss. For a chat model, those that use
+        likelihoods do not count either, so that the mean is the same for a served model.
+        """
+        retained = {name: encoded for name, encoded in self.slices.items() if not encoded.is_target}
+        built_in = {name: encoded for name, encoded in retained.items() if encoded.suite}
+        is_chat = any(item.must_end for encoded in built_in.values() if encoded.generates for item in encoded.items)
+        measurable = [
+            name
+            for name, encoded in built_in.items()
+            if fmean(base[name].values) >= LEAST_MEASURABLE / 100 and (encoded.generates or not is_chat)
+        ]
+        return [name for name in retained if name not in built_in or name in (measurable or built_in)]
 
     @property
     def items(self) -> list[Item]:
@@ -271,9 +350,13 @@ class Suite:
 
     def judge(self, answers: list[Answer]) -> dict[str, Scores]:
         """Return each slice's scores, from answers in the order of `requests`."""
+        style = None
+        if self.scope == "everywhere":
+            style = FixedStyle.of([answer["text"] for answer in answers if "text" in answer])
         remaining = iter(answers)
+        seen: dict[str, int] = {}
         with private_rng(0):
-            return {name: encoded.judge(remaining) for name, encoded in self.slices.items()}
+            return {name: encoded.judge(remaining, style, seen) for name, encoded in self.slices.items()}
 
     def fingerprints(self) -> dict[str, str]:
         """Return a hash for each slice, which changes when its scores can no longer be paired with earlier ones."""

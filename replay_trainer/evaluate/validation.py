@@ -90,7 +90,7 @@ class ValidationItems:
         for name, drop in paired.items():
             predictions[name] = Prediction(drop, self._reported_documents[name])
         for unit in self.budgets.overall:
-            names = [name for name, items in self.suite.slices.items() if items.unit == unit]
+            names = [name for name in self.suite.slices_in_mean(base) if self.suite.slices[name].unit == unit]
             documents = sum(self._reported_documents[name] for name in names)
             predictions[f"overall_{unit}"] = Prediction(MeanDrop([paired[name] for name in names]), documents)
         return predictions

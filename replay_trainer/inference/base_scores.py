@@ -9,13 +9,12 @@ import transformers
 
 from replay_trainer.cache import Cache
 from replay_trainer.inference.generation import end_tokens
-from replay_trainer.inference.prefix_tree import carries_state
-from replay_trainer.inference.requests import Answer, Request, with_packed_top
+from replay_trainer.inference.requests import Answer, Request
 from replay_trainer.inference.runner import Runner
 from replay_trainer.models.checksums import weights_digest
 
 FORMAT_VERSION = 3
-_KEY_VERSION = 1
+_KEY_VERSION = 2
 
 
 class _Entry(TypedDict):
@@ -34,14 +33,11 @@ def cached_answers(
     generates = encoder.kind != "other" and encoder.processing_class is not None
     decoding = [end_tokens(runner.model, encoder.tokenizer), encoder.tokenizer.get_vocab()] if generates else None
     software = [_KEY_VERSION, torch.__version__, transformers.__version__, torch.get_num_threads()]
-    if carries_state(runner.model):  # Earlier versions shared such a model's prefixes, and cached wrong scores.
-        software.append("each row alone")
     key = [weights_digest(runner.model), [vars(request) for request in requests], settings, decoding, software]
     cache: Cache[_Entry] = Cache(folder / "scores", "scores", FORMAT_VERSION, "answers")
     stored = cache.get(key)
-    # Format version 1 stored a list, and is scored again.
-    if isinstance(stored, dict) and stored["end_of_turn"] == encoder.end_of_turn:
-        return list(map(with_packed_top, stored["answers"]))
+    if stored and stored["end_of_turn"] == encoder.end_of_turn:
+        return stored["answers"]
     answers = runner.answer(requests, progress)
     cache.put(key, {"end_of_turn": encoder.end_of_turn, "answers": answers})
     return answers

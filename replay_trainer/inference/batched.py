@@ -11,7 +11,8 @@ from replay_trainer.data.model_kinds import decoder_ids, sums_its_loss
 from replay_trainer.data.processing import Collated, merged
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks
-from replay_trainer.inference.generation import end_tokens, greedy_answers, until_stop
+from replay_trainer.inference.answers import greedy_answers, until_stop
+from replay_trainer.inference.generation import end_tokens
 from replay_trainer.inference.likelihood import summaries
 from replay_trainer.inference.logits import Logits
 from replay_trainer.inference.output_layer import cache_of, loss_and_logits

@@ -8,12 +8,11 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from replay_trainer.data.model_kinds import IGNORED, decoder_ids, model_kind, text_config
-from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.tokenizing import padded
 from replay_trainer.inference.logits import Logits, TopTokens
 from replay_trainer.inference.output_layer import find_output_layer, intercept
 from replay_trainer.inference.prefix_tree import PrefixTree
-from replay_trainer.inference.requests import Answer, Divergence, Draft, Likelihood, TopK, pack_top, top_tensors
+from replay_trainer.inference.requests import Answer, Divergence, Likelihood, TopK, pack_top, top_tensors
 from replay_trainer.inference.tiled_loss import TokenLosses, kl_per_token, tiled_loss
 
 _MOST_WHOLE_LOGITS = 2**27
@@ -95,18 +94,10 @@ class TokenScorer:
         ids, log_probs, rest = zip(*(top_tensors(request.top) for request in requests), strict=True)
         teacher = TopTokens(torch.cat(ids), torch.cat(log_probs), torch.cat(rest))
         kl = self._with_logits(batch, partial(kl_per_token, teacher=teacher)).clamp(min=0).cpu().double()
-        return [{"loss": float(row_kl.sum()), "tokens": len(row_kl)} for row_kl in kl.split(batch.counts)]
-
-    def drafts(self, requests: Sequence[Draft], in_tree: bool) -> list[Answer]:
-        rows = [Likelihood.of_continuation(request.input_ids, request.start) for request in requests]
-        batch = self._batch(rows, in_tree)
-        tokens = self._with_logits(batch, _argmax)
-        answers: list[Answer] = []
-        for request, span in zip(requests, batch.spans(), strict=True):
-            matching = shared_prefix(tokens[span], request.input_ids[request.start :])
-            predictions = tokens[span][: matching + 1]
-            answers.append({"predictions": [], "nan": True} if -1 in predictions else {"predictions": predictions})
-        return answers
+        return [
+            {"loss": float(row_kl.sum()), "tokens": len(row_kl), "kl": row_kl.round(decimals=3).tolist()}
+            for row_kl in kl.split(batch.counts)
+        ]
 
     def _batch(self, requests: Sequence[Likelihood], in_tree: bool) -> _Batch:
         shift = 1 if self._is_causal else 0
@@ -147,9 +138,3 @@ class TokenScorer:
         with intercept(layer.linear, lambda hidden: work(layer.logits(at_labels(hidden)))) as results:
             self.model(**inputs, use_cache=False)
         return results[0]
-
-
-def _argmax(logits: Logits) -> list[int]:
-    """Return the likeliest token at each position, or -1 where the logits are NaN."""
-    maxima = [tile.max(1) for tile in logits.tiles()]
-    return torch.cat([ids.masked_fill(values.isnan(), -1) for values, ids in maxima]).tolist()

@@ -12,13 +12,12 @@ import torch
 from replay_trainer.data.model_kinds import inner_model, text_config
 from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.tokenizing import padded
-from replay_trainer.inference.output_layer import cache_of
 
 # The most tokens in a tree. Attention is quadratic in that number, so on a CPU a larger tree costs more than it saves.
 _CPU_WIDTH = 512
 _ACCELERATOR_WIDTH = 2048
 LONGEST_ROW = 256
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
 
 
 class PrefixTree:
@@ -90,10 +89,24 @@ def carries_state(model: torch.nn.Module) -> bool:
     decoder = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
     kinds = getattr(text_config(model), "layer_types", None) or ()
     return (
-        bool(getattr(inner, "_is_stateful", False))
+        # A hybrid architecture calls itself stateful even if this model has only attention layers.
+        (bool(getattr(inner, "_is_stateful", False)) and not kinds)
         or not _ATTENTION_LAYERS.issuperset(kinds)
         or any(isinstance(module, torch.nn.Conv1d | torch.nn.RNNBase) for module in decoder.modules())
     )
+
+
+def can_pack_rows(model: torch.nn.Module) -> bool:
+    """Return False if the model is known to mix up rows that are packed into one sequence, whatever a probe shows."""
+    adapters = getattr(model, "peft_config", {}).values()
+    # Activated LoRA searches the whole sequence for its tokens.
+    return not carries_state(model) and not any(getattr(one, "alora_invocation_tokens", None) for one in adapters)
+
+
+def probe_tolerance(model: torch.nn.Module, device: torch.device) -> float:
+    """Return the largest error that counts as rounding, as a share of the error from attending to another row."""
+    is_full_precision = _dtype(model) == torch.float32 and not torch.is_autocast_enabled(device.type)
+    return 1e-3 if is_full_precision else 0.1
 
 
 def _probe(model: torch.nn.Module, device: torch.device, width: int, vocab_size: int) -> bool:
@@ -111,18 +124,12 @@ def _probe(model: torch.nn.Module, device: torch.device, width: int, vocab_size:
     try:
         alone = last_logits(input_ids=padded(rows[-1:], 0).to(device), use_cache=False)
         unmasked = last_logits(input_ids=tree.ids[None].to(device), use_cache=False)
-        # Run the tree in two calls, to test the KV cache too.
-        ids = tree.ids.to(device)
-        attends = tree.attends.to(device)
-        first = model(**masked_inputs(ids[:-8], attends[:-8, :-8], model), use_cache=True, logits_to_keep=1)
-        masked = last_logits(**masked_inputs(ids[-8:], attends[-8:], model), **cache_of(first), use_cache=True)
+        masked = last_logits(**tree.inputs(model, device), use_cache=False)
         error = (masked - alone).norm()
         unmasked_error = (unmasked - alone).norm()
     except Exception:  # Each architecture rejects a custom mask with a different exception.
         return False
-    is_full_precision = _dtype(model) == torch.float32 and not torch.is_autocast_enabled(device.type)
-    tolerance = 1e-3 if is_full_precision else 0.1
-    return bool(error < tolerance * unmasked_error)
+    return bool(error < probe_tolerance(model, device) * unmasked_error)
 
 
 def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
@@ -134,12 +141,9 @@ def tree_width(model: torch.nn.Module, device: torch.device) -> int | None:
     config = text_config(model)
     context = getattr(config, "max_position_embeddings", None) or 0
     windows = [getattr(config, name, None) or context for name in ("sliding_window", "attention_chunk_size")]
-    # A sliding-window cache drops tokens beyond its window. Halve the limit, since generation may double a tree.
-    width = min(_CPU_WIDTH if device.type == "cpu" else _ACCELERATOR_WIDTH, min(context, *windows) // 2)
+    width = min(_CPU_WIDTH if device.type == "cpu" else _ACCELERATOR_WIDTH, context, *windows)
     if width < LONGEST_ROW or getattr(config, "_attn_implementation", None) not in ("sdpa", "eager"):
         return None
-    if carries_state(model):
+    if not can_pack_rows(model):
         return None
-    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
-        return None  # Activated LoRA searches the whole sequence for its tokens, which the probe would not detect.
     return width if _probe(model, device, width, getattr(config, "vocab_size", 2)) else None

@@ -43,14 +43,17 @@ class TopK(Likelihood):
 
 @dataclass(frozen=True)
 class Divergence(Likelihood):
-    """Asks instead for the summed KL from `top` at the labelled positions as `loss`, and their number `tokens`."""
+    """Asks instead for the `kl` from `top` at each labelled position, its sum as `loss`, and the number `tokens`."""
 
     top: "Top"
 
 
 @dataclass(frozen=True)
 class Generation:
-    """Asks for the greedy `text`, without any reasoning, and whether the token limit `cut` it short."""
+    """Asks for the greedy `text`, its token ids as `predictions`, and whether the token limit `cut` it short.
+
+    Any reasoning is left out of `text`, and given as `thought` and `thought_is_closed`.
+    """
 
     input_ids: list[int]
     max_new_tokens: int
@@ -58,20 +61,15 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class Draft:
-    """Checks a proposed continuation, `input_ids[start:]`, in one forward pass, as speculative decoding does.
+class ThinkingGeneration(Generation):
+    """A `Generation` whose thought does not count towards `max_new_tokens`. It may add up to `thought_tokens`."""
 
-    The answer's `predictions` are the greedy tokens up to and including the first that differs from the draft. If none
-    differs, they include the token that follows the draft.
-    """
-
-    input_ids: list[int]
-    start: int
+    thought_tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Reference(Generation):
-    """A `Generation` that also asks for its token ids as `predictions` and, if `with_top`, each position's `top`."""
+    """A `Generation` that also asks, if `with_top`, for each position's `top`."""
 
     with_top: bool = True
 
@@ -112,15 +110,19 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A `Generation` for a server, which has its own tokenizer and chat template. `options` are for that template."""
+    """A `Generation` for a server, which has its own tokenizer and chat template. `options` are for that template.
+
+    The answer has the tool `calls` that the server parsed, and no `predictions`.
+    """
 
     prompt: str | Messages
     max_new_tokens: int
     stop: tuple[str, ...]
     options: Row
+    thought_tokens: int = 0
 
 
-Request = Likelihood | Generation | Draft | Forward | Batched | Decoding | Prompt
+Request = Likelihood | Generation | Forward | Batched | Decoding | Prompt
 
 
 class Top(TypedDict):
@@ -156,6 +158,13 @@ def top_tensors(top: Top) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     )
 
 
+class ToolCall(TypedDict):
+    """`arguments` is a dict, unless the model wrote something that does not parse as one."""
+
+    name: str
+    arguments: object
+
+
 class Answer(TypedDict, total=False):
     loss: float
     tokens: int
@@ -163,6 +172,10 @@ class Answer(TypedDict, total=False):
     ending: list[float]
     text: str
     cut: bool
+    thought: str
+    thought_is_closed: bool
+    calls: list[ToolCall]
+    kl: list[float]
     prediction: int
     predictions: list[int]
     nan: bool

@@ -1,7 +1,7 @@
 """Answers requests with a local model, in batches of similar length that are split among the ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -10,12 +10,13 @@ import torch
 from tqdm.auto import tqdm
 
 from replay_trainer.data.batching import labelled_tokens
-from replay_trainer.data.model_kinds import model_inputs, sums_its_loss
+from replay_trainer.data.model_kinds import model_inputs, sums_its_loss, text_config
 from replay_trainer.data.templates import shared_prefix
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded, reshard
+from replay_trainer.inference.answers import greedy_answers, token_limit
 from replay_trainer.inference.batched import BatchedScorer, BatchLoss
-from replay_trainer.inference.generation import greedy_answers
+from replay_trainer.inference.kv_slots import longest_slot
 from replay_trainer.inference.likelihood import TokenScorer
 from replay_trainer.inference.output_layer import loss_and_logits
 from replay_trainer.inference.prefix_tree import LONGEST_ROW, tree_batches, tree_width
@@ -24,12 +25,12 @@ from replay_trainer.inference.requests import (
     Batched,
     Decoding,
     Divergence,
-    Draft,
     Forward,
     Generation,
     Likelihood,
     Reference,
     Request,
+    ThinkingGeneration,
     TopK,
     with_nan_flag,
 )
@@ -43,6 +44,10 @@ _MAX_PADDING = 0.1
 _MIN_TREE_ROWS = 32
 _MIN_SHARED_FRACTION = 0.25
 _REFERENCE_TOP_K = 32
+# Fewer rows are generated at a time if their prompts are longer than this.
+_LONG_PROMPT = 1024
+# A guess at the answer to each prompt, as token ids. Beyond rounding, it changes only the speed.
+Drafts = Mapping[tuple[int, ...], list[int]]
 # A function that answers a batch of requests, and the batches to give it, as indices of requests.
 Job = tuple[Callable[..., list[Answer]], list[list[int]]]
 
@@ -103,32 +108,44 @@ class Runner:
         self.batch_loss = batch_loss
         self.device = ranks.device or input_device(model)
 
-    def answer(self, requests: Sequence[Request], progress: str | None = None) -> list[Answer]:
+    def answer(
+        self, requests: Sequence[Request], progress: str | None = None, drafts: Drafts | None = None
+    ) -> list[Answer]:
         """Return the answers to `requests`, which all ranks must pass alike. Module modes and random state are kept.
 
         `progress` is the label of a progress bar, or None for no bar.
         """
-        return self._answer(requests, self.ranks.map, progress)
+        return self._answer(requests, self.ranks.map, progress, drafts or {})
 
     def answer_own(self, requests: Sequence[Request]) -> list[Answer]:
         """Return the answers to this rank's own requests, which must all be of one type. All ranks call this."""
         if not self._is_sharded:
-            return self._answer(requests, Ranks().map) if requests else []
+            return self._answer(requests, Ranks().map, None, {}) if requests else []
         # A rank without requests must still run forward passes, so it borrows a request from another rank.
         borrowed = [request for first in self.ranks.gather(requests[:1]) for request in first]
-        return self._answer(requests or borrowed[:1], self.ranks.map_own)[: len(requests)]
+        return self._answer(requests or borrowed[:1], self.ranks.map_own, None, {})[: len(requests)]
 
     def _answer(
-        self, requests: Sequence[Request], map_batches: Callable[..., list[list[Answer]]], progress: str | None = None
+        self,
+        requests: Sequence[Request],
+        map_batches: Callable[..., list[list[Answer]]],
+        progress: str | None,
+        drafts: Drafts,
     ) -> list[Answer]:
         answers: dict[int, Answer] = {}
         bar = tqdm(total=len(requests), desc=progress, disable=not progress or self.ranks.index > 0, leave=False)
+
+        def advance(count: int = 1) -> None:
+            bar.update(min(count * self.ranks.count, len(requests) - bar.n))
+
+        generations = partial(self._generations, drafts=drafts, on_finished=advance)
         with evaluating(self.model), private_rng(0), bar:
-            for work, batches in self._jobs(requests):
+            for work, batches in self._jobs(requests, generations):
 
                 def run(batch: list[int], work: Callable[..., list[Answer]] = work) -> list[Answer]:
                     batch_answers = work([requests[index] for index in batch])
-                    bar.update(min(len(batch) * self.ranks.count, len(requests) - bar.n))
+                    if work is not generations:
+                        advance(len(batch))
                     return batch_answers
 
                 for batch, batch_answers in zip(batches, map_batches(run, batches), strict=True):
@@ -136,21 +153,20 @@ class Runner:
         reshard(self.model)
         return [answers[index] for index in range(len(requests))]
 
-    def _jobs(self, requests: Sequence[Any]) -> Iterator[Job]:
+    def _jobs(self, requests: Sequence[Any], generations: Callable[..., list[Answer]]) -> Iterator[Job]:
         """Yield jobs of one request type each, since all ranks of a sharded model must do the same kind of work."""
         groups: dict[type, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, request in enumerate(requests):
-            groups[type(request)][self._batch_key(request)].append(index)
+            kind = Generation if isinstance(request, ThinkingGeneration) else type(request)
+            groups[kind][self._batch_key(request)].append(index)
         if groups[Likelihood]:
             yield self._likelihood_job(requests, list(groups[Likelihood].values()))
-        for indices in groups[Draft].values():
-            yield self._scoring_job(requests, indices, self._scorer.drafts)
         for indices in groups[TopK].values():
             yield self._scoring_job(requests, indices, self._scorer.top_k)
         for indices in groups[Divergence].values():
             yield self._scoring_job(requests, indices, self._scorer.divergences)
         for indices in (*groups[Generation].values(), *groups[Reference].values()):
-            yield self._generation_job(requests, indices)
+            yield generations, self._generation_batches(requests, indices)
         if groups[Forward]:
             yield self._forward_job(requests, list(groups[Forward].values()))
         if groups[Batched] or groups[Decoding]:
@@ -184,21 +200,35 @@ class Runner:
         return partial(score, in_tree=False), [[index for row in batch for index in groups[row]] for batch in batches]
 
     def _scoring_job(
-        self, requests: Sequence[Draft | Likelihood], indices: list[int], score: Callable[..., list[Answer]]
+        self, requests: Sequence[Likelihood], indices: list[int], score: Callable[..., list[Answer]]
     ) -> Job:
         rows = [requests[index].input_ids for index in indices]
         trees = self._tree_batches(rows)
         batches = trees or length_batches(list(map(len, rows)), self._scoring_batch_size)
         return partial(score, in_tree=bool(trees)), _lookup(indices, batches)
 
-    def _generation_job(self, requests: Sequence[Generation], indices: list[int]) -> Job:
-        lengths = {index: len(requests[index].input_ids) for index in indices}
-        longest = max(lengths.values())
-        needed_width = longest + requests[indices[0]].max_new_tokens
-        share_prefix = len(indices) >= _MIN_TREE_ROWS and needed_width <= (self._tree_width or 0)
-        indices.sort(key=lambda index: -lengths[index])
-        size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // longest))
-        return partial(self._generations, share_prefix=share_prefix), _chunks(indices, size)
+    def _generation_batches(self, requests: Sequence[Generation], indices: list[int]) -> list[list[int]]:
+        """Give each rank one batch, which it divides further. The ranks of a sharded model need equally many passes."""
+        if self._is_sharded:
+            return _lookup(indices, self._padded_batches([requests[index] for index in indices]))
+        return [indices[rank :: self.ranks.count] for rank in range(min(self.ranks.count, len(indices)))]
+
+    def _padded_batches(self, requests: Sequence[Generation]) -> list[list[int]]:
+        """Return batches for transformers' `generate`, which runs each row to its batch's largest token limit."""
+        lengths = [len(request.input_ids) for request in requests]
+        by_limit: dict[int, list[int]] = defaultdict(list)
+        for index in sorted(range(len(requests)), key=lambda index: -lengths[index]):
+            by_limit[requests[index].max_new_tokens].append(index)
+        batches = []
+        for indices in by_limit.values():
+            size = min(self.batch_size, max(1, 4 * self.batch_size * TOKENS_PER_ROW // lengths[indices[0]]))
+            batches += _chunks(indices, size)
+        return batches
+
+    def _slots_for(self, request: Generation) -> int:
+        """Return how many such rows are generated at a time. It halves each time that the prompt's length doubles."""
+        halvings = ((len(request.input_ids) - 1) // _LONG_PROMPT).bit_length()
+        return max(self.batch_size >> halvings, 1)
 
     def _tree_batches(self, rows: list[list[int]]) -> list[list[int]] | None:
         """Return batches to run as prefix trees, or None if the model or the rows do not suit them.
@@ -249,7 +279,7 @@ class Runner:
                 return tuple(request.input_ids[:-1])
             return tuple(request.input_ids), tuple(request.labels)
         if isinstance(request, Generation):
-            return request.max_new_tokens, request.stop, isinstance(request, Reference) and request.with_top
+            return self._slots_for(request), isinstance(request, Reference) and request.with_top
         if not isinstance(request, Forward):
             return None
         # Rows of one shape need no padding, which an arbitrary model might not mask.
@@ -264,13 +294,32 @@ class Runner:
     def _scorer(self) -> TokenScorer:
         return TokenScorer(self.model, self.device)
 
-    def _generations(self, requests: list[Generation], share_prefix: bool) -> list[Answer]:
-        answers = greedy_answers(
-            self.model, self.encoder, requests, self.device, share_prefix=share_prefix, synced=self._is_sharded
-        )
+    @cached_property
+    def _longest_slot(self) -> float:
+        return longest_slot(self.model, self.device) if self.encoder.kind == "causal" and not self._is_sharded else 0
+
+    def _generations(
+        self, requests: list[Generation], drafts: Drafts, on_finished: Callable[[], object]
+    ) -> list[Answer]:
+        options: dict[str, Any] = {"on_finished": on_finished, "synced": self._is_sharded}
+        if all(len(request.input_ids) + token_limit(request) <= self._longest_slot for request in requests):
+            options["slots"] = self._slots_for(requests[0])
+            options["drafts"] = [self._draft_for(request, drafts) for request in requests]
+        is_one_batch = "slots" in options or self._is_sharded
+        by_index: dict[int, Answer] = {}
+        for batch in [list(range(len(requests)))] if is_one_batch else self._padded_batches(requests):
+            found = greedy_answers(self.model, self.encoder, [requests[i] for i in batch], self.device, **options)
+            by_index.update(zip(batch, found, strict=True))
+        answers = [by_index[index] for index in range(len(requests))]
         if isinstance(requests[0], Reference) and requests[0].with_top:
-            self._add_tops(requests, answers)
+            for batch in [list(range(len(requests)))] if self._is_sharded else self._padded_batches(requests):
+                self._add_tops([requests[index] for index in batch], [answers[index] for index in batch])
         return answers
+
+    def _draft_for(self, request: Generation, drafts: Drafts) -> list[int]:
+        """Return the request's draft, unless it came from a model with a larger vocabulary."""
+        draft = drafts.get(tuple(request.input_ids), [])
+        return draft if max(draft, default=0) < getattr(text_config(self.model), "vocab_size", 0) else []
 
     def _add_tops(self, requests: list[Generation], answers: list[Answer]) -> None:
         """Add to each answer the model's top tokens at every generated position, including that of the end token."""

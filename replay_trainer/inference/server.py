@@ -15,11 +15,11 @@ from tqdm.auto import tqdm
 from replay_trainer.data.model_kinds import IGNORED
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.data.turns import call_as_json
+from replay_trainer.inference.answers import until_stop
 from replay_trainer.inference.endpoint import Connection, Endpoint, RequestError
-from replay_trainer.inference.generation import until_stop
 from replay_trainer.inference.likelihood import summary
-from replay_trainer.inference.requests import Answer, Likelihood, Prompt, Request
-from replay_trainer.inference.thoughts import without_thought
+from replay_trainer.inference.requests import Answer, Likelihood, Prompt, Request, ToolCall
+from replay_trainer.inference.thoughts import thought_of, without_thought
 
 _UNSUPPORTED = (400, 404, 405, 422, 500, 501)  # HTTP statuses with which a server may refuse to echo a prompt.
 _REJECTED = (400, 413, 422)  # HTTP statuses that may concern a single request.
@@ -49,6 +49,8 @@ class Server:
         self.endpoint = endpoint
         self._connection = Connection(endpoint)
         self.dialect = Dialect()
+        self._has_thought = False
+        self._cut: set[int] = set()  # The ids of the requests that were cut before the model was known to think.
         self.model = endpoint.model or self._only_model()
 
     def _only_model(self) -> str:
@@ -71,6 +73,16 @@ class Server:
             for prompts in kinds.values():
                 stride = max(len(prompts) // _TRIED_PROMPTS, 1)
                 self._try_prompts(prompts[::stride][:_TRIED_PROMPTS])
+
+    def accepts(self, prompt: Prompt) -> bool:
+        """Return False if the server rejects this prompt."""
+        try:
+            self._dialect_for(prompt, self.dialect)
+        except RequestError as error:
+            if error.status not in (400, 422):
+                raise
+            return False
+        return True
 
     def _try_prompts(self, prompts: list[Prompt]) -> None:
         """Send prompts until one is answered. A server may reject a single prompt, for example for its length."""
@@ -124,6 +136,8 @@ class Server:
     def answer(self, requests: Sequence[Request], encoder: Encoder, progress: str | None = None) -> list[Answer]:
         """Answer the requests concurrently. A failed request gets a `failure`, but many in a row raise an error."""
         failures_in_a_row = 0
+        counter_lock = threading.Lock()
+        self._cut = set()
 
         def answer_or_failure(request: Request) -> Answer:
             nonlocal failures_in_a_row
@@ -132,7 +146,8 @@ class Server:
             except RequestError as error:
                 if error.status in _REJECTED:
                     return {"failure": "rejected request"}
-                failures_in_a_row += 1
+                with counter_lock:
+                    failures_in_a_row += 1
                 if not error.is_transient or failures_in_a_row > max(self.endpoint.concurrency, _TRIED_PROMPTS):
                     raise
                 return {"failure": "no answer"}
@@ -143,7 +158,14 @@ class Server:
         with ThreadPool(self.endpoint.concurrency) as pool:  # Its threads do not keep the process from exiting.
             try:
                 answers = pool.imap(answer_or_failure, requests)
-                return list(tqdm(answers, desc=progress, total=len(requests), leave=False, disable=not progress))
+                results = list(tqdm(answers, desc=progress, total=len(requests), leave=False, disable=not progress))
+                # If the template opens the thought, a cut one has no mark, and only other answers give it away.
+                again = [
+                    index for index, request in enumerate(requests) if self._has_thought and id(request) in self._cut
+                ]
+                for index, answer in zip(again, pool.map(answer_or_failure, [requests[i] for i in again]), strict=True):
+                    results[index] = answer
+                return results
             finally:
                 stopped.set()
 
@@ -151,7 +173,16 @@ class Server:
         if isinstance(request, Likelihood):
             return self._score(request, encoder.end_of_turn)
         assert isinstance(request, Prompt)
-        return self._generate(request, self.dialect)
+        # A server has one limit for the thought and the answer, so it is raised once the model is known to think.
+        with_thought = replace(request, max_new_tokens=request.max_new_tokens + request.thought_tokens)
+        if self._has_thought:
+            return self._generate(with_thought, self.dialect)
+        answer = self._generate(request, self.dialect)
+        if request.thought_tokens and (answer.get("thought") or answer.get("thought_is_closed") is False):
+            self._has_thought = True
+        if request.thought_tokens and answer.get("cut"):
+            self._cut.add(id(request))
+        return answer
 
     def _complete(self, is_chat: bool, **settings: object) -> Any:
         """Send one completion request, and check that the requested model replied."""
@@ -171,6 +202,8 @@ class Server:
 
     def _generate(self, request: Prompt, dialect: Dialect) -> Answer:
         """Answer a `Prompt`. Stop strings are applied here, since a server would match them in leading white space."""
+        calls: list[ToolCall] = []
+        reasoning = None
         try:
             if isinstance(request.prompt, str):
                 reply = self._complete(False, prompt=request.prompt, max_tokens=request.max_new_tokens)
@@ -183,15 +216,23 @@ class Server:
                 }
                 limit = {dialect.limit: request.max_new_tokens}
                 reply = self._complete(True, messages=request.prompt, extra_body=options, **limit)
-                text = _message_text(reply.choices[0].message)
+                message = reply.choices[0].message
+                calls = _tool_calls(message)
+                lines = [call_as_json(call["name"], call["arguments"]) for call in calls]
+                text = "\n".join(filter(None, [message.content, message.refusal, *lines]))
+                reasoning = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
             reason = reply.choices[0].finish_reason
             reported_tokens = getattr(reply.usage, "completion_tokens", None)
             # Without a reported count, the number of bytes is an upper bound.
             max_tokens_written = len(text.encode()) if reported_tokens is None else reported_tokens
         except _MALFORMED:
             return {"failure": "malformed answer"}
+        is_still_reasoning = reason == "length" and not text.strip()
+        thought = (str(reasoning).strip(), not is_still_reasoning) if reasoning else thought_of(text)
         text, has_stopped = until_stop(without_thought(text), request.stop)
-        answer: Answer = {"text": text, "cut": reason == "length" and not has_stopped}
+        answer: Answer = {"text": text, "cut": reason == "length" and not has_stopped, "calls": calls}
+        if thought:
+            answer["thought"], answer["thought_is_closed"] = thought
         if not text.strip():
             answer["incomplete"] = "no answer within the token limit" if reason == "length" else "empty answer"
         elif reason not in _FINISHED and not has_stopped:
@@ -228,12 +269,11 @@ def _is_same_model(asked: str, served_name: str) -> bool:
     return any(f"/{name}".endswith(f"/{asked}") or asked.endswith(f"/{name}") for name in names)
 
 
-def _message_text(message: Any) -> str:
-    """Return a chat message's text, with each tool call that the server parsed as a line of JSON."""
-    calls = []
+def _tool_calls(message: Any) -> list[ToolCall]:
+    calls: list[ToolCall] = []
     for call in message.tool_calls or ():
         arguments = call.function.arguments
         with suppress(ValueError, TypeError):
             arguments = json.loads(arguments)
-        calls.append(call_as_json(call.function.name, arguments))
-    return "\n".join(filter(None, [message.content, message.refusal, *calls]))
+        calls.append({"name": call.function.name, "arguments": arguments})
+    return calls

@@ -46,6 +46,17 @@ def without_thought(text: str) -> str:
     return text if rest == text else rest.lstrip()
 
 
+def thought_of(text: str, is_thinking: bool = False) -> tuple[str, bool] | None:
+    """Return the first thought in the text and whether it is closed, or None if there is none.
+
+    `is_thinking` says that the prompt opened a thought.
+    """
+    if not (is_thinking or has_thought(text)):
+        return None
+    before_closing, *after_closing = _CLOSING.split(text)
+    return _OPENING.split(before_closing, maxsplit=1)[-1].strip(), bool(after_closing)
+
+
 def decode_answer(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], is_thinking: bool) -> str:
     """Decode the text after the last thought, leaving out an unfinished thought.
 

@@ -240,7 +240,7 @@ class Context:
                 "Reading train_dataset's rows would use up its stream. Make it a datasets.IterableDataset."
             )
         with private_rng(self.backend.data_seed):
-            return self.backend.new_source()
+            return self.backend.train_source()
 
     @property
     def held_out_rows(self) -> Source:

@@ -20,7 +20,7 @@ class MethodSettings(ReplaySettings):
     """Subclass this in `methods/NAME/config.py` to add fields to `ReplayConfig`.
 
     Attributes:
-        order: Methods with a lower number run their hooks first.
+        order: Methods with a lower number run their hooks first, but `after_update` last. The others have 10 to 40.
     """
 
     order: ClassVar[int] = 100

@@ -28,7 +28,7 @@ class BudgetCheck:
 
     def __init__(self, slices: list[Slice], maker: ItemMaker, max_drop: Budgeted, batch_size: int) -> None:
         self.full_suite = Suite(slices, maker)
-        self.budgets: Budgets = suite_budgets(max_drop, self.full_suite)
+        self.budgets: Budgets = Budgets() if max_drop is None else suite_budgets(max_drop, self.full_suite)
         self._batch_size = batch_size
         self._items = ValidationItems(self.full_suite, maker, self.budgets, [], "A repair with max_drop chooses")
         self._suite = self._items.suite
@@ -43,7 +43,7 @@ class BudgetCheck:
 
     def _scores(self, model: torch.nn.Module, suite: Suite) -> dict[str, Scores]:
         runner = Runner(model, suite.encoder, self._batch_size, Ranks())
-        return suite.judge(runner.answer(suite.requests))
+        return suite.judge(runner.answer(suite.requests, drafts=suite.drafts))
 
     def score_base(self, model: torch.nn.Module) -> None:
         """Score the base model on the validation items. Call this before `passes`."""
@@ -51,7 +51,7 @@ class BudgetCheck:
         check_base_scores(self._base_scores)
 
     def passes(self, model: torch.nn.Module) -> bool:
-        """Return whether the model should pass every budget in the report, and still ends its answers."""
+        """Return whether the model should pass every budget in the report, and its health checks."""
         scores = self._scores(model, self._suite.following(self._base_scores))
         limits = budget_limits(self._suite, self._base_scores, self.budgets)
         predictions = self._items.predict(self._base_scores, scores)
@@ -60,6 +60,7 @@ class BudgetCheck:
             name: max(prediction.upper_bound, prediction.drop.interval()[1]) for name, prediction in predictions.items()
         }
         report = paired_report(self._suite, self._base_scores, scores, self.budgets, None)
-        if any(result.runs_on for result in report.slices.values()):
+        is_unhealthy = any(check.verdict == "fail" for check in report.health)
+        if is_unhealthy or any(result.runs_on for result in report.slices.values()):
             return False
         return all(upper_bounds[name] <= limit for name, limit in limits.items())

@@ -23,7 +23,7 @@ from replay_trainer.distributed.copies import free_memory
 from replay_trainer.evaluate.comparison import compare_all
 from replay_trainer.evaluate.item_maker import ItemMaker
 from replay_trainer.evaluate.slices import Slice, is_target, load_slices
-from replay_trainer.evaluate.standard_suite import SUITE_MAX_LENGTH
+from replay_trainer.evaluate.standard_suite import DEFAULT_SUITE, SUITE_MAX_LENGTH
 from replay_trainer.files import PathLike
 from replay_trainer.inference.features import ColumnFeatures
 from replay_trainer.methods.filtering import FILTER_ROWS
@@ -42,7 +42,6 @@ from replay_trainer.replay.sources import ReplayData
 from replay_trainer.report.findings import Overlaps
 from replay_trainer.report.report import Report
 
-DEFAULT_SUITE = "standard:quick"
 _NEW_VALIDATION = SplitSize(rows=96, tokens=5000)
 _OLD_VALIDATION = SplitSize(rows=24, tokens=2500)
 _NEW_REPORTED = SplitSize(rows=256)

@@ -77,6 +77,7 @@ def repair_report(reports: Mapping[str, Report], search: Search, chosen: str, ou
         report,
         slices={name: replace(result, has_replay=None) for name, result in report.slices.items()},
         repair=repair,
+        local=replace(report.local, tuned=str(output)),
         settings=report.settings | {"tuned": report.settings["tuned"] | {"model": model_name}},
         provenance=provenance,
         notices=notices,

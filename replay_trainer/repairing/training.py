@@ -110,6 +110,7 @@ def train(
             new,
             callbacks=[_AfterEachStep(after_step)],
             replay_dataset=list(old),
+            retention_dataset=False,
             replay_config=config,
             base_model=base,
         )

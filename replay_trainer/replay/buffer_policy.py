@@ -147,7 +147,7 @@ class BufferReplay(FixedReplay):
         if backend.args.dataloader_num_workers:
             raise ValueError("Loader workers cannot read a ReplayBuffer as it fills. Set dataloader_num_workers=0.")
         with private_rng(0):
-            new = backend.new_source()
+            new = backend.train_source()
             self.filler = BufferFiller(backend, buffer, new)
         self.buffer = buffer
         if any(is_raw(entry.row) for entry in buffer._entries) and not is_raw(self.filler.sample[0]):

@@ -33,7 +33,7 @@ class FixedReplay(OwnLoaderPolicy):
     Args:
         replay: The replay sources. They follow the new data, `sources[NEW]`, in `sources`.
         ratio: The share of all rows that are replay. None if a subclass chooses the share.
-        new: The result of `backend.new_source()`, if it was already called. A stream may be readable only once.
+        new: The result of `backend.train_source()`, if it was already called. A stream may be readable only once.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class FixedReplay(OwnLoaderPolicy):
                 source.collator = backend.collator()
         self._collator = trainer.data_collator
         with private_rng(self.seed):
-            new = new or backend.new_source()
+            new = new or backend.train_source()
             if new.size is None and backend.args.max_steps <= 0:
                 raise ValueError("train_dataset is a stream, which has no epochs. Set max_steps.")
             if new.size is not None:

@@ -14,7 +14,7 @@ from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest
 from replay_trainer.inference.generation import GenerationSettings, generate
-from replay_trainer.inference.prefix_tree import tree_width
+from replay_trainer.inference.kv_slots import longest_slot
 from replay_trainer.inference.thoughts import has_thought, may_think
 from replay_trainer.scoped import evaluating, private_rng
 
@@ -95,14 +95,14 @@ class Sampler:
         return [Sample(*self._samples[key]) for key in keys]
 
     @cached_property
-    def _tree_width(self) -> int:
-        """The longest sequence for which rows may share a prefix tree, or 0 if they may not.
+    def _longest_slot(self) -> float:
+        """The longest sequence for continuous batching, or 0 if the model cannot use it.
 
-        A sharded model gets 0: its ranks must run equally many passes, which only ordinary generation ensures.
+        A sharded model cannot: its ranks must run equally many passes, which only ordinary generation ensures.
         """
         if self.encoder.kind != "causal" or is_sharded(self._model):
             return 0
-        return tree_width(self._model, self.ranks.device or input_device(self._model)) or 0
+        return longest_slot(self._model, self.ranks.device or input_device(self._model))
 
     def _draw(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int]) -> list[Sample]:
         model = self._model
@@ -111,7 +111,7 @@ class Sampler:
         uniforms = np.array([np.random.default_rng(seed).random(limit, np.float32) for seed in seeds])
         numbers = torch.from_numpy(uniforms).to(device)
 
-        def choose(scores: torch.Tensor, rows: list[int], step: int) -> torch.Tensor:
+        def choose(scores: torch.Tensor, rows: list[int], steps: list[int]) -> torch.Tensor:
             """Sample each row's next token by inverse transform sampling, from the row's own random numbers."""
             if not self.temperature:
                 return scores.argmax(1)
@@ -119,14 +119,18 @@ class Sampler:
             if cumulative[:, -1].isnan().any():
                 raise ValueError("The model's outputs are not finite, so it cannot write rows. Try a wider dtype.")
             chosen = torch.searchsorted(
-                cumulative, numbers[rows, step, None].to(cumulative.device) * cumulative[:, -1:], right=True
+                cumulative, numbers[rows, steps, None].to(cumulative.device) * cumulative[:, -1:], right=True
             )
             return chosen[:, 0].clamp(max=cumulative.shape[1] - 1)
 
         with evaluating(model), private_rng(0):
-            share_prefix = max(map(len, contexts)) + limit <= self._tree_width
+            fits = max(map(len, contexts)) + limit <= self._longest_slot
             settings = GenerationSettings(
-                limit, choose, extra_end_tokens=ends, share_prefix=share_prefix, synced=is_sharded(model)
+                [limit] * len(contexts),
+                choose,
+                extra_end_tokens=ends,
+                slots=len(contexts) if fits else 0,
+                synced=is_sharded(model),
             )
             generated = [completion.ids for completion in generate(model, self.encoder, contexts, device, settings)]
         samples = []

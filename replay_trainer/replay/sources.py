@@ -13,7 +13,7 @@ import datasets
 import numpy as np
 
 from replay_trainer.config.replay import DEFAULT_REPLAY_RATIO, ReplaySettings
-from replay_trainer.config.settings import OLD_ROWS, REPLAY, REPLAY_OR_OLD_ROWS, SELF_REPLAY
+from replay_trainer.config.settings import OLD_ROWS, REPLAY, REPLAY_OR_EWC_DATASET, SELF_REPLAY
 from replay_trainer.config.values import NumbersByName
 from replay_trainer.data.columns import Row
 from replay_trainer.data.layouts import standard_row, to_trl_format
@@ -73,7 +73,7 @@ def data_given(config: ReplaySettings, replay_dataset: object, ignored: Containe
     old_rows = [getattr(config, name) for name in config.tagged(OLD_ROWS) if name not in ignored]
     return {
         REPLAY: replay_dataset is not None,
-        REPLAY_OR_OLD_ROWS: replay_dataset is not None or bool(old_rows),
+        REPLAY_OR_EWC_DATASET: replay_dataset is not None or bool(old_rows),
         SELF_REPLAY: any(split_self_source(data)[1] for data in (replay_dataset, *old_rows)),
     }
 
@@ -245,7 +245,7 @@ class ReplayRows:
         if not given.parts:
             return []
         encoder = self._backend.encoder()
-        is_collated = self._backend.collated_rows()
+        is_collated = self._backend.collator_reads_row()
         as_new = self._backend.row_formatter()
         standard = training_layout(encoder)
 

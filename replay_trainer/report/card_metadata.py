@@ -48,7 +48,7 @@ def with_results(text: str, report: Report, model_name: str) -> str:
     try:
         index = [dict(entry) for entry in metadata.get(_INDEX_KEY) or [{"name": model_name}]]
         existing = index[0].get("results") or []
-        others = [result for result in existing if result.get("dataset", {}).get("type") != DATASET_TYPE]
+        others = [result for result in existing if not _is_ours(result)]
     except (AttributeError, TypeError, ValueError):
         raise ValueError(
             f"its metadata must be a mapping, whose {_INDEX_KEY} is a list of models with results."
@@ -71,6 +71,12 @@ def with_results(text: str, report: Report, model_name: str) -> str:
         return dump_yaml(wanted)
 
 
+def _is_ours(result: Mapping[str, Any]) -> bool:
+    """Return whether this package wrote a result. On a public dataset, the card's owner may have results too."""
+    dataset = result.get("dataset", {})
+    return dataset.get("type") == DATASET_TYPE or (dataset.get("args") or {}).get("measured_by") == "replay_trainer"
+
+
 def dump_yaml(metadata: Mapping[str, object]) -> str:
     return yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=1000)
 
@@ -91,10 +97,26 @@ def _replace_index_block(text: str, block: str) -> str:
 
 def _index_result(name: str, result: SliceResult, task: str) -> Mapping[str, object]:
     unit = UNITS[result.unit]
-    metrics = [{"type": result.metric, "value": round(float(result.score), 4), "name": f"{result.metric} ({unit})"}]
+    metric = result.metric.removeprefix("lm-eval ") if result.benchmark else result.metric
+    metrics = [
+        {
+            "type": metric.partition(",")[0] if result.benchmark else metric,
+            "value": round(float(result.score), 4),
+            "name": f"{metric} ({unit})",
+        }
+    ]
     if not result.is_target:
         drop = round(float(result.drop), 4) + 0.0
         metrics.append({"type": "retention_drop", "value": drop, "name": f"Drop from the base model ({unit})"})
+    if benchmark := result.benchmark:
+        dataset = {
+            "name": f"{benchmark['name']} ({benchmark['num_fewshot']}-shot, {result.n:,} items)",
+            "type": benchmark["dataset"],
+            **({"config": benchmark["config"]} if benchmark["config"] else {}),
+            "split": benchmark["split"],
+            "args": {"num_few_shot": benchmark["num_fewshot"], "items": result.n, "measured_by": "replay_trainer"},
+        }
+        return {"task": {"type": task}, "dataset": dataset, "metrics": metrics}
     title = f"{'Target' if result.is_target else 'Retention'}: {name}"
     # The Hub's client merges results that differ only in the dataset's name, so the slice goes in its config.
     return {

@@ -1,4 +1,7 @@
-"""ACC, BWT, FWT and forgetting, from the score on each task after each task was trained."""
+"""Continual-learning metrics, from the score on each task after each task was trained.
+
+They are final accuracy (ACC), backward transfer (BWT), forward transfer (FWT) and forgetting.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -9,7 +12,7 @@ from typing import cast
 
 from replay_trainer.files import Json
 
-Row = list[float | None]
+ScoreRow = list[float | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +93,7 @@ def continual_metrics(
     all_but_first = range(1, count)
 
     def gain(score: float | None, reference: float | None) -> float:
-        return sign * (cast(float, score) - cast(float, reference)) + 0.0
+        return sign * (cast(float, score) - cast(float, reference)) + 0.0  # Adding 0.0 turns -0.0 into 0.0.
 
     def transfer(argument: str, given: object, rows_back: int) -> dict[Hashable, float] | None:
         """Compare each task's score, `rows_back` tasks before its own training ended, with the `given` scores."""
@@ -123,16 +126,16 @@ def _as_list(values: object, where: str) -> list[object]:
     return list(values)
 
 
-def _as_scores(values: object, where: str) -> Row:
+def _as_scores(values: object, where: str) -> ScoreRow:
     """Return the values as floats, with None for NaN. `where` names them in errors."""
     entries = _as_list(values, where)
     for value in entries:
         if value is not None and (not isinstance(value, Real) or isinstance(value, bool) or math.isinf(value)):
             raise ValueError(f"{where} holds {value!r:.60}, which is not a finite number.")
-    return [None if value is None or math.isnan(value) else float(value) for value in cast(Row, entries)]
+    return [None if value is None or math.isnan(value) else float(value) for value in cast(ScoreRow, entries)]
 
 
-def _as_square_matrix(matrix: object) -> list[Row]:
+def _as_square_matrix(matrix: object) -> list[ScoreRow]:
     """Check the score matrix, and return it with its rows padded with None."""
     rows = [_as_scores(row, f"Row {i} of the matrix") for i, row in enumerate(_as_list(matrix, "The matrix"))]
     count = len(rows)
@@ -159,17 +162,17 @@ class SequenceResult:
         matrix, base, isolated: As `continual_metrics` takes them.
         plain: The matrix of plain fine-tuning on the same tasks.
         items: How many test items each task has.
-        bwt_intervals: The paired 95% interval of each earlier task's BWT.
+        bwt_intervals: The 95% interval of each earlier task's BWT, paired over its test items.
         seconds: The time that each task took, without scoring the tasks.
-        settings: What was carried from task to task.
+        settings: The sequence's settings, such as its buffer's size.
     """
 
     tasks: list[str]
-    matrix: list[Row]
+    matrix: list[ScoreRow]
     unit: str = "accuracy"
-    base: Row | None = None
-    isolated: Row | None = None
-    plain: list[Row] | None = None
+    base: ScoreRow | None = None
+    isolated: ScoreRow | None = None
+    plain: list[ScoreRow] | None = None
     items: dict[str, int] = field(default_factory=dict)
     bwt_intervals: dict[str, list[float]] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -184,7 +187,7 @@ class SequenceResult:
     def plain_metrics(self) -> ContinualMetrics | None:
         return None if self.plain is None else self._metrics(self.plain)
 
-    def _metrics(self, matrix: list[Row]) -> ContinualMetrics:
+    def _metrics(self, matrix: list[ScoreRow]) -> ContinualMetrics:
         return continual_metrics(
             matrix, base=self.base, isolated=self.isolated, tasks=self.tasks, lower_is_better=self.unit != "accuracy"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from replay_trainer.report.continual import ContinualMetrics, Row, SequenceResult
+from replay_trainer.report.continual import ContinualMetrics, ScoreRow, SequenceResult
 from replay_trainer.report.text import UNITS, number
 
 
@@ -27,7 +27,7 @@ def table(result: SequenceResult) -> tuple[list[str], list[list[str]]]:
         values = [(by_task or {}).get(task) for task in tasks] + [mean]
         return ["" if value is None else number(value, unit, signed) for value in values]
 
-    def scores(row: Row | None) -> list[str]:
+    def scores(row: ScoreRow | None) -> list[str]:
         return column({task: value for task, value in zip(tasks, row or (), strict=False) if value is not None})
 
     columns = {

@@ -1,19 +1,31 @@
-"""Formats a report's table, verdict and notes, for a terminal or for Markdown."""
+"""A report's tables, verdict and notes as plain text, which the terminal, Markdown and HTML all show."""
 
-import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from replay_trainer.report.findings import (
+    Findings,
+    HealthCheck,
+    Overlaps,
+    SliceResult,
+    Training,
+    is_pending,
+    results_by_budget_name,
+)
+from replay_trainer.report.text import UNITS, number
 
-from replay_trainer.report import continual_display, repair_display
-from replay_trainer.report.findings import Findings, Overlaps, SliceResult, Training, is_pending, results_by_budget_name
-from replay_trainer.report.text import UNITS, number, one_line, quoted
-
-_RULE_UNDER_HEADER = box.Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)  # Any terminal or pipe can encode it.
+# What each health check looks for: as a label, and as a clause about the model.
+HEALTH_CHECKS = {
+    "training_format": ("training format out of place", "answers unrelated prompts in the training data's format"),
+    "same_answer": ("same answer to other prompts", "gives the same answer to different prompts"),
+    "loops": ("loops", "repeats itself until the token limit"),
+    "no_end": ("no end token", "does not end its answers"),
+    "empty": ("empty answers", "gives empty answers"),
+    "language": ("another language", "answers in another language"),
+    "lost_thinking": ("no thinking", "has stopped thinking before it answers"),
+    "unclosed_thinking": ("thinking never closed", "does not finish thinking"),
+    "malformed_call": ("tool calls that do not parse", "writes tool calls that do not parse"),
+}
 FROM_START = "This run did not start at the base. These are the drops from the model that it started from:"
 _REPLAY_ROW_KEYS = ("replay_source_weights", "replay_weight", "replay_loss_mean", "row_share", "token_share")
 # The label and the format of each count in `Training["trained"]`, in the order shown.
@@ -58,6 +70,22 @@ def from_start_table(report: Findings) -> tuple[list[str], list[list[str]], list
     """Return the header, rows and numeric columns for the drops from the model that the run started from."""
     header, numeric = (["Start" if name == "Base" else name for name in names] for names in columns(report))
     return header, [_row(report, name, result, [], "") for name, result in report.from_start.items()], numeric
+
+
+def health_table(checks: list[HealthCheck]) -> tuple[list[str], list[list[str]], list[str]]:
+    """Return the header, rows and numeric columns for some health checks."""
+    numeric = ["n", "Base", "Tuned", "Rise", "95% interval"]
+    rows = []
+    for check in checks:
+        figures = [f"{check.base:.1f}%", f"{check.tuned:.1f}%", f"{check.rise:+z.1f}"]
+        bounds = f"{check.low:+z.1f} to {check.high:+z.1f}"
+        rows.append([HEALTH_CHECKS[check.check][0], check.where, str(check.n), *figures, bounds, check.verdict])
+    return ["Health check", "In", *numeric, "Verdict"], rows, numeric
+
+
+def notable_checks(report: Findings) -> list[HealthCheck]:
+    """Return the health checks whose rise is unlikely to be chance."""
+    return [check for check in report.health if check.low > 0]
 
 
 def _row(report: Findings, name: str, result: SliceResult, middle_scores: list[float], no_budget: str) -> list[str]:
@@ -106,6 +134,8 @@ def verdict_line(report: Findings) -> str:
 
     if report.verdict == "fail":
         reasons = "".join(f" {fault}" for fault in report.faults)
+        for check in dict.fromkeys(check.check for check in report.health if check.verdict == "fail"):
+            reasons += f" It {HEALTH_CHECKS[check][1]}."
         reasons += listing("Its outputs are not finite on", lambda s: not math.isfinite(s.drop))
         reasons += listing("The model is over its retention budget on", is_over_budget)
         reasons += listing("It has stopped ending its turns on", lambda s: s.runs_on and s.verdict == "fail")
@@ -152,6 +182,10 @@ def notes(report: Findings) -> Iterator[str]:
             for unit, mean in report.overall.items()
         )
         yield f"Overall drop, the signed mean with its 95% interval: {' and '.join(means)}."
+    if left_out := [name for name, result in retained.items() if not result.is_in_mean]:
+        yield f"Left out of that mean (likelihoods, low base scores, or no part of the suite): {', '.join(left_out)}."
+    if report.health and not notable_checks(report):
+        yield "No health check on the generated answers shows a rise."
     if report.forgetting:
         means = (f"{number(value, unit)} {UNITS[unit]}" for unit, value in report.forgetting.items())
         yield f"Mean forgetting, with gains counted as 0: {' and '.join(means)}."
@@ -161,7 +195,7 @@ def notes(report: Findings) -> Iterator[str]:
     at_zero = ", ".join(
         name
         for name, result in retained.items()
-        if result.unit == "accuracy" and result.base == 0 and result.max_drop is None
+        if result.unit == "accuracy" and result.base == 0 and result.max_drop is None and result.is_in_mean
     )
     if at_zero:
         yield f"The base model scores 0 on these slices, so they cannot show a drop: {at_zero}."
@@ -271,53 +305,3 @@ def worst_first(report: Findings) -> list[tuple[str, SliceResult]]:
     """Return the slices that have examples, with the largest drop first."""
     with_examples = [(name, result) for name, result in report.slices.items() if result.examples]
     return sorted(with_examples, key=lambda pair: -pair[1].drop)
-
-
-def table_lines(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str]) -> list[str]:
-    """Return the lines of a plain-text table. The `numeric` columns are right-aligned."""
-    table = Table(box=_RULE_UNDER_HEADER, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in header:
-        table.add_column(column, justify="right" if column in numeric else "left", no_wrap=True)
-    for row in rows:
-        table.add_row(*(Text(one_line(cell)) for cell in row))
-    page = io.StringIO()
-    Console(file=page, width=1000, color_system=None, force_jupyter=False).print(table)
-    return [line.rstrip() for line in page.getvalue().splitlines()]
-
-
-def as_text(report: Findings) -> str:
-    """Return the report as it is printed in a terminal."""
-    lines = []
-    if report.sequence:
-        header, rows = continual_display.table(report.sequence)
-        lines += [*table_lines(header, rows, header[1:]), ""]
-        lines += [f"- {one_line(note)}" for note in continual_display.notes(report.sequence)]
-        if not report.slices:
-            return "\n".join(lines + [f"- {one_line(notice)}" for notice in report.notices])
-        lines.append("")
-    header, numeric = columns(report)
-    lines += [*table_lines(header, table_rows(report), numeric), ""]
-    if report.from_start:
-        lines += [FROM_START, *table_lines(*from_start_table(report)), ""]
-    if report.repair:
-        lines.append(one_line(repair_display.outcome(report, report.repair)))
-    lines.append(one_line(verdict_line(report)))
-    lines += [f"- {one_line(note)}" for note in notes(report)]
-    if "base" in report.settings:
-        lines.append(f"- Measured against {one_line(base_name(report))}.")
-    return "\n".join([*lines, *_example_lines(report)])
-
-
-def _example_lines(report: Findings) -> Iterator[str]:
-    """Yield one example for each slice, or all of them for a slice that failed or clearly dropped."""
-    slices = worst_first(report)
-    has_room = len(slices) <= 7  # With more, the table would scroll out of sight.
-    label = "now:  " if report.repair else "tuned:"
-    for name, result in slices:
-        verb = "Drifted" if result.unit == "drift" else "Broke"
-        shows_all = has_room and (result.verdict == "fail" or result.low > 0)
-        for example in result.examples if shows_all else result.examples[:1]:
-            yield ""
-            yield f"{verb} in {one_line(name)}: {quoted(example.prompt, keep_end=True)}".rstrip()
-            yield f"  base:  {quoted(example.base)}"
-            yield f"  {label} {quoted(example.tuned)}"

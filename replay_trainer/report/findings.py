@@ -96,6 +96,46 @@ class Training(TypedDict):
     auto: NotRequired[AutoChoices]
 
 
+class Benchmark(TypedDict):
+    """A public benchmark: its usual name, its data on the Hub, and the number of worked examples in each prompt."""
+
+    name: str
+    dataset: str
+    config: str | None
+    split: str
+    num_fewshot: int
+
+
+class ItemResult(TypedDict):
+    """Both models' output and score on one item.
+
+    A score is from 0 to 1, or per token for a loss or drift. It is None if a server failed on the item. For drift,
+    `token_kl` pairs each token of the base model's answer with the KL there.
+    """
+
+    slice: str
+    index: int
+    prompt: str
+    expected: str
+    base: str
+    tuned: str
+    base_score: float | None
+    tuned_score: float | None
+    token_kl: NotRequired[list[tuple[str, float]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalFacts:
+    """The paths, scope and times of this run, for the printed diagnosis. They are never stored or published."""
+
+    base: str | None = None
+    tuned: str | None = None
+    train_data: Sequence[str] = ()
+    scope: str | None = None
+    scoring_seconds: float | None = None
+    training_seconds: float | None = None
+
+
 @dataclass(frozen=True)
 class Example:
     """An item that the base model got right and the tuned model gets wrong, or that has drifted far."""
@@ -107,11 +147,39 @@ class Example:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HealthCheck:
+    """How often each model's generated answers show one sign of damage.
+
+    Attributes:
+        check: `training_format`, `same_answer`, `loops`, `no_end`, `empty`, `language`, `lost_thinking`,
+            `unclosed_thinking` or `malformed_call`.
+        where: The slice, or the name of the standard suite, whose slices are checked together.
+        base, tuned: The percent of the `n` answers that show it.
+        rise, low, high: The difference, and its paired 95% interval.
+        verdict: `fail` for a clear rise, or `intended` for one that `scope="everywhere"` allows. Otherwise it is
+            `unclear` if the rise is over the tolerance and its interval is not, and else `pass`.
+        example: An item on which only the tuned model shows it.
+    """
+
+    check: str
+    where: str
+    base: float
+    tuned: float
+    rise: float
+    low: float
+    high: float
+    n: int
+    verdict: str
+    example: Example | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class SliceResult:
     """The base and the tuned model's results on one slice.
 
     Attributes:
-        metric: How its items are judged; `accuracy` where they differ.
+        metric: How its items are judged; `accuracy` where they differ, and `likelihood` for a slice of the standard
+            suite on which nothing is generated.
         unit: `loss`, in nats per token; `accuracy`, in points out of 100; `error_rate`, in errors per 100; or `drift`,
             the KL from the base model in nats per token.
         base: The base model's score.
@@ -124,6 +192,8 @@ class SliceResult:
         max_drop: Its budget, in its unit.
         max_drop_percent: The budget in percent of the base score, if it was given that way.
         is_target: Whether it is meant to change, and so never counts as forgetting.
+        is_in_mean: Whether it counts in the overall drop.
+        benchmark: Which public benchmark it is, if any.
         items_to_decide: About how many items would decide an inconclusive slice.
         base_cut_short, tuned_cut_short: Generations that reached the token limit.
         base_never_answered: Whether the base model scored 0 with every answer cut short.
@@ -167,6 +237,8 @@ class SliceResult:
     changed: float | None = None
     unanswered: dict[str, int] = field(default_factory=dict)
     incomplete: dict[str, int] = field(default_factory=dict)
+    is_in_mean: bool = True
+    benchmark: Benchmark | None = None
 
 
 class RepairCandidate(TypedDict):
@@ -216,6 +288,9 @@ class Findings:
     repair: Repair | None = None
     from_start: dict[str, SliceResult] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)
+    health: list[HealthCheck] = field(default_factory=list)
+    items: list[ItemResult] = field(default_factory=list, compare=False)
+    local: LocalFacts = field(default=LocalFacts(), compare=False)
 
     @property
     def verdict(self) -> str | None:
@@ -227,7 +302,7 @@ class Findings:
         verdicts = {result.verdict for result in results} - {None}
         if is_pending(self):
             return None
-        if self.faults or "fail" in verdicts:
+        if self.faults or "fail" in verdicts or any(check.verdict == "fail" for check in self.health):
             return "fail"
         if not (verdicts or any(result.max_drop is not None for result in results)):
             return None
@@ -246,10 +321,10 @@ class Findings:
 
     @property
     def forgetting(self) -> dict[str, float]:
-        """For each unit, the mean of max(drop, 0) over its non-target slices, so that a gain never hides a loss."""
+        """For each unit, the mean of max(drop, 0) over the slices in its mean, so that a gain never hides a loss."""
         drops: dict[str, list[float]] = {}
         for result in self.slices.values():
-            if not result.is_target:
+            if result.is_in_mean and not result.is_target:
                 drops.setdefault(result.unit, []).append(0.0 if result.drop < 0 else result.drop)
         return {unit: sum(values) / len(values) for unit, values in drops.items()}
 

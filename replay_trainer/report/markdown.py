@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from replay_trainer.report import display, repair_display
+from replay_trainer.report.diagnosis import diagnose
 from replay_trainer.report.findings import AutoChoices, Findings
 from replay_trainer.report.text import markdown_text, one_line, quoted
 
@@ -32,7 +33,11 @@ def figures(report: Findings) -> Iterator[str]:
     if report.from_start:
         yield display.FROM_START
         yield table(*display.from_start_table(report))
+    if checks := display.notable_checks(report):
+        yield table(*display.health_table(checks))
     yield bullets(display.notes(report))
+    if diagnosis := diagnose(report, is_private=False):
+        yield markdown_text(f"{diagnosis.finding} {diagnosis.cost}")
 
 
 def examples(report: Findings) -> Iterator[str]:

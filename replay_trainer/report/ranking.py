@@ -8,7 +8,7 @@ from statistics import fmean
 
 from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
 from replay_trainer.privacy import may_quote
-from replay_trainer.report import display, markdown, plots
+from replay_trainer.report import display, markdown, plots, terminal
 from replay_trainer.report.findings import EXIT_CODES, SliceResult, results_by_budget_name
 from replay_trainer.report.report import Report, report_json, stored_report
 from replay_trainer.report.text import UNITS, markdown_text, number, one_line
@@ -78,7 +78,7 @@ class Ranking:
 
     def __str__(self) -> str:
         header, rows = self._table()
-        lines = [*display.table_lines(header, rows, header[1:-2]), "", one_line(self._verdict_line())]
+        lines = [*terminal.table_lines(header, rows, header[1:-2]), "", one_line(self._verdict_line())]
         return "\n".join(lines + [f"- {one_line(note)}" for note in self._notes()])
 
     __repr__ = __str__

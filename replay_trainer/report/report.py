@@ -1,18 +1,20 @@
 """The retention report, and its JSON format."""
 
+import json
 import math
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from replay_trainer.files import PathLike, read_stored, stored_json, write_atomically
+from replay_trainer.files import PathLike, null_if_not_finite, read_stored, stored_json, write_atomically
 from replay_trainer.privacy import may_quote
-from replay_trainer.report import markdown
+from replay_trainer.report import html, markdown
 from replay_trainer.report.continual import SequenceResult
-from replay_trainer.report.display import as_text
-from replay_trainer.report.findings import Example, Findings, Repair, SliceResult
+from replay_trainer.report.findings import Example, Findings, HealthCheck, Repair, SliceResult
+from replay_trainer.report.terminal import as_text
 
 FORMAT_VERSION = 3
+ITEMS_VERSION = 1
 # JSON has no NaN or infinity, so these are stored as null.
 _NOT_FINITE = {"score": math.nan, "drop": math.nan, "low": -math.inf, "high": math.inf}
 
@@ -36,6 +38,8 @@ class Report(Findings):
         from_start: From a trainer that did not start at the base, as with `base_model`: the drops from the model that
             it started from. Those count in the verdict where that model was better than the base.
         faults: Problems that fail the model regardless of the budget, such as weights that are not finite.
+        health: The health checks on generated answers, such as for loops. A clear rise fails the model.
+        items: Both models' output and score on every item. `save` does not store them.
     """
 
     def save(self, path: PathLike, *, include_examples: bool | None = None) -> None:
@@ -45,6 +49,22 @@ class Report(Findings):
         uploaded.
         """
         write_atomically(path, report_json(self, may_quote(path, include_examples)))
+
+    def save_html(self, path: PathLike, *, include_examples: bool | None = None) -> None:
+        """Write one self-contained page, with the verdict, the slices, and both models' answers to every item.
+
+        By default the items are left out of a file in a model's folder, which may be uploaded.
+        """
+        write_atomically(path, html.page(self, may_quote(path, include_examples), with_paths=may_quote(path, None)))
+
+    def save_jsonl(self, path: PathLike) -> None:
+        """Write `items`, one on each line. Each line also has the file's `format` and `version`."""
+        check_may_save_items(path)
+        if not self.items:
+            raise ValueError("This report has no items, since a saved report does not keep them. Run compare again.")
+        header = {"format": "replay_trainer.items", "version": ITEMS_VERSION}
+        lines = (json.dumps(null_if_not_finite(header | dict(item))) + "\n" for item in self.items)
+        write_atomically(path, "".join(lines))
 
     @classmethod
     def load(cls, path: PathLike) -> "Report":
@@ -62,6 +82,13 @@ class Report(Findings):
     __repr__ = __str__
 
 
+def check_may_save_items(path: PathLike) -> None:
+    if not may_quote(path, None):
+        raise ValueError(
+            f"{path} is in a model's folder, where the items could be uploaded. Put it in _replay/, or elsewhere."
+        )
+
+
 def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
     """Build a report from its parsed JSON. `path` is for the error message."""
     try:
@@ -73,6 +100,7 @@ def stored_report(stored: dict[str, Any], path: PathLike) -> Report:
         rest["repair"] = stored.get("repair") and _load_repair(stored["repair"])
         rest["from_start"] = {name: _load_result(result) for name, result in stored.get("from_start", {}).items()}
         rest["faults"] = stored.get("faults", [])
+        rest["health"] = list(map(_load_health_check, stored.get("health", [])))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a whole report: {error!r}.") from None
     return Report(slices=slices, provenance=stored.get("provenance"), **rest)
@@ -115,27 +143,26 @@ def report_json(report: Report, include_examples: bool) -> str:
     """Return the report as the JSON text that `Report.save` writes."""
     if not include_examples:
         repair = report.repair and replace(report.repair, tuned=_without_examples(report.repair.tuned))
-        report = replace(report, slices=_without_examples(report.slices), repair=repair)
-    content = {"verdict": report.verdict, "forgetting": report.forgetting, **asdict(report)}
+        health = [replace(check, example=None) for check in report.health]
+        report = replace(report, slices=_without_examples(report.slices), repair=repair, health=health)
+    content = {"verdict": report.verdict, "forgetting": report.forgetting, **asdict(replace(report, items=[]))}
+    del content["items"], content["local"]
     content = {key: value for key, value in content.items() if value or key not in ("sequence", "repair")}
-    return stored_json("report", FORMAT_VERSION, {key: _null_if_not_finite(value) for key, value in content.items()})
+    return stored_json("report", FORMAT_VERSION, {key: null_if_not_finite(value) for key, value in content.items()})
 
 
 def _without_examples(results: dict[str, SliceResult]) -> dict[str, SliceResult]:
     return {name: replace(result, examples=[]) for name, result in results.items()}
 
 
-def _null_if_not_finite(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _null_if_not_finite(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [_null_if_not_finite(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _load_result(stored: dict[str, Any]) -> SliceResult:
     restored = {name: value for name, value in _NOT_FINITE.items() if stored[name] is None}
     return SliceResult(**{**stored, **restored, "examples": [Example(**example) for example in stored["examples"]]})
+
+
+def _load_health_check(stored: dict[str, Any]) -> HealthCheck:
+    restored = {name: _NOT_FINITE[name] for name in ("low", "high") if stored[name] is None}
+    return HealthCheck(**{**stored, **restored, "example": stored["example"] and Example(**stored["example"])})
 
 
 def _load_repair(stored: dict[str, Any]) -> Repair:

@@ -8,11 +8,13 @@ from replay_trainer.files import PRIVATE_FOLDER, write_atomically
 from replay_trainer.models.loading import origins
 from replay_trainer.models.location import ADAPTER_CONFIG, Location
 from replay_trainer.report.card import REPORT_FILE, is_report, remove_report, write_model_card
+from replay_trainer.report.findings import is_pending
 from replay_trainer.report.licence import Licence
 from replay_trainer.report.report import Report, pending
 from replay_trainer.training.backend import TrainerBackend
 
 PRIVATE_REPORT = f"{PRIVATE_FOLDER}/report.json"
+PRIVATE_PAGE = f"{PRIVATE_FOLDER}/report.html"
 EARLIER_REPORT = f"{PRIVATE_FOLDER}/earlier_report.json"
 EARLIER_WEIGHTS = f"{PRIVATE_FOLDER}/earlier_weights"
 
@@ -21,6 +23,11 @@ def _weight_files(folder: Path) -> dict[Path, int]:
     """Return the modification time of each weight file in the folder."""
     paths = (path for kind in ("safetensors", "bin") for path in Path(folder).resolve().glob(f"*model*.{kind}"))
     return {path: path.stat().st_mtime_ns for path in paths}
+
+
+def _remove_private_report(folder: Path) -> None:
+    for name in (PRIVATE_REPORT, PRIVATE_PAGE):
+        Path(folder, name).unlink(missing_ok=True)
 
 
 class Cards:
@@ -105,7 +112,7 @@ class Cards:
             self._set_aside_earlier_files(folder, has_failed and replaces_earlier and not self._earlier_run_failed)
         if not has_report and self._backend.ranks.index == 0:
             remove_report(folder)
-            Path(folder, PRIVATE_REPORT).unlink(missing_ok=True)
+            _remove_private_report(folder)
 
     def write(self, report: Report, folder: Path, include_examples: bool) -> None:
         """Write the card and the report. The verdict is withheld while `folder` holds an earlier run's weights.
@@ -118,5 +125,9 @@ class Cards:
         self._licence.add_to(Path(folder))
         if report.slices or report.sequence:
             report.save(self._backend.output_dir / PRIVATE_REPORT)
+            if is_pending(report):  # Any page there is an earlier run's.
+                (self._backend.output_dir / PRIVATE_PAGE).unlink(missing_ok=True)
+            else:
+                report.save_html(self._backend.output_dir / PRIVATE_PAGE)
         elif not has_earlier_weights:
-            Path(folder, PRIVATE_REPORT).unlink(missing_ok=True)
+            _remove_private_report(folder)

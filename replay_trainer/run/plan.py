@@ -30,6 +30,7 @@ class Options:
     """The arguments that a trainer was given, beside its parent's.
 
     Attributes:
+        may_add_suite: Whether the standard suite is still to be added, if the run has no retention data and it fits.
         policy_factory: Makes the batch policy for RoD or a live buffer.
         task: In a sequence, the task.
         task_methods: The built-in methods that act between tasks. The sequence makes these, not the run.
@@ -39,6 +40,7 @@ class Options:
     config: ReplayConfig
     replay_dataset: object = None
     retention_dataset: list[Slice] | None = None
+    may_add_suite: bool = False
     methods: Sequence[Method] = ()
     base_model: object = None
     policy_factory: PolicyFactory | None = None
@@ -54,15 +56,17 @@ class RunPlan:
         config: The user's config, with the default loss weights filled in.
         methods: All the methods by name, in the order that their hooks run.
         config_methods: The methods that config fields turned on, as opposed to those passed as `methods`.
+        has_protection: Whether it trains differently from the parent trainer.
         is_on: Whether the run does anything that the parent trainer would not.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, rows: ReplayRows | None = None) -> None:
         self.options = options
         has_replay = options.replay_dataset is not None
         has_retention = options.retention_dataset is not None
-        options.config.check_data({RETENTION: has_retention, REPLAY_OR_RETENTION: has_replay or has_retention})
-        self.rows = ReplayRows(options.config, options.replay_dataset, options.retention_dataset or ())
+        may_report = has_retention or options.may_add_suite
+        options.config.check_data({RETENTION: may_report, REPLAY_OR_RETENTION: has_replay or may_report})
+        self.rows = rows or ReplayRows(options.config, options.replay_dataset, options.retention_dataset or ())
         self.config = options.config.with_default_weights(split_self_source(options.replay_dataset)[1] is not None)
 
         made = self.config.make_methods(has_replay)
@@ -73,7 +77,8 @@ class RunPlan:
         for method in self.methods.values():
             self._check_has_data(method)
         # All of a sequence's tasks train alike, with options or without.
-        self.is_on = has_replay or has_retention or bool(self.methods) or options.task is not None
+        self.has_protection = has_replay or bool(self.methods) or options.task is not None
+        self.is_on = self.has_protection or has_retention
 
     def _check_has_data(self, method: Method) -> None:
         needs, replay_dataset = needs_of(method), self.options.replay_dataset
@@ -104,7 +109,10 @@ class RunPlan:
     def build(self, context: Context) -> None:
         """Generate and tokenize the replay rows, choose the batch policy, and give each method the context."""
         with private_rng(context.args.seed):
-            _check_base_model(context)
+            _check_base_model(
+                context,
+                trains_against_it=bool(self.methods or self.rows.self_replay_name or self.options.policy_factory),
+            )
             self.rows.attach(context.backend, context.monitor.suite if context.monitor else None)
             # Before the model writes any rows, so that a slice that is too small to split fails at once.
             self._take_validation_items(context)
@@ -142,7 +150,7 @@ class RunPlan:
         return TrainerLoaderPolicy(backend) if self.methods else None
 
 
-def _check_base_model(context: Context) -> None:
+def _check_base_model(context: Context, trains_against_it: bool) -> None:
     """Refuse a `base_model` with another vocabulary, note how it stops generating, and warn that it undoes a tune."""
     base, monitor = context.backend.base, context.monitor
     base.check_tokenizer(context.tokenizer)
@@ -150,7 +158,7 @@ def _check_base_model(context: Context) -> None:
     if monitor and model is not None and hasattr(model, "generation_config"):
         with patched(model, generation_config=base.generation_config or model.generation_config):
             monitor.base_stopping_settings = StoppingSettings.of(model, monitor.suite.encoder)
-    if context.base_model is context.model:
+    if context.base_model is context.model or not trains_against_it:
         return
     context.notices.append(
         "Training was held close to base_model, and not to the model that it started from. That can undo an "

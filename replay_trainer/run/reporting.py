@@ -1,6 +1,7 @@
 """Decides when a run is measured, and builds its report, logs and card."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,9 +15,10 @@ from replay_trainer.files import Json
 from replay_trainer.methods.context import Context
 from replay_trainer.models.checksums import non_finite_weights
 from replay_trainer.report.display import verdict_line
-from replay_trainer.report.findings import AutoChoices, Training, non_finite_weights_fault
+from replay_trainer.report.findings import AutoChoices, LocalFacts, Training, non_finite_weights_fault
 from replay_trainer.report.report import Report, pending
-from replay_trainer.run.cards import Cards
+from replay_trainer.report.text import one_line
+from replay_trainer.run.cards import PRIVATE_PAGE, Cards
 from replay_trainer.run.plan import RunPlan
 from replay_trainer.training.best_model import best_model_metric
 from replay_trainer.training.checkpoints import TRAINED_WEIGHTS_FOLDER
@@ -54,16 +56,31 @@ class Reporter:
         self.cards = Cards(context.backend, self.is_on)
         self._is_training = self._has_returned = self._has_begun = False
         self._non_finite: list[str] = []
+        self._training_seconds: float | None = None
 
     @contextmanager
     def training(self) -> Iterator[None]:
         self._is_training, self._has_returned, self._has_begun = True, False, False
         self.cards.begin()
+        started = time.perf_counter() - self._scoring_seconds
         try:
             yield
         finally:
             self._is_training = False
+            self._training_seconds = time.perf_counter() - self._scoring_seconds - started
         self._has_returned = True
+
+    @property
+    def _scoring_seconds(self) -> float:
+        return self.monitor.seconds if self.monitor else 0.0
+
+    def conclude(self) -> None:
+        """After training, write the HTML page and print the verdict."""
+        if self.monitor and self.context.ranks.index == 0 and (report := self.report()).slices:
+            page = self.context.backend.output_dir / PRIVATE_PAGE
+            report.save_html(page)
+            if report.verdict:
+                print(f"{one_line(verdict_line(report))} Every answer is in {page}.", flush=True)
 
     def on_train_begin(self) -> None:
         """Score the base model. Only now has the engine cast and sharded the weights that training starts from."""
@@ -248,7 +265,14 @@ class Reporter:
         if step != state.global_step and self._has_returned and report.slices:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
         faults = report.faults + ([non_finite_weights_fault(self._non_finite)] if self._non_finite else [])
-        report = self.amend(replace(report, training=training, notices=notices, faults=faults))
+        local = LocalFacts(
+            base=getattr(self.context.base_model, "name_or_path", None),
+            tuned=str(self.context.backend.output_dir),
+            scope=self.config.scope,
+            scoring_seconds=self._scoring_seconds,
+            training_seconds=self._training_seconds,
+        )
+        report = self.amend(replace(report, training=training, notices=notices, faults=faults, local=local))
         return pending(report) if is_pending else report
 
     def write_card(self, folder: Path) -> None:

@@ -119,10 +119,8 @@ def resume(checkpoint: Path, plan: RunPlan, context: Context) -> TrainedCountsSt
     stored = migrations.method_states(state)
     if state:
         _check_same_methods(stored, plan.methods, checkpoint)
-    elif user_methods := [name for name, method in plan.methods.items() if method not in plan.config_methods]:
-        warnings.warn(
-            f"{checkpoint} was trained without {user_methods}, whose setup will see its weights.", stacklevel=2
-        )
+    elif names := [name for name, method in plan.methods.items() if not method.can_change_on_resume]:
+        warnings.warn(f"{checkpoint} was trained without {names}, whose setup will see its weights.", stacklevel=2)
     context._resumed_methods = {
         id(method): (name, stored[name]) for name, method in plan.methods.items() if name in stored
     }
@@ -192,6 +190,13 @@ def _restore_scores(monitor: RetentionMonitor, context: Context, checkpoint: Pat
             stored = migrations.with_base_scores(stored, monitor)
         monitor.load_state_dict(stored, checkpoint.resolve().parent, has_base)
     elif monitor.base is None:
+        retained = [encoded for encoded in monitor.suite.slices.values() if not encoded.is_target]
+        has_only_suite = retained and all(encoded.suite for encoded in retained)
+        if has_only_suite and not has_base and monitor.config.max_drop is None:
+            monitor.leave_out_suite(list(monitor.suite.slices))
+            monitor.suite.slices.clear()  # The targets have no base scores either.
+            monitor.base = {}
+            return
         if not has_base:
             raise ValueError(
                 f"{checkpoint} holds no base scores, and the model is sharded or is itself a checkpoint. Pass the "

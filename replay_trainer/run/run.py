@@ -21,6 +21,8 @@ from replay_trainer.models.checksums import weights_checksum
 from replay_trainer.replay.fixed import FixedReplay
 from replay_trainer.run import resuming
 from replay_trainer.run.auto import Auto
+from replay_trainer.run.default_suite import can_check_as_it_is, default_suite, with_suite
+from replay_trainer.run.facts import RunFacts
 from replay_trainer.run.plan import Options, RunPlan
 from replay_trainer.run.reporting import Reporter
 from replay_trainer.run.template_clock import pin_template_time
@@ -39,7 +41,7 @@ class Run(TrainerCallback):
     It is made before the parent trainer is, so that bad input fails before a model loads. `attach` completes it.
 
     Attributes:
-        is_on: Whether any option is on. If none is, the trainer behaves as its parent does.
+        is_on: Whether any option is on, or the standard suite checks the run. Otherwise the trainer is its parent.
         pending: The micro-batches that are left in this step, each as a list of forward passes.
     """
 
@@ -50,8 +52,6 @@ class Run(TrainerCallback):
         if self._auto is None:  # Or else the plan waits for the model, on which the settings depend.
             self.plan = RunPlan(options)
         self.is_on = self._auto is not None or self.plan.is_on
-        if options.base_model is not None and not self.is_on:
-            raise ValueError("base_model has no effect without replay_dataset, retention_dataset or a method.")
         backend.base = BaseModel(options.base_model)
         backend.wants_whole_batches = options.config.whole_batches
         backend.fix_template_date = self._fix_template_date if self.is_on else None
@@ -93,6 +93,10 @@ class Run(TrainerCallback):
     def attach(self) -> None:
         """Complete the run, once the parent trainer has been made."""
         backend = self.backend
+        if not self.is_on and self._options.may_add_suite and can_check_as_it_is(backend):
+            self.is_on = default_suite(self._options, RunFacts(backend)) is not None
+        if self._options.base_model is not None and not self.is_on:
+            raise ValueError("base_model has no effect without replay_dataset, retention_dataset or a method.")
         if self.is_on:
             backend.attach()
             with backend.ranks.together():
@@ -108,6 +112,10 @@ class Run(TrainerCallback):
         backend.truncations = list(self._parent_truncations)
         if self._auto:
             self.plan = RunPlan(self._auto.choose(options, backend))
+        elif options.may_add_suite:
+            completed = with_suite(options, default_suite(options, RunFacts(backend)) if self.is_on else None)
+            # The first plan has read the replay data already, which may be a stream that can be read only once.
+            self.plan = RunPlan(completed, self.plan.rows if options is self.plan.options else None)
         elif options is not self.plan.options:
             self.plan = RunPlan(options)
         if self.is_on:
@@ -268,6 +276,7 @@ class Run(TrainerCallback):
         with self.reporter.rescuing_weights():
             self._call_on_train_end()
             self.reporter.measure()
+        self.reporter.conclude()
 
     def _call_on_train_end(self) -> None:
         for method in self.methods.values():

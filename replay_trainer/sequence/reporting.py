@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from replay_trainer.evaluate.item_results import item_results
 from replay_trainer.evaluate.pairing import paired_report
-from replay_trainer.report.continual import Row, SequenceResult
+from replay_trainer.report.continual import ScoreRow, SequenceResult
 from replay_trainer.report.report import Report
 from replay_trainer.sequence.record import Record, TrainedTask
 from replay_trainer.sequence.runner import TaskRun
@@ -23,7 +24,7 @@ def sequence_result(
     names = [task.name for task in tasks]
     intervals: dict[str, list[float]] = {}
 
-    def row(scores: dict[str, float]) -> Row:
+    def row(scores: dict[str, float]) -> ScoreRow:
         return [scores.get(name) for name in names]
 
     for task in record.tasks:
@@ -84,6 +85,8 @@ def report_amender(task_run: TaskRun, result: SequenceResult) -> Callable[[Repor
             report,
             slices=paired.slices,
             overall=paired.overall,
+            health=paired.health,
+            items=item_results(monitor.suite, base, monitor.tuned),
             settings=settings,
             history=[],
             from_start={},

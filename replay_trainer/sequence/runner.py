@@ -95,7 +95,7 @@ class SequenceRunner:
         setup = self.options.for_task(start, buffer)
         trainer = self._trainer(task, start, setup)
         backend = trainer._replay.backend
-        filler = None if buffer is None else BufferFiller(backend, buffer, backend.new_source())
+        filler = None if buffer is None else BufferFiller(backend, buffer, backend.train_source())
         scorer = Scorer(backend, tests, all_labels, trainer.replay_config.retention_batch_size)
         return TaskRun(self, task, trainer, scorer, labels, filler, setup.methods)
 

@@ -26,7 +26,7 @@ from replay_trainer.data.rows import (
 from replay_trainer.data.sources import Source
 from replay_trainer.data.standardizing import part_to_trl_format
 from replay_trainer.data.tokenizing import is_raw, raw_format
-from replay_trainer.evaluate.slices import Slice, load_slices
+from replay_trainer.evaluate.slices import Slice, is_from_lm_eval, load_slices
 from replay_trainer.evaluate.standard_suite import is_standard
 from replay_trainer.files import Json, read_stored, stored_json, write_atomically
 from replay_trainer.replay.buffer import storable
@@ -147,8 +147,7 @@ def _needs_text(row: Row) -> bool:
 def _test(task: Task) -> Slice:
     settings = task.test if isinstance(task.test, Slice) else Slice(task.test)
     where = f"The test data of the task {task.name!r}"
-    is_lm_eval_task = isinstance(settings.data, str) and settings.data.startswith("lm-eval:")
-    if not (is_lm_eval_task or is_standard(settings.data)):
+    if not (is_from_lm_eval(settings.data) or is_standard(settings.data)):
         settings = replace(settings, data=_with_label_names(open_part(settings.data, where, task.name, "slice")))
     slices = load_slices({task.name: replace(settings, target=True)}, where)
     if len(slices) > 1:

@@ -67,7 +67,7 @@ def _check_runs(trial: Trial) -> None:
     if trial.works_without_replay:
         unsplit, split = (trial.run(f"own {splits}", replays=False, splits=splits) for splits in (False, True))
         _check_same(unsplit, split, "with gradient accumulation and no replay", advice)
-    advice = "Put all that changes in state_dict, and read the starting weights in on_start, not in setup."
+    advice = "Put all that changes in state_dict, and the starting weights too: setup sees the checkpoint's."
     _check_same(whole, trial.run("resumed", resume=whole), "when resumed from a checkpoint", advice)
     card = (whole / "README.md").read_text("utf-8").replace("\\", "")
     if isinstance(method := trial.make(), Method):

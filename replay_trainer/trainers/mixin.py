@@ -56,11 +56,12 @@ def with_parent_signature(cls: Mixed) -> Mixed:
 class ReplayMixin(StepHooks):
     """Adds replay and a retention report to the trainer that follows it: `class Mine(ReplayMixin, Seq2SeqTrainer)`.
 
-    With none of its arguments, the trainer is its parent, bit for bit.
+    With none of its arguments, it trains as its parent does, bit for bit.
 
     Args:
         replay_dataset: Rows to mix into training: a dataset, a path, a Hub id, or a dict of those by source name.
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
+            By default a language model is checked on the standard suite. False turns that off.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
         base_model: The model before an earlier tune, or its folder or Hub id. It replaces the starting model as the
@@ -86,11 +87,14 @@ class ReplayMixin(StepHooks):
     ) -> None:
         config = self.replay_config = self._checked_config(replay_config)
         with private_rng(0):
-            slices = None if retention_dataset is None else load_slices(retention_dataset)
+            has_data = retention_dataset is not None and retention_dataset is not False
+            slices = load_slices(retention_dataset) if has_data else None
         options = Options(
             config=config,
             replay_dataset=replay_dataset,
             retention_dataset=slices,
+            # A sequence has its own tasks to report on.
+            may_add_suite=retention_dataset is not False and (self._task is None or config.auto),
             methods=check_methods(methods),
             base_model=base_model,
             policy_factory=self._make_policy_factory(replay_dataset, kwargs),
@@ -112,9 +116,10 @@ class ReplayMixin(StepHooks):
         super().__init__(*arguments.positional, **kwargs)
 
         self._replay.attach()
-        if not self._replay.is_on and self.args.process_index == 0:
+        run = self._replay
+        if not (run.plan.has_protection or retention_dataset is not None) and self.args.process_index == 0:
             _LOGGER.warning(
-                "%s has no option on, so nothing protects or measures the model. To have both, pass "
+                "%s has no option on, so nothing protects the model. For that, pass "
                 "replay_config=ReplayConfig(auto=True).",
                 type(self).__name__,
             )
@@ -189,7 +194,7 @@ class ReplayMixin(StepHooks):
 
     @property
     def has_retention_report(self) -> bool:
-        """Whether the run has slices to report on: the user's, or the suite that `auto` chose."""
+        """Whether the run has slices to report on: the user's, or the standard suite."""
         return self._replay.reporter.monitor is not None
 
     @property

@@ -30,6 +30,7 @@ class ReplaySFTTrainer(ReplayMixin, SFTTrainer):
         replay_dataset: Rows to mix into training: a dataset, a path, a Hub id, or a dict of those by source name.
             Each source is prepared by `SFTConfig`, in its own format.
         retention_dataset: Held-out rows to measure forgetting on, given likewise; also `"standard"` or a `Slice`.
+            By default a language model is checked on the standard suite. False turns that off.
         replay_config: The settings.
         methods: `Method` objects of your own, which run after those that the settings ask for.
         base_model: The model before an earlier tune, or its folder or Hub id. It replaces the starting model as the

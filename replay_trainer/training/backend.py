@@ -194,7 +194,7 @@ class TrainerBackend(ABC):
         """`train_dataset`, before the trainer prepared it."""
 
     @abstractmethod
-    def new_source(self) -> Source: ...
+    def train_source(self) -> Source: ...
 
     @abstractmethod
     def replay_source(self, part: Part, max_length: int | None) -> Source:
@@ -209,7 +209,7 @@ class TrainerBackend(ABC):
         """Return a function that formats a row with the new data's columns as the trainer would."""
 
     @abstractmethod
-    def collated_rows(self) -> Callable[[Row], bool]:
+    def collator_reads_row(self) -> Callable[[Row], bool]:
         """Return a test for rows that have the new data's columns and that the user's collator reads directly."""
 
     @abstractmethod

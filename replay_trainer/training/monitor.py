@@ -2,8 +2,9 @@
 
 import copy
 import math
+import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -25,16 +26,18 @@ from replay_trainer.distributed import Ranks, is_sharded
 from replay_trainer.evaluate.budgets import Budgets
 from replay_trainer.evaluate.generation_config import StoppingSettings, generation_faults, lost_stop_settings
 from replay_trainer.evaluate.item_maker import ItemMaker
+from replay_trainer.evaluate.item_results import item_results
 from replay_trainer.evaluate.pairing import budget_limits, check_base_scores, from_start, paired_report, suite_budgets
 from replay_trainer.evaluate.provenance import provenance
-from replay_trainer.evaluate.slices import Slice, load_slices
+from replay_trainer.evaluate.slices import Slice, is_built_in, load_slices
 from replay_trainer.evaluate.suite import EncodedSlice, Scores, Suite
+from replay_trainer.evaluate.training_format import training_format
 from replay_trainer.files import PRIVATE_FOLDER, read_stored, stored_json, write_atomically
 from replay_trainer.inference.requests import Answer, Forward
 from replay_trainer.models.checksums import weights_checksum
 from replay_trainer.models.loading import cached_commit, describe
 from replay_trainer.models.settings import ModelSettings
-from replay_trainer.report.findings import IDENTICAL_WEIGHTS_NOTICE, Measurement, Provenance
+from replay_trainer.report.findings import IDENTICAL_WEIGHTS_NOTICE, ItemResult, Measurement, Provenance
 from replay_trainer.report.report import Report
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
@@ -56,16 +59,20 @@ def item_maker(backend: TrainerBackend) -> ItemMaker:
     """Return an `ItemMaker` that encodes held-out rows with the trainer's tokenizer and collator."""
     collator = backend.collator() if backend.couples_rows else None
     return ItemMaker(
-        backend.encoder(), backend.feature_maker(), DEFAULT_MAX_NEW_TOKENS, backend.collated_rows(), collator
+        backend.encoder(), backend.feature_maker(), DEFAULT_MAX_NEW_TOKENS, backend.collator_reads_row(), collator
     )
 
 
-def suite_for_trainer(slices: list[Slice], maker: ItemMaker, backend: TrainerBackend) -> Suite:
+def suite_for_trainer(
+    slices: list[Slice], maker: ItemMaker, backend: TrainerBackend, scope: str | None = None
+) -> Suite:
     """Return a suite of the slices. Rows without an explicit metric are formatted as the training rows are."""
     as_new = backend.row_formatter()
-    return Suite(
-        [slice_ if slice_.metric else replace(slice_, data=map_rows(slice_.data, as_new)) for slice_ in slices], maker
-    )
+    formatted = [
+        slice_ if slice_.metric or is_built_in(slice_.data) else replace(slice_, data=map_rows(slice_.data, as_new))
+        for slice_ in slices
+    ]
+    return Suite(formatted, maker, scope)
 
 
 def answers(
@@ -76,7 +83,7 @@ def answers(
         optimizer_eval()  # Schedule-free optimizers keep two sets of weights.
     with backend.engine.autocast():
         runner = backend.runner(model, suite.encoder, size, ranks)
-        results = runner.answer(suite.requests, None if backend.args.disable_tqdm else title)
+        results = runner.answer(suite.requests, None if backend.args.disable_tqdm else title, suite.drafts)
     backend.engine.drop_prefetched()
     return results
 
@@ -93,16 +100,15 @@ class RetentionMonitor:
         self.ranks = backend.ranks
         self.notices: list[str] = []
         self.maker = maker = item_maker(backend)
-        self.suite = suite_for_trainer(load_slices(slices), maker, backend)
+        self.suite = suite_for_trainer(load_slices(slices), maker, backend, config.scope)
         self._checked_rows = object()
         self._unprepared: dict[str, list[Row]] = {}
         if not any(encoded.is_target for encoded in self.suite.slices.values()):
             self._add_targets(maker)
         self.budgets = suite_budgets(config.max_drop, self.suite)
         self.notices += self.suite.notices()
-        self.base_stopping_settings: StoppingSettings | None = (
-            None  # The generation config that the model's is compared with.
-        )
+        self.base_stopping_settings: StoppingSettings | None = None
+        self.seconds = 0.0  # Spent on scoring.
         self.ranks_agree = True  # False after an error that the other ranks may know nothing of.
         self.forget()
 
@@ -118,10 +124,10 @@ class RetentionMonitor:
         new = self.backend.original_train_rows
         as_new = self.backend.row_formatter()
         tables = new.values() if isinstance(new, Mapping) else [new]
-        trained = [
-            searchable_rows(Part("train_dataset", rows, "train_dataset"), as_new) for rows in tables if rows is not None
-        ]
-        parts = trained + [searchable_rows(part) for part in replayed]
+        trained = [Part("train_dataset", rows, "train_dataset") for rows in tables if rows is not None]
+        samples = (each_row(searchable_rows(part, as_new)[0].rows) for part in trained)
+        self.suite.training_format = training_format(self.suite, samples)
+        parts = [searchable_rows(part, as_new) for part in trained] + [searchable_rows(part) for part in replayed]
         self.overlap = self.suite.overlap(parts, self._unprepared)
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
         notices = list(self.notices)
@@ -165,6 +171,7 @@ class RetentionMonitor:
         self.tuned: dict[str, Scores] | None = None
         self._base_checksum: list[int] | None = None
         self._is_unchanged = False
+        self._items: list[ItemResult] | None = None
         self.settings: dict[str, ModelSettings] = {}
         self.history: list[Measurement] = []
         self.figures: dict[str, float] = {}
@@ -178,7 +185,9 @@ class RetentionMonitor:
         ranks = ranks or self.ranks
         self.ranks_agree = ranks.count == 1
         model = self.backend.model if model is None else model
+        started = time.perf_counter()
         results = answers(self.backend, model, suite, self.config.retention_batch_size, title, ranks)
+        self.seconds += time.perf_counter() - started
         self.ranks_agree = True
         with ranks.together():
             return suite.judge(results)
@@ -222,7 +231,7 @@ class RetentionMonitor:
         if self.base is None or not any(ranks.gather(changed)):
             return
         self._is_unchanged = step > 0 and all(ranks.gather(weights[1] == self._base_checksum))
-        self.tuned = self._last_measured = None  # If this fails, the last figures are of other weights.
+        self.tuned = self._items = self._last_measured = None  # If this fails, the last figures are of other weights.
         self.tuned = self._score_side("tuned", self.ranks, self.backend.model)
         self.step = step
         self._last_measured = weights
@@ -268,8 +277,15 @@ class RetentionMonitor:
             history=list(self.history),
             notices=self.notices + ([IDENTICAL_WEIGHTS_NOTICE] if self._is_unchanged else []),
             faults=self._generation_faults(),
+            items=self._item_results(self.base, self.tuned),
             from_start=from_start(self.suite, self.base, self.start, self.tuned, self.budgets) if self.start else {},
         )
+
+    def _item_results(self, base: dict[str, Scores], tuned: dict[str, Scores]) -> list[ItemResult]:
+        """Return the results on each item. They are built once for each measurement, since there may be many."""
+        if self._items is None:
+            self._items = item_results(self.suite, base, tuned)
+        return self._items
 
     def _generation_faults(self) -> list[str]:
         if self.base_stopping_settings is None or self.base is None:
@@ -316,10 +332,26 @@ class RetentionMonitor:
                 scores |= self.score(changed, "Retention (base model)", Ranks(), model)
         return {name: scores[name] for name in fingerprints if name in scores}
 
+    def leave_out_suite(self, names: Collection[str]) -> None:
+        """Go on without those of these slices that are the standard suite's, since they have no base scores."""
+        left_out = [name for name in names if self.suite.slices[name].suite]
+        for name in left_out:
+            del self.suite.slices[name]
+        if left_out:
+            self.budgets = suite_budgets(self.config.max_drop, self.suite)
+            self.notices.append(
+                "The checkpoint has no base scores for this standard suite, so it was left out. To run it, use "
+                "`replay-trainer compare`."
+            )
+            warnings.warn(self.notices[-1], stacklevel=2)
+
     def load_state_dict(self, state: RetentionState, run_folder: Path, has_base_model: bool) -> None:
         fingerprints = self.suite.fingerprints()
         start = state.get("start")
         base = self.base_scores_for(self.suite, state, run_folder, has_base_model and not start)
+        if self.config.max_drop is None:
+            self.leave_out_suite(fingerprints.keys() - base.keys())
+            fingerprints = self.suite.fingerprints()
         if missing := sorted(fingerprints.keys() - base.keys()):
             raise ValueError(
                 f"The retention slices {missing} are not the checkpoint's, so they have no base scores. Restore them."

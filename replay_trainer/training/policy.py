@@ -97,7 +97,7 @@ class TrainerLoaderPolicy(BatchPolicy):
         backend = self.backend
         rows = backend.trainer.train_dataset
         if rows is not self._rows:
-            self._fingerprint = backend.new_source().fingerprint if size_of(rows) else None
+            self._fingerprint = backend.train_source().fingerprint if size_of(rows) else None
             self._rows = rows
         identity = super().identity() | {"the seed": backend.data_seed, "the rows of train_dataset": self._fingerprint}
         if not backend.args.auto_find_batch_size:

@@ -11,6 +11,7 @@ from replay_trainer.cache import Cache
 from replay_trainer.distributed import Ranks, local
 from replay_trainer.distributed.engine import Engine
 from replay_trainer.evaluate.suite import Scores, Suite
+from replay_trainer.evaluate.traits import Traits
 from replay_trainer.files import (
     PRIVATE_FOLDER,
     Json,
@@ -35,13 +36,17 @@ _TUPLE = "replay_trainer.tuple"
 
 
 class StoredScores(TypedDict, total=False):
-    """`Scores` as stored. Version 1 has no `endings`. `references` is only a hash, since they quote items."""
+    """`Scores` as stored. Earlier versions lack `traits`, and version 1 `endings`.
+
+    `references` is only a hash, since they quote items.
+    """
 
     values: list[float]
     weights: list[int]
     cut_short: int
     outputs: list[str]
     endings: list[list[float]]
+    traits: list[Traits | None]
     references: str
 
 
@@ -208,6 +213,8 @@ def serialize_scores(scores: Mapping[str, Scores], run_folder: Path | None = Non
             "outputs": [],
         }
         stored[name]["endings"] = result.endings
+        if any(result.traits):
+            stored[name]["traits"] = result.traits
         if result.references:
             key = stored[name]["references"] = digest(result.references)
             if run_folder and not _reference_cache(run_folder).path(key, ".json").exists():
@@ -217,7 +224,13 @@ def serialize_scores(scores: Mapping[str, Scores], run_folder: Path | None = Non
 
 def without_references(stored: StoredScores) -> Scores:
     """Return stored scores as `Scores`, without the reference answers that drift is measured from."""
-    return Scores(stored["values"], stored["weights"], stored["cut_short"], endings=stored.get("endings", []))
+    return Scores(
+        stored["values"],
+        stored["weights"],
+        stored["cut_short"],
+        endings=stored.get("endings", []),
+        traits=stored.get("traits", []),
+    )
 
 
 def restore_scores(stored: Mapping[str, StoredScores], suite: Suite, run_folder: Path) -> dict[str, Scores]:

@@ -13,7 +13,7 @@ from replay_trainer import (
     RoDSFTTrainer,
     RoDTrainer,
 )
-from replay_trainer.data.standard.building import Question
+from replay_trainer.evaluate.standard_suite import Question
 from replay_trainer.testing import engines
 from tests import tiny
 from tests.distributed import kinds
@@ -27,15 +27,10 @@ RETENTION = {
     "chosen": [{"prompt": text, "choices": ["w1 w2", "w3", "w4"], "answer": 0} for text in tiny.sentences(9, 5)],
     "asked": [{"prompt": text, "pattern": "^w[0-2]", "max_new_tokens": 5} for text in tiny.sentences(7, 6)],
 }
-BY_DRAFTS = {
+GENERATED = {
     "logs": [{"prompt": text, "metric": "drift", "max_new_tokens": 3} for text in tiny.sentences(7, 7)],
-    "opened": [
-        {
-            "task_item": Question(
-                (text,), "w1", tuple(f" {word}" for word in tiny.WORDS[::2]), "", 1, False, False, 0, ""
-            )
-        }
-        for text in tiny.sentences(5, 8)
+    "thinking": [
+        {"task_item": Question("tools", "regex", (text,), pattern="^w[0-2]")} for text in tiny.sentences(5, 8)
     ],
 }
 
@@ -76,7 +71,7 @@ def build(case, engine, folder, variant=None):
     options = {"processing_class": tiny.tokenizer(), "replay_config": config, "retention_dataset": RETENTION}
     options["replay_dataset"] = {"raw": data("messages", 5, 2), "tokenized": data("tokens", 4, 3)}
     if case in ("sft", "causal"):
-        options["retention_dataset"] = RETENTION | BY_DRAFTS
+        options["retention_dataset"] = RETENTION | GENERATED
     if case == "sft":
         args = arguments(SFTConfig, **tiny.PADDING_FREE, **settings)
         return ReplaySFTTrainer(tiny.llama(), args, train_dataset=data("prompt", 18, 1), **options)

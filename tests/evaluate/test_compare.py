@@ -12,9 +12,7 @@ import pytest
 import torch
 import transformers
 
-from replay_trainer.cache import Cache
 from replay_trainer.evaluate import Report, Slice, compare
-from replay_trainer.inference.requests import top_tensors
 from replay_trainer.inference.runner import Runner
 from replay_trainer.models.loading import StoredModel
 from tests import tiny
@@ -363,22 +361,6 @@ def test_base_scores_are_cached_by_weights_data_and_settings(mixed, monkeypatch)
     assert not is_cached()
 
 
-def test_cached_drift_answers_of_version_2_are_read():
-    def drift():
-        rows = Slice([{"prompt": prompt} for prompt in PROMPTS], metric="drift", max_new_tokens=3)
-        return figures(compare("base", "tuned", rows, cache="cache"))
-
-    save(tiny.llama(), "base"), save(nudged(), "tuned")
-    expected, older = drift(), Cache(Path("cache/scores"), "scores", 2, "answers")
-    (entry,) = Path("cache").rglob("*.json")
-    content = json.loads(entry.read_text())["answers"]
-    for answer in content["answers"]:
-        answer["top"] = dict(zip(answer["top"], (part.tolist() for part in top_tensors(answer["top"])), strict=True))
-    older.put("any", content)
-    written = older.path("any", ".json").replace(entry).read_text()
-    assert drift() == expected and entry.read_text() == written
-
-
 def test_overlap_and_slices_without_replay(mixed):
     replay = [{**mixed[0], "source": "Text"}]
     report = run(mixed, train_data=[{"prompt": PROMPTS[0], "completion": " w1"}], replay_data=replay)
@@ -396,4 +378,4 @@ def test_a_diverged_model_fails_and_its_report_is_valid_json(mixed):
     report.save("report.json")
     json.loads(Path("report.json").read_text(), parse_constant=int)
     assert report.verdict == "fail" and {found.verdict for found in report.slices.values()} == {"fail"}
-    assert str(Report.load("report.json")) == str(report)
+    assert Report.load("report.json").markdown(include_examples=True) == report.markdown(include_examples=True)

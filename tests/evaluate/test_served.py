@@ -62,13 +62,47 @@ def test_two_servers_need_no_tokenizer(serve, asked):
     assert compare(serve().url, serve().url, asked, max_drop=20, progress=False).passed
 
 
-def test_beside_a_server_both_models_write_whole_answers_to_the_suite(serve):
+def test_the_suite_scores_the_same_behind_a_server_without_its_likelihoods(serve):
+    encode = bytewise.tokenizer()
+    model = bytewise.scripted(encode, bytewise.says(bytewise.ANSWER, "9", bytewise.END))
+    model.config.max_position_embeddings = 2048
+    server = serve(model, encode, echoes=False)
+    served, local = (run(Slice("standard", limit=3), model, tuned, encode) for tuned in (server.url, model))
+    assert served.overall == local.overall and served.health == local.health
+    assert local.slices.keys() - served.slices.keys() == {"knowledge", "plain_text"}
+    assert all(body["messages"][-1]["role"] == "user" for body in server.seen)
+    assert any(body.get("tools") for body in server.seen)
+
+
+def test_a_server_that_refuses_tools_gets_the_rest_of_the_suite(serve):
     encode = bytewise.tokenizer()
     model = bytewise.scripted(encode, bytewise.says(bytewise.ANSWER, "9", bytewise.END))
     server = serve(model, encode, echoes=False)
-    report = run(Slice("standard", limit=3), model, server.url, encode)
-    assert len(report.slices) == 13 and not any(found.drop or found.unanswered for found in report.slices.values())
-    assert all(body["messages"][-1]["role"] == "user" for body in server.seen) and "whole answers" in str(report)
+    server.fault = lambda body, _: (400, {"error": {"message": "No tools."}}) if body.get("tools") else None
+    report = run(Slice("standard", limit=2), model, server.url, encode)
+    assert "tools" not in report.slices and "math" in report.slices and "refuses requests that offer" in str(report)
+
+
+def test_a_servers_thoughts_get_room_and_its_calls_are_read(serve):
+    encode = bytewise.tokenizer()
+    server = serve(bytewise.scripted(encode, bytewise.says(bytewise.ANSWER, bytewise.END)), encode, names=("a", "b"))
+
+    def reply(body, _):
+        call = {"id": "1", "type": "function", "function": {"name": "paint", "arguments": '{"to": 1}'}}
+        message, reason = {"content": None, "reasoning_content": "Hm.", "tool_calls": [call]}, "tool_calls"
+        if body["model"] == "b":
+            call["function"]["arguments"] = '{"to": '
+            del message["reasoning_content"]
+        elif body["max_tokens"] < 1000:
+            message, reason = {"content": None, "reasoning_content": "Hm"}, "length"
+        return 200, {"choices": [{"finish_reason": reason, "message": {"role": "assistant", **message}}]}
+
+    server.fault = reply
+    tools = [{"type": "function", "function": {"name": "paint"}}]
+    rows = [{"prompt": f"{n}?", "tools": tools, "ground_truth": [{"paint": {"to": [1]}}]} for n in range(20)]
+    report = compare(f"{server.url}#a", f"{server.url}#b", Slice(rows, metric="tool_call"), progress=False)
+    assert (report.slices["retention"].base, report.slices["retention"].score) == (100, 0)
+    assert {check.check for check in report.health if check.verdict == "fail"} >= {"lost_thinking", "malformed_call"}
 
 
 def test_slices_that_need_log_probabilities_are_refused_by_name_before_any_scoring(serve, asked):

@@ -53,21 +53,22 @@ def test_a_slice_that_cannot_fail_is_named_and_decides_nothing():
     report = compare_scripted(knows(ITEMS[:50]), knows(ITEMS[:50]), data, 10)
     assert (report.slices["weak"].base, report.slices["weak"].verdict, report.verdict) == (10, None, "pass")
     assert "Not judged, since the base score is within the budget: weak." in write_model_card(report, "m").read_text()
+    forgets_all = {item: {"x": 1} for item in ITEMS} | says("x", END)
     for budget in (100, "100%", {"weak": 10}):
-        report = compare_scripted(knows(ITEMS[:50]), knows([]), data, budget)
+        report = compare_scripted(knows(ITEMS[:50]), forgets_all, data, budget)
         assert report.verdict == "inconclusive" and "Nothing could be judged" in str(report)
     assert compare_scripted(knows([]), knows([]), data).verdict is None
     assert evaluate.load(METRIC_PATH).compute(references=[0] * 99, predictions=[0] * 99, max_drop=9)["verdict"] is None
 
 
-def test_a_slice_the_base_never_answers_blocks_a_pass_unless_it_is_a_target_or_built_in():
+def test_a_slice_the_base_never_answers_blocks_a_pass_unless_it_is_a_target():
     model = knows(ITEMS) | says(ANSWER, "<think>", "hm", "hm")
     report = compare_scripted(model, model, {"known": quiz(ITEMS), "cut": asked()}, 10)
     assert report.verdict == "inconclusive" and "cut: the base model finished no answer" in str(report)
     report.save("report.json")
     assert Report.load("report.json") == report
     assert compare_scripted(model, model, {"known": quiz(ITEMS), "cut": Slice(asked(), target=True)}, 10).passed
-    assert compare_scripted(model, model, [Slice("smoke", limit=2), quiz(ITEMS)], 10).passed
+    assert not compare_scripted(model, model, [Slice("smoke", limit=2), quiz(ITEMS)], 10).passed
 
 
 def chats(count=40):
@@ -96,8 +97,9 @@ def test_a_model_that_stops_ending_its_turns_fails(name):
     report = compare_scripted(base, tuned, RUNS_ON[name], budget)
     found = report.slices["retention"]
     assert report.verdict == "fail" and found.drop < 0.5 and (found.base_ended, found.tuned_ended) == (found.turns, 0)
-    assert "Verdict: fail. It has stopped ending its turns on: retention." in str(report)
-    assert compare_scripted(base, tuned, RUNS_ON[name]).verdict is None
+    assert "It has stopped ending its turns on: retention." in str(report)
+    # Without a budget, only the health checks on generated answers can fail it.
+    assert compare_scripted(base, tuned, RUNS_ON[name]).verdict == ("fail" if name == "generated" else None)
 
 
 def test_not_ending_turns_fails_when_only_the_next_user_turn_ends_an_answer():

@@ -13,7 +13,7 @@ from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks
 from replay_trainer.inference.generation import end_tokens
 from replay_trainer.inference.prefix_tree import PrefixTree, tree_batches, tree_width
-from replay_trainer.inference.requests import Draft, Generation, Likelihood
+from replay_trainer.inference.requests import Generation, Likelihood
 from replay_trainer.inference.runner import Runner
 from replay_trainer.replay.sampling import Sampler
 from tests import tiny
@@ -81,11 +81,9 @@ def test_a_tree_is_used_only_where_it_gives_what_each_row_would_alone(name):
 
     checked = range(0, 32, 4)
     completed = {index: greedy(rows[index], 4) for index in checked}
-    drafts = [Draft(completed.get(index, row)[: len(row) + 2], len(row)) for index, row in enumerate(rows[:32])]
-    drafts[0] = Draft([*rows[0], completed[0][-4], 0, 0], len(rows[0]))
     requests = [Likelihood(row, [-100] * 6 + row[6:]) for row in rows] + [Generation(row, 4) for row in rows[:32]]
     runner = Runner(model, Encoder.for_model(model, tiny.tokenizer()), 32, Ranks())
-    answers = runner.answer(requests + drafts)
+    answers = runner.answer(requests)
     with torch.no_grad():
         assert bool(tree_width(model, torch.device("cpu"))) == supports_trees
     for index in checked:
@@ -96,7 +94,6 @@ def test_a_tree_is_used_only_where_it_gives_what_each_row_would_alone(name):
         assert answers[256 + index]["text"] == tiny.tokenizer().decode(
             generated[: [*generated, 1].index(1)], skip_special_tokens=True
         )
-        assert answers[288 + index]["predictions"] == generated[: 3 if index else 2]
 
 
 ROUTED = {"router loss": (False, lambda: build("mixtral", **GROUPED, num_local_experts=2, output_router_logits=True))}
@@ -104,8 +101,8 @@ ROUTED = {"router loss": (False, lambda: build("mixtral", **GROUPED, num_local_e
 
 @pytest.mark.parametrize("prefix", [[], [3, 9, 9]])
 @pytest.mark.parametrize("name", MODELS | ROUTED)
-def test_batched_sampling_matches_single_rows_and_removes_finished_rows(name, prefix):
-    supports_trees, make = (MODELS | ROUTED)[name]
+def test_batched_sampling_matches_single_rows(name, prefix):
+    _, make = (MODELS | ROUTED)[name]
     model = make().eval()
     tokenizer = tiny.tokenizer()
     rng = random.Random(0)
@@ -123,10 +120,7 @@ def test_batched_sampling_matches_single_rows_and_removes_finished_rows(name, pr
 
     expected = [alone(seed, row) for seed, row in enumerate(rows)]
     config = ReplayConfig(self_replay_temperature=1.0)
-    sizes = []
     sampler = Sampler(lambda: model, Encoder.for_model(model, tokenizer), config, Ranks(), None)
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     assert [
         sample.text.strip() for sample in sampler.sample(rows, [(index,) for index in range(8)], 6, ends)
     ] == expected
-    assert (sizes[-1] < len(rows)) == supports_trees

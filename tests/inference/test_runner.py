@@ -125,16 +125,15 @@ def test_generation_is_greedy_whatever_the_models_settings(make):
     model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0, num_beams=2)
     prompts = [row["input_ids"] for row in tiny.rows("pairs", 30, 1)]
     found = answer(model, [Generation(ids, 12) for ids in prompts], batch_size=7)
-    assert found == [greedy(model, ids, 12) for ids in prompts]
+    assert [{"text": one["text"], "cut": one["cut"]} for one in found] == [greedy(model, ids, 12) for ids in prompts]
     assert model.generation_config.repetition_penalty == 3.0
 
 
 def test_a_stop_string_ends_the_text():
     ids = tiny.rows("pairs", 1, 1)[0]["input_ids"]
     words = answer(tiny.llama(), [Generation(ids, 9)])[0]["text"].split()
-    assert answer(tiny.llama(), [Generation(ids, 9, (f" {words[3]}",))]) == [
-        {"text": " ".join(words[:3]), "cut": False}
-    ]
+    (found,) = answer(tiny.llama(), [Generation(ids, 9, (f" {words[3]}",))])
+    assert (found["text"], found["cut"], len(found["predictions"])) == (" ".join(words[:3]), False, 4)
 
 
 def test_scoring_leaves_modes_and_random_state_alone():

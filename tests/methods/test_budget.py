@@ -211,7 +211,7 @@ def test_a_slice_too_small_to_split_is_told_what_it_needs(budget, unit):
         ({"replay_ratio": 0}, "replay_ratio cannot be 0"),
         ({"on_budget_miss": "ignore"}, "'filter' or 'report'"),
         ({"keep_budget": False, "on_budget_miss": "repair"}, "no effect without keep_budget"),
-        ({}, '"self" if you have none'),
+        ({}, '"self" for rows that the model generates'),
     ],
 )
 def test_bad_settings(config, message):

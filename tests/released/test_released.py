@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 from replay_trainer import Columns, ReplayBuffer, load_rows
 from replay_trainer.cache import Cache
 from replay_trainer.evaluate import Ranking, Report, write_model_card
-from replay_trainer.inference.runner import Runner
 from tests import tiny
 from tests.released import runs
 
@@ -117,14 +116,8 @@ def test_reference_losses_and_a_specialist_are_read(stored, capsys):
     assert "Reusing the specialist" in capsys.readouterr().err
 
 
-def test_cached_scores_are_read_or_computed_again(stored, release, monkeypatch):
-    """The key holds the versions of torch and transformers, so the entry takes the name that it would have here."""
-    runs.comparison("fresh")
-    next(Path("cache").rglob("*.json")).replace(next(Path("fresh").rglob("*.json")))
-    asked, answer = [], Runner.answer
-    monkeypatch.setattr(Runner, "answer", lambda *args: asked.append(len(args[1])) or answer(*args))
-    assert_same_figures(runs.comparison("fresh"), "comparison")
-    assert asked == ([44, 44] if release.name == "1ef2f01" else [44])
+def test_an_earlier_cache_of_scores_does_no_harm(stored):
+    assert_same_figures(runs.comparison("cache"), "comparison")
 
 
 def test_a_resume_finds_the_turns_that_the_base_ends_if_it_has_the_base(stored, release):

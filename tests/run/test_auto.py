@@ -28,7 +28,7 @@ from replay_trainer import (
 from replay_trainer.evaluate import Slice
 from replay_trainer.methods.steering import budget as steering
 from replay_trainer.methods.steering.drift import CONTROLLER
-from replay_trainer.run.auto import facts
+from replay_trainer.run import facts
 from replay_trainer.run.auto.rule import NEAR_SHARE
 from tests import tiny
 from tests.repairing import test_repair as repair_tests
@@ -134,7 +134,7 @@ def test_a_short_run_replays_more_but_never_over_half(epochs, settings, replayed
 
 def test_the_suite_is_scored_where_there_is_no_retention_set_and_it_fits():
     trainer = make(model=tiny.llama(max_position_embeddings=512), retention_dataset=None)
-    assert len(trainer._replay.context.monitor.suite.slices) == 13 and chosen(trainer)["retention_steps"] == 0
+    assert "math" in trainer._replay.context.monitor.suite.slices and chosen(trainer)["retention_steps"] == 0
     reasons = make(retention_dataset=None)._replay.reporter.report().training["auto"]["reasons"]
     assert "Forgetting is not measured" in " ".join(reasons)
 

@@ -200,7 +200,7 @@ def test_exactly_what_a_push_uploads(hub):
 
 
 def test_items_are_published_on_request(hub):
-    trainer = pushing(ReplayConfig(publish_examples=True))
+    trainer = pushing(ReplayConfig(publish_examples=True, push_on_budget_miss=True))
     trainer.train()
     trainer.save_model()
     example, files = trainer.retention_report().slices["asked"].examples[0], hub.repos["me/tuned"]
@@ -210,7 +210,7 @@ def test_items_are_published_on_request(hub):
 
 @pytest.mark.parametrize(("budget", "pushed"), [(0, False), (100, True)])
 def test_a_failed_model_is_kept_from_the_hub_and_so_are_its_checkpoints(hub, budget, pushed, recwarn):
-    trainer = pushing(ReplayConfig(max_drop=budget), save_strategy="epoch")
+    trainer = pushing(ReplayConfig(max_drop=budget), save_strategy="epoch", learning_rate=0.02)
     trainer.train()
     assert not hub.commits
     trainer.push_to_hub()

@@ -5,13 +5,13 @@ from dataclasses import fields, replace
 from replay_trainer.config.settings import PRIVATE
 from replay_trainer.data.loading import check_distinct
 from replay_trainer.data.rows import Part
-from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.methods.config import ReplayConfig, RoDConfig
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.sources import SELF, ReplayData, public_names
 from replay_trainer.report.findings import AutoChoices
-from replay_trainer.run.auto.facts import RunFacts
 from replay_trainer.run.auto.rule import AutoRule
+from replay_trainer.run.default_suite import with_suite
+from replay_trainer.run.facts import RunFacts
 from replay_trainer.run.plan import Options
 from replay_trainer.training.backend import TrainerBackend
 
@@ -44,13 +44,9 @@ class Auto:
         }
         if backend.ranks.index == 0:
             print("\n- ".join(["replay_trainer's auto=True chose:", *rule.reasons]), flush=True)
-        retention = [*self.slices, *load_slices(rule.suite)] if rule.suite else self.slices
-        return replace(
-            options,
-            config=config,
-            replay_dataset=(sources or None) if self.buffer is None else self.buffer,
-            retention_dataset=retention or None,
-            auto_choices=chosen,
+        replay_dataset = (sources or None) if self.buffer is None else self.buffer
+        return with_suite(
+            replace(options, config=config, replay_dataset=replay_dataset, auto_choices=chosen), rule.suite
         )
 
 

@@ -5,15 +5,14 @@ from typing import Any
 from replay_trainer.config.weights import AUTO, FIRST_TOKEN_FACTOR, PREFERENCE_FACTOR
 from replay_trainer.data.mixing import source_shares
 from replay_trainer.data.rows import size_of
-from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.evaluate.slices import Slice, is_target
-from replay_trainer.evaluate.standard_suite import SUITE_MAX_LENGTH
 from replay_trainer.methods.config import RoDConfig
 from replay_trainer.methods.steering.budget import CAUTIOUS_START
 from replay_trainer.replay.buffer import ReplayBuffer
 from replay_trainer.replay.self_replay import NEAR_LENGTH_DIVISOR, generated_row_length
 from replay_trainer.replay.sources import SELF, ReplayData, training_exchanges
-from replay_trainer.run.auto.facts import RunFacts
+from replay_trainer.run.default_suite import default_suite
+from replay_trainer.run.facts import RunFacts
 from replay_trainer.run.plan import Options
 
 RATIO = 0.125
@@ -53,7 +52,8 @@ class AutoRule:
         self.settings: dict[str, Any] = {}
         self.reasons: list[str] = []
         self.self_replay_name = given.self_replay_name
-        self.suite: str | None = None
+        self.suite = default_suite(options, facts)
+        self._may_add_suite = options.may_add_suite
         self._choose_rows()
         if self._config.replay_ratio != 0 and (self._has_rows or self.self_replay_name):
             self._choose_losses()
@@ -141,7 +141,7 @@ class AutoRule:
             self._set(first_token_weight=FIRST_TOKEN_FACTOR)
         self.reasons.append(
             f"Their mean KL from the starting model, times {self._value('replay_kl_weight'):g}, is added to the new "
-            "rows' mean loss, so long rows cannot drown short ones."
+            "rows' mean loss, so that each side counts the same however long its rows are."
         )
 
     def _choose_teacher(self) -> None:
@@ -214,11 +214,10 @@ class AutoRule:
         facts = self._facts
         if not all(map(is_target, slices)):
             self.reasons.append("The report is on your retention_dataset.")
-        elif facts.is_language_model and _fits_the_suite(facts.encoder):
-            self.suite = "standard:quick" if facts.backend.args.device.type == "cpu" else "standard"
+        elif self.suite:
             self._set(retention_steps=0)
             self.reasons.append(f"The report is on the suite {self.suite!r}, since there is no retention_dataset.")
-        else:
+        elif self._may_add_suite:
             self.reasons.append(
                 "Forgetting is not measured: the suite does not fit this model. Pass a retention_dataset."
             )
@@ -227,10 +226,6 @@ class AutoRule:
                 "The task itself is not measured. For that, pass an eval_dataset, or set holdout_rows to take rows "
                 "out of training."
             )
-
-
-def _fits_the_suite(encoder: Encoder) -> bool:
-    return encoder.kind == "causal" and (encoder.context or SUITE_MAX_LENGTH) >= SUITE_MAX_LENGTH
 
 
 def _nothing_to_replay(facts: RunFacts) -> str:

@@ -63,9 +63,9 @@ class AxolotlBackend(TransformersBackend):
         bins = [pack for batch in sampler.generate_batches() for pack in batch]
         return Packs(rows, bins, not self._axolotl.args.sample_packing_drop_attention_mask)
 
-    def new_source(self) -> Source:
+    def train_source(self) -> Source:
         if not self._packs_rows:
-            return super().new_source()
+            return super().train_source()
         rows = self.trainer.train_dataset
         if self._new_packs is None or self._new_packs[0] is not rows:
             self._new_packs = rows, self._packed(rows, "the new data")
@@ -80,7 +80,7 @@ class AxolotlBackend(TransformersBackend):
     def row_order(self) -> Sequence[int]:
         if not self._packs_rows:
             return super().row_order()
-        packs = range(self.new_source().size or 0)
+        packs = range(self.train_source().size or 0)
         return packs if self._axolotl.args.curriculum_sampling else cast(Sequence[int], RandomSampler(packs))
 
     @property

@@ -72,7 +72,7 @@ class PreferenceBackend(TransformersBackend):
         limits = (getattr(self.args, "max_length", None), self.encoder().max_length)
         return super().replay_source(part, max_length or min(filter(None, limits), default=None))
 
-    def collated_rows(self) -> Callable[[Row], bool]:
+    def collator_reads_row(self) -> Callable[[Row], bool]:
         return lambda row: False
 
     def feature_maker(self) -> FeatureMaker:

@@ -29,12 +29,12 @@ from replay_trainer.replay.buffer import BufferRows
 from replay_trainer.training.backend import TrainerBackend
 
 
-class TrainerRows(TrainerBackend):
+class TrainerDataBackend(TrainerBackend):
     """Prepares rows for one trainer.
 
     Args:
         trainer: The trainer, which may not have run its parent's `__init__` yet.
-        hooks: The `StepHooks` class. The classes after it in the trainer's MRO are the `parent`.
+        hooks: The mixin class that overrides Trainer's hooks. Its `super()` is `parent`, the stock trainer.
     """
 
     is_for_trl: ClassVar[bool] = False  # TRL's trainers add a PEFT adapter themselves, and fuse their losses.
@@ -61,26 +61,30 @@ class TrainerRows(TrainerBackend):
     def collator(self) -> Collator:
         return self.trainer._get_collator_with_removed_columns(self.trainer.data_collator)
 
-    def new_source(self) -> Source:
+    def train_source(self) -> Source:
+        """Return `train_dataset` as a source."""
         if self.trainer.train_dataset is None:
             raise ValueError("replay_dataset is mixed into train_dataset, which is missing. Pass one.")
         return Source("train_dataset", self._without_unused_columns(self.trainer.train_dataset), self.collator())
 
     @property
     def _prepares_rows(self) -> bool:
+        """Whether the parent tokenizes rows itself. A subclass for one of TRL's trainers says so."""
         return False
 
     def replay_source(self, part: Part, max_length: int | None) -> Source:
+        """Return replay rows ready to collate: by the processor, by the user's collator, or tokenized here."""
         first = first_row(part)
         media_collator = MediaCollator(self.encoder(max_length))
         check_media_reaches_model(first, media_collator.encoder.inputs or first, f"The rows of {part.origin}")
         needs_processor = media_collator.handles_part(part)
-        if needs_processor and not self.collated_rows()(first):
+        if needs_processor and not self.collator_reads_row()(first):
             return processed_source(part, media_collator)
-        if needs_processor or self.couples_rows:
+        if needs_processor or self.couples_rows:  # Only the user's collator can read these.
             return Source(part.name, part.rows, self.collator())
         size = size_of(part.rows) if isinstance(underlying(part.rows), Sequence | datasets.Dataset) else None
         if (size or 0) > MAX_PREPARED_ROWS and (self._prepares_rows or is_raw(first_row(part))):
+            # Too many to tokenize in advance, so they are streamed.
             source = self.replay_source(shuffled_stream(part, self.data_seed), max_length)
             source.corpus_size = size
             return source
@@ -116,12 +120,14 @@ class TrainerRows(TrainerBackend):
     def row_formatter(self) -> Callable[[Row], Row]:
         return lambda row: row
 
-    def collated_rows(self) -> Callable[[Row], bool]:
+    def collator_reads_row(self) -> Callable[[Row], bool]:
+        """Return a test of whether a row has the raw columns that the user's own collator reads."""
         rows = self.trainer.train_dataset
         if rows is None or self._prepares_rows or self.args.remove_unused_columns or self._has_trl_collator:
             return lambda row: False
         is_indexed = size_of(rows) and not isinstance(rows, Mapping)
         first = rows[0] if is_indexed else dict.fromkeys(getattr(rows, "column_names", None) or ())
+        # These two columns only name the row's replay source or retention slice.
         columns = first.keys() - {"source", "slice"} if isinstance(first, Mapping) else set()
         is_for_collator = bool(columns) and "input_ids" not in columns
         knows_media = has_media(first) or not columns.isdisjoint(MEDIA_COLUMNS)
@@ -137,13 +143,15 @@ class TrainerRows(TrainerBackend):
         return type(self.trainer.data_collator).__module__.startswith("trl.")
 
     def feature_maker(self) -> FeatureMaker:
+        """Return what turns a held-out row into model inputs."""
         return ColumnFeatures(self.model) if self._has_trl_collator else CollatorFeatures(self.collator(), self.model)
 
     def row_order(self) -> Sequence[int]:
         sampler = self.trainer._get_train_sampler(cast(Dataset[Row], self.trainer.train_dataset))
         if type(sampler).__name__ == "BatchRebalanceSampler" or hasattr(sampler, "num_replicas"):
             raise ValueError(
-                f"Replay splits the rows among the ranks itself, so it cannot use a {type(sampler).__name__}."
+                f"Replay splits the rows among the ranks itself, so it cannot use a {type(sampler).__name__}. "
+                "Use Trainer's default sampler."
             )
         return range(size_of(self.trainer.train_dataset) or 0) if sampler is None else cast(Sequence[int], sampler)
 

@@ -24,7 +24,7 @@ from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import declare_direct_use, reshard
 from replay_trainer.run.run import Run
 from replay_trainer.scoped import patched, private_rng
-from replay_trainer.trainers.backends.trainer_rows import TrainerRows
+from replay_trainer.trainers.backends.trainer_rows import TrainerDataBackend
 from replay_trainer.training import checkpoints
 from replay_trainer.training.backend import HelperTraining
 from replay_trainer.training.fused_loss import FusedLoss, is_compiled
@@ -53,7 +53,7 @@ def on_one_device(args: Arguments, device: torch.device) -> Arguments:
     return copy_args(args, _setup_devices=device, _n_gpu=int(device.type != "cpu"))
 
 
-class TransformersBackend(TrainerRows):
+class TransformersBackend(TrainerDataBackend):
     tokenizes_rows: ClassVar[bool] = False
     # The parent's methods and attributes that we rely on. They are not stable API, so their presence is checked.
     needed_methods: ClassVar[tuple[str, ...]] = (
