@@ -9,7 +9,7 @@ from typing import Any, cast
 from replay_trainer.config.values import check_number
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, stem
 from replay_trainer.data.processing import with_class_names
-from replay_trainer.data.rows import Part, each_row, is_stream, locate_errors, size_of
+from replay_trainer.data.rows import Part, each_row, first_row, is_stream, locate_errors, size_of
 from replay_trainer.data.turns import parse_bool
 from replay_trainer.evaluate import lm_eval_tasks
 from replay_trainer.evaluate.benchmark_layouts import from_benchmark_layout
@@ -94,7 +94,8 @@ def suite_of(part: Part) -> str | None:
 
 def is_built_in(part: Part) -> bool:
     """Return whether a loaded part's prompts are the standard suite's or lm-eval's, and so must stay as they are."""
-    return isinstance(part.rows[0], Mapping) and "task_item" in part.rows[0]
+    first = first_row(part)
+    return isinstance(first, Mapping) and "task_item" in first
 
 
 def is_from_lm_eval(data: object) -> bool:
@@ -139,7 +140,7 @@ def _load(data: object, argument: str, default_name: str, name: str | None = Non
 
 def _from_benchmark_layouts(part: Part) -> Part:
     rows = []
-    for index, row in enumerate(part.rows):
+    for index, row in enumerate(each_row(part.rows)):
         with locate_errors(part.where(index)):
             rows.append(from_benchmark_layout(row))
     return replace(part, rows=rows)

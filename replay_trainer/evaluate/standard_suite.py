@@ -12,7 +12,7 @@ from functools import cache
 from importlib.resources import files
 
 from replay_trainer.data.columns import Row
-from replay_trainer.data.rows import Part
+from replay_trainer.data.rows import Part, each_row, size_of
 from replay_trainer.data.turns import Messages
 from replay_trainer.evaluate import checks
 
@@ -126,10 +126,11 @@ def validation_split(part: Part) -> Part | None:
     """
     if "validation" in part.origin:
         return None
-    splits = {split.name: split for split in standard_parts("standard:validation:quick")}
-    split = splits[part.name.rpartition("/")[2]]
-    size = len(split.rows) if len(part.rows) > len(split.rows) else _SIZES["smoke"][1]
-    return replace(split, name=part.name, rows=split.rows[:size])
+    name = "standard:validation:quick"
+    quick, smoke = _SIZES[name][1], _SIZES["smoke"][1]
+    split = next(split for split in standard_parts(name) if split.name == part.name.rpartition("/")[2])
+    size = quick if (size_of(part.rows) or 0) > quick else smoke
+    return replace(split, name=part.name, rows=list(each_row(split.rows))[:size])
 
 
 @cache
