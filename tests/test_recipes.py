@@ -58,8 +58,8 @@ def test_the_example_without_auto_prints_the_table_and_writes_the_model(run, cap
 def test_the_example_has_auto_on_and_the_default_check(run, capsys):
     save(tiny.llama(max_position_embeddings=512), "tiny")
     report = run(SFT, "--example --max_steps 1 --self_replay_rows 4 --self_replay_length 4")
-    assert report.provenance["suite"].startswith("smoke") and report.slices["tickets"].is_target
-    assert report.overall["accuracy"].max_drop == 10 and "auto=True chose" in capsys.readouterr().out
+    assert report.provenance["suite"].startswith("smoke:tiny") and report.slices["tickets"].is_target
+    assert report.overall["accuracy"].max_drop == 20 and "auto=True chose" in capsys.readouterr().out
     assert "No replay source is named" not in str(report)
 
 

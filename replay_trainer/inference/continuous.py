@@ -150,7 +150,7 @@ class ContinuousBatch:
         if self.choose:
             chosen = self.choose(logits, [row.index for row in rows], [len(row.completion.ids) for row in rows])
         else:
-            chosen = logits.argmax(1)
+            chosen = logits.max(1).indices  # On a CPU, `argmax` takes five times as long in bfloat16.
         results = iter(torch.stack([chosen, logits[:, 0].isnan().long()], 1).tolist())  # One device sync for both.
         for chunk, row in zip(chunks, rows, strict=True):
             draft = chunk.ids[len(chunk.ids) - chunk.logits + 1 :]

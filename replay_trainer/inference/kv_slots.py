@@ -22,6 +22,8 @@ from replay_trainer.scoped import patched
 
 _IMPLEMENTATION = "replay_trainer_slots"
 _CPU_CALL_COST = 128  # On a CPU, a call to attention costs about as much as reading this many cached tokens.
+# On a CPU a long prompt attends in blocks of this many tokens, which skips most of the masked half of the scores.
+_CPU_BLOCK = 128
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
 
@@ -87,7 +89,7 @@ class SlotCache:
             )
         for chunk, offset in self._pass.separate:
             tokens = slice(offset, offset + len(chunk.ids))
-            output[tokens] = _attend_one(chunk, query[:, :, tokens], keys, values, scale, window)
+            output[tokens] = self._pass.attend_one(chunk, query[:, :, tokens], keys, values, scale, window)
         return output[None]
 
     def _store(self, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
@@ -113,7 +115,7 @@ class _Pass:
 
     Attributes:
         batched: The chunks of one token that attend together, padded to the longest.
-        separate: The other chunks, each with its offset in the flat sequence.
+        separate: The other chunks, or blocks of them, each with its offset in the flat sequence.
     """
 
     def __init__(self, chunks: Sequence[Chunk], device: torch.device) -> None:
@@ -138,7 +140,14 @@ class _Pass:
             padded_size = (1 + max(chunk.slot for chunk in self.batched)) * max(chunk.end for chunk in self.batched)
             if padded_size > sum(chunk.end + _CPU_CALL_COST for chunk in self.batched):
                 self.batched = []
-        self.separate = [(chunk, offset) for chunk, offset in placed if len(chunk.ids) > 1 or not self.batched]
+        block = _CPU_BLOCK if device.type == "cpu" else self.longest
+        self.separate = [
+            (Chunk(chunk.slot, chunk.start + first, chunk.ids[first : first + block]), offset + first)
+            for chunk, offset in placed
+            if len(chunk.ids) > 1 or not self.batched
+            for first in range(0, len(chunk.ids), block)
+        ]
+        self._masks: dict[tuple[int, int, int | None], torch.Tensor] = {}
         self.batched_offsets = self._tensor([offset for chunk, offset in placed if len(chunk.ids) == 1])
 
     def _tensor(self, values: list[int]) -> torch.Tensor:
@@ -165,31 +174,54 @@ class _Pass:
         by_slot[slots] = query[0].transpose(0, 1)[offsets]
         # Heads that share a key are treated as a sequence of queries, so that the cache need not be repeated.
         grouped = by_slot.view(rows, keys.shape[1], -1, channels)
-        output = scaled_dot_product_attention(
-            grouped, keys[:rows, :, :length], values[:rows, :, :length], mask, scale=scale
-        )
+        is_mostly_full = 2 * length > keys.shape[2]
+        if query.device.type == "cpu" and query.dtype == torch.bfloat16 and is_mostly_full:
+            output = _attend_by_products(grouped, keys[:rows], values[:rows], mask, scale)
+        else:
+            keys, values = keys[:rows, :, :length], values[:rows, :, :length]
+            output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         return output.reshape(rows, heads, -1)[slots]
+
+    def attend_one(
+        self,
+        chunk: Chunk,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> torch.Tensor:
+        """Return the output for one chunk, of shape (token, head, channel)."""
+        first = 0 if window is None else max(chunk.start - window + 1, 0)
+        keys = keys[chunk.slot : chunk.slot + 1, :, first : chunk.end]
+        values = values[chunk.slot : chunk.slot + 1, :, first : chunk.end]
+        _, heads, tokens, channels = query.shape
+        mask = None
+        if tokens > 1:
+            if (chunk.start, tokens, window) not in self._masks:
+                positions = torch.arange(first, chunk.end, device=self._device)
+                self._masks[chunk.start, tokens, window] = _visible(positions[-tokens:, None] - positions, window)
+            mask = self._masks[chunk.start, tokens, window].to(query.device).repeat(heads // keys.shape[1], 1)
+        grouped = query.reshape(1, keys.shape[1], -1, channels)
+        output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        return output.reshape(heads, tokens, -1).transpose(0, 1)
 
 
 def _visible(distances: torch.Tensor, window: int | None) -> torch.Tensor:
     return distances >= 0 if window is None else (distances >= 0) & (distances < window)
 
 
-def _attend_one(
-    chunk: Chunk, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None, window: int | None
+def _attend_by_products(
+    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
-    """Return the output for one chunk, of shape (token, head, channel)."""
-    first = 0 if window is None else max(chunk.start - window + 1, 0)
-    keys = keys[chunk.slot : chunk.slot + 1, :, first : chunk.end]
-    values = values[chunk.slot : chunk.slot + 1, :, first : chunk.end]
-    _, heads, tokens, channels = query.shape
-    mask = None
-    if tokens > 1:
-        positions = torch.arange(first, chunk.end, device=query.device)
-        mask = _visible(positions[-tokens:, None] - positions, window).repeat(heads // keys.shape[1], 1)
-    grouped = query.reshape(1, keys.shape[1], -1, channels)
-    output = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
-    return output.reshape(heads, tokens, -1).transpose(0, 1)
+    """Attend with two matrix products, which on a CPU take half of SDPA's time for a few queries in bfloat16.
+
+    `keys` and `values` have the cache's whole capacity, since a slice of it would be copied. `mask` may be shorter.
+    """
+    scores = (keys @ query.transpose(2, 3)).transpose(2, 3).float()
+    scores *= query.shape[3] ** -0.5 if scale is None else scale
+    mask = torch.nn.functional.pad(mask, (0, keys.shape[2] - mask.shape[3]))
+    return scores.masked_fill_(~mask, -torch.inf).softmax(3).to(values.dtype) @ values
 
 
 _ACTIVE_CACHE: ContextVar[SlotCache] = ContextVar("active_cache")

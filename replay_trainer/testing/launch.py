@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import dill
+import torch
 
 from replay_trainer.testing import engines
 from replay_trainer.testing.trials import Trial
@@ -46,7 +47,6 @@ def run_on_two_ranks(trial: Trial, names: Sequence[str]) -> None:
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=env)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-            stack.callback(processes[-1].kill)
         for process in processes:
             assert process.stdin is not None
             process.stdin.write(job)
@@ -60,7 +60,9 @@ def run_on_two_ranks(trial: Trial, names: Sequence[str]) -> None:
     if codes != [0, 0]:
         failed = next((rank for rank, code in enumerate(codes) if code), 0)
         engine = next((name for name in reversed(names) if (trial.folder / name).exists()), names[0])
-        cause = "failed" if any(codes) else "hung, as it does when the ranks make different calls"
+        cause = f"failed with exit code {codes[failed]}"
+        if not any(codes):
+            cause = "hung, as it does when the ranks make different calls"
         raise AssertionError(
             f"Under {engine}, rank {failed} {cause}:\n{logs[failed].read_text('utf-8', 'replace')[-4000:]}"
         )
@@ -84,3 +86,5 @@ def run_rank() -> None:
         if trial.acts_between_tasks:
             trial.sequence("sequence")
         engines.reset_engine_state()
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads can abort a process while its interpreter shuts down.

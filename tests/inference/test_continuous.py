@@ -64,6 +64,7 @@ def test_every_kind_of_model_writes_what_it_would_alone(name):
 @pytest.mark.parametrize("seed", range(6))
 def test_drafts_and_the_number_of_slots_change_no_answer(seed, call_cost, monkeypatch):
     monkeypatch.setattr(kv_slots, "_CPU_CALL_COST", call_cost)  # Rows attend one by one, or all together.
+    monkeypatch.setattr(kv_slots, "_CPU_BLOCK", 1 + seed)
     model = BUILDERS["narrow window" if seed % 2 else "llama"]().eval()
     rng = random.Random(seed)
     requests = requests_of(seed, 16)
@@ -73,6 +74,17 @@ def test_drafts_and_the_number_of_slots_change_no_answer(seed, call_cost, monkey
         drafts[tuple(request.input_ids)] = ids[: rng.randint(0, 12)] + rng.choices(range(2, 70), k=rng.randint(0, 5))
     answers, _ = run(model, requests, rng.randint(1, 6), drafts)
     assert [answer["predictions"] for answer in answers] == expected
+
+
+@torch.no_grad()
+def test_in_bfloat16_rows_of_unequal_length_get_the_logits_that_they_would_alone():
+    model = tiny.llama(max_position_embeddings=256, num_key_value_heads=1).eval()
+    rows = [random.Random(length).choices(range(64), k=length) for length in (150, 90)]
+    expected = torch.stack([model(torch.tensor([row])).logits[0, -1] for row in rows])
+    cache = kv_slots.SlotCache(model.bfloat16(), torch.device("cpu"), 2)
+    cache.forward([kv_slots.Chunk(slot, 0, row[:-1]) for slot, row in enumerate(rows)])
+    found = cache.forward([kv_slots.Chunk(slot, len(row) - 1, row[-1:]) for slot, row in enumerate(rows)])
+    assert (found - expected).norm() < 0.05 * expected.norm()
 
 
 def test_slots_are_refilled_prefixes_are_shared_and_right_drafts_save_passes():
