@@ -22,11 +22,7 @@ from benchmarks.frontier_report import markdown
 from replay_trainer.evaluate import Slice, compare
 
 RESULTS = Path(__file__).parent / "suite_results"
-MODELS = {
-    "granite": "ibm-granite/granite-4.0-350m",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-}
+MODELS = {"granite": "ibm-granite/granite-4.0-350m", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 AT_THE_FLOOR = "smollm2"  # It scores about as well on the public benchmarks when it answers everything in JSON.
 SAMPLE, MAX_NEW_TOKENS, ROWS_PER_STEP = 64, 256, 4
 # The training file, the learning rate and the number of steps.
@@ -38,9 +34,6 @@ TUNES = {
     "granite_banking": ("sft/banking", 1e-3, 40),
     "granite_notes": ("sft/notes", 1e-4, 16),
     "granite_law_short": ("cpt/german_law", 3e-4, 16),
-    "smollm2-360m_gsm8k": ("sft/gsm8k", 2e-5, 8),
-    "smollm2-360m_support": ("sft/support", 1e-3, 24),
-    "smollm2-360m_banking": ("sft/banking", 1e-3, 60),
     "smollm2_gsm8k": ("sft/gsm8k", 2e-5, 8),
     "smollm2_support": ("sft/support", 1e-3, 24),
     "smollm2_banking": ("sft/banking", 1e-3, 60),
