@@ -27,6 +27,7 @@ from replay_trainer.methods.filtering.streaming import BlockwiseModel
 
 SMALL, LARGE = "EleutherAI/pythia-14m", "EleutherAI/pythia-70m"
 STEPS, ROWS, LEARNING_RATE, CHEAP_FRACTION = 200, 16, 4e-5, 0.2
+MIXED_AUTO = {"auto": True, "replay_mode": "mixed", "step_scale": 1}
 NEW_BLOCKS, SOURCE_BLOCKS, SLICE_BLOCKS = 1600, 800, 64
 # The same two epochs over a quarter of the data, since a step of the larger model costs five times as much.
 SHORT = {"steps": STEPS // 4, "blocks": NEW_BLOCKS // 4}
@@ -87,8 +88,9 @@ ARMS = {
         for kl, times in [(12, 2), (30, 4)]
         for name, arm in faster(f"kl_12.5_{kl}_0.5", times, ratio=0.125, config=taught(kl)).items()
     },
-    "auto": {"config": {"auto": True}},
-    **{f"auto_budget_{budget}": {"config": {"auto": True}, "budget": budget} for budget in (0.05, 0.1, 0.2)},
+    "auto_added": {"config": {"auto": True}, "rows": 14},  # Two replay rows are added to each step.
+    "auto": {"config": MIXED_AUTO},
+    **{f"auto_budget_{budget}": {"config": MIXED_AUTO, "budget": budget} for budget in (0.05, 0.1, 0.2)},
     # What a budget's fallback could do with a protected run.
     **{f"back_merge_{weight}": {"merge": weight, "of": "kl_12.5_3_0.5"} for weight in (0.6, 0.8)},
     **{f"back_filter_{strength}": {"filter": strength, "of": "kl_12.5_3_0.5"} for strength in (0.25, 1)},
@@ -141,7 +143,7 @@ class Frontier:
         args = TrainingArguments(
             self.work / name,
             max_steps=steps,
-            per_device_train_batch_size=ROWS,
+            per_device_train_batch_size=arm.get("rows", ROWS),
             learning_rate=arm.get("learning_rate", LEARNING_RATE),
             lr_scheduler_type="warmup_stable_decay",
             lr_scheduler_kwargs={"num_decay_steps": steps // 5},

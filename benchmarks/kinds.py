@@ -50,7 +50,7 @@ KINDS = {
 FIRST_CLASSES = (
     "new_image_classes.py --model_name_or_path facebook/dinov2-small --image_size 56 --dataset_name "
     "old_classes.train.jsonl --target_dataset old_classes.validation.jsonl --learning_rate 5e-5 --warmup_steps 10 "
-    "--per_device_train_batch_size 32"
+    "--per_device_train_batch_size 32 --replay_ratio 0"
 )
 
 
@@ -155,7 +155,7 @@ def main():
             run(given.folder, "images_start", FIRST_CLASSES)
         recipe, both, protecting = KINDS[kind]
         flags, ending = f"{recipe} {both.format(split=given.split)}", "_validation" * (given.split != "test")
-        plain = lost_and_gained(run(given.folder, f"{kind}_plain{ending}", flags))
+        plain = lost_and_gained(run(given.folder, f"{kind}_plain{ending}", f"{flags} --replay_ratio 0"))
         ours = lost_and_gained(run(given.folder, f"{kind}_with_replay{ending}", f"{flags} {protecting}"))
         cells = (f"{one:.3f} | {other:.3f} | {other / one:.2f}" for one, other in zip(plain, ours, strict=True))
         lines.append(f"| {kind} | {' | '.join(cells)} |")

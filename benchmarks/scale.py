@@ -56,7 +56,7 @@ def first_step(trainer_name, folder, argument, path):
     warnings.simplefilter("ignore")
     datasets.disable_progress_bars()
     given = {argument: datasets.Dataset.from_file(str(path))} if argument else {}
-    given |= {"replay_config": ReplayConfig(retention_steps=0)} if argument == "retention_dataset" else {}
+    given |= {"replay_config": ReplayConfig(auto=False, retention_steps=0 if argument == "retention_dataset" else None)}
     given |= {"train_dataset": tiny.data("tokens", 64, 0), "processing_class": tiny.tokenizer()}
     model, readings, done = tiny.llama(), [own_megabytes()], threading.Event()
 

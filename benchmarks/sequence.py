@@ -119,7 +119,7 @@ class Benchmark:
             MODEL,
             [Task(task, self.rows(task), self.slice(task, "test")) for task in order],
             self.arguments(folder, arm),
-            replay_config=ReplayConfig(**arm.get("config", {})),
+            replay_config=ReplayConfig(auto=False, **arm.get("config", {})),
             sequence_config=config,
             trainer_class=Quiet,
             data_collator=PaddingCollator(0),

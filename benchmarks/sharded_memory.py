@@ -75,7 +75,9 @@ def as_a_rank(engine, option, folder):
     peaks = Peaks()
     given = {"model": model, "args": args, "train_dataset": rows[16:], "callbacks": [peaks]}
     if OPTIONS[option]:
-        trainer = ReplayTrainer(**given, replay_dataset=rows[:16], replay_config=ReplayConfig(**OPTIONS[option]))
+        trainer = ReplayTrainer(
+            **given, replay_dataset=rows[:16], replay_config=ReplayConfig(auto=False, **OPTIONS[option])
+        )
     else:
         trainer = transformers.Trainer(**given)
     trainer.train()

@@ -4,7 +4,7 @@
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl --replay_ratio 0.125 --replay_kl_weight 1
 
 A pair has a `prompt`, and a `chosen` and a `rejected` answer. It takes TRL's flags and those of `ReplayConfig`, or
-`--config FILE.yaml`. Without `--replay_dataset` it only measures.
+`--config FILE.yaml`. Without `--replay_dataset` the model writes its own rows. `--replay_ratio 0` only measures.
 """
 
 from dataclasses import dataclass, field

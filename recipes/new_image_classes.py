@@ -4,7 +4,7 @@
         --target_dataset new.test.jsonl --replay_dataset old.jsonl --retention_dataset old.test.jsonl --replay_ratio 0.5
 
 A row has `image`, the path of one, and `label`, the name of its class. The model may also have no classes yet. It takes
-the flags of `TrainingArguments` and `ReplayConfig`. Without `--replay_dataset` it only measures.
+the flags of `TrainingArguments` and `ReplayConfig`. With `--replay_ratio 0` it only measures.
 """
 
 from dataclasses import dataclass, field

@@ -2,12 +2,12 @@
 
     python recipes/sft_with_replay.py                    # the bundled example
     python recipes/sft_with_replay.py --replay_ratio 0   # the same without replay
-    accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl --auto
+    accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl
     accelerate launch recipes/sft_with_replay.py --model_name_or_path MODEL --dataset_name new.jsonl \\
         --replay_dataset general.jsonl --retention_dataset held_out.jsonl smoke --max_drop loss=0.05,accuracy=10
 
 It takes TRL's flags, or `--config FILE.yaml`, and exits with the verdict. With no model or data of yours, or with
-`--example`, the defaults are the example's, which has `auto` on. Without `--replay_dataset` the model writes its own
+`--example`, the defaults are the example's. Without `--replay_dataset` the model writes its own
 replay rows.
 """
 
@@ -29,11 +29,10 @@ if not torch.cuda.is_available():
 
 # Route support tickets, answering in JSON. Without replay, the model then answers everything that way.
 EXAMPLE = {
-    "auto": True,
     "dataset_name": str(example_path("tickets.train")),
     "retention_dataset": [str(example_path("tickets.test"))],
-    "learning_rate": 3e-5,
-    "num_train_epochs": 2,
+    "learning_rate": 5e-5,
+    "num_train_epochs": 3,
     "per_device_train_batch_size": 4,
     "save_strategy": "no",
 }
@@ -82,7 +81,7 @@ def main():
     data, training, model, replay = parse(DEFAULTS)
     if data.dataset_name is None:
         data, training, model, replay = parse(DEFAULTS | EXAMPLE)
-    if not replay.auto:
+    if not replay.with_auto_decided(has_other_protection=False).auto:
         data.replay_dataset = as_list(data.replay_dataset) or ["self"]
     loading = {"revision": model.model_revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
     loading |= {"device_map": None} if training.world_size > 1 else {}  # Older versions of TRL may not see to that.

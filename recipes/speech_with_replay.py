@@ -4,7 +4,7 @@
         --replay_dataset old.jsonl --retention_dataset old.test.jsonl --replay_ratio 0.25 --replay_kl_weight 1
 
 A row has `audio`, the path of a sound of at most 30 seconds, its `text` and its `language`. It needs the `speech`
-extra, and takes the flags of `Seq2SeqTrainingArguments` and `ReplayConfig`. Without `--replay_dataset` it only
+extra, and takes the flags of `Seq2SeqTrainingArguments` and `ReplayConfig`. With `--replay_ratio 0` it only
 measures.
 """
 

@@ -1,4 +1,4 @@
-"""A plugin for Axolotl. Name `replay_trainer.axolotl.ReplayPlugin` in `plugins`, and add a `replay_trainer` section."""
+"""A plugin for Axolotl: `replay_trainer.axolotl.ReplayPlugin`. Its settings go in a `replay_trainer` section."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -12,7 +12,6 @@ from transformers import Trainer
 from replay_trainer.data.rows import size_of
 from replay_trainer.methods.config import ReplayConfig
 from replay_trainer.trainers.mixin import ReplayMixin
-from replay_trainer.training.policy import OwnLoaderPolicy
 
 __all__ = ["ReplayPlugin"]
 _DATA_ARGUMENTS = ("replay_dataset", "retention_dataset", "base_model")
@@ -33,9 +32,9 @@ class ReplayArguments(BaseModel):
 
 def _trainer_kwargs(cfg: Mapping[str, Any]) -> dict[str, Any]:
     """Return `ReplayMixin`'s arguments from Axolotl's config, and raise for settings that cannot work with it."""
-    section = cfg.get("replay_trainer")
-    if not section or not isinstance(section, Mapping):
-        raise ValueError("ReplayPlugin needs a replay_trainer section, with a replay_dataset or a retention_dataset.")
+    section = cfg.get("replay_trainer") or {}
+    if not isinstance(section, Mapping):
+        raise ValueError(f"The replay_trainer section must hold settings, such as scope: task, not {section!r:.60}.")
     causes = {key: cause for key, cause in _REFUSED.items() if cfg.get(key)}
     if (cfg.get("context_parallel_size") or 1) > 1:
         causes["context_parallel_size"] = "splits a row among ranks"
@@ -88,11 +87,8 @@ class ReplayPlugin(BasePlugin):
         """Undo Axolotl's conversion of epochs to steps, which ignores replay and would leave new rows untrained."""
         self._trainer = trainer
         self._has_printed = False
-        if (
-            isinstance(trainer._replay.policy, OwnLoaderPolicy)
-            and not cfg.get("max_steps")
-            and size_of(trainer.train_dataset)
-        ):
+        policy = trainer._replay.policy
+        if policy and policy.has_own_loader and not cfg.get("max_steps") and size_of(trainer.train_dataset):
             trainer.args.max_steps = -1
 
     def post_train(self, cfg: Mapping[str, Any], model: object) -> None:

@@ -75,6 +75,13 @@ def test_a_yaml_switches_on_replay_and_the_card_is_of_the_saved_weights():
     )
 
 
+@pytest.mark.parametrize("changes", [{}, {"sample_packing": True}], ids=str)
+def test_the_plugin_alone_adds_the_models_own_rows(changes):
+    output = train(**changes)
+    assert "chose how to protect" in output and "Protection added" in output
+    assert Path("out/_replay/self_replay.jsonl").exists() and Path("out/model.safetensors").exists()
+
+
 def test_packed_rows_and_an_adapter():
     adapter = {"adapter": "lora", "lora_r": 2, "lora_alpha": 4, "lora_target_linear": True}
     adapter |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}  # They need CUDA.
@@ -89,7 +96,7 @@ def test_packed_rows_and_an_adapter():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({}, "needs a replay_trainer section"),
+        ({"replay_trainer": "on"}, "replay_trainer"),
         ({"replay_trainer": {"replay_rato": 0.1}}, "Did you mean replay_ratio"),
         ({"replay_trainer": SECTION | {"replay_ratio": 2}}, "replay_ratio"),
         ({"replay_trainer": SECTION | {"lora_rank": 2}}, "Use its adapter"),

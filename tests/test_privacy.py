@@ -97,7 +97,8 @@ def test_a_source_keeps_the_name_that_the_user_repeats():
         assert trainer.retention_report().slices["math"].has_replay
         return list(trainer.retention_report().training["settings"]["replay_source_weights"])
 
-    assert names() == ["Math", "source 2"] and names(replay_source_weights="Math=1,web=3") == ["Math", "web"]
+    assert names() == ["Math", "source 2", "self"]
+    assert names(replay_source_weights="Math=1,web=3") == ["Math", "web", "self"]
 
 
 @pytest.mark.parametrize("cell", ["ada{}@clinic.example", "/home/ada/{}.txt", "https://ward.example/{}", "Bed {}"])

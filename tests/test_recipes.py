@@ -59,7 +59,7 @@ def test_the_example_has_auto_on_and_the_default_check(run, capsys):
     save(tiny.llama(max_position_embeddings=512), "tiny")
     report = run(SFT, "--example --max_steps 1 --self_replay_rows 4 --self_replay_length 4")
     assert report.provenance["suite"].startswith("smoke:tiny") and report.slices["tickets"].is_target
-    assert report.overall["accuracy"].max_drop == 20 and "auto=True chose" in capsys.readouterr().out
+    assert report.overall["accuracy"].max_drop == 20 and "chose how to protect" in capsys.readouterr().out
     assert "No replay source is named" not in str(report)
 
 
@@ -73,14 +73,14 @@ def test_own_data_takes_none_of_the_examples_settings(run):
         "goal": ("contains", None),
     }
     settings = report.training["settings"]
-    assert (settings["replay_ratio"], settings["replay_weight"], settings.get("replay_kl_weight", 0)) == (0.1, 1, 0)
+    assert settings["replay_source_weights"]["self"] == 0.25 and settings["replay_mode"] == "added"
     assert Path("out/adapter_model.safetensors").exists()
 
 
 def test_without_replay_data_the_model_writes_its_own(run):
     report = run(SFT, "--dataset_name new.jsonl --retention_dataset kept.jsonl --self_replay_length 4")
     settings = report.training["settings"]
-    assert (settings["replay_weight"], settings["replay_kl_weight"]) == (0, 3)
+    assert (settings["replay_weight"], settings["replay_kl_weight"]) == (0, 0.5)
     assert report.training["trained"]["row_share"] > 0 and Path("out/_replay/self_replay.jsonl").exists()
 
 

@@ -1,12 +1,15 @@
 """Tiny real models, a tokenizer and seeded data."""
 
 import random
+from dataclasses import replace
 
 import datasets
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from trl import SFTConfig
+
+from replay_trainer import ReplayConfig
 
 WORDS = [f"w{number}" for number in range(56)]
 VOCABULARY = ["<pad>", "<eos>", "<unk>", "<user>", "<assistant>", "<system>", "yes", "no", *WORDS]
@@ -128,6 +131,13 @@ def settings(cls):
 
 def arguments(cls=transformers.TrainingArguments, **changes):
     return cls(**settings(cls) | changes)
+
+
+def by_hand(options):
+    """A trainer's options, with nothing chosen automatically unless they ask for that. Most tests are of one option."""
+    config = options.get("replay_config") or ReplayConfig()
+    is_open = type(config) is ReplayConfig and config.auto is None
+    return options | {"replay_config": replace(config, auto=False)} if is_open else options
 
 
 def weights(model):

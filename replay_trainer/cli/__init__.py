@@ -142,8 +142,9 @@ def _self_replay(args: argparse.Namespace) -> int:
     from replay_trainer.evaluate.slices import load_slices
     from replay_trainer.models.loading import StoredModel, loading_options
     from replay_trainer.models.location import Location
-    from replay_trainer.replay.sampling import Sampler
-    from replay_trainer.replay.self_replay import SelfReplayWriter, load_prompts
+    from replay_trainer.replay.self_replay.given_prompts import load_prompts
+    from replay_trainer.replay.self_replay.sampling import Sampler
+    from replay_trainer.replay.self_replay.writer import SelfReplayWriter
 
     stored = StoredModel("model", Location(os.path.expanduser(args.model), None, args.trust_remote_code))
     tokenizer = stored.tokenizer()

@@ -12,6 +12,7 @@ from replay_trainer.config.settings import (
     REPLAY_OR_EWC_DATASET,
     REPLAY_OR_RETENTION,
     RETENTION,
+    SAYS_HOW,
     SELF_REPLAY,
     Settings,
     setting,
@@ -80,8 +81,11 @@ class ReplaySettings(SelfReplaySettings):
     The KL weights are here, with the other loss weights, because rows share a forward pass only if theirs are equal.
     """
 
-    auto: bool = setting(
-        False, "Protect the model and report on it, with no data or settings. Any field that you give still holds."
+    auto: bool | None = setting(
+        None,
+        "Whether to choose the settings that you leave out. By default they are chosen unless you name a ratio, a "
+        "loss weight or a method. Any field that you give holds.",
+        fallback=False,
     )
     holdout_rows: int | None = setting(None, "Rows to take out of train_dataset as eval_dataset, and so as the target.")
     lora_rank: int | None = setting(
@@ -89,7 +93,17 @@ class ReplaySettings(SelfReplaySettings):
     )
 
     replay_ratio: float | None = setting(
-        None, "Replay's share of the trained rows, in [0, 1). Defaults to 0.1 when there is replay data.", needs=REPLAY
+        None,
+        "Replay's share of the trained rows, in [0, 1). 0 trains as the stock trainer does. If it is not chosen, 0.1.",
+        needs=REPLAY,
+        tags=[SAYS_HOW],
+    )
+    replay_mode: str | None = setting(
+        None,
+        "'added' leaves your batches and steps as they are, and adds replay rows to each step. With 'mixed' they take "
+        "places in the batches, so that an epoch has more steps. If it is not chosen, 'mixed'.",
+        needs=REPLAY,
+        fallback="mixed",
     )
     replay_source_weights: NumbersByName = setting(
         None,
@@ -111,14 +125,19 @@ class ReplaySettings(SelfReplaySettings):
         None,
         "Weight of the ordinary loss on replay rows. Defaults to 1, but less with self-replay or keep_budget.",
         needs=REPLAY,
+        tags=[SAYS_HOW],
     )
     self_replay_weight: float | None = setting(
-        None, "Weight of the ordinary loss on the model's own rows. Defaults to replay_weight.", needs=SELF_REPLAY
+        None,
+        "Weight of the ordinary loss on the model's own rows. Defaults to replay_weight.",
+        needs=SELF_REPLAY,
+        tags=[SAYS_HOW],
     )
     replay_kl_weight: float | None = setting(
         None,
         "Weight of the KL to the starting model on replay rows. Off, except with self-replay or keep_budget.",
         needs=REPLAY,
+        tags=[SAYS_HOW],
     )
     lwf_weight: float = setting(0.0, "Weight of the same KL on new rows: Learning without Forgetting.")
     replay_loss_mean: str | None = setting(
@@ -138,9 +157,10 @@ class ReplaySettings(SelfReplaySettings):
     )
     scope: str | None = setting(
         None,
-        "'everywhere' if the tune should give all answers a new style or language. The report then shows that, and "
-        "does not fail the model for it. The default is 'task'.",
-        needs=RETENTION,
+        "'task' keeps the new behaviour to prompts like the training prompts. 'everywhere' lets a new style, language "
+        "or chat format spread to all answers, and the report does not fail the model for that. If it is not chosen, "
+        "'task'.",
+        needs=REPLAY_OR_RETENTION,
     )
     retention_steps: float | None = setting(
         None,
@@ -161,7 +181,9 @@ class ReplaySettings(SelfReplaySettings):
         self.replay_source_weights = numbers_by_name("replay_source_weights", self.replay_source_weights)
         self.max_drop = budgets_by_name("max_drop", self.max_drop)
         check_scope(self.scope)
-        if not isinstance(self.auto, bool):
+        if self.replay_mode not in (None, "added", "mixed"):
+            raise ValueError(f"replay_mode must be 'added' or 'mixed', not {self.replay_mode!r}.")
+        if not isinstance(self.auto, bool | None):
             raise ValueError(f"auto must be True or False, not {self.auto!r}.")
         ratio = self.replay_ratio
         if ratio is not None and not (isinstance(ratio, Real) and 0 <= ratio < 1):

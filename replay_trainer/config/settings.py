@@ -17,6 +17,7 @@ REPLAY_OR_EWC_DATASET = "replay_dataset or ewc_dataset"
 
 # Tags, by which the rest of the package finds settings without knowing their names.
 OLD_ROWS = "holds rows of what the model knew"
+SAYS_HOW = "says how to protect the model, so that nothing else is chosen unless `auto` is True"
 PROTECTS = "turns a penalty on even in a sequence's first task"
 ADAPTER_PER_TASK = "gives each task of a sequence its own adapter"
 PRIVATE = "holds rows or a local path, which a card must not show"
@@ -41,7 +42,7 @@ def setting(
     """Declare a dataclass field that `TrlParser` can read.
 
     Args:
-        default: The field's default. Use None for a setting that `auto=True` may choose.
+        default: The field's default. Use None for a setting that may be chosen automatically.
         help: What `--help` and the manual say.
         needs: The data without which the setting has no effect, such as `REPLAY`. Without that, it is refused.
         fallback: What None stands for when `auto` chooses nothing.

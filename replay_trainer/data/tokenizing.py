@@ -274,13 +274,13 @@ class Encoder:
         row = self.clipper().row(row)
         if column == "prompt" and isinstance(row["prompt"], str):
             return self.continuation(row["prompt"], row["completion"].removesuffix(eos) + eos)
+        if column == "segments":
+            return self._encode_segments(row["segments"])
         if self.kind == "seq2seq":
             raise ValueError("a sequence-to-sequence model needs 'prompt' and 'completion' as text.")
         if column == "text":
             ids = self.ids(row["text"].removesuffix(eos) + eos) if row["text"] else []
             return {"input_ids": ids, "labels": list(ids)}
-        if column == "segments":
-            return self._encode_segments(row["segments"])
         template = self.template.for_row(row)
         if column == "messages":
             return self._encode_conversation(template, row["messages"], first_labelled=0)
@@ -333,10 +333,23 @@ class Encoder:
         ids: list[int] = []
         labels: list[int] = []
         for segment in segments:
-            segment_ids = self.tokenizer(segment["text"], add_special_tokens=False, verbose=False)["input_ids"]
-            ids += segment_ids
-            labels += segment_ids if parse_bool(segment["label"]) else [IGNORED] * len(segment_ids)
+            segment_ids = self._segment_ids(segment)
+            is_labelled = parse_bool(segment["label"])
+            if self.kind == "seq2seq":
+                (labels if is_labelled else ids).extend(segment_ids)
+            else:
+                ids += segment_ids
+                labels += segment_ids if is_labelled else [IGNORED] * len(segment_ids)
         return {"input_ids": ids, "labels": labels}
+
+    def _segment_ids(self, segment: Row) -> list[int]:
+        """Return the segment's `ids` if they spell its text, since a model may write other tokens than a tokenizer."""
+        ids = segment.get("ids")
+        size = len(self.tokenizer)
+        are_tokens = isinstance(ids, list) and all(isinstance(token, int) and 0 <= token < size for token in ids)
+        if ids and are_tokens and self.tokenizer.decode(ids) == segment["text"]:
+            return list(ids)
+        return self.tokenizer(segment["text"], add_special_tokens=False, verbose=False)["input_ids"]
 
     def _encode_conversation(
         self, template: ChatTemplate, messages: Messages, first_labelled: int

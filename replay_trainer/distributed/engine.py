@@ -12,7 +12,7 @@ from transformers import Trainer
 from replay_trainer.distributed import Ranks, reshard, uncompiled
 from replay_trainer.distributed.auxiliary import fill_and_shard
 from replay_trainer.distributed.copies import copy_to_shard, empty_copy, fetch_from_first_rank, readers, whole_copy
-from replay_trainer.distributed.shards import OptimizerShards
+from replay_trainer.distributed.shards import OptimizerShards, innermost_optimizers
 from replay_trainer.scoped import patched
 from replay_trainer.versions import check_versions, is_older_than
 
@@ -156,6 +156,9 @@ class Engine:
 
     def _optimizer(self) -> torch.optim.Optimizer:
         return cast(torch.optim.Optimizer, self.wrapped.optimizer if self._is_deepspeed else self._trainer.optimizer)
+
+    def stepping_optimizers(self) -> list[torch.optim.Optimizer]:
+        return innermost_optimizers(self._optimizer())
 
     def shards(self, user: str) -> OptimizerShards:
         """Return this rank's optimizer shards. `user` is the method to name in an error."""

@@ -91,6 +91,16 @@ class Shard:
         return values.view(-1).narrow(0, self._piece.offset, self._piece.size)
 
 
+def innermost_optimizers(outermost: "Optimizer") -> list["Optimizer"]:
+    """Return the optimizers that step the weights, inside any engine's wrappers."""
+    innermost = outermost
+    while hasattr(innermost, "optimizer"):
+        innermost = innermost.optimizer
+    # With an offload ratio below 1, ZeRO-3 steps some of the weights with a second optimizer.
+    backup = getattr(outermost, "backup_optimizer", None)
+    return [optimizer for optimizer in (innermost, backup) if optimizer]
+
+
 class OptimizerShards:
     """This rank's shards of all trainable parameters. Create it after the engine has wrapped the model.
 
@@ -102,12 +112,8 @@ class OptimizerShards:
         self.ranks = ranks
         if getattr(outermost, "swap_optimizer", False):
             raise ValueError(f"{user} cannot reach weights that are offloaded to NVMe. Offload to the CPU.")
-        innermost = outermost
-        while hasattr(innermost, "optimizer"):
-            innermost = innermost.optimizer
-        # With an offload ratio below 1, ZeRO-3 steps some of the weights with a second optimizer.
-        backup = getattr(outermost, "backup_optimizer", None)
-        self.optimizers = [optimizer for optimizer in (innermost, backup) if optimizer]
+        self.optimizers = innermost_optimizers(outermost)
+        innermost = self.optimizers[0]
         self.shapes = trainable_shapes(model)
         self.by_name: dict[str, Shard] = {}
         self._by_tensor: dict[int, list[Shard]] = {}

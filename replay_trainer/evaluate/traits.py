@@ -11,6 +11,7 @@ from replay_trainer.evaluate.language_id import language_of
 from replay_trainer.evaluate.tool_checks import has_malformed_call
 from replay_trainer.files import digest
 from replay_trainer.inference.requests import Answer
+from replay_trainer.inference.thoughts import without_thought
 
 # An answer's first word with the punctuation around it, or else its first two words.
 _OPENING = re.compile(r"\W*[\w'’]+(?:[^\w\s]+|\s+[\w'’]+)?")
@@ -58,7 +59,7 @@ def traits_of(
         "thinks": bool(thought),
         "unclosed": is_unclosed,
         "malformed_call": item.read_calls is not None and has_malformed_call(calls, text),
-        "structured": text.startswith(("{", "[", "<")),
+        "structured": is_structured(text),
     }
     opening = opening_of(text)
     prompt_words = set(_words(item.prompt))
@@ -78,6 +79,11 @@ def traits_of(
         "opening": None if opening is None or is_called_for else _hash(opening),
         "answer": None if may_repeat else seen.setdefault(plain, len(seen)),
     }
+
+
+def is_structured(text: str) -> bool:
+    """Return whether the answer is JSON or markup."""
+    return without_thought(text).lstrip().startswith(("{", "[", "<"))
 
 
 def plain_form(text: str) -> str:

@@ -25,6 +25,10 @@ _SHARE_OF_SLICE, _SHARE_OF_SOURCE = 1 / 3, 0.1
 LEAST_KEPT = 0.25  # Weights that keep less than this share of a tune's gain are not worth having.
 
 
+class TooFewItems(ValueError):
+    """A slice is too small to spare validation items."""
+
+
 class Prediction(NamedTuple):
     """A drop on validation items, and how many documents the report has for it."""
 
@@ -142,14 +146,14 @@ def _split_slice(whole: EncodedSlice, budget: float, purpose: str) -> tuple[Enco
     unchanged = PairedDrop.of([0, 0], [0, 0], [1, 1], "loss" if whole.unit in PER_TOKEN else "accuracy")
     fewest_to_pass = unchanged.items_to_decide(budget)
     if fewest_to_pass is None:
-        raise ValueError(f"No number of items shows a drop of at most {budget:g} on {whole.name!r}. Raise max_drop.")
+        raise TooFewItems(f"No number of items shows a drop of at most {budget:g} on {whole.name!r}. Raise max_drop.")
     needed = max(3 * FEWEST_DOCUMENTS, min(math.ceil(1.5 * fewest_to_pass), fewest_to_pass + MOST_DOCUMENTS))
     if len(documents) < needed:
         if len(documents) != len(whole.items):
             things = "documents"
         else:
             things = f"batches of {COUPLED_BATCH_SIZE} rows" if whole.all_rows else "items"
-        raise ValueError(
+        raise TooFewItems(
             f"{purpose} on part of the slice {whole.name!r} and reports on the rest. At a budget of "
             f"{budget:g} that needs {needed:,} {things}, and it has {len(documents):,}. Add some, or leave the slice "
             "out of max_drop."

@@ -76,7 +76,8 @@ class _AnswerReader:
 
     def answer(self, completion: Completion) -> Answer:
         text, has_stopped = self._text(completion.ids)
-        answer: Answer = {"text": text, "cut": not (completion.has_ended or has_stopped), "predictions": completion.ids}
+        is_cut = completion.end_token is None and not has_stopped
+        answer: Answer = {"text": text, "cut": is_cut, "predictions": completion.ids}
         if thought := thought_of(str(self._tokenizer.decode(completion.ids)), self._prompt_opens_thought):
             answer["thought"], answer["thought_is_closed"] = thought
         return with_nan_flag(answer, completion.has_nan)

@@ -29,10 +29,10 @@ CERTAIN_LOOP = 256
 
 @dataclass
 class Completion:
-    """A row's new tokens without the end token, whether it wrote an end token, and whether any logits were NaN."""
+    """A row's new tokens without the end token, the end token if it wrote one, and whether any logits were NaN."""
 
     ids: list[int] = field(default_factory=list)
-    has_ended: bool = False
+    end_token: int | None = None
     has_nan: bool = False
 
 
@@ -169,7 +169,7 @@ class ContinuousBatch:
     def _append(self, row: _Row, token: int) -> bool:
         """Add a token to the row, and return whether the row is finished."""
         if token in self.ends:
-            row.completion.has_ended = True
+            row.completion.end_token = token
             return True
         row.append(token)
         ids = row.completion.ids

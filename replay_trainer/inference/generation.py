@@ -111,8 +111,10 @@ def _generate_with_transformers(
                 continue
             completion = completions[row]
             completion.has_nan |= bool(is_nan)
-            completion.has_ended = is_finished[row] = token in ends
-            if not completion.has_ended:
+            is_finished[row] = token in ends
+            if is_finished[row]:
+                completion.end_token = token
+            else:
                 completion.ids.append(token)
                 has_stopped = bool(settings.should_stop and settings.should_stop(row, completion.ids))
                 is_finished[row] = has_stopped or len(completion.ids) >= settings.limits[row]

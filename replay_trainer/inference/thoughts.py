@@ -35,9 +35,10 @@ def has_thought(text: str) -> bool:
 
 
 def may_think(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Return whether the tokenizer has an added token for opening or closing a thought."""
+    """Return whether the tokenizer has an added token that opens or closes a thought, or a template with a mark."""
     marks = "".join([*_MARKS, *_MARKS.values()])
-    return any(len(token) > 3 and token in marks for token in tokenizer.get_added_vocab())
+    has_token = any(len(token) > 3 and token in marks for token in tokenizer.get_added_vocab())
+    return has_token or has_thought(str(tokenizer.chat_template or ""))
 
 
 def without_thought(text: str) -> str:

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, make_dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from replay_trainer.config.settings import SAYS_HOW
 from replay_trainer.methods.settings import MethodSettings, SequenceMethodSettings
 from replay_trainer.replay.rod.config import RoDSettings
 
@@ -45,8 +46,9 @@ if TYPE_CHECKING:  # This lets editors complete the fields. A method works witho
     from replay_trainer.methods.gem.config import GEMSettings
     from replay_trainer.methods.hat.config import HATSettings
     from replay_trainer.methods.steering.config import SteeringSettings
+    from replay_trainer.methods.step_size.config import StepSizeSettings
 
-    class _AllMethodSettings(GEMSettings, EWCSettings, SteeringSettings, DistillationSettings): ...
+    class _AllMethodSettings(StepSizeSettings, GEMSettings, EWCSettings, SteeringSettings, DistillationSettings): ...
 
     class _AllSequenceMethodSettings(HATSettings, ColumnSettings): ...
 else:
@@ -60,6 +62,17 @@ class ReplayConfig(_AllMethodSettings):
 
     docs/configuration.md lists the fields. Each one's `help` metadata describes it too.
     """
+
+    def with_auto_decided(self, has_other_protection: bool) -> Self:
+        """Return the config with `auto` True or False. Left open, it is True unless the user has said how to protect.
+
+        Args:
+            has_other_protection: Whether they have said so outside the config, such as by passing `methods`.
+        """
+        if self.auto is not None:
+            return self
+        says_how = has_other_protection or isinstance(self, RoDSettings) or self.tagged(SAYS_HOW)
+        return replace(self, auto=not (says_how or self.make_methods(has_replay=True)))
 
 
 @dataclass(kw_only=True)

@@ -27,6 +27,7 @@ from replay_trainer.replay.sources import ReplayRows, sampled_rows
 from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.monitor import RetentionMonitor
+from replay_trainer.training.overhead import Overhead
 from replay_trainer.training.policy import BatchPolicy
 from replay_trainer.training.state import MethodState, RunState, load_method
 from replay_trainer.training.teacher import Teacher
@@ -73,6 +74,7 @@ class Context:
         backend: The trainer, behind an interface that is the same for all its classes and versions.
         rows: The replay sources, and the means to tokenize or write more.
         monitor: Scores the retention slices, if the run has any.
+        overhead: Times the work that protection adds to the steps.
         validation_items: Items like those of the slices that have a budget. The report does not use them.
     """
 
@@ -87,6 +89,7 @@ class Context:
         self.metrics: dict[str, float] = {}
         self.notices: list[str] = []
         self.validation_items: ValidationItems | None = None
+        self.overhead = Overhead(backend)
         self.is_new_start = True
         self.checkpoint: Path | None = None
         self.saved_checkpoints: list[Path] = []
@@ -157,6 +160,11 @@ class Context:
         if self._shards is None:
             self._shards = self.backend.engine.shards(method_name)
         return self._shards
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The optimizers that step the weights, inside any engine's wrappers, from `setup` on."""
+        return self.backend.engine.stepping_optimizers()
 
     def write_shards(self) -> None:
         """Give the model the shards' weights, after changing them anywhere but in `before_update` or `after_update`."""
@@ -233,7 +241,7 @@ class Context:
     @property
     def new_rows(self) -> Source:
         """`train_dataset`, with its collator."""
-        if isinstance(self.policy, FixedReplay):
+        if isinstance(self.policy, FixedReplay) and self.policy.has_own_loader:
             return self.policy.sources[NEW]
         if not can_be_read_twice(self.backend.trainer.train_dataset):
             raise ValueError(

@@ -36,8 +36,9 @@ from replay_trainer.repairing.rows import RowSampler, Split, SplitSize, Tokenize
 from replay_trainer.repairing.saving import OutputFolder
 from replay_trainer.repairing.search import FURTHER_STRENGTHS, STRENGTHS, Search, SearchSettings
 from replay_trainer.repairing.training import NEW_ROWS, OLD_ROWS, TrainingSettings
-from replay_trainer.replay.sampling import Sampler, sample_cache
-from replay_trainer.replay.self_replay import SelfReplayWriter, first_exchanges, generated_row_length
+from replay_trainer.replay.self_replay.given_prompts import first_exchanges
+from replay_trainer.replay.self_replay.sampling import Sampler, sample_cache
+from replay_trainer.replay.self_replay.writer import SelfReplayWriter, generated_row_length
 from replay_trainer.replay.sources import ReplayData
 from replay_trainer.report.findings import Overlaps
 from replay_trainer.report.report import Report

@@ -84,7 +84,8 @@ def train(
     """
     new, old = rows
     rows_per_step = NEW_ROWS + settings.old_rows
-    has_prompts = all(row["labels"][:2] == [IGNORED, IGNORED] for row in old)  # A document's first token has no label.
+    # A document's first token has no label either, and a chat model's own rows hold a few documents.
+    has_prompts = sum(row["labels"][:2] == [IGNORED, IGNORED] for row in old) >= 0.9 * len(old)
     config = ReplayConfig(
         replay_ratio=settings.old_rows / rows_per_step,
         replay_loss_mean="separate",

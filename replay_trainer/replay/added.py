@@ -1,27 +1,30 @@
-"""Replay passes added to a trainer that keeps its own batches and loss, as in DPO, RL or contrastive training."""
+"""Replay passes that are added to the trainer's own steps, whose rows, number and schedule stay as they are."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, islice
+from typing import cast
+
+import torch
 
 from replay_trainer.config.replay import ReplaySettings
 from replay_trainer.data.batching import ForwardPass, PassRows
 from replay_trainer.data.mixing import NEW, Draw, ReplayCycle
-from replay_trainer.data.rows import size_of
+from replay_trainer.data.rows import RowSet, size_of
 from replay_trainer.data.sources import Inputs, Source
 from replay_trainer.files import Json
 from replay_trainer.replay.fixed import FixedReplay, collated, has_media_inputs
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
-from replay_trainer.training.policy import MicroBatches
+from replay_trainer.training.policy import MicroBatches, pass_of_new_rows
 from replay_trainer.training.weighting import ReplayLoss
 
 
 @dataclass
 class AddedLoss(ReplayLoss):
-    """Loss weights for replay passes that are added to the parent trainer's batches.
+    """Loss weights for replay passes beside a loss that the parent keeps to itself, as in DPO or RL.
 
     The parent's loss has no token count to pool with, so under the pooled mean one replay row counts as much as one of
     the parent's rows.
@@ -48,11 +51,12 @@ class AddedReplay(FixedReplay):
     whether the new data changed.
     """
 
-    loss: AddedLoss
+    has_own_loader = False
 
     def __init__(self, backend: TrainerBackend, replay: Sequence[Source], config: ReplaySettings, ratio: float) -> None:
         if config.lwf_weight:
             backend.check_mixes_rows("lwf_weight", "Use replay_kl_weight, with replay_dataset='self' if need be")
+            raise ValueError("lwf_weight needs replay_mode='mixed'. Set that, or use replay_kl_weight.")
         super().__init__(backend, replay, config, ratio)
         if backend.couples_rows and replay:
             if small := [source.name for source in replay if source.size == 1]:
@@ -64,16 +68,23 @@ class AddedReplay(FixedReplay):
         backend = self.backend
         if self._new_rows is backend.trainer.train_dataset:
             return
-        self.loss = AddedLoss(**vars(self.loss))
+        if backend.keeps_own_batches:
+            self.loss = AddedLoss(**vars(self.loss))
         replay = self.sources[len(self.sources) - len(self.shares) :]
         new_rows = backend.original_train_rows
-        if new_rows is None or not size_of(new_rows) or isinstance(new_rows, Mapping):
-            new_rows = [{}]  # A placeholder, since these rows cannot be fingerprinted.
-        self.sources = [Source("train_dataset", new_rows, backend.collator()), *replay]
-        self._new_rows = backend.trainer.train_dataset
+        is_table = new_rows is not None and bool(size_of(new_rows)) and not isinstance(new_rows, Mapping)
         with private_rng(self.seed):
+            # Other rows cannot be fingerprinted, and get a placeholder.
+            new = Source("train_dataset", cast(RowSet, new_rows) if is_table else [{}], backend.collator())
+            self.sources = [new, *replay]
+            self._new_rows = backend.trainer.train_dataset
             samples = [source.sample() for source in replay]
             batches = [collated(source, sample[:2]) for source, sample in zip(replay, samples, strict=True)]
+            given = [pair for pair in zip(replay, batches, strict=True) if not pair[0].is_self_generated]
+            if given and is_table and not backend.keeps_own_batches:
+                prepared = backend.train_source()
+                for source, batch in given:
+                    self._check_inputs(source, batch, collated(prepared, [prepared.row(0)]))
             self._check_media(replay, samples, batches)
             self._aligns_media = len(set(map(has_media_inputs, batches))) > 1
             for source, sample in zip(replay, samples, strict=True):
@@ -135,37 +146,70 @@ class AddedReplay(FixedReplay):
                 for micro_batch_orders in batcher.split_step(draws, shape, batcher.streamed(draws))
                 for order in micro_batch_orders
             ]
-        self.loss.replay_rows_per_new_row = len(draws) / shape.rows
+        if isinstance(self.loss, AddedLoss):
+            self.loss.replay_rows_per_new_row = len(draws) / shape.rows
         with private_rng(self.seed, step, shape.rank):
             return batcher[orders]
 
     def passes(self, batches: Sequence[Inputs]) -> MicroBatches:
         """Wrap each of the parent's micro-batches as a pass, and add the step's replay passes to the first."""
-        micro_batches = []
-        for inputs in batches:
-            rows = self.backend.rows_in(inputs)
-            draws = [Draw(NEW, row) for row in range(rows)]
-            parent_pass = ForwardPass(
-                inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[0] * rows, from_parent_loader=True
-            )
-            micro_batches.append([parent_pass])
+        micro_batches = [[self._parent_pass(inputs)] for inputs in batches]
         if micro_batches and self.ratio:
             micro_batches[0] += self._replay_passes(self.backend.trainer.state.global_step)
         return micro_batches
 
+    def _parent_pass(self, inputs: Inputs) -> ForwardPass:
+        if not isinstance(self.loss, AddedLoss):
+            return pass_of_new_rows(inputs, self.causal)
+        rows = self.backend.rows_in(inputs)
+        draws = [Draw(NEW, row) for row in range(rows)]
+        return ForwardPass(
+            inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[0] * rows, from_parent_loader=True
+        )
+
     def weigh(self, micro_batches: MicroBatches) -> int:
-        """Weigh the passes. A method's loss term is split between parent and replay passes by row count."""
+        """Weigh the passes. Beside the parent's own loss, a method's term is split between the sides by row count."""
         tokens = super().weigh(micro_batches)
-        parent_share = 1 / (1 + self.loss.replay_rows_per_new_row)
-        for batch in chain.from_iterable(micro_batches):
-            batch.weight = parent_share if batch.from_parent_loader else batch.weight * (1 - parent_share)
+        if isinstance(self.loss, AddedLoss):
+            parent_share = 1 / (1 + self.loss.replay_rows_per_new_row)
+            for batch in chain.from_iterable(micro_batches):
+                batch.weight = parent_share if batch.from_parent_loader else batch.weight * (1 - parent_share)
         return tokens
 
+    def on_train_begin(self) -> None:
+        self._loss_sum: torch.Tensor = torch.zeros((), device=self.backend.args.device)
+        self._steps_in_sum = 0
+        self._logs: dict[str, float] = {}
+
+    def count_loss(self, loss: torch.Tensor) -> None:
+        """Add a replay pass's loss to the next log's."""
+        self._loss_sum = self._loss_sum + loss.detach()
+
+    def on_step_end(self) -> None:
+        self._steps_in_sum += 1
+        trainer = self.backend.trainer
+        if self.ratio and (trainer.control.should_log or trainer.state.global_step >= trainer.state.max_steps):
+            total = float(self.ranks.sum(self._loss_sum)) / self.ranks.count
+            self._logs = {"replay/loss": total / self._steps_in_sum}
+            self._loss_sum = torch.zeros_like(self._loss_sum)
+            self._steps_in_sum = 0
+
+    def logs(self) -> dict[str, float]:
+        """Return `replay/loss`: the part of the logged loss that comes from replay rows."""
+        return self._logs
+
     def trained(self) -> dict[str, float]:
-        return {name: value for name, value in super().trained().items() if name != "token_share"}
+        trained = super().trained()
+        if isinstance(self.loss, AddedLoss):
+            del trained["token_share"]
+        return trained
+
+    def settings(self) -> dict[str, Json]:
+        return super().settings() | ({} if self.backend.keeps_own_batches else {"replay_mode": "added"})
 
     def identity(self) -> dict[str, Json]:
-        return super().identity() | {"replay beside the trainer's batches": True}
+        beside: dict[str, Json] = {"replay beside the trainer's batches": True}
+        return super().identity() | (beside if self.backend.keeps_own_batches else {})
 
 
 def fixed_replay(

@@ -44,7 +44,7 @@ class FixedReplay(OwnLoaderPolicy):
         ratio: float | None,
         new: Source | None = None,
     ) -> None:
-        if not backend.args.dataloader_in_order:
+        if self.has_own_loader and not backend.args.dataloader_in_order:
             raise ValueError("Replay needs every rank to read its batches in order. Set dataloader_in_order=True.")
         loss = ReplayLoss(
             weight=1.0 if config.replay_weight is None else config.replay_weight,
@@ -126,7 +126,7 @@ class FixedReplay(OwnLoaderPolicy):
         """
 
         def can_join(first: int, second: int) -> bool:
-            if first == NEW and not self.loss.treats_rows_alike:
+            if first == NEW and not (self.has_own_loader and self.loss.treats_rows_alike):
                 return False
             if self.loss.weight_of(first) != self.loss.weight_of(second):
                 return False

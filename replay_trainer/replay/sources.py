@@ -2,27 +2,27 @@
 
 import math
 import os
+import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, islice
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import datasets
 import numpy as np
+import torch
 
 from replay_trainer.config.replay import DEFAULT_REPLAY_RATIO, ReplaySettings
 from replay_trainer.config.settings import OLD_ROWS, REPLAY, REPLAY_OR_EWC_DATASET, SELF_REPLAY
 from replay_trainer.config.values import NumbersByName
-from replay_trainer.data.columns import Row
-from replay_trainer.data.layouts import standard_row, to_trl_format
+from replay_trainer.data.columns import Fields, Row
+from replay_trainer.data.layouts import to_trl_format
 from replay_trainer.data.loading import check_distinct, is_collection, load_parts, with_public_names
-from replay_trainer.data.media import has_media
 from replay_trainer.data.mixing import source_shares
 from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.processing import MediaCollator
-from replay_trainer.data.rows import Part, can_be_read_twice, each_row, select_rows, size_of
+from replay_trainer.data.rows import Part, size_of
 from replay_trainer.data.sources import Source, Stream
 from replay_trainer.data.standardizing import standardize_part, training_layout
 from replay_trainer.data.tokenizing import Encoder
@@ -31,18 +31,21 @@ from replay_trainer.evaluate.suite import Suite
 from replay_trainer.files import json_lines, write_atomically
 from replay_trainer.inference.generation import end_tokens
 from replay_trainer.models.checksums import parameters_digest, settings_digest
+from replay_trainer.models.lora import AdapterSwitch, has_fresh_adapter
 from replay_trainer.replay.buffer import ReplayBuffer
-from replay_trainer.replay.sampling import Sampler, sample_cache
-from replay_trainer.replay.self_replay import Exchange, SelfReplayWriter, first_exchanges, load_prompts, unify_format
+from replay_trainer.replay.self_replay.given_prompts import load_prompts, training_exchanges
+from replay_trainer.replay.self_replay.sampling import Sampler, sample_cache
+from replay_trainer.replay.self_replay.writer import SelfReplayWriter
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.policy import BatchPolicy
 
 SELF = "self"
+WRITTEN_ROWS_FILE = "self_replay.jsonl"
 _MIN_GENERATED_ROWS = 64
 _MAX_GENERATED_ROWS = 4096
 _HELD_OUT_ROWS = 16
-_NEAR_PROMPTS = 1000
+_OWN_ROWS = "the model's own rows"
 
 
 def split_self_source(data: object) -> tuple[object, str | None]:
@@ -78,33 +81,6 @@ def data_given(config: ReplaySettings, replay_dataset: object, ignored: Containe
     }
 
 
-def training_exchanges(backend: TrainerBackend, most: int = _NEAR_PROMPTS) -> list[Exchange]:
-    """Return the first prompt and answer of up to `most` evenly spaced training rows.
-
-    The list is empty unless the rows are text with prompts, and can be read twice.
-    """
-    rows = backend.original_train_rows
-    if rows is None or isinstance(rows, Mapping) or not can_be_read_twice(rows):
-        return []
-    if size := size_of(rows):  # A file may be sorted by subject.
-        rows = select_rows(rows, np.unique(np.linspace(0, size - 1, most).astype(int)))
-    exchanges_by_row = map(_exchanges_in, islice(each_row(rows), most))
-    first = next(exchanges_by_row, [])
-    if not first:  # Leave the other rows unread, since images load slowly.
-        return []
-    return [*first, *chain.from_iterable(exchanges_by_row)]
-
-
-def _exchanges_in(row: Row) -> list[Exchange]:
-    if not isinstance(row, Mapping):
-        return []
-    with suppress(ValueError):  # Reporting bad training rows is left to the trainer.
-        standard = standard_row(row)
-        if not has_media(standard):
-            return first_exchanges([standard])
-    return []
-
-
 def public_names(config: ReplaySettings, slices: Sequence[Slice]) -> list[str]:
     """Return the names that the user gave to sources or slices, and so expects to see in the model card."""
     weights = config.replay_source_weights
@@ -127,9 +103,7 @@ class ReplayData:
         rest, self.self_replay_name = split_self_source(data)
         name = "replay" if argument == "replay_dataset" else argument
         self.parts = [] if rest is None else with_public_names(load_parts(rest, argument, "source", name), public)
-        parts = self.parts + (
-            [Part(self.self_replay_name, [{}], "the model's own rows")] if self.self_replay_name else []
-        )
+        parts = self.parts + ([Part(self.self_replay_name, [{}], _OWN_ROWS)] if self.self_replay_name else [])
         if data is not None:
             check_distinct(parts, argument)
         shares = source_shares({part.name: size_of(part.rows) for part in parts}, weights)
@@ -143,6 +117,7 @@ class ReplayRows:
     Attributes:
         parts, sources: The rows mixed into training, before and after tokenizing. Both are empty at a ratio of 0, where
             a method can still get the rows from `replay_sources`.
+        writing_seconds: The time that the model took to write its rows.
     """
 
     def __init__(self, config: ReplaySettings, replay_dataset: object, slices: Sequence[Slice]) -> None:
@@ -165,6 +140,8 @@ class ReplayRows:
         self.to_write: int | None = None  # Self-replay rows to generate. `written` is less if some were unusable.
         self.written: int | None = None
         self.held_out: Source | None = None  # Self-replay rows that are never trained on.
+        self.writing_seconds = 0.0
+        self._generated: list[Fields] = []
         self._unmixed: dict[int, tuple[list[Source], list[float]]] = {}
 
     def attach(self, backend: TrainerBackend, held_out: Suite | None) -> None:
@@ -177,11 +154,12 @@ class ReplayRows:
         self._retention_suite = held_out
         self.parts = self._standardize(self._given) if self.ratio else []
 
-    def prepare(self, holds_out_rows: bool) -> None:
+    def prepare(self, holds_out_rows: bool, written: list[Fields] | None = None) -> None:
         """Generate the self-replay rows, and tokenize all the sources.
 
         Args:
             holds_out_rows: Whether to set some generated rows aside in `held_out`, to measure drift on.
+            written: The rows that the model wrote before the run was interrupted, to use in place of new ones.
         """
         if self.ratio and (name := self._given.self_replay_name):
             if holds_out_rows:
@@ -191,12 +169,12 @@ class ReplayRows:
                 if pack_length := self._backend.pack_length:  # Each draw is then a pack of several rows.
                     share *= max(pack_length / self._config.value_of("self_replay_length"), 1)
             else:
-                # The row count must stay the one that earlier releases' checkpoints were trained on.
                 held_out_count = 0
                 share = 1.0
                 minimum = _MIN_GENERATED_ROWS
             self.to_write = self._config.self_replay_rows or self.drawn_rows(self.ratio, share, minimum)
-            generated = self._generate(name, self.to_write, held_out_count)
+            self._generated = written or self._generate(self.to_write, held_out_count)
+            generated = Part(name, self._generated, _OWN_ROWS)
             if held_out_count:
                 generated, held_out = _split_off(generated, held_out_count)
                 (self.held_out,) = self._tokenize([held_out])
@@ -221,7 +199,8 @@ class ReplayRows:
     def sources_of(self, given: ReplayData, to_write: int) -> tuple[list[Source], list[float]]:
         """Return the tokenized sources of `given` and their shares, with about `to_write` rows for `"self"`."""
         with private_rng(self._backend.args.seed):
-            generated = [self._generate(given.self_replay_name, to_write)] if given.self_replay_name else []
+            name = given.self_replay_name
+            generated = [Part(name, self._generate(to_write), _OWN_ROWS)] if name else []
             sources = self._tokenize(self._standardize(given) + generated)
         return sources, _shares(sources, given.weights)
 
@@ -236,7 +215,7 @@ class ReplayRows:
         if self._backend.keeps_own_batches:
             rows = self._backend.planned_steps() * rows_per_step / (1 - ratio)
         elif args.max_steps > 0 or new is None or (size := size_of(new)) is None:
-            rows = float(args.max_steps * rows_per_step)
+            rows = args.max_steps * rows_per_step / (1 - ratio if self._config.replay_mode == "added" else 1)
         else:
             rows = args.num_train_epochs * size / (1 - ratio)
         return min(max(math.ceil(rows * ratio * share), fewest), _MAX_GENERATED_ROWS)
@@ -266,45 +245,61 @@ class ReplayRows:
     def _writers(self, encoder: Encoder, wanted: int) -> list[tuple[SelfReplayWriter, int]]:
         """Return the self-replay writers, each with its number of the `wanted` rows."""
         config = self._config
-        writer = SelfReplayWriter(encoder, config, self._prompts, self._backend.data_seed)
+        writer = SelfReplayWriter(encoder, config, self._prompts, self._backend.data_seed, config.scope)
         near_count = math.floor(wanted * config.value_of("self_replay_near"))
         if not near_count:
             return [(writer, wanted)]
-        exchanges = training_exchanges(self._backend) if encoder.kind == "causal" else []
+        exchanges = training_exchanges(self._backend.original_train_rows) if encoder.kind == "causal" else []
         if not exchanges:
             raise ValueError("self_replay_near needs prompts as text in train_dataset, and a causal model. Drop it.")
         loss_weight = config.replay_weight if config.self_replay_weight is None else config.self_replay_weight
         broad = writer.with_task_prefixes(exchanges) if loss_weight == 0 and self.ratio else writer
         return [(broad, wanted - near_count), (writer.near(exchanges), near_count)]
 
-    def _generate(self, name: str, count: int, extra: int = 0) -> Part:
+    def _generate(self, count: int, extra: int = 0) -> list[Fields]:
         """Generate `self_replay_rows` rows, or `count` if that is unset, and `extra` more."""
         backend = self._backend
         wanted = (self._config.self_replay_rows or count) + extra
         model = backend.base_model
         engine = backend.engine
+        started = time.perf_counter()
         encoder = backend.encoder()
+        limits = (self._config.replay_max_length or backend.max_length, encoder.max_length)
+        encoder = backend.encoder(min(filter(None, limits), default=None))
         writers = self._writers(encoder, wanted)
         weights = [parameters_digest(model), engine.precision]
         decoding = [end_tokens(model, encoder.tokenizer), encoder.tokenizer.get_vocab()]
         cache = sample_cache(backend.private_folder, backend.args.should_save)
         cache = cache.within([*weights, settings_digest(model), decoding])
         held_out: OverlapIndex | None = self._retention_suite.index() if self._retention_suite else None
-        with ExitStack() as stack, engine.autocast():
-            sampler = Sampler(
-                lambda: stack.enter_context(engine.ready_to_score(model)), encoder, self._config, backend.ranks, cache
-            )
+        stack = ExitStack()
+
+        def load_model() -> torch.nn.Module:
+            is_adapter_idle = has_fresh_adapter(model)  # It would add only zeros, and nearly double the time.
+            writer = stack.enter_context(engine.ready_to_score(model))
+            if is_adapter_idle:
+                stack.enter_context(AdapterSwitch(writer).off())
+            return writer
+
+        with stack, engine.autocast():
+            sampler = Sampler(load_model, encoder, self._config, backend.ranks, cache)
             rows = [
                 row for writer, size in writers for row in writer.write(size, sampler, held_out, backend.shows_progress)
             ]
-        rows = unify_format(rows, encoder)
-        if backend.args.should_save:
-            write_atomically(backend.private_folder / "self_replay.jsonl", json_lines(rows))
+        self.writing_seconds += time.perf_counter() - started
+        self._generated = rows
+        if not any(backend.output_dir.glob("checkpoint-*")):  # Or else a resumed run may still need the earlier rows.
+            self.save_written()
         if len(rows) < wanted and backend.ranks.index == 0:
             warnings.warn(
                 f"The model wrote {len(rows)} of {wanted} rows. Dropped: {dict(writers[0][0].dropped)}.", stacklevel=2
             )
-        return Part(name, rows, "the model's own rows")
+        return rows
+
+    def save_written(self) -> None:
+        """Save the rows that the model wrote, if any, for the user to read and for a resumed run."""
+        if self._generated and self._backend.args.should_save:
+            write_atomically(self._backend.private_folder / WRITTEN_ROWS_FILE, json_lines(self._generated))
 
 
 class PolicyFactory(ABC):

@@ -148,7 +148,7 @@ def _next_step(report: Findings, is_private: bool) -> tuple[str, str | None]:
         if report.faults or any(not math.isfinite(result.drop) for result in report.slices.values()):
             return "Next: fix that, or go back to an earlier checkpoint, and check again:", compare
         if report.repair:
-            return "Next: tune again from the base model, with ReplayConfig(auto=True), and check that:", compare
+            return "Next: tune again from the base model, with a trainer from replay_trainer, and check that:", compare
         failed = {check.check for check in report.health if check.verdict == "fail"}
         intended = "If the new style or language is intended, compare with --scope everywhere. "
         lead = intended if failed & {"training_format", "language"} else ""

@@ -71,7 +71,7 @@ class Selections(TypedDict):
 
 
 class AutoChoices(TypedDict):
-    """What `auto=True` resolved to: the config's fields, the name of the self-replay source, and the suite."""
+    """What was chosen automatically: the config's fields, the name of the self-replay source, and the suite."""
 
     reasons: list[str]
     config: dict[str, object]

@@ -53,8 +53,8 @@ def examples(report: Findings) -> Iterator[str]:
 
 
 def auto_choices(chosen: AutoChoices) -> Iterator[str]:
-    """Yield the Markdown blocks that say what `auto=True` chose, with the equivalent config."""
-    yield "### What auto chose"
+    """Yield the Markdown blocks that say which settings were chosen, with the equivalent config."""
+    yield "### How it was protected"
     yield bullets(chosen["reasons"])
     data = []
     if chosen["own_source"]:
@@ -62,7 +62,7 @@ def auto_choices(chosen: AutoChoices) -> Iterator[str]:
     if chosen["suite"]:
         data.append(f'`"{chosen["suite"]}"` in `retention_dataset`')
     beside = f", and with {' and '.join(data)} beside any data of yours" if data else ""
-    yield f"This repeats the run without `auto`, as a recipe's `--config` or as the fields of `ReplayConfig`{beside}:"
+    yield f"This repeats the run, as a recipe's `--config` or as the fields of `ReplayConfig`{beside}:"
     lines = [f"{name}: {json.dumps(value)}" for name, value in chosen["config"].items()]
     # JSON values are valid YAML, except that YAML reads 1e-05 as text and needs 1.0e-05.
     lines = [re.sub(r"(?<=: \d)(?=e-\d)", ".0", line) for line in lines]

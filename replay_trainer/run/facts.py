@@ -1,17 +1,22 @@
 """The facts about the model, the new rows and the machine that `AutoRule` decides by."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import islice
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from replay_trainer.data.model_kinds import IGNORED, inner_model, is_regression
 from replay_trainer.data.rows import can_be_read_twice, each_row, size_of
 from replay_trainer.distributed import whole_shape
 from replay_trainer.models.lora import has_fresh_adapter
+from replay_trainer.replay.self_replay.given_prompts import Exchange, training_exchanges
+from replay_trainer.run import scope
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
 
@@ -27,6 +32,13 @@ def device_memory(device: torch.device, processes: int) -> int:
     return psutil.virtual_memory().total // processes
 
 
+class ChatProfile(NamedTuple):
+    """Whether the model was trained on its chat template, and whether the training prompts are on every subject."""
+
+    knows_template: bool
+    has_broad_prompts: bool
+
+
 class RunFacts:
     """Sizes and capabilities of a run. All ranks must read the properties together."""
 
@@ -36,8 +48,61 @@ class RunFacts:
         self.encoder = backend.encoder()
         self.step_rows = backend.micro_batch_size * args.gradient_accumulation_steps * backend.ranks.count
         self.is_language_model = self.encoder.kind == "causal" and backend.tokenizer is not None
-        self.can_distil = backend.has_logits and not is_regression(backend.model)
+        # A module of the user's own may return nothing but its loss.
+        returns_logits = self.encoder.kind != "other" or isinstance(inner_model(backend.model), PreTrainedModel)
+        self.can_distil = backend.has_logits and returns_logits and not is_regression(backend.model)
         self.model_name = type(inner_model(backend.model)).__name__
+
+    @cached_property
+    def can_write_rows(self) -> bool:
+        """Whether the model can continue or answer the built-in prompts."""
+        answers_text = self.encoder.kind == "seq2seq" and "input_ids" in self.encoder.inputs
+        return self.is_language_model or (answers_text and isinstance(self.backend.tokenizer, PreTrainedTokenizerBase))
+
+    @cached_property
+    def has_outputs_to_keep(self) -> bool:
+        """Whether the model's probabilities on the new rows mean something, which a new head's do not."""
+        model = inner_model(self.backend.model)
+        if not self.can_distil or self.backend.keeps_own_batches:
+            return False
+        if self.model_name not in (getattr(getattr(model, "config", None), "architectures", None) or ()):
+            return False
+        if self.encoder.kind == "seq2seq":
+            return True
+        if not self.model_name.endswith("Classification") or model.config.problem_type == "multi_label_classification":
+            return False
+        # A head that was replaced to fit another number of labels still has the zero bias that it was made with.
+        head = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
+        return head.bias is None or bool(head.bias.any())
+
+    @cached_property
+    def divides_by_gradient_size(self) -> bool:
+        """Whether the optimizer is known to be Adam or one of its variants."""
+        trainer = self.backend.trainer
+        name = str(getattr(self.backend.args.optim, "value", self.backend.args.optim))
+        if trainer.optimizer is not None:
+            name = type(trainer.optimizer).__name__
+        elif trainer.optimizer_cls_and_kwargs is not None:
+            name = getattr(trainer.optimizer_cls_and_kwargs[0], "__name__", "")
+        # Layer-wise optimizers step in the backward pass, and schedule-free ones average by the learning rate.
+        return "adam" in name.lower() and not re.search("layerwise|schedule", name.lower())
+
+    @cached_property
+    def exchanges(self) -> list[Exchange]:
+        """The first prompt and answer of some new rows, if they are text and the model is a causal one."""
+        return training_exchanges(self.backend.original_train_rows) if self.is_language_model else []
+
+    @cached_property
+    def chat_profile(self) -> ChatProfile:
+        """What the starting model shows of itself and of the training prompts, in a few forward passes."""
+        if not (self.is_language_model and self.encoder.has_chat_template):
+            return ChatProfile(knows_template=False, has_broad_prompts=False)
+        engine = self.backend.engine
+        with private_rng(0), engine.ready_to_score(self.backend.base_model) as model, engine.autocast():
+            knows_template = scope.knows_chat_template(model, self.encoder)
+            may_be_broad = knows_template and scope.could_be_a_style(self.exchanges)
+            is_broad = may_be_broad and scope.coverage(model, self.encoder, self.exchanges) >= scope.BROAD
+        return engine.ranks.gather(ChatProfile(knows_template, is_broad))[0]
 
     @cached_property
     def steps(self) -> int:

@@ -20,6 +20,11 @@ def is_before_version_3(state: RunState) -> bool:
     return bool(state) and "self_replay_rows" not in state
 
 
+def predates_default_protection(state: RunState) -> bool:
+    """Return whether the run began in a release that chose no settings unless `auto=True` asked for them."""
+    return state.get("predates_default_protection", bool(state))
+
+
 def ordered_rows_itself(state: RunState) -> bool:
     """Return whether the run chose its own order of rows even without replay, as version 1 did."""
     mixing = cast(Mapping[str, Json], state.get("mixing") or {})

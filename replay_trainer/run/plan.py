@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from replay_trainer.config.settings import REPLAY_OR_RETENTION, RETENTION
+from replay_trainer.data.columns import Fields
 from replay_trainer.data.model_kinds import inner_model
 from replay_trainer.data.rows import is_stream
 from replay_trainer.evaluate.generation_config import StoppingSettings
@@ -34,6 +35,8 @@ class Options:
         policy_factory: Makes the batch policy for RoD or a live buffer.
         task: In a sequence, the task.
         task_methods: The built-in methods that act between tasks. The sequence makes these, not the run.
+        is_default: Whether `config.auto` is on only because the user said nothing about how to protect the model.
+        written_rows: The self-replay rows of the run that is resumed, to use in place of new ones.
         auto_choices: What `auto` chose, once it has completed these options.
     """
 
@@ -46,6 +49,8 @@ class Options:
     policy_factory: PolicyFactory | None = None
     task: TaskStart | None = None
     task_methods: Sequence[Method] = ()
+    is_default: bool = False
+    written_rows: list[Fields] | None = None
     auto_choices: AutoChoices | None = None
 
 
@@ -116,7 +121,10 @@ class RunPlan:
             self.rows.attach(context.backend, context.monitor.suite if context.monitor else None)
             # Before the model writes any rows, so that a slice that is too small to split fails at once.
             self._take_validation_items(context)
-            self.rows.prepare(holds_out_rows=self.first_needing("held_out_rows") is not None)
+            if self.options.auto_choices and context.ranks.index == 0:
+                title = "replay_trainer chose how to protect this run. To train without that, set replay_ratio=0."
+                print("\n- ".join([title, *self.options.auto_choices["reasons"]]), flush=True)
+            self.rows.prepare(self.first_needing("held_out_rows") is not None, self.options.written_rows)
         context.policy = self._batch_policy(context.backend)
         for method in self.methods.values():
             method.on_init(context)
@@ -139,9 +147,14 @@ class RunPlan:
         is_task = self.options.task is not None
         if factory or is_task:
             backend.check_mixes_rows("RoD, a ReplayBuffer or a sequence of tasks", "Use a fixed replay_dataset")
+        is_added = self.config.replay_mode == "added"
+        if is_added and factory:
+            raise ValueError("RoD and a ReplayBuffer choose each batch's rows, so replay_mode cannot be 'added'.")
+        if self.config.replay_mode == "mixed":
+            backend.check_mixes_rows("replay_mode='mixed'", "Drop it")
         if factory:
             return factory.make(backend, rows, self.config)
-        if backend.keeps_own_batches and (rows.sources or self.methods):
+        if (backend.keeps_own_batches and (rows.sources or self.methods)) or (is_added and rows.sources):
             return AddedReplay(backend, rows.sources, self.config, rows.ratio)
         # The mixer keeps a sample of a stream, which the trainer's loader would use up.
         rereads_stream = self.first_needing("new_rows") and is_stream(backend.trainer.train_dataset)

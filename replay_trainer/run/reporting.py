@@ -14,6 +14,7 @@ from transformers.trainer_utils import HubStrategy
 from replay_trainer.files import Json
 from replay_trainer.methods.context import Context
 from replay_trainer.models.checksums import non_finite_weights
+from replay_trainer.replay.added import AddedReplay
 from replay_trainer.report.display import verdict_line
 from replay_trainer.report.findings import AutoChoices, LocalFacts, Training, non_finite_weights_fault
 from replay_trainer.report.report import Report, pending
@@ -62,6 +63,7 @@ class Reporter:
     def training(self) -> Iterator[None]:
         self._is_training, self._has_returned, self._has_begun = True, False, False
         self.cards.begin()
+        self.context.overhead.seconds = 0.0
         started = time.perf_counter() - self._scoring_seconds
         try:
             yield
@@ -74,8 +76,22 @@ class Reporter:
     def _scoring_seconds(self) -> float:
         return self.monitor.seconds if self.monitor else 0.0
 
+    def _overhead_line(self) -> str | None:
+        """Return what protection added to the run's time, if its passes could be timed apart from the task's."""
+        context = self.context
+        if not (isinstance(context.policy, AddedReplay) and context.overhead.seconds and self._training_seconds):
+            return None
+        writing, replaying = context.rows.writing_seconds, context.overhead.seconds
+        task = max(self._training_seconds - replaying, 1e-9)
+        line = f"The new rows took {task:,.0f} s. Protection added {(writing + replaying) / task:.0%}: "
+        line += f"{writing:,.0f} s to write replay rows, and " if writing else ""
+        line += f"{replaying:,.0f} s to train on replay rows."
+        return f"{line} Checks took {self._scoring_seconds:,.0f} s." if self.monitor else line
+
     def conclude(self) -> None:
-        """After training, write the HTML page and print the verdict."""
+        """After training, print the overhead, write the HTML page and print the verdict."""
+        if self.context.ranks.index == 0 and (line := self._overhead_line()):
+            print(line, flush=True)
         if self.monitor and self.context.ranks.index == 0 and (report := self.report()).slices:
             page = self.context.backend.output_dir / PRIVATE_PAGE
             report.save_html(page)

@@ -1,16 +1,20 @@
 """Saves a run's state in a checkpoint, and checks that a resumed run fits that state."""
 
+import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from replay_trainer.data.columns import Fields
 from replay_trainer.data.rows import size_of
 from replay_trainer.distributed import Ranks
-from replay_trainer.files import Json, PathLike
+from replay_trainer.files import PRIVATE_FOLDER, Json, PathLike, digest
 from replay_trainer.methods.base import Method
 from replay_trainer.methods.config import ReplayConfig
 from replay_trainer.methods.context import Context
+from replay_trainer.replay.self_replay.given_prompts import load_prompts
+from replay_trainer.replay.sources import WRITTEN_ROWS_FILE
 from replay_trainer.run import auto, migrations
 from replay_trainer.run.plan import RunPlan
 from replay_trainer.training.backend import TrainerBackend
@@ -27,8 +31,8 @@ from replay_trainer.training.state import (
 )
 
 
-def save(checkpoint: Path, plan: RunPlan, context: Context) -> None:
-    """Write the run's state into a checkpoint's folder. All ranks call this together."""
+def save(checkpoint: Path, plan: RunPlan, context: Context, given: ReplayConfig, predates_default: bool) -> None:
+    """Write the run's state into a checkpoint's folder. `given` is the config before any setting was chosen."""
     backend, policy = context.backend, context.policy
     state: RunState = {
         "mixing": None,
@@ -38,6 +42,8 @@ def save(checkpoint: Path, plan: RunPlan, context: Context) -> None:
         "template_time": backend.template_time,
         "learning_rate": backend.args.learning_rate,
         "self_replay_rows": plan.rows.to_write,
+        "self_replay_settings": _self_replay_settings(given),
+        "predates_default_protection": predates_default,
         "methods": save_methods(checkpoint, plan.methods, backend),
     }
     if policy:
@@ -100,12 +106,45 @@ def settings_from_checkpoint(state: RunState, plan: RunPlan, context: Context, g
     if not (mixing := state.get("mixing")):
         return {}
     before, now = mixing["identity"], _resume_settings(plan, context)
-    changed = {name: value for name, value in before.items() if now.get(name) != value}
-    settings: dict[str, Any] = {name: changed[name] for name in auto.kept_on_resume(given) if name in changed}
-    self_replay_key = f"the rows of {plan.rows.self_replay_name}"
-    if plan.rows.self_replay_name and (settings or self_replay_key in changed):
-        settings["self_replay_rows"] = migrations.self_replay_rows(state, before.get(self_replay_key))
-    return {name: value for name, value in settings.items() if value and getattr(given, name) is None}
+    settings: dict[str, Any] = {}
+    for name in auto.kept_on_resume(given):
+        earlier = before.get(name, given.value_of(name))  # A setting that was off is not stored.
+        if earlier is not None and earlier != now.get(name, given.value_of(name)):
+            settings[name] = earlier
+    if "replay_kl_weight" in settings:  # These are chosen only along with that weight.
+        settings = {name: before[name] for name in ("max_drift", "step_scale") if name in before} | settings
+    if plan.rows.self_replay_name and (settings or _own_rows_differ(state, plan, context)):
+        fingerprint = before.get(f"the rows of {plan.rows.self_replay_name}")
+        settings["self_replay_rows"] = migrations.self_replay_rows(state, fingerprint)
+    return {name: value for name, value in settings.items() if value is not None and getattr(given, name) is None}
+
+
+def _own_rows_differ(state: RunState, plan: RunPlan, context: Context) -> bool:
+    key = f"the rows of {plan.rows.self_replay_name}"
+    before = (state.get("mixing") or {"identity": {}})["identity"]
+    return key in before and before[key] != _resume_settings(plan, context).get(key)
+
+
+def _self_replay_settings(given: ReplayConfig) -> str:
+    """Return a hash of the user's settings that decide which rows the model writes."""
+    names = ("self_replay_rows", "self_replay_length", "self_replay_temperature", "self_replay_format", "scope")
+    prompts = None if given.self_replay_prompts is None else load_prompts(given.self_replay_prompts)
+    return digest([[getattr(given, name) for name in (*names, "self_replay_near")], prompts])
+
+
+def written_rows(
+    checkpoint: Path, state: RunState, plan: RunPlan, context: Context, given: ReplayConfig
+) -> list[Fields] | None:
+    """Return the self-replay rows in the checkpoint's run folder, if the same settings have now given other rows.
+
+    That happens on another kind of device, where rounding differs, and under another release.
+    """
+    settings = _self_replay_settings(given)
+    if not _own_rows_differ(state, plan, context) or state.get("self_replay_settings", settings) != settings:
+        return None
+    path = checkpoint.resolve().parent / PRIVATE_FOLDER / WRITTEN_ROWS_FILE
+    is_there = context.ranks.index == 0 and path.exists()
+    return context.ranks.gather(list(map(json.loads, path.read_bytes().splitlines())) if is_there else None)[0]
 
 
 def resume(checkpoint: Path, plan: RunPlan, context: Context) -> TrainedCountsState | None:
@@ -170,7 +209,7 @@ def _trained_counts(plan: RunPlan, context: Context, checkpoint: Path) -> Traine
     """
     chooses_rows = isinstance(context.policy, OwnLoaderPolicy)
     if not (mixing := context.resumed.get("mixing")):
-        if chooses_rows:
+        if context.policy and context.policy.has_own_loader:
             notice = f"{checkpoint} was trained without these options, so this epoch may repeat or skip new rows."
             warnings.warn(notice, stacklevel=2)
         return None

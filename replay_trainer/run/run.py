@@ -1,11 +1,12 @@
 """`Run` takes one trainer through training: it calls the methods' hooks in order, and knows no method by name."""
 
+import logging
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -14,13 +15,15 @@ from transformers import TrainerCallback, TrainingArguments
 from replay_trainer.data.batching import ForwardPass
 from replay_trainer.data.tokenizing import Processor
 from replay_trainer.distributed import reshard
+from replay_trainer.evaluate.validation import TooFewItems
 from replay_trainer.methods.base import Method, overrides
 from replay_trainer.methods.config import ReplayConfig
 from replay_trainer.models.changed_base import keep_changed_base
 from replay_trainer.models.checksums import weights_checksum
 from replay_trainer.replay.fixed import FixedReplay
-from replay_trainer.run import resuming
-from replay_trainer.run.auto import Auto
+from replay_trainer.run import migrations, resuming
+from replay_trainer.run.auto import Auto, without_steering
+from replay_trainer.run.auto.rule import why_unprotected
 from replay_trainer.run.default_suite import can_check_as_it_is, default_suite, with_suite
 from replay_trainer.run.facts import RunFacts
 from replay_trainer.run.plan import Options, RunPlan
@@ -31,8 +34,10 @@ from replay_trainer.scoped import patched, private_rng
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.base_model import BaseModel
 from replay_trainer.training.policy import BatchPolicy
-from replay_trainer.training.state import TrainedCountsState, as_tree
+from replay_trainer.training.state import RunState, TrainedCountsState, as_tree
 from replay_trainer.training.weighting import TrainedCounts
+
+_LOGGER = logging.getLogger("replay_trainer")
 
 
 class Run(TrainerCallback):
@@ -43,6 +48,7 @@ class Run(TrainerCallback):
     Attributes:
         is_on: Whether any option is on, or the standard suite checks the run. Otherwise the trainer is its parent.
         pending: The micro-batches that are left in this step, each as a list of forward passes.
+        predates_default_protection: Whether it resumes a run from a release in which nothing was chosen by default.
     """
 
     def __init__(self, backend: TrainerBackend, options: Options) -> None:
@@ -57,6 +63,7 @@ class Run(TrainerCallback):
         backend.fix_template_date = self._fix_template_date if self.is_on else None
         self.pending: deque[list[ForwardPass]] = deque()
         self.is_training = False
+        self.predates_default_protection = False
         self._had_backward = False
         self._loss_methods: list[Method] = []
         self._gradient_methods: list[Method] = []
@@ -67,7 +74,7 @@ class Run(TrainerCallback):
     @classmethod
     def for_helper(cls, backend: TrainerBackend) -> "Run":
         """Return a run for a copy of a trainer. It batches and weighs the new rows as replay does, and no more."""
-        run = cls(backend, Options(ReplayConfig()))
+        run = cls(backend, Options(ReplayConfig(auto=False)))
         run.attach()
         run.context.policy = FixedReplay(backend, [], run.plan.config, 0.0)
         backend.trainer.add_callback(run)
@@ -93,6 +100,11 @@ class Run(TrainerCallback):
     def attach(self) -> None:
         """Complete the run, once the parent trainer has been made."""
         backend = self.backend
+        if self._auto and (cause := self._why_unprotected()):
+            if backend.args.process_index == 0:
+                _LOGGER.warning("Nothing protects the model from forgetting, since %s", cause)
+            self._turn_auto_off()
+            self.is_on = self.plan.is_on
         if not self.is_on and self._options.may_add_suite and can_check_as_it_is(backend):
             self.is_on = default_suite(self._options, RunFacts(backend)) is not None
         if self._options.base_model is not None and not self.is_on:
@@ -107,11 +119,40 @@ class Run(TrainerCallback):
         if self.is_on:
             backend.trainer.add_callback(self)
 
+    def _why_unprotected(self) -> str | None:
+        """Return why automatic protection cannot apply, or None. A set-up is refused if the user asked for more."""
+        if self._options.is_default and self._options.replay_dataset is None:
+            if parent := self.backend.unsupported_parent:
+                return f"replay cannot run under {parent}. It can under TRL's SFT, DPO, KTO and GRPO trainers."
+            try:
+                self.backend.engine.check_data_parallel()
+            except (ValueError, ImportError) as error:
+                return f"replay cannot run here. {error}"
+        return why_unprotected(self._options, RunFacts(self.backend))
+
+    def _turn_auto_off(self) -> None:
+        self._auto = None
+        self._options = replace(self._options, config=replace(self._options.config, auto=False))
+        self.plan = RunPlan(self._options)
+
+    @cached_property
+    def _facts(self) -> RunFacts:
+        return RunFacts(self.backend)
+
     def _build(self, options: Options) -> None:
+        """Make the plan and the context. A run that steers to `max_drop` by default needs no more items for that."""
+        try:
+            self._build_plan(options)
+        except TooFewItems:
+            if not options.is_default:
+                raise
+            self._build_plan(without_steering(options))
+
+    def _build_plan(self, options: Options) -> None:
         backend = self.backend
         backend.truncations = list(self._parent_truncations)
         if self._auto:
-            self.plan = RunPlan(self._auto.choose(options, backend))
+            self.plan = RunPlan(self._auto.choose(options, self._facts))
         elif options.may_add_suite:
             completed = with_suite(options, default_suite(options, RunFacts(backend)) if self.is_on else None)
             # The first plan has read the replay data already, which may be a stream that can be read only once.
@@ -144,9 +185,9 @@ class Run(TrainerCallback):
     def prepare(self, checkpoint: Path | None) -> None:
         """Check and load a checkpoint's state. This comes before the parent's `train` loads its weights."""
         state = resuming.read(checkpoint, self.plan, self.context, self._options.config)
-        earlier = resuming.settings_from_checkpoint(state, self.plan, self.context, self._options.config)
-        if earlier:
-            self._build(replace(self._options, config=replace(self._options.config, **earlier)))
+        if checkpoint:
+            self._match_checkpoint(checkpoint, state)
+        self.plan.rows.save_written()
         context, policy = self.context, self.policy
         context._resume(checkpoint, state)
         if context.monitor and self.backend.trainer.model_init is not None:
@@ -158,6 +199,23 @@ class Run(TrainerCallback):
             self._resumed_counts = resuming.resume(checkpoint, self.plan, context) if checkpoint else None
             if policy:
                 policy.resume(checkpoint, state, is_same_run=self._resumed_counts is not None)
+
+    def _match_checkpoint(self, checkpoint: Path, state: RunState) -> None:
+        """Build the run again if the checkpoint's run had other values for what the user left open."""
+        if self._auto and self._options.is_default and migrations.predates_default_protection(state):
+            self.predates_default_protection = True
+            self._turn_auto_off()
+            self._build(self._options)
+        options = self._options
+        if earlier := resuming.settings_from_checkpoint(state, self.plan, self.context, options.config):
+            options = replace(options, config=replace(options.config, **earlier))
+            self._build(options)
+        if rows := resuming.written_rows(checkpoint, state, self.plan, self.context, self._options.config):
+            self._build(replace(options, written_rows=rows))
+
+    def save(self, checkpoint: Path) -> None:
+        """Write the run's state into a checkpoint's folder. All ranks call this together."""
+        resuming.save(checkpoint, self.plan, self.context, self._options.config, self.predates_default_protection)
 
     @contextmanager
     def training(self) -> Iterator[None]:

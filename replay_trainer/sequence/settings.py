@@ -120,13 +120,13 @@ class SequenceOptions:
     def plain(self) -> "SequenceOptions":
         """Return the options of a baseline: the same trainer and adapter, with nothing against forgetting."""
         options = {name: value for name, value in self.options.items() if name != "retention_dataset"}
-        config = ReplayConfig(lora_rank=self.config.lora_rank)
+        config = ReplayConfig(auto=False, lora_rank=self.config.lora_rank)
         return SequenceOptions(self.trainer_class, config, SequenceConfig(), None, (), options)
 
     def for_task(self, task: TaskStart, buffer: ReplayBuffer | None) -> TaskSetup:
         """Return the setup of a task's trainer, and fill in the task's `has_replay` and `protects_nothing`."""
         replay, source_weights = self._replay(buffer)
-        task.has_replay = replay is not None or (self.config.auto and self._can_self_replay(task))
+        task.has_replay = replay is not None or (bool(self.config.auto) and self._can_self_replay(task))
         task.protects_nothing = not (task.earlier or task.has_replay or self.config.tagged(PROTECTS))
         config = self._task_config(task, replay, source_weights)
 

@@ -69,16 +69,19 @@ def train_sequence(
     if not (isinstance(cls, type) and issubclass(cls, ReplayMixin)):
         raise TypeError("trainer_class must be one of this package's trainers, or a subclass of ReplayMixin.")
     config, sequence = cls._checked_config(replay_config), sequence_config or SequenceConfig()
+    root = Path(args.output_dir or "").expanduser()
+    methods = check_methods(methods)
+    config = config.with_auto_decided(bool(methods) or _says_how(sequence, root))
     if config.auto and sequence.buffer_size is None and not (sequence.adapter_per_task or config.replay_ratio == 0):
         sequence = replace(sequence, buffer_size=AUTO_BUFFER_SIZE)  # Self-replay seldom covers earlier tasks.
-    options = SequenceOptions(cls, config, sequence, replay_dataset, check_methods(methods), trainer_kwargs)
+    options = SequenceOptions(cls, config, sequence, replay_dataset, methods, trainer_kwargs)
     options.check()
     if args.resume_from_checkpoint:
         raise ValueError("A sequence finds its own checkpoints. Drop resume_from_checkpoint, and make the same call.")
     given = read_tasks(tasks)
     loading = (getattr(args, "model_init_kwargs", None) or {}) | (model_init_kwargs or {})
     loading = {name: value for name, value in loading.items() if value is not None}
-    root, ranks = Path(args.output_dir or "").expanduser(), ranks_of(args)
+    ranks = ranks_of(args)
     # Every task pushes to the one repository.
     changes: dict[str, Any] = {"hub_model_id": args.hub_model_id or root.resolve().name} if args.push_to_hub else {}
     if hasattr(args, "model_init_kwargs"):
@@ -109,6 +112,13 @@ def _check_engine(backend: TrainerBackend, options: SequenceOptions) -> None:
     backend.engine.check_loaded_on_all_ranks("a sequence of tasks")
     for method in options.all_methods:
         check_can_run(method, backend.engine, backend.args)
+
+
+def _says_how(sequence: SequenceConfig, root: Path) -> bool:
+    """Return whether the sequence's settings name a method, or its earlier tasks were trained without a buffer."""
+    record = Record.load(root)
+    began_without_buffer = bool(record and record.tasks and "buffer_size" not in record.carried)
+    return sequence.buffer_size is not None or bool(sequence.adapter_per_task) or began_without_buffer
 
 
 def _open_record(

@@ -42,7 +42,7 @@ class StepHooks(_Base):
     def get_train_dataloader(self) -> DataLoader:
         """Return the loader. With replay on, each item is a micro-batch as a list of `ForwardPass` objects."""
         policy = self._replay.policy
-        if isinstance(policy, OwnLoaderPolicy) and not isinstance(policy, AddedReplay):
+        if isinstance(policy, OwnLoaderPolicy) and policy.has_own_loader:
             return policy.loader()
         return super().get_train_dataloader()
 
@@ -62,7 +62,7 @@ class StepHooks(_Base):
         """Queue one step's forward passes in `run.pending`, and return the inputs of each micro-batch's first pass."""
         run, backend = self._replay, self._replay_backend
         policy = run.policy
-        if isinstance(policy, OwnLoaderPolicy) and not isinstance(policy, AddedReplay):
+        if isinstance(policy, OwnLoaderPolicy) and policy.has_own_loader:
             if not isinstance(self.callback_handler.train_dataloader, MixedLoader):
                 raise RuntimeError(
                     "Replay happens in get_train_dataloader, so an override must return super()'s loader."
@@ -73,8 +73,9 @@ class StepHooks(_Base):
             return [passes[0].inputs for passes in run.pending], torch.tensor(policy.weigh(list(run.pending)))
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         if isinstance(policy, TrainerLoaderPolicy | AddedReplay):
-            run.pending = deque(backend.group_by_length(policy.passes(batches), None))
+            run.pending = deque(backend.group_by_length(policy.passes(batches), policy.groups))
             policy.weigh(list(run.pending))
+            batches = [passes[0].inputs for passes in run.pending]
         return batches, count
 
     def training_step(
@@ -90,8 +91,11 @@ class StepHooks(_Base):
         first, *others = run.pending.popleft()
         losses = []
         for batch in others:
-            with backend.engine.accumulating():
+            added = run.policy if isinstance(run.policy, AddedReplay) and batch.is_replay[0] else None
+            with backend.engine.accumulating(), run.context.overhead.timing_pass() if added else nullcontext():
                 losses.append(backend.train_pass(model, batch, run.around_loss))
+            if added:
+                added.count_loss(losses[-1])
             backend.count_extra_pass(batch.inputs)
         first = replace(first, inputs=inputs)
         if first.from_parent_loader:

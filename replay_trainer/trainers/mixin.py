@@ -1,7 +1,6 @@
 """`ReplayMixin` adds replay, continual-learning methods and a retention report to a `Trainer` subclass."""
 
 import inspect
-import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,7 +31,6 @@ from replay_trainer.trainers.parent_arguments import ParentArguments, hold_out, 
 from replay_trainer.training import checkpoints
 
 Mixed = TypeVar("Mixed", bound=type)
-_LOGGER = logging.getLogger("replay_trainer")
 
 
 def init_arguments(scope: Mapping[str, object]) -> dict[str, Any]:
@@ -56,7 +54,8 @@ def with_parent_signature(cls: Mixed) -> Mixed:
 class ReplayMixin(StepHooks):
     """Adds replay and a retention report to the trainer that follows it: `class Mine(ReplayMixin, Seq2SeqTrainer)`.
 
-    With none of its arguments, it trains as its parent does, bit for bit.
+    With none of its arguments, it chooses how to protect the model. With `ReplayConfig(replay_ratio=0)` it trains as
+    its parent does, bit for bit.
 
     Args:
         replay_dataset: Rows to mix into training: a dataset, a path, a Hub id, or a dict of those by source name.
@@ -85,7 +84,11 @@ class ReplayMixin(StepHooks):
         base_model: torch.nn.Module | PathLike | None = None,
         **kwargs: Any,
     ) -> None:
-        config = self.replay_config = self._checked_config(replay_config)
+        self.replay_config = self._checked_config(replay_config)
+        methods = check_methods(methods)
+        # Chosen settings would pull the model back to a `base_model`, which may be meant only for the report.
+        says_how = bool(methods) or base_model is not None or isinstance(replay_dataset, ReplayBuffer)
+        config = self.replay_config.with_auto_decided(says_how)
         with private_rng(0):
             has_data = retention_dataset is not None and retention_dataset is not False
             slices = load_slices(retention_dataset) if has_data else None
@@ -94,12 +97,13 @@ class ReplayMixin(StepHooks):
             replay_dataset=replay_dataset,
             retention_dataset=slices,
             # A sequence has its own tasks to report on.
-            may_add_suite=retention_dataset is not False and (self._task is None or config.auto),
-            methods=check_methods(methods),
+            may_add_suite=retention_dataset is not False and (self._task is None or bool(config.auto)),
+            methods=methods,
             base_model=base_model,
             policy_factory=self._make_policy_factory(replay_dataset, kwargs),
             task=self._task,
             task_methods=self._task_methods,
+            is_default=bool(config.auto) and self.replay_config.auto is None,
         )
         backend = backend_for(type(self))(self, StepHooks)
         self._replay = Run(backend, options)
@@ -116,13 +120,6 @@ class ReplayMixin(StepHooks):
         super().__init__(*arguments.positional, **kwargs)
 
         self._replay.attach()
-        run = self._replay
-        if not (run.plan.has_protection or retention_dataset is not None) and self.args.process_index == 0:
-            _LOGGER.warning(
-                "%s has no option on, so nothing protects the model. For that, pass "
-                "replay_config=ReplayConfig(auto=True).",
-                type(self).__name__,
-            )
 
     @classmethod
     def _checked_config(cls, config: ReplayConfig | None) -> ReplayConfig:
@@ -228,7 +225,7 @@ class ReplayMixin(StepHooks):
         run = self._replay
         if _internal_call and output_dir is not None:
             if run.is_on and run.is_training:  # A checkpoint.
-                resuming.save(Path(output_dir), run.plan, run.context)
+                run.save(Path(output_dir))
             super().save_model(output_dir, _internal_call)
             if run.is_on and run.is_training:
                 run.reporter.cards.add_licence(Path(output_dir))

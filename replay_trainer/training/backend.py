@@ -144,6 +144,11 @@ class TrainerBackend(ABC):
         """Whether replay rows get passes of their own, instead of being mixed into the trainer's batches."""
         return self.always_keeps_own_batches or self.couples_rows
 
+    @property
+    @abstractmethod
+    def unsupported_parent(self) -> str | None:
+        """The name of the parent trainer, if its loss reads columns of its own and would fail on replay rows."""
+
     def check_mixes_rows(self, user: str, remedy: str) -> None:
         """Raise if the trainer keeps its own batches, for a feature that handles new rows one by one.
 
@@ -165,7 +170,7 @@ class TrainerBackend(ABC):
         return batch_size_of(inputs)
 
     def planned_steps(self) -> int:
-        """Return the run's number of optimizer steps, for a trainer that keeps its own batches."""
+        """Return the run's number of optimizer steps, if it uses the trainer's own loader."""
         if self.args.max_steps > 0:
             return self.args.max_steps
         with private_rng(0):
@@ -182,6 +187,11 @@ class TrainerBackend(ABC):
     def original_eval_rows(self, rows: RowSet) -> RowSet:
         """Return an `eval_dataset` as it was before the trainer prepared it."""
         return rows
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens that the trainer keeps of a row, if it has a limit."""
+        return getattr(self.args, "max_length", None)
 
     @property
     def pack_length(self) -> int | None:

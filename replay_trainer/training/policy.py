@@ -26,7 +26,12 @@ class BatchPolicy:
     Attributes:
         ledger: The rows and tokens trained so far, by source.
         step_tokens: The current step's labelled tokens by source, over all ranks.
+        has_own_loader: Whether the policy replaces the trainer's loader.
+        groups: For each source, the first source that it can share a pass with. None if rows must stay in their passes.
     """
+
+    has_own_loader = False
+    groups: list[int] | None = None
 
     def __init__(self, backend: TrainerBackend, sources: int, loss: ReplayLoss) -> None:
         self.backend = backend
@@ -106,22 +111,29 @@ class TrainerLoaderPolicy(BatchPolicy):
         return identity
 
     def passes(self, batches: Sequence[Inputs]) -> MicroBatches:
-        return [[self._pass(inputs)] for inputs in batches]
+        return [[pass_of_new_rows(inputs, self.causal)] for inputs in batches]
 
-    def _pass(self, inputs: Inputs) -> ForwardPass:
-        tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor) and value.ndim]
-        rows = len(tensors[0]) if tensors else 1
-        if rows == 1 and (positions := inputs.get("position_ids")) is not None:  # The rows may be packed.
-            rows = max(int((positions == 0).sum()), 1)
-        has_labels = isinstance(inputs.get("labels"), torch.Tensor) and inputs["labels"].ndim
-        tokens = int(labelled_positions(inputs, self.causal).sum()) if has_labels else rows
-        draws = [Draw(NEW, row) for row in range(rows)]
-        return ForwardPass(inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=[tokens] + [0] * (rows - 1))
+
+def pass_of_new_rows(inputs: Inputs, is_causal: bool) -> ForwardPass:
+    """Return a batch from the trainer's own loader as a pass, with its rows and labelled tokens counted."""
+    tensors = [value for value in inputs.values() if isinstance(value, torch.Tensor) and value.ndim]
+    rows = len(tensors[0]) if tensors else 1
+    if rows == 1 and (positions := inputs.get("position_ids")) is not None:  # The rows may be packed.
+        rows = max(int((positions == 0).sum()), 1)
+    tokens = [1] * rows
+    if isinstance(inputs.get("labels"), torch.Tensor) and inputs["labels"].ndim:
+        labelled = labelled_positions(inputs, is_causal)
+        tokens = labelled.reshape(len(labelled), -1).sum(1).tolist()
+        if len(tokens) != rows:
+            tokens = [sum(tokens)] + [0] * (rows - 1)
+    draws = [Draw(NEW, row) for row in range(rows)]
+    return ForwardPass(inputs=inputs, is_replay=[False] * rows, draws=draws, tokens=tokens)
 
 
 class OwnLoaderPolicy(BatchPolicy, ABC):
-    """A policy with a loader of its own. Sources that have the same entry in `groups` can share a pass."""
+    """A policy that can make a loader of its own."""
 
+    has_own_loader = True
     groups: list[int]
 
     @abstractmethod

@@ -99,6 +99,8 @@ class RunState(TypedDict, total=False):
     template_time: str | None
     learning_rate: float
     self_replay_rows: int | None
+    self_replay_settings: str
+    predates_default_protection: bool
     methods: dict[str, MethodState]
 
 

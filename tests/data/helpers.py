@@ -27,7 +27,7 @@ def trainer_for(use, rows, tokenizer=TOKENIZER, new=NEW, model=None, config=None
     """Return a trainer that replays `rows`. `new` and `settings` apply only if `use` is "sft"."""
     model = model or bytewise.llama(tokenizer)
     config = config or ReplayConfig(replay_loss_mean="separate")
-    options = {"processing_class": tokenizer, "replay_dataset": rows, "replay_config": config}
+    options = tiny.by_hand({"processing_class": tokenizer, "replay_dataset": rows, "replay_config": config})
     if use == "sft":
         args = tiny.arguments(SFTConfig, **{"assistant_only_loss": True, "max_length": 512} | settings)
         return ReplaySFTTrainer(model, args, train_dataset=new, **options)

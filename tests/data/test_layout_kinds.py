@@ -284,7 +284,9 @@ def test_a_metric_function_and_a_collator_still_get_their_columns():
         return tiny.collator()([dict.fromkeys(("input_ids", "labels"), [len(row["question"])] * 3) for row in batch])
 
     rows, args = [{"question": "Q" * 9, "answer": "A"}], tiny.arguments(remove_unused_columns=False)
-    trainer = ReplayTrainer(tiny.llama(), args, collate, rows, replay_dataset=rows, retention_dataset=rows)
+    trainer = ReplayTrainer(
+        tiny.llama(), args, collate, rows, replay_dataset=rows, retention_dataset=rows, **tiny.by_hand({})
+    )
     assert trainer._replay.policy.sources[1].rows[0] == rows[0]
     assert trainer._replay.context.monitor.suite.requests[0].input_ids == [9] * 3
 

@@ -40,7 +40,13 @@ def prepared(cls, config, rows, stream=False):
     )
     table = datasets.Dataset.from_list(rows)
     new = table.to_iterable_dataset() if stream else table
-    trainer = cls("model", args=args, train_dataset=new, processing_class=TOKENIZER, replay_dataset=[{"text": "Old."}])
+    trainer = cls(
+        "model",
+        args=args,
+        train_dataset=new,
+        processing_class=TOKENIZER,
+        **tiny.by_hand({"replay_dataset": [{"text": "Old."}]}),
+    )
     return next(iter(trainer.train_dataset))
 
 

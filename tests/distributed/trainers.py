@@ -135,6 +135,9 @@ def build_distilled(case, settings, folder):
         "retention_dataset": {"text": OLD[:24] if case == "kl budget" else RETENTION["text"]},
     }
     settings |= {"max_steps": 10} if "auto" in case else {}  # The drift is first measured at step 8.
+    if "auto" in case:  # Its steps are scaled only under Adam.
+        settings |= {"optim": "adamw_torch", "optim_args": None, "learning_rate": 1e-3, "adam_epsilon": 1e-4}
+        settings["data_seed"] = 0
     if "sft" in case:
         settings["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         args = arguments(SFTConfig, **settings)
@@ -142,7 +145,8 @@ def build_distilled(case, settings, folder):
     args = arguments(**settings)
     model = tiny.gpt2() if case == "kl stored" else type(tiny.llama()).from_pretrained(folder / "start")
     cls = general(ReplayTrainer) if case == "kl general" else ReplayTrainer
-    return cls(model, args, tiny.collator(), data("tokens", 18, 1), **options)
+    # Beside added replay the rows are the trainer's to order, and on two ranks it repeats some in a short step.
+    return cls(model, args, tiny.collator(), data("tokens", 16 if "auto" in case else 18, 1), **options)
 
 
 def build_on_damage(case, settings, folder):
@@ -179,7 +183,7 @@ def build_penalized(case, settings, folder, variant):
     """The variant "free" has next to no penalty, and "stock" is the parent trainer. One step is a whole epoch there."""
     config = {
         "ewc kl resumed": {"ewc_lambda": 300, "replay_kl_weight": 1},
-        "ewc sft lora": {"ewc_lambda": 0.06, "ewc_importance": "mas", "ewc_dataset": "self", "lora_rank": 2},
+        "ewc sft lora": {"ewc_lambda": 0.09, "ewc_importance": "mas", "ewc_dataset": "self", "lora_rank": 2},
         "ewc online": {"ewc_pull": 0.01, "ewc_gamma": 0.5, "ewc_labels": "data", "replay_ratio": 0},
         "ewc si resumed": {"ewc_lambda": 0.5, "ewc_importance": "si", "ewc_importance_file": str(folder / "si")},
         "ewc rod": {"ewc_lambda": 1, "ewc_labels": "data"},

@@ -174,7 +174,7 @@ def trainer_for(model, tokenizer, args, **options):
     answer = tokenizer(f'{{"intent": "card"}}{END}')["input_ids"]
     rows = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}] * 8
     collator = transformers.DataCollatorForSeq2Seq(tokenizer)
-    return ReplayTrainer(model, args, collator, rows, processing_class=tokenizer, **options)
+    return ReplayTrainer(model, args, collator, rows, processing_class=tokenizer, **tiny.by_hand(options))
 
 
 def test_a_trainer_without_retention_data_checks_itself_and_trains_as_its_parent_does(capsys):
@@ -203,7 +203,11 @@ def test_swapping_one_of_trls_classes_keeps_its_weights_and_gives_a_verdict(kind
     for cls in (getattr(trl, f"{kind}Trainer"), {"SFT": ReplaySFTTrainer, "DPO": ReplayDPOTrainer}[kind]):
         args = tiny.arguments(getattr(trl, f"{kind}Config"), max_steps=2, bf16=False, max_length=32)
         trainer = cls(
-            "start", args=args, train_dataset=tiny.datasets.Dataset.from_list(rows), processing_class=TOKENIZER
+            "start",
+            args=args,
+            train_dataset=tiny.datasets.Dataset.from_list(rows),
+            processing_class=TOKENIZER,
+            **({} if cls.__module__.startswith("trl") else tiny.by_hand({})),
         )
         weights.append(tiny.trained(trainer))
     assert tiny.distance(*weights) == 0

@@ -15,7 +15,7 @@ from replay_trainer.inference.generation import end_tokens
 from replay_trainer.inference.prefix_tree import PrefixTree, tree_batches, tree_width
 from replay_trainer.inference.requests import Generation, Likelihood
 from replay_trainer.inference.runner import Runner
-from replay_trainer.replay.sampling import Sampler
+from replay_trainer.replay.self_replay.sampling import Request, Sampler
 from tests import tiny
 
 ROWS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=12)
@@ -113,14 +113,13 @@ def test_batched_sampling_matches_single_rows(name, prefix):
     def alone(seed, ids):
         for number in np.random.default_rng((seed,)).random(6, np.float32):
             totals = model(input_ids=torch.tensor([ids])).logits[0, -1, : len(tokenizer)].softmax(0).cumsum(0)
-            if (token := int((totals <= number).sum())) in (*ends, *end_tokens(model, tokenizer)):
+            ids = [*ids, int((totals <= number).sum())]
+            if ids[-1] in (*ends, *end_tokens(model, tokenizer)):
                 break
-            ids = [*ids, token]
-        return tokenizer.decode(ids[len(rows[seed]) :], skip_special_tokens=True)
+        return ids[len(rows[seed]) :]
 
     expected = [alone(seed, row) for seed, row in enumerate(rows)]
     config = ReplayConfig(self_replay_temperature=1.0)
     sampler = Sampler(lambda: model, Encoder.for_model(model, tokenizer), config, Ranks(), None)
-    assert [
-        sample.text.strip() for sample in sampler.sample(rows, [(index,) for index in range(8)], 6, ends)
-    ] == expected
+    samples = sampler.sample([Request(row, 6, (seed,)) for seed, row in enumerate(rows)], list(ends))
+    assert [sample.ids for sample in samples] == expected

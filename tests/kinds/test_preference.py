@@ -113,6 +113,18 @@ def test_held_out_pairs_are_a_target_of_how_often_the_chosen_answer_is_likelier(
     )
 
 
+def test_by_default_another_trainer_of_trls_trains_unprotected_and_says_so(caplog):
+    tiny.llama().save_pretrained("tiny")
+    trainer = type("Mixed", (ReplayMixin, trl.RLOOTrainer), {})(
+        "tiny",
+        lambda completions, **_: [0.0] * len(completions),
+        args=tiny.arguments(trl.RLOOConfig, bf16=False, max_steps=1, max_completion_length=2),
+        train_dataset=Dataset.from_dict({"prompt": tiny.sentences(8, 1)}),
+        processing_class=tiny.tokenizer(),
+    )
+    assert trainer.train().global_step == 1 and "replay cannot run under RLOOTrainer" in caplog.text
+
+
 def test_another_trainer_of_trls_is_refused_by_name():
     tiny.llama().save_pretrained("tiny")
     args = tiny.arguments(trl.RLOOConfig, bf16=False)

@@ -147,4 +147,4 @@ def make(kind, config=None, replay=None, kept=0, settings=(), is_parent=False, a
     given["replay_dataset"] = old(replay, 2) if isinstance(replay, int) else replay
     given["retention_dataset"] = ({"kept": old(kept, 3)} if kept else None) if isinstance(kept, int) else kept
     config = config and replay_trainer.ReplayConfig(**config, **{"retention_steps": 0} if kept else {})
-    return cls(args=args, replay_config=config, **given | changes)
+    return cls(args=args, **tiny.by_hand({"replay_config": config or None} | given | changes))

@@ -291,6 +291,7 @@ BUILT_IN = {
     "gem": lambda: ReplayConfig(gradient_projection="gem", replay_ratio=0),
     "gem_update": lambda: ReplayConfig(gradient_projection="gem_update", replay_ratio=0),
     "budget": lambda: ReplayConfig(keep_budget=True, max_drop=0.5, steering_steps=2),
+    "step_scale": lambda: ReplayConfig(replay_ratio=0.25, step_scale=2),
     "rod": lambda: RoDConfig(selection="within_replay", replay_ratio=0.25),
     "columns": lambda: SequenceConfig(column_rank=2),
     "hat": lambda: SequenceConfig(hat=True, hat_rank=4),

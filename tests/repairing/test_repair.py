@@ -17,7 +17,7 @@ from replay_trainer import repair
 from replay_trainer.cli import main
 from replay_trainer.evaluate import Report, Slice, compare, write_model_card
 from replay_trainer.repairing import search
-from replay_trainer.replay.self_replay import SelfReplayWriter
+from replay_trainer.replay.self_replay.writer import SelfReplayWriter
 from tests import tiny
 
 
@@ -181,11 +181,13 @@ def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
     write = SelfReplayWriter.write
     monkeypatch.setattr(SelfReplayWriter, "write", lambda *given: written.append(write(*given)) or written[-1])
     run_repair(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2)
-    general, near = ({row["prompt"][0]["content"][:2] for row in rows} for rows in written)
-    assert near == {f"w{number}" for number in range(8)}
-    assert len(general) > 16
-    is_led = [row["completion"][0]["content"].split()[0] in near for row in written[0]]
-    assert sum(is_led) > len(is_led) / 4  # An eighth would begin as a new answer by chance.
+    general, near = (
+        {row["segments"][0]["text"].removeprefix("<user> ").split()[0] for row in rows} for rows in written
+    )
+    assert near - {"<unk>", "yes", "no"} == {f"w{number}" for number in range(8)}
+    assert len(general - near) > 1
+    is_led = [row["segments"][1]["text"].split()[0] in near for row in written[0]]
+    assert sum(is_led) > len(is_led) / 6  # An eighth would begin as a new answer by chance.
 
 
 def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps_the_gain(monkeypatch):

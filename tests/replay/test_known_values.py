@@ -91,6 +91,7 @@ def test_each_new_row_trains_once_an_epoch_however_small_the_replay_set(batch, e
         None,
         new,
         replay_dataset=replay,
+        replay_config=ReplayConfig(replay_ratio=0.1),
     )
     trainer.train()
     seen = np.array(trainer.model.seen).reshape(epochs, 11_111)
@@ -104,3 +105,9 @@ def test_each_new_row_trains_once_an_epoch_however_small_the_replay_set(batch, e
     assert logs["replay/new_rows"] == 10_000 * epochs
     assert logs["replay/row_share"] == logs["replay/token_share"] == pytest.approx(0.1, abs=1e-4)
     assert logs["replay/repeats"] == pytest.approx(11.11 * epochs)
+
+
+def test_by_default_a_module_that_returns_only_its_loss_gets_ordinary_replay():
+    new, replay = [{"number": n} for n in range(80)], [{"number": -n} for n in range(1, 9)]
+    (trainer := ReplayTrainer(Recorder(), arguments(num_train_epochs=1), None, new, replay_dataset=replay)).train()
+    assert trainer.state.global_step == 10 and set(trainer.model.seen) == set(range(-8, 80))

@@ -12,7 +12,7 @@ from replay_trainer.cli import main
 from replay_trainer.config.weights import SELF_REPLAY
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks
-from replay_trainer.replay.sampling import Sampler
+from replay_trainer.replay.self_replay.sampling import Request, Sampler
 from tests import tiny
 from tests.evaluate.test_compare import save
 from tests.methods.test_distillation import SAVING
@@ -26,6 +26,11 @@ def generated_rows():
     return [json.loads(line) for line in Path("out/_replay/self_replay.jsonl").read_text().splitlines()]
 
 
+def given_and_written(key="text"):
+    """Each row's context, and what the model wrote after it."""
+    return [tuple(segment[key] for segment in row["segments"]) for row in generated_rows()]
+
+
 def self_replay_trainer(model=None, args=None, replay_dataset="self", retention_dataset=None, **config):
     options = {"replay_dataset": replay_dataset, "retention_dataset": retention_dataset}
     return causal(model=model, args=args, replay_config=ReplayConfig(replay_ratio=0.3, **SMALL | config), **options)
@@ -37,10 +42,10 @@ def test_samples_follow_the_models_distribution(temperature):
     model.generation_config.top_k, model.generation_config.do_sample = 2, True
     config = ReplayConfig(self_replay_temperature=temperature, self_replay_batch_size=2000)
     sampler = Sampler(lambda: model, Encoder.for_model(model, tokenizer), config, Ranks(), None)
-    counts = Counter(sample.text.strip() for sample in sampler.sample([[9, 10]] * 4000, [(n,) for n in range(4000)], 1))
+    counts = Counter(sample.ids[0] for sample in sampler.sample([Request([9, 10], 1, (n,)) for n in range(4000)]))
     chances = (model(torch.tensor([[9, 10]])).logits[0, -1] / temperature).softmax(0).tolist()
-    for word, chance in list(zip(tiny.VOCABULARY, chances, strict=True))[3:]:
-        assert counts[word] == pytest.approx(4000 * chance, abs=4 * (4000 * chance) ** 0.5 + 1)
+    for token, chance in enumerate(chances):
+        assert counts[token] == pytest.approx(4000 * chance, abs=4 * (4000 * chance) ** 0.5 + 1)
 
 
 def test_rows_depend_on_the_seed_and_not_on_the_batch_size():
@@ -56,12 +61,10 @@ def test_rows_depend_on_the_seed_and_not_on_the_batch_size():
 def test_a_base_model_writes_documents_on_every_topic_and_a_chat_model_turns():
     self_replay_trainer(self_replay_format="text", self_replay_rows=78)
     assert {row["topic"] for row in generated_rows()} == {"prose", "languages", "code", "maths", "formats"}
-    assert any(row["text"].startswith("def ") for row in generated_rows())
+    assert not any("<user>" in given for given, _ in given_and_written())
     self_replay_trainer()
-    assert all(
-        [row[key][0]["role"] for key in ("prompt", "completion")] == ["user", "assistant"] for row in generated_rows()
-    )
-    assert max(len(row["completion"][0]["content"].split()) for row in generated_rows()) == 10
+    assert sum(given.endswith("<assistant>") for given, _ in given_and_written()) > 8
+    assert sorted(len(ids) for _, ids in given_and_written("ids"))[-3] == 10  # A long answer may have more.
 
 
 @pytest.mark.parametrize("given", ["list", "file", "conversations"])
@@ -71,18 +74,18 @@ def test_answers_to_the_users_prompts_are_the_models_own(given):
     rows = {"list": prompts, "file": "prompts.txt", "conversations": data("messages", 5, 1)}[given]
     with pytest.warns(UserWarning, match="wrote 5 of 12 rows.*duplicate"):
         self_replay_trainer(self_replay_prompts=rows, self_replay_temperature=0)
-    assert sorted(row["prompt"][0]["content"] for row in generated_rows()) == sorted(prompts)
-    for row in generated_rows():
-        ids = tiny.tokenizer().apply_chat_template(row["prompt"], add_generation_prompt=True, return_tensors="pt")
-        answer = model.generate(**ids, max_new_tokens=10)[0, ids["input_ids"].shape[1] :]
-        assert row["completion"][0]["content"] == tiny.tokenizer().decode(answer, skip_special_tokens=True)
+    assert sorted(given for given, _ in given_and_written()) == sorted(f"<user> {text} <assistant>" for text in prompts)
+    for context, answer in given_and_written("ids"):
+        assert context + answer == model.generate(torch.tensor([context]), max_new_tokens=10)[0].tolist()
 
 
 def test_rows_that_resemble_retention_items_are_dropped():
-    self_replay_trainer(self_replay_format="text")
-    kept = [{"text": row["text"]} for row in generated_rows()[:5]]
-    trainer = self_replay_trainer(self_replay_format="text", retention_dataset={"kept": kept})
-    assert len(generated_rows()) == 12 and not {row["text"] for row in kept} & {row["text"] for row in generated_rows()}
+    settings = {"self_replay_format": "text", "self_replay_length": 40}
+    self_replay_trainer(**settings)
+    kept = [written for _, written in given_and_written() if len(written.split()) == 40][:5]
+    assert kept
+    trainer = self_replay_trainer(**settings, retention_dataset={"kept": [{"text": text} for text in kept]})
+    assert len(generated_rows()) == 12 and not set(kept) & {written for _, written in given_and_written()}
     assert trainer._replay.context.monitor.overlap["slices"]["kept"] == {"exact": 0, "near": 0}
 
 
@@ -101,7 +104,7 @@ def test_the_cache_serves_the_same_model_only_and_survives_damage(monkeypatch):
     self_replay_trainer()
     assert generated_rows() == rows and not calls
     for path in Path("out/_replay/samples").glob("*/*.json"):
-        path.write_text(path.read_text().replace("w1", "w2"))
+        path.write_text(path.read_text().replace("true", "false"))
     self_replay_trainer()
     assert generated_rows() == rows and calls
     self_replay_trainer(tiny.llama(1))
@@ -113,9 +116,10 @@ def test_it_trains_as_the_commands_file_does(build, capsys):
     save(tiny.llama(), "tiny")
     assert main(["self-replay", "tiny", "--output", "own.jsonl", "--rows", "12", "--length", "10"]) == 0
     assert "Wrote 12 rows" in capsys.readouterr().out and len(load_rows("own.jsonl")) == 12
-    weights = dict(zip(("replay_weight", "replay_kl_weight"), SELF_REPLAY, strict=True))
+    weights = {"replay_weight": SELF_REPLAY.label, "replay_kl_weight": SELF_REPLAY.kl, "replay_max_length": 64}
     from_file = trained(build(replay_dataset="own.jsonl", replay_config=ReplayConfig(**weights)))
-    assert torch.equal(trained(build(replay_dataset="self", replay_config=ReplayConfig(**SMALL))), from_file)
+    config = ReplayConfig(**SMALL, replay_max_length=64)
+    assert torch.equal(trained(build(replay_dataset="self", replay_config=config)), from_file)
     before = Path("own.jsonl").read_text()
     assert main(["self-replay", "tiny", "--output", "own.jsonl"]) == 2 and Path("own.jsonl").read_text() == before
 
@@ -145,17 +149,18 @@ def test_by_default_it_writes_what_the_run_draws_and_nothing_at_ratio_0():
     assert not Path("none/_replay/samples").exists()
 
 
-def test_a_sequence_to_sequence_model_needs_prompts():
+def test_a_sequence_to_sequence_model_answers_your_prompts_or_the_built_in_ones():
     def build(**config):
         args, model = arguments(transformers.Seq2SeqTrainingArguments), tiny.t5()
         model.generation_config.eos_token_id = None
-        options = {"replay_dataset": "self", "replay_config": ReplayConfig(**SMALL, **config)}
+        options = {"replay_dataset": "self", "replay_config": ReplayConfig(auto=False, **SMALL, **config)}
         return Seq2Seq(model, args, tiny.collator(), data("pairs", 9, 1), None, tiny.tokenizer(chat=False), **options)
 
     build(self_replay_prompts=tiny.sentences(30, 1)).train()
     assert len(generated_rows()) == 12
-    with pytest.raises(ValueError, match="Set self_replay_prompts"):
-        build()
+    assert {given for given, _ in given_and_written()} <= set(tiny.sentences(30, 1))
+    build().train()
+    assert all("<unk>" in given for given, _ in given_and_written())
 
 
 def test_bad_input():

@@ -29,7 +29,7 @@ def run_folder():
         NEW,
         processing_class=tiny.tokenizer(),
         retention_dataset={"old": Path("old.jsonl").resolve(), "new": Slice("new.jsonl", target=True)},
-        replay_config=ReplayConfig(retention_steps=0, max_drop="loss=0.5,overall_loss=20%"),
+        replay_config=ReplayConfig(auto=False, retention_steps=0, max_drop="loss=0.5,overall_loss=20%"),
     )
     trainer.train()
     trainer.save_model()

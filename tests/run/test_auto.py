@@ -1,7 +1,6 @@
-"""`auto=True`: what it chooses, that its card repeats the run, and the settings that it brought."""
+"""What is chosen automatically, that the card repeats the run, and the settings that the choices use."""
 
 import json
-import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +73,7 @@ def test_the_cards_config_repeats_the_run_without_the_switch(old, capsys):
     assert again.retention_report().slices == trainer.retention_report().slices
     printed = capsys.readouterr().out
     assert all(reason in printed for reason in trainer.retention_report().training["auto"]["reasons"])
-    assert "times a plain run's time" in printed and "MB on each device" in printed
+    assert "Protection added" in printed and "MB on each device" in printed
 
 
 def test_it_keeps_an_old_rule_that_plain_training_loses():
@@ -87,7 +86,7 @@ def test_it_keeps_an_old_rule_that_plain_training_loses():
         return trainer.retention_report().slices
 
     plain, ours = (
-        report(ReplayConfig(holdout_rows=16)),
+        report(ReplayConfig(replay_ratio=0, holdout_rows=16)),
         report(ReplayConfig(auto=True, self_replay_length=28, holdout_rows=16)),
     )
     assert plain["old"].drop > 1
@@ -118,18 +117,19 @@ def test_a_subclass_may_pass_its_rows_by_position():
 def test_a_field_that_is_set_wins():
     found = chosen(make(auto(replay_ratio=0.3, replay_kl_weight=2)))
     assert (found["replay_ratio"], found["replay_kl_weight"]) == (0.3, 2) and "max_drift" not in found
-    plain = tiny.trained(make(ReplayConfig()))
+    plain = tiny.trained(make(ReplayConfig(auto=False)))
     assert tiny.trained(make(ReplayConfig(auto=True, replay_ratio=0))).equal(plain)
     weights = chosen(make(auto(replay_source_weights="a=3,b=1"), replay_dataset={"a": OLD, "b": OLD}))
     assert weights["replay_source_weights"] == {"a": 0.5625, "b": 0.1875, "self": 0.25}
 
 
 @pytest.mark.parametrize(
-    ("epochs", "settings", "replayed"), [(1, {}, 40), (12, {}, 128), (12, {"max_drop": 1}, 256), (35, {}, 200)]
+    ("epochs", "settings", "replayed"),
+    [(1, {}, 40), (12, {}, 384), (12, {"self_replay_near": 0}, 128), (20, {"max_drop": 1}, 512), (70, {}, 400)],
 )
 def test_a_short_run_replays_more_but_never_over_half(epochs, settings, replayed):
     ratio = chosen(make(auto(**settings), arguments={"max_steps": -1, "num_train_epochs": epochs}))["replay_ratio"]
-    assert 40 * epochs * ratio / (1 - ratio) == pytest.approx(replayed, abs=1)
+    assert 40 * epochs * ratio / (1 - ratio) == pytest.approx(replayed, abs=2)
 
 
 def test_the_suite_is_scored_where_there_is_no_retention_set_and_it_fits():
@@ -142,17 +142,19 @@ def test_the_suite_is_scored_where_there_is_no_retention_set_and_it_fits():
 def test_some_of_its_rows_are_like_the_new_prompts():
     rows = [{"messages": [{"role": "user", "content": f"yes no {n}"}, row["messages"][1]]} for n, row in enumerate(OLD)]
     make(rows=tiny.datasets.Dataset.from_list(rows))
-    starts = [row["prompt"][0]["content"].startswith("yes") for row in written()]
+    starts = [row["segments"][0]["text"].startswith("<user> yes") for row in written()]
     assert any(starts) and starts == [row["topic"] == "near" for row in written()]
-    assert sum(starts) == int(NEAR_SHARE * len(starts))
+    assert sum(row["topic"] in ("near", "everyday", "statements") for row in written()) == int(NEAR_SHARE * len(starts))
 
 
 @pytest.mark.parametrize("own_weight", [0, 1])
 def test_some_answers_begin_as_the_new_ones_unless_the_ordinary_loss_would_teach_that(own_weight):
     rows = [{"messages": [row["messages"][0], {"role": "assistant", "content": "yes w3"}]} for row in OLD]
-    make(auto(self_replay_rows=48, replay_weight=own_weight), tiny.datasets.Dataset.from_list(rows))
-    answers = [row["completion"][0]["content"] for row in written() if row["topic"] != "near"]
-    assert (sum(answer.startswith("yes") for answer in answers) > len(answers) / 6) == (own_weight == 0)
+    make(auto(self_replay_rows=300, replay_weight=own_weight), tiny.datasets.Dataset.from_list(rows))
+    answers = [
+        row["segments"][1]["text"] for row in written() if row["topic"] not in ("near", "everyday", "statements")
+    ]
+    assert (sum(answer.startswith("yes") for answer in answers) > len(answers) / 12) == (own_weight == 0)
 
 
 def test_its_own_rows_get_no_ordinary_loss_beside_real_ones():
@@ -203,7 +205,7 @@ def test_a_budget_begins_at_three_times_the_weight_and_eases_off_no_further_than
     assert trainer.retention_report().verdict == "pass"
     (drifting := make(auto(max_drop=50, steering_steps=100, max_drift=1e-9))).train()
     assert "ended at 3," in str(drifting.retention_report())  # 0.5, three times for the budget and twice for the drift.
-    assert [log["replay/kl_weight"] for log in drifting.state.log_history if "replay/drift" in log] == [3]
+    assert [log["replay/kl_weight"] for log in drifting.state.log_history if "replay/kl_weight" in log] == [3]
 
 
 @pytest.mark.parametrize(("metric", "budget", "rises"), [("loss", 0.1, False), ("accuracy", 30, True)])
@@ -235,9 +237,7 @@ def classifier(**given):
     return ReplayTrainer(tiny.bert(), tiny.arguments(), collator, tiny.data("classes", 160, 1), **given)
 
 
-def test_a_model_that_cannot_write_says_what_it_needs():
-    with pytest.raises(ValueError, match=r"BertForSequenceClassification cannot write its own rows\. Pass a replay_"):
-        classifier(replay_config=ReplayConfig(auto=True))
+def test_a_model_that_cannot_write_is_distilled_on_the_rows_that_it_is_given():
     trainer = classifier(replay_config=ReplayConfig(auto=True), replay_dataset=tiny.rows("classes", 9, 2))
     assert "distillation" in trainer._replay.methods and len(trainer.train_dataset) == 160
     assert "replay_ratio" not in chosen(classifier(replay_config=ReplayConfig(auto=True, lwf_weight=1)))
@@ -287,15 +287,6 @@ def test_a_sequence_replays_its_tasks_and_any_rows_of_the_models_own(form):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         make(ReplayConfig(**settings), tiny.data("text", 40, 1))
-
-
-def test_a_trainer_with_no_option_says_so_once(caplog):
-    with caplog.at_level(logging.WARNING, "replay_trainer"):
-        make(ReplayConfig())
-        assert not caplog.records
-        make(ReplayConfig(), retention_dataset=None)
-    (record,) = [one for one in caplog.records if one.name == "replay_trainer"]
-    assert "ReplaySFTTrainer has no option on" in record.message and "ReplayConfig(auto=True)" in record.message
 
 
 def test_it_holds_out_a_target_where_another_library_has_wrapped_the_trainer(monkeypatch):

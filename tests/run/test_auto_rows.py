@@ -1,4 +1,4 @@
-"""`auto=True` with rows that are packed or repeated."""
+"""Automatic protection with rows that are packed or repeated."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def test_each_answer_in_a_pack_has_its_first_token_weighed(monkeypatch):
 
     def counted(batch, *args):
         weights, is_replay = found = factors(batch, *args)
-        labelled = batch.inputs["labels"][0] != -100
+        labelled = batch.inputs["labels"].flatten() != -100
         answers = (labelled[1:] & ~labelled[:-1]).nonzero()[:, 0]
         expected = torch.zeros(int(labelled.sum()), dtype=torch.bool)
         expected[labelled.cumsum(0)[answers]] = True

@@ -45,7 +45,7 @@ def test_under_auto_a_setting_holds_at_its_usual_value(name):
 
 
 def test_usual_values_need_no_data():
-    assert tiny.trained(make(ReplayConfig(**USUAL))).equal(tiny.trained(make(ReplayConfig())))
+    assert tiny.trained(make(ReplayConfig(auto=False, **USUAL))).equal(tiny.trained(make(ReplayConfig(auto=False))))
 
 
 def test_a_given_kl_weight_is_steered_only_if_that_is_asked_for():

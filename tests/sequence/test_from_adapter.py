@@ -16,7 +16,9 @@ TASKS = [Task(name, tiny.rows("text", 8, n), tiny.rows("text", 8, n + 5)) for n,
 
 
 def run(model, tasks, **options):
-    return train_sequence(model, tasks, tiny.arguments(SFTConfig, max_steps=1), retention_dataset=KEPT, **options)
+    return train_sequence(
+        model, tasks, tiny.arguments(SFTConfig, max_steps=1), retention_dataset=KEPT, **tiny.by_hand(options)
+    )
 
 
 @pytest.mark.parametrize("is_in_memory", [False, True])
@@ -30,7 +32,7 @@ def test_it_goes_on_from_the_adapter_as_a_trainer_would(is_in_memory):
         tiny.datasets.Dataset.from_list(TASKS[0].train),
         tiny.arguments(SFTConfig, max_steps=1, output_dir="one"),
     )
-    (alone := ReplaySFTTrainer(model, args, train_dataset=rows, retention_dataset=KEPT)).train()
+    (alone := ReplaySFTTrainer(model, args, train_dataset=rows, retention_dataset=KEPT, **tiny.by_hand({}))).train()
     assert first.slices["kept"].score == pytest.approx(alone.retention_report().slices["kept"].score, abs=1e-5)
 
     shutil.rmtree("adapter")

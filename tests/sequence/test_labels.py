@@ -33,7 +33,9 @@ def classifier():
 def run(given, config=None, sequence=None, epochs=2, folder="out"):
     args = tiny.arguments(optim="adamw_torch", learning_rate=0.01, num_train_epochs=epochs, output_dir=folder)
     settings = {"replay_config": ReplayConfig(**config or {}), "sequence_config": SequenceConfig(**sequence or {})}
-    return train_sequence(classifier(), given, args, processing_class=tiny.tokenizer(), **settings).sequence
+    return train_sequence(
+        classifier(), given, args, processing_class=tiny.tokenizer(), **tiny.by_hand(settings)
+    ).sequence
 
 
 def test_labels_grow_and_a_buffer_keeps_the_classes_that_plain_training_loses():

@@ -24,7 +24,7 @@ def run(names="abc", config=None, sequence=None, model="tiny", args=None, **opti
     config = config if isinstance(config, RoDConfig) else ReplayConfig(**config or {})
     settings = {"replay_config": config, "sequence_config": SequenceConfig(**sequence or {})}
     collator = {} if isinstance(args, SFTConfig) else {"data_collator": tiny.collator()}
-    return train_sequence(model, tasks, args or arguments(), **settings, **collator, **options)
+    return train_sequence(model, tasks, args or arguments(), **tiny.by_hand(settings), **collator, **options)
 
 
 def saved(folder):
@@ -39,7 +39,7 @@ def start(in_scratch_folder):
 
 def by_hand(model, name, **options):
     args = arguments(output_dir=f"hand/{name}", train_sampling_strategy="sequential")
-    trainer = ReplayTrainer(model, args, tiny.collator(), task(name).train, **options)
+    trainer = ReplayTrainer(model, args, tiny.collator(), task(name).train, **tiny.by_hand(options))
     trainer.train()
     trainer.save_model()
     return AutoModelForCausalLM.from_pretrained(f"hand/{name}")

@@ -16,6 +16,11 @@ from tests.tiny import arguments, data, distance, trained
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_grad_norm": 1.0, "gradient_accumulation_steps": 2}
 
 
+def for_class(cls, options):
+    is_fixed_replay = issubclass(cls, ReplayMixin) and not issubclass(cls, RoDTrainer | RoDSFTTrainer)
+    return tiny.by_hand(options) if is_fixed_replay else options
+
+
 def causal(cls=ReplayTrainer, model=None, args=None, **options):
     options = {
         "train_dataset": data("tokens", 21, 1),
@@ -23,12 +28,12 @@ def causal(cls=ReplayTrainer, model=None, args=None, **options):
         "processing_class": tiny.tokenizer(),
         **options,
     }
-    return cls(model or tiny.llama(), args or arguments(), **options)
+    return cls(model or tiny.llama(), args or arguments(), **for_class(cls, options))
 
 
 def sft(cls=ReplaySFTTrainer, model=None, form="prompt", settings=None, **options):
     options = {"train_dataset": data(form, 21, 1), "processing_class": tiny.tokenizer(), **options}
-    return cls(model or tiny.llama(), arguments(SFTConfig, **settings or {}), **options)
+    return cls(model or tiny.llama(), arguments(SFTConfig, **settings or {}), **for_class(cls, options))
 
 
 UNTOUCHED = {

@@ -34,7 +34,7 @@ def with_trained_adapter():
 def trainer(model, settings=None, cls=ReplayTrainer, arguments=None, **options):
     config = (RoDConfig if cls is RoDTrainer else ReplayConfig)(**settings or {})
     options = {"base_model": tiny.llama(), "processing_class": tiny.tokenizer(), "replay_config": config} | options
-    return cls(model, tiny.arguments(**arguments or {}), tiny.collator(), NEW, **options)
+    return cls(model, tiny.arguments(**arguments or {}), tiny.collator(), NEW, **tiny.by_hand(options))
 
 
 class TaughtBy(Method):

@@ -84,7 +84,9 @@ def make(cls, model, options=DISTILLED, settings=None, **given):
     args = tiny.arguments(SFTConfig if is_sft else transformers.TrainingArguments, **settings)
     given |= {"processing_class": tiny.tokenizer(), "train_dataset": new}
     given |= {"replay_dataset": tiny.rows("tokens", 9, 2)} if "replay_ratio" in options else {}
-    return cls(model, args, None if is_sft else tiny.collator(), replay_config=ReplayConfig(**options), **given)
+    return cls(
+        model, args, None if is_sft else tiny.collator(), replay_config=ReplayConfig(auto=False, **options), **given
+    )
 
 
 def general(cls):

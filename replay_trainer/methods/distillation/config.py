@@ -34,7 +34,7 @@ class DistillationSettings(MethodSettings):
     def make_methods(self, has_replay: bool) -> list["Method"]:
         from replay_trainer.methods.distillation.method import Distillation
 
-        if not (self.replay_kl_weight or self.auto):  # Under auto the KL weight may still be chosen.
+        if not self.replay_kl_weight and self.auto is False:  # Or else the KL weight may still be chosen.
             self.check_unused(["first_token_weight"], "without distillation. Set replay_kl_weight, or drop it.")
             if not self.lwf_weight:
                 self.check_unused(["teacher_top_k"], "without distillation. Set replay_kl_weight or lwf_weight.")

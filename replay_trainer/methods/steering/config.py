@@ -45,7 +45,7 @@ class SteeringSettings(MethodSettings):
             raise ValueError("max_drift must be above 0, since any training drifts. To not steer, leave it out.")
         if self.on_budget_miss not in ("repair", "filter", "report"):
             raise ValueError(f"on_budget_miss must be 'repair', 'filter' or 'report', not {self.on_budget_miss!r}.")
-        auto_may_turn_it_on = self.keep_budget is None and self.auto and self.max_drop is not None
+        auto_may_turn_it_on = self.keep_budget is None and self.auto is not False and self.max_drop is not None
         if not (self.keep_budget or auto_may_turn_it_on):
             self.check_unused(["on_budget_miss", "steering_steps"], "without keep_budget=True. Set that, or drop it.")
         if self.keep_budget and self.max_drop is None:

@@ -88,11 +88,15 @@ class LimitDrift(Method):
     def on_step_end(self) -> None:
         context, step = self.context, self.context.state.global_step
         is_due = step in _EARLY_CHECKS or step % _STEPS_BETWEEN_CHECKS == 0
-        if not is_due or step >= context.state.max_steps:
+        is_last = step >= context.state.max_steps
+        if not (is_due or is_last):
             return
-        with context.backend.engine.autocast():
+        with context.overhead.timing(), context.backend.engine.autocast():
             drift = self._meter.measure(self._runner(context.model))
         context.backend.engine.drop_prefetched()
+        if is_last:
+            context.log({"replay/drift": drift})
+            return
         level = CONTROLLER.update({"replay": self._level}, {"drift": drift / self.max_drift})["replay"]
         self._history.append({"step": step, "drift": drift if math.isfinite(drift) else None, "level": level})
         self._apply_level()

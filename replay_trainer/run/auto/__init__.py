@@ -1,4 +1,4 @@
-"""`auto=True`: chooses ordinary settings and data, which reproduce the run when given without `auto`."""
+"""Automatic protection: chooses ordinary settings and data, which reproduce the run when given without `auto`."""
 
 from dataclasses import fields, replace
 
@@ -13,11 +13,10 @@ from replay_trainer.run.auto.rule import AutoRule
 from replay_trainer.run.default_suite import with_suite
 from replay_trainer.run.facts import RunFacts
 from replay_trainer.run.plan import Options
-from replay_trainer.training.backend import TrainerBackend
 
 
 class Auto:
-    """Resolves `auto=True`. It reads the user's data once, as it is made, which is before any model loads."""
+    """Completes a run's options. It reads the user's data once, as it is made, which is before any model loads."""
 
     def __init__(self, options: Options) -> None:
         data = options.replay_dataset
@@ -26,9 +25,9 @@ class Auto:
         public = public_names(options.config, self.slices)
         self.given = ReplayData(None if self.buffer is not None else data, "replay_dataset", public=public)
 
-    def choose(self, options: Options, backend: TrainerBackend) -> Options:
-        """Return `options` with `auto` replaced by the settings and data that it stands for, and print the reasons."""
-        rule = AutoRule(options, RunFacts(backend), self.given, self.slices)
+    def choose(self, options: Options, facts: RunFacts) -> Options:
+        """Return `options` with `auto` replaced by the settings and data that it stands for."""
+        rule = AutoRule(options, facts, self.given, self.slices)
         config = replace(options.config, auto=False, **rule.settings)
         sources: dict[str, object] = {part.name: part for part in self.given.parts}
         if rule.self_replay_name:
@@ -42,20 +41,28 @@ class Auto:
             "own_source": rule.self_replay_name,
             "suite": rule.suite,
         }
-        if backend.ranks.index == 0:
-            print("\n- ".join(["replay_trainer's auto=True chose:", *rule.reasons]), flush=True)
         replay_dataset = (sources or None) if self.buffer is None else self.buffer
         return with_suite(
             replace(options, config=config, replay_dataset=replay_dataset, auto_choices=chosen), rule.suite
         )
 
 
+def without_steering(options: Options) -> Options:
+    """Return options under which `max_drop` only judges the run, and so needs no items to be set aside."""
+    return replace(options, config=replace(options.config, keep_budget=False))
+
+
 def kept_on_resume(config: ReplayConfig) -> list[str]:
-    """Return the settings that `auto` chooses by the run's length, and that a resumed run takes from its checkpoint."""
-    names = []
-    if config.auto and not isinstance(config, RoDConfig):
+    """Return the chosen settings that a resumed run takes from its checkpoint.
+
+    They depend on the run's length or its device, or an earlier release chose other values for them.
+    """
+    if not config.auto:
+        return []
+    names = ["replay_mode", "step_scale", "first_token_weight", "replay_kl_weight", "max_drift"]
+    if not isinstance(config, RoDConfig):
         names.append("replay_ratio")
-    if config.auto and config.max_drop is not None:
+    if config.max_drop is not None:
         names.append("keep_budget")
     return names
 

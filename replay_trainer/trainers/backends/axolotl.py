@@ -50,6 +50,10 @@ class AxolotlBackend(TransformersBackend):
     def _packs_rows(self) -> bool:
         return bool(self._axolotl.args.sample_packing and not self._axolotl.args.pretraining)
 
+    @property
+    def max_length(self) -> int | None:
+        return self._axolotl.args.max_seq_length
+
     def _packed(self, rows: object, name: str) -> Packs:
         """Pack tokenized rows with Axolotl's own sampler. `name` is what errors call the rows."""
         if not isinstance(rows, datasets.Dataset) or not {"input_ids", "labels"} <= set(rows.column_names):
@@ -72,7 +76,7 @@ class AxolotlBackend(TransformersBackend):
         return Source("train_dataset", self._new_packs[1], self.collator())
 
     def replay_source(self, part: Part, max_length: int | None) -> Source:
-        source = super().replay_source(part, max_length or self._axolotl.args.max_seq_length)
+        source = super().replay_source(part, max_length or self.max_length)
         if not self._packs_rows:
             return source
         return Source(part.name, self._packed(source.rows, f"the replay source {part.name!r}"), self.collator())

@@ -19,7 +19,7 @@ from replay_trainer.data.sources import Collator, Inputs, Source
 from replay_trainer.data.tokenizing import PaddingCollator
 from replay_trainer.inference.features import ColumnFeatures, FeatureMaker
 from replay_trainer.scoped import patched
-from replay_trainer.trainers.backends.transformers import TransformersBackend
+from replay_trainer.trainers.backends.transformers import TransformersBackend, model_loss
 from replay_trainer.versions import check_versions
 
 
@@ -69,7 +69,7 @@ class PreferenceBackend(TransformersBackend):
         return PaddingCollator(self.encoder().tokenizer.pad_token_id or 0)
 
     def replay_source(self, part: Part, max_length: int | None) -> Source:
-        limits = (getattr(self.args, "max_length", None), self.encoder().max_length)
+        limits = (self.max_length, self.encoder().max_length)
         return super().replay_source(part, max_length or min(filter(None, limits), default=None))
 
     def collator_reads_row(self) -> Callable[[Row], bool]:
@@ -88,7 +88,7 @@ class PreferenceBackend(TransformersBackend):
 
     @property
     def _pass_compute_loss(self) -> Callable[..., object]:
-        return lambda model, inputs, **_: model(**inputs, use_cache=False).loss
+        return model_loss
 
     def _pass_training_step(
         self, model: torch.nn.Module, inputs: dict[str, Any], count: torch.Tensor | None

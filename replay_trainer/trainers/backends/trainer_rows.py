@@ -105,12 +105,15 @@ class TrainerDataBackend(TrainerBackend):
         self.truncations.append(Truncation(title, encoder.max_length))
         return tokenized_source(part, inner_model(self.model), encoder, self.collator(), self.truncations[-1])
 
-    def _check_takes_text(self, part: Part) -> None:
-        """Raise for an unsupported TRL trainer, whose loss reads its own columns and would fail on replay rows."""
+    @property
+    def unsupported_parent(self) -> str | None:
         owner = next(cls for cls in type(self.trainer).__mro__ if "compute_loss" in vars(cls))
-        if owner.__module__.startswith("trl.") and not self.is_for_trl:
+        return owner.__name__ if owner.__module__.startswith("trl.") and not self.is_for_trl else None
+
+    def _check_takes_text(self, part: Part) -> None:
+        if parent := self.unsupported_parent:
             raise ValueError(
-                f"{owner.__name__} is not supported, so {part.origin} cannot be replayed under it. TRL's SFT, DPO, KTO "
+                f"{parent} is not supported, so {part.origin} cannot be replayed under it. TRL's SFT, DPO, KTO "
                 "and GRPO trainers are. `replay-trainer compare` can measure any trainer's model."
             )
 

@@ -19,7 +19,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from replay_trainer.data.batching import ForwardPass
 from replay_trainer.data.length_grouping import first_row_of_batch, regroup_by_length
-from replay_trainer.data.model_kinds import inner_model, sums_its_loss, text_config
+from replay_trainer.data.model_kinds import inner_model, model_kind, sums_its_loss, text_config
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import declare_direct_use, reshard
 from replay_trainer.run.run import Run
@@ -34,6 +34,7 @@ Arguments = TypeVar("Arguments", bound=TrainingArguments)
 # Takes a function that computes a pass's loss, and the pass. Returns the loss to train on.
 AroundLoss = Callable[[Callable[[], torch.Tensor], ForwardPass], torch.Tensor]
 _MAX_SINGLE_ROW_ZEROS = 3
+_TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
 _STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
 # For grouping by length: the cost of an extra forward pass in tokens, and the multiple that padding rounds up to.
 _CPU_GROUPING = (64, 1)
@@ -46,6 +47,11 @@ def copy_args(args: Arguments, **values: object) -> Arguments:
     args = copy.copy(args)
     vars(args).update(values)
     return args
+
+
+def model_loss(model: torch.nn.Module, inputs: Inputs, *_: object, **__: object) -> torch.Tensor:
+    """A `compute_loss` that returns a language model's own loss."""
+    return model(**inputs, use_cache=False).loss
 
 
 def on_one_device(args: Arguments, device: torch.device) -> Arguments:
@@ -176,6 +182,9 @@ class TransformersBackend(TrainerDataBackend):
         or not the model uses `num_items_in_batch`.
         """
         trainer, compute_loss, share = self.trainer, self._pass_compute_loss, batch.share
+        has_only_kl = not share and all(batch.is_replay) and batch.inputs.keys() == _TEXT_INPUTS
+        if has_only_kl and model_kind(self.model) != "other" and not (self._has_stock_loss or self.couples_rows):
+            compute_loss = model_loss  # The user's loss has no weight here, and may need columns that these rows lack.
 
         def weighted(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
             def scaled_loss() -> torch.Tensor:

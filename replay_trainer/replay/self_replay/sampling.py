@@ -15,17 +15,25 @@ from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest
 from replay_trainer.inference.generation import GenerationSettings, generate
 from replay_trainer.inference.kv_slots import longest_slot
-from replay_trainer.inference.thoughts import has_thought, may_think
 from replay_trainer.scoped import evaluating, private_rng
 
-SamplesByKey = dict[str, tuple[str, bool]]
-Seeds = Sequence[tuple[int, ...]]
+SamplesByKey = dict[str, tuple[list[int], bool]]
+# Continuous batching refills a batch as its rows end, so it is given several batches' worth at once.
+_BATCHES_AT_ONCE = 4
+
+
+class Request(NamedTuple):
+    """The tokens to continue, the most tokens to add, and the seed of the random numbers."""
+
+    context: list[int]
+    limit: int
+    seed: tuple[int, ...]
 
 
 class Sample(NamedTuple):
-    """Generated text. `is_cut` is true if it reached the length limit."""
+    """Generated tokens. The last is the end token that the model wrote, unless the sample `is_cut` at its limit."""
 
-    text: str
+    ids: list[int]
     is_cut: bool
 
 
@@ -55,7 +63,7 @@ class Sampler:
         self.cache = cache
         self.temperature = config.self_replay_temperature
         self.batch_size = config.value_of("self_replay_batch_size")
-        self.rows_at_once = self.batch_size * ranks.count
+        self.rows_at_once = _BATCHES_AT_ONCE * self.batch_size * ranks.count
         stored = cache.values() if cache and ranks.index == 0 else ()
         self._samples = ranks.gather({key: sample for drawn in stored for key, sample in drawn.items()})[0]
 
@@ -63,36 +71,33 @@ class Sampler:
     def _model(self) -> torch.nn.Module:
         return self._load_model()
 
-    def sample(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int] = ()) -> list[Sample]:
-        """Return one continuation of each context.
-
-        Args:
-            contexts: The token ids to continue.
-            seeds: A random seed for each context.
-            limit: The most tokens to generate.
-            ends: Tokens that end a sample, in addition to the model's end tokens.
-        """
-        # Samples that earlier releases cached may lack a reasoning model's thought tags, so its key differs.
-        key_suffix = ["with the marks of thoughts"] if may_think(self.encoder.tokenizer) else []
-        keys = [
-            digest([*request, limit, ends, self.temperature, *key_suffix])
-            for request in zip(contexts, seeds, strict=True)
-        ]
+    def sample(self, requests: Sequence[Request], ends: Sequence[int] = ()) -> list[Sample]:
+        """Return one sample for each request. `ends` are tokens that end a sample, beside the model's own."""
+        keys = [digest([*request, ends, self.temperature, "as tokens"]) for request in requests]
         missing = [index for index, key in enumerate(keys) if key not in self._samples]
-        batches = [missing[start : start + self.batch_size] for start in range(0, len(missing), self.batch_size)]
 
         def draw(batch: list[int]) -> SamplesByKey:
-            samples = self._draw([contexts[i] for i in batch], [seeds[i] for i in batch], limit, ends)
+            samples = self._draw([requests[index] for index in batch], ends)
             return {keys[index]: sample for index, sample in zip(batch, samples, strict=True)}
 
         drawn: SamplesByKey = {}
         if missing:
-            for batch_samples in self.ranks.map(draw, batches):
+            for batch_samples in self.ranks.map(draw, self._batches(requests, missing)):
                 drawn |= batch_samples
         self._samples |= drawn
         if drawn and self.cache:
             self.cache.add(drawn)
         return [Sample(*self._samples[key]) for key in keys]
+
+    def _batches(self, requests: Sequence[Request], indices: list[int]) -> list[list[int]]:
+        """Return a batch for each rank to refill as it goes, or else batches of rows with similar limits."""
+        if self._fits_slots([requests[index] for index in indices]):
+            return [indices[rank :: self.ranks.count] for rank in range(min(self.ranks.count, len(indices)))]
+        indices = sorted(indices, key=lambda index: -requests[index].limit)
+        return [indices[start : start + self.batch_size] for start in range(0, len(indices), self.batch_size)]
+
+    def _fits_slots(self, requests: Sequence[Request]) -> bool:
+        return max(len(request.context) + request.limit for request in requests) <= self._longest_slot
 
     @cached_property
     def _longest_slot(self) -> float:
@@ -102,13 +107,15 @@ class Sampler:
         """
         if self.encoder.kind != "causal" or is_sharded(self._model):
             return 0
-        return longest_slot(self._model, self.ranks.device or input_device(self._model))
+        with evaluating(self._model):
+            return longest_slot(self._model, self.ranks.device or input_device(self._model))
 
-    def _draw(self, contexts: list[list[int]], seeds: Seeds, limit: int, ends: Sequence[int]) -> list[Sample]:
+    def _draw(self, requests: Sequence[Request], ends: Sequence[int]) -> list[Sample]:
         model = self._model
         tokenizer = self.encoder.tokenizer
         device = self.ranks.device or input_device(model)
-        uniforms = np.array([np.random.default_rng(seed).random(limit, np.float32) for seed in seeds])
+        limits = [request.limit for request in requests]
+        uniforms = np.array([np.random.default_rng(one.seed).random(max(limits), np.float32) for one in requests])
         numbers = torch.from_numpy(uniforms).to(device)
 
         def choose(scores: torch.Tensor, rows: list[int], steps: list[int]) -> torch.Tensor:
@@ -124,22 +131,15 @@ class Sampler:
             return chosen[:, 0].clamp(max=cumulative.shape[1] - 1)
 
         with evaluating(model), private_rng(0):
-            fits = max(map(len, contexts)) + limit <= self._longest_slot
             settings = GenerationSettings(
-                [limit] * len(contexts),
+                limits,
                 choose,
                 extra_end_tokens=ends,
-                slots=len(contexts) if fits else 0,
+                slots=self.batch_size if self._fits_slots(requests) else 0,
                 synced=is_sharded(model),
             )
-            generated = [completion.ids for completion in generate(model, self.encoder, contexts, device, settings)]
-        samples = []
-        for context, ids in zip(contexts, generated, strict=True):
-            # Alone, the new tokens would lose their leading space under some tokenizers.
-            context_tail = context[-4:] if self.encoder.kind == "causal" else []
-            is_plain = not has_thought(str(tokenizer.decode(ids)))  # Thought tags may be special tokens.
-            before, whole = (
-                tokenizer.decode(part, skip_special_tokens=is_plain) for part in (context_tail, context_tail + ids)
-            )
-            samples.append(Sample(str(whole)[len(before) :].rstrip("\ufffd"), len(ids) >= limit))
-        return samples
+            completions = generate(model, self.encoder, [request.context for request in requests], device, settings)
+        return [
+            Sample(one.ids, is_cut=True) if one.end_token is None else Sample([*one.ids, one.end_token], is_cut=False)
+            for one in completions
+        ]

@@ -1,0 +1,1 @@
+"""Self-replay: the starting model writes its own replay rows."""
