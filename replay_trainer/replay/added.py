@@ -1,16 +1,17 @@
 """Replay passes that are added to the trainer's own steps, whose rows, number and schedule stay as they are."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, islice
 from typing import cast
 
+import datasets
 import torch
 
 from replay_trainer.config.replay import ReplaySettings
-from replay_trainer.data.batching import ForwardPass, PassRows
+from replay_trainer.data.batching import Batcher, ForwardPass, PassRows
 from replay_trainer.data.mixing import NEW, Draw, ReplayCycle
 from replay_trainer.data.rows import RowSet, size_of
 from replay_trainer.data.sources import Inputs, Source
@@ -20,6 +21,8 @@ from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
 from replay_trainer.training.policy import MicroBatches, pass_of_new_rows
 from replay_trainer.training.weighting import ReplayLoss
+
+_TOKENS_THAT_ALWAYS_FIT = 512
 
 
 @dataclass
@@ -129,6 +132,29 @@ class AddedReplay(FixedReplay):
             batches.append([Draw(source, cycle.row(source - 1, position)) for position in range(first, first + rows)])
         return batches
 
+    def _passes_that_fit(self, draws: list[Draw], batcher: Batcher) -> Iterator[PassRows]:
+        """Yield this rank's passes. The model's own rows can be far longer than the new ones, so fewer share a pass."""
+        streamed = batcher.streamed(draws)
+        lengths = {
+            draw: len(batcher.row(draw, streamed)["input_ids"]) if self.sources[draw.source].is_self_generated else 0
+            for draw in draws
+        }
+        draws = sorted(draws, key=lambda draw: -lengths[draw])
+        most_tokens = max(self.shape.batch_size * self._longest_new_row, _TOKENS_THAT_ALWAYS_FIT)
+        while draws:
+            rows = min(max(most_tokens // max(lengths[draws[0]], 1), 1), self.shape.batch_size)
+            count = rows * self.shape.ranks
+            yield from chain.from_iterable(batcher.split_step(draws[:count], self.shape, streamed))
+            draws = draws[count:]
+
+    @property
+    def _longest_new_row(self) -> int:
+        """The most tokens in one of the first new rows, or 0 unless they are a tokenized table."""
+        rows = self.backend.trainer.train_dataset
+        if not isinstance(rows, datasets.Dataset) or "input_ids" not in rows.column_names:
+            return 0
+        return max(map(len, rows.data.column("input_ids").slice(0, 64).to_pylist()), default=0)
+
     def _replay_passes(self, step: int) -> list[ForwardPass]:
         batcher = self.batcher()
         shape = self.shape
@@ -141,11 +167,7 @@ class AddedReplay(FixedReplay):
             ]
         else:
             draws = self._draws(step, 1)
-            orders = [
-                order
-                for micro_batch_orders in batcher.split_step(draws, shape, batcher.streamed(draws))
-                for order in micro_batch_orders
-            ]
+            orders = list(self._passes_that_fit(draws, batcher))
         if isinstance(self.loss, AddedLoss):
             self.loss.replay_rows_per_new_row = len(draws) / shape.rows
         with private_rng(self.seed, step, shape.rank):

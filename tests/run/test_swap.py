@@ -50,6 +50,16 @@ def test_the_new_rows_steps_and_schedule_are_the_stock_trainers(length):
     assert all(rows - new_rows for rows in ours.rows)
 
 
+def test_long_replay_rows_do_not_fill_a_batch_that_was_sized_for_short_ones():
+    model, sizes = tiny.llama(max_position_embeddings=512, eos_token_id=63), []
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: sizes.append(inputs[0].shape) if torch.is_grad_enabled() else None
+    )
+    config = ReplayConfig(self_replay_prompts=tiny.sentences(16, 3, 200, 201), self_replay_length=4)
+    make(config, model=model, arguments={"max_steps": 2}).train()
+    assert max(width for _, width in sizes) > 200 and max(size.numel() for size in sizes) <= 512
+
+
 @pytest.mark.parametrize("old", [None, OLD])
 def test_a_ratio_of_0_gives_the_stock_trainers_weights(old):
     args = tiny.arguments(SFTConfig, max_steps=10, **ADAM)
