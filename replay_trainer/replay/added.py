@@ -73,6 +73,7 @@ class AddedReplay(FixedReplay):
             return
         if backend.keeps_own_batches:
             self.loss = AddedLoss(**vars(self.loss))
+        self._longest_new_row = _longest_of_first_rows(backend.trainer.train_dataset)
         replay = self.sources[len(self.sources) - len(self.shares) :]
         new_rows = backend.original_train_rows
         is_table = new_rows is not None and bool(size_of(new_rows)) and not isinstance(new_rows, Mapping)
@@ -146,14 +147,6 @@ class AddedReplay(FixedReplay):
             count = rows * self.shape.ranks
             yield from chain.from_iterable(batcher.split_step(draws[:count], self.shape, streamed))
             draws = draws[count:]
-
-    @property
-    def _longest_new_row(self) -> int:
-        """The most tokens in one of the first new rows, or 0 unless they are a tokenized table."""
-        rows = self.backend.trainer.train_dataset
-        if not isinstance(rows, datasets.Dataset) or "input_ids" not in rows.column_names:
-            return 0
-        return max(map(len, rows.data.column("input_ids").slice(0, 64).to_pylist()), default=0)
 
     def _replay_passes(self, step: int) -> list[ForwardPass]:
         batcher = self.batcher()
@@ -232,6 +225,13 @@ class AddedReplay(FixedReplay):
     def identity(self) -> dict[str, Json]:
         beside: dict[str, Json] = {"replay beside the trainer's batches": True}
         return super().identity() | (beside if self.backend.keeps_own_batches else {})
+
+
+def _longest_of_first_rows(rows: object) -> int:
+    """Return the most tokens in one of the first rows, or 0 unless they are a tokenized table."""
+    if not isinstance(rows, datasets.Dataset) or "input_ids" not in rows.column_names:
+        return 0
+    return max(map(len, rows.data.column("input_ids").slice(0, 64).to_pylist()), default=0)
 
 
 def fixed_replay(

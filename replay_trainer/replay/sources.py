@@ -117,6 +117,7 @@ class ReplayRows:
     Attributes:
         parts, sources: The rows mixed into training, before and after tokenizing. Both are empty at a ratio of 0, where
             a method can still get the rows from `replay_sources`.
+        prompts: The user's `self_replay_prompts`, once read, or None.
         writing_seconds: The time that the model took to write its rows.
     """
 
@@ -130,7 +131,7 @@ class ReplayRows:
         self._given = ReplayData(data, "replay_dataset", self.source_weights, public_names(config, slices))
         self.self_replay_name = self._given.self_replay_name
         self.renamed = {part.cell: part.name for part in self._given.parts if part.cell and part.cell != part.name}
-        self._prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
+        self.prompts = None if config.self_replay_prompts is None else load_prompts(config.self_replay_prompts)
         self.ratio = DEFAULT_REPLAY_RATIO if config.replay_ratio is None else float(config.replay_ratio)
         if not (is_buffer or self._given.used):
             self.ratio = 0.0
@@ -245,7 +246,7 @@ class ReplayRows:
     def _writers(self, encoder: Encoder, wanted: int) -> list[tuple[SelfReplayWriter, int]]:
         """Return the self-replay writers, each with its number of the `wanted` rows."""
         config = self._config
-        writer = SelfReplayWriter(encoder, config, self._prompts, self._backend.data_seed, config.scope)
+        writer = SelfReplayWriter(encoder, config, self.prompts, self._backend.data_seed, config.scope)
         near_count = math.floor(wanted * config.value_of("self_replay_near"))
         if not near_count:
             return [(writer, wanted)]

@@ -13,7 +13,6 @@ from replay_trainer.files import PRIVATE_FOLDER, Json, PathLike, digest
 from replay_trainer.methods.base import Method
 from replay_trainer.methods.config import ReplayConfig
 from replay_trainer.methods.context import Context
-from replay_trainer.replay.self_replay.given_prompts import load_prompts
 from replay_trainer.replay.sources import WRITTEN_ROWS_FILE
 from replay_trainer.run import auto, migrations
 from replay_trainer.run.plan import RunPlan
@@ -42,7 +41,7 @@ def save(checkpoint: Path, plan: RunPlan, context: Context, given: ReplayConfig,
         "template_time": backend.template_time,
         "learning_rate": backend.args.learning_rate,
         "self_replay_rows": plan.rows.to_write,
-        "self_replay_settings": _self_replay_settings(given),
+        "self_replay_settings": _self_replay_settings(given, plan),
         "predates_default_protection": predates_default,
         "methods": save_methods(checkpoint, plan.methods, backend),
     }
@@ -125,11 +124,10 @@ def _own_rows_differ(state: RunState, plan: RunPlan, context: Context) -> bool:
     return key in before and before[key] != _resume_settings(plan, context).get(key)
 
 
-def _self_replay_settings(given: ReplayConfig) -> str:
+def _self_replay_settings(given: ReplayConfig, plan: RunPlan) -> str:
     """Return a hash of the user's settings that decide which rows the model writes."""
     names = ("self_replay_rows", "self_replay_length", "self_replay_temperature", "self_replay_format", "scope")
-    prompts = None if given.self_replay_prompts is None else load_prompts(given.self_replay_prompts)
-    return digest([[getattr(given, name) for name in (*names, "self_replay_near")], prompts])
+    return digest([[getattr(given, name) for name in (*names, "self_replay_near")], plan.rows.prompts])
 
 
 def written_rows(
@@ -139,7 +137,7 @@ def written_rows(
 
     That happens on another kind of device, where rounding differs, and under another release.
     """
-    settings = _self_replay_settings(given)
+    settings = _self_replay_settings(given, plan)
     if not _own_rows_differ(state, plan, context) or state.get("self_replay_settings", settings) != settings:
         return None
     path = checkpoint.resolve().parent / PRIVATE_FOLDER / WRITTEN_ROWS_FILE
