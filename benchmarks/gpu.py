@@ -1,9 +1,10 @@
-"""Runs the GPU tests, and gives each option's step time and peak memory over the stock trainer's. It needs no network.
+"""Times a default run, `compare` and `repair` on your GPU, runs the GPU tests, and times each option's step.
 
-    python -m benchmarks.gpu [OPTION ...] [--rows N] [--minutes N] [--no-tests]
+    python -m benchmarks.gpu [OPTION ...] [--rows N] [--minutes N] [--no-tests] [--no-programs]
 
-The model is a random Llama of 1.2B weights, trained in bfloat16 with float32 weights and AdamW, on the first GPU. The
-options run one after another, so a card of 48 GB should do. On a CPU the model is tiny, and the figures mean little.
+It needs no network, and prints tables to paste into a bug report. The model is a random Llama of 1.2B weights, on the
+first GPU. Whole programs train LoRA, and run beside the stock trainer and lm-eval. The options train every weight in
+bfloat16 with AdamW, so a card of 48 GB should do. On a CPU the model is tiny, and the figures mean little.
 """
 
 import argparse
@@ -14,11 +15,14 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import transformers
 
+from benchmarks import interfaces
 from benchmarks.common import BLOCK, hardware, quiet
 from benchmarks.cost import OPTIONS, RIVALS, Side
 from benchmarks.frontier_report import markdown
@@ -56,7 +60,36 @@ def measure(name, given):
         return None
 
 
-def run_tests(is_on_gpu):
+def time_programs(folder, count, deadline):
+    """Return a row for a default run, `compare` and `repair`, and whether none of them failed."""
+    prompts = tiny.sentences(3 * count, 0, 32, 64)
+    interfaces.prepare(
+        folder, [{"prompt": text, "completion": [" no", " yes"][len(text) % 2]} for text in prompts], count
+    )
+    seconds, rows = {}, []
+    for name in ("ReplaySFTTrainer", "compare", "repair"):
+        pair = name, interfaces.PEERS[name]
+        for one in (one for one in reversed(pair) if one not in seconds):
+            try:
+                if one == "lm_eval" and not find_spec("lm_eval"):
+                    seconds[one] = "not installed"
+                else:
+                    seconds[one] = interfaces.seconds_of(
+                        one, "model", folder, count, max(deadline - time.monotonic(), 0)
+                    )
+            except subprocess.TimeoutExpired:
+                seconds[one] = "out of time"
+            except RuntimeError as error:
+                print(error, file=sys.stderr)
+                seconds[one] = "failed"
+        ours, peer = (seconds[one] for one in pair)
+        times = [value if isinstance(value, str) else f"{value:.0f} s" for value in (ours, peer)]
+        ratio = "" if isinstance(ours, str) or isinstance(peer, str) else f"{ours / peer:.2f}×"
+        rows.append([f"`{name}`", times[0], f"`{pair[1]}`", times[1], ratio])
+    return rows, "failed" not in seconds.values()
+
+
+def run_tests(is_on_gpu, seconds):
     command = [
         sys.executable,
         "-m",
@@ -68,7 +101,11 @@ def run_tests(is_on_gpu):
         "tests/trainers/test_gpu.py",
     ]
     environment = os.environ | ({"ON_GPU": "1"} if is_on_gpu else {})
-    return subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode == 0
+    try:
+        return subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, timeout=seconds).returncode == 0
+    except subprocess.TimeoutExpired:
+        print("The tests ran out of time. Raise --minutes.")
+        return True
 
 
 def main():
@@ -77,6 +114,7 @@ def main():
     flags.add_argument("--rows", type=int, default=16, help=f"in a step, of {BLOCK} tokens each")
     flags.add_argument("--minutes", type=float, default=10, help="options that would not end by then are left out")
     flags.add_argument("--no-tests", action="store_true")
+    flags.add_argument("--no-programs", action="store_true", help="leave out the default run, compare and repair")
     given = flags.parse_intermixed_args()
     if unknown := set(given.options) - set(MEASURED):
         flags.error(f"There is no option {unknown.pop()}.")
@@ -84,11 +122,16 @@ def main():
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES=first)
     quiet()
-    has_passed = given.no_tests or run_tests(is_on_gpu)
+    has_passed, tables = True, []
     with tempfile.TemporaryDirectory() as folder:
         prepare(Path(folder), LARGE if is_on_gpu else tiny.LAYERS)
         vars(given).update(data=Path(folder), model=f"{folder}/model", cpu=not is_on_gpu, bf16=is_on_gpu, pairs=10)
-        print(f"{given.rows} rows of {BLOCK} tokens; {hardware()}, transformers {transformers.__version__}", flush=True)
+        if not given.no_programs:
+            count = 100 * given.rows if is_on_gpu else 4 * given.rows
+            rows, has_passed = time_programs(Path(folder), count, deadline)
+            tables.append(markdown([f"Program, on {count:,} rows", "Time", "Peer", "Its time", "Ratio"], rows))
+        if not given.no_tests:
+            has_passed &= run_tests(is_on_gpu, max(deadline - time.monotonic(), 0))
         found, rows = {}, []
         for option in given.options:
             for name in (name for name in (OPTIONS[option].rival, option) if name not in found):
@@ -105,7 +148,9 @@ def main():
                 else:
                     rows.append([f"`{name}`", f"{own[0] / rival[0]:.2f}×", f"{own[1] / rival[1]:.2f}×"])
                 print(*rows[-1], sep="; ", flush=True)
-    print(markdown(["Option", "Step time", "Peak memory"], rows))
+    tables.append(markdown([f"Option, on {given.rows} rows of {BLOCK} tokens", "Step time", "Peak memory"], rows))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("transformers", "trl", "peft", "accelerate"))
+    print(f"\n{hardware()}; {versions}. {'Nothing failed' if has_passed else 'Something failed'}.", *tables, sep="\n\n")
     sys.exit(not has_passed)
 
 

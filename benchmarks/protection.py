@@ -53,15 +53,14 @@ class Tune(NamedTuple):
 
 
 TUNES = {
-    "banking": Tune(CHAT, "banking", 1e-3, 100),
-    "support": Tune(CHAT, "support", 1e-3, 32),
+    "banking": Tune(CHAT, "banking", 1e-3, 300, is_timed=True),
+    "support": Tune(CHAT, "support", 1e-3, 40),
     "style": Tune(CHAT, "style", 1e-3, 36),
-    "notes": Tune(CHAT, "notes", 1e-3, 32),
-    "gsm8k": Tune(CHAT, "gsm8k", 1e-3, 32),
+    "notes": Tune(CHAT, "notes", 1e-3, 40),
+    "gsm8k": Tune(CHAT, "gsm8k", 1e-3, 40),
     "law": Tune(PYTHIA, "law", 4e-5, 200, None),
     "base_to_chat": Tune(BASE, "chat", 1e-4, 36, None),
     "granite_banking": Tune(GRANITE, "banking", 1e-3, 48, intents=20),
-    "banking_300": Tune(CHAT, "banking", 1e-3, 300, is_timed=True),
 }
 
 
@@ -118,16 +117,19 @@ def similar_prompts(data, split):
 
 def slices(tune, data, split):
     """The target `task`, the slices that show forgetting without the suite, and the leaks of the training format."""
+    documents = read(data / ("cpt/retention.jsonl" if split == "test" else "cpt/retention.validation.jsonl"))
+    documents = documents[:: len(documents) // 60]
     if tune.task in ("law", "chat"):
-        documents = read(data / ("cpt/retention.jsonl" if split == "test" else "cpt/retention.validation.jsonl"))
-        found = {"text": Slice([{"text": row["text"][:600]} for row in documents[:: len(documents) // 60]])}
+        found = {"text": Slice([{"text": row["text"][:600]} for row in documents])}
     else:
         prompts = [{"prompt": [{"role": "user", "content": text}]} for text in general_prompts(data, split)[:64]]
         found = {"drift": Slice(prompts, metric="drift", max_new_tokens=48)}
     if tune.task == "law":
         rows = [{"text": row["text"][:800]} for row in read(data / f"cpt/german_law.{split}.jsonl")[:128]]
         return found | {"task": Slice(rows, target=True)}
-    if tune.task == "style":
+    if tune.task == "style":  # Drift on answers includes the style that was asked for.
+        openings = [{"prompt": " ".join(row["text"].split()[:16])} for row in documents]
+        found["text"] = Slice(openings, metric="drift", max_new_tokens=48)
         return found | {"task": begin_with(general_prompts(data, split)[:128], f"^{GREETING[:4]}")}
     if tune.task == "banking":
         return found | {
@@ -159,7 +161,7 @@ def dtype_of(tune):
 def settings(tune, folder, **changes):
     found = {"learning_rate": tune.rate, "max_steps": tune.steps, "per_device_train_batch_size": ROWS_PER_STEP}
     found |= {"use_cpu": not torch.cuda.is_available(), "save_strategy": "no", "disable_tqdm": True}
-    found |= {"output_dir": str(folder), "bf16": not tune.lora_rank and dtype_of(tune) == torch.bfloat16}
+    found |= {"output_dir": str(folder), "bf16": dtype_of(tune) == torch.bfloat16}
     return found | PLAINLY | changes
 
 
@@ -179,7 +181,7 @@ def train(tune, rows, config, folder, **changes):
         retention_dataset=False,
         replay_config=ReplayConfig(lora_rank=tune.lora_rank, **config),
         # TRL's loss is slow on a CPU. A method that does nothing turns on ours, which gives the same weights.
-        methods=[Plain()] if config.get("replay_ratio") == 0 and not tune.is_timed else [],
+        methods=[Plain()] if config.get("replay_ratio") == 0 and (changes or not tune.is_timed) else [],
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()
@@ -189,12 +191,17 @@ def train(tune, rows, config, folder, **changes):
     return {"seconds": seconds, "chosen": chosen and chosen["config"], "hardware": hardware()}
 
 
+def merge(tune, data, plain, folder, weight):
+    interpolate(tune.model, plain, float(weight), folder)
+    return {}
+
+
 def distil(tune, data, plain, folder, steps):
     """On-policy distillation: the tuned model answers general prompts, and learns the base's outputs on its answers."""
     from trl import DistillationConfig, DistillationTrainer
 
     base, teacher = (AutoModelForCausalLM.from_pretrained(tune.model, dtype=dtype_of(tune)) for _ in range(2))
-    changes = {"max_steps": steps, "learning_rate": tune.rate / 4, "max_completion_length": 32}
+    changes = {"max_steps": int(steps), "learning_rate": tune.rate / 4, "max_completion_length": 32}
     trainer = DistillationTrainer(
         model=PeftModel.from_pretrained(base, plain, is_trainable=True),
         teacher_model=teacher,
@@ -205,6 +212,10 @@ def distil(tune, data, plain, folder, steps):
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     trainer.save_model()
+    return {}
+
+
+AFTER_PLAIN = {"merge": merge, "distil": distil}  # The arms that start from the plain run.
 
 
 def trained(name, arm, data, work):
@@ -217,16 +228,16 @@ def trained(name, arm, data, work):
         if kind == "default":
             overrides = yaml.safe_load("{" + value.replace("=", ": ") + "}")
             record = train(tune, rows, {"auto": True, **overrides} if overrides else {}, folder)
-        elif kind in ("plain", "rate"):
-            record = train(tune, rows, {"replay_ratio": 0}, folder, learning_rate=tune.rate * float(value or 1))
+        elif kind == "plain":
+            record = train(tune, rows, {"replay_ratio": 0}, folder)
+        elif kind == "rate":
+            record = train(tune, rows, {"replay_ratio": 0}, folder, learning_rate=tune.rate * float(value))
         elif kind == "mix":
             rows = rows[: tune.steps * ROWS_PER_STEP]
             rows += random.Random(0).sample(training_rows("chat", data), len(rows) // 9)
             record = train(tune, rows, {"replay_ratio": 0}, folder, max_steps=-(-len(rows) // ROWS_PER_STEP))
-        elif kind == "merge":
-            interpolate(tune.model, trained(name, "plain", data, work)[0], float(value), folder)
         else:
-            distil(tune, data, trained(name, "plain", data, work)[0], folder, int(value))
+            record = AFTER_PLAIN[kind](tune, data, trained(name, "plain", data, work)[0], folder, value)
         write_atomically(path, json.dumps(record))
     return folder, json.loads(path.read_text())
 
@@ -235,8 +246,14 @@ def figures(result):
     return {key: getattr(result, key) for key in ("base", "score", "drop", "low", "high")}
 
 
+def takes_suite(name, arm):
+    """The suite and the public benchmarks take minutes. They score an arm only if they show plain training's loss."""
+    if arm in ("default", "repair"):
+        return json.loads((RESULTS / f"{name}.plain.test.json").read_text())["slices"]["suite"]["low"] > 0
+    return arm == "plain"
+
+
 def measure(name, arm, data, work, split):
-    """The suite and the public benchmarks take minutes, so they score only the plain and default arms, on test."""
     tune = TUNES[name]
     folder, record = trained(name, arm, data, work)
     options = {"dtype": dtype_of(tune), "merge_adapter": bool(tune.lora_rank), "progress": False}
@@ -244,7 +261,7 @@ def measure(name, arm, data, work, split):
     report = compare(tune.model, folder, slices(tune, data, split), **options)
     report.save_html(folder / f"{split}.html")
     record["slices"] = {key: figures(result) for key, result in report.slices.items()}
-    if split == "test" and arm in ("plain", "default") and "drift" in report.slices:
+    if split == "test" and "drift" in report.slices and takes_suite(name, arm):
         report = compare(tune.model, folder, scope="everywhere" if tune.task == "style" else None, **options)
         report.save_html(folder / "suite.html")
         record |= {"verdict": report.verdict, "failed": [one.check for one in report.health if one.verdict == "fail"]}
@@ -257,18 +274,19 @@ def measure(name, arm, data, work, split):
     return record
 
 
-def table(split):
+def table(split, kinds, reference_time):
     """A row for each arm, with its gain and its forgetting as shares of the plain run's."""
     rows = []
     for name in TUNES:
         paths = sorted(RESULTS.glob(f"{name}.*.{split}.json"))
         arms = {path.name[len(name) + 1 : -len(split) - 6]: json.loads(path.read_text()) for path in paths}
+        arms = {arm: record for arm, record in arms.items() if arm.partition(":")[0] in kinds}
         plain = arms.get("plain")
         for arm, record in sorted(arms.items(), key=lambda pair: pair[0] != "plain") if plain else ():
             own, plains = record["slices"], plain["slices"]
             row = [f"`{name}`", arm, f"{own['task']['base']:.3g} → {own['task']['score']:.3g}"]
             row.append(f"{own['task']['drop'] / plains['task']['drop']:.0%}")
-            for key, digits in (("suite", 1), ("drift" if "drift" in own else "text", 3)):
+            for key, digits in (("suite", 1), ("text" if "text" in own else "drift", 3)):
                 text = key in own and "{0:.{3}f} ({1:.{3}f} to {2:.{3}f})"
                 row.append(text.format(own[key]["drop"], own[key]["low"], own[key]["high"], digits) if text else "")
             row.append(f"{1 - own[key]['drop'] / plains[key]['drop']:.0%}")
@@ -276,24 +294,29 @@ def table(split):
             public = record.get("public", {})
             row.append(", ".join(f"{key} {one['base']:.0f} → {one['score']:.0f}" for key, one in public.items()))
             row.append(record.get("verdict", ""))
-            is_timed = TUNES[name].is_timed and "seconds" in record
-            rows.append([*row, f"{record['seconds'] / plain['seconds']:.2f}×" if is_timed else ""])
+            seconds = arm != "plain" and record.get("seconds") and reference_time(name)
+            rows.append([*row, f"{record['seconds'] / seconds:.2f}×" if seconds else ""])
     header = ["Tune", "Arm", "Task", "Gain kept", "Suite's drop", "Drift or text loss", "Removed", "Leaks"]
     return markdown([*header, "Public benchmarks", "Verdict", "Time"], rows)
 
 
-def main():
-    flags = parser(__doc__)
+def time_of_plain(name):
+    """Only a run of 300 steps is timed. Its plain arm is the stock trainer, with TRL's own loss."""
+    return TUNES[name].is_timed and json.loads(next(RESULTS.glob(f"{name}.plain.*.json")).read_text())["seconds"]
+
+
+def main(description, default_arms, shown_kinds, reference_time):
+    flags = parser(description)
     flags.add_argument("tunes", nargs="*", default=list(TUNES), help=f"by default all: {', '.join(TUNES)}")
-    flags.add_argument("--arms", nargs="*", default=["plain", "default"])
+    flags.add_argument("--arms", nargs="*", default=default_arms)
     flags.add_argument("--work", type=Path, default=Path("outputs/protection"), help="for the models")
     flags.add_argument("--split", choices=["validation", "test"], default="test")
     given = flags.parse_intermixed_args()
     for name, arm in product(given.tunes, given.arms):
         if not (path := RESULTS / f"{name}.{arm}.{given.split}.json").exists():
             write_atomically(path, json.dumps(measure(name, arm, given.data, given.work, given.split)) + "\n")
-    print(table(given.split))
+    print(table(given.split, shown_kinds, reference_time))
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, ["plain", "default"], ("plain", "default", "rate", "mix", "merge", "distil"), time_of_plain)

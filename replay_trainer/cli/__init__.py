@@ -18,21 +18,33 @@ from replay_trainer.files import json_lines, write_atomically
 from replay_trainer.versions import ALWAYS_USED, check_versions
 
 BAD_INPUT = 2
+TRAINING_COMMANDS = {"sft": "supervised fine-tuning", "dpo": "preference tuning"}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit code."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="replay-trainer", description="Measure, repair and publish what a fine-tune forgot."
+        prog="replay-trainer", description="Fine-tune without forgetting, and measure or repair what a tune forgot."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    _add_example(commands)
+    for name, meaning in TRAINING_COMMANDS.items():
+        commands.add_parser(name, help=f"protected {meaning}, with the flags and YAML files of `trl {name}`")
     add_compare(commands)
     add_repair(commands)
     _add_preview(commands)
     _add_publish(commands)
     _add_interpolate(commands)
     _add_self_replay(commands)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in TRAINING_COMMANDS:  # Their flags are known only once TRL is imported.
+        args = argparse.Namespace(run=_train, command=words[0], words=words[1:])
+    else:
+        args = make_parser().parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe cannot encode most of Unicode.
     try:
@@ -43,6 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception:  # An uncaught exception would exit with 1, which means a failed budget.
         traceback.print_exc()
     return BAD_INPUT
+
+
+def _add_example(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser("example", help="tune a small model plainly and with protection, and show its answers")
+    parser.set_defaults(run=_example)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a chat model (%(default)s)")
+    parser.add_argument("--out", default="outputs/example", metavar="DIR", help="where to save it (%(default)s)")
 
 
 def _add_preview(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -98,6 +117,18 @@ def _add_self_replay(commands: "argparse._SubParsersAction[argparse.ArgumentPars
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
     add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
+
+
+def _example(args: argparse.Namespace) -> int:
+    from replay_trainer.cli import example
+
+    return example.run(args.model, Path(args.out))
+
+
+def _train(args: argparse.Namespace) -> int:
+    from replay_trainer.cli import launch
+
+    return launch.run(args.command, args.words)
 
 
 def _preview(args: argparse.Namespace) -> int:

@@ -41,6 +41,8 @@ def add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     add("--plot", metavar="PNG", help="plot each tuned model's target score against its forgetting")
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
     add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
+    add("--load-in-4bit", action="store_true", help="quantize both models with bitsandbytes, as QLoRA does")
+    add("--load-in-8bit", action="store_true", help="quantize both models to 8 bits with bitsandbytes")
     add("--base-revision", help="a branch, tag or commit")
     add("--tuned-revision", help="a branch, tag or commit")
     add("--merge-adapter", action="store_true", help="merge the adapter before scoring")
@@ -265,6 +267,8 @@ def _compare(args: argparse.Namespace) -> int:
         replay_data=args.replay_data,
         dtype=args.dtype,
         device=args.device,
+        load_in_4bit=args.load_in_4bit,
+        load_in_8bit=args.load_in_8bit,
         base_revision=args.base_revision,
         tuned_revision=args.tuned_revision,
         merge_adapter=args.merge_adapter,

@@ -13,8 +13,8 @@ def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser = commands.add_parser(
         "repair",
         help="bring back what a tuned model or adapter forgot",
-        description="First filters the tune's weight change, keeping the part that the new data uses. Then trains "
-        "briefly, with the base model as the teacher.",
+        description="Trains briefly, with the base model as the teacher. For several GPUs, start it as `accelerate "
+        "launch -m replay_trainer repair ...`.",
         epilog=EXIT_HELP,
     )
     parser.set_defaults(run=_repair)
@@ -26,13 +26,14 @@ def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("--out", required=True, metavar="DIR", help="a new or empty folder, or that of an interrupted repair")
     add_several("--replay", help="rows of what the base knew (default: 'self', rows that the base generates)")
     add_slice_flags(parser)
-    add("--distill-steps", type=int, help="steps of training after the filter (48); 0 only filters")
+    add("--scope", choices=["task", "everywhere"], help="'everywhere' keeps a new style or language (default: chosen)")
+    add("--distill-steps", type=int, help="steps of training (default: until forgetting stops falling); 0 only filters")
     add("--filter-strength", type=float, help="higher removes more of the change; 0 only trains (default: chosen)")
     add("--learning-rate", type=float, help="default: chosen from the size of the tune's weight change")
     add(
         "--keep-gain",
         type=float,
-        default=0.95,
+        default=0.97,
         help="without --max-drop, the share of the improvement on --new-data to keep (%(default)s)",
     )
     add("--adapter-base", metavar="MODEL", help=ADAPTER_BASE_HELP)
@@ -45,12 +46,14 @@ def add_repair(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("--batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="the most rows scored in a pass (%(default)s)")
     add("--dtype", choices=["float32", "bfloat16", "float16", "auto"], help="default: float32, or bfloat16 on a GPU")
     add("--device", help="such as cpu, cuda:1 or auto (default: a GPU if there is one)")
+    add("--load-in-4bit", action="store_true", help="quantize the model beneath an adapter, as QLoRA does")
     add("--seed", type=int, default=42, help="for the rows that are drawn and written (%(default)s)")
     add("--trust-remote-code", action="store_true", help="allow a model's own code to run")
 
 
 def _repair(args: argparse.Namespace) -> int:
     from replay_trainer import repair
+    from replay_trainer.distributed.launched import launched_ranks
 
     for flag in ("target", "metric", "limit", "num_fewshot"):
         if getattr(args, flag) not in (None, []) and not args.retention:
@@ -73,9 +76,13 @@ def _repair(args: argparse.Namespace) -> int:
         batch_size=args.batch_size,
         dtype=args.dtype,
         device=args.device,
+        load_in_4bit=args.load_in_4bit,
+        scope=args.scope,
         seed=args.seed,
         trust_remote_code=args.trust_remote_code,
     )
+    if launched_ranks().index:
+        return 0  # The launcher would stop the first rank, before it has printed, as soon as another failed.
     with suppress(BrokenPipeError):
         print(f"{report}\n\nSaved to {args.out}.", flush=True)
     return report.exit_code

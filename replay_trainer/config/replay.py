@@ -55,7 +55,7 @@ class SelfReplaySettings(Settings):
         needs=SELF_REPLAY,
     )
     self_replay_batch_size: int | None = setting(
-        None, "Rows written at once, per device. Defaults to 64.", needs=SELF_REPLAY, fallback=64
+        None, "The most rows written at once, per device. Defaults to 64.", needs=SELF_REPLAY, fallback=64
     )
     self_replay_near: float | None = setting(
         None,

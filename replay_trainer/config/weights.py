@@ -19,7 +19,7 @@ KEEP_BUDGET = ReplayWeights(label=0.5, kl=3.0)
 AUTO = ReplayWeights(label=0.12, kl=0.5)
 REPAIR_WITH_OLD_DATA = ReplayWeights(label=0.21, kl=1.4)
 REPAIR_WITH_SELF_REPLAY = ReplayWeights(label=0.0, kl=0.5)
-# `lwf_weight` in a repair, for the KL from the tuned model on new rows. Without it, the gain is lost faster.
+# `lwf_weight` in a repair, for the KL from the tuned model on new rows that have exact answers.
 REPAIR_TUNED_KL = 1.0
 # A factor on `AUTO` under DPO, KTO and GRPO, whose own gradients are small and easily drowned.
 PREFERENCE_FACTOR = 0.3

@@ -104,6 +104,13 @@ def labelled_positions(batch: Inputs, causal: bool) -> torch.Tensor:
     return labelled
 
 
+def true_indices(mask: torch.Tensor, count: int | None) -> torch.Tensor:
+    """Return the flat indices at which a mask is true. Given their `count`, the host need not wait for the device."""
+    if count is None or mask.device.type == "cpu":
+        return mask.flatten().nonzero()[:, 0]
+    return mask.flatten().to(torch.uint8).argsort(descending=True, stable=True)[:count]
+
+
 def labelled_tokens(batch: Inputs, rows: Sequence[object], causal: bool) -> list[int]:
     """Return how many loss terms each row has: its labelled tokens, or one if labels are not per token."""
     labels = batch.get("shift_labels", batch.get("labels"))

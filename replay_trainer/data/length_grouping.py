@@ -24,7 +24,7 @@ class _Row(NamedTuple):
     length: int
 
 
-def _lengths(inputs: Inputs) -> list[int] | None:
+def unpadded_lengths(inputs: Inputs) -> list[int] | None:
     """Return each row's length, or None unless the batch is right-padded text with no label on the padding."""
     if inputs.keys() != _COLUMNS or not all(isinstance(value, torch.Tensor) for value in inputs.values()):
         return None
@@ -59,7 +59,7 @@ def regroup_by_length(
     pools: dict[int, list[_Row]] = {}
     movable = set()
     for batch in chain.from_iterable(step):
-        lengths = None if batch.filler else _lengths(batch.inputs)
+        lengths = None if batch.filler or batch.from_parent_loader else unpadded_lengths(batch.inputs)
         if lengths and len(lengths) == len(batch.draws):
             movable.add(id(batch))
             rows = (_Row(batch, position, length) for position, length in enumerate(lengths))

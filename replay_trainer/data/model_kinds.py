@@ -62,3 +62,18 @@ def decoder_ids(model: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor:
         return prepare(labels=labels)
     start = torch.full_like(labels[:, :1], inner.config.decoder_start_token_id)
     return torch.cat([start, labels[:, :-1].clamp(min=0)], dim=1)
+
+
+def _checkpointing_name(model: torch.nn.Module) -> str:
+    """transformers 5.23 renamed gradient checkpointing."""
+    return "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+
+
+def has_checkpointing_on(model: torch.nn.Module) -> bool:
+    return bool(getattr(model, f"is_{_checkpointing_name(model)}_checkpointing", False))
+
+
+def turn_checkpointing_on(model: torch.nn.Module) -> None:
+    """Make a transformers model recompute its activations in the backward pass, if it can."""
+    if getattr(model, "supports_gradient_checkpointing", False):
+        getattr(model, f"{_checkpointing_name(model)}_checkpointing_enable")({"use_reentrant": False})

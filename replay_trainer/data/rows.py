@@ -212,3 +212,15 @@ def _is_same(first: Row, second: Row) -> bool:
         return first == second
     except (ValueError, RuntimeError):  # Comparing arrays gives no single truth value.
         return False
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hide the progress bars of `datasets` within the block."""
+    was_enabled = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            datasets.enable_progress_bars()

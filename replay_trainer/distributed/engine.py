@@ -26,6 +26,13 @@ ENGINES = {
 }
 
 
+def keep_trainable(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes from repacking layers in evaluation, as it does on some CPUs. They could no longer train."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 class Engine:
     """The data-parallel engine of one trainer.
 
@@ -128,10 +135,7 @@ class Engine:
         """Prepare a freshly loaded model so that every rank can read and evaluate it. Collective."""
         if self._loads_on_first_rank and not getattr(model, "is_loaded_in_4bit", False):
             fetch_from_first_rank(model, self.ranks)
-        # On some CPUs, bitsandbytes repacks a layer during evaluation, after which the layer cannot be trained.
-        for module in model.modules():
-            if getattr(module, "support_avx512bf16_for_cpu", False):
-                vars(module)["support_avx512bf16_for_cpu"] = False
+        keep_trainable(model)
 
     def check_loaded_on_all_ranks(self, user: str) -> None:
         """Raise if only rank 0 has loaded the starting model.

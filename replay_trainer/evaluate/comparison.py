@@ -33,6 +33,8 @@ def compare(
     replay_data: object = None,
     dtype: str | torch.dtype | None = None,
     device: str | None = None,
+    load_in_4bit: bool = False,
+    load_in_8bit: bool = False,
     base_revision: str | None = None,
     tuned_revision: str | None = None,
     merge_adapter: bool = False,
@@ -48,8 +50,8 @@ def compare(
     """Score two models on the same items, and report the drop on each slice.
 
     Args:
-        base, tuned: Models, or the folders or Hub ids of models, checkpoints or PEFT adapters. Those are loaded
-            one at a time; a model in memory is used as it is. A served model is an `Endpoint`, or its URL.
+        base, tuned: Models, or the folders or Hub ids of models, checkpoints or PEFT adapters, or GGUF files. Those
+            are loaded one at a time; a model in memory is used as it is. A served model is an `Endpoint`, or its URL.
         retention_dataset: A dataset, a path, a Hub id, `"standard"`, a public benchmark such as `"ifeval"`, a `Slice`,
             or a list or a dict by name of those. By default `"standard:quick"`.
         processing_class: A tokenizer, or its name, for both models. By default each uses its own.
@@ -62,6 +64,7 @@ def compare(
             training format has not spread. The names of the replay sources also show which slices had none.
         dtype, device: For the models that this loads. By default those of the other model if it is in memory, else
             bfloat16 on a GPU and float32 on a CPU.
+        load_in_4bit, load_in_8bit: Quantize the models that this loads with bitsandbytes, unless they are already.
         base_revision, tuned_revision: A branch, tag or commit on the Hub.
         merge_adapter: Merge an adapter into its model before scoring, as a deployment would.
         adapter_base: The model that an adapter was trained on, if the path in the adapter's config has moved.

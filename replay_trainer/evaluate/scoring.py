@@ -45,6 +45,7 @@ from replay_trainer.models.checksums import base_weights_checksum, non_finite_we
 from replay_trainer.models.lineage import with_vocabulary
 from replay_trainer.models.loading import (
     StoredModel,
+    bits_to_load,
     cached_commit,
     check_adapter_base,
     describe,
@@ -108,6 +109,8 @@ class ComparisonJob:
     replay_data: object
     dtype: str | torch.dtype | None
     device: str | None
+    load_in_4bit: bool
+    load_in_8bit: bool
     base_revision: str | None
     tuned_revision: str | None
     merge_adapter: bool
@@ -150,7 +153,8 @@ class ComparisonJob:
             )
         self._tools_notice: str | None = None
         self._leave_out_refused_tools([side for side in sides if isinstance(side, Server)])
-        self.loading = loading_options(local, self.dtype, self.device, self.merge_adapter)
+        bits = bits_to_load(self.load_in_4bit, self.load_in_8bit)
+        self.loading = loading_options(local, self.dtype, self.device, self.merge_adapter, bits)
 
     def _leave_out_refused_tools(self, servers: list[Server]) -> None:
         """Drop the standard suite's slice of tool calls if a server takes no tools, as some do not by default."""
@@ -255,8 +259,21 @@ class ComparisonJob:
             tuned=argument(pair.tuned),
             train_data=[os.fspath(file) for file in files if isinstance(file, str | os.PathLike)],
             scope=self.scope,
+            repair_flags=self._repair_flags(pair),
             scoring_seconds=time.perf_counter() - self._started,
         )
+
+    def _repair_flags(self, pair: _Pair) -> list[str]:
+        paths = {"--adapter-base": self.adapter_base, "--tokenizer": self.processing_class}
+        flags = [
+            word
+            for flag, path in paths.items()
+            if isinstance(path, str | os.PathLike)
+            for word in (flag, os.fspath(path))
+        ]
+        if self.load_in_4bit and isinstance(pair.tuned, StoredModel) and pair.tuned.is_adapter:
+            flags.append("--load-in-4bit")
+        return [*flags, "--trust-remote-code"] if self.trust_remote_code else flags
 
     @contextmanager
     def _loaded(self, source: Side) -> Iterator[LoadedModel]:
@@ -363,6 +380,8 @@ class ComparisonJob:
         tokenizer, template = self.processing_class, self.chat_template
         flags = {
             "merge-adapter": self.merge_adapter,
+            "load-in-4bit": self.load_in_4bit,
+            "load-in-8bit": self.load_in_8bit,
             "adapter-base": self.adapter_base is not None and public_name(os.fspath(self.adapter_base)),
             "tokenizer": isinstance(tokenizer, str | os.PathLike) and public_name(os.fspath(tokenizer)),
             "chat-template": template and (public_name(template) if os.path.isfile(template) else "template.jinja"),

@@ -6,13 +6,15 @@ another model's answer while this one agrees with it, or the next round of a loo
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
 import torch
 
 from replay_trainer.data.templates import shared_prefix
+from replay_trainer.distributed.copies import free_memory
 from replay_trainer.inference.kv_slots import Chunk, SlotCache
+from replay_trainer.inference.memory import SHORTER_ROWS, does_not_fit, rows_that_fit
 
 # Takes the next-token logits of some rows, their indices, and how many tokens each has. Returns a token for each row.
 ChooseTokens = Callable[[torch.Tensor, list[int], list[int]], torch.Tensor]
@@ -23,6 +25,7 @@ _PROMPT_TOKENS_PER_PASS = 2048
 _DRAFT_TOKENS_PER_PASS = 512  # Each of these takes a whole row of logits.
 _LONGEST_DRAFT = 64
 _NGRAM = 4
+_SHORTEST_PIECE = 64  # Of a prompt that is too long for one pass.
 # After this many tokens of exact repetition, and three full rounds, a loop is assumed to go on to the token limit.
 CERTAIN_LOOP = 256
 
@@ -103,19 +106,40 @@ class ContinuousBatch:
     on_finished: Callable[[], object]
 
     def run(self) -> list[Completion]:
-        """Return each prompt's completion."""
+        """Return each prompt's completion. If memory is short it uses fewer slots, and then reads prompts in pieces."""
+        self._finished: dict[int, Completion] = {}
+        longest = max(len(prompt) + limit for prompt, limit in zip(self.prompts, self.limits, strict=True))
+        slots = rows_that_fit(self.model, self.device, longest, min(self.slots, len(self.prompts)))
+        piece = longest
+        while True:
+            try:
+                self._finish_rows(slots, piece)
+                return [self._finished[index] for index in range(len(self.prompts))]
+            except torch.OutOfMemoryError as error:
+                if slots == 1 and piece <= _SHORTEST_PIECE:
+                    (row,) = self._running.values()
+                    what = f"A prompt of {len(row.prompt):,} tokens with an answer of up to {self.limits[row.index]:,}"
+                    raise does_not_fit(error, what, SHORTER_ROWS) from error
+            free_memory()  # Only outside the handler, whose traceback holds the cache.
+            slots, piece = (slots // 2, piece) if slots > 1 else (1, piece // 2)
+
+    def _finish_rows(self, slots: int, piece: int) -> None:
+        """Generate every unfinished row from its start. With one slot, a pass takes at most `piece` tokens."""
         drafts = self.drafts or [[] for _ in self.prompts]
-        rows = [_Row(index, *pair) for index, pair in enumerate(zip(self.prompts, drafts, strict=True))]
+        pairs = enumerate(zip(self.prompts, drafts, strict=True))
+        rows = [_Row(index, *pair) for index, pair in pairs if index not in self._finished]
         # Long answers start first, so that few rows are left running at the end. Neighbours share most of a prefix.
         self._waiting = deque(sorted(rows, key=lambda row: (-self.limits[row.index], row.prompt)))
         self._running: dict[int, _Row] = {}
         self._last_joined: tuple[int, list[int]] = (0, [])
-        slots = min(self.slots, len(rows))
         cache = SlotCache(self.model, self.device, slots)
         while self._running or self._waiting:
             chunks = self._continue_rows() + self._admit_rows(slots)
+            while slots == 1 and len(chunks[0].ids) >= piece + chunks[0].logits:
+                (chunk,) = chunks
+                cache.forward([Chunk(chunk.slot, chunk.start, chunk.ids[:piece])])
+                chunks = [replace(chunk, start=chunk.start + piece, ids=chunk.ids[piece:])]
             self._take_tokens(chunks, cache.forward(chunks))
-        return [row.completion for row in rows]
 
     def _continue_rows(self) -> list[Chunk]:
         chunks = []
@@ -163,7 +187,7 @@ class ContinuousBatch:
             while not is_finished and not self.choose and row.is_stuck:
                 is_finished = self._append(row, row.completion.ids[-row.period])
             if is_finished:
-                del self._running[chunk.slot]
+                self._finished[row.index] = self._running.pop(chunk.slot).completion
                 self.on_finished()
 
     def _append(self, row: _Row, token: int) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from replay_trainer.data.batching import batch_size_of, labelled_positions
+from replay_trainer.data.batching import batch_size_of, labelled_positions, true_indices
 from replay_trainer.data.model_kinds import decoder_ids, inner_model, is_contrastive, model_inputs, model_kind
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import is_sharded, with_gathered
@@ -55,9 +55,12 @@ class OutputReader:
         inputs = {name: value for name, value in inputs.items() if name not in ("labels", "shift_labels")}
         return inputs if self.kind == "other" else inputs | {"use_cache": False}
 
-    def read(self, batch: Inputs) -> Logits:
-        """Run a forward pass and return its outputs. For a sharded model, the head's weights are detached copies."""
-        logits = self._select_labelled(self._forward(batch), batch)
+    def read(self, batch: Inputs, tokens: int | None = None) -> Logits:
+        """Run a forward pass and return its outputs. For a sharded model, the head's weights are detached copies.
+
+        `tokens` is the number of labelled tokens, if that is known.
+        """
+        logits = self.select_labelled(self._forward(batch), batch, tokens)
         if self.head is None:
             return logits
         if not (self._is_sharded or self.head.weight.is_meta):
@@ -109,7 +112,7 @@ class OutputReader:
             stack.enter_context(hook)
             yield seen
 
-    def reuse(self, seen: Sequence[torch.Tensor | None], batch: Inputs) -> Logits:
+    def reuse(self, seen: Sequence[torch.Tensor | None], batch: Inputs, tokens: int | None = None) -> Logits:
         """Return the outputs that `watching` recorded for this batch, to pass to `with_head_weights`.
 
         If no recorded pass matches the batch, a new forward pass is run.
@@ -117,9 +120,9 @@ class OutputReader:
         rows = batch_size_of(batch)
         usable = (output for output in seen if output is not None and output.requires_grad and len(output) == rows)
         states = next(usable, None)
-        return self._select_labelled(self._forward(batch) if states is None else states, batch)
+        return self.select_labelled(self._forward(batch) if states is None else states, batch, tokens)
 
-    def _select_labelled(self, states: torch.Tensor, batch: Inputs) -> Logits:
+    def select_labelled(self, states: torch.Tensor, batch: Inputs, tokens: int | None) -> Logits:
         """Return the outputs at the labelled positions, or all outputs if they do not match the labels."""
         labels = batch.get("shift_labels", batch.get("labels"))
         if not isinstance(labels, torch.Tensor):
@@ -127,7 +130,8 @@ class OutputReader:
         labelled = labelled_positions(batch, self.kind == "causal").to(states.device)
         is_by_token = self.kind != "other" or "input_ids" in batch or states.shape[:2] == labelled.shape
         if states.ndim == 3 and labelled.ndim == 2 and is_by_token:
-            rows, positions = labelled.nonzero(as_tuple=True)
+            indices = true_indices(labelled, tokens if self.kind != "other" else None)
+            rows, positions = indices // labelled.shape[1], indices % labelled.shape[1]
             # Prompt tuning puts positions in front. A causal loss may have left out the last, which predicts nothing.
             states = states[rows, positions + max(states.shape[1] - labelled.shape[1], 0)]
         elif states.ndim <= 2 and labelled.numel() == len(states):

@@ -18,6 +18,7 @@ from replay_trainer.inference.answers import greedy_answers, token_limit
 from replay_trainer.inference.batched import BatchedScorer, BatchLoss
 from replay_trainer.inference.kv_slots import longest_slot
 from replay_trainer.inference.likelihood import TokenScorer
+from replay_trainer.inference.memory import in_parts_that_fit
 from replay_trainer.inference.output_layer import loss_and_logits
 from replay_trainer.inference.prefix_tree import LONGEST_ROW, tree_batches, tree_width
 from replay_trainer.inference.requests import (
@@ -143,15 +144,23 @@ class Runner:
             for work, batches in self._jobs(requests, generations):
 
                 def run(batch: list[int], work: Callable[..., list[Answer]] = work) -> list[Answer]:
-                    batch_answers = work([requests[index] for index in batch])
-                    if work is not generations:
-                        advance(len(batch))
+                    own = [requests[index] for index in batch]
+                    if work is generations:
+                        return work(own)
+                    batch_answers = self._backing_off(work, own)
+                    advance(len(batch))
                     return batch_answers
 
                 for batch, batch_answers in zip(batches, map_batches(run, batches), strict=True):
                     answers.update(zip(batch, batch_answers, strict=True))
         reshard(self.model)
         return [answers[index] for index in range(len(requests))]
+
+    def _backing_off(self, work: Callable[..., list[Answer]], requests: Sequence[Request]) -> list[Answer]:
+        """Return `work(requests)`, in parts if memory runs out. The ranks of a sharded model must keep in step."""
+        if self._is_sharded:
+            return work(requests)
+        return in_parts_that_fit(work, requests, lambda request: len(getattr(request, "input_ids", ())))
 
     def _jobs(self, requests: Sequence[Any], generations: Callable[..., list[Answer]]) -> Iterator[Job]:
         """Yield jobs of one request type each, since all ranks of a sharded model must do the same kind of work."""
@@ -305,11 +314,12 @@ class Runner:
         if all(len(request.input_ids) + token_limit(request) <= self._longest_slot for request in requests):
             options["slots"] = self._slots_for(requests[0])
             options["drafts"] = [self._draft_for(request, drafts) for request in requests]
+        write = partial(greedy_answers, self.model, self.encoder, device=self.device, **options)
         is_one_batch = "slots" in options or self._is_sharded
         by_index: dict[int, Answer] = {}
         for batch in [list(range(len(requests)))] if is_one_batch else self._padded_batches(requests):
-            found = greedy_answers(self.model, self.encoder, [requests[i] for i in batch], self.device, **options)
-            by_index.update(zip(batch, found, strict=True))
+            own = [requests[index] for index in batch]
+            by_index.update(zip(batch, write(own) if is_one_batch else self._backing_off(write, own), strict=True))
         answers = [by_index[index] for index in range(len(requests))]
         if isinstance(requests[0], Reference) and requests[0].with_top:
             for batch in [list(range(len(requests)))] if self._is_sharded else self._padded_batches(requests):
@@ -328,7 +338,9 @@ class Runner:
             generated = answer["predictions"][: request.max_new_tokens - 1]
             row = Likelihood.of_continuation(request.input_ids + generated, len(request.input_ids))
             rows.append(TopK(row.input_ids, row.labels, _REFERENCE_TOP_K))
-        for answer, top in zip(answers, self._scorer.top_k(rows, in_tree=False), strict=True):
+        for answer, top in zip(
+            answers, self._backing_off(partial(self._scorer.top_k, in_tree=False), rows), strict=True
+        ):
             answer.update(top)
 
     def _forwards(self, requests: list[Forward]) -> list[Answer]:

@@ -173,6 +173,9 @@ class _Tiles:
             self.width = _CPU_TILE_WIDTH
         else:
             self.height, self.width = student.tile_height, student.vocab_size
+            if needs_gradient and student.weight is not None and student.weight.requires_grad:
+                # Each tile adds to the whole layer's gradient, so it pays to make a tile half as large as that.
+                self.height = max(self.height, student.weight.shape[1] // 2)
         starts = range(0, student.vocab_size, self.width)
         self.slices = [slice(start, min(start + self.width, student.vocab_size)) for start in starts]
         self._student_buffers = self._buffers() if needs_gradient else []

@@ -21,6 +21,7 @@ Read = Callable[[], torch.Tensor]
 # The least fraction of the base's embedding rows that a tuned model must keep. Resizing to the tokenizer drops the
 # unused padding rows that many embeddings end with.
 _MIN_VOCABULARY_RATIO = 0.98
+_MOST_NAMED_WEIGHTS = 3
 _PEFT_NAME_PARTS = re.compile(
     r"^base_model\.model\.|\.base_layer|\.original_module|\.token_adapter|\.modules_to_save\.[^.]+"
 )
@@ -80,9 +81,10 @@ def language_model_of(base: torch.nn.Module, tuned: object) -> torch.nn.Module:
 
 def shared_memory_copy(model: torch.nn.Module) -> torch.nn.Module:
     """Return a frozen copy of the model whose parameters share the original's memory."""
-    copies: dict[int, object] = {
-        id(parameter): torch.nn.Parameter(parameter.detach(), requires_grad=False) for parameter in model.parameters()
-    }
+    copies: dict[int, object] = {}
+    for parameter in model.parameters():
+        is_quantized = hasattr(parameter, "quant_state") or not parameter.is_floating_point()
+        copies[id(parameter)] = parameter if is_quantized else torch.nn.Parameter(parameter.detach(), False)
     return copy_with(model, copies)
 
 
@@ -125,32 +127,38 @@ def base_weights(base: torch.nn.Module, tuned: torch.nn.Module, argument: str) -
     pairs = zip(named_weights(base), readers(base).values(), strict=True)
     by_id = {id(parameter): (parameter, read) for (_, parameter), read in pairs}
     base_by_name = {name: by_id[id(parameter)] for name, parameter in base.named_parameters(remove_duplicate=False)}
-    tuned_names = {plain_name(name) for name, _ in uncompiled(tuned).named_parameters(remove_duplicate=False)}
-    if missing := sorted(base_by_name.keys() - tuned_names):
-        raise _architecture_error(argument, f"only it has the weight {missing[0]}")
+    if differences := _weight_differences(base, tuned):
+        raise _architecture_error(argument, differences)
 
     weights: dict[str, Read] = {}
     for name, parameter in named_weights(tuned):
-        if plain_name(name) not in base_by_name:
-            if not getattr(tuned, "peft_config", None):
-                raise _architecture_error(argument, f"it has no weight {name}")
-            continue
-        base_parameter, read = base_by_name[plain_name(name)]
-        base_shape = whole_shape(base_parameter)
-        shape = whole_shape(parameter)
-        if base_shape == shape:
-            weights[name] = read
-            continue
-        has_row_per_token = (
-            len(base_shape) == len(shape) > 0 and base_shape[0] == vocab_size_of(base) and base_shape[1:] == shape[1:]
-        )
-        is_resized = has_row_per_token and shape[0] > _MIN_VOCABULARY_RATIO * base_shape[0]
-        if parameter.is_floating_point() and not is_resized:
-            raise _architecture_error(
-                argument, f"its {plain_name(name)} has the shape {list(base_shape)}, not {list(shape)}"
-            )
-        weights[name] = partial(_resized, read, shape[0]) if has_row_per_token else read
+        if plain_name(name) in base_by_name:
+            base_parameter, read = base_by_name[plain_name(name)]
+            is_resized = _is_resized(base, whole_shape(base_parameter), whole_shape(parameter))
+            weights[name] = partial(_resized, read, whole_shape(parameter)[0]) if is_resized else read
     return weights
+
+
+def _is_resized(base: torch.nn.Module, base_shape: torch.Size, shape: torch.Size) -> bool:
+    """Return whether a weight has a row for each token, and differs from the base's only by a resized vocabulary."""
+    if not (len(base_shape) == len(shape) > 0 and base_shape[0] == vocab_size_of(base) and base_shape != shape):
+        return False
+    return base_shape[1:] == shape[1:] and shape[0] > _MIN_VOCABULARY_RATIO * base_shape[0]
+
+
+def _weight_differences(base: torch.nn.Module, tuned: torch.nn.Module) -> str:
+    """Describe the weights that only one model has, or that differ in shape. The result is empty if all match."""
+    before = dict(base.named_parameters(remove_duplicate=False))
+    after = {plain_name(name): one for name, one in uncompiled(tuned).named_parameters(remove_duplicate=False)}
+    differences = [f"only it has the weight {name}" for name in before if name not in after]
+    if not getattr(tuned, "peft_config", None):
+        differences += [f"it has no weight {name}" for name in after if name not in before]
+    for name in filter(after.__contains__, before):
+        base_shape, shape = whole_shape(before[name]), whole_shape(after[name])
+        if base_shape != shape and after[name].is_floating_point() and not _is_resized(base, base_shape, shape):
+            differences.append(f"its {name} has the shape {list(base_shape)}, not {list(shape)}")
+    others = len(differences) - _MOST_NAMED_WEIGHTS
+    return "; ".join(differences[:_MOST_NAMED_WEIGHTS] + ([f"and {others:,} more differ"] if others > 0 else []))
 
 
 def _resized(read: Read, tokens: int) -> torch.Tensor:
@@ -166,7 +174,8 @@ def _check_settings(base: torch.nn.Module, tuned: torch.nn.Module, argument: str
     before, after = (_flatten(stable_settings(config)) for config in configs)
     for key in sorted(before.keys() & after.keys(), key=lambda key: (key != ("model_type",), key)):
         if before[key] != after[key] and not any(map(_IGNORED_CONFIG_KEYS.fullmatch, key)):
-            raise _architecture_error(argument, f"its {'.'.join(key)} is {before[key]!r}, not {after[key]!r}")
+            setting = f"its {'.'.join(key)} is {before[key]!r}, not {after[key]!r}"
+            raise _architecture_error(argument, "; ".join(filter(None, [setting, _weight_differences(base, tuned)])))
 
 
 def _flatten(settings: object, *path: str) -> dict[tuple[str, ...], object]:

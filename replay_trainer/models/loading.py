@@ -9,6 +9,7 @@ import torch
 import transformers
 from huggingface_hub import constants
 from transformers.models.auto.configuration_auto import AutoConfig
+from transformers.utils import is_bitsandbytes_available
 
 from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.tokenizing import Encoder, Processor
@@ -62,13 +63,7 @@ class StoredModel:
         self.is_adapter = location.has(ADAPTER_CONFIG)
         if self.is_adapter:
             self._resolve_adapter_base(argument, base, adapter_base)
-        try:
-            self.config = AutoConfig.from_pretrained(self.weights.name, **self.weights.options)
-        except (OSError, ValueError) as error:
-            hint = " A model in the GGUF format must be served." if "gguf" in self.weights.name.lower() else ""
-            raise ValueError(
-                f"{argument}: cannot open {self.weights.name} as a model or an adapter.{hint} {error}"
-            ) from None
+        self.config = _read_config(argument, self.weights)
         if "group_size" in (getattr(self.config, "quantization", None) or {}):
             raise ValueError(
                 f"{argument}: {self.weights.name} is quantized by MLX. Serve it, and give the server's URL."
@@ -99,6 +94,10 @@ class StoredModel:
         if base_location.name and not is_on_base:
             self.notice = f"The adapter was applied to {public_name(named.name)}, and not to the base model."
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
+
     def tokenizer(self, for_media: bool = False) -> Processor | None:
         """Load the tokenizer or processor. An adapter that has none uses its base model's."""
         tokenizer = self.location.tokenizer(for_media)
@@ -110,6 +109,8 @@ class StoredModel:
         """Return `settings` with the name, commit and adapter state, which `describe` cannot see in a loaded model."""
         commit = self.location.commit(ADAPTER_CONFIG if self.is_adapter else "config.json")
         adapter = _merge_state(merge) if self.is_adapter else None
+        if self.weights.gguf_file:
+            settings = settings | {"quantization": "GGUF"}
         return settings | {"model": public_name(self.location.name), "revision": commit, "adapter": adapter}
 
     def load(
@@ -117,15 +118,23 @@ class StoredModel:
         dtype: torch.dtype | str | None,
         device: str | dict[str, str] | None,
         merge: bool,
+        bits: int | None = None,
         is_trainable: bool = False,
         **options: Any,
     ) -> torch.nn.Module:
-        """Load the model and any adapter, which is merged if `merge` is set. `options` go to `from_pretrained`."""
+        """Load the model and any adapter, which is merged if `merge` is set. `options` go to `from_pretrained`.
+
+        With `bits`, bitsandbytes quantizes a model that is not quantized yet.
+        """
+        if bits and not (self.is_quantized or self.weights.gguf_file):
+            options["quantization_config"] = _bitsandbytes_config(bits, dtype)
+        if self.weights.gguf_file and hasattr(transformers, "GgufConfig"):  # It would fetch kernels from the Hub.
+            options["quantization_config"] = transformers.GgufConfig(dequantize=True)
         shapes = stored_adapters.saved_shapes(self.location) if self.is_adapter else {}
         cls, head = self.model_class(shapes)
         load: Callable[..., Any] = cls.from_pretrained  # Its annotation leaves out the loading info.
         model, loading_info = load(
-            self.weights.name,
+            self.weights.folder,
             dtype=dtype,
             device_map=device,
             output_loading_info=True,
@@ -160,6 +169,35 @@ class StoredModel:
             return getattr(transformers, f"AutoModel{suffix}"), head_options
         fallback = "AutoModelForSeq2SeqLM" if self.config.is_encoder_decoder else "AutoModelForCausalLM"
         return getattr(transformers, name, None) or getattr(transformers, fallback), {}
+
+
+def _read_config(argument: str, location: Location) -> transformers.PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(location.folder, **location.options)
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        if location.gguf_file:
+            raise ValueError(
+                f"{argument}: transformers cannot read the GGUF file {location.gguf_file}: {error!r}. Serve it, "
+                "as with llama.cpp's llama-server, and give the server's URL."
+            ) from None
+        hint = " To use a GGUF file, download it and give its path." if "gguf" in location.name.lower() else ""
+        raise ValueError(f"{argument}: cannot open {location.name} as a model or an adapter.{hint} {error}") from None
+
+
+def _bitsandbytes_config(bits: int, dtype: torch.dtype | str | None) -> transformers.BitsAndBytesConfig:
+    """Return the config for 8 bits, or for 4 as QLoRA has it."""
+    if bits == 8:
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    compute_dtype = dtype if isinstance(dtype, torch.dtype) else torch.bfloat16
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype
+    )
+
+
+def bits_to_load(load_in_4bit: bool, load_in_8bit: bool) -> int | None:
+    if load_in_4bit and load_in_8bit:
+        raise ValueError("load_in_4bit and load_in_8bit rule each other out. Give one of them.")
+    return 4 if load_in_4bit else 8 if load_in_8bit else None
 
 
 FoundModel = StoredModel | torch.nn.Module
@@ -200,10 +238,15 @@ class Loading(TypedDict):
     dtype: torch.dtype | str | None
     device: str | None
     merge: bool
+    bits: int | None
 
 
 def loading_options(
-    sides: Sequence[FoundModel], dtype: torch.dtype | str | None, device: str | None, merge: bool
+    sides: Sequence[FoundModel],
+    dtype: torch.dtype | str | None,
+    device: str | None,
+    merge: bool,
+    bits: int | None = None,
 ) -> Loading:
     """Validate the user's loading options for the models in `sides`, and fill in the defaults.
 
@@ -212,6 +255,12 @@ def loading_options(
     in_memory = [side for side in sides if not isinstance(side, StoredModel)]
     if len(in_memory) == len(sides) and (dtype or device):
         raise ValueError("dtype and device are for models that are loaded here. Move or cast those in memory yourself.")
+    if bits and len(in_memory) == len(sides):
+        raise ValueError(
+            f"load_in_{bits}bit is for models that are loaded here. Give a folder or a Hub id, or drop it."
+        )
+    if bits and not is_bitsandbytes_available():
+        raise ImportError(f"load_in_{bits}bit needs bitsandbytes. Run `pip install bitsandbytes`.")
     if merge and not _has_stored_adapter(sides):
         raise ValueError("merge_adapter needs the folder or Hub id of an adapter, and no model is one.")
     if isinstance(dtype, str):
@@ -232,7 +281,7 @@ def loading_options(
         default_dtype = next(in_memory[0].parameters()).dtype
     else:
         default_dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    return {"dtype": dtype or default_dtype, "device": device, "merge": merge}
+    return {"dtype": dtype or default_dtype, "device": device, "merge": merge, "bits": bits}
 
 
 def cached_commit(model: torch.nn.Module) -> str | None:

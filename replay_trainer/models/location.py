@@ -33,9 +33,28 @@ class Location:
     trust_remote_code: bool
 
     @property
+    def gguf_file(self) -> Path | None:
+        """The GGUF file that `name` is, or the only one in a folder without other weights."""
+        path = Path(self.name)
+        if path.suffix.lower() == ".gguf":
+            return path
+        files = sorted(path.glob("*.gguf")) if self.name else []
+        if not files or self.has(ADAPTER_CONFIG) or self.weight_files():
+            return None
+        if len(files) > 1:
+            raise ValueError(f"{self.name} holds several GGUF files. Name one, such as {files[0]}.")
+        return files[0]
+
+    @property
+    def folder(self) -> str:
+        """The first argument for `from_pretrained`."""
+        return str(self.gguf_file.parent) if self.gguf_file else self.name
+
+    @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `from_pretrained`."""
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        return options | {"gguf_file": self.gguf_file.name} if self.gguf_file else options
 
     def is_same(self, other: "Location") -> bool:
         return os.path.realpath(self.name) == os.path.realpath(other.name)
@@ -43,20 +62,20 @@ class Location:
     def has(self, file: str) -> bool:
         if os.path.isdir(self.name):
             return os.path.isfile(os.path.join(self.name, file))
+        if self.name.lower().endswith(".gguf"):
+            return False
         try:
             return cached_file(self.name, file, revision=self.revision) is not None
         except OSError:
             return False
 
     def check(self, argument: str) -> None:
-        """Raise for a missing folder, a GGUF model, or ambiguous or damaged weight files. Errors name `argument`."""
+        """Raise for a missing folder, or ambiguous or damaged weight files. Errors name `argument`."""
         path = Path(self.name)
-        is_gguf = path.suffix.lower() == ".gguf" or (path.is_dir() and any(path.glob("*.gguf")))
-        if is_gguf and not (self.has(ADAPTER_CONFIG) or self.weight_files()):
-            raise ValueError(
-                f"{argument}: {self.name} is in the GGUF format, which is not loaded here. Serve it, as with "
-                "llama.cpp's llama-server, and give the server's URL."
-            )
+        if self.gguf_file:
+            if not self.gguf_file.is_file():
+                raise FileNotFoundError(f"{argument}: there is no GGUF file {self.name}. Download it first.")
+            return
         if not path.is_dir() and (path.exists() or self.name.startswith(("/", ".", "~"))):
             raise FileNotFoundError(f"{argument}: there is no folder {self.name}.")
         if path.is_dir() and self.revision:
@@ -86,7 +105,7 @@ class Location:
 
     def commit(self, file: str) -> str | None:
         """Return the Hub commit that `file` comes from, or None for a local folder."""
-        if os.path.isdir(self.name):
+        if os.path.exists(self.name):
             return None
         # The Hub's cache keeps each commit's files in a folder named after the commit.
         return Path(str(cached_file(self.name, file, revision=self.revision))).parent.name
@@ -99,8 +118,8 @@ class Location:
         if not self.name:
             return None
         tokenizer = None
-        if any(map(self.has, _TOKENIZER_FILES)):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
+        if self.gguf_file or any(map(self.has, _TOKENIZER_FILES)):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, **self.options)
         lacks_template = tokenizer is not None and not tokenizer.chat_template
         needs_processor = for_media or (lacks_template and self.has("chat_template.json"))
         if needs_processor and any(map(self.has, _PROCESSOR_FILES)):

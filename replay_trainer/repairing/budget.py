@@ -26,8 +26,10 @@ class BudgetCheck:
         reported: The slices for the report, without the validation items.
     """
 
-    def __init__(self, slices: list[Slice], maker: ItemMaker, max_drop: Budgeted, batch_size: int) -> None:
-        self.full_suite = Suite(slices, maker)
+    def __init__(
+        self, slices: list[Slice], maker: ItemMaker, max_drop: Budgeted, batch_size: int, scope: str | None
+    ) -> None:
+        self.full_suite = Suite(slices, maker, scope)
         self.budgets: Budgets = Budgets() if max_drop is None else suite_budgets(max_drop, self.full_suite)
         self._batch_size = batch_size
         self._items = ValidationItems(self.full_suite, maker, self.budgets, [], "A repair with max_drop chooses")
@@ -41,18 +43,18 @@ class BudgetCheck:
             return original
         return replace(original, data=replace(original.data, rows=remaining.rows, lines=None))
 
-    def _scores(self, model: torch.nn.Module, suite: Suite) -> dict[str, Scores]:
-        runner = Runner(model, suite.encoder, self._batch_size, Ranks())
+    def _scores(self, model: torch.nn.Module, suite: Suite, ranks: Ranks) -> dict[str, Scores]:
+        runner = Runner(model, suite.encoder, self._batch_size, ranks)
         return suite.judge(runner.answer(suite.requests, drafts=suite.drafts))
 
-    def score_base(self, model: torch.nn.Module) -> None:
+    def score_base(self, model: torch.nn.Module, ranks: Ranks) -> None:
         """Score the base model on the validation items. Call this before `passes`."""
-        self._base_scores = self._scores(model, self._suite)
+        self._base_scores = self._scores(model, self._suite, ranks)
         check_base_scores(self._base_scores)
 
-    def passes(self, model: torch.nn.Module) -> bool:
+    def passes(self, model: torch.nn.Module, ranks: Ranks) -> bool:
         """Return whether the model should pass every budget in the report, and its health checks."""
-        scores = self._scores(model, self._suite.following(self._base_scores))
+        scores = self._scores(model, self._suite.following(self._base_scores), ranks)
         limits = budget_limits(self._suite, self._base_scores, self.budgets)
         predictions = self._items.predict(self._base_scores, scores)
         # The reported items are scored only once, so the validation items must pass by their own interval too.

@@ -1,4 +1,4 @@
-"""Loads the base and the tuned model of a repair, and its candidates, which are kept as folders."""
+"""Loads the base and the tuned model of a repair, and the repaired one, which is kept as a folder."""
 
 import copy
 import os
@@ -9,15 +9,17 @@ from typing import cast
 
 import peft
 import torch
-from transformers import PreTrainedModel
 
-from replay_trainer.data.model_kinds import inner_model, model_kind
+from replay_trainer.data.model_kinds import has_checkpointing_on, inner_model, model_kind, turn_checkpointing_on
 from replay_trainer.data.templates import template_time, tokenizer_at
-from replay_trainer.data.tokenizing import Processor
-from replay_trainer.distributed import is_sharded, named_weights, uncompiled
+from replay_trainer.data.tokenizing import Encoder, Processor
+from replay_trainer.distributed import Ranks, is_sharded, named_weights, uncompiled
 from replay_trainer.distributed.copies import readers
+from replay_trainer.distributed.engine import keep_trainable
+from replay_trainer.distributed.launched import launcher_manages_weights
 from replay_trainer.evaluate import compatibility
 from replay_trainer.files import PathLike
+from replay_trainer.inference.runner import Runner
 from replay_trainer.models.checksums import is_random_factor, is_zero_factor
 from replay_trainer.models.lineage import (
     base_weights,
@@ -44,6 +46,7 @@ class RepairModels:
         tokenizer: The user's `processing_class`, if any.
         loading: The dtype and device to run models with.
         work: A folder for weights that are offloaded to disk.
+        batch_size, ranks: For `runner`.
 
     Attributes:
         base_source, tuned_source: The models as the user gave them, in memory or stored.
@@ -55,8 +58,17 @@ class RepairModels:
     """
 
     def __init__(
-        self, base: FoundModel, tuned: FoundModel, tokenizer: Processor | PathLike | None, loading: Loading, work: Path
+        self,
+        base: FoundModel,
+        tuned: FoundModel,
+        tokenizer: Processor | PathLike | None,
+        loading: Loading,
+        work: Path,
+        batch_size: int,
+        ranks: Ranks,
     ) -> None:
+        self.ranks = ranks
+        self._batch_size = batch_size
         self.base_source = base
         self.tuned_source = tuned
         self.loading = loading
@@ -67,15 +79,16 @@ class RepairModels:
         )
         self.base_tokenizer, self.tuned_tokenizer = self._load_tokenizers()
 
-        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel) and _is_adapter_on_quantized(tuned):
-            tuned.weights, tuned.config = base.weights, base.config
-            self.notices.append("The adapter names a quantized model, and was repaired and scored on the base instead.")
+        if isinstance(tuned, StoredModel) and isinstance(base, StoredModel):
+            self._put_adapter_on_base(base, tuned)
         self.tuned = _memory_mapped(tuned, work / "tuned") if isinstance(tuned, StoredModel) else uncompiled(tuned)
+        keep_trainable(self.tuned)
         if isinstance(base, StoredModel) and not base.is_adapter:
             base_model = _memory_mapped(base, work / "base")
         else:
             base_model = plain_base(base, tuned)
         base_model = language_model_of(base_model, self.tuned)
+        keep_trainable(base_model)
         _check_can_repair("base", base_model)
         _check_can_repair("tuned", self.tuned)
 
@@ -83,11 +96,24 @@ class RepairModels:
         self.is_resized = vocab_size_of(base_model) != vocab_size_of(self.tuned)
         self.base = with_vocabulary(base_model, vocab_size_of(self.tuned))
         self.is_adapter = isinstance(self.tuned, peft.PeftModel)
+        self.is_quantized = bool(loading["bits"]) or _is_quantized(self.tuned)
+        if (self.is_quantized or _is_quantized(base_model)) and not (self.is_adapter and self.is_quantized):
+            raise ValueError(
+                "Quantized weights cannot be repaired, but an adapter on them can. Give the adapter, or both models in "
+                "a float dtype."
+            )
         self.tuned_weights = {name: read for name, read in readers(self.tuned).items() if self._may_change(name)}
         sizes = {name: self._change_size(name) for name in self.tuned_weights}
         self.change_sizes = {name: size for name, size in sizes.items() if size}
         if not self.change_sizes:
             raise ValueError("base and tuned have the same weights, so there is nothing to repair. Check both names.")
+
+    def _put_adapter_on_base(self, base: StoredModel, tuned: StoredModel) -> None:
+        """Move an adapter to the base if either's model is quantized, since the base must then be beneath it."""
+        is_quantized = tuned.is_quantized or base.is_quantized or self.loading["bits"]
+        if tuned.is_adapter and is_quantized and not tuned.weights.is_same(base.weights):
+            tuned.weights, tuned.config = base.weights, base.config
+            self.notices.append("The adapter names another model, and was repaired and scored on the base instead.")
 
     def _load_tokenizers(self) -> tuple[Processor | None, Processor | None]:
         """Return the tokenizers that encode rows for the base and for the tuned model."""
@@ -104,15 +130,12 @@ class RepairModels:
             for_base = tokenizer_at(stored_with_base, template_time(stored_with_base))
         return for_base, for_tuned
 
-    def adapter_notices(self) -> Iterator[str]:
+    def adapter_notices(self, was_filtered: bool) -> Iterator[str]:
         """Yield a sentence for the report on each part of an adapter that the repair could not handle."""
-        if not self.can_filter:
-            yield "This kind of adapter cannot be filtered, so it was repaired by training alone."
-            return
         peft_configs = getattr(self.tuned, "peft_config", {}).values()
-        if any(getattr(config, "target_parameters", None) for config in peft_configs):
+        if was_filtered and any(getattr(config, "target_parameters", None) for config in peft_configs):
             yield "The adapter's target_parameters, such as experts, were not filtered. A merged model's would be."
-        if not self.is_resized and self._frozen_weights_differ():
+        if self.can_filter and not self.is_resized and self._frozen_weights_differ():
             yield "The model beneath the adapter is not the base, and was left so. To repair both, merge them first."
 
     def _frozen_weights_differ(self) -> bool:
@@ -170,31 +193,46 @@ class RepairModels:
 
     @property
     def can_filter(self) -> bool:
-        """Whether the tuned model is a whole model or a plain LoRA adapter."""
+        """Whether the tuned model is a whole model or a plain LoRA adapter, and is stored in a float dtype."""
+        if _is_quantized(self.tuned):
+            return False
         if not isinstance(self.tuned, peft.PeftModel):
             return True
         config = self.tuned.active_peft_config
         return isinstance(config, peft.LoraConfig) and not str(config.init_lora_weights).startswith(_REWRITING_INITS)
+
+    def runner(self, model: torch.nn.Module) -> Runner:
+        """Return a runner that scores tokenized rows with one of the loaded models, on all the ranks."""
+        return Runner(model, Encoder.for_model(model, None), self._batch_size, self.ranks)
 
     def load_base(self) -> torch.nn.Module:
         """Return the base model on the repair's device. A model that the user passed is not moved."""
         if isinstance(self.base_source, StoredModel):
             loaded = language_model_of(self.base_source.load(**self.loading | {"merge": True}), self.tuned)
             return with_vocabulary(loaded, vocab_size_of(self.tuned))
-        return self._to_device(shared_memory_copy(self.base), self.loading["dtype"])
+        return self._to_device(shared_memory_copy(self.base), self.loading["dtype"], self.loading["device"])
+
+    def teacher_for(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Return the `base_model` for a trainer of `model`. A quantized one is the model beneath the adapter."""
+        return inner_model(model) if self.is_quantized else self.base
 
     def load_candidate(self, folder: Path | None, to_train: bool = False) -> torch.nn.Module:
         """Return the candidate in `folder`, or with None the tuned model, on the repair's device.
 
-        With `to_train`, the weights that the tune trained are float32 copies that require gradients.
+        With `to_train`, the weights that the tune trained are copies that require gradients. They are float32, unless
+        DeepSpeed or FSDP will keep float32 copies of its own.
         """
-        dtype = self.loading["dtype"]
+        dtype, device = self.loading["dtype"], self.loading["device"]
+        engine_casts = to_train and launcher_manages_weights() and dtype != torch.float32
         if to_train:  # Never float16, whose gradients would need a loss scale.
-            dtype = torch.bfloat16 if self.is_adapter and dtype != torch.float32 else torch.float32
+            is_half = dtype != torch.float32 and (self.is_adapter or engine_casts)
+            dtype = torch.bfloat16 if is_half else torch.float32
+        if to_train and launcher_manages_weights() and not self.is_quantized:
+            device = "cpu"
         if isinstance(self.tuned_source, StoredModel) or (folder and not self.is_adapter):
-            model = self.stored_candidate(folder).load(dtype, self.loading["device"], merge=False)
+            model = self.stored_candidate(folder).load(dtype, device, merge=False, bits=self.loading["bits"])
         else:
-            model = self._to_device(shared_memory_copy(self.tuned), dtype)
+            model = self._to_device(shared_memory_copy(self.tuned), dtype, device)
             for name, parameter in named_weights(model):
                 if name in self.tuned_weights and (to_train or self.is_adapter):  # Leave the user's tensors alone.
                     parameter.data = self.tuned_weights[name]().to(parameter.device, parameter.dtype, copy=True)
@@ -207,10 +245,10 @@ class RepairModels:
             if trains and parameter.is_meta:
                 raise ValueError("The model is offloaded, so it cannot train. Set distill_steps=0 to only filter it.")
             if trains:
-                parameter.data = parameter.data.float()
+                parameter.data = parameter.data.to(torch.bfloat16 if engine_casts else torch.float32)
             parameter.requires_grad_(trains)
-        if to_train and getattr(self.tuned, "is_gradient_checkpointing", False):
-            cast(PreTrainedModel, model).gradient_checkpointing_enable({"use_reentrant": False})
+        if to_train and has_checkpointing_on(self.tuned):
+            turn_checkpointing_on(model)
         return model.eval()
 
     def stored_candidate(self, folder: Path | None) -> StoredModel:
@@ -225,18 +263,19 @@ class RepairModels:
         candidate.location = location
         return candidate
 
-    def _to_device(self, model: torch.nn.Module, dtype: object) -> torch.nn.Module:
-        """Cast and move the model, unless it is spread over several devices. LoRA's weights stay in float32."""
-        if self.loading["device"] == "auto" or len(getattr(model, "hf_device_map", None) or ()) > 1:
+    @staticmethod
+    def _to_device(model: torch.nn.Module, dtype: object, device: str | None) -> torch.nn.Module:
+        """Cast and move the model, unless it is quantized or split over devices. LoRA's weights stay in float32."""
+        if device == "auto" or len(getattr(model, "hf_device_map", None) or ()) > 1 or _is_quantized(model):
             return model
         if isinstance(dtype, torch.dtype):
             for name, parameter in model.named_parameters():
                 parameter.data = parameter.data.to(torch.float32 if "lora_" in name else dtype)
-        return model.to(self.loading["device"])
+        return model.to(device)
 
 
-def _is_adapter_on_quantized(model: StoredModel) -> bool:
-    return model.is_adapter and bool(getattr(model.config, "quantization_config", None))
+def _is_quantized(model: torch.nn.Module) -> bool:
+    return bool(getattr(inner_model(model), "is_quantized", False))
 
 
 def _memory_mapped(stored: StoredModel, offload_folder: Path) -> torch.nn.Module:
@@ -272,7 +311,5 @@ def _check_can_repair(name: str, model: torch.nn.Module) -> None:
             f"repair is for models that write text, and {name} is a {type(inner_model(model)).__name__}. Train it "
             "further with ReplayTrainer and base_model, or use interpolate."
         )
-    if getattr(inner_model(model), "is_quantized", False) or is_sharded(model):
-        raise ValueError(
-            f"{name} is quantized or sharded. Save it, or its adapter, in a float dtype, and give the folder."
-        )
+    if is_sharded(model):
+        raise ValueError(f"{name} is sharded already. Save it, or its adapter, and give the folder.")

@@ -9,9 +9,10 @@ from replay_trainer.data.columns import Row
 from replay_trainer.data.tokenizing import is_raw
 from replay_trainer.evaluate.slices import Slice, load_slices
 from replay_trainer.files import Json
+from replay_trainer.repairing.progress import Progress
 from replay_trainer.repairing.rows import TokenizedRow
-from replay_trainer.repairing.search import Search
 from replay_trainer.report.findings import Repair
+from replay_trainer.report.repair_display import failure
 from replay_trainer.report.report import Report
 
 _FEWEST_ROWS_PER_SLICE = 8
@@ -46,22 +47,24 @@ def target_slices(rows: Sequence[TokenizedRow], has_exact_answers: bool, others:
     return load_slices({f"repair/{name}" if name in taken else name: target for name, target in slices.items()})
 
 
-def repair_report(reports: Mapping[str, Report], search: Search, chosen: str, output: Path, seconds: int) -> Report:
+def repair_report(reports: Mapping[str, Report], progress: Progress, output: Path, settings: dict[str, Json]) -> Report:
     """Return the repaired model's report, with the tuned model's results and every candidate added.
 
     Args:
         reports: The reports of the "tuned" and the "repaired" model.
-        chosen: The name of the candidate that was chosen.
         output: The output folder. Its name replaces that of the candidate's folder, where the model was scored.
-        seconds: How long the repair took.
+        settings: What the card says of the repair.
     """
     report, tuned = reports["repaired"], reports["tuned"]
     repair = Repair(
         tuned=tuned.slices,
         overall=tuned.overall,
-        candidates=[search.scale.for_report(candidate) for candidate in search.candidates.values()],
-        chosen=list(search.candidates).index(chosen),
-        settings=_repair_settings(search, tuned, seconds),
+        candidates=[
+            {"strength": one.strength, "steps": one.steps, "kept": one.kept, "forgetting": one.forgetting}
+            for one in progress.candidates
+        ],
+        chosen=progress.chosen,
+        settings={"tuned model": tuned.settings["tuned"]["model"], **settings},
     )
     model_name = output.resolve().name
     provenance = report.provenance
@@ -70,9 +73,6 @@ def repair_report(reports: Mapping[str, Report], search: Search, chosen: str, ou
         positionals, separator, flags = provenance["command"].partition(" --")
         positionals = positionals.removesuffix(shlex.quote(scored_as)) + shlex.quote(model_name)
         provenance = provenance | {"command": positionals + separator + flags}
-    notices = list(report.notices)
-    if search.new.reported:
-        notices.insert(0, "The repair held out the target's rows, but the tune may have trained on them.")
     return replace(
         report,
         slices={name: replace(result, has_replay=None) for name, result in report.slices.items()},
@@ -80,19 +80,5 @@ def repair_report(reports: Mapping[str, Report], search: Search, chosen: str, ou
         local=replace(report.local, tuned=str(output)),
         settings=report.settings | {"tuned": report.settings["tuned"] | {"model": model_name}},
         provenance=provenance,
-        notices=notices,
+        faults=[*report.faults, *filter(None, [failure(report, repair)])],
     )
-
-
-def _repair_settings(search: Search, tuned: Report, seconds: int) -> dict[str, Json]:
-    settings: dict[str, Json] = {
-        "tuned model": tuned.settings["tuned"]["model"],
-        "new rows to learn from": len(search.new.train),
-        "old rows to learn from": len(search.old.train),
-        "old rows are": "replay data" if search.settings.has_real_rows else "the base model's own",
-        "validation rows": f"{len(search.new.validation)} new and {len(search.old.validation)} old",
-    }
-    if search.settings.training.steps:
-        settings["learning rate"] = search.settings.training.learning_rate
-    settings["seconds, before this report"] = seconds
-    return settings

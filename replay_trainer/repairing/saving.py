@@ -1,10 +1,13 @@
-"""Writes a repair's candidates in the tuned model's layout and dtypes, and moves one to the output folder."""
+"""Writes repaired weights in the tuned model's layout and dtypes, and moves them to the output folder."""
 
 import copy
 import json
 import os
+import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +16,8 @@ from safetensors.torch import save_file
 from transformers import core_model_loading
 
 from replay_trainer.data.model_kinds import inner_model
-from replay_trainer.distributed import named_weights
+from replay_trainer.distributed import Ranks, named_weights
+from replay_trainer.distributed.copies import Readers
 from replay_trainer.files import PRIVATE_FOLDER, PathLike, atomic_folder, digest, remove_folder
 from replay_trainer.methods.filtering import Weights
 from replay_trainer.models.loading import FoundModel, StoredModel, origins
@@ -34,6 +38,27 @@ def writing(models: RepairModels, folder: Path) -> Iterator["ShardWriter"]:
         writer = ShardWriter(models, partial)
         yield writer
         writer.finish()
+
+
+def save_weights(models: RepairModels, weights: Readers, folder: Path, ranks: Ranks) -> None:
+    """Save the `tuned_weights`, taking those that `weights` has from there. All ranks read, and the first writes."""
+    blocks = (
+        {name: weights.get(name, models.tuned_weights[name])() for name in names}
+        for _, names in groupby(models.tuned_weights, _block_number)  # A file for each block, to limit memory.
+    )
+    try:
+        if ranks.index == 0:
+            with writing(models, folder) as writer:
+                for block in blocks:
+                    writer.add(block)
+    finally:
+        if ranks.count > 1:  # Reading a sharded weight takes every rank, even if the disk is full.
+            deque(blocks, maxlen=0)
+
+
+def _block_number(weight_name: str) -> str | None:
+    match = re.search(r"\d+", weight_name)
+    return match[0] if match else None
 
 
 class ShardWriter:
@@ -125,14 +150,17 @@ class OutputFolder:
         if self.path.exists() and not is_unfinished and (self.path.is_file() or any(self.path.iterdir())):
             raise ValueError(f"output_dir is {path}, which is not empty. Name a new folder, so that nothing is lost.")
 
-    def candidates_folder(self, key: object) -> Path:
+    def candidates_folder(self, key: object, ranks: Ranks) -> Path:
         """Return the folder for the candidates that `key` describes. Delete all others, and half-written ones."""
-        current = self.work / "candidates" / digest(key)
-        current.mkdir(parents=True, exist_ok=True)
-        outdated = [folder for folder in current.parent.iterdir() if folder != current]
-        half_written = list(current.glob("_*/"))
-        for folder in outdated + half_written:
-            remove_folder(folder)
+        current = self.work / "candidates" / ranks.gather(digest(key))[0]
+        with ranks.together():
+            if ranks.index == 0:
+                current.mkdir(parents=True, exist_ok=True)
+                outdated = [folder for folder in current.parent.iterdir() if folder != current]
+                for folder in outdated + list(current.glob("_*/")):
+                    remove_folder(folder)
+        if not all(ranks.gather(current.is_dir())):
+            raise ValueError(f"output_dir is {self.path}, which not every process can see. Use a shared folder.")
         return current
 
     def deliver(self, candidate: Path, report: Report) -> None:

@@ -61,7 +61,7 @@ class AddedReplay(FixedReplay):
             backend.check_mixes_rows("lwf_weight", "Use replay_kl_weight, with replay_dataset='self' if need be")
             raise ValueError("lwf_weight needs replay_mode='mixed'. Set that, or use replay_kl_weight.")
         super().__init__(backend, replay, config, ratio)
-        if backend.couples_rows and replay:
+        if backend.couples_rows and backend.compares_rows and replay:
             if small := [source.name for source in replay if source.size == 1]:
                 raise ValueError(f"The loss couples a batch's rows, but {small} have only one row. Join the sources.")
             if backend.micro_batch_size < 2:

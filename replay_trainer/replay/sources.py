@@ -5,11 +5,10 @@ import os
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-import datasets
 import numpy as np
 import torch
 
@@ -22,7 +21,7 @@ from replay_trainer.data.loading import check_distinct, is_collection, load_part
 from replay_trainer.data.mixing import source_shares
 from replay_trainer.data.overlap import OverlapIndex
 from replay_trainer.data.processing import MediaCollator
-from replay_trainer.data.rows import Part, size_of
+from replay_trainer.data.rows import Part, size_of, without_progress_bars
 from replay_trainer.data.sources import Source, Stream
 from replay_trainer.data.standardizing import standardize_part, training_layout
 from replay_trainer.data.tokenizing import Encoder
@@ -45,6 +44,7 @@ WRITTEN_ROWS_FILE = "self_replay.jsonl"
 _MIN_GENERATED_ROWS = 64
 _MAX_GENERATED_ROWS = 4096
 _HELD_OUT_ROWS = 16
+_FEWEST_ROWS_FOR_BARS = 5000
 _OWN_ROWS = "the model's own rows"
 
 
@@ -240,7 +240,8 @@ class ReplayRows:
         ]
 
     def _tokenize(self, parts: Sequence[Part]) -> list[Source]:
-        with _hide_progress_bars_if_small(parts):
+        is_small = sum(size_of(part.rows) or 0 for part in parts) < _FEWEST_ROWS_FOR_BARS
+        with without_progress_bars() if is_small else nullcontext():  # Each source would leave four on the screen.
             return [self._backend.replay_source(part, self._config.replay_max_length) for part in parts]
 
     def _writers(self, encoder: Encoder, wanted: int) -> list[tuple[SelfReplayWriter, int]]:
@@ -350,16 +351,3 @@ def sampled_rows(sources: Sequence[Source], shares: Sequence[float], count: int,
         chosen = np.random.default_rng([seed, index]).choice(available, min(wanted, available), replace=False)
         rows += [(index, int(row)) for row in np.sort(chosen)]
     return rows
-
-
-@contextmanager
-def _hide_progress_bars_if_small(parts: Sequence[Part]) -> Iterator[None]:
-    """Hide the progress bars of `datasets` for small data, where each source would leave four on the screen."""
-    hide = datasets.is_progress_bar_enabled() and sum(size_of(part.rows) or 0 for part in parts) < 5000
-    if hide:
-        datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hide:
-            datasets.enable_progress_bars()

@@ -145,16 +145,20 @@ def _next_step(report: Findings, is_private: bool) -> tuple[str, str | None]:
             advice = "set max_drop, and give each slice enough items for a verdict"
         return f"Next: {advice}.", None
     if report.verdict == "fail":
-        if report.faults or any(not math.isfinite(result.drop) for result in report.slices.values()):
-            return "Next: fix that, or go back to an earlier checkpoint, and check again:", compare
         if report.repair:
             return "Next: tune again from the base model, with a trainer from replay_trainer, and check that:", compare
+        if report.faults or any(not math.isfinite(result.drop) for result in report.slices.values()):
+            return "Next: fix that, or go back to an earlier checkpoint, and check again:", compare
         failed = {check.check for check in report.health if check.verdict == "fail"}
         intended = "If the new style or language is intended, compare with --scope everywhere. "
         lead = intended if failed & {"training_format", "language"} else ""
         data = shlex.join(report.local.train_data) if is_private and report.local.train_data else "TRAINING_DATA"
         folders = ", on the models' folders" if "URL#" in compare else ""
         repair = f"replay-trainer repair {base} {tuned} --new-data {data} --out repaired"
+        if report.local.scope:
+            repair += f" --scope {report.local.scope}"
+        if is_private and report.local.repair_flags:
+            repair += f" {shlex.join(report.local.repair_flags)}"
         return f"{lead}Next, to bring back what it lost{folders}:", repair
     suite = (report.provenance["suite"] if report.provenance else None) or ""
     if report.verdict == "pass" and suite:

@@ -132,6 +132,7 @@ class LocalFacts:
     tuned: str | None = None
     train_data: Sequence[str] = ()
     scope: str | None = None
+    repair_flags: Sequence[str] = ()  # Those that `repair` needs in order to load the models as they were loaded.
     scoring_seconds: float | None = None
     training_seconds: float | None = None
 

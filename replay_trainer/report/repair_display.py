@@ -18,17 +18,31 @@ def candidate_name(candidate: RepairCandidate) -> str:
     return ", ".join(parts) or "tuned"
 
 
+def _helped(report: Findings, repair: Repair) -> bool:
+    before = Findings(slices=repair.tuned).forgetting
+    return any(report.forgetting[unit] <= (1 - _LEAST_HELP) * lost for unit, lost in before.items() if lost > 0)
+
+
+def failure(report: Findings, repair: Repair) -> str | None:
+    """Return the fault of a repair that was needed and did not help, or None."""
+    if not repair.chosen:
+        was_needed = len(repair.candidates) > 1
+        return "Repair found nothing better than the tuned weights." if was_needed else None
+    had_lost = any(result.low > 0 for result in repair.tuned.values() if not result.is_target)
+    if had_lost and not _helped(report, repair):
+        return f"Repair brought back less than {_LEAST_HELP:.0%} of what the tune lost on these items."
+    return None
+
+
 def outcome(report: Findings, repair: Repair) -> str:
     """Return a few sentences on how much forgetting the repair removed, and how much of the tune's gain it kept."""
     if not repair.chosen:  # Candidate 0 is the tuned model.
         return f"Repair did not help, and these are the tuned weights, unchanged. {_why_unchanged(repair)}"
-    before = Findings(slices=repair.tuned).forgetting
-    shares_removed = {unit: 1 - report.forgetting[unit] / lost for unit, lost in before.items() if lost > 0}
     changes = " and ".join(
         f"from {number(lost, unit)} to {number(report.forgetting[unit], unit)} {UNITS[unit]}"
-        for unit, lost in before.items()
+        for unit, lost in Findings(slices=repair.tuned).forgetting.items()
     )
-    if not any(share >= _LEAST_HELP for share in shares_removed.values()):
+    if not _helped(report, repair):
         return f"Repair did not help on these items: mean forgetting went {changes or 'unmeasured'}."
     kept = [
         f" It kept {result.drop / repair.tuned[name].drop:.0%} of the tune's gain on {name}."

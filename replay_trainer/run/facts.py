@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import islice
 from statistics import median
-from typing import NamedTuple
 
 import psutil
 import torch
@@ -16,7 +15,7 @@ from replay_trainer.data.rows import can_be_read_twice, each_row, size_of
 from replay_trainer.distributed import whole_shape
 from replay_trainer.models.lora import has_fresh_adapter
 from replay_trainer.replay.self_replay.given_prompts import Exchange, training_exchanges
-from replay_trainer.run import scope
+from replay_trainer.run.scope import ChatProfile, chat_profile
 from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
 
@@ -27,16 +26,9 @@ _ACTIVATION_SHARE = 0.25  # Of the device's memory.
 
 def device_memory(device: torch.device, processes: int) -> int:
     """Return a process's total memory in bytes. Free memory varies, and a resumed run must choose as before."""
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.is_available():
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // processes
-
-
-class ChatProfile(NamedTuple):
-    """Whether the model was trained on its chat template, and whether the training prompts are on every subject."""
-
-    knows_template: bool
-    has_broad_prompts: bool
 
 
 class RunFacts:
@@ -99,10 +91,8 @@ class RunFacts:
             return ChatProfile(knows_template=False, has_broad_prompts=False)
         engine = self.backend.engine
         with private_rng(0), engine.ready_to_score(self.backend.base_model) as model, engine.autocast():
-            knows_template = scope.knows_chat_template(model, self.encoder)
-            may_be_broad = knows_template and scope.could_be_a_style(self.exchanges)
-            is_broad = may_be_broad and scope.coverage(model, self.encoder, self.exchanges) >= scope.BROAD
-        return engine.ranks.gather(ChatProfile(knows_template, is_broad))[0]
+            profile = chat_profile(model, self.encoder, self.exchanges)
+        return engine.ranks.gather(profile)[0]
 
     @cached_property
     def steps(self) -> int:

@@ -31,7 +31,7 @@ from replay_trainer.run.reporting import Reporter
 from replay_trainer.run.template_clock import pin_template_time
 from replay_trainer.run.update_hooks import UpdateHooks
 from replay_trainer.scoped import patched, private_rng
-from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.backend import SUPPORTED_PARENTS, TrainerBackend
 from replay_trainer.training.base_model import BaseModel
 from replay_trainer.training.policy import BatchPolicy
 from replay_trainer.training.state import RunState, TrainedCountsState, as_tree
@@ -123,7 +123,7 @@ class Run(TrainerCallback):
         """Return why automatic protection cannot apply, or None. A set-up is refused if the user asked for more."""
         if self._options.is_default and self._options.replay_dataset is None:
             if parent := self.backend.unsupported_parent:
-                return f"replay cannot run under {parent}. It can under TRL's SFT, DPO, KTO and GRPO trainers."
+                return f"replay cannot run under {parent}. It can under {SUPPORTED_PARENTS}."
             try:
                 self.backend.engine.check_data_parallel()
             except (ValueError, ImportError) as error:
@@ -261,7 +261,10 @@ class Run(TrainerCallback):
         self.pending.clear()
         self._loss_methods = self._overriding("around_loss")
         self._gradient_methods = self._overriding("after_backward")
-        backend.begin(may_use_fast_path=not any(method.reads_logits for method in self._loss_methods))
+        backend.begin(
+            may_use_fast_path=not any(method.reads_logits for method in self._loss_methods),
+            may_join_passes=all(method in self.plan.config_methods for method in self._loss_methods),
+        )
         context._begin()
         if self.policy:
             self.policy.ledger = TrainedCounts(self.policy.ledger.sources, self._resumed_counts)

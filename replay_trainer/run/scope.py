@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import fmean, median
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +25,29 @@ _FEWEST_WORDS = 8  # In a typical answer that has a style. A shorter one is a la
 # A base model has never seen its template's end token, and gives it far less than this.
 _LOWEST_END_PROBABILITY = 1e-4
 _PROBES = (("Hello!", "Hello! How can I help you today?"), ("What is 2 + 2?", "2 + 2 = 4."))
+
+
+class ChatProfile(NamedTuple):
+    """Whether the model was trained on its chat template, and whether the training prompts are on every subject."""
+
+    knows_template: bool
+    has_broad_prompts: bool
+
+
+def chat_profile(model: torch.nn.Module, encoder: Encoder, exchanges: Sequence[Exchange]) -> ChatProfile:
+    """Probe a causal model that has a chat template, in a few forward passes."""
+    knows_template = knows_chat_template(model, encoder)
+    may_be_broad = knows_template and could_be_a_style(exchanges)
+    return ChatProfile(knows_template, may_be_broad and coverage(model, encoder, exchanges) >= BROAD)
+
+
+def choose_scope(profile: ChatProfile, has_prompts: bool) -> tuple[str, str]:
+    """Return the scope, and the reason for it. `has_prompts` is False if the training rows are documents."""
+    if has_prompts and not profile.knows_template:
+        return "everywhere", "since the model has yet to learn its chat template"
+    if profile.has_broad_prompts:
+        return "everywhere", "since the training prompts are on every subject"
+    return "task", "since the training rows look like one task"
 
 
 def knows_chat_template(model: torch.nn.Module, encoder: Encoder) -> bool:

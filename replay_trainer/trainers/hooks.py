@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from replay_trainer.data.batching import MixedLoader
+from replay_trainer.data.batching import ForwardPass, MixedLoader
 from replay_trainer.data.rows import Table
 from replay_trainer.data.sources import Inputs
 from replay_trainer.replay.added import AddedReplay
 from replay_trainer.run.run import Run
 from replay_trainer.trainers.backends.transformers import TransformersBackend
+from replay_trainer.training.joined_pass import JoinedPass, joinable
 from replay_trainer.training.policy import OwnLoaderPolicy, TrainerLoaderPolicy
 
 if TYPE_CHECKING:
@@ -44,7 +46,10 @@ class StepHooks(_Base):
         policy = self._replay.policy
         if isinstance(policy, OwnLoaderPolicy) and policy.has_own_loader:
             return policy.loader()
-        return super().get_train_dataloader()
+        loader = super().get_train_dataloader()
+        if policy and isinstance(loader, DataLoaderShard) and not self._replay_backend.keeps_own_batches:
+            loader.device = None  # Rows are counted and regrouped on the host. `training_step` then moves them.
+        return loader
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
         if isinstance(dataloader, MixedLoader):
@@ -83,27 +88,42 @@ class StepHooks(_Base):
     ) -> torch.Tensor:
         """Train on one micro-batch, and return its loss.
 
-        Rows that differ in loss weight or collator take separate forward passes. `inputs` is the first pass's.
+        Rows that differ in loss weight or collator take separate forward passes, except in a `JoinedPass`. `inputs` is
+        the first pass's.
         """
         run, backend = self._replay, self._replay_backend
         if not run.pending:
             return super().training_step(model, inputs, num_items_in_batch)
         first, *others = run.pending.popleft()
+        first = replace(first, inputs=inputs)
+        added = run.policy if isinstance(run.policy, AddedReplay) else None
+        joined = joinable(first, others, backend.most_joined_tokens) if added and not first.from_parent_loader else []
         losses = []
         for batch in others:
-            added = run.policy if isinstance(run.policy, AddedReplay) and batch.is_replay[0] else None
-            with backend.engine.accumulating(), run.context.overhead.timing_pass() if added else nullcontext():
-                losses.append(backend.train_pass(model, batch, run.around_loss))
-            if added:
-                added.count_loss(losses[-1])
+            if not any(batch is other for other in joined):
+                losses.append(self._train_extra_pass(model, batch, added if batch.is_replay[0] else None))
             backend.count_extra_pass(batch.inputs)
-        first = replace(first, inputs=inputs)
-        if first.from_parent_loader:
-            loss = sum(losses, backend.train_parent_pass(model, first, run.around_loss, num_items_in_batch))
+        if added and joined:
+            together = JoinedPass(backend, first, joined, run.around_loss)
+            with run.context.overhead.timing_pass(together.replay_share):
+                loss = backend.train_pass(model, together.batch, together.around_loss)
+            added.count_loss(together.replay_loss)
+        elif first.from_parent_loader:
+            loss = backend.train_parent_pass(model, first, run.around_loss, num_items_in_batch)
         else:
-            loss = sum(losses, backend.train_pass(model, first, run.around_loss))
+            loss = backend.train_pass(model, first, run.around_loss)
+        loss = sum(losses, loss)
         if not run.pending:
             run.after_backward()
+        return loss
+
+    def _train_extra_pass(self, model: torch.nn.Module, batch: ForwardPass, added: AddedReplay | None) -> torch.Tensor:
+        """Accumulate the gradient of a pass. It counts as overhead if it is one that `added` has added."""
+        run, backend = self._replay, self._replay_backend
+        with backend.engine.accumulating(), run.context.overhead.timing_pass() if added else nullcontext():
+            loss = backend.train_pass(model, batch, run.around_loss)
+        if added:
+            added.count_loss(loss)
         return loss
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:

@@ -32,6 +32,8 @@ from replay_trainer.scoped import evaluating, private_rng
 from replay_trainer.training.base_model import BaseModel
 from replay_trainer.training.fused_loss import FusedLoss
 
+SUPPORTED_PARENTS = "TRL's SFT, DPO, KTO, GRPO, RLOO and reward trainers"
+
 
 @dataclass(frozen=True)
 class HelperTraining:
@@ -59,6 +61,7 @@ class TrainerBackend(ABC):
     always_keeps_own_batches: ClassVar[bool] = False
     has_logits: ClassVar[bool] = True
     scores_eval_rows: ClassVar[bool] = True
+    compares_rows: ClassVar[bool] = True  # If it couples rows, whether a batch of one row teaches nothing.
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -249,12 +252,17 @@ class TrainerBackend(ABC):
         return None
 
     @abstractmethod
-    def begin(self, may_use_fast_path: bool) -> None:
+    def begin(self, may_use_fast_path: bool, may_join_passes: bool) -> None:
         """Prepare for training, once the engine holds the model.
 
         Args:
             may_use_fast_path: Whether rows may be grouped by length, and the loss computed without the full logits.
+            may_join_passes: Whether replay rows may run within a pass of new rows, where methods do not see them.
         """
+
+    def fused_loss_for(self, batch: ForwardPass) -> FusedLoss | None:
+        """Return the fused loss if this pass uses it, in place of the trainer's own."""
+        return self.fused_loss
 
     @abstractmethod
     def unlogged_pass(self, batch: ForwardPass) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from replay_trainer.data.batching import labelled_positions
+from replay_trainer.data.batching import labelled_positions, true_indices
 from replay_trainer.data.model_kinds import inner_model, model_kind
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import uncompiled
@@ -32,7 +32,7 @@ class FusedLoss:
     """
 
     def __init__(self, reader: OutputReader, for_logs: bool) -> None:
-        self._reader = reader
+        self.reader = reader
         self._for_logs = for_logs
         self._distill: Distill | None = None
         self.last_losses: TokenLosses | None = None  # Of the last pass.
@@ -53,7 +53,7 @@ class FusedLoss:
         """
         with evaluating(model):
             fused = cls(OutputReader(model, sample), for_logs)
-            if fused._reader.head is None or _has_user_hooks(fused._reader.head):
+            if fused.reader.head is None or _has_user_hooks(fused.reader.head):
                 return None
             # Liger uses its own loss only in training mode.
             with (
@@ -77,30 +77,41 @@ class FusedLoss:
             compute: Runs the model's forward pass on `inputs`, and returns its loss.
             tokens: The number of labelled tokens in the pass.
         """
-        with self._replace_loss_function(inputs, share / max(tokens, 1)) as totals:
+        with self._replace_loss_function(inputs, share / max(tokens, 1), tokens) as totals:
             loss = compute()
         (total,) = totals
         # `loss - total` is whatever the model adds to the loss in training.
         return total.to(loss.device) + share * (loss - total.to(loss.device))
 
+    def loss_from_states(self, hidden: torch.Tensor, inputs: Inputs, share: float, tokens: int) -> torch.Tensor:
+        """Return what `loss` would, given the last hidden states of `inputs` from a larger forward pass."""
+        indices = true_indices(labelled_positions(inputs, causal=True), tokens)
+        return self._in_tiles(hidden, inputs, indices, share / max(tokens, 1))
+
+    def _in_tiles(self, hidden: torch.Tensor, inputs: Inputs, indices: torch.Tensor, factor: float) -> torch.Tensor:
+        """Return `factor` times the summed loss at these flat positions, plus any KL."""
+        ids = inputs.get("shift_labels", inputs["labels"].roll(-1, 1)).flatten()[indices]
+
+        def in_tiles(student: Logits) -> torch.Tensor:
+            losses = tiled_loss(student, ids, factor, self._distill, with_entropy=self._for_logs)
+            self.last_losses = replace(losses, total=losses.total.detach())
+            return losses.total
+
+        states = hidden.flatten(0, 1)[indices.to(hidden.device)]
+        return self.reader.with_head_weights(Logits(states, scale=self.reader.scale, cap=self.reader.cap), in_tiles)
+
     @contextmanager
     def _replace_loss_function(
-        self, inputs: Inputs, label_factor: float, is_trial: bool = False
+        self, inputs: Inputs, label_factor: float, tokens: int | None = None, is_trial: bool = False
     ) -> Iterator[list[torch.Tensor]]:
         """Make the model use the tiled loss within the block. Yields the list of losses it computes."""
-        reader = self._reader
-        head = self._reader.head
+        reader = self.reader
+        head = self.reader.head
         assert head is not None
         totals: list[torch.Tensor] = []
         labelled = labelled_positions(inputs, causal=True)
-        ids = inputs.get("shift_labels", inputs["labels"].roll(-1, 1))[labelled]
         batch_labels = inputs.get("shift_labels", inputs["labels"])
         version = batch_labels._version  # Changes if the labels are edited in place.
-
-        def in_tiles(student: Logits) -> torch.Tensor:
-            losses = tiled_loss(student, ids, label_factor, self._distill, with_entropy=self._for_logs)
-            self.last_losses = replace(losses, total=losses.total.detach())
-            return losses.total
 
         def loss_function(logits: torch.Tensor, labels: object = None, *_: object, **kwargs: object) -> torch.Tensor:
             passed = kwargs.get("shift_labels") if "shift_labels" in inputs else labels
@@ -117,8 +128,7 @@ class FusedLoss:
                     "Something changed a batch's labels inside the model, which it had not done at the first step. "
                     "Change them in the collator, or override compute_loss, which keeps the general path."
                 )
-            student = Logits(hidden_states[0][labelled.to(hidden_states[0].device)], scale=reader.scale, cap=reader.cap)
-            totals.append(reader.with_head_weights(student, in_tiles))
+            totals.append(self._in_tiles(hidden_states[0], inputs, true_indices(labelled, tokens), label_factor))
             return totals[0].clone()
 
         attributes = vars(reader.inner)

@@ -20,18 +20,18 @@ class Overhead:
         self.seconds = 0.0
 
     @contextmanager
-    def timing(self, repeats: int = 1) -> Iterator[None]:
+    def timing(self, repeats: float = 1) -> Iterator[None]:
         """Time a block, and count it so many times."""
         started = self._now()
         yield
         self.seconds += repeats * (self._now() - started)
 
     @contextmanager
-    def timing_pass(self) -> Iterator[None]:
-        """Time a block that runs in every step."""
+    def timing_pass(self, share: float = 1) -> Iterator[None]:
+        """Time a block that runs in every step, and count that share of it."""
         every = 1 if self._backend.args.device.type == "cpu" else _STEPS_PER_TIMED_STEP
         if self._backend.trainer.state.global_step % every == every // 2:
-            with self.timing(every):
+            with self.timing(every * share):
                 yield
         else:
             yield

@@ -27,7 +27,7 @@ class Teacher:
         self._model: torch.nn.Module | None = None
         self._running_model: torch.nn.Module | None = None
         self._switch: AdapterSwitch | None = None
-        self._is_copy = self._is_trainers_reference = self._is_checked = self._is_stand_in = False
+        self._is_copy = self._is_trainers_reference = self._is_checked = self._is_stand_in = self._skips_adapter = False
 
     @property
     def name(self) -> str:
@@ -72,6 +72,8 @@ class Teacher:
             self._is_stand_in = is_stand_in
             self._is_trainers_reference = reference is not None and self._has_same_weights(reference, model)
             self._is_copy = not (self._is_trainers_reference or (has_fresh_adapter(model) and not is_stand_in))
+            # A stand-in's adapter adds only zeros.
+            self._skips_adapter = not self._is_copy or (has_fresh_adapter(model) and not self.engine.shards_weights)
             if self._is_copy:
                 self._model = self.engine.frozen_copy(model).eval()
             else:
@@ -79,7 +81,7 @@ class Teacher:
         assert self._model is not None
         is_ready = self.engine.manages_weights or not self._is_copy
         self._running_model = self._model if is_ready else stack.enter_context(self.engine.ready_to_score(self._model))
-        self._switch = None if self._is_copy else AdapterSwitch(self._model)
+        self._switch = AdapterSwitch(self._model) if self._skips_adapter else None
         stack.callback(setattr, self, "_running_model", None)
 
     def _has_same_weights(self, reference: torch.nn.Module, model: torch.nn.Module) -> bool:

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 import json
+import pkgutil
 import random
 import shutil
 from pathlib import Path
@@ -16,7 +18,9 @@ from safetensors.torch import load_file
 from replay_trainer import repair
 from replay_trainer.cli import main
 from replay_trainer.evaluate import Report, Slice, compare, write_model_card
-from replay_trainer.repairing import search
+from replay_trainer.repairing import filtering, job, rounds
+from replay_trainer.repairing.progress import Progress
+from replay_trainer.repairing.scores import GainScale
 from replay_trainer.replay.self_replay.writer import SelfReplayWriter
 from tests import tiny
 
@@ -31,6 +35,7 @@ def counting(count, seed, first, stride):
 OLD = counting(300, 1, 0, 1)
 NEW = counting(300, 2, 28, 3)
 HELD_OUT = counting(60, 3, 0, 1)
+SLOWLY = {"distill_steps": 96, "learning_rate": 1e-3}  # So that each round improves on the last.
 
 
 def fit(model, rows, steps, rate, tokenizer=None):
@@ -149,16 +154,6 @@ def test_with_no_old_data_the_base_writes_it():
     assert "held-out replay rows" in str(report)
 
 
-def test_training_leaves_the_embeddings_as_the_filter_set_them():
-    for steps in (0, 4):
-        run_repair(*folders(), distill_steps=steps, filter_strength=0.25, keep_gain=0.01, output_dir=f"after {steps}")
-    filtered, trained = (
-        transformers.AutoModelForCausalLM.from_pretrained(f"after {steps}").state_dict() for steps in (0, 4)
-    )
-    same = {name for name in filtered if filtered[name].equal(trained[name])}
-    assert same == {"model.embed_tokens.weight", "lm_head.weight"}
-
-
 def chat_tune():
     words = [f"w{number}" for number in range(8)]
     turns = [(f"{first} {second}", first) for first in words for second in tiny.WORDS[:36]]
@@ -190,8 +185,18 @@ def test_a_chat_model_also_writes_rows_that_begin_as_the_new_ones(monkeypatch):
     assert sum(is_led) > len(is_led) / 6  # An eighth would begin as a new answer by chance.
 
 
+def test_a_style_that_is_meant_for_every_answer_gets_no_kl_on_answers(monkeypatch):
+    written = []
+    write = SelfReplayWriter.write
+    monkeypatch.setattr(SelfReplayWriter, "write", lambda *given: written.append(write(*given)) or written[-1])
+    report = run_repair(*chat_tune(), "self", processing_class=tiny.tokenizer(), distill_steps=2, scope="everywhere")
+    assert report.repair.settings["scope"] == report.local.scope == "everywhere"
+    (rows,) = written
+    assert not [row for row in rows if "<assistant>" in row["segments"][0]["text"] and row["topic"] != "refusals"]
+
+
 def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps_the_gain(monkeypatch):
-    monkeypatch.setattr(search, "train", None)
+    monkeypatch.setattr(job, "train", None)
     record = run_repair(*folders(), distill_steps=0).repair
     keeping = [candidate for candidate in record.candidates if candidate["kept"] >= 0.8]
     assert record.chosen
@@ -200,21 +205,39 @@ def test_without_steps_it_only_filters_and_takes_the_least_forgetting_that_keeps
     assert not any(candidate["steps"] for candidate in record.candidates)
 
 
-def test_training_starts_from_the_strongest_filter_that_keeps_the_gain_and_steps_back_only_if_it_loses_that():
-    def starts(keep_gain):
-        candidates = run_repair(*folders(), keep_gain=keep_gain, output_dir=str(keep_gain)).repair.candidates
-        keeping = [
-            candidate["strength"]
-            for candidate in candidates
-            if not candidate["steps"] and candidate["kept"] >= keep_gain
-        ]
-        trained = [candidate for candidate in candidates if candidate["steps"] == 8]
-        assert trained[0]["strength"] == max([*keeping, search.STRENGTHS[0]])
-        assert all(candidate["kept"] < keep_gain for candidate in trained[:-1])
-        return [candidate["strength"] for candidate in trained]
+def test_by_default_it_trains_without_a_filter_and_stops_by_itself(monkeypatch):
+    monkeypatch.setattr(filtering, "filtered_blocks", None)
+    monkeypatch.setattr(rounds, "MOST_ROUNDS", 30)
+    tuned, *trained = run_repair(*folders(), distill_steps=None).repair.candidates
+    assert [candidate["steps"] for candidate in trained] == [rounds.ROUND_STEPS * (n + 1) for n in range(len(trained))]
+    assert len(trained) < 30 and trained[-1]["forgetting"] < tuned["forgetting"] / 2
 
-    assert starts(0.3) == [max(search.STRENGTHS)]
-    assert starts(1) == [search.STRENGTHS[0]] * 3
+
+@pytest.mark.parametrize(("kept", "factors"), [(1.2, [1, 2, 4]), (0.5, [1, 1, 0.5])])
+def test_gain_to_spare_raises_the_kl_weight_and_a_loss_of_gain_lowers_it(kept, factors, monkeypatch):
+    weights, begin = {}, rounds.Rounds.on_step_begin
+
+    def note(method):
+        weights[method.context.state.global_step] = method.context.mixer.kl_weights()["replay"]
+        begin(method)
+
+    monkeypatch.setattr(rounds.Rounds, "on_step_begin", note)
+    monkeypatch.setattr(GainScale, "kept", lambda scale, scores, **_: 1 if scores is scale.tuned else kept)
+    run_repair(*folders(), distill_steps=48)
+    assert [weights[step] / weights[0] for step in (15, 16, 32)] == factors
+
+
+@pytest.mark.parametrize("options", [{"distill_steps": 48}, {"distill_steps": 0}, {"filter_strength": 0.1}], ids=str)
+def test_it_never_has_more_than_two_copies_on_disk(options, monkeypatch):
+    base, tuned = folders()
+    sizes, replace = [], Path.replace
+
+    def size_of(folder):
+        return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.suffix in (".safetensors", ".pt"))
+
+    monkeypatch.setattr(Path, "replace", lambda *paths: sizes.append(size_of("repaired")) or replace(*paths))
+    run_repair(base, tuned, **options)
+    assert size_of(tuned) < max(sizes) < 2.1 * size_of(tuned)
 
 
 def test_the_reported_items_do_not_affect_the_choice():
@@ -224,13 +247,15 @@ def test_the_reported_items_do_not_affect_the_choice():
     assert loaded("first").equal(loaded("second"))
 
 
-def test_a_budget_gets_the_best_target_within_it_and_is_reported_on_other_items():
+def test_it_stops_once_the_budget_holds_and_is_reported_on_other_items():
     base, tuned = folders()
-    loose, tight, vast = (run_repair(base, tuned, max_drop=most, output_dir=str(most)) for most in (1, 0.3, 50))
+    loose, tight, vast = (
+        run_repair(base, tuned, max_drop=most, output_dir=str(most), **SLOWLY) for most in (1, 0.3, 50)
+    )
     assert loose.passed
     assert tight.passed
     assert tight.slices["old"].n == 40
-    assert loose.slices["new_data"].score < tight.slices["new_data"].score
+    assert loose.repair.candidates[-1]["steps"] < tight.repair.candidates[-1]["steps"] < 96
     assert vast.passed
     assert "within the budget already" in str(vast)
     assert loaded("50").equal(loaded(tuned))
@@ -273,7 +298,7 @@ def test_the_report_says_when_repair_did_not_help():
     report = run_repair(*folders(), distill_steps=0, filter_strength=1000)
     assert "Repair did not help, and these are the tuned weights" in Path("repaired/README.md").read_text()
     assert loaded().equal(loaded("tuned"))
-    assert "lower keep_gain" in str(report)
+    assert "lower keep_gain" in str(report) and report.exit_code == 1
     report = run_repair("base", "tuned", retention_dataset={"learned": counting(40, 9, 28, 3)}, output_dir="other")
     assert report.repair.chosen
     assert "Repair did not help on these items" in str(report)
@@ -298,7 +323,6 @@ def test_an_adapter_stays_an_adapter(form):
     again = compare("base", "repaired", {"old": HELD_OUT}, progress=False).slices["old"]
     assert (again.base, again.score) == pytest.approx((report.slices["old"].base, report.slices["old"].score), abs=1e-5)
     assert removed(report) > 0.2
-    assert ("by training alone" in str(report)) == (form == "ia3")
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -333,25 +357,56 @@ def test_a_sequence_to_sequence_model_in_half_precision():
 
 
 @pytest.mark.parametrize(
-    "stage", ["search.train", "scores.Validator.score", "job.compare_all", "saving.write_model_card"]
+    ("stage", "call", "options"),
+    [
+        ("rounds.Rounds.on_step_begin", 40, SLOWLY | {"distill_steps": 48}),
+        ("rounds.Rounds.on_step_begin", 4, {"filter_strength": 0.1}),
+        ("saving.ShardWriter.finish", 2, SLOWLY | {"distill_steps": 48}),
+        ("scores.Validator.score", 4, {"distill_steps": 0}),
+        ("job.compare_all", 1, {}),
+        ("saving.write_model_card", 1, {}),
+    ],
 )
-def test_an_interrupted_repair_resumes(stage, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
+def test_an_interrupted_repair_resumes_to_the_same_weights(stage, call, options, monkeypatch):
+    path = f"replay_trainer.repairing.{stage}"
+    original, calls = pkgutil.resolve_name(path), itertools.count(1)
 
-    base, tuned = folders()
+    def interrupt(*args, **kwargs):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return original(*args, **kwargs)
+
+    base, tuned = (saved(model.bfloat16(), name) for model, name in zip(pair(), ("base", "tuned"), strict=True))
     before = files(base, tuned)
-    whole = run_repair(base, tuned, output_dir="whole")
+    whole = run_repair(base, tuned, output_dir="whole", **options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(f"replay_trainer.repairing.{stage}", interrupt)
-        run_repair(base, tuned)
+        patch.setattr(path, interrupt)
+        run_repair(base, tuned, **options)
     assert files(base, tuned) == before
     assert not Path("repaired/config.json").exists()
-    done = {"search.train": ["filtered_blocks"], "job.compare_all": ["filtered_blocks", "train"]}
-    for name in done.get(stage, ()):
-        monkeypatch.setattr(search, name, None)
-    assert run_repair(base, tuned).slices == whole.slices
+    added, add = [], Progress.add
+    monkeypatch.setattr(Progress, "add", lambda *given: added.append(given[1].steps) or add(*given))
+    assert run_repair(base, tuned, **options).slices == whole.slices
     assert loaded().equal(loaded("whole"))
+    assert added == {40: [48], 2: [32, 48]}.get(call, added) and not (added and stage == "job.compare_all")
+
+
+@pytest.mark.parametrize("how", ["flag", "folder", "memory"])
+def test_an_adapter_on_a_4_bit_base(how):
+    model = fit(MAKERS["llama"](hidden_size=64, intermediate_size=64), OLD, 60, 0.01)
+    base = saved(model, "base")
+    adapter = peft.get_peft_model(
+        transformers.AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig(r=8, target_modules="all-linear")
+    )
+    tuned = saved(fit(adapter, NEW, 60, 0.01), "adapter")
+    if how != "flag":
+        bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        small = transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=bits, device_map="cpu")
+        base = saved(small, "4-bit") if how == "folder" else small
+        tuned = tuned if how == "folder" else peft.PeftModel.from_pretrained(small, tuned)
+    report = run_repair(base, tuned, keep_gain=0.5, distill_steps=16, load_in_4bit=how == "flag")
+    assert {side["quantization"] for side in report.settings.values()} == {"bitsandbytes, 4 bits"}
+    assert removed(report) > 0.3 and Path("repaired/adapter_model.safetensors").exists()
 
 
 def renumbered():
@@ -363,7 +418,7 @@ def renumbered():
 
 BAD = {
     "another architecture: its model_type": lambda: {"tuned": saved(tiny.gpt2(), "other")},
-    "another architecture: its num_hidden_layers": lambda: {
+    "its num_hidden_layers is 2, not 3; it has no weight model.layers.2.*and 6 more differ": lambda: {
         "tuned": saved(MAKERS["llama"](num_hidden_layers=3), "other")
     },
     "another architecture: its .* has the shape": lambda: {"tuned": saved(MAKERS["llama"](vocab_size=40), "other")},
@@ -376,6 +431,8 @@ BAD = {
     "the tuned model's folder": lambda: {"output_dir": "./tuned/"},
     "is not empty": lambda: {"output_dir": "."},
     "models that write text": lambda: {"base": tiny.bert(), "tuned": tiny.bert(1)},
+    "Quantized weights cannot be repaired": lambda: {"load_in_4bit": True},
+    "scope must be": lambda: {"scope": "all"},
     "nothing to do": lambda: {"distill_steps": 0, "filter_strength": 0},
     "distill_steps must be a whole number": lambda: {"distill_steps": -1},
     "max_drop names 'maths'": lambda: {"max_drop": {"maths": 1}},

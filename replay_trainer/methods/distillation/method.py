@@ -144,7 +144,7 @@ class Distillation(Method):
         with self.context.teacher() as teacher:
             if self._teacher_reader is None:
                 self._teacher_reader = OutputReader(teacher, batch.inputs)
-            return self._teacher_reader.read(batch.inputs)
+            return self._teacher_reader.read(batch.inputs, sum(batch.tokens))
 
     def _targets(self, batch: ForwardPass, has_kl: bool) -> Logits | TopTokens | None:
         """Return the outputs to distil from, or None if this rank's rows have no KL."""
@@ -161,7 +161,7 @@ class Distillation(Method):
         if not (any_rank_has_kl if self._is_sharded else has_kl):  # A sharded model's ranks must run the same layers.
             return compute()
         targets = self._targets(batch, has_kl)
-        fused_loss = self.context.backend.fused_loss
+        fused_loss = self.context.backend.fused_loss_for(batch)
         if fused_loss is None:
             return self._add_kl_to_any_loss(compute, batch, targets)
         if targets is None:
@@ -180,7 +180,7 @@ class Distillation(Method):
         with self._student.watching() as hidden_states:
             loss = compute()
         with self.context.backend.engine.autocast():
-            student = self._student.reuse(hidden_states, batch.inputs)
+            student = self._student.reuse(hidden_states, batch.inputs, sum(batch.tokens))
             has_kl = targets is not None
             if targets is None:  # This rank only keeps in step with the others, on no tokens.
                 student = targets = Logits(student.hidden[:0])

@@ -44,6 +44,8 @@ class BlockwiseModel:
             if "_hf_hook" in vars(module):  # Accelerate's hook would replace the weights with offloaded ones.
                 vars(module)["_hf_hook"] = ModelHook()
         self._inner.config._experts_implementation = "eager"  # The others hide which inputs each expert gets.
+        if "flash" in str(self._inner.config._attn_implementation):  # It cannot run in float32.
+            self._inner.config._attn_implementation = "sdpa"
         self._batches = [{name: value.to(device) for name, value in batch.items()} for batch in batches]
         self.tokens = sum(batch["input_ids"].numel() for batch in batches)
         self._names = {id(parameter): name for name, parameter in named_weights(self._model)}

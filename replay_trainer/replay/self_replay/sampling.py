@@ -1,7 +1,7 @@
 """Batched sampling from a model, split over the ranks and cached on disk. Each row has its own random seed."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from replay_trainer.distributed import Ranks, input_device, is_sharded
 from replay_trainer.files import digest
 from replay_trainer.inference.generation import GenerationSettings, generate
 from replay_trainer.inference.kv_slots import longest_slot
+from replay_trainer.inference.memory import in_parts_that_fit, rows_that_fit
 from replay_trainer.scoped import evaluating, private_rng
 
 SamplesByKey = dict[str, tuple[list[int], bool]]
@@ -77,7 +78,14 @@ class Sampler:
         missing = [index for index, key in enumerate(keys) if key not in self._samples]
 
         def draw(batch: list[int]) -> SamplesByKey:
-            samples = self._draw([requests[index] for index in batch], ends)
+            own = [requests[index] for index in batch]
+            # Continuous batching backs off by itself, and the ranks of a sharded model must keep in step.
+            if self._fits_slots(own) or is_sharded(self._model):
+                samples = self._draw(own, ends)
+            else:
+                samples = in_parts_that_fit(
+                    partial(self._draw, ends=ends), own, lambda one: len(one.context) + one.limit
+                )
             return {keys[index]: sample for index, sample in zip(batch, samples, strict=True)}
 
         drawn: SamplesByKey = {}
@@ -94,7 +102,10 @@ class Sampler:
         if self._fits_slots([requests[index] for index in indices]):
             return [indices[rank :: self.ranks.count] for rank in range(min(self.ranks.count, len(indices)))]
         indices = sorted(indices, key=lambda index: -requests[index].limit)
-        return [indices[start : start + self.batch_size] for start in range(0, len(indices), self.batch_size)]
+        longest = max(len(request.context) + request.limit for request in requests)
+        device = self.ranks.device or input_device(self._model)
+        size = min(self.ranks.gather(rows_that_fit(self._model, device, longest, self.batch_size)))
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
 
     def _fits_slots(self, requests: Sequence[Request]) -> bool:
         return max(len(request.context) + request.limit for request in requests) <= self._longest_slot

@@ -87,8 +87,8 @@ def seeds_for_prompts(prompts: Sequence[str | Messages], seed: int) -> Iterator[
 def seeds_near(openings: Sequence[tuple[str, int]], task_words: Container[str], seed: int) -> Iterator[Seed]:
     """Yield seeds without end, for prompts that a model could take for the task's.
 
-    They take turns: one that begins as a training prompt does, a short everyday request, and a question about a
-    statement. A model seldom writes the last two unless it is led to.
+    A quarter begin as a training prompt does, half are short everyday requests, and a quarter are questions about a
+    statement. A model seldom writes the last two kinds unless it is led to.
 
     Args:
         openings: The first words of training prompts, each with the most tokens that may follow.
@@ -105,10 +105,10 @@ def seeds_near(openings: Sequence[tuple[str, int]], task_words: Container[str], 
     cycle = shuffled_cycle(openings, seed)
     for number in count():
         rng = random.Random(f"{seed} {number}")
-        if number % 3 == 2:
+        if number % 4 == 2:
             question = rng.choice(prompts["questions_about_statements"])
             yield Seed(number, "near", "statements", next(statements), None, _STATEMENT_TOKENS, constraint=question)
-        elif number % 3 == 1 and has_subjects:
+        elif number % 2 == 1 and has_subjects:
             request = next(requests).format(**{kind: rng.choice(listed) for kind, listed in subjects.items()})
             yield Seed(number, "near", "everyday", prompt=casually(request) if rng.random() < 0.5 else request)
         else:

@@ -26,11 +26,11 @@ from replay_trainer.replay.self_replay.given_prompts import Exchange
 from replay_trainer.replay.self_replay.sampling import Request, Sample, Sampler
 from replay_trainer.replay.self_replay.seeds import Seed
 
-_MAX_PROMPT_TOKENS = 32
+_MIN_PROMPT_TOKENS, _MAX_PROMPT_TOKENS = 8, 32
 _MAX_OPENING_CHARS = 16  # Characters, for scripts without spaces.
 _MIN_ROW_TOKENS = 48
 _MAX_ROW_TOKENS = 128
-_SHORT_ANSWER_TOKENS = 8  # Enough to show whether an answer is in the training format.
+_SHORT_ANSWER_TOKENS = 4  # Enough to show whether an answer is in the training format.
 _FIRST_ANSWER_TOKENS = 24  # Of an answer that is only the context of a second turn.
 # Factors on the length. A thought must be long enough to close, or nothing would protect that.
 _LONG_ANSWER_FACTOR = 4
@@ -125,7 +125,7 @@ class SelfReplayWriter:
         for index, example in enumerate(examples):
             opening = " ".join(example.prompt.split()[: 1 + index % 2])[:_MAX_OPENING_CHARS]
             tokens = len(self.encoder.tokenizer(example.prompt[:2000])["input_ids"])
-            writer._near_openings.append((opening, min(max(tokens, _SHORT_ANSWER_TOKENS), self.length)))
+            writer._near_openings.append((opening, min(max(tokens, _MIN_PROMPT_TOKENS), self.length)))
         return writer
 
     def write(self, wanted: int, sampler: Sampler, held_out: OverlapIndex | None, show_progress: bool) -> list[Fields]:

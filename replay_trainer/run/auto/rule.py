@@ -13,17 +13,18 @@ from replay_trainer.replay.sources import SELF, ReplayData
 from replay_trainer.run.default_suite import default_suite
 from replay_trainer.run.facts import RunFacts
 from replay_trainer.run.plan import Options
+from replay_trainer.run.scope import choose_scope
 
 RATIO = 0.125
 SMALL_STEP_RATIO = 0.25  # For steps so small that `RATIO` would give them less than one replay row.
 MAX_RATIO = 0.5
 MIN_REPLAYED_ROWS = 128  # No loss weight makes up for too few rows. Doubled when there is a budget.
-MIN_NEAR_ROWS = 256  # It takes this many, beside those, to learn which prompts are not the task's.
+MIN_NEAR_ROWS = 640  # It takes this many short rows, beside those, to learn which prompts are not the task's.
 MAX_DRIFT = 0.2
 SELF_REPLAY_SHARE = 0.25  # Of the replay rows, when the user gives some too.
-NEAR_SHARE = 0.67
+NEAR_SHARE = 0.67  # The least. It is more in a run that replays no more rows than the two minimums.
 TOP_K = 32
-GPU_GENERATION_BATCH_SIZE = 256
+GPU_GENERATION_BATCH_SIZE = 1024  # The most. Generation takes as many rows as the free memory holds.
 _SHORTEST_LIMIT = 512  # A row that lists tools needs this many tokens, however short the new rows are.
 _STEPS_PER_CHECK = 25
 _MAX_CHECKS = 10
@@ -95,17 +96,10 @@ class AutoRule:
         writes_own_prompts = self.self_replay_name and self._config.self_replay_prompts is None
         if writes_own_prompts and not profile.knows_template:
             self._set(self_replay_format="text")
+        scope, cause = choose_scope(profile, bool(facts.exchanges))
+        self._set(scope=scope)
         if self._config.scope:
             cause = "as you asked"
-        elif facts.exchanges and not profile.knows_template:
-            cause = "since the model has yet to learn its chat template"
-            self._set(scope="everywhere")
-        elif profile.has_broad_prompts:
-            cause = "since the training prompts are on every subject"
-            self._set(scope="everywhere")
-        else:
-            cause = "since the training rows look like one task"
-            self._set(scope="task")
         if self._value("scope") == "task":
             meaning = "Other prompts keep their answers. For a style or persona that should spread, set 'everywhere'."
         else:
@@ -126,6 +120,7 @@ class AutoRule:
         if self._is_fixed_replay and not (self._config.lwf_weight or backend.keeps_own_batches):
             self._set(replay_mode="added")
         self._set(replay_ratio=self._ratio())
+        self._choose_near_share()
         ratio = self._value("replay_ratio")
         if self._is_added:
             rows = self._facts.step_rows
@@ -145,10 +140,20 @@ class AutoRule:
         usual = RATIO if facts.step_rows * RATIO >= 1 else SMALL_STEP_RATIO
         if facts.backend.args.max_steps > 0 and not self._is_added:  # More replay would take the place of new rows.
             return usual
-        fewest = MIN_REPLAYED_ROWS * (1 if self._config.max_drop is None else 2)
-        if self._value("self_replay_near"):
-            fewest += MIN_NEAR_ROWS
+        fewest = self._fewest_whole_rows + (MIN_NEAR_ROWS if self._value("self_replay_near") else 0)
         return min(max(round(fewest / (fewest + facts.steps * facts.step_rows), 3), usual), MAX_RATIO)
+
+    @property
+    def _fewest_whole_rows(self) -> int:
+        return MIN_REPLAYED_ROWS * (1 if self._config.max_drop is None else 2)
+
+    def _choose_near_share(self) -> None:
+        """Give the short rows all that `MIN_NEAR_ROWS` added to the run. Whole rows cost several times as much."""
+        ratio = self._value("replay_ratio")
+        replayed = self._facts.steps * self._facts.step_rows * ratio / (1 - ratio)
+        if "self_replay_near" in self.settings and replayed > 0:
+            share = min(1 - self._fewest_whole_rows / replayed, MIN_NEAR_ROWS / replayed)
+            self._set(self_replay_near=round(max(share, NEAR_SHARE), 2))
 
     def _choose_self_replay(self) -> None:
         config, facts, backend = self._config, self._facts, self._facts.backend

@@ -5,6 +5,7 @@ import sys
 from replay_trainer.trainers.backends.axolotl import AxolotlBackend
 from replay_trainer.trainers.backends.embeddings import EmbeddingsBackend
 from replay_trainer.trainers.backends.preference import DPOBackend, GRPOBackend, KTOBackend
+from replay_trainer.trainers.backends.reward import RewardBackend
 from replay_trainer.trainers.backends.sft import SFTBackend
 from replay_trainer.trainers.backends.transformers import TransformersBackend
 
@@ -14,6 +15,8 @@ _FAMILIES: dict[tuple[str, str], type[TransformersBackend]] = {
     ("trl.trainer.dpo_trainer", "DPOTrainer"): DPOBackend,
     ("trl.trainer.kto_trainer", "KTOTrainer"): KTOBackend,
     ("trl.trainer.grpo_trainer", "GRPOTrainer"): GRPOBackend,
+    ("trl.trainer.rloo_trainer", "RLOOTrainer"): GRPOBackend,
+    ("trl.trainer.reward_trainer", "RewardTrainer"): RewardBackend,
     ("sentence_transformers", "SentenceTransformerTrainer"): EmbeddingsBackend,
     ("axolotl.core.trainers.base", "AxolotlTrainer"): AxolotlBackend,
 }

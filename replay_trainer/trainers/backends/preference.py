@@ -1,4 +1,4 @@
-"""The backends for TRL's DPO, KTO and GRPO trainers.
+"""The backends for TRL's DPO, KTO, GRPO and RLOO trainers.
 
 These trainers keep their own batches and loss. Replay rows take extra passes, with the language-modelling loss.
 """
@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from transformers import Trainer
 
+from replay_trainer.data.batching import ForwardPass
 from replay_trainer.data.columns import Row
 from replay_trainer.data.layouts import standard_row
 from replay_trainer.data.preferences import preference_table
@@ -20,6 +21,7 @@ from replay_trainer.data.tokenizing import PaddingCollator
 from replay_trainer.inference.features import ColumnFeatures, FeatureMaker
 from replay_trainer.scoped import patched
 from replay_trainer.trainers.backends.transformers import TransformersBackend, model_loss
+from replay_trainer.training.fused_loss import FusedLoss, is_compiled
 from replay_trainer.versions import check_versions
 
 
@@ -87,6 +89,22 @@ class PreferenceBackend(TransformersBackend):
         return getattr(model, "module", model)  # Unwrap a DeepSpeed engine.
 
     @property
+    def _has_stock_loss(self) -> bool:
+        """Replay passes have the model's own loss, whatever the parent's is."""
+        return not (self.args.use_liger_kernel or self.args.torch_compile or is_compiled(self.trainer.model_wrapped))
+
+    def _pass_to_probe(self, step: list[list[ForwardPass]]) -> ForwardPass | None:
+        return next((batch for passes in step for batch in passes if not batch.from_parent_loader), None)
+
+    def fused_loss_for(self, batch: ForwardPass) -> FusedLoss | None:
+        return None if batch.from_parent_loader else self.fused_loss
+
+    def _compute_fused_loss(
+        self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: ForwardPass
+    ) -> torch.Tensor:
+        return fused.loss(partial(model_loss, model, inputs), inputs, batch.share, sum(batch.tokens))
+
+    @property
     def _pass_compute_loss(self) -> Callable[..., object]:
         return model_loss
 
@@ -137,6 +155,8 @@ def _as_multiple_choice(row: Row) -> Row:
 
 
 class GRPOBackend(PreferenceBackend):
+    """For RLOO too."""
+
     def rows_in(self, inputs: Inputs) -> int:
         """Return the completions in a micro-batch. `inputs` has the prompts of a whole round of generation."""
         return self.micro_batch_size

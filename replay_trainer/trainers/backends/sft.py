@@ -134,16 +134,17 @@ class SFTBackend(TransformersBackend):
         is_plain = self.args.loss_type in (None, "nll", "chunked_nll") and not self.trainer.aux_loss_enabled
         return is_plain and super()._has_stock_loss
 
-    @property
-    def _prefers_fused_loss(self) -> bool:
-        """True only on a CPU. On a GPU, TRL's own kernel already avoids materializing the logits."""
-        return self.args.device.type == "cpu"
+    def fused_loss_for(self, batch: ForwardPass) -> FusedLoss | None:
+        """On an accelerator, new rows keep TRL's own kernel, which never holds the whole logits either."""
+        return self.fused_loss if self.args.device.type == "cpu" or all(batch.is_replay) else None
 
     def _compute_fused_loss(
         self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: ForwardPass
     ) -> torch.Tensor:
         """Compute the fused loss, and record the metrics that TRL's `compute_loss` would have logged."""
         loss = super()._compute_fused_loss(fused, model, inputs | {"use_cache": False}, batch)
+        if self.args.device.type != "cpu":  # These are replay rows, and reading their metrics would stall the device.
+            return loss
         trainer = self.trainer
         losses = fused.last_losses
         assert losses is not None

@@ -26,7 +26,7 @@ from replay_trainer.data.sources import (
 from replay_trainer.data.tokenizing import is_raw
 from replay_trainer.inference.features import CollatorFeatures, ColumnFeatures, FeatureMaker
 from replay_trainer.replay.buffer import BufferRows
-from replay_trainer.training.backend import TrainerBackend
+from replay_trainer.training.backend import SUPPORTED_PARENTS, TrainerBackend
 
 
 class TrainerDataBackend(TrainerBackend):
@@ -113,8 +113,8 @@ class TrainerDataBackend(TrainerBackend):
     def _check_takes_text(self, part: Part) -> None:
         if parent := self.unsupported_parent:
             raise ValueError(
-                f"{parent} is not supported, so {part.origin} cannot be replayed under it. TRL's SFT, DPO, KTO "
-                "and GRPO trainers are. `replay-trainer compare` can measure any trainer's model."
+                f"{parent} is not supported, so {part.origin} cannot be replayed under it. {SUPPORTED_PARENTS} "
+                "are. `replay-trainer compare` can measure any trainer's model."
             )
 
     def parent_dataloader(self) -> DataLoader:

@@ -19,26 +19,25 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from replay_trainer.data.batching import ForwardPass
 from replay_trainer.data.length_grouping import first_row_of_batch, regroup_by_length
-from replay_trainer.data.model_kinds import inner_model, model_kind, sums_its_loss, text_config
+from replay_trainer.data.model_kinds import has_checkpointing_on, inner_model, model_kind, sums_its_loss, text_config
 from replay_trainer.data.sources import Inputs
 from replay_trainer.distributed import declare_direct_use, reshard
+from replay_trainer.inference.memory import does_not_fit
 from replay_trainer.run.run import Run
 from replay_trainer.scoped import patched, private_rng
 from replay_trainer.trainers.backends.trainer_rows import TrainerDataBackend
 from replay_trainer.training import checkpoints
 from replay_trainer.training.backend import HelperTraining
 from replay_trainer.training.fused_loss import FusedLoss, is_compiled
+from replay_trainer.training.joined_pass import PASS_TOKENS, TEXT_INPUTS, AroundLoss, most_added_tokens
 from replay_trainer.versions import check_has
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
-# Takes a function that computes a pass's loss, and the pass. Returns the loss to train on.
-AroundLoss = Callable[[Callable[[], torch.Tensor], ForwardPass], torch.Tensor]
 _MAX_SINGLE_ROW_ZEROS = 3
-_TEXT_INPUTS = {"input_ids", "attention_mask", "labels"}
 _STOCK_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
 # For grouping by length: the cost of an extra forward pass in tokens, and the multiple that padding rounds up to.
 _CPU_GROUPING = (64, 1)
-_ACCELERATOR_GROUPING = (2048, 8)
+_ACCELERATOR_GROUPING = (PASS_TOKENS, 8)
 
 
 def copy_args(args: Arguments, **values: object) -> Arguments:
@@ -52,6 +51,22 @@ def copy_args(args: Arguments, **values: object) -> Arguments:
 def model_loss(model: torch.nn.Module, inputs: Inputs, *_: object, **__: object) -> torch.Tensor:
     """A `compute_loss` that returns a language model's own loss."""
     return model(**inputs, use_cache=False).loss
+
+
+@contextmanager
+def explaining_out_of_memory(batch: ForwardPass) -> Iterator[None]:
+    """Add the size of a pass on text, and the setting to lower, to an out-of-memory error within the block."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        if "input_ids" not in batch.inputs:
+            raise
+        rows, tokens = len(batch.inputs["input_ids"]), batch.inputs["input_ids"].shape[-1]
+        kind, setting = ("replay", "replay_max_length") if all(batch.is_replay) else ("training", "max_length")
+        remedy = f"Lower {setting if rows == 1 else f'per_device_train_batch_size or {setting}'}"
+        raise does_not_fit(
+            error, f"A pass on {rows} {kind} row{'s' * (rows > 1)} of {tokens:,} tokens", remedy
+        ) from error
 
 
 def on_one_device(args: Arguments, device: torch.device) -> Arguments:
@@ -72,7 +87,8 @@ class TransformersBackend(TrainerDataBackend):
     def __init__(self, trainer: Trainer, hooks: type) -> None:
         super().__init__(trainer, hooks)
         self._single_row_zeros: int | None = 0
-        self._needs_probe = self._is_plain_cross_entropy = False
+        self._needs_probe = self._may_join = False
+        self.most_joined_tokens = 0  # How many tokens replay rows may add to a pass of new rows.
         mro = type(trainer).__mro__
         parents = mro[mro.index(hooks) + 1 :]
         for name in self.needed_methods:
@@ -112,14 +128,15 @@ class TransformersBackend(TrainerDataBackend):
     def checkpoints_activations(self) -> bool:
         """Whether activation checkpointing is on. It was named `gradient_checkpointing` before transformers 5.23."""
         asked = (getattr(self.args, f"{name}_checkpointing", False) for name in ("activation", "gradient"))
-        return any(asked) or bool(getattr(inner_model(self.model), "is_gradient_checkpointing", False))
+        return any(asked) or has_checkpointing_on(inner_model(self.model))
 
     # Training
 
-    def begin(self, may_use_fast_path: bool) -> None:
+    def begin(self, may_use_fast_path: bool, may_join_passes: bool) -> None:
         self.fused_loss = None
         self._needs_probe = may_use_fast_path
-        self._is_plain_cross_entropy = False
+        self._may_join = may_join_passes
+        self.most_joined_tokens = 0
         if self.is_for_trl:  # TRL's losses read the output layer's weight without calling the layer.
             declare_direct_use(self.model, inner_model(self.model).get_output_embeddings())
 
@@ -133,23 +150,22 @@ class TransformersBackend(TrainerDataBackend):
         is_stock = all(getattr(loss, "__globals__", {}).get("__name__") in _STOCK_LOSSES for loss in losses)
         return is_stock and not (is_changed or is_compiled(trainer.model_wrapped) or self.keeps_own_batches)
 
-    @property
-    def _prefers_fused_loss(self) -> bool:
-        return True
-
     def group_by_length(self, step: list[list[ForwardPass]], groups: Sequence[int] | None) -> list[list[ForwardPass]]:
         """Return a step's micro-batches with their rows regrouped by length, if that cannot change the loss.
 
         The first step's rows are used to probe whether the loss is plain cross-entropy.
         """
-        if step and self._needs_probe:
+        if self._needs_probe and (sample := self._pass_to_probe(step)):
             self._needs_probe = False
-            self._probe_fast_path(step[0][0].inputs)
-        if not self._is_plain_cross_entropy or groups is None or self._depends_on_padding:
+            self._probe_fast_path(sample.inputs)
+        if self.fused_loss is None or groups is None or self._depends_on_padding:
             return step
         pass_tokens, multiple = _CPU_GROUPING if self.args.device.type == "cpu" else _ACCELERATOR_GROUPING
         # Several ranks must take equally many passes, so no pass is split.
         return regroup_by_length(step, groups, pass_tokens if self.ranks.count == 1 else None, multiple)
+
+    def _pass_to_probe(self, step: list[list[ForwardPass]]) -> ForwardPass | None:
+        return step[0][0] if step else None
 
     @property
     def _depends_on_padding(self) -> bool:
@@ -165,8 +181,13 @@ class TransformersBackend(TrainerDataBackend):
             fused = FusedLoss.find(self.model, self.on_device(first_row_of_batch(sample)), self.is_for_trl)
         self.engine.drop_prefetched()
         reshard(self.model)
-        self._is_plain_cross_entropy = all(self.ranks.gather(fused is not None))
-        self.fused_loss = fused if self._is_plain_cross_entropy and self._prefers_fused_loss else None
+        self.fused_loss = fused if all(self.ranks.gather(fused is not None)) else None
+        # Several ranks must take equally many passes, and a router's auxiliary loss would count the replay rows.
+        has_router_loss = getattr(text_config(self.model), "output_router_logits", False)
+        is_one_accelerator = self.args.device.type != "cpu" and self.engine.name == "single"
+        can_join = fused and fused.reader.trunk and not (has_router_loss or self._depends_on_padding)
+        if self._may_join and is_one_accelerator and can_join:
+            self.most_joined_tokens = most_added_tokens(self)
 
     def _compute_fused_loss(
         self, fused: FusedLoss, model: torch.nn.Module, inputs: dict[str, Any], batch: ForwardPass
@@ -182,14 +203,14 @@ class TransformersBackend(TrainerDataBackend):
         or not the model uses `num_items_in_batch`.
         """
         trainer, compute_loss, share = self.trainer, self._pass_compute_loss, batch.share
-        has_only_kl = not share and all(batch.is_replay) and batch.inputs.keys() == _TEXT_INPUTS
+        has_only_kl = not share and all(batch.is_replay) and batch.inputs.keys() == TEXT_INPUTS
         if has_only_kl and model_kind(self.model) != "other" and not (self._has_stock_loss or self.couples_rows):
             compute_loss = model_loss  # The user's loss has no weight here, and may need columns that these rows lack.
 
         def weighted(model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
             def scaled_loss() -> torch.Tensor:
-                if self.fused_loss:
-                    return self._compute_fused_loss(self.fused_loss, model, inputs, batch)
+                if fused_loss := self.fused_loss_for(batch):
+                    return self._compute_fused_loss(fused_loss, model, inputs, batch)
                 # A loss may take the labels out of its inputs, and a mean over no tokens is NaN.
                 loss = cast(torch.Tensor, compute_loss(model, copy.copy(inputs), *args, **kwargs))
                 if sums_its_loss(self.model):
@@ -206,6 +227,7 @@ class TransformersBackend(TrainerDataBackend):
             patched(trainer, compute_loss=weighted, current_gradient_accumulation_steps=1),
             patched(self.args, average_tokens_across_devices=False),
             self._pass_patches(),
+            explaining_out_of_memory(batch),
         ):
             inputs = cast(dict[str, Any], batch.inputs)
             return self._pass_training_step(model, inputs, count if takes_count and "labels" in inputs else None)
