@@ -22,9 +22,7 @@ plugins:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 nav:
   - README.md
-  - Guides: [protect.md, check.md, repair.md, sequences.md, methods.md]
-  - Training: [choosing.md, auto.md, replay.md, distillation.md, rod.md, penalties.md, trainers.md, data.md]
-  - Measuring: [retention.md, report.md, standard-suite.md, public-benchmarks.md, served-models.md, hub.md]
-  - Running: [installing.md, gpus.md, distributed.md, large-models.md]
-  - Reference: [configuration.md, settings.md, api.md, benchmarks.md]
-  - The project: [architecture.md, contributing.md, changelog.md]
+  - Guides: [protect.md, check.md, repair.md, sequences.md, scale.md, methods.md]
+  - concepts.md
+  - Reference: [settings.md, data.md, trainers.md, techniques.md, measuring.md, reports.md, api.md]
+  - The project: [benchmarks.md, changelog.md, CONTRIBUTING.md]

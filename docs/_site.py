@@ -1,36 +1,21 @@
-"""MkDocs hooks: the reference pages, and the files beside docs/ that the manual links to."""
+"""MkDocs hooks: the API page, and the files beside docs/ that the manual links to."""
 
 import re
-from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 
 from mkdocs.structure.files import File
 
-from replay_trainer import ReplayConfig, RoDConfig, SequenceConfig
-
 ROOT = Path(__file__).parents[1]
 BESIDE = (
     "benchmarks/run_results/*",
     "README.md",
+    "CONTRIBUTING.md",
     "model_cards/**/*.*",
     "recipes/*.*",
     "recipes/*/*.y*ml",
     "benchmarks/*/test.png",
 )
-CONFIGS = (ReplayConfig, RoDConfig, SequenceConfig)
-
-
-def settings():
-    yield "# Settings"
-    seen = set()
-    for config in CONFIGS:
-        yield f"\n## {config.__name__}\n\n{config.__doc__.splitlines()[0]}\n"
-        yield "| Field | Default | Meaning |\n| --- | --- | --- |"
-        for field in (field for field in fields(config) if field.name not in seen):
-            meaning = field.metadata["help"].replace("%%", "%").replace("|", r"\|").replace("<", "&lt;")
-            yield f"| `{field.name}` | `{field.default!r}` | {meaning} |"
-        seen |= {field.name for field in fields(ReplayConfig)}
 
 
 def api():
@@ -43,8 +28,7 @@ def api():
 
 
 def on_files(files, config):
-    for page in (settings, api):
-        files.append(File.generated(config, f"{page.__name__}.md", content="\n".join(page())))
+    files.append(File.generated(config, "api.md", content="\n".join(api())))
     for path in (path for pattern in BESIDE for path in ROOT.glob(pattern)):
         files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))
 

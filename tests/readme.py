@@ -1,4 +1,4 @@
-"""The README's swap, `compare` and `repair` as one script. As a command, it writes that for a cut-down model."""
+"""The README's swap and commands as one script. As a command, it writes that for a cut-down model."""
 
 import re
 import shlex
@@ -29,8 +29,11 @@ def script(model):
     # A tiny tokenizer knows few of their words, and a repair needs rows that differ.
     lines += ["for at, row in enumerate(rows): row['prompt'][0]['content'] += f' w{at % 30}'"]
     lines += ["with open('new.jsonl', 'w') as file: print(*map(json.dumps, rows), sep='\\n', file=file)"]
+    settings = f"model_name_or_path: {model}\ndataset_name: new.jsonl\noutput_dir: by_command\nmax_steps: 2\n"
+    lines += [f"with open('run.yaml', 'w') as file: file.write({settings!r})"]
     for command in commands(ROOT / "README.md"):
         briefly = ["--retention", "smoke", "--limit", "2", *["--distill-steps", "2"] * (command[0] == "repair")]
+        briefly *= command[0] != "sft"
         lines.append(f"assert cli.main({[names.get(word, word) for word in command + briefly]}) != 2")
     return "\n".join(lines)
 

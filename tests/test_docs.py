@@ -2,25 +2,30 @@
 
 import json
 import re
+import runpy
+import shlex
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from accelerate.commands.launch import launch_command_parser
 from datasets import Dataset
 from transformers import ByT5Tokenizer
 from trl import DPOConfig, SFTConfig
 
 import replay_trainer
-from replay_trainer.cli import main
-from replay_trainer.evaluate import Report, write_model_card
+from replay_trainer.cli import launch, main, train
+from replay_trainer.evaluate import Report, compare, write_model_card
 from tests import tiny
 from tests.evaluate.test_compare import save
+from tests.evaluate.test_public_benchmarks import lm_eval  # noqa: F401
 from tests.kinds.trainers import pairs
 from tests.readme import blocks, commands
 from tests.repairing import test_repair as repair_tests
 
 DOCS = Path(__file__).parents[1] / "docs"
+GUIDES = ("protect.md", "check.md", "repair.md", "sequences.md", "scale.md", "methods.md")
+PRETRAINED = r"(EleutherAI|HuggingFaceTB)/[\w-]+"
 
 
 def examples(name):
@@ -35,7 +40,7 @@ def run_page(name, **given):
     if not Path("tiny").exists():
         save(tiny.llama(max_position_embeddings=1024), "tiny")
     for example in examples(name):
-        exec(re.sub(r"(EleutherAI|HuggingFaceTB)/[\w-]+", "tiny", example), given)
+        exec(re.sub(PRETRAINED, "tiny", example), given)
     return given
 
 
@@ -44,52 +49,76 @@ def write_rows(form, *names):
         Path(name).write_text("\n".join(map(json.dumps, tiny.rows(form, 8, seed))))
 
 
-def test_sequences():
-    write_rows("prompt", *(f"{month}.{side}.jsonl" for month in ("march", "april") for side in ("train", "test")))
-    found = run_page("sequences.md")
-    assert found["report"].sequence.tasks == ["march", "april"] and len(found["buffer"]) == 18
-
-
-def test_trainers():
-    write_rows("messages", "general.jsonl", "held_out.jsonl")
-    args = tiny.arguments(DPOConfig, bf16=False, max_steps=2)
-    (trainer := run_page("trainers.md", args=args, pairs=Dataset.from_list(pairs(8, 1)))["trainer"]).train()
-    assert trainer.retention_report().training["trained"]["row_share"] == pytest.approx(0.125, abs=0.02)
-
-
-def test_repair():
+def write_guides_inputs():
+    """The files and folders that the guides name."""
     base, tuned = repair_tests.folders()
-    for name, rows in {"goal": repair_tests.NEW, "old": repair_tests.OLD}.items():
+    for name in ("BASE", "MODEL", "TUNED", "TUNED_1", "TUNED_2", "OUTPUT_DIR", "RUN/checkpoint-1"):
+        shutil.copytree(base if name in ("BASE", "MODEL") else tuned, name)
+        tiny.tokenizer().save_pretrained(name)
+    files = {"new": repair_tests.NEW[:80], "old": repair_tests.OLD[:80], "held_out": repair_tests.HELD_OUT}
+    files |= {"math": repair_tests.HELD_OUT, "dolly": [{"instruction": "w1", "context": "", "response": "w2"}]}
+    for name, rows in files.items():
         Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    args, new = tiny.arguments(SFTConfig, max_steps=2), Dataset.from_list(repair_tests.NEW)
-    found = run_page("repair.md", base=base, tuned=tuned, args=args, new=new)
-    assert found["report"].repair.chosen and found["trainer"].train().metrics["replay/kl_replay"] > 0.1
-
-
-def test_the_other_pages():
-    write_rows("text", "old.jsonl", "math.jsonl", "goal.jsonl")
-    args, new = tiny.arguments(SFTConfig, max_steps=3), tiny.data("text", 8, 9)
-    given = {name: getattr(replay_trainer, name) for name in replay_trainer.__all__}
-    given |= {"model": "tiny", "base": "tiny", "tuned": "tiny", "args": args, "new": new}
-    given |= {"general": "old.jsonl", "held_out": "math.jsonl"}
-    assert run_page("rod.md", **given)["trainer"].retention_report().slices
-    assert run_page("retention.md", **given)["report"].passed and Path("report.json").exists()
-    distilled = run_page("distillation.md", **given)["trainer"]
-    assert distilled.train().metrics["replay/kl_replay"] > 0
-    assert "max_drift" in run_page("auto.md", **given)["trainer"]._replay.methods
-    assert run_page("penalties.md", **given)["second"].ewc_gamma and Path("fisher.safetensors").exists()
-    assert "Shrink" in run_page("methods.md", **given)["trainer"]._replay.reporter.report().training["methods"]
-    assert run_page("configuration.md")["config"].replay_ratio == 0.125
-    assert run_page("check.md", **given)["report"].passed and run_page("choosing.md", **given)["config"].auto
-
-
-def test_protect():
-    for name in ("old", "math"):
-        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, tiny.rows("text", 30, len(name)))))
-    found = run_page(
-        "protect.md", model="tiny", args=tiny.arguments(SFTConfig, max_steps=2), new=tiny.data("text", 8, 9)
+    write_rows(
+        "prompt", "goal.jsonl", *(f"{month}.{side}.jsonl" for month in ("march", "april") for side in ("train", "test"))
     )
-    assert "Retention" in Path("out/README.md").read_text() and "keep_budget" in found["trainer"]._replay.methods
+    for name in ("new.csv", "new.test.csv"):
+        Path(name).write_text("question,answer\n" + "".join(f"w{number} w1,w2\n" for number in range(8)))
+
+
+def run_command(words):
+    """Run a command briefly, and in this process. A launcher's flags need only parse: other tests start real ones."""
+    if words[0] == "accelerate":
+        launched = launch_command_parser().parse_args(words[2:])
+        assert launched.module and (DOCS.parent / launched.config_file).exists()
+        words = ["replay-trainer", *launched.training_script_args]
+    assert words[0] == "replay-trainer", words
+    command = [re.sub(r"^standard.*", "smoke", word) for word in words[1:]]
+    if command[0] == "sft":
+        command = launch._sort_arguments(train.make_parser("sft"), command)[0]
+    briefly = {"self-replay": ["--rows", "2"], "repair": ["--distill-steps", "2", "--retention", "held_out.jsonl"]}
+    briefly["compare"] = ["--limit", "2"] * ("--retention" not in command)
+    if "ifeval" in command:  # Its answers are longer than a tiny model's context.
+        command[1:3] = [str(save(tiny.llama(max_position_embeddings=2048), "long") or "long")] * 2
+    briefly["sft"] = ["--max_steps", "1", "--self_replay_rows", "4", "--self_replay_length", "4", "--bf16", "false"]
+    assert main(command + briefly.get(command[0], [])) != 2, command
+
+
+@pytest.mark.parametrize("name", GUIDES)
+def test_every_block_of_a_guide_runs(name, request):
+    write_guides_inputs()
+    save(tiny.llama(max_position_embeddings=256), "tiny")
+    if name == "check.md":
+        request.getfixturevalue("lm_eval")
+    names = {"model": "tiny", "args": tiny.arguments(SFTConfig, max_steps=3), "new": tiny.data("text", 8, 9)}
+    found = re.findall(r"```(\w*)\n(.*?)```", (DOCS / name).read_text("utf-8"), re.DOTALL)
+    assert found
+    for language, block in found:
+        block = re.sub(PRETRAINED, "tiny", block)
+        if language == "python":
+            exec(block, names)
+        elif language == "yaml":
+            Path(block.split()[1]).write_text(block)
+        else:
+            for line in block.replace("\\\n", "").splitlines():
+                run_command(shlex.split(line))
+
+
+def test_the_references_examples():
+    write_rows("text", "old.jsonl", "math.jsonl", "goal.jsonl")
+    write_rows("messages", "general.jsonl", "held_out.jsonl")
+    write_rows("prompt", "march.train.jsonl", "march.test.jsonl")
+    given = {name: getattr(replay_trainer, name) for name in replay_trainer.__all__}
+    given |= {"model": "tiny", "base": "tiny", "tuned": "tiny", "args": tiny.arguments(SFTConfig, max_steps=3)}
+    given |= {"new": tiny.data("text", 8, 9), "general": "old.jsonl", "held_out": "math.jsonl"}
+    tasks = {name: replay_trainer.Task(name, "march.train.jsonl", "march.test.jsonl") for name in ("march", "april")}
+    found = run_page("techniques.md", **given | tasks)
+    assert found["second"].ewc_gamma and Path("fisher.safetensors").exists() and len(found["buffer"])
+    assert run_page("measuring.md", **given)["ranking"].best and run_page("reports.md", **given)["report"].passed
+    found = run_page(
+        "trainers.md", args=tiny.arguments(DPOConfig, bf16=False, max_steps=2), pairs=Dataset.from_list(pairs(8, 1))
+    )
+    assert found["trainer"].train().metrics["replay/row_share"] == pytest.approx(0.125, abs=0.02)
 
 
 def test_the_notebook():
@@ -102,39 +131,26 @@ def test_the_notebook():
 
 def test_every_page_with_python_is_run():
     named = set(re.findall(r'run_page\(\s*"(.*?)"', Path(__file__).read_text("utf-8")))
-    assert {page.name for page in DOCS.glob("*.md") if examples(page.name)} <= named
+    assert {page.name for page in DOCS.glob("*.md") if examples(page.name)} <= named | set(GUIDES)
 
 
-def test_the_commands(hub):
+def test_the_references_commands(hub):
     """But for those that need a server, or public data."""
-    base, tuned = repair_tests.folders()
-    for name in ("BASE", "MODEL", "TUNED", "TUNED_1", "TUNED_2", "OUTPUT_DIR", "RUN/checkpoint-1"):
-        shutil.copytree(base if name in ("BASE", "MODEL") else tuned, name)
-        tiny.tokenizer().save_pretrained(name)
-    files = {
-        "new": repair_tests.NEW,
-        "goal": repair_tests.counting(9, 7, 28, 3),
-        "old": repair_tests.OLD,
-        "held_out": repair_tests.HELD_OUT,
-    }
-    for name, rows in (files | {"dolly": [{"instruction": "w1", "context": "", "response": "w2"}]}).items():
-        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    write_guides_inputs()
+    compare("BASE", "TUNED", "held_out.jsonl").save("report.json")
     hub.repos["owner/model"] = {"README.md": b"A model."}
-    pages = sorted(DOCS.glob("*.md"), key=lambda page: page.stem == "hub")  # It publishes another's report.
-    pages = [page for page in pages if page.stem not in ("served-models", "public-benchmarks")]
-    found = [command for page in pages for command in commands(page)]
-    for command in found:
-        briefly = {"self-replay": ["--rows", "2"], "repair": ["--distill-steps", "2", "--retention", "held_out.jsonl"]}
-        briefly["compare"] = ["--limit", "2"] * ("--retention" not in command)
-        assert main(command + briefly.get(command[0], [])) != 2, command
-    assert len(found) > 10 and hub.commits
+    found = [command for page in DOCS.glob("*.md") if page.name not in GUIDES for command in commands(page)]
+    for command in (command for command in found if not re.search("http:|ifeval", " ".join(command))):
+        run_command(["replay-trainer", *command])
+    assert len(found) > 8 and hub.commits
 
 
-def test_every_setting_is_described_and_every_link_leads_somewhere():
-    pages = {path: path.read_text("utf-8") for path in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]}
-    manual = "".join(pages.values())
-    configs = fields(replay_trainer.RoDConfig) + fields(replay_trainer.SequenceConfig)
-    assert not [field.name for field in configs if f"`{field.name}`" not in manual]
+def test_the_page_of_settings_is_what_the_code_gives():
+    assert runpy.run_path(str(DOCS / "_settings.py"))["page"]() == (DOCS / "settings.md").read_text("utf-8")
+
+
+def test_every_link_leads_somewhere():
+    pages = {path: path.read_text("utf-8") for path in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]}
     for path, text in pages.items():
         for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([\w-]+))?\)", text):
             linked = (path.parent / target).resolve() if target else path

@@ -60,7 +60,7 @@ else:
 class ReplayConfig(_AllMethodSettings):
     """What protects the model, such as `replay_ratio` or `ewc_lambda`, and the budget for forgetting, `max_drop`.
 
-    docs/configuration.md lists the fields. Each one's `help` metadata describes it too.
+    docs/settings.md lists the fields. Each one's `help` metadata describes it too.
     """
 
     def with_auto_decided(self, has_other_protection: bool) -> Self:

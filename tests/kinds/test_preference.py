@@ -113,28 +113,24 @@ def test_held_out_pairs_are_a_target_of_how_often_the_chosen_answer_is_likelier(
     )
 
 
-def test_by_default_another_trainer_of_trls_trains_unprotected_and_says_so(caplog):
-    tiny.llama().save_pretrained("tiny")
-    trainer = type("Mixed", (ReplayMixin, trl.RLOOTrainer), {})(
-        "tiny",
-        lambda completions, **_: [0.0] * len(completions),
-        args=tiny.arguments(trl.RLOOConfig, bf16=False, max_steps=1, max_completion_length=2),
+def distillation_trainer(**options):
+    if not hasattr(trl, "DistillationTrainer"):
+        pytest.skip("This TRL has no trainer that is not supported.")
+    return type("Mixed", (ReplayMixin, trl.DistillationTrainer), {})(
+        model=tiny.llama(),
+        teacher_model=tiny.llama(1),
+        args=tiny.arguments(trl.DistillationConfig, bf16=False, max_steps=1, max_completion_length=2),
         train_dataset=Dataset.from_dict({"prompt": tiny.sentences(8, 1)}),
         processing_class=tiny.tokenizer(),
+        **options,
     )
-    assert trainer.train().global_step == 1 and "replay cannot run under RLOOTrainer" in caplog.text
+
+
+def test_by_default_another_trainer_of_trls_trains_unprotected_and_says_so(caplog):
+    assert distillation_trainer().train().global_step == 1
+    assert "replay cannot run under DistillationTrainer" in caplog.text
 
 
 def test_another_trainer_of_trls_is_refused_by_name():
-    tiny.llama().save_pretrained("tiny")
-    args = tiny.arguments(trl.RLOOConfig, bf16=False)
-    with pytest.raises(ValueError, match="RLOOTrainer is not supported"):
-        type("Mixed", (ReplayMixin, trl.RLOOTrainer), {})(
-            "tiny",
-            lambda completions, **_: [0.0] * len(completions),
-            args,
-            Dataset.from_list([{"prompt": "w1"}] * 8),
-            processing_class=tiny.tokenizer(),
-            replay_dataset=tiny.rows("text", 4, 1),
-            replay_config=ReplayConfig(replay_ratio=0.5),
-        )
+    with pytest.raises(ValueError, match="DistillationTrainer is not supported"):
+        distillation_trainer(replay_dataset=tiny.rows("text", 4, 1), replay_config=ReplayConfig(replay_ratio=0.5))

@@ -128,8 +128,8 @@ def test_other_tools_formats_are_refused_by_name():
     for name, content in files.items():
         Path(name).parent.mkdir()
         Path(name).write_text(content)
-    for given, name in {"mlx": "MLX's", "export": "the GGUF", "export/tuned.gguf": "the GGUF"}.items():
-        with pytest.raises(ValueError, match=f"{name} format"):
+    for given, name in {"mlx": "MLX's format", "export": "the GGUF file", "export/tuned.gguf": "the GGUF file"}.items():
+        with pytest.raises(ValueError, match=name):
             scored(given)
 
 
