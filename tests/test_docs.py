@@ -51,7 +51,9 @@ def write_rows(form, *names):
 
 def write_guides_inputs():
     """The files and folders that the guides name."""
-    base, tuned = repair_tests.folders()
+    for model in (models := repair_tests.pair()):
+        model.config.max_position_embeddings = 256
+    base, tuned = map(repair_tests.saved, models, ("base", "tuned"))
     for name in ("BASE", "MODEL", "TUNED", "TUNED_1", "TUNED_2", "OUTPUT_DIR", "RUN/checkpoint-1"):
         shutil.copytree(base if name in ("BASE", "MODEL") else tuned, name)
         tiny.tokenizer().save_pretrained(name)
@@ -78,8 +80,9 @@ def run_command(words):
         command = launch._sort_arguments(train.make_parser("sft"), command)[0]
     briefly = {"self-replay": ["--rows", "2"], "repair": ["--distill-steps", "2", "--retention", "held_out.jsonl"]}
     briefly["compare"] = ["--limit", "2"] * ("--retention" not in command)
-    if "ifeval" in command:  # Its answers are longer than a tiny model's context.
-        command[1:3] = [str(save(tiny.llama(max_position_embeddings=2048), "long") or "long")] * 2
+    if {"ifeval", "--load-in-4bit"} & set(command):  # These need a longer context, and wider layers.
+        save(tiny.llama(max_position_embeddings=2048, hidden_size=64, intermediate_size=64), "larger")
+        command[1:3] = ["larger"] * 2
     briefly["sft"] = ["--max_steps", "1", "--self_replay_rows", "4", "--self_replay_length", "4", "--bf16", "false"]
     assert main(command + briefly.get(command[0], [])) != 2, command
 
@@ -87,7 +90,7 @@ def run_command(words):
 @pytest.mark.parametrize("name", GUIDES)
 def test_every_block_of_a_guide_runs(name, request):
     write_guides_inputs()
-    save(tiny.llama(max_position_embeddings=256), "tiny")
+    save(tiny.llama(max_position_embeddings=1024), "tiny")
     if name == "check.md":
         request.getfixturevalue("lm_eval")
     names = {"model": "tiny", "args": tiny.arguments(SFTConfig, max_steps=3), "new": tiny.data("text", 8, 9)}
@@ -115,10 +118,11 @@ def test_the_references_examples():
     found = run_page("techniques.md", **given | tasks)
     assert found["second"].ewc_gamma and Path("fisher.safetensors").exists() and len(found["buffer"])
     assert run_page("measuring.md", **given)["ranking"].best and run_page("reports.md", **given)["report"].passed
-    found = run_page(
-        "trainers.md", args=tiny.arguments(DPOConfig, bf16=False, max_steps=2), pairs=Dataset.from_list(pairs(8, 1))
-    )
+    found = {"args": tiny.arguments(DPOConfig, bf16=False, max_steps=2), "pairs": Dataset.from_list(pairs(8, 1))}
+    preferences, flags = examples("trainers.md")
+    exec(re.sub(PRETRAINED, "tiny", preferences), found)
     assert found["trainer"].train().metrics["replay/row_share"] == pytest.approx(0.125, abs=0.02)
+    exec(flags, found)
 
 
 def test_the_notebook():
@@ -131,7 +135,7 @@ def test_the_notebook():
 
 def test_every_page_with_python_is_run():
     named = set(re.findall(r'run_page\(\s*"(.*?)"', Path(__file__).read_text("utf-8")))
-    assert {page.name for page in DOCS.glob("*.md") if examples(page.name)} <= named | set(GUIDES)
+    assert {page.name for page in DOCS.glob("*.md") if examples(page.name)} <= named | {*GUIDES, "trainers.md"}
 
 
 def test_the_references_commands(hub):

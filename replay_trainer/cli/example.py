@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from transformers.models.auto.modeling_auto import AutoModelForCausalLM
 from trl import SFTConfig
 
 from replay_trainer.cli.hardware import cpu_defaults, has_fast_bfloat16
@@ -28,7 +28,7 @@ _ANSWER_TOKENS = 20
 
 def _trainer(name: str, folder: Path, epochs: int, config: ReplayConfig, retention: object) -> ReplaySFTTrainer:
     is_half = has_fast_bfloat16()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         name,
         dtype=torch.bfloat16 if is_half else torch.float32,
         # On a CPU, SDPA's backward pass in bfloat16 is far slower.

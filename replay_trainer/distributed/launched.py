@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -25,7 +26,7 @@ def launched_ranks() -> Ranks:
     """Return the launched processes, or this one alone."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return Ranks()
-    state = PartialState(cpu=not torch.accelerator.is_available(), timeout=_TIMEOUT)
+    state: Any = PartialState(cpu=not torch.accelerator.is_available(), timeout=_TIMEOUT)
     return Ranks(state.process_index, state.num_processes, state.device)
 
 

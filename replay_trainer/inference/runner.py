@@ -310,11 +310,11 @@ class Runner:
     def _generations(
         self, requests: list[Generation], drafts: Drafts, on_finished: Callable[[], object]
     ) -> list[Answer]:
-        options: dict[str, Any] = {"on_finished": on_finished, "synced": self._is_sharded}
+        options: dict[str, Any] = {"device": self.device, "on_finished": on_finished, "synced": self._is_sharded}
         if all(len(request.input_ids) + token_limit(request) <= self._longest_slot for request in requests):
             options["slots"] = self._slots_for(requests[0])
             options["drafts"] = [self._draft_for(request, drafts) for request in requests]
-        write = partial(greedy_answers, self.model, self.encoder, device=self.device, **options)
+        write: Callable[..., list[Answer]] = partial(greedy_answers, self.model, self.encoder, **options)
         is_one_batch = "slots" in options or self._is_sharded
         by_index: dict[int, Answer] = {}
         for batch in [list(range(len(requests)))] if is_one_batch else self._padded_batches(requests):

@@ -1,6 +1,7 @@
 """Finding, loading and describing a model and its tokenizer, from a folder, a Hub id or memory."""
 
 import os
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -174,7 +175,7 @@ class StoredModel:
 def _read_config(argument: str, location: Location) -> transformers.PreTrainedConfig:
     try:
         return AutoConfig.from_pretrained(location.folder, **location.options)
-    except (OSError, ValueError, KeyError, IndexError) as error:
+    except (OSError, ValueError, KeyError, IndexError, struct.error) as error:
         if location.gguf_file:
             raise ValueError(
                 f"{argument}: transformers cannot read the GGUF file {location.gguf_file}: {error!r}. Serve it, "

@@ -118,8 +118,9 @@ def train(
     )
     longest = max(len(row["input_ids"]) for row in (*old, *(entry.row for entry in new)))
     batch_size, accumulation = _batch_shape(math.ceil((settings.new_rows + settings.old_rows) / ranks.count), longest)
-    # One epoch covers the whole run.
-    epoch = list(islice(cycle(new), settings.steps * batch_size * accumulation * ranks.count))
+    # One epoch covers the whole run, and no more, so that the rows are trained on equally often.
+    rows_in_run = settings.steps * batch_size * accumulation * ranks.count
+    epoch = list(islice(cycle(new), -(-rows_in_run * settings.new_rows // (settings.new_rows + settings.old_rows))))
     device = ranks.device or input_device(model)
     _prepare_model(model, device, settings.is_half_precision)
     with (

@@ -341,13 +341,11 @@ def test_added_tokens_are_kept(kind):
 
 def test_a_sequence_to_sequence_model_in_half_precision():
     rows = tiny.rows("pairs", 40, 1)
-    old = tiny.rows("pairs", 40, 2)
-    trainer = transformers.Trainer(
-        tiny.t5(), tiny.arguments(optim="adamw_torch", learning_rate=0.01), tiny.collator(), rows
-    )
-    trainer.train()
-    base = saved(tiny.t5(), "base")
-    tuned = saved(trainer.model.bfloat16(), "tuned")
+    old, model, base, tuned = tiny.rows("pairs", 40, 2), tiny.t5(), "base", "tuned"
+    for folder, learned, dtype in ((base, old, torch.float32), (tuned, rows, torch.bfloat16)):
+        args = tiny.arguments(optim="adamw_torch", learning_rate=0.01, max_steps=30)
+        transformers.Trainer(model, args, tiny.collator(), learned).train()
+        saved(copy.deepcopy(model).to(dtype), folder)
     with pytest.raises(ValueError, match="cannot write its own inputs"):
         repair(base, tuned, rows)
     assert run_repair(base, tuned, rows, old, retention_dataset=None, keep_gain=0.1).repair.chosen

@@ -128,6 +128,6 @@ def test_everyday_requests_keep_off_the_subjects_of_the_training_prompts():
     def requests(*task_words):
         return [seed.prompt for seed in islice(seeds_near([("How", 8)], task_words, 0), 600) if seed.prompt]
 
-    assert len(requests()) == 200 and "flight" in " ".join(requests())
+    assert len(requests()) == 300 and "flight" in " ".join(requests())
     assert "flight" not in " ".join(requests("my", "flight"))
     assert not requests(*" ".join(built_in_prompts()["everyday_subjects"]["event"]).split())

@@ -125,7 +125,7 @@ def test_a_field_that_is_set_wins():
 
 @pytest.mark.parametrize(
     ("epochs", "settings", "replayed"),
-    [(1, {}, 40), (12, {}, 384), (12, {"self_replay_near": 0}, 128), (20, {"max_drop": 1}, 512), (70, {}, 400)],
+    [(1, {}, 40), (30, {}, 768), (12, {"self_replay_near": 0}, 128), (30, {"max_drop": 1}, 896), (140, {}, 800)],
 )
 def test_a_short_run_replays_more_but_never_over_half(epochs, settings, replayed):
     ratio = chosen(make(auto(**settings), arguments={"max_steps": -1, "num_train_epochs": epochs}))["replay_ratio"]

@@ -116,7 +116,7 @@ def check_reference(reference: StoredModel | torch.nn.Module, policy: SelectionP
     tokenizer = policy.backend.tokenizer
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     if isinstance(reference, StoredModel):
-        config = reference.config
+        config: object = reference.config
         reference_tokenizer = reference.tokenizer()
     else:
         name = getattr(inner_model(reference), "name_or_path", "")

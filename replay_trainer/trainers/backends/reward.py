@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import datasets
 import torch
@@ -52,7 +52,7 @@ class RewardBackend(TransformersBackend):
             raise ValueError(f"{argument} needs pairs, with 'chosen' and 'rejected'. It has {table.column_names}.")
         pairs = preference_table(table, argument, self.encoder().has_chat_template, takes_labels=False)
         with without_progress_bars():
-            prepared = self.prepare_dataset(pairs, self.tokenizer, self.args, argument)
+            prepared = cast(datasets.Dataset, self.prepare_dataset(pairs, self.tokenizer, self.args, argument))
         if not len(prepared):
             raise ValueError(f"Every pair of {argument} is longer than max_length. Raise that, or give shorter pairs.")
         return prepared
@@ -67,7 +67,8 @@ class RewardBackend(TransformersBackend):
 
         def collate(rows: list[Row]) -> Inputs:
             is_tokenized = "chosen_ids" in rows[0]
-            return self.trainer.data_collator(rows if is_tokenized else list(self._tokenized_pairs(rows, "a slice")))
+            pairs = rows if is_tokenized else self._tokenized_pairs(rows, "a slice")
+            return self.trainer.data_collator([dict(pair) for pair in pairs])
 
         return collate
 
