@@ -1,9 +1,11 @@
 """`replay-trainer example`: tunes a small model twice, plainly and with protection, and shows what each then says."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import ProgressCallback
 from transformers.models.auto.modeling_auto import AutoModelForCausalLM
 from trl import SFTConfig
 
@@ -22,11 +24,16 @@ from replay_trainer.run.cards import PRIVATE_PAGE
 from replay_trainer.trainers.sft import ReplaySFTTrainer
 
 QUESTIONS = ("What is the capital of France?", "Can you help me capture a screenshot?")
-_PROTECTED_EPOCHS, _PLAIN_EPOCHS = 3, 1  # One is enough for plain training to do its damage.
+_PROTECTED_EPOCHS, _PLAIN_EPOCHS = 2, 0.5  # Half of one is enough for plain training to do its damage.
 _ANSWER_TOKENS = 20
 
 
-def _trainer(name: str, folder: Path, epochs: int, config: ReplayConfig, retention: object) -> ReplaySFTTrainer:
+class _BarOnly(ProgressCallback):
+    def on_log(self, *_: Any, **__: Any) -> None:
+        """Print no metrics, which would bury the answers."""
+
+
+def _trainer(name: str, folder: Path, epochs: float, config: ReplayConfig, retention: object) -> ReplaySFTTrainer:
     is_half = has_fast_bfloat16()
     model = AutoModelForCausalLM.from_pretrained(
         name,
@@ -35,12 +42,14 @@ def _trainer(name: str, folder: Path, epochs: int, config: ReplayConfig, retenti
         attn_implementation=None if torch.accelerator.is_available() else "eager",
     )
     settings: dict[str, Any] = cpu_defaults(SFTConfig) | {"bf16": is_half, "num_train_epochs": epochs}
-    args = SFTConfig(
-        str(folder), learning_rate=1e-3, save_strategy="no", logging_strategy="no", report_to="none", **settings
-    )
+    settings |= {"learning_rate": 1e-3, "per_device_train_batch_size": 4}
+    args = SFTConfig(str(folder), save_strategy="no", logging_strategy="no", report_to="none", **settings)
     rows = load_rows(example_path("tickets.train"))
     with without_progress_bars():
-        return ReplaySFTTrainer(model, args, train_dataset=rows, retention_dataset=retention, replay_config=config)
+        trainer = ReplaySFTTrainer(model, args, train_dataset=rows, retention_dataset=retention, replay_config=config)
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(_BarOnly)
+    return trainer
 
 
 def _answers(trainer: ReplaySFTTrainer) -> list[str]:
@@ -66,8 +75,10 @@ def run(model: str, folder: Path) -> int:
 
     print("\n2. The same trainer, with its default protection", flush=True)
     retention = [example_path("tickets.test"), "smoke:tiny"]
-    trainer = _trainer(model, folder, _PROTECTED_EPOCHS, ReplayConfig(lora_rank=16), retention)
-    trainer.train()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "These slices need a chat template with tools")  # The card says so too.
+        trainer = _trainer(model, folder, _PROTECTED_EPOCHS, ReplayConfig(lora_rank=16, retention_steps=0), retention)
+        trainer.train()
     trainer.create_model_card(model_name=folder.name)
     trainer.save_model()
     report = trainer.retention_report()
