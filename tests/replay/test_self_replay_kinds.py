@@ -83,15 +83,25 @@ def test_only_an_answer_that_ended_has_an_end_token():
 
 def test_a_chat_model_writes_every_kind_of_row_that_its_template_has_a_place_for():
     rows = write(bytewise.llama(max_position_embeddings=2048), bytewise.tokenizer(), 100)
-    assert {"tools", "system prompts", "turns", "instructions", "languages", "code"} <= {row["topic"] for row in rows}
-    assert all('"parameters"' in given for given, _ in by_topic(rows, "tools"))
+    assert {"system prompts", "turns", "instructions", "languages", "code"} <= {row["topic"] for row in rows}
     assert all(given.startswith("<system>") for given, _ in by_topic(rows, "system prompts"))
     assert all(given.count("<user>") >= 2 for given, _ in by_topic(rows, "turns"))
     assert any("<user>" not in row["segments"][0]["text"] for row in rows)
     assert max(len(row["segments"][1]["ids"]) for row in rows) >= 32
 
-    without_tools = bytewise.tokenizer(bytewise.TEMPLATE.replace("if tools", "if false"))
-    assert not by_topic(write(bytewise.llama(), without_tools, 40), "tools")
+
+def test_prompts_with_tools_are_replayed_only_for_a_model_that_calls_them():
+    call = " ".join(tool["name"] for tool in built_in_prompts()["tools"])
+
+    def tool_rows(chance, template=bytewise.TEMPLATE):
+        tokenizer = bytewise.tokenizer(template, words=[call, "Hello"])
+        script = {ANSWER: {call: chance, "Hello": 1 - chance}} | says(call, END) | says("Hello", END)
+        return by_topic(write(bytewise.scripted(tokenizer, script), tokenizer, 100), "tools")
+
+    rows = tool_rows(0.5)
+    assert all('"parameters"' in given for given, _ in rows)
+    assert rows[0][1] == f"{call}<end>" and "Hello<end>" in [answer for _, answer in rows]
+    assert not tool_rows(1e-9) and not tool_rows(0.5, bytewise.TEMPLATE.replace("if tools", "if false"))
 
 
 @pytest.mark.parametrize(("answer", "is_kept"), [("I cannot help with that.", True), ("Here is how.", False)])

@@ -135,6 +135,7 @@ class SelfReplayWriter:
             held_out: The retention items. Rows that resemble one are unusable.
         """
         rows: dict[str, Fields] = {}
+        self._has_called_a_tool = False
         seeds = islice(self._seeds(), _MAX_ATTEMPTS_PER_ROW * wanted)
         bar = tqdm(desc="Writing replay rows", total=wanted, unit=" rows", disable=not show_progress, leave=False)
         with bar:
@@ -315,8 +316,10 @@ class SelfReplayWriter:
             return "not refused"
         if seed.kind == "thoughts" and not thought_of(self._decode(written.ids), self._opens_thought(written.context)):
             return "no thought"
-        if seed.tools and not self._keeps_wording and not any(one["function"]["name"] in answer for one in seed.tools):
-            return "no tool call"
+        if any(tool["function"]["name"] in answer for tool in seed.tools):
+            self._has_called_a_tool = True
+        elif seed.tools and not (self._keeps_wording and self._has_called_a_tool):
+            return "no tool call"  # These are the longest rows, and a model that never calls a tool has none to lose.
         row: Fields = {"prompt": prompt, "completion": answer}
         if seed.kind in ("documents", "prompts"):
             row = {"text": seed.opening + self._continuation(written.context, Sample(written.ids, is_cut=True))}
