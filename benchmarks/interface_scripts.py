@@ -108,8 +108,8 @@ def generate(model):
 
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     start = transformers.AutoTokenizer.from_pretrained(model)("The", return_tensors="pt")
-    for _ in range(len(rows("new")) // 32):
-        loaded.generate(**start, do_sample=True, top_k=0, max_new_tokens=32, num_return_sequences=32)
+    for _ in range(len(rows("new")) // 16):
+        loaded.generate(**start, do_sample=True, top_k=0, max_new_tokens=32, num_return_sequences=16)
 
 
 def tokenize(model):

@@ -97,8 +97,8 @@ def seconds_of(name, model, folder, count, limit=None):
 def main():
     flags = parser(__doc__)
     flags.add_argument("interfaces", nargs="*", default=list(PEERS), help=f"by default all: {', '.join(PEERS)}")
-    flags.add_argument("--model", default="EleutherAI/pythia-70m")
-    flags.add_argument("--rows", type=int, default=32)
+    flags.add_argument("--model", default="EleutherAI/pythia-31m")
+    flags.add_argument("--rows", type=int, default=16)
     given = flags.parse_intermixed_args()
     source = read(given.data / "sequence/agnews.train.jsonl")
     source = [{"prompt": " ".join(row["prompt"].split()[:16]), "completion": row["completion"]} for row in source]
