@@ -21,8 +21,7 @@ def default_suite(options: Options, facts: RunFacts) -> str | None:
         return None
     if (facts.encoder.context or SUITE_MAX_LENGTH) < SUITE_MAX_LENGTH:
         return None
-    row_length = facts.lengths[0] if facts.lengths else _ASSUMED_ROW_LENGTH
-    tokens = facts.steps * facts.step_rows * row_length
+    tokens = facts.steps * facts.step_rows * (facts.row_tokens or _ASSUMED_ROW_LENGTH)
     return next(name for name, fewest in _FEWEST_TOKENS.items() if tokens >= fewest)
 
 

@@ -10,6 +10,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from replay_trainer.data.columns import Row
 from replay_trainer.data.model_kinds import IGNORED, inner_model, is_regression
 from replay_trainer.data.rows import can_be_read_twice, each_row, size_of
 from replay_trainer.distributed import whole_shape
@@ -20,6 +21,7 @@ from replay_trainer.scoped import private_rng
 from replay_trainer.training.backend import TrainerBackend
 
 _SAMPLED_ROWS = 128
+_TOKEN_COLUMNS = ("input_ids", "prompt_ids", "completion_ids", "chosen_ids", "rejected_ids")
 _ADAM_BYTES = 8  # For each weight that trains.
 _ACTIVATION_SHARE = 0.25  # Of the device's memory.
 
@@ -102,17 +104,23 @@ class RunFacts:
         return args.max_steps if args.max_steps > 0 else round(args.num_train_epochs * size / self.step_rows)
 
     @cached_property
-    def lengths(self) -> tuple[float, float] | None:
-        """The median number of tokens, and of labelled tokens, in a new row. None unless the rows are tokenized."""
+    def _sampled_rows(self) -> list[Row]:
         rows = self.backend.trainer.train_dataset
         if rows is None or not can_be_read_twice(rows) or not self.is_language_model:
-            return None
+            return []
         with private_rng(0):
-            sample = list(islice(each_row(rows), _SAMPLED_ROWS))
-        if not sample or not all(isinstance(row, Mapping) and "input_ids" in row for row in sample):
-            return None
-        labelled = [sum(int(label != IGNORED) for label in row.get("labels", row["input_ids"])) for row in sample]
-        return median(len(row["input_ids"]) for row in sample), median(labelled)
+            return [row for row in islice(each_row(rows), _SAMPLED_ROWS) if isinstance(row, Mapping)]
+
+    @cached_property
+    def row_tokens(self) -> float:
+        """The median number of tokens in a new row or a preference pair. It is 0 unless the rows are tokenized."""
+        return median([sum(len(row.get(name, ())) for name in _TOKEN_COLUMNS) for row in self._sampled_rows] or [0])
+
+    @cached_property
+    def labelled_tokens(self) -> float:
+        """The median number of labelled tokens in a new row. It is 0 unless the rows have `input_ids`."""
+        labels = [row.get("labels", row["input_ids"]) for row in self._sampled_rows if "input_ids" in row]
+        return median([sum(int(label != IGNORED) for label in row) for row in labels] or [0])
 
     @cached_property
     def _sizes(self) -> tuple[int, int, int]:

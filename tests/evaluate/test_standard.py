@@ -220,6 +220,15 @@ def test_the_trainers_check_grows_with_its_run(steps, items):
     assert len(trainer._replay.context.monitor.suite.slices["math"].items) == items
 
 
+@pytest.mark.parametrize(("letters", "items"), [(4, 4), (200, 20)])
+def test_the_check_of_a_preference_run_is_sized_by_its_pairs(letters, items):
+    pairs = tiny.datasets.Dataset.from_list([{"prompt": "Say", "chosen": "a" * letters, "rejected": "b" * letters}] * 8)
+    scripted(HELPS).save_pretrained("start")
+    args = tiny.arguments(trl.DPOConfig, max_steps=8, per_device_train_batch_size=8, bf16=False)
+    trainer = ReplayDPOTrainer("start", args=args, train_dataset=pairs, processing_class=TOKENIZER, **tiny.by_hand({}))
+    assert len(trainer._replay.context.monitor.suite.slices["math"].items) == items
+
+
 def test_a_checkpoint_from_before_the_check_resumes_even_without_the_base_model():
     trainer_for(
         scripted(HELPS), TOKENIZER, tiny.arguments(max_steps=1, save_strategy="epoch"), retention_dataset=False

@@ -157,7 +157,7 @@ class AutoRule:
 
     def _choose_self_replay(self) -> None:
         config, facts, backend = self._config, self._facts, self._facts.backend
-        self._set(self_replay_length=generated_row_length(facts.lengths[1] if facts.lengths else 0))
+        self._set(self_replay_length=generated_row_length(facts.labelled_tokens))
         if backend.args.device.type != "cpu":
             self._set(self_replay_batch_size=GPU_GENERATION_BATCH_SIZE)
         if config.self_replay_prompts is None and facts.exchanges and self._value("scope") != "everywhere":
