@@ -129,7 +129,7 @@ def slices(tune, data, split):
         return found | {"task": Slice(rows, target=True)}
     if tune.task == "style":  # Drift on answers includes the style that was asked for.
         openings = [{"prompt": " ".join(row["text"].split()[:16])} for row in documents]
-        found["text"] = Slice(openings, metric="drift", max_new_tokens=48)
+        found["text"] = Slice(openings, metric="drift", max_new_tokens=48, chat=False)
         return found | {"task": begin_with(general_prompts(data, split)[:128], f"^{GREETING[:4]}")}
     if tune.task == "banking":
         return found | {

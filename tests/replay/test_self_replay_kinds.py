@@ -12,6 +12,7 @@ from trl import SFTConfig
 from replay_trainer import ReplayConfig, ReplaySFTTrainer
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks
+from replay_trainer.replay.self_replay.given_prompts import Exchange
 from replay_trainer.replay.self_replay.sampling import Sampler
 from replay_trainer.replay.self_replay.seeds import built_in_prompts, seeds_near
 from replay_trainer.replay.self_replay.writer import SelfReplayWriter
@@ -141,3 +142,15 @@ def test_everyday_requests_keep_off_the_subjects_of_the_training_prompts():
     assert len(requests()) == 300 and "flight" in " ".join(requests())
     assert "flight" not in " ".join(requests("my", "flight"))
     assert not requests(*" ".join(built_in_prompts()["everyday_subjects"]["event"]).split())
+
+
+@pytest.mark.parametrize("has_tools", [True, False])
+def test_some_short_rows_offer_a_tool_if_the_template_has_a_place_for_one(has_tools):
+    tokenizer = bytewise.tokenizer(bytewise.TEMPLATE.replace("if tools", f"if tools and {has_tools}"))
+    model, config = bytewise.llama(tokenizer, max_position_embeddings=2048), ReplayConfig(self_replay_length=8)
+    encoder = Encoder.for_model(model, tokenizer)
+    writer = SelfReplayWriter(encoder, config, None, 0).near([Exchange("Lost card", '{"intent": "card"}')])
+    rows = writer.write(32, Sampler(lambda: model, encoder, config, Ranks(), None), None, show_progress=False)
+    offered = [row["segments"] for row in rows if '"parameters"' in row["segments"][0]["text"]]
+    assert len(offered) == pytest.approx(4 * has_tools, abs=has_tools)
+    assert all(len(answer["ids"]) <= 4 for _, answer in offered)

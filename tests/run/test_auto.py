@@ -180,8 +180,8 @@ def test_the_drift_is_the_kl_on_rows_that_are_never_trained_and_raises_the_weigh
         ours, theirs = (model(ids).logits[0, :-1][at].log_softmax(1) for model in (then, tiny.llama()))
         divergences += (theirs.exp() * (theirs - ours)).sum(1).tolist()
     history = trainer.retention_report().training["drift"]
-    assert history[0]["drift"] == pytest.approx(sum(divergences) / len(divergences), rel=1e-3)
-    assert [(look["step"], look["level"]) for look in history] == [(8, 2), (16, 4)]
+    assert history[1]["drift"] == pytest.approx(sum(divergences) / len(divergences), rel=1e-3)
+    assert [(look["step"], look["level"]) for look in history] == [(1, 1), (8, 2), (16, 4)]
 
     resumed = make(auto(max_drift=1e-3), arguments={"max_steps": 17})
     assert tiny.trained(resumed, resume_from_checkpoint="out/checkpoint-8").equal(whole)

@@ -102,6 +102,24 @@ def test_the_step_scale_is_a_larger_learning_rate_that_the_logs_do_not_show():
     assert chosen(make(arguments=ADAM))["step_scale"] > 1 and "step_scale" not in chosen(make())
 
 
+def test_a_first_update_that_drifts_too_far_makes_the_later_ones_smaller():
+    def run(max_drift, step_scale=1.4, **given):
+        """Return the first drift, the second update's size, and whether the report speaks of it."""
+        config = ReplayConfig(auto=True, max_drift=max_drift, step_scale=step_scale, **BRIEF)
+        trainer = make(config, arguments={"max_steps": 2, "save_strategy": "steps", "save_steps": 1}, **given)
+        last = tiny.trained(trainer)
+        first = transformers.AutoModelForCausalLM.from_pretrained("out/checkpoint-1").parameters()
+        size = float((last - torch.nn.utils.parameters_to_vector(first).detach()).norm())
+        report = trainer.retention_report()
+        return report.training["drift"], size, "first update alone" in str(report)
+
+    (check,), usual, is_noted = run(100)
+    assert not is_noted
+    assert run(check["drift"] / 2.25)[1:] == (pytest.approx(usual / 1.5, rel=1e-3), True)
+    assert run(check["drift"] / 100)[1:] == (pytest.approx(usual / 2, rel=1e-3), True)
+    assert not run(1e-9, step_scale=1)[2] and not run(1e-9, base_model=tiny.llama(seed=1))[2]
+
+
 def test_it_says_what_it_chose_logs_the_drift_and_ends_with_the_overhead(capsys):
     trainer = make(ReplayConfig(**BRIEF), arguments=ADAM | {"logging_steps": 4})
     trainer.train()
@@ -109,7 +127,7 @@ def test_it_says_what_it_chose_logs_the_drift_and_ends_with_the_overhead(capsys)
     assert printed.count("chose how to protect") == 1 and "scope='task'" in printed
     assert re.search(r"Protection added \d+%: \d+ s to write replay rows", printed)
     logs = trainer.state.log_history
-    assert [log["step"] for log in logs if log.get("replay/drift", 0) > 0] == [8, 10]
+    assert [log["step"] for log in logs if log.get("replay/drift", 0) > 0] == [1, 8, 10]
     assert [0 < log["replay/loss"] < log["loss"] for log in logs if "loss" in log] == [True, True]
 
 

@@ -73,10 +73,18 @@ class LimitDrift(Method):
             engine = context.backend.engine
             with engine.ready_to_score(context.base_model) as base, engine.autocast():
                 self._meter = DriftMeter(self._runner(base), self._held_out_rows())
+        # Only such a run can put its drift down to its first update.
+        self._starts_at_teacher = context.is_new_start and not context.backend.base.differs
 
     @property
     def _level(self) -> float:
         return self._history[-1]["level"] if self._history else 1.0
+
+    @property
+    def first_excess(self) -> float:
+        """How many times `max_drift` the first update drifted by itself. It is at least 1."""
+        drift = next((check["drift"] for check in self._history if check["step"] == 1), None)
+        return max((drift or 0) / self.max_drift, 1)
 
     def _apply_level(self) -> None:
         mixer = self.context.mixer
@@ -87,7 +95,7 @@ class LimitDrift(Method):
 
     def on_step_end(self) -> None:
         context, step = self.context, self.context.state.global_step
-        is_due = step in _EARLY_CHECKS or step % _STEPS_BETWEEN_CHECKS == 0
+        is_due = (step == 1 and self._starts_at_teacher) or step in _EARLY_CHECKS or step % _STEPS_BETWEEN_CHECKS == 0
         is_last = step >= context.state.max_steps
         if not (is_due or is_last):
             return
@@ -97,7 +105,9 @@ class LimitDrift(Method):
         if is_last:
             context.log({"replay/drift": drift})
             return
-        level = CONTROLLER.update({"replay": self._level}, {"drift": drift / self.max_drift})["replay"]
+        level = self._level
+        if step > 1:  # The KL has no gradient in the first step, so its weight was not the cause.
+            level = CONTROLLER.update({"replay": level}, {"drift": drift / self.max_drift})["replay"]
         self._history.append({"step": step, "drift": drift if math.isfinite(drift) else None, "level": level})
         self._apply_level()
         context.log({"replay/drift": drift, "replay/kl_weight": max(context.mixer.kl_weights().values())})

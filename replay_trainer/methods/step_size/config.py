@@ -16,7 +16,8 @@ class StepSizeSettings(MethodSettings):
 
     step_scale: float | None = setting(
         None,
-        "A factor on the size of each optimizer step, since replay slows the task. If it is not chosen, 1.",
+        "A factor on the size of each optimizer step, since replay slows the task. If it is not chosen, 1. One over 1 "
+        "is lowered, by at most half, if the first step alone drifts over max_drift.",
         needs=REPLAY,
         fallback=1.0,
     )
@@ -28,7 +29,11 @@ class StepSizeSettings(MethodSettings):
             raise ValueError("step_scale must be above 0. For steps of the usual size, set it to 1.")
 
     def make_methods(self, has_replay: bool) -> list["Method"]:
+        from replay_trainer.methods.steering.drift import LimitDrift
         from replay_trainer.methods.step_size.method import ScaleSteps
 
         methods = super().make_methods(has_replay)
-        return [*methods, ScaleSteps(self.value_of("step_scale"))] if self.is_set("step_scale") else methods
+        if self.is_set("step_scale"):
+            drift = next((method for method in methods if isinstance(method, LimitDrift)), None)
+            methods.append(ScaleSteps(self.value_of("step_scale"), drift))
+        return methods

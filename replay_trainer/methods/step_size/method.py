@@ -1,5 +1,6 @@
 """Multiplies the learning rate while the optimizer steps, so that the scheduler and the logs see the user's."""
 
+import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from replay_trainer.files import Json
 from replay_trainer.methods.base import Method
 from replay_trainer.methods.context import Context
+from replay_trainer.methods.steering.drift import LimitDrift
+from replay_trainer.report.findings import Training
 
 
 class ScaleSteps(Method):
@@ -18,14 +21,22 @@ class ScaleSteps(Method):
 
     Args:
         scale: The factor on the learning rate.
+        drift: Measures the first update. If that alone drifts too far, a factor over 1 is lowered, by at most half.
     """
 
     name = "step_scale"
     can_change_on_resume = True
 
-    def __init__(self, scale: float) -> None:
+    def __init__(self, scale: float, drift: LimitDrift | None = None) -> None:
         self.scale = scale
+        self._drift = drift
         self._hooks = ExitStack()
+
+    @property
+    def _factor(self) -> float:
+        if self._drift is None or self.scale <= 1:
+            return self.scale
+        return self.scale / min(math.sqrt(self._drift.first_excess), 2)  # Drift grows as the square of a step.
 
     def setup(self, context: Context) -> None:
         self._hooks.close()
@@ -39,7 +50,7 @@ class ScaleSteps(Method):
         self._rates.append([group["lr"] for group in optimizer.param_groups])
         if len(self._rates) == 1:
             for group in optimizer.param_groups:
-                group["lr"] = group["lr"] * self.scale
+                group["lr"] = group["lr"] * self._factor
 
     def _restore_rates(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         for group, rate in zip(optimizer.param_groups, self._rates.pop(), strict=True):
@@ -53,3 +64,10 @@ class ScaleSteps(Method):
 
     def summary(self) -> dict[str, Json]:
         return {"step_scale": self.scale}
+
+    def on_report(self, training: Training, notices: list[str]) -> None:
+        if self._factor != self.scale:
+            notices.append(
+                f"The first update alone drifted over max_drift, so later ones were scaled by {self._factor:.2g}, and "
+                f"not by {self.scale:g}. A warm-up or a lower learning rate would forget less."
+            )

@@ -84,7 +84,9 @@ def seeds_for_prompts(prompts: Sequence[str | Messages], seed: int) -> Iterator[
         yield Seed(number, "answers", "yours", prompt=prompt)
 
 
-def seeds_near(openings: Sequence[tuple[str, int]], task_words: Container[str], seed: int) -> Iterator[Seed]:
+def seeds_near(
+    openings: Sequence[tuple[str, int]], task_words: Container[str], seed: int, with_tools: bool = False
+) -> Iterator[Seed]:
     """Yield seeds without end, for prompts that a model could take for the task's.
 
     A quarter begin as a training prompt does, half are short everyday requests, and a quarter are questions about a
@@ -93,8 +95,10 @@ def seeds_near(openings: Sequence[tuple[str, int]], task_words: Container[str], 
     Args:
         openings: The first words of training prompts, each with the most tokens that may follow.
         task_words: The words of the training prompts, in lower case. A request about one of those may be the task's.
+        with_tools: Whether one seed in eight offers a tool. A task's JSON easily takes the place of a call's opening.
     """
     prompts = built_in_prompts()
+    tool_seeds = built_in_seeds({"tools": 1}, seed + 1)
     requests = shuffled_cycle(prompts["everyday"], seed, 1)
     statements = shuffled_cycle(prompts["statements"], seed, 2)
     subjects = {
@@ -105,7 +109,9 @@ def seeds_near(openings: Sequence[tuple[str, int]], task_words: Container[str], 
     cycle = shuffled_cycle(openings, seed)
     for number in count():
         rng = random.Random(f"{seed} {number}")
-        if number % 4 == 2:
+        if number % 8 == 7 and with_tools:
+            yield replace(next(tool_seeds), number=number, kind="near")
+        elif number % 4 == 2:
             question = rng.choice(prompts["questions_about_statements"])
             yield Seed(number, "near", "statements", next(statements), None, _STATEMENT_TOKENS, constraint=question)
         elif number % 2 == 1 and has_subjects:

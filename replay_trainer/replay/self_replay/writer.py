@@ -160,7 +160,7 @@ class SelfReplayWriter:
 
     def _seeds(self) -> Iterator[Seed]:
         if self._near_openings:
-            return seeding.seeds_near(self._near_openings, self._task_words, self.seed)
+            return seeding.seeds_near(self._near_openings, self._task_words, self.seed, self._can_do("tools"))
         if self.prompts:
             return seeding.seeds_for_prompts(self.prompts, self.seed)
         if not self.is_chat:
@@ -318,7 +318,7 @@ class SelfReplayWriter:
             return "no thought"
         if any(tool["function"]["name"] in answer for tool in seed.tools):
             self._has_called_a_tool = True
-        elif seed.tools and not (self._keeps_wording and self._has_called_a_tool):
+        elif seed.kind == "tools" and not (self._keeps_wording and self._has_called_a_tool):
             return "no tool call"  # These are the longest rows, and a model that never calls a tool has none to lose.
         row: Fields = {"prompt": prompt, "completion": answer}
         if seed.kind in ("documents", "prompts"):
