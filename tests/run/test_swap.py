@@ -113,10 +113,9 @@ def test_a_first_update_that_drifts_too_far_makes_the_later_ones_smaller():
         report = trainer.retention_report()
         return report.training["drift"], size, "first update alone" in str(report)
 
-    (check,), usual, is_noted = run(100)
-    assert not is_noted
-    assert run(check["drift"] / 2.25)[1:] == (pytest.approx(usual / 1.5, rel=1e-3), True)
-    assert run(check["drift"] / 100)[1:] == (pytest.approx(usual / 2, rel=1e-3), True)
+    (check,), usual, _ = run(100)
+    assert run(check["drift"] * 1.1)[1:] == (usual, False)
+    assert run(check["drift"] / 1.1)[1:] == (pytest.approx(usual / 2, rel=1e-3), True)
     assert not run(1e-9, step_scale=1)[2] and not run(1e-9, base_model=tiny.llama(seed=1))[2]
 
 

@@ -81,10 +81,9 @@ class LimitDrift(Method):
         return self._history[-1]["level"] if self._history else 1.0
 
     @property
-    def first_excess(self) -> float:
-        """How many times `max_drift` the first update drifted by itself. It is at least 1."""
-        drift = next((check["drift"] for check in self._history if check["step"] == 1), None)
-        return max((drift or 0) / self.max_drift, 1)
+    def first_update_is_over(self) -> bool:
+        """Whether the first update, by itself, drifted over `max_drift`."""
+        return any(check["step"] == 1 and (check["drift"] or 0) > self.max_drift for check in self._history)
 
     def _apply_level(self) -> None:
         mixer = self.context.mixer

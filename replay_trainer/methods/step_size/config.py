@@ -17,7 +17,7 @@ class StepSizeSettings(MethodSettings):
     step_scale: float | None = setting(
         None,
         "A factor on the size of each optimizer step, since replay slows the task. If it is not chosen, 1. One over 1 "
-        "is lowered, by at most half, if the first step alone drifts over max_drift.",
+        "is halved if the first step alone drifts over max_drift.",
         needs=REPLAY,
         fallback=1.0,
     )

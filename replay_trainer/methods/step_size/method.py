@@ -1,6 +1,5 @@
 """Multiplies the learning rate while the optimizer steps, so that the scheduler and the logs see the user's."""
 
-import math
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,7 +20,7 @@ class ScaleSteps(Method):
 
     Args:
         scale: The factor on the learning rate.
-        drift: Measures the first update. If that alone drifts too far, a factor over 1 is lowered, by at most half.
+        drift: Measures the first update. If that alone drifts too far, a factor over 1 is halved.
     """
 
     name = "step_scale"
@@ -34,9 +33,8 @@ class ScaleSteps(Method):
 
     @property
     def _factor(self) -> float:
-        if self._drift is None or self.scale <= 1:
-            return self.scale
-        return self.scale / min(math.sqrt(self._drift.first_excess), 2)  # Drift grows as the square of a step.
+        is_halved = self.scale > 1 and self._drift is not None and self._drift.first_update_is_over
+        return self.scale / 2 if is_halved else self.scale
 
     def setup(self, context: Context) -> None:
         self._hooks.close()
@@ -68,6 +66,6 @@ class ScaleSteps(Method):
     def on_report(self, training: Training, notices: list[str]) -> None:
         if self._factor != self.scale:
             notices.append(
-                f"The first update alone drifted over max_drift, so later ones were scaled by {self._factor:.2g}, and "
+                f"The first update alone drifted over max_drift, so later ones were scaled by {self._factor:g}, and "
                 f"not by {self.scale:g}. A warm-up or a lower learning rate would forget less."
             )
