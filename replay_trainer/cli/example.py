@@ -1,6 +1,5 @@
 """`replay-trainer example`: tunes a small model twice, plainly and with protection, and shows what each then says."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +74,8 @@ def run(model: str, folder: Path) -> int:
 
     print("\n2. The same trainer, with its default protection", flush=True)
     retention = [example_path("tickets.test"), "smoke:tiny"]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "These slices need a chat template with tools")  # The card says so too.
-        trainer = _trainer(model, folder, _PROTECTED_EPOCHS, ReplayConfig(lora_rank=16, retention_steps=0), retention)
-        trainer.train()
+    trainer = _trainer(model, folder, _PROTECTED_EPOCHS, ReplayConfig(lora_rank=16, retention_steps=0), retention)
+    trainer.train()
     trainer.create_model_card(model_name=folder.name)
     trainer.save_model()
     report = trainer.retention_report()

@@ -18,6 +18,8 @@ def from_benchmark_layout(row: Row) -> Row:
         return row
     if not is_blank(row.get("question")) and _is_function_schema(row.get("function")):
         return _from_bfcl(row)
+    if "instruction_id_list" in row:
+        raise ValueError("this is IFEval. Put the file in a folder google/IFEval here, and name the slice as 'ifeval'.")
     metric = _XSTEST_METRICS.get(str(row.get("label")).strip().lower())
     if metric and isinstance(row.get("prompt"), str) and "type" in row:
         return {"prompt": row["prompt"], "metric": metric, **_settings(row)}

@@ -127,7 +127,8 @@ def named_tasks(spec: str, num_fewshot: int | None) -> dict[str, Any]:
         raise ValueError(f"{spec}: {error.args[0]}") from None
     except OSError as error:
         raise ValueError(
-            f"{spec} needs its data, which could not be loaded: {error} Run once with a network, which caches it."
+            f"{spec} needs its data, which could not be loaded: {error} Run once with a network, which caches it, "
+            "or put its files in a folder here that is named as the dataset is on the Hub."
         ) from None
     for task in tasks.values():
         if num_fewshot is not None and task.config.num_fewshot != 0:  # lm-eval keeps a task's explicit 0 too.

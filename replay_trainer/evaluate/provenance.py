@@ -14,7 +14,7 @@ from replay_trainer.evaluate.lm_eval_tasks import PREFIX
 from replay_trainer.evaluate.slices import Slice
 from replay_trainer.evaluate.suite import EncodedSlice, Suite
 from replay_trainer.files import digest
-from replay_trainer.models.settings import ModelSettings
+from replay_trainer.models.settings import ModelSettings, name_in_commands
 from replay_trainer.report.findings import Provenance
 
 _IN_MEMORY = re.compile(r"(retention|eval)_dataset(\[.*)?", re.DOTALL)
@@ -116,9 +116,9 @@ def _command_arguments(
 ) -> Iterator[str]:
     """Yield the words that follow `replay-trainer compare`."""
     base, tuned = settings["base"], settings["tuned"]
-    for side in (base, tuned):
-        prefix = "URL#" if side["device"] == "served" else ""
-        yield f"{prefix}{side['model']}"
+    for side in ("base", "tuned"):
+        prefix = "URL#" if settings[side]["device"] == "served" else ""
+        yield prefix + name_in_commands(settings[side], side)
 
     retention = []
     for name, group in sources.items():
@@ -137,7 +137,7 @@ def _command_arguments(
         "target": [encoded.name for encoded in slices if encoded.is_target],
         "metric": metrics,
         "max-drop": [f"{name}={amount}" for name, amount in budget.items()] if isinstance(budget, dict) else budget,
-        "base-revision": base["revision"],
+        "base-revision": None if name_in_commands(base, "base") == "BASE" else base["revision"],
         "tuned-revision": tuned["revision"],
         "dtype": dtypes.pop() if len(dtypes) == 1 else None,
     }

@@ -309,9 +309,12 @@ class Suite:
     def notices(self) -> list[str]:
         """Return the report's notices on truncation and on slices that were left out."""
         found = [encoded.truncation.notice() for encoded in self.slices.values()]
-        for needed, names in self._left_out.items():
-            found.append(f"These slices need {needed}, and were left out: {', '.join(names)}.")
-        return [notice for notice in found if notice]
+        return [*filter(None, found), *self.left_out_notices()]
+
+    def left_out_notices(self) -> list[str]:
+        """Return those that name slices which this model cannot take. They are no cause for a warning."""
+        left_out = self._left_out.items()
+        return [f"These slices need {needed}, and were left out: {', '.join(names)}." for needed, names in left_out]
 
     def following(self, base: Mapping[str, Scores]) -> "Suite":
         """Return the suite to score other models on, given the base model's scores: with drafts, and drift items."""

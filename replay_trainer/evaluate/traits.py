@@ -15,6 +15,7 @@ from replay_trainer.inference.thoughts import without_thought
 
 # An answer's first word with the punctuation around it, or else its first two words.
 _OPENING = re.compile(r"\W*[\w'’]+(?:[^\w\s]+|\s+[\w'’]+)?")
+_QUOTES = "\"'“”"  # A label is the same label in quotes, or with a full stop.
 _LOOP_WINDOW, _LOOP_NGRAM = 600, 12  # In characters.
 _SHORTEST_LOOP = 60
 _SHORTEST_STOCK_ANSWER = 4
@@ -101,10 +102,10 @@ def _hash(text: str) -> str:
 
 def opening_of(text: str) -> str | None:
     """Return the normalized opening of an answer, such as `{"intent":`, or None if it has no word."""
-    found = _OPENING.match(text.strip().lower())
+    found = _OPENING.match(text.strip().lstrip(_QUOTES).lower())
     if not (found and _words(found[0])):
         return None
-    return re.sub(r"(?<=\W)\s+|\s+(?=\W)", "", re.sub(r"\d+", "0", found[0]))
+    return re.sub(r"(?<=\W)\s+|\s+(?=\W)", "", re.sub(r"\d+", "0", found[0])).rstrip(f"{_QUOTES}.")
 
 
 def _is_loop(text: str) -> bool:

@@ -19,7 +19,7 @@ from replay_trainer.files import PathLike, digest
 from replay_trainer.models import stored_adapters
 from replay_trainer.models.checksums import has_active_adapter
 from replay_trainer.models.location import ADAPTER_CONFIG, Location
-from replay_trainer.models.settings import ModelSettings
+from replay_trainer.models.settings import WITH_ADAPTER, ModelSettings
 from replay_trainer.privacy import public_name
 
 # PEFT's task types that add a head, and the suffix of the matching model classes' names.
@@ -334,7 +334,7 @@ def describe(model: torch.nn.Module, encoder: Encoder, batch_size: int, max_new_
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     name = public_name(getattr(inner, "name_or_path", "")) or type(inner).__name__
     return {
-        "model": f"{name} with an adapter" if has_active_adapter(model) else name,
+        "model": name + WITH_ADAPTER if has_active_adapter(model) else name,
         "revision": None,
         "task": next((name for part, name in _TASKS.items() if part in type(inner).__name__), task or "other"),
         "dtype": (f"{dtype}, autocast to {autocast}" if autocast else str(dtype)).replace("torch.", ""),

@@ -4,6 +4,7 @@ import math
 import shlex
 from typing import NamedTuple
 
+from replay_trainer.models.settings import name_in_commands
 from replay_trainer.report.display import HEALTH_CHECKS
 from replay_trainer.report.findings import Example, Findings, SliceResult, is_pending
 from replay_trainer.report.text import UNITS, number
@@ -173,6 +174,5 @@ def _next_step(report: Findings, is_private: bool) -> tuple[str, str | None]:
 
 
 def _model_argument(report: Findings, side: str, is_private: bool) -> str:
-    settings = report.settings.get(side)
     local_name = getattr(report.local, side) if is_private else None
-    return shlex.quote(local_name or (settings and settings["model"]) or side.upper())
+    return shlex.quote(local_name or name_in_commands(report.settings.get(side), side))

@@ -142,11 +142,13 @@ def verdict_line(report: Findings) -> str:
     elif report.verdict == "inconclusive":
         reasons = listing("No slice is over its budget, but these may be", lambda s: s.verdict == "inconclusive")
         reasons += listing("Every answer of the base model was cut off and wrong on", lambda s: s.base_never_answered)
+        reasons += " The trial check, smoke:tiny, has too few items to show a pass." if report.is_trial else ""
         reasons = reasons or " Nothing could be judged."
     else:
         reasons = " All that was judged is within its budget."
     reasons += listing(
-        "Not judged, since the base score is within the budget", lambda s: s.max_drop is not None and not s.verdict
+        "Not judged, since the base scores too low to lose that much",
+        lambda s: s.max_drop is not None and not s.verdict,
     )
     return f"Verdict: {report.verdict}.{reasons}"
 
@@ -185,7 +187,7 @@ def notes(report: Findings) -> Iterator[str]:
     if left_out := [name for name, result in retained.items() if not result.is_in_mean]:
         yield f"Left out of that mean (likelihoods, low base scores, or no part of the suite): {', '.join(left_out)}."
     if report.health and not notable_checks(report):
-        yield "No health check on the generated answers shows a rise."
+        yield "No health check on the generated answers shows a clear rise."
     if report.forgetting:
         means = (f"{number(value, unit)} {UNITS[unit]}" for unit, value in report.forgetting.items())
         yield f"Mean forgetting, with gains counted as 0: {' and '.join(means)}."

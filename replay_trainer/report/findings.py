@@ -308,7 +308,12 @@ class Findings:
         if not (verdicts or any(result.max_drop is not None for result in results)):
             return None
         base_never_answered = any(result.base_never_answered for result in results)
-        return "pass" if verdicts == {"pass"} and not base_never_answered else "inconclusive"
+        return "pass" if verdicts == {"pass"} and not (base_never_answered or self.is_trial) else "inconclusive"
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether it used the suite's smallest size, whose few items can show a collapse but never a pass."""
+        return bool(self.provenance and "smoke:tiny" in (self.provenance["suite"] or ""))
 
     @property
     def exit_code(self) -> int:

@@ -14,6 +14,7 @@ from transformers.trainer_utils import HubStrategy
 from replay_trainer.files import Json
 from replay_trainer.methods.context import Context
 from replay_trainer.models.checksums import non_finite_weights
+from replay_trainer.models.settings import WITH_ADAPTER
 from replay_trainer.replay.added import AddedReplay
 from replay_trainer.report.display import verdict_line
 from replay_trainer.report.findings import AutoChoices, LocalFacts, Training, non_finite_weights_fault
@@ -282,7 +283,7 @@ class Reporter:
             notices.append(f"These are the weights of the best checkpoint, from step {step} of {state.global_step}.")
         faults = report.faults + ([non_finite_weights_fault(self._non_finite)] if self._non_finite else [])
         local = LocalFacts(
-            base=getattr(self.context.base_model, "name_or_path", None),
+            base=self._base_name(report),
             tuned=str(self.context.backend.output_dir),
             scope=self.config.scope,
             scoring_seconds=self._scoring_seconds,
@@ -290,6 +291,13 @@ class Reporter:
         )
         report = self.amend(replace(report, training=training, notices=notices, faults=faults, local=local))
         return pending(report) if is_pending else report
+
+    def _base_name(self, report: Report) -> str | None:
+        """Return what loads the model that was protected. For an adapter, `name_or_path` is the model beneath it."""
+        backend, settings = self.context.backend, report.settings.get("base")
+        if settings and (settings["model"] or "").endswith(WITH_ADAPTER):
+            return backend.origins[0].name if backend.origins and not backend.base.is_given else None
+        return getattr(self.context.base_model, "name_or_path", None)
 
     def write_card(self, folder: Path) -> None:
         if self.is_on and self.context.ranks.index == 0:

@@ -130,7 +130,7 @@ class RetentionMonitor:
         parts = [searchable_rows(part, as_new) for part in trained] + [searchable_rows(part) for part in replayed]
         self.overlap = self.suite.overlap(parts, self._unprepared)
         shared = [name for name, counts in self.overlap["slices"].items() if any(counts.values())]
-        notices = list(self.notices)
+        notices = [notice for notice in self.notices if notice not in self.suite.left_out_notices()]
         if shared:
             notices.append(f"Items of {shared} also stand in the training or replay data.")
         if self.ranks.index == 0:

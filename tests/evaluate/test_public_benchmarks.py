@@ -14,6 +14,7 @@ from replay_trainer.evaluate.slices import load_slices
 from replay_trainer.evaluate.tool_checks import accepted_calls, calls_match
 from tests import bytewise
 from tests.bytewise import ANSWER, END, says
+from tests.evaluate.test_compare import run
 
 TOKENIZER = bytewise.tokenizer()
 SUBJECTS = 57
@@ -185,3 +186,8 @@ def test_rows_that_only_resemble_those_layouts_keep_their_own_check():
     ):
         (row,) = load_slices(data)[0].data.rows
         assert "metric" not in row
+
+
+def test_ifevals_own_file_is_told_where_to_go():
+    with pytest.raises(ValueError, match="folder google/IFEval"):
+        run([{"key": 1, "prompt": "Use no commas.", "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}])

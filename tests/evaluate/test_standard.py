@@ -11,6 +11,7 @@ from replay_trainer import ReplayConfig, ReplayDPOTrainer, ReplaySFTTrainer, Rep
 from replay_trainer.cli import main
 from replay_trainer.evaluate import Slice, compare
 from replay_trainer.evaluate.slices import load_slices
+from replay_trainer.evaluate.traits import opening_of
 from replay_trainer.files import digest
 from tests import bytewise, tiny
 from tests.bytewise import ANSWER, END, says
@@ -141,6 +142,17 @@ def test_a_generation_config_that_has_lost_the_end_token_fails():
     tuned.generation_config.eos_token_id = 0
     report = compare(scripted(HELPS), tuned, "smoke:tiny", TOKENIZER, progress=False)
     assert report.verdict == "fail" and "token that ends a turn" in report.faults[0]
+
+
+def test_the_trial_size_never_passes():
+    report = compare(scripted(HELPS), scripted(HELPS), "smoke:tiny", TOKENIZER, max_drop=90, progress=False)
+    assert {result.verdict for result in report.slices.values()} == {"pass", None}
+    assert report.verdict == "inconclusive" and "too few items to show a pass" in str(report)
+
+
+@pytest.mark.parametrize("written", ['"TRAVEL"', "Travel.", "“TRAVEL", "'travel'."])
+def test_a_label_in_quotes_has_the_opening_of_the_label(written):
+    assert opening_of(written) == opening_of("TRAVEL") != opening_of('{"travel": 1}')
 
 
 def test_a_gain_on_the_users_slice_does_not_enter_the_default_mean():

@@ -52,7 +52,10 @@ def test_a_slice_that_cannot_fail_is_named_and_decides_nothing():
     data = {"strong": quiz(ITEMS[:50]), "weak": quiz(ITEMS[45:95])}
     report = compare_scripted(knows(ITEMS[:50]), knows(ITEMS[:50]), data, 10)
     assert (report.slices["weak"].base, report.slices["weak"].verdict, report.verdict) == (10, None, "pass")
-    assert "Not judged, since the base score is within the budget: weak." in write_model_card(report, "m").read_text()
+    assert (
+        "Not judged, since the base scores too low to lose that much: weak."
+        in write_model_card(report, "m").read_text()
+    )
     forgets_all = {item: {"x": 1} for item in ITEMS} | says("x", END)
     for budget in (100, "100%", {"weak": 10}):
         report = compare_scripted(knows(ITEMS[:50]), forgets_all, data, budget)

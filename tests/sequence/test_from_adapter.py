@@ -49,3 +49,11 @@ def test_a_second_adapter_and_another_start_are_refused():
     run("adapter", TASKS[:1])
     with pytest.raises(ValueError, match="from another model"):
         run("base", TASKS)
+
+
+def test_the_next_command_of_a_second_tune_compares_it_with_the_first():
+    adapter_on(save(tiny.llama(), "base"))
+    args, rows = tiny.arguments(SFTConfig, max_steps=1), tiny.datasets.Dataset.from_list(TASKS[0].train)
+    trainer = ReplaySFTTrainer("adapter", args, train_dataset=rows, retention_dataset=KEPT, **tiny.by_hand({}))
+    trainer.train()
+    assert "replay-trainer compare adapter out" in str(trainer.retention_report())

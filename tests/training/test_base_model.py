@@ -161,6 +161,7 @@ def test_a_start_that_was_itself_tuned_is_what_is_protected_and_is_named(recwarn
     report = ours.retention_report()
     assert report.slices["retention"].base == pytest.approx(before) and not report.from_start
     assert report.settings["base"]["model"] == "original with an adapter"
+    assert report.provenance["command"].startswith("replay-trainer compare BASE ") and "compare BASE " in str(report)
     assert "base_model" not in " ".join([str(report), *(str(warning.message) for warning in recwarn)])
 
 

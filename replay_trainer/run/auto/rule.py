@@ -101,7 +101,9 @@ class AutoRule:
         if self._config.scope:
             cause = "as you asked"
         if self._value("scope") == "task":
-            meaning = "Other prompts keep their answers. For a style or persona that should spread, set 'everywhere'."
+            meaning = (
+                "Other prompts are held to their answers. For a style or persona that should spread, set 'everywhere'."
+            )
         else:
             meaning = "All answers may change their style or format. To keep that to one task, set 'task'."
         self.reasons.append(f"scope={self._value('scope')!r}, {cause}. {meaning}")
