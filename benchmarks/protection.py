@@ -289,18 +289,19 @@ def table(split, kinds, reference_time):
             for key, digits in (("suite", 1), ("text" if "text" in own else "drift", 3)):
                 text = key in own and "{0:.{3}f} ({1:.{3}f} to {2:.{3}f})"
                 row.append(text.format(own[key]["drop"], own[key]["low"], own[key]["high"], digits) if text else "")
-            row.append(f"{1 - own[key]['drop'] / plains[key]['drop']:.0%}")
+            is_measurable = arm != "plain" and plains[key]["low"] > 0
+            row.append(f"{1 - own[key]['drop'] / plains[key]['drop']:.0%}" if is_measurable else "")
             row.append(", ".join(f"{own[key]['score']:.1f}" for key in own if key.startswith("leaks")))
             public = record.get("public", {})
             row.append(", ".join(f"{key} {one['base']:.0f} → {one['score']:.0f}" for key, one in public.items()))
             row.append(record.get("verdict", ""))
-            seconds = arm != "plain" and record.get("seconds") and reference_time(name)
+            seconds = arm != "plain" and record.get("seconds") and reference_time(name, record)
             rows.append([*row, f"{record['seconds'] / seconds:.2f}×" if seconds else ""])
     header = ["Tune", "Arm", "Task", "Gain kept", "Suite's drop", "Drift or text loss", "Removed", "Leaks"]
     return markdown([*header, "Public benchmarks", "Verdict", "Time"], rows)
 
 
-def time_of_plain(name):
+def time_of_plain(name, _):
     """Only a run of 300 steps is timed. Its plain arm is the stock trainer, with TRL's own loss."""
     return TUNES[name].is_timed and json.loads(next(RESULTS.glob(f"{name}.plain.*.json")).read_text())["seconds"]
 

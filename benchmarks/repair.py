@@ -32,7 +32,8 @@ class Repaired(Exception):
 
 def timed_repair(tune, data, plain, folder, value):
     """It gets the rows that the tune trained on, and nothing else."""
-    record, start = {"hardware": hardware()}, CLOCK()
+    record = {"hardware": hardware(), "tune_seconds": json.loads((plain / "trained.json").read_text())["seconds"]}
+    start = CLOCK()
 
     def keep_model(job, seconds):
         progress = job.progress_so_far
@@ -69,10 +70,9 @@ def lines(tune, data, plain, folder, value):
     return {}
 
 
-def time_of_a_long_tune(name):
-    """The seconds that 1,000 steps of the plain run would take."""
-    plain = json.loads(next(protection.RESULTS.glob(f"{name}.plain.*.json")).read_text())
-    return 1000 * plain["seconds"] / TUNES[name].steps
+def time_of_a_long_tune(name, record):
+    """The seconds that 1,000 steps of the plain run would take, on the machine that made the repair."""
+    return 1000 * record["tune_seconds"] / TUNES[name].steps
 
 
 protection.AFTER_PLAIN |= {"repair": timed_repair, "lines": lines}
