@@ -20,7 +20,7 @@ from replay_trainer import ReplayConfig, ReplayTrainer
 from tests import tiny
 from tests.pretend_devices import pretend_gpus
 
-FIRST_COUNTED, STEPS = 1, 7  # The first step probes the model, and the eighth checks its drift.
+FIRST_COUNTED, STEPS = 2, 7  # The first step probes the model, and it and the eighth check its drift.
 
 
 class Counter(transformers.TrainerCallback):

@@ -205,7 +205,7 @@ def test_a_budget_begins_at_three_times_the_weight_and_eases_off_no_further_than
     assert trainer.retention_report().verdict == "pass"
     (drifting := make(auto(max_drop=50, steering_steps=100, max_drift=1e-9))).train()
     assert "ended at 3," in str(drifting.retention_report())  # 0.5, three times for the budget and twice for the drift.
-    assert [log["replay/kl_weight"] for log in drifting.state.log_history if "replay/kl_weight" in log] == [3]
+    assert [log["replay/kl_weight"] for log in drifting.state.log_history if "replay/kl_weight" in log] == [1.5, 3]
 
 
 @pytest.mark.parametrize(("metric", "budget", "rises"), [("loss", 0.1, False), ("accuracy", 30, True)])
