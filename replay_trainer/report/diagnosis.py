@@ -100,12 +100,17 @@ def _change(result: SliceResult) -> str:
 
 def _trade_off(report: Findings) -> str:
     """Return what the tune gained on its targets, and what it cost on the other slices."""
+    drops = {unit: mean.drop for unit, mean in report.overall.items() if math.isfinite(mean.drop)}
     costs = [
-        f"{number(abs(mean.drop), unit)} {UNITS[unit]} {'better' if mean.drop < 0 else 'worse'}"
-        for unit, mean in report.overall.items()
-        if math.isfinite(mean.drop)
+        f"{number(abs(drop), unit)} {UNITS[unit]} {'better' if drop < 0 else 'worse'}"
+        for unit, drop in drops.items()
+        if float(number(drop, unit)) != 0
     ]
-    sentences = [f"On average it is {' and '.join(costs)} than the base model."] if costs else []
+    sentences = []
+    if costs:
+        sentences.append(f"On average it is {' and '.join(costs)} than the base model.")
+    elif drops:
+        sentences.append("On average it is level with the base model.")
     targets = [
         f"{name} went from {_change(result)} {UNITS[result.unit]}"
         for name, result in report.slices.items()

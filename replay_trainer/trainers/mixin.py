@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -27,7 +28,12 @@ from replay_trainer.run.run import Run
 from replay_trainer.scoped import private_rng
 from replay_trainer.trainers.backends import backend_for
 from replay_trainer.trainers.hooks import StepHooks
-from replay_trainer.trainers.parent_arguments import ParentArguments, hold_out, load_named_adapter
+from replay_trainer.trainers.parent_arguments import (
+    ParentArguments,
+    hold_out,
+    load_named_adapter,
+    without_loading_settings,
+)
 from replay_trainer.training import checkpoints
 
 Mixed = TypeVar("Mixed", bound=type)
@@ -117,7 +123,8 @@ class ReplayMixin(StepHooks):
             backend.origins = load_named_adapter(arguments)
         if self._replay_lora.is_wanted:
             self._add_lora(arguments)
-        super().__init__(*arguments.positional, **kwargs)
+        with without_loading_settings(arguments) if backend.origins else nullcontext():
+            super().__init__(*arguments.positional, **kwargs)
 
         self._replay.attach()
 

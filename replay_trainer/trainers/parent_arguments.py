@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from replay_trainer.data.rows import RowSet, select_rows, size_of
 from replay_trainer.models.loading import StoredModel
 from replay_trainer.models.location import ADAPTER_CONFIG, Location
+from replay_trainer.scoped import patched
 
 # The fallback for when another library has wrapped `Trainer.__init__`, and so hidden its signature.
 _STOCK_ORDER = ["self", "model", "args", "data_collator", "train_dataset", "eval_dataset"]
@@ -83,3 +85,12 @@ def load_named_adapter(arguments: ParentArguments) -> list[Location]:
     if arguments["processing_class"] is None:
         arguments["processing_class"] = stored.tokenizer()
     return [location]
+
+
+def without_loading_settings(arguments: ParentArguments) -> AbstractContextManager[None]:
+    """Hide the `model_init_kwargs` that `load_named_adapter` has applied, or TRL would say that they are ignored."""
+    args = arguments["args"]
+    # The RL trainers load their reward models with the same settings.
+    if getattr(args, "model_init_kwargs", None) is None or arguments["reward_funcs"] is not None:
+        return nullcontext()
+    return patched(args, model_init_kwargs=None)

@@ -379,3 +379,8 @@ def test_a_diverged_model_fails_and_its_report_is_valid_json(mixed):
     json.loads(Path("report.json").read_text(), parse_constant=int)
     assert report.verdict == "fail" and {found.verdict for found in report.slices.values()} == {"fail"}
     assert Report.load("report.json").markdown(include_examples=True) == report.markdown(include_examples=True)
+
+
+def test_a_model_that_has_not_changed_is_called_level_with_its_base():
+    report = compare(tiny.llama(), tiny.llama(), tiny.rows("text", 8, 1), processing_class=tiny.tokenizer())
+    assert "On average it is level with the base model." in str(report)

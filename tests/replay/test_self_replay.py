@@ -12,6 +12,7 @@ from replay_trainer.cli import main
 from replay_trainer.config.weights import SELF_REPLAY
 from replay_trainer.data.tokenizing import Encoder
 from replay_trainer.distributed import Ranks
+from replay_trainer.replay.self_replay import writer
 from replay_trainer.replay.self_replay.sampling import Request, Sampler
 from tests import tiny
 from tests.evaluate.test_compare import save
@@ -46,6 +47,20 @@ def test_samples_follow_the_models_distribution(temperature):
     chances = (model(torch.tensor([[9, 10]])).logits[0, -1] / temperature).softmax(0).tolist()
     for token, chance in enumerate(chances):
         assert counts[token] == pytest.approx(4000 * chance, abs=4 * (4000 * chance) ** 0.5 + 1)
+
+
+def test_the_progress_bar_moves_while_a_batch_is_being_written(monkeypatch):
+    model, passes, passes_at_count = tiny.llama(), [], {}
+    model.register_forward_hook(lambda *_: passes.append(1))
+
+    class Bar(writer.tqdm):
+        def update(self, n=1):
+            self.n += n
+            passes_at_count.setdefault(self.n, len(passes))
+
+    monkeypatch.setattr(writer, "tqdm", Bar)
+    self_replay_trainer(model, self_replay_batch_size=4)
+    assert max(passes_at_count) == 12 and passes_at_count[1] < passes_at_count[6] < passes_at_count[12]
 
 
 def test_rows_depend_on_the_seed_and_not_on_the_batch_size():

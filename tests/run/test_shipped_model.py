@@ -58,6 +58,15 @@ def test_a_trainer_starts_from_an_adapters_folder():
     assert saved.drop != 0
 
 
+def test_loading_settings_reach_an_adapters_base_and_are_not_called_ignored(caplog):
+    settings = {"attn_implementation": "eager"}
+    trainer = sft(adapter_on(save(tiny.llama(), "base")), model_init_kwargs=settings)
+    assert trainer.model.config._attn_implementation == "eager" and trainer.args.model_init_kwargs == settings
+    assert "will be ignored" not in caplog.text
+    sft(transformers.AutoModelForCausalLM.from_pretrained("base"), model_init_kwargs=settings)
+    assert "will be ignored" in caplog.text
+
+
 @pytest.mark.parametrize(("budget", "verdict"), [(1e-3, "fail"), (50, "pass")])
 def test_a_failed_model_does_not_destroy_the_one_that_it_started_from(budget, verdict):
     save(tiny.llama(), "out")

@@ -72,20 +72,26 @@ class Sampler:
     def _model(self) -> torch.nn.Module:
         return self._load_model()
 
-    def sample(self, requests: Sequence[Request], ends: Sequence[int] = ()) -> list[Sample]:
-        """Return one sample for each request. `ends` are tokens that end a sample, beside the model's own."""
+    def sample(
+        self, requests: Sequence[Request], ends: Sequence[int] = (), on_finished: Callable[[], object] = lambda: None
+    ) -> list[Sample]:
+        """Return one sample for each request.
+
+        Args:
+            ends: Tokens that end a sample, beside the model's own.
+            on_finished: Is called for each sample that this rank generates.
+        """
         keys = [digest([*request, ends, self.temperature, "as tokens"]) for request in requests]
         missing = [index for index, key in enumerate(keys) if key not in self._samples]
 
         def draw(batch: list[int]) -> SamplesByKey:
             own = [requests[index] for index in batch]
+            draw_rows = partial(self._draw, ends=ends, on_finished=on_finished)
             # Continuous batching backs off by itself, and the ranks of a sharded model must keep in step.
             if self._fits_slots(own) or is_sharded(self._model):
-                samples = self._draw(own, ends)
+                samples = draw_rows(own)
             else:
-                samples = in_parts_that_fit(
-                    partial(self._draw, ends=ends), own, lambda one: len(one.context) + one.limit
-                )
+                samples = in_parts_that_fit(draw_rows, own, lambda one: len(one.context) + one.limit)
             return {keys[index]: sample for index, sample in zip(batch, samples, strict=True)}
 
         drawn: SamplesByKey = {}
@@ -121,7 +127,9 @@ class Sampler:
         with evaluating(self._model):
             return longest_slot(self._model, self.ranks.device or input_device(self._model))
 
-    def _draw(self, requests: Sequence[Request], ends: Sequence[int]) -> list[Sample]:
+    def _draw(
+        self, requests: Sequence[Request], ends: Sequence[int], on_finished: Callable[[], object]
+    ) -> list[Sample]:
         model = self._model
         tokenizer = self.encoder.tokenizer
         device = self.ranks.device or input_device(model)
@@ -133,7 +141,10 @@ class Sampler:
             """Sample each row's next token by inverse transform sampling, from the row's own random numbers."""
             if not self.temperature:
                 return scores.argmax(1)
-            cumulative = (scores[:, : len(tokenizer)].float() / self.temperature).softmax(1).cumsum(1)
+            # An unnormalized softmax, in place. On a CPU, `softmax` takes three times as long.
+            logits = scores[:, : len(tokenizer)].to(torch.float32, copy=True)
+            logits.sub_(logits.amax(1, keepdim=True)).div_(self.temperature)
+            cumulative = logits.exp_().cumsum_(1)
             if cumulative[:, -1].isnan().any():
                 raise ValueError("The model's outputs are not finite, so it cannot write rows. Try a wider dtype.")
             chosen = torch.searchsorted(
@@ -147,6 +158,7 @@ class Sampler:
                 choose,
                 extra_end_tokens=ends,
                 slots=self.batch_size if self._fits_slots(requests) else 0,
+                on_finished=on_finished,
                 synced=is_sharded(model),
             )
             completions = generate(model, self.encoder, [request.context for request in requests], device, settings)

@@ -6,7 +6,7 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -137,20 +137,27 @@ class SelfReplayWriter:
         rows: dict[str, Fields] = {}
         self._has_called_a_tool = False
         seeds = islice(self._seeds(), _MAX_ATTEMPTS_PER_ROW * wanted)
-        bar = tqdm(desc="Writing replay rows", total=wanted, unit=" rows", disable=not show_progress, leave=False)
+        # Short rows end first, so the estimate is from the average speed.
+        bar = tqdm(
+            desc="Writing replay rows", total=wanted, unit=" rows", disable=not show_progress, leave=False, smoothing=0
+        )
+
+        def advance() -> None:
+            bar.update(min(sampler.ranks.count, wanted - bar.n))
+
         with bar:
             while len(rows) < wanted:
                 count = math.ceil(_OVERSAMPLING * (wanted - len(rows))) + _SPARE_ROWS
                 if not (chunk := list(islice(seeds, min(count, sampler.rows_at_once)))):
                     break
-                for written in self._generate(chunk, sampler):
+                for written in self._generate(chunk, sampler, advance):
                     key = json.dumps([written.context, written.ids])
                     reason = "duplicate" if key in rows else self._rejection_reason(written, held_out)
                     if reason:
                         self.dropped[reason] += 1
                     elif len(rows) < wanted:
                         rows[key] = self._as_row(written)
-                        bar.update()
+                bar.update(len(rows) - bar.n)  # Rejected rows come off the count, and cached ones are added.
         if not rows:
             raise ValueError(
                 f"The model wrote no usable replay row: {dict(self.dropped)}. Try another self_replay_temperature or "
@@ -183,7 +190,7 @@ class SelfReplayWriter:
 
     # Generating
 
-    def _generate(self, seeds: Sequence[Seed], sampler: Sampler) -> list[_Written]:
+    def _generate(self, seeds: Sequence[Seed], sampler: Sampler, on_finished: Callable[[], object]) -> list[_Written]:
         """Have the model complete the prompts, answer any first turns, and then write each row's last part."""
         to_complete = [seed for seed in seeds if seed.prompt is None and seed.kind != "documents"]
         completed = dict(zip((seed.number for seed in to_complete), self._complete(to_complete, sampler), strict=True))
@@ -199,7 +206,7 @@ class SelfReplayWriter:
             self._request(seed, self._context(seed, prompt) + prefix, self._answer_limit(seed), stage=2)
             for seed, prompt, prefix in zip(seeds_left, prompts, prefixes, strict=True)
         ]
-        samples = sampler.sample(requests, self._turn_ends)
+        samples = sampler.sample(requests, self._turn_ends, on_finished)
         for seed, prompt, prefix, request, sample in zip(seeds_left, prompts, prefixes, requests, samples, strict=True):
             # The prefix is labelled, since the KL at an answer's first position matters most.
             context = request.context[: len(request.context) - len(prefix)]
