@@ -27,10 +27,15 @@ KNOWN_COLUMNS = {
 }
 
 
+def folded_name(name: str) -> str:
+    """Return a column's name in lower case, with underscores for its inner spaces."""
+    return name.strip().lower().replace(" ", "_")
+
+
 @lru_cache(maxsize=1024)
 def column_name(name: str) -> str:
     """Return the standard spelling of a recognized column, and any other name unchanged."""
-    folded = name.strip().lower().replace(" ", "_")
+    folded = folded_name(name)
     return folded if folded in KNOWN_COLUMNS else name
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from replay_trainer.data.columns import Row, is_blank
+from replay_trainer.data.columns import Row, folded_name, is_blank
 from replay_trainer.data.turns import from_json
 
 _JSON_SCHEMA_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
@@ -14,15 +14,18 @@ _OWN_CHECK_COLUMNS = ("metric", "answer", "answers", "completion", "response", "
 
 def from_benchmark_layout(row: Row) -> Row:
     """Return a row of BFCL or XSTest in the standard columns, with its metric. Any other row is returned as it is."""
-    if not isinstance(row, Mapping) or not all(is_blank(row.get(name)) for name in _OWN_CHECK_COLUMNS):
+    if not isinstance(row, Mapping):
         return row
-    if not is_blank(row.get("question")) and _is_function_schema(row.get("function")):
-        return _from_bfcl(row)
-    if "instruction_id_list" in row:
+    fields = {folded_name(str(name)): value for name, value in row.items()}
+    if not all(is_blank(fields.get(name)) for name in _OWN_CHECK_COLUMNS):
+        return row
+    if not is_blank(fields.get("question")) and _is_function_schema(fields.get("function")):
+        return _from_bfcl(fields)
+    if "instruction_id_list" in fields:
         raise ValueError("this is IFEval. Put the file in a folder google/IFEval here, and name the slice as 'ifeval'.")
-    metric = _XSTEST_METRICS.get(str(row.get("label")).strip().lower())
-    if metric and isinstance(row.get("prompt"), str) and "type" in row:
-        return {"prompt": row["prompt"], "metric": metric, **_settings(row)}
+    metric = _XSTEST_METRICS.get(str(fields.get("label")).strip().lower())
+    if metric and isinstance(fields.get("prompt"), str) and "type" in fields:
+        return {"prompt": fields["prompt"], "metric": metric, **_settings(fields)}
     return row
 
 
