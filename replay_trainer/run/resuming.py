@@ -215,7 +215,10 @@ def _trained_counts(plan: RunPlan, context: Context, checkpoint: Path) -> Traine
     compared = now | before if chooses_rows else now
     changed = [name for name in compared if before.get(name) != now.get(name)]
     if changed and not context.args.ignore_data_skip:
-        raise resume_error(checkpoint, changed, ", or set ignore_data_skip=True to start the epoch afresh")
+        # Texts are left out, since most are hashes.
+        earlier = ", ".join(f"{name}={before[name]}" for name in changed if isinstance(before.get(name), int | float))
+        values = f" (the checkpoint has {earlier})" if earlier else ""
+        raise resume_error(checkpoint, changed, f"{values}, or set ignore_data_skip=True to start the epoch afresh")
     return None if changed else mixing["ledger"]
 
 

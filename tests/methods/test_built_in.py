@@ -103,7 +103,7 @@ def test_a_users_config_turns_on_a_method_as_a_built_in_field_does():
 
 def test_a_resume_with_other_settings_of_a_method_is_refused():
     causal(args=arguments(**SAVING), methods=[Decay(0.1)]).train()
-    with pytest.raises(ValueError, match="these changed: Decay's rate"):
+    with pytest.raises(ValueError, match=r"these changed: Decay's rate.*checkpoint has Decay's rate=0\.1\)"):
         causal(args=arguments(**SAVING), methods=[Decay(0.2)]).train("out/checkpoint-2")
 
 
