@@ -26,7 +26,11 @@ def markdown_text(text: str) -> str:
 
 
 def quoted(text: str, keep_end: bool = False) -> str:
-    """Return text shortened and escaped to fit on one line. `keep_end` cuts its start instead of its end."""
+    """Return text shortened and escaped to fit on one line.
+
+    Its middle is cut, since an answer's result is often at its end. `keep_end` cuts its start instead.
+    """
     if len(text) > _QUOTE_LENGTH:
-        text = "…" + text[-_QUOTE_LENGTH:] if keep_end else text[:_QUOTE_LENGTH] + "…"
+        start = 0 if keep_end else _QUOTE_LENGTH // 2
+        text = f"{text[:start]}…{text[start - _QUOTE_LENGTH :]}"
     return one_line(json.dumps(text, ensure_ascii=False).replace('\\"', '"')[1:-1])
