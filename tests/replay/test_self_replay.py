@@ -115,7 +115,7 @@ def test_a_model_that_only_loops_is_an_error():
 def test_the_cache_serves_the_same_model_only_and_survives_damage(monkeypatch):
     self_replay_trainer()
     rows, calls, draw = generated_rows(), [], Sampler._draw
-    monkeypatch.setattr(Sampler, "_draw", lambda *given: calls.append(1) or draw(*given))
+    monkeypatch.setattr(Sampler, "_draw", lambda *given, **named: calls.append(1) or draw(*given, **named))
     self_replay_trainer()
     assert generated_rows() == rows and not calls
     for path in Path("out/_replay/samples").glob("*/*.json"):
