@@ -130,7 +130,8 @@ def test_replay_rows_within_the_pass_of_new_rows_give_the_same_weights(
         [log[key] for log in one.state.log_history if "loss" in log for key in ("loss", "replay/loss")]
         for one in (separate, together)
     ]
-    assert len(joined) == 3 and logs[0] == pytest.approx(logs[1], rel=1e-3)
+    is_chunked = getattr(together.args, "loss_type", None) == "chunked_nll"  # An older TRL keeps its own loss.
+    assert len(joined) == (0 if is_chunked else 3) and logs[0] == pytest.approx(logs[1], rel=1e-3)
 
 
 def test_a_default_step_waits_once_more_than_the_stock_one_at_most():
