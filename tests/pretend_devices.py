@@ -140,6 +140,7 @@ def pretend_gpus():
         stack.enter_context(patch.object(transformers.TrainingArguments, "device", on_first))
         stack.enter_context(patch.object(accelerate.Accelerator, "device", PropertyMock(return_value=FIRST)))
         stack.enter_context(patch("torch.cuda.get_device_name", return_value="Pretend"))
+        stack.enter_context(patch("torch.cuda.get_device_capability", return_value=(8, 0)))
         stack.enter_context(patch("torch.cuda.device", nullcontext))
         yield devices
 

@@ -136,10 +136,10 @@ class AddedReplay(FixedReplay):
     def _passes_that_fit(self, draws: list[Draw], batcher: Batcher) -> Iterator[PassRows]:
         """Yield this rank's passes. The model's own rows can be far longer than the new ones, so fewer share a pass."""
         streamed = batcher.streamed(draws)
-        lengths = {
-            draw: len(batcher.row(draw, streamed)["input_ids"]) if self.sources[draw.source].is_self_generated else 0
-            for draw in draws
-        }
+        own_rows = {draw: batcher.row(draw, streamed) for draw in draws if self.sources[draw.source].is_self_generated}
+        # One of Axolotl's packs is a list of rows, and is no longer than a pack of new rows.
+        lengths = dict.fromkeys(draws, 0)
+        lengths |= {draw: len(row["input_ids"]) for draw, row in own_rows.items() if isinstance(row, Mapping)}
         draws = sorted(draws, key=lambda draw: -lengths[draw])
         most_tokens = max(self.shape.batch_size * self._longest_new_row, _TOKENS_THAT_ALWAYS_FIT)
         while draws:
